@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.22)
+project(hostmoe VERSION 0.1.0 DESCRIPTION "CPU backend for the routed experts of MoE models" LANGUAGES CXX)
+
+option(HOSTMOE_BUILD_TESTS "Build the tests, if GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
+option(HOSTMOE_WERROR "Treat compiler warnings as errors" OFF)
+set(HOSTMOE_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Settings.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(topology)
+add_subdirectory(kernels)
+add_subdirectory(io)
+add_subdirectory(checkpoint)
+add_subdirectory(cpu_backend)
+
+# Users get the shared library, which exports the public headers alone. The command, the benchmarks and the tests link
+# the same objects statically.
+get_property(parts GLOBAL PROPERTY HOSTMOE_PARTS)
+add_library(hostmoe SHARED)
+add_library(hostmoe::hostmoe ALIAS hostmoe)
+target_link_libraries(hostmoe PRIVATE ${parts})
+target_compile_features(hostmoe PUBLIC cxx_std_20)
+target_include_directories(hostmoe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(hostmoe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+add_library(hostmoe_static STATIC)
+target_link_libraries(hostmoe_static PUBLIC ${parts})
+
+add_subdirectory(bench)
+add_subdirectory(cli)
+add_subdirectory(examples)
+include(cmake/Install.cmake)
+
+if(HOSTMOE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

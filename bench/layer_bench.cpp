@@ -1,0 +1,106 @@
+#include "bench/layer_bench.hpp"
+
+#include <fmt/format.h>
+
+#include <fstream>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "bench/statistics.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::bench {
+namespace {
+
+double expert_bytes(Shape shape, Formats formats) {
+  const auto matrix = [](Format format, int rows, int columns) {
+    return static_cast<double>(row_bytes(format, columns)) * rows;
+  };
+  return matrix(formats.gate, shape.intermediate, shape.hidden) + matrix(formats.up, shape.intermediate, shape.hidden) +
+         matrix(formats.down, shape.hidden, shape.intermediate);
+}
+
+double available_memory() {
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    double kibibytes = 0;
+    if (word == "MemAvailable:" && meminfo >> kibibytes) return kibibytes * 1024;
+  }
+  return std::numeric_limits<double>::infinity();
+}
+
+void check_available(double bytes, std::string_view what, std::string_view advice) {
+  if (const double available = available_memory(); bytes > available) {
+    throw Error(fmt::format("{} {:.1f} GB and {:.1f} GB are free: {}", what, bytes / 1e9, available / 1e9, advice));
+  }
+}
+
+bool is_quantized(Format format) { return format != Format::f32 && format != Format::f16 && format != Format::bf16; }
+
+}  // namespace
+
+void check_fits_memory(Shape shape, Formats formats) {
+  check_available(2 * expert_bytes(shape, formats) * shape.experts, "the weights and their packed copy need",
+                  "use --shape with fewer experts");
+}
+
+LayerBench::LayerBench(Backend& backend, Experts experts, int top_k, const LayerOptions& options)
+    : experts_(std::move(experts)),
+      shape_{experts_.hidden_size, experts_.intermediate_size, experts_.count, top_k},
+      rounds_activations_(!options.precise && options.kernels != Kernels::onednn &&
+                          (is_quantized(experts_.gate.format) || is_quantized(experts_.up.format) ||
+                           is_quantized(experts_.down.format))),
+      probe_(backend.info().workers) {
+  if (top_k < 1 || top_k > experts_.count) {
+    throw Error(fmt::format("top-k must be between 1 and the {} experts, not {}", experts_.count, top_k));
+  }
+  constexpr std::size_t kMostCopies = 16384;  // each is a mapping, and Linux allows 65,530 by default
+  do {
+    layers_.push_back(backend.load(experts_, options));
+  } while (copies() * layer_bytes() < probe_.uncached_bytes() && copies() < kMostCopies);
+}
+
+double LayerBench::check(Workload& workload) const {
+  constexpr int kCheckedTokens = 4;  // the reference takes a tenth of a second for each
+  // Rounding activations to 8 bits twice costs about 0.01.
+  const double tolerance = rounds_activations_ ? 0.03 : 1e-4;
+  layers_.front().forward(workload.batch());
+  const double error = workload.error(experts_, (workload.tokens + kCheckedTokens - 1) / kCheckedTokens);
+  if (error > tolerance) {
+    throw Error(fmt::format("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
+                            error, tolerance));
+  }
+  return error;
+}
+
+LayerTiming LayerBench::run(int tokens, double seconds) {
+  check_available(2.0 * sizeof(float) * tokens * (shape_.hidden + shape_.top_k), "the batch needs", "use fewer tokens");
+  Workload workload(shape_, tokens, random_);
+  LayerTiming timing{.tokens = tokens, .error = check(workload)};
+  timing.read_bytes_per_second = probe_.measure();
+
+  constexpr std::size_t kFewestCalls = 3;
+  std::vector<double> durations;
+  double active_experts = 0;
+  const Clock::time_point begin = Clock::now();
+  while (durations.size() < kFewestCalls || seconds_since(begin) < seconds) {
+    workload.reroute(random_);
+    active_experts += workload.active_experts();
+    const Layer& layer = layers_[durations.size() % copies()];
+    const Clock::time_point start = Clock::now();
+    layer.forward(workload.batch());
+    durations.push_back(seconds_since(start));
+  }
+
+  const double bytes = expert_bytes(shape_, {experts_.gate.format, experts_.up.format, experts_.down.format});
+  timing.calls = static_cast<int>(durations.size());
+  timing.median_seconds = median(durations);
+  timing.p99_seconds = percentile(durations, 99);
+  timing.weight_bytes_per_second = active_experts / timing.calls * bytes / timing.median_seconds;
+  timing.operations_per_second =
+      6.0 * shape_.hidden * shape_.intermediate * shape_.top_k * tokens / timing.median_seconds;
+  return timing;
+}
+
+}  // namespace hostmoe::bench

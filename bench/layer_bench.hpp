@@ -1,0 +1,48 @@
+// Times whole calls of Layer::forward, with fresh routing and weights that do not fit the caches.
+#pragma once
+
+#include <vector>
+
+#include "bench/bandwidth.hpp"
+#include "bench/synthetic.hpp"
+#include "hostmoe/backend.hpp"
+
+namespace hostmoe::bench {
+
+struct LayerTiming {
+  int tokens = 0;
+  int calls = 0;
+  double median_seconds = 0;
+  double p99_seconds = 0;
+  double weight_bytes_per_second = 0;  // each active expert counted once
+  double operations_per_second = 0;
+  double read_bytes_per_second = 0;  // the ceiling, measured just before
+  double error = 0;                  // relative, against the reference
+};
+
+// Throws Error if the source and the packed weights would not fit the free memory together.
+void check_fits_memory(Shape shape, Formats formats);
+
+class LayerBench {
+ public:
+  LayerBench(Backend& backend, Experts experts, int top_k, const LayerOptions& options);
+
+  // Throws Error, before timing anything, if the result is wrong.
+  LayerTiming run(int tokens, double seconds);
+
+  // A small layer is loaded several times, and calls take the copies in turn.
+  [[nodiscard]] std::size_t copies() const { return layers_.size(); }
+  [[nodiscard]] std::size_t layer_bytes() const { return layers_.front().weight_bytes(); }
+
+ private:
+  double check(Workload& workload) const;
+
+  Experts experts_;
+  Shape shape_;
+  bool rounds_activations_;
+  BandwidthProbe probe_;
+  std::vector<Layer> layers_;
+  Random random_{1};
+};
+
+}  // namespace hostmoe::bench

@@ -1,0 +1,174 @@
+#include "checkpoint/gguf.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <bit>
+#include <cstring>
+#include <string_view>
+
+#include "hostmoe/error.hpp"
+#include "io/file.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+// Limits far above real models, checked before anything is allocated.
+constexpr std::uint64_t kMaxEntries = 1 << 20;
+constexpr std::uint64_t kMaxKeptNumbers = 4096;
+constexpr std::uint64_t kMaxKeptText = 65535;  // the format's own limit for keys
+constexpr std::uint32_t kMaxDimensions = 4;
+constexpr int kMaxNesting = 8;
+
+constexpr double kDefaultAlignment = 32;
+
+enum class ValueType : std::uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
+
+class Reader {
+ public:
+  explicit Reader(std::span<const std::byte> file) : file_(file) {}
+
+  [[nodiscard]] std::size_t position() const { return position_; }
+
+  std::string_view take(std::uint64_t count) {
+    if (count > file_.size() - position_) throw Error("the file is truncated within its GGUF header");
+    const std::string_view bytes(reinterpret_cast<const char*>(file_.data()) + position_, count);
+    position_ += count;
+    return bytes;
+  }
+
+  template <class T>
+  T read() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+  std::string_view text() { return take(read<std::uint64_t>()); }
+
+  std::string name() {
+    const std::string_view name = text();
+    if (name.size() > kMaxKeptText) throw Error(fmt::format("a name in the header is {} bytes long", name.size()));
+    return std::string(name);
+  }
+
+  double number(ValueType type) {
+    switch (type) {
+      case ValueType::u8:
+      case ValueType::boolean: return read<std::uint8_t>();
+      case ValueType::i8: return read<std::int8_t>();
+      case ValueType::u16: return read<std::uint16_t>();
+      case ValueType::i16: return read<std::int16_t>();
+      case ValueType::u32: return read<std::uint32_t>();
+      case ValueType::i32: return read<std::int32_t>();
+      case ValueType::f32: return read<float>();
+      case ValueType::u64: return static_cast<double>(read<std::uint64_t>());
+      case ValueType::i64: return static_cast<double>(read<std::int64_t>());
+      case ValueType::f64: return read<double>();
+      default: throw Error(fmt::format("the metadata has a value of unknown type {}", static_cast<unsigned>(type)));
+    }
+  }
+
+ private:
+  std::span<const std::byte> file_;
+  std::size_t position_ = 0;
+};
+
+// Every element takes at least a byte, so a false length runs into the end of the file.
+std::vector<double> read_array(Reader& reader, int depth) {
+  if (depth > kMaxNesting) throw Error("the metadata has arrays nested too deeply");
+  const auto type = reader.read<ValueType>();
+  const auto length = reader.read<std::uint64_t>();
+  std::vector<double> numbers;
+  for (std::uint64_t i = 0; i < length; ++i) {
+    if (type == ValueType::string) {
+      reader.text();
+    } else if (type == ValueType::array) {
+      read_array(reader, depth + 1);
+    } else if (const double value = reader.number(type); length <= kMaxKeptNumbers) {
+      numbers.push_back(value);
+    }
+  }
+  return numbers;
+}
+
+void read_metadata_entry(Reader& reader, GgufHeader& header) {
+  const std::string key = reader.name();
+  const auto type = reader.read<ValueType>();
+  if (type == ValueType::string) {
+    header.strings[key] = reader.text().substr(0, kMaxKeptText);
+  } else {
+    header.numbers[key] = type == ValueType::array ? read_array(reader, 1) : std::vector{reader.number(type)};
+  }
+}
+
+void read_tensor_entry(Reader& reader, GgufHeader& header) {
+  const std::string name = reader.name();
+  const auto dimensions = reader.read<std::uint32_t>();
+  if (dimensions > kMaxDimensions)
+    throw Error(fmt::format("tensor '{}' has {} dimensions", io::printable(name), dimensions));
+  GgufTensor tensor;
+  for (std::uint32_t i = 0; i < dimensions; ++i) tensor.shape.push_back(reader.read<std::uint64_t>());
+  tensor.type = reader.read<std::uint32_t>();
+  tensor.offset = reader.read<std::uint64_t>();
+  if (!header.tensors.emplace(name, tensor).second)
+    throw Error(fmt::format("tensor '{}' appears twice", io::printable(name)));
+}
+
+void check_signature(Reader& reader, std::span<const std::byte> file) {
+  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+  if (text.starts_with("version https://git-lfs"))
+    throw Error("this is a Git LFS pointer, not the model: run 'git lfs pull'");
+  if (!text.starts_with("GGUF")) throw Error("not a GGUF file");
+  reader.take(4);
+  const auto version = reader.read<std::uint32_t>();
+  if (version != 0 && version % 65536 == 0) throw Error("big-endian GGUF files are not supported");
+  if (version != 2 && version != 3) throw Error(fmt::format("GGUF version {} is not supported (2 and 3 are)", version));
+}
+
+std::uint64_t data_start(const GgufHeader& header, std::size_t header_end) {
+  const double stated = header.number("general.alignment").value_or(kDefaultAlignment);
+  const auto alignment = stated >= 1 && stated <= UINT32_MAX ? static_cast<std::uint64_t>(stated) : 0;
+  if (!std::has_single_bit(alignment)) throw Error(fmt::format("general.alignment is {}, not a power of two", stated));
+  return (header_end + alignment - 1) / alignment * alignment;
+}
+
+}  // namespace
+
+std::optional<double> GgufHeader::number(const std::string& key) const {
+  const auto found = numbers.find(key);
+  return found != numbers.end() && found->second.size() == 1 ? std::optional(found->second[0]) : std::nullopt;
+}
+
+GgufHeader parse_gguf(std::span<const std::byte> file) {
+  Reader reader(file);
+  check_signature(reader, file);
+  const auto tensors = reader.read<std::uint64_t>();
+  const auto keys = reader.read<std::uint64_t>();
+  if (tensors > kMaxEntries || keys > kMaxEntries) {
+    throw Error(
+        fmt::format("the header claims {} tensors and {} metadata keys; the limit is {}", tensors, keys, kMaxEntries));
+  }
+  GgufHeader header;
+  for (std::uint64_t i = 0; i < keys; ++i) read_metadata_entry(reader, header);
+  for (std::uint64_t i = 0; i < tensors; ++i) read_tensor_entry(reader, header);
+  const std::uint64_t start = data_start(header, reader.position());
+  for (auto& [name, tensor] : header.tensors) {
+    if (__builtin_add_overflow(tensor.offset, start, &tensor.offset)) {
+      throw Error(fmt::format("tensor '{}' has an impossible offset", io::printable(name)));
+    }
+  }
+  return header;
+}
+
+std::string ggml_type_name(std::uint32_t type) {
+  // Empty names are retired ids.
+  constexpr std::array<std::string_view, 43> kNames = {
+      "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
+      "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
+      "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
+      "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0",  "Q2_0"};
+  return type < kNames.size() && !kNames[type].empty() ? std::string(kNames[type]) : fmt::format("id {}", type);
+}
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,35 @@
+// The header of a GGUF file, versions 2 and 3: typed metadata, then a table of tensors.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace hostmoe::checkpoint {
+
+struct GgufTensor {
+  std::vector<std::uint64_t> shape;  // fastest dimension first
+  std::uint32_t type = 0;
+  std::uint64_t offset = 0;  // from the start of the file; not yet checked against its size
+};
+
+struct GgufHeader {
+  // Numbers of every type, a single one as a list of one. Long lists (the vocabulary) are left out.
+  std::map<std::string, std::vector<double>> numbers;
+  std::map<std::string, std::string> strings;
+  std::map<std::string, GgufTensor> tensors;
+
+  [[nodiscard]] std::optional<double> number(const std::string& key) const;
+};
+
+// Throws Error, without the file's name, for anything malformed.
+GgufHeader parse_gguf(std::span<const std::byte> file);
+
+// The name of a ggml type id, such as "Q4_K".
+std::string ggml_type_name(std::uint32_t type);
+
+}  // namespace hostmoe::checkpoint

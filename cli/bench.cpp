@@ -1,0 +1,168 @@
+#include <fmt/format.h>
+
+#include <cmath>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "bench/layer_bench.hpp"
+#include "bench/presets.hpp"
+#include "cli/commands.hpp"
+
+namespace hostmoe::cli {
+namespace {
+
+struct BenchArguments {
+  std::string model{bench::kPresets[0].name};
+  std::vector<int> shape;
+  std::string checkpoint;
+  std::optional<int> layer;
+  std::optional<int> top_k;
+  std::string format;
+  std::string down_format;
+  std::vector<int> tokens = {1, 32, 512};
+  double seconds = 2;
+  bool json = false;
+  BackendOptions backend;
+  LayerOptions options;
+};
+
+struct Subject {
+  std::string name;
+  Experts experts;
+  int top_k;
+};
+
+Subject checkpoint_subject(const BenchArguments& arguments) {
+  const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
+  const std::vector<int> layers = checkpoint.layers();
+  const int layer = arguments.layer.value_or(layers.empty() ? 0 : layers.front());
+  Experts experts = checkpoint.experts(layer);
+  if (!arguments.format.empty() || !arguments.down_format.empty()) {
+    fmt::print(stderr, "hostmoe: warning: a checkpoint runs in its own formats, not those asked for\n");
+  }
+  const std::optional<int> top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k();
+  if (!top_k)
+    throw Error(fmt::format("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint));
+  return {fmt::format("{}, layer {}", arguments.checkpoint, layer), std::move(experts), *top_k};
+}
+
+Subject synthetic_subject(const BenchArguments& arguments) {
+  bench::Preset preset = *std::ranges::find(bench::kPresets, arguments.model, &bench::Preset::name);
+  if (const auto& sizes = arguments.shape; !sizes.empty())
+    preset = {"random weights", {sizes[0], sizes[1], sizes[2], sizes[3]}};
+  if (const auto format = find_format(arguments.format)) preset.format = preset.down_format = *format;
+  if (const auto format = find_format(arguments.down_format)) preset.down_format = *format;
+  const bench::Formats formats{preset.format, preset.format, preset.down_format};
+  bench::check_fits_memory(preset.shape, formats);
+  bench::Random random(1);
+  return {std::string(preset.name), bench::random_experts(preset.shape, formats, random),
+          arguments.top_k.value_or(preset.shape.top_k)};
+}
+
+std::string formats_of(const Experts& experts) {
+  if (experts.gate.format == experts.up.format && experts.up.format == experts.down.format) {
+    return std::string(format_name(experts.gate.format));
+  }
+  return fmt::format("{}/{}/{}", format_name(experts.gate.format), format_name(experts.up.format),
+                     format_name(experts.down.format));
+}
+
+void print_heading(const Subject& subject, const BackendInfo& info, const bench::LayerBench& layer) {
+  const Experts& experts = subject.experts;
+  fmt::print("{}: hidden {}, intermediate {}, {} experts, top-{}, {}\n", subject.name, experts.hidden_size,
+             experts.intermediate_size, experts.count, subject.top_k, formats_of(experts));
+  fmt::print("{} threads, {}, {:.1f} MB of weights{}\n\n", info.workers.size(), info.isa,
+             static_cast<double>(layer.layer_bytes()) / 1e6,
+             layer.copies() > 1 ? fmt::format(" in {} copies, to exceed the cache", layer.copies()) : "");
+  fmt::print("{:>7} {:>11} {:>11} {:>7} {:>8} {:>19} {:>8} {:>7}\n", "tokens", "p50 us", "p99 us", "GB/s", "GFLOP/s",
+             "of read bandwidth", "error", "calls");
+}
+
+void print_row(const bench::LayerTiming& timing) {
+  const std::string share =
+      fmt::format("{:.0f}% of {:.1f} GB/s", 100 * timing.weight_bytes_per_second / timing.read_bytes_per_second,
+                  timing.read_bytes_per_second / 1e9);
+  fmt::print("{:>7} {:>11.1f} {:>11.1f} {:>7.1f} {:>8.1f} {:>19} {:>8.1e} {:>7}\n", timing.tokens,
+             timing.median_seconds * 1e6, timing.p99_seconds * 1e6, timing.weight_bytes_per_second / 1e9,
+             timing.operations_per_second / 1e9, share, timing.error, timing.calls);
+}
+
+void print_json(const Subject& subject, const BackendInfo& info, const bench::LayerTiming& timing) {
+  const Experts& experts = subject.experts;
+  const nlohmann::ordered_json line = {
+      {"tokens", timing.tokens},
+      {"median_us", timing.median_seconds * 1e6},
+      {"p99_us", timing.p99_seconds * 1e6},
+      {"weight_gb_per_s", timing.weight_bytes_per_second / 1e9},
+      {"gflop_per_s", timing.operations_per_second / 1e9},
+      {"read_gb_per_s", timing.read_bytes_per_second / 1e9},
+      {"error", timing.error},
+      {"calls", timing.calls},
+      {"shape", {experts.hidden_size, experts.intermediate_size, experts.count, subject.top_k}},
+      {"format", formats_of(experts)},
+      {"threads", info.workers.size()},
+      {"isa", info.isa},
+  };
+  fmt::print("{}\n", line.dump());
+}
+
+void run_bench(const BenchArguments& arguments) {
+  if (!std::isfinite(arguments.seconds) || arguments.seconds < 0)
+    throw CLI::ValidationError("--seconds", "must be 0 or more");
+  Backend backend(arguments.backend);
+  const BackendInfo info = backend.info();
+  const Subject subject = arguments.checkpoint.empty() ? synthetic_subject(arguments) : checkpoint_subject(arguments);
+  bench::LayerBench layer(backend, subject.experts, subject.top_k, arguments.options);
+  if (!arguments.json) print_heading(subject, info, layer);
+  for (const int tokens : arguments.tokens) {
+    const bench::LayerTiming timing = layer.run(tokens, arguments.seconds);
+    arguments.json ? print_json(subject, info, timing) : print_row(timing);
+    std::fflush(stdout);
+  }
+}
+
+void add_subject_options(CLI::App& command, BenchArguments& arguments) {
+  std::vector<std::string> models;
+  for (const bench::Preset& preset : bench::kPresets) models.emplace_back(preset.name);
+  std::vector<std::string> formats;
+  for (const Format format : all_formats()) formats.emplace_back(format_name(format));
+  const auto size = CLI::Range(1, 1 << 18).description("");
+
+  auto* model = command.add_option("--model", arguments.model, "Random weights in this model's shape")
+                    ->transform(CLI::IsMember(models, CLI::ignore_case))
+                    ->capture_default_str();
+  auto* shape = command.add_option("--shape", arguments.shape, "Random weights: hidden, intermediate, experts, top-k")
+                    ->type_name("H,I,E,K")
+                    ->delimiter(',')
+                    ->expected(4)
+                    ->check(size)
+                    ->excludes(model);
+  auto* checkpoint = command.add_option("--checkpoint", arguments.checkpoint, "A GGUF file")->excludes(model, shape);
+  command.add_option("--layer", arguments.layer, "The checkpoint's layer (default: the first with experts)")
+      ->needs(checkpoint);
+  command.add_option("--top-k", arguments.top_k, "Experts a token, in place of the model's")->check(size);
+  command
+      .add_option("--format", arguments.format, "The random weights' format (default: q4_k, or the model's usual one)")
+      ->check(CLI::IsMember(formats, CLI::ignore_case));
+  command.add_option("--down-format", arguments.down_format, "Another format for the down projection")
+      ->check(CLI::IsMember(formats, CLI::ignore_case).description(""));
+}
+
+}  // namespace
+
+void add_bench_command(CLI::App& app) {
+  const auto arguments = std::make_shared<BenchArguments>();
+  CLI::App& command = *app.add_subcommand("bench", "Time one layer");
+  add_subject_options(command, *arguments);
+  command.add_option("--tokens", arguments->tokens, "Batch sizes")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 1 << 24).description(""))
+      ->capture_default_str();
+  command.add_option("--seconds", arguments->seconds, "Time for each batch size")->capture_default_str();
+  add_backend_options(command, arguments->backend);
+  add_layer_options(command, arguments->options);
+  command.add_flag("--json", arguments->json, "Print one JSON object for each batch size");
+  command.callback([arguments] { run_bench(*arguments); });
+}
+
+}  // namespace hostmoe::cli

@@ -1,0 +1,67 @@
+#include <fmt/format.h>
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.hpp"
+
+namespace hostmoe::cli {
+namespace {
+
+struct InfoArguments {
+  BackendOptions backend;
+  bool json = false;
+};
+
+// "0-3,8", as taskset takes it.
+std::string cpu_list(const std::vector<int>& cpus) {
+  std::vector<std::string> runs;
+  for (std::size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
+    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
+    runs.push_back(first == last ? fmt::format("{}", cpus[first]) : fmt::format("{}-{}", cpus[first], cpus[last]));
+  }
+  return fmt::format("{}", fmt::join(runs, ","));
+}
+
+void print_text(const BackendInfo& info) {
+  fmt::print("ISA      {}\noneDNN   {}\nWorkers  {}\n", info.isa, info.onednn_version, info.workers.size());
+  std::map<std::optional<int>, std::vector<int>> cpus_of_node;
+  for (const WorkerInfo& worker : info.workers) cpus_of_node[worker.node].push_back(worker.cpu);
+  for (const auto& [node, cpus] : cpus_of_node) {
+    fmt::print("  {}: CPUs {}\n", node ? fmt::format("node {}", *node) : "no node", cpu_list(cpus));
+  }
+  fmt::print("Why\n");
+  for (const std::string& note : info.notes) fmt::print("  {}\n", note);
+  if (!info.warnings.empty()) fmt::print("Warnings\n");
+  for (const std::string& warning : info.warnings) fmt::print("  {}\n", warning);
+}
+
+void print_json(const BackendInfo& info) {
+  using Json = nlohmann::ordered_json;
+  Json workers = Json::array();
+  for (const WorkerInfo& worker : info.workers) {
+    workers.push_back({{"cpu", worker.cpu}, {"node", worker.node ? Json(*worker.node) : Json()}});
+  }
+  const Json all = {{"isa", info.isa},
+                    {"onednn", info.onednn_version},
+                    {"workers", workers},
+                    {"notes", info.notes},
+                    {"warnings", info.warnings}};
+  fmt::print("{}\n", all.dump());
+}
+
+}  // namespace
+
+void add_info_command(CLI::App& app) {
+  const auto arguments = std::make_shared<InfoArguments>();
+  CLI::App& command = *app.add_subcommand("info", "Show the kernels in use, and where workers and memory go");
+  add_backend_options(command, arguments->backend);
+  arguments->backend.log = nullptr;  // warnings are part of the report
+  command.add_option(
+      "--topology", arguments->backend.topology,
+      "Plan for another machine: an hwloc XML file, or a description such as 'pack:2 [numa] core:8 pu:2'");
+  command.add_flag("--json", arguments->json, "Print one JSON object");
+  command.callback([arguments] { (arguments->json ? print_json : print_text)(Backend(arguments->backend).info()); });
+}
+
+}  // namespace hostmoe::cli

@@ -1,0 +1,63 @@
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "cli/commands.hpp"
+
+namespace hostmoe::cli {
+
+void add_backend_options(CLI::App& command, BackendOptions& options) {
+  options.log = [](std::string_view message) { fmt::print(stderr, "hostmoe: warning: {}\n", message); };
+  command.add_option("--threads", options.threads, "Workers (default, or 0: one for each physical core)")
+      ->check(CLI::Range(0, 4096).description(""));
+  command.add_option("--isa", options.isa, "Instruction set: portable or avx2 (default: the best)");
+}
+
+void add_layer_options(CLI::App& command, LayerOptions& options) {
+  static const std::map<std::string, Kernels> kChoices = {
+      {"auto", Kernels::automatic}, {"builtin", Kernels::builtin}, {"onednn", Kernels::onednn}};
+  command.add_flag("--precise", options.precise, "Keep activations in float");
+  command
+      .add_option_function<std::string>(
+          "--kernels", [&options](const std::string& name) { options.kernels = kChoices.at(name); },
+          "Who multiplies (default: auto)")
+      ->check(CLI::IsMember(kChoices));
+}
+
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kUsageError = 2;
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Runs the routed experts of Mixture-of-Experts models on the CPU.", "hostmoe");
+  app.set_version_flag("--version", HOSTMOE_VERSION);
+  app.require_subcommand(0, 1);
+  add_bench_command(app);
+  add_run_command(app);
+  add_info_command(app);
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (bench, run or info)");
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageError;
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw Error("cannot write to the standard output");
+  return 0;
+}
+
+}  // namespace
+}  // namespace hostmoe::cli
+
+int main(int argc, char** argv) {
+  try {
+    return hostmoe::cli::dispatch(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("hostmoe: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "hostmoe: %s\n", error.what());
+  }
+  return hostmoe::cli::kFailure;
+}

@@ -1,0 +1,24 @@
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+find_package(CLI11 2 REQUIRED)
+
+# hwloc has no CMake package, and Debian's for oneDNN demands OpenCL, which we do not use.
+function(hostmoe_find_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${name}_LIBRARY ${name} REQUIRED)
+  add_library(hostmoe::${name} UNKNOWN IMPORTED)
+  set_target_properties(hostmoe::${name} PROPERTIES IMPORTED_LOCATION ${${name}_LIBRARY}
+                                                    INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE_DIR})
+endfunction()
+hostmoe_find_library(hwloc hwloc.h)
+hostmoe_find_library(dnnl dnnl.hpp)
+
+# Our thread limit must reach the OpenMP runtime that oneDNN was linked to, which need not be our compiler's. With
+# Clang's libomp beside oneDNN's libgomp, that would depend on the order in which the host loads them.
+file(STRINGS ${dnnl_LIBRARY} openmp_runtime REGEX "^lib[gi]?omp5?\\.so[.0-9]*$" LIMIT_COUNT 1)
+if(openmp_runtime)
+  get_filename_component(dnnl_folder ${dnnl_LIBRARY} DIRECTORY)
+  find_library(HOSTMOE_OPENMP_LIBRARY ${openmp_runtime} HINTS ${dnnl_folder} REQUIRED)
+  target_link_libraries(hostmoe::dnnl INTERFACE ${HOSTMOE_OPENMP_LIBRARY})
+endif()

@@ -1,0 +1,74 @@
+#include "hostmoe/layer.hpp"
+
+#include <utility>
+
+#include "cpu_backend/state.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe {
+
+Layer::Layer(std::shared_ptr<State> state) : state_(std::move(state)) {}
+Layer::Layer(Layer&& other) noexcept = default;
+Layer& Layer::operator=(Layer&& other) noexcept = default;
+Layer::~Layer() = default;
+
+Layer::State& Layer::state() const {
+  if (!state_) throw Error("this Layer has been moved from");
+  return *state_;
+}
+
+void Layer::forward(const Batch& batch) const {
+  moe::Engine& engine = state().backend->engine;
+  moe::ForwardJob job(engine, state_->packed, batch);
+  engine.pool().run(job);
+  job.rethrow();
+}
+
+Future Layer::submit(const Batch& batch) const {
+  moe::Engine& engine = state().backend->engine;
+  Future::Call* call = nullptr;
+  {
+    const std::lock_guard lock(state_->calls_mutex);
+    call = state_->free_calls != nullptr ? state_->free_calls : &state_->calls.emplace_front();
+    state_->free_calls = call->next_free;
+  }
+  call->layer = state_;
+  Future future(call);  // gives the call back if the batch is refused
+  engine.pool().submit(call->job.emplace(engine, state_->packed, batch));
+  return future;
+}
+
+int Layer::expert_count() const { return state().packed.experts; }
+int Layer::hidden_size() const { return state().packed.hidden_size; }
+int Layer::intermediate_size() const { return state().packed.intermediate_size; }
+std::size_t Layer::weight_bytes() const { return state().packed.bytes(); }
+
+Future::Future() noexcept = default;
+Future::Future(Call* call) noexcept : call_(call) {}
+Future::Future(Future&& other) noexcept : call_(std::exchange(other.call_, nullptr)) {}
+
+Future& Future::operator=(Future&& other) noexcept {
+  Future previous(std::move(other));
+  std::swap(call_, previous.call_);
+  return *this;
+}
+
+Future::~Future() {
+  if (call_ == nullptr) return;
+  const std::shared_ptr<Layer::State> layer = std::move(call_->layer);
+  if (call_->job) layer->pool().wait(*call_->job);
+  call_->job.reset();
+  const std::lock_guard lock(layer->calls_mutex);
+  call_->next_free = std::exchange(layer->free_calls, call_);
+}
+
+bool Future::ready() const { return call_ == nullptr || call_->job->done(); }
+
+void Future::wait() {
+  if (call_ == nullptr) return;
+  const Future finished(std::move(*this));
+  finished.call_->layer->pool().wait(*finished.call_->job);
+  finished.call_->job->rethrow();
+}
+
+}  // namespace hostmoe

@@ -1,0 +1,65 @@
+#include "cpu_backend/moe/engine.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kernels/dispatch.hpp"
+#include "kernels/onednn/onednn_tile.hpp"
+
+namespace hostmoe::moe {
+
+Engine::Engine(const BackendOptions& options)
+    : kernels_(kernels::select_table(options.isa)),
+      topology_(options.topology),
+      placement_(topology::place_workers(topology_.cores(), options.threads)),
+      log_(options.log),
+      pool_(topology_, placement_) {
+  if (!topology_.is_this_machine()) {
+    placement_.notes.emplace_back("the topology is a description, not this machine: nothing is pinned or bound");
+    return;
+  }
+  if (const std::error_code error = pool_.pinning_error()) {
+    warn(fmt::format("cannot pin the workers ({}): they float, and sleep instead of spinning", error.message()));
+  }
+  if (!topology::huge_pages_available()) {
+    warn("transparent huge pages are off: weights are read through small pages, which is slower");
+  }
+  // A trial, so that a refusal shows before the first layer is loaded.
+  for (std::size_t partition = 0; partition < partitions().size(); ++partition) {
+    (void)allocate(static_cast<int>(partition), 1);
+  }
+}
+
+topology::Pages Engine::allocate(int partition, std::size_t bytes) {
+  topology::Pages pages(bytes);
+  const std::optional<int> node = partitions()[partition].node;
+  if (node && bytes > 0) {
+    if (const std::error_code error = topology_.bind_memory(pages.data(), pages.size(), *node)) {
+      warn(fmt::format("cannot bind memory to NUMA nodes ({}): it goes where the workers first touch it",
+                       error.message()));
+    }
+  }
+  return pages;
+}
+
+BackendInfo Engine::info() const {
+  BackendInfo info{.isa = kernels_.isa, .onednn_version = kernels::onednn_version(), .notes = placement_.notes};
+  for (const topology::Seat& seat : placement_.seats) {
+    info.workers.push_back({seat.cpu, placement_.partitions[seat.partition].node});
+  }
+  const std::lock_guard lock(warnings_mutex_);
+  info.warnings = warnings_;
+  return info;
+}
+
+void Engine::warn(const std::string& message) {
+  {
+    const std::lock_guard lock(warnings_mutex_);
+    if (std::find(warnings_.begin(), warnings_.end(), message) != warnings_.end()) return;
+    warnings_.push_back(message);
+  }
+  if (log_) log_(message);
+}
+
+}  // namespace hostmoe::moe

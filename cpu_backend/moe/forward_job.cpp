@@ -1,0 +1,170 @@
+#include "cpu_backend/moe/forward_job.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "cpu_backend/moe/elements.hpp"
+#include "cpu_backend/moe/validate.hpp"
+
+namespace hostmoe::moe {
+
+using kernels::kTileStride;
+
+ForwardJob::ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& batch)
+    : kernels_(engine.kernels()),
+      partitions_(engine.partitions()),
+      workspace_(engine.workspace()),
+      layer_(layer),
+      batch_(batch) {
+  validate(batch);
+}
+
+bool ForwardJob::next_phase(runtime::Phase& phase) {
+  if (step_ == Step::prepare) {
+    step_ = Step::gate_up;
+  } else if (step_ == Step::gate_up) {
+    step_ = Step::down;
+  } else if (next_chunk()) {
+    step_ = Step::prepare;
+  } else {
+    return false;
+  }
+  for (std::size_t partition = 0; partition < partitions_.size(); ++partition) {
+    phase.tiles[partition] = tile_count(static_cast<int>(partition));
+  }
+  return true;
+}
+
+void ForwardJob::run_tile(runtime::TileId tile) {
+  if (step_ == Step::prepare) return prepare(tile);
+  if (step_ == Step::gate_up) return gate_up(tile);
+  down(tile);
+}
+
+// Chunks are even, since each reads all the weights that it routes to, however few tokens it has.
+bool ForwardJob::next_chunk() {
+  first_token_ += tokens_;
+  const std::int64_t left = batch_.tokens - first_token_;
+  if (left == 0) return false;
+  const std::int64_t most = std::min(kMaxChunkTokens, kMaxChunkRoutes / batch_.top_k);
+  tokens_ = static_cast<int>(divide_up(left, divide_up(left, most)));
+  return true;
+}
+
+int ForwardJob::tile_count(int partition) const {
+  if (step_ == Step::prepare) return partition == 0 ? 1 + divide_up(tokens_, tokens_per_prepare_tile()) : 0;
+  if (step_ == Step::down) return down_tiling(partition).count();
+  return gate_up_tiling(partition).count() * static_cast<int>(workspace_.plan().groups().size());
+}
+
+int ForwardJob::tokens_per_prepare_tile() const {
+  constexpr int kValuesPerTile = 8192;  // a few microseconds: well above the cost of claiming a tile
+  return divide_up(kValuesPerTile, layer_.hidden_size);
+}
+
+RowTiling ForwardJob::gate_up_tiling(int partition) const {
+  const int groups = static_cast<int>(workspace_.plan().groups().size());
+  return {layer_.gate.rows[partition], kernels::kSliceColumns, groups, partitions_[partition].workers};
+}
+
+RowTiling ForwardJob::down_tiling(int partition) const {
+  return {layer_.down.rows[partition], kernels::kPanelRows, 1, partitions_[partition].workers};
+}
+
+void ForwardJob::prepare(runtime::TileId tile) const {
+  if (tile.index == 0) return workspace_.plan().build(kernels_, batch_, first_token_, tokens_, layer_.experts);
+  const int share = tokens_per_prepare_tile();
+  for (int token = (tile.index - 1) * share; token < std::min(tile.index * share, tokens_); ++token)
+    encode_input(token);
+}
+
+void ForwardJob::encode_input(int token) const {
+  constexpr int kPiece = 1024;
+  alignas(64) std::array<float, kPiece> values;
+  const int hidden = layer_.hidden_size;
+  for (int column = 0; column < hidden; column += kPiece) {
+    const int count = std::min(kPiece, hidden - column);
+    const int padded = round_up(count, kernels::kSliceColumns);
+    read_floats(kernels_, batch_.hidden_states, (first_token_ + token) * hidden + column, count, values.data());
+    std::fill(values.begin() + count, values.begin() + padded, 0.0F);
+    workspace_.inputs(layer_.gate.input, hidden).write(kernels_, token, column, values.data(), padded);
+    if (layer_.up.input != layer_.gate.input) {
+      workspace_.inputs(layer_.up.input, hidden).write(kernels_, token, column, values.data(), padded);
+    }
+  }
+}
+
+template <class RowOf>
+void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId tile, const RouteGroup& group,
+                          RowRange rows, RowOf input_row, float* sums, const std::byte* upcoming) const {
+  std::array<const void*, kernels::kMaxTileTokens> inputs;
+  for (int i = 0; i < group.count; ++i) inputs[i] = input_row(group.first + i);
+  const std::byte* weights = projection.panel(tile.partition, group.expert, rows.first);
+  const kernels::Tile product{.weights = weights,
+                              .panel_bytes = projection.panel_bytes,
+                              .panels = rows.count / kernels::kPanelRows,
+                              .columns = projection.columns,
+                              .inputs = inputs.data(),
+                              .tokens = group.count,
+                              .sums = sums,
+                              .upcoming = upcoming != nullptr ? upcoming : weights};
+  if (group.count >= projection.onednn_from_tokens) {
+    workspace_.onednn().multiply(product, projection.expand, tile.thread);
+  } else {
+    projection.multiply(product);
+  }
+}
+
+void ForwardJob::gate_up(runtime::TileId tile) const {
+  const RoutingPlan& plan = workspace_.plan();
+  const RowTiling tiling = gate_up_tiling(tile.partition);
+  const RouteGroup& group = plan.groups()[tile.index / tiling.count()];
+  const RowRange rows = tiling[tile.index % tiling.count()];
+  TileScratch& scratch = workspace_.scratch(tile.thread);
+
+  const auto input_of = [&](const PackedProjection& projection) {
+    return [&plan, inputs = workspace_.inputs(projection.input, layer_.hidden_size)](int route) {
+      return inputs.row(plan.route(route).token);
+    };
+  };
+  const std::byte* up_weights = layer_.up.panel(tile.partition, group.expert, rows.first);
+  multiply(layer_.gate, tile, group, rows, input_of(layer_.gate), scratch.sums.data(), up_weights);
+  multiply(layer_.up, tile, group, rows, input_of(layer_.up), scratch.up_sums.data(), nullptr);
+
+  const ActivationRows intermediates = workspace_.intermediates(layer_.down.input, layer_.intermediate_size);
+  for (int i = 0; i < group.count; ++i) {
+    float* values = scratch.sums.data() + i * kTileStride;
+    kernels_.swiglu(values, scratch.up_sums.data() + i * kTileStride, rows.count, values);
+    intermediates.write(kernels_, group.first + i, rows.first, values, rows.count);
+  }
+}
+
+void ForwardJob::down(runtime::TileId tile) const {
+  const RoutingPlan& plan = workspace_.plan();
+  const std::span<const RouteGroup> groups = plan.groups();
+  const RowRange rows = down_tiling(tile.partition)[tile.index];
+  const ActivationRows intermediates = workspace_.intermediates(layer_.down.input, layer_.intermediate_size);
+  const auto input_row = [&](int route) { return intermediates.row(route); };
+  TileScratch& scratch = workspace_.scratch(tile.thread);
+
+  std::fill_n(scratch.outputs.data(), tokens_ * rows.count, 0.0F);
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    const RouteGroup& group = groups[index];
+    const std::byte* upcoming =
+        index + 1 < groups.size() ? layer_.down.panel(tile.partition, groups[index + 1].expert, rows.first) : nullptr;
+    multiply(layer_.down, tile, group, rows, input_row, scratch.sums.data(), upcoming);
+    for (int i = 0; i < group.count; ++i) {
+      const Route& route = plan.route(group.first + i);
+      kernels_.add_scaled(scratch.sums.data() + i * kTileStride, route.weight, rows.count,
+                          scratch.outputs.data() + route.token * rows.count);
+    }
+  }
+
+  const int real_rows = std::min(rows.count, layer_.hidden_size - rows.first);
+  for (int token = 0; token < tokens_; ++token) {
+    write_floats(kernels_, scratch.outputs.data() + token * rows.count, real_rows, batch_.output,
+                 (first_token_ + token) * layer_.hidden_size + rows.first);
+  }
+}
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,80 @@
+#include "cpu_backend/moe/routing_plan.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cpu_backend/moe/arithmetic.hpp"
+#include "cpu_backend/moe/elements.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+constexpr int kUnused = -1;
+
+template <class T>
+std::size_t bytes_of(const std::vector<T>& values) {
+  return values.capacity() * sizeof(T);
+}
+
+}  // namespace
+
+void RoutingPlan::reserve(int experts) {
+  slot_experts_.resize(kMaxChunkRoutes);
+  slot_weights_.resize(kMaxChunkRoutes);
+  routes_.resize(kMaxChunkRoutes);
+  cursors_.resize(std::max<std::size_t>(cursors_.size(), experts));
+  groups_.reserve(experts + kMaxChunkRoutes / kernels::kMaxTileTokens);
+}
+
+void RoutingPlan::build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
+                        int experts) {
+  const std::int64_t first_slot = first_token * batch.top_k;
+  count_routes(batch, first_slot, tokens * batch.top_k, experts);
+  form_groups(experts);
+  read_floats(kernels, batch.router_weights, first_slot, tokens * batch.top_k, slot_weights_.data());
+  for (int token = 0; token < tokens; ++token) {
+    for (int slot = token * batch.top_k; slot < (token + 1) * batch.top_k; ++slot) {
+      const int expert = slot_experts_[slot];
+      if (expert != kUnused) routes_[cursors_[expert]++] = {token, slot_weights_[slot]};
+    }
+  }
+}
+
+void RoutingPlan::count_routes(const Batch& batch, std::int64_t first_slot, int slots, int experts) {
+  std::fill_n(cursors_.begin(), experts, 0);
+  for (int slot = 0; slot < slots; ++slot) {
+    const std::int64_t index = first_slot + slot;
+    const std::int64_t id = read_integer(batch.expert_ids, index);
+    if (id < kUnused || id > experts) {
+      throw Error(fmt::format("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",
+                              index / batch.top_k, index % batch.top_k, id, experts, experts));
+    }
+    const int expert = id == experts ? kUnused : static_cast<int>(id);
+    slot_experts_[slot] = expert;
+    if (expert != kUnused) ++cursors_[expert];
+  }
+}
+
+void RoutingPlan::form_groups(int experts) {
+  groups_.clear();
+  int next = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    int left = cursors_[expert];
+    cursors_[expert] = next;
+    // Even groups: a last one with a single token would read all the weights for little.
+    for (int groups = divide_up(left, kernels::kMaxTileTokens); groups > 0; --groups) {
+      const int count = divide_up(left, groups);
+      groups_.push_back({expert, next, count});
+      next += count;
+      left -= count;
+    }
+  }
+}
+
+std::size_t RoutingPlan::bytes() const {
+  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(cursors_) + bytes_of(routes_) + bytes_of(groups_);
+}
+
+}  // namespace hostmoe::moe

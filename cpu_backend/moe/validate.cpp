@@ -1,0 +1,69 @@
+#include "cpu_backend/moe/validate.hpp"
+
+#include <fmt/format.h>
+
+#include <string_view>
+
+#include "cpu_backend/moe/elements.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
+  if (value < lowest || value > highest) {
+    throw Error(fmt::format("{} must be between {} and {}, not {}", name, lowest, highest, value));
+  }
+}
+
+void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
+  std::size_t matrix = 0;
+  try {
+    matrix = row_bytes(projection.format, columns) * rows;
+  } catch (const Error& error) {
+    throw Error(fmt::format("{} projection: {}", name, error.what()));
+  }
+  const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : matrix;
+  if (stride < matrix) {
+    throw Error(fmt::format("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
+                            matrix));
+  }
+  const std::size_t size = projection.data.data() != nullptr ? projection.data.size() : 0;
+  if (size < matrix || (size - matrix) / stride < static_cast<std::size_t>(experts - 1)) {
+    throw Error(fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
+                            size, experts, format_name(projection.format), rows, columns, stride));
+  }
+}
+
+void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
+  if (wants_float ? !is_float(type) : !is_integer(type)) {
+    throw Error(fmt::format("{} must be {}", name, wants_float ? "f32, bf16 or f16" : "i32 or i64"));
+  }
+  if (data == nullptr) throw Error(fmt::format("{} is null", name));
+  if (reinterpret_cast<std::uintptr_t>(data) % element_bytes(type) != 0) {
+    throw Error(fmt::format("{} is not aligned to its {}-byte elements", name, element_bytes(type)));
+  }
+}
+
+}  // namespace
+
+void validate(const Experts& experts) {
+  check_range("the expert count", experts.count, 1, kMaxExperts);
+  check_range("hidden_size", experts.hidden_size, 1, kMaxLayerWidth);
+  check_range("intermediate_size", experts.intermediate_size, 1, kMaxLayerWidth);
+  check_projection("gate", experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
+  check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
+  check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
+}
+
+void validate(const Batch& batch) {
+  check_range("tokens", batch.tokens, 0, kMaxTokens);
+  if (batch.tokens == 0) return;
+  check_range("top_k", batch.top_k, 1, kMaxTopK);
+  check_array("hidden_states", batch.hidden_states.data, batch.hidden_states.type, true);
+  check_array("expert_ids", batch.expert_ids.data, batch.expert_ids.type, false);
+  check_array("router_weights", batch.router_weights.data, batch.router_weights.type, true);
+  check_array("output", batch.output.data, batch.output.type, true);
+}
+
+}  // namespace hostmoe::moe

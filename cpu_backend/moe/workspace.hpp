@@ -1,0 +1,59 @@
+// All the memory that a call needs. Jobs run one at a time, so one workspace serves every layer; it grows only when a
+// layer is loaded.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include "cpu_backend/moe/activations.hpp"
+#include "cpu_backend/moe/routing_plan.hpp"
+#include "kernels/onednn/onednn_tile.hpp"
+#include "topology/pages.hpp"
+
+namespace hostmoe::moe {
+
+struct PackedLayer;
+
+// What one thread needs inside a tile.
+struct alignas(4096) TileScratch {
+  std::array<float, std::size_t{kernels::kMaxTileTokens} * kernels::kTileStride> sums;
+  std::array<float, std::size_t{kernels::kMaxTileTokens} * kernels::kTileStride> up_sums;
+  std::array<float, std::size_t{kMaxChunkTokens} * kernels::kMaxTileRows> outputs;
+};
+
+class Workspace {
+ public:
+  void reserve_for(const PackedLayer& layer, int thread_slots);
+
+  [[nodiscard]] RoutingPlan& plan() { return plan_; }
+
+  // A row for each token of the chunk. Gate and up may want different encodings, so each has its own memory.
+  [[nodiscard]] ActivationRows inputs(Encoding encoding, int columns) const {
+    return {inputs_[static_cast<int>(encoding)].data(), encoding, columns};
+  }
+
+  // A row for each route.
+  [[nodiscard]] ActivationRows intermediates(Encoding encoding, int columns) const {
+    return {intermediates_.data(), encoding, columns};
+  }
+
+  [[nodiscard]] TileScratch& scratch(int thread) const {
+    return reinterpret_cast<TileScratch*>(scratch_.data())[thread];
+  }
+
+  [[nodiscard]] const kernels::OneDnnTile& onednn() const { return *onednn_; }
+
+  // May be read while jobs run.
+  [[nodiscard]] std::size_t bytes() const { return bytes_.load(); }
+
+ private:
+  RoutingPlan plan_;
+  std::array<topology::Pages, 2> inputs_;
+  topology::Pages intermediates_;
+  topology::Pages scratch_;
+  std::unique_ptr<kernels::OneDnnTile> onednn_;  // built for the first layer that can use it
+  std::atomic<std::size_t> bytes_{0};
+};
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,52 @@
+// Work for the TaskQueue: phases that follow each other, each a number of tiles that run in parallel.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <span>
+
+namespace hostmoe::runtime {
+
+struct Phase {
+  std::span<int> tiles;     // for each partition; all 0 until the job sets them
+  bool local_only = false;  // forbids workers that have run out of tiles to take another partition's
+};
+
+struct TileId {
+  int partition;
+  int index;
+  int thread;  // below WorkerPool::thread_slots(); tiles that run at the same time have different values
+};
+
+// The submitter owns the job and keeps it alive until it is done. It may then be submitted again.
+class Job {
+ public:
+  Job() = default;
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  virtual ~Job() = default;
+
+  [[nodiscard]] bool done() const { return done_.load(); }
+
+  // Once done: throws the first exception of its phases or tiles, if there was one.
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ protected:
+  // Describes the next phase, or returns false to end the job. No tile of any job runs meanwhile.
+  virtual bool next_phase(Phase& phase) = 0;
+
+  // An exception skips the tiles that have not begun, and ends the job.
+  virtual void run_tile(TileId tile) = 0;
+
+ private:
+  friend class TaskQueue;
+
+  Job* next_ = nullptr;
+  std::exception_ptr error_;
+  std::atomic<bool> failed_{false};
+  std::atomic<bool> done_{true};
+};
+
+}  // namespace hostmoe::runtime

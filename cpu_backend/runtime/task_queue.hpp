@@ -1,0 +1,84 @@
+// Runs jobs one after another, in order of submission, on whichever threads ask for tiles. It has no thread of its
+// own: whoever finishes a phase's last tile starts the next phase or job.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <vector>
+
+#include "cpu_backend/runtime/job.hpp"
+#include "cpu_backend/runtime/wait_point.hpp"
+
+namespace hostmoe::runtime {
+
+class TaskQueue {
+ public:
+  // Told of each change after the queue's state shows it, so that it can wake those who wait for it.
+  class Listener {
+   public:
+    virtual void tiles_published() = 0;
+    virtual void job_done() = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  TaskQueue(int partitions, Listener& listener);
+
+  // Throws Error once the queue is closed.
+  void push(Job& job);
+
+  // Refuses further jobs; those accepted still run.
+  void close();
+
+  [[nodiscard]] bool busy() const { return busy_.load(); }
+
+  // Changes whenever there are new tiles.
+  [[nodiscard]] std::uint64_t epoch() const { return epoch_.load(); }
+
+  // Runs tiles of the current phase, the given partition's first, until none is left or `keep_going` says no.
+  // A phase ends with its tiles, not with its threads: one that sleeps or is pre-empted between tiles delays nobody.
+  template <class KeepGoing>
+  void work(int home, int thread, KeepGoing keep_going) {
+    const int partitions = static_cast<int>(counters_.size());
+    int finished = 0;
+    for (int distance = 0; distance < partitions; ++distance) {
+      const int partition = (home + distance) % partitions;
+      while (keep_going() && run_one(partition, distance == 0, thread)) ++finished;
+    }
+    if (finished > 0 && report(finished)) advance();
+  }
+
+ private:
+  // Unclaimed tiles. Whether others may take them is part of the same word, so a claim can never mix up two phases.
+  struct alignas(kContendedAlignment) Counter {
+    std::atomic<int> shared{0};
+    std::atomic<int> local{0};
+  };
+
+  bool run_one(int partition, bool is_home, int thread);
+  bool report(int finished) { return unfinished_.fetch_sub(finished) == finished; }
+  void advance();
+  bool begin_phase(Job& job);
+  bool publish(const Phase& phase);
+  bool retire(Job& job);
+  static void record_failure(Job& job);
+
+  Listener& listener_;
+  std::vector<Counter> counters_;
+
+  // Written only between phases. A thread that holds a tile may read them, since the phase cannot end without it.
+  Job* current_ = nullptr;
+  std::vector<int> tile_counts_;
+
+  alignas(kContendedAlignment) std::atomic<int> unfinished_{0};
+  alignas(kContendedAlignment) std::atomic<std::uint64_t> epoch_{0};
+
+  alignas(kContendedAlignment) std::mutex mutex_;
+  Job* newest_ = nullptr;
+  bool closed_ = false;
+  std::atomic<bool> busy_{false};
+};
+
+}  // namespace hostmoe::runtime

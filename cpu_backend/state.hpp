@@ -1,0 +1,45 @@
+// What stands behind the public handles.
+#pragma once
+
+#include <forward_list>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/forward_job.hpp"
+#include "cpu_backend/moe/packed_layer.hpp"
+#include "hostmoe/backend.hpp"
+#include "hostmoe/layer.hpp"
+
+namespace hostmoe {
+
+// Shared with the backend's layers, so that one which outlives it gets an error rather than a dangling pointer.
+struct __attribute__((visibility("hidden"))) Backend::State {
+  explicit State(const BackendOptions& options) : engine(options) {}
+
+  moe::Engine engine;
+};
+
+struct __attribute__((visibility("hidden"))) Future::Call {
+  std::shared_ptr<Layer::State> layer;  // keeps the weights while the job runs; null while the call is free
+  std::optional<moe::ForwardJob> job;
+  Call* next_free = nullptr;
+};
+
+struct __attribute__((visibility("hidden"))) Layer::State {
+  State(std::shared_ptr<Backend::State> owner, const Experts& experts, const LayerOptions& options)
+      : backend(std::move(owner)), packed(backend->engine, experts, options) {}
+
+  [[nodiscard]] runtime::WorkerPool& pool() const { return backend->engine.pool(); }
+
+  std::shared_ptr<Backend::State> backend;
+  moe::PackedLayer packed;
+
+  // Calls are reused, so that submitting allocates only when more are in flight than ever before.
+  std::mutex calls_mutex;
+  std::forward_list<Future::Call> calls;
+  Future::Call* free_calls = nullptr;
+};
+
+}  // namespace hostmoe

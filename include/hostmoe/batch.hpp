@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hostmoe {
+
+/// The element type of an array in a Batch.
+enum class DType { f32, bf16, f16, i32, i64 };
+
+constexpr std::size_t element_bytes(DType type) {
+  if (type == DType::bf16 || type == DType::f16) return 2;
+  return type == DType::i64 ? 8 : 4;
+}
+
+/// A dense row-major array that a call reads, aligned to its element type.
+struct Input {
+  Input() = default;
+  Input(const void* elements, DType element_type) : data(elements), type(element_type) {}
+  Input(const float* elements) : Input(elements, DType::f32) {}
+  Input(const std::int32_t* elements) : Input(elements, DType::i32) {}
+  Input(const std::int64_t* elements) : Input(elements, DType::i64) {}
+
+  const void* data = nullptr;
+  DType type = DType::f32;
+};
+
+/// A dense row-major array that a call writes, aligned to its element type.
+struct Output {
+  Output() = default;
+  Output(void* elements, DType element_type) : data(elements), type(element_type) {}
+  Output(float* elements) : Output(elements, DType::f32) {}
+
+  void* data = nullptr;
+  DType type = DType::f32;
+};
+
+/// One call of a layer: output[t] = sum over j of router_weights[t][j] * expert(expert_ids[t][j])(hidden_states[t]).
+///
+/// An id of -1, or equal to the expert count, marks an unused slot, whose weight is ignored. Any other id out of range
+/// fails the call. After a failed call the output's contents are unspecified.
+struct Batch {
+  std::int64_t tokens = 0;
+  int top_k = 0;
+  Input hidden_states{};   ///< [tokens, hidden_size]: f32, bf16 or f16
+  Input expert_ids{};      ///< [tokens, top_k]: i32 or i64
+  Input router_weights{};  ///< [tokens, top_k]: f32, bf16 or f16
+  Output output{};         ///< [tokens, hidden_size]: f32, bf16 or f16. May be hidden_states itself, in the same type.
+};
+
+}  // namespace hostmoe

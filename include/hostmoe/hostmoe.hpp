@@ -1,0 +1,8 @@
+#pragma once
+
+#include "hostmoe/backend.hpp"
+#include "hostmoe/batch.hpp"
+#include "hostmoe/checkpoint.hpp"
+#include "hostmoe/error.hpp"
+#include "hostmoe/layer.hpp"
+#include "hostmoe/weights.hpp"

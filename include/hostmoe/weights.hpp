@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "hostmoe/export.hpp"
+
+namespace hostmoe {
+
+/// How weights are encoded. The block formats have the byte layout of the GGUF types of the same name.
+enum class Format { f32, f16, bf16, q8_0, q4_k, q6_k, mxfp4 };
+
+/// Every format that this release runs.
+HOSTMOE_API std::span<const Format> all_formats();
+
+/// The enumerator's name, such as "q4_k".
+HOSTMOE_API std::string_view format_name(Format format);
+
+/// The format of that name, in either case.
+HOSTMOE_API std::optional<Format> find_format(std::string_view name);
+
+/// The bytes in a row of `columns` weights. Throws Error if that is not a whole number of the format's blocks.
+HOSTMOE_API std::size_t row_bytes(Format format, int columns);
+
+/// One projection of all experts: a row-major [outputs, inputs] matrix for each.
+struct Projection {
+  Format format = Format::f32;
+  std::span<const std::byte> data{};  ///< Needs no alignment.
+  std::size_t expert_stride = 0;      ///< Bytes from one expert's matrix to the next; 0 if they lie back to back.
+};
+
+/// The routed experts of one layer. Expert e maps x to down_e(silu(gate_e x) * up_e x).
+struct Experts {
+  int count = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  Projection gate{};                    ///< [count, intermediate_size, hidden_size]
+  Projection up{};                      ///< [count, intermediate_size, hidden_size]
+  Projection down{};                    ///< [count, hidden_size, intermediate_size]
+  std::shared_ptr<const void> owner{};  ///< Optional: keeps the projections' bytes alive as long as this object.
+};
+
+}  // namespace hostmoe

@@ -1,0 +1,1 @@
+hostmoe_part(hostmoe_io file.cpp safetensors.cpp USES nlohmann_json::nlohmann_json)

@@ -1,0 +1,81 @@
+#include "io/file.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+#include <system_error>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::io {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+std::error_code write_parts(const std::filesystem::path& path,
+                            std::initializer_list<std::span<const std::byte>> parts) {
+  errno = EIO;
+  std::ofstream out(path, std::ios::binary);
+  for (const auto part : parts) {
+    out.write(reinterpret_cast<const char*>(part.data()), static_cast<std::streamsize>(part.size()));
+  }
+  out.close();
+  return out ? std::error_code() : std::error_code(errno, std::generic_category());
+}
+
+}  // namespace
+
+// O_NONBLOCK, so that a named pipe is refused instead of waited for.
+InputFile::InputFile(const std::filesystem::path& path)
+    : path_(path), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) fail(fmt::format("cannot open: {}", last_error()));
+}
+
+InputFile::~InputFile() { ::close(descriptor_); }
+
+Mapping InputFile::map() const {
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0) fail(last_error());
+  if (!S_ISREG(status.st_mode)) fail(S_ISDIR(status.st_mode) ? "is a directory, not a file" : "is not a regular file");
+  if (status.st_size == 0) fail("the file is empty");
+  const auto size = static_cast<std::size_t>(status.st_size);
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor_, 0);
+  if (data == MAP_FAILED) fail(fmt::format("cannot map: {}", last_error()));
+  return {{static_cast<const std::byte*>(data), size}, {data, [size](void* start) { munmap(start, size); }}};
+}
+
+void InputFile::fail(std::string_view cause) const { throw Error(fmt::format("{}: {}", path_.string(), cause)); }
+
+void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  std::error_code error;
+  const fs::file_status status = fs::status(path, ignored);
+  if (fs::exists(status) && !fs::is_regular_file(status)) {
+    error = write_parts(path, parts);  // a pipe or a device must not be renamed over
+  } else {
+    const fs::path target = fs::exists(status) ? fs::canonical(path) : path;
+    const fs::path temporary = target.parent_path() / fmt::format(".hostmoe-{}.partial", getpid());
+    error = write_parts(temporary, parts);
+    if (!error) fs::rename(temporary, target, error);
+    if (error) fs::remove(temporary, ignored);
+  }
+  if (error) throw Error(fmt::format("{}: cannot write: {}", path.string(), error.message()));
+}
+
+std::string printable(std::string_view text) {
+  constexpr std::size_t kLongest = 200;
+  std::string out;
+  for (const char letter : text.substr(0, kLongest)) {
+    const auto code = static_cast<unsigned char>(letter);
+    out += code >= 0x20 && code < 0x7F ? std::string(1, letter) : fmt::format("\\x{:02x}", code);
+  }
+  return text.size() > kLongest ? out + "..." : out;
+}
+
+}  // namespace hostmoe::io

@@ -1,0 +1,43 @@
+// Whole files, read through mappings and written all at once.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace hostmoe::io {
+
+struct Mapping {
+  std::span<const std::byte> bytes;
+  std::shared_ptr<const void> owner;  // unmaps, which also takes the pages read out of the resident set
+};
+
+// An open regular file. Its errors are Errors that start with its path.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+  ~InputFile();
+
+  // The file at its present size.
+  [[nodiscard]] Mapping map() const;
+
+  [[noreturn]] void fail(std::string_view cause) const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+// Writes the parts in a row. If that fails, what was at the path is untouched and nothing is left behind.
+void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts);
+
+// Text from a file, made safe for a terminal: control characters are escaped and the length is bounded.
+std::string printable(std::string_view text);
+
+}  // namespace hostmoe::io

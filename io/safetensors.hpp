@@ -1,0 +1,38 @@
+// The safetensors container: a 64-bit length, a JSON table of tensors of that length, then their bytes.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/file.hpp"
+
+namespace hostmoe::io {
+
+struct Tensor {
+  std::string dtype;  // as the format spells it: "F32", "BF16", "I64"
+  std::vector<std::int64_t> shape;
+  std::span<const std::byte> data;  // may be unaligned
+};
+
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  // Throws Error if there is no such tensor.
+  [[nodiscard]] const Tensor& tensor(const std::string& name) const;
+
+  [[noreturn]] void fail(std::string_view cause) const { file_.fail(cause); }
+
+ private:
+  InputFile file_;
+  Mapping mapping_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+void write_safetensors(const std::filesystem::path& path, const std::string& name, const Tensor& tensor);
+
+}  // namespace hostmoe::io

@@ -1,0 +1,90 @@
+// What a format file is written in terms of.
+//
+// Every format states:
+//   kId, kName
+//   kBlockColumns, kBlockBytes   the block that is packed; a whole number of slices
+//   kRowMultiple                 what a source row's length must be a multiple of
+//   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves
+//   decode(block, out)           the definition of the format, in scalar code
+// A float format adds column(rows, c). An integer format adds kCoding, codes(rows, run, slice, step) and
+// scales(rows, out), and means: weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "hostmoe/weights.hpp"
+#include "kernels/compiler.hpp"
+#include "kernels/scalar.hpp"
+#include "kernels/tile.hpp"
+
+namespace hostmoe::kernels {
+
+// A step is the four columns whose codes fill one 32-bit lane.
+inline constexpr int kStepColumns = 4;
+inline constexpr int kSliceSteps = kSliceColumns / kStepColumns;
+
+struct Field {
+  int width;  // bytes in an element
+  int count;
+};
+
+struct Coding {
+  bool signed_bytes = false;  // codes are whole int8 values; otherwise they are small and unsigned
+  int max_code = 0;
+  int zero_point = 0;
+  int run_slices = 1;   // a run is the slices whose codes share bytes
+  int multipliers = 0;  // in a slice: none, one, or one for each half
+  bool has_minimum = false;
+};
+
+template <class F>
+inline constexpr int kBlockSlices = F::kBlockColumns / kSliceColumns;
+
+template <class F>
+concept IntegerFormat = requires {
+  F::kCoding;
+};
+
+// The scales of one block, a lane for each row. Members that the Coding does not call for stay unset.
+template <class F, class Simd>
+struct BlockScales {
+  typename Simd::F32 unit;
+  typename Simd::F32 minimum_unit;
+  typename Simd::Pairs multipliers[kBlockSlices<F>][F::kCoding.multipliers == 2 ? 2 : 1];  // in both halves of a lane
+  typename Simd::F32 minimums[kBlockSlices<F>];
+};
+
+// One vector of rows of a packed block. Elements are named by their offset in the source block: packing moves the
+// element at offset o of row r to o * kPanelRows + r * width.
+template <class Simd>
+struct PackedRows {
+  const std::byte* block;
+  int first_row;
+
+  [[nodiscard]] HOSTMOE_INLINE auto word(int offset) const { return load<typename Simd::U32>(at(offset, 4)); }
+  [[nodiscard]] HOSTMOE_INLINE auto f16(int offset) const { return Simd::load_f16(at(offset, 2)); }
+  [[nodiscard]] HOSTMOE_INLINE auto byte(int offset) const { return Simd::load_u8(at(offset, 1)); }
+
+  [[nodiscard]] HOSTMOE_INLINE const std::byte* at(int offset, int width) const {
+    return block + (offset * kPanelRows + first_row * width);
+  }
+};
+
+template <class Simd, class Integers>
+HOSTMOE_INLINE typename Simd::F32 to_float(Integers values) {
+  return __builtin_convertvector(bits_as<typename Simd::I32>(values), typename Simd::F32);
+}
+
+// Byte `index` of each lane.
+template <class Simd>
+HOSTMOE_INLINE typename Simd::I32 unsigned_byte(typename Simd::U32 words, int index) {
+  return bits_as<typename Simd::I32>(words >> (8 * index) & 0xFF);
+}
+
+template <class Simd>
+HOSTMOE_INLINE typename Simd::I32 signed_byte(typename Simd::U32 words, int index) {
+  return bits_as<typename Simd::I32>(words << (24 - 8 * index)) >> 24;
+}
+
+}  // namespace hostmoe::kernels

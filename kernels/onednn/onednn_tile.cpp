@@ -1,0 +1,174 @@
+#include "kernels/onednn/onednn_tile.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <dnnl.hpp>
+#include <string_view>
+#include <vector>
+
+#include "hostmoe/error.hpp"
+
+#if DNNL_CPU_THREADING_RUNTIME == DNNL_RUNTIME_OMP
+// Declared here because these must be the OpenMP runtime that oneDNN uses, which need not be the compiler's.
+extern "C" int omp_get_max_threads();
+extern "C" void omp_set_num_threads(int);
+#elif DNNL_CPU_THREADING_RUNTIME != DNNL_RUNTIME_SEQ
+#error "hostmoe needs a oneDNN built for OpenMP or for no threads"
+#endif
+
+namespace hostmoe::kernels {
+namespace {
+
+// Keeps oneDNN from starting a thread team, both when it builds a primitive and when it runs one. The limit is
+// restored, because the thread may be a caller's.
+class SingleThreaded {
+#if DNNL_CPU_THREADING_RUNTIME == DNNL_RUNTIME_OMP
+ public:
+  SingleThreaded() : previous_(omp_get_max_threads()) { omp_set_num_threads(1); }
+  SingleThreaded(const SingleThreaded&) = delete;
+  SingleThreaded& operator=(const SingleThreaded&) = delete;
+  ~SingleThreaded() { omp_set_num_threads(previous_); }
+
+ private:
+  int previous_;
+#endif
+};
+
+// Building a primitive takes milliseconds, so a few fixed shapes serve every layer and tiles are padded to them.
+// A piece of 256 columns holds whole blocks of every format and, decoded, stays in L2.
+constexpr int kPieceColumns = 256;
+constexpr std::array kPieceRows = {16, 32, 64, kMaxTileRows};
+constexpr std::array kPieceTokens = {1, 4, 8, 16, 24, 32, 48, kMaxTileTokens};
+
+template <std::size_t Size>
+std::size_t first_that_holds(const std::array<int, Size>& sizes, int count) {
+  return std::lower_bound(sizes.begin(), sizes.end(), count) - sizes.begin();
+}
+
+dnnl::memory::desc matrix(int rows, int columns) {
+  return {{rows, columns}, dnnl::memory::data_type::f32, dnnl::memory::format_tag::ab};
+}
+
+// sums[tokens, rows] += inputs[tokens, kPieceColumns] * weights[kPieceColumns, rows]
+dnnl::matmul::primitive_desc describe(const dnnl::engine& engine, int tokens, int rows) {
+  dnnl::post_ops accumulate;
+  accumulate.append_sum();
+  dnnl::primitive_attr attributes;
+  attributes.set_post_ops(accumulate);
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // lets threads share a primitive
+  attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);        // whatever the environment's default
+  const auto inputs = matrix(tokens, kPieceColumns);
+  const auto weights = matrix(kPieceColumns, rows);
+  const auto sums = matrix(tokens, rows);
+#if DNNL_VERSION_MAJOR >= 3
+  return {engine, inputs, weights, sums, attributes};
+#else
+  return {dnnl::matmul::desc(inputs, weights, sums), attributes, engine};
+#endif
+}
+
+struct ThreadState {
+  alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kPieceColumns> inputs{};
+  alignas(64) std::array<float, std::size_t{kPieceColumns} * kMaxTileRows> weights{};
+  alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kMaxTileRows> sums{};
+  dnnl::stream stream;
+  dnnl::memory scratchpad;
+  std::vector<std::unordered_map<int, dnnl::memory>> arguments;  // for each primitive
+};
+
+}  // namespace
+
+struct OneDnnTile::State {
+  dnnl::engine engine{dnnl::engine::kind::cpu, 0};
+  std::vector<dnnl::matmul> primitives;  // [kPieceTokens][kPieceRows]
+  std::vector<ThreadState> threads;
+  std::size_t scratchpad_bytes = 1;
+
+  explicit State(int thread_count) : threads(thread_count) {
+    std::vector<dnnl::matmul::primitive_desc> shapes;
+    for (const int tokens : kPieceTokens) {
+      for (const int rows : kPieceRows) {
+        shapes.push_back(describe(engine, tokens, rows));
+        primitives.emplace_back(shapes.back());
+        scratchpad_bytes = std::max(scratchpad_bytes, shapes.back().scratchpad_desc().get_size());
+      }
+    }
+    for (ThreadState& thread : threads) bind(thread, shapes);
+    // Some implementations generate their code on first use.
+    for (std::size_t i = 0; i < primitives.size(); ++i)
+      primitives[i].execute(threads[0].stream, threads[0].arguments[i]);
+    threads[0].stream.wait();
+  }
+
+  void bind(ThreadState& thread, const std::vector<dnnl::matmul::primitive_desc>& shapes) const {
+    thread.stream = dnnl::stream(engine);
+    const dnnl::memory::dims scratchpad_shape = {static_cast<dnnl::memory::dim>(scratchpad_bytes)};
+    thread.scratchpad = {{scratchpad_shape, dnnl::memory::data_type::u8, dnnl::memory::format_tag::a}, engine};
+    for (const auto& shape : shapes) {
+      thread.arguments.push_back({
+          {DNNL_ARG_SRC, {shape.src_desc(), engine, thread.inputs.data()}},
+          {DNNL_ARG_WEIGHTS, {shape.weights_desc(), engine, thread.weights.data()}},
+          {DNNL_ARG_DST, {shape.dst_desc(), engine, thread.sums.data()}},
+          {DNNL_ARG_SCRATCHPAD, {shape.scratchpad_desc(), engine, thread.scratchpad.get_data_handle()}},
+      });
+    }
+  }
+};
+
+OneDnnTile::OneDnnTile(int threads) {
+  [[maybe_unused]] const SingleThreaded limit;
+  try {
+    state_ = std::make_unique<State>(threads);
+  } catch (const dnnl::error& error) {
+    throw Error(fmt::format("oneDNN {}: {}", onednn_version(), error.what()));
+  }
+}
+
+OneDnnTile::~OneDnnTile() = default;
+
+// Padding tokens and rows hold stale values, which only reach sums that nobody reads. Padding columns must be zero.
+void OneDnnTile::multiply(const Tile& tile, ExpandKernel expand, int thread) const {
+  [[maybe_unused]] const SingleThreaded limit;
+  ThreadState& own = state_->threads[thread];
+  const int rows = tile.panels * kPanelRows;
+  const std::size_t row_class = first_that_holds(kPieceRows, rows);
+  const std::size_t token_class = first_that_holds(kPieceTokens, tile.tokens);
+  const std::size_t shape = token_class * kPieceRows.size() + row_class;
+  const int stride = kPieceRows[row_class];
+
+  std::fill_n(own.sums.data(), kPieceTokens[token_class] * stride, 0.0F);
+  for (int column = 0; column < tile.columns; column += kPieceColumns) {
+    const int columns = std::min(kPieceColumns, tile.columns - column);
+    const std::byte* blocks = tile.weights + tile.panel_bytes * column / tile.columns;
+    for (int panel = 0; panel < tile.panels; ++panel) {
+      expand(blocks + panel * tile.panel_bytes, columns, own.weights.data() + panel * kPanelRows, stride);
+    }
+    std::fill_n(own.weights.data() + columns * stride, (kPieceColumns - columns) * stride, 0.0F);
+    for (int token = 0; token < tile.tokens; ++token) {
+      float* row = own.inputs.data() + token * kPieceColumns;
+      std::fill(std::copy_n(static_cast<const float*>(tile.inputs[token]) + column, columns, row), row + kPieceColumns,
+                0.0F);
+    }
+    state_->primitives[shape].execute(own.stream, own.arguments[shape]);
+    own.stream.wait();
+  }
+  for (int token = 0; token < tile.tokens; ++token) {
+    std::copy_n(own.sums.data() + token * stride, rows, tile.sums + token * kTileStride);
+  }
+}
+
+std::size_t OneDnnTile::buffer_bytes() const {
+  return state_->threads.size() * (sizeof(ThreadState) + state_->scratchpad_bytes);
+}
+
+std::string onednn_version() {
+  const dnnl::version_t* version = dnnl::version();
+  return fmt::format("{}.{}.{}", version->major, version->minor, version->patch);
+}
+
+int onednn_break_even(const KernelTable& table) { return table.lanes < 8 ? 8 : kMaxTileTokens + 1; }
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,106 @@
+// Traits in plain C++ over the compiler's 128-bit vector types. They define what every other traits header must do.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/compiler.hpp"
+#include "kernels/scalar.hpp"
+
+namespace hostmoe::kernels {
+
+struct PortableSimd {
+  static constexpr const char* kName = "portable";
+  static constexpr int kLanes = 4;
+
+  // Tokens that share a pass over a panel. A panel is four vectors wide, and x86-64 has 16 registers.
+  static constexpr int kIntegerTokens = 2;
+  static constexpr int kFloatTokens = 2;
+
+  using F32 = float __attribute__((vector_size(16)));
+  using I32 = std::int32_t __attribute__((vector_size(16)));
+  using U32 = std::uint32_t __attribute__((vector_size(16)));
+
+  // Two 16-bit sums for each lane. They wrap, so only their final values need to fit.
+  using Pairs = std::uint16_t __attribute__((vector_size(16)));
+
+  HOSTMOE_INLINE static U32 broadcast(const void* word) { return U32{} + load<std::uint32_t>(word); }
+
+  HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+
+  // The same for the inner loop, where the sum must stay in its register.
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 a, F32 b) { sum = fma(a, b, sum); }
+
+  // Adds the products of bytes 0 and 1 of each lane to its first sum, and those of bytes 2 and 3 to its second.
+  // `codes` are unsigned and below 128; `inputs` are signed.
+  HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) {
+    const auto pairs = bits_as<Pairs>(codes);
+    return sums + (pairs & 0xFF) * even_bytes(inputs) + (pairs >> 8) * odd_bytes(inputs);
+  }
+
+  // Adds the four products of each lane's signed bytes. No input is -128.
+  HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
+    return sums + widen(even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs));
+  }
+
+  // The total of each lane's two sums, taken as signed.
+  HOSTMOE_INLINE static I32 widen(Pairs sums) {
+    return (bits_as<I32>(bits_as<U32>(sums) << 16) >> 16) + (bits_as<I32>(sums) >> 16);
+  }
+
+  // The same, times a signed multiplier that stands in both halves of the lane.
+  HOSTMOE_INLINE static I32 widen(Pairs sums, Pairs multiplier) {
+    return widen(sums) * (bits_as<I32>(multiplier) >> 16);
+  }
+
+  // Byte `index` of each lane, unsigned, in both of its halves.
+  HOSTMOE_INLINE static Pairs spread_byte(U32 words, int index) {
+    const U32 byte = words >> 8 * index & 0xFF;
+    return bits_as<Pairs>(byte | byte << 16);
+  }
+
+  // Replaces each byte, which is below 16, by its entry.
+  HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
+    using U8 = std::uint8_t __attribute__((vector_size(16)));
+    auto bytes = bits_as<U8>(indices);
+    for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+    return bits_as<U32>(bytes);
+  }
+
+  HOSTMOE_INLINE static I32 load_u8(const void* from) {
+    const auto* bytes = static_cast<const std::uint8_t*>(from);
+    return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+  }
+
+  HOSTMOE_INLINE static F32 load_f16(const void* from) {
+    using U16 = std::uint16_t __attribute__((vector_size(8)));
+    const auto bits = __builtin_convertvector(load<U16>(from), U32);
+    const auto magnitude = bits_as<I32>(bits & 0x7FFF);
+    const I32 rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
+    const auto subnormal = bits_as<I32>(__builtin_convertvector(magnitude, F32) * 0x1p-24F);
+    const I32 positive = magnitude < 0x0400 ? subnormal : (magnitude << 13) + (rebias << 23);
+    return bits_as<F32>(bits_as<U32>(positive) | (bits & 0x8000) << 16);
+  }
+
+  HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = float_to_f16(values[lane]);
+  }
+
+  // Stores the low byte of each lane.
+  HOSTMOE_INLINE static void store_i8(std::int8_t* to, I32 values) {
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<std::int8_t>(values[lane]);
+  }
+
+  HOSTMOE_INLINE static std::int32_t max_lane(I32 values) {
+    std::int32_t largest = values[0];
+    for (int lane = 1; lane < kLanes; ++lane) largest = values[lane] > largest ? values[lane] : largest;
+    return largest;
+  }
+
+ private:
+  using I16 = std::int16_t __attribute__((vector_size(16)));
+
+  HOSTMOE_INLINE static Pairs odd_bytes(U32 bytes) { return bits_as<Pairs>(bits_as<I16>(bytes) >> 8); }
+  HOSTMOE_INLINE static Pairs even_bytes(U32 bytes) { return odd_bytes(bytes << 8); }
+};
+
+}  // namespace hostmoe::kernels

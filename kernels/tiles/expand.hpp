@@ -1,0 +1,48 @@
+// Decodes packed weights to floats, for the float tile and for oneDNN.
+#pragma once
+
+#include "kernels/tiles/walk.hpp"
+
+namespace hostmoe::kernels {
+
+template <IntegerFormat F, class Simd>
+HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
+  constexpr Coding kCoding = F::kCoding;
+  BlockScales<F, Simd> scales;
+  F::scales(rows, scales);
+  for (int slice = 0; slice < kBlockSlices<F>; ++slice) {
+    HOSTMOE_UNROLL
+    for (int step = 0; step < kSliceSteps; ++step) {
+      auto scale = scales.unit;
+      if constexpr (kCoding.multipliers > 0) {
+        const auto twice = scales.multipliers[slice][step * kCoding.multipliers / kSliceSteps];
+        scale *= to_float<Simd>(bits_as<typename Simd::I32>(twice) >> 16);
+      }
+      const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
+      HOSTMOE_UNROLL
+      for (int i = 0; i < kStepColumns; ++i, out += stride) {
+        const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : unsigned_byte<Simd>(codes, i);
+        auto weights = scale * to_float<Simd>(code - kCoding.zero_point);
+        if constexpr (kCoding.has_minimum) weights -= scales.minimum_unit * scales.minimums[slice];
+        store(out, weights);
+      }
+    }
+  }
+}
+
+template <class F, class Simd>
+HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
+  HOSTMOE_UNROLL
+  for (int column = 0; column < F::kBlockColumns; ++column, out += stride) store(out, F::column(rows, column));
+}
+
+template <class F, class Simd>
+void expand(const std::byte* block, int columns, float* out, int stride) {
+  for (int column = 0; column < columns; column += F::kBlockColumns, block += kPackedBlockBytes<F>) {
+    for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
+      expand_rows<F, Simd>({block, row}, out + column * stride + row, stride);
+    }
+  }
+}
+
+}  // namespace hostmoe::kernels

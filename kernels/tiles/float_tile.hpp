@@ -1,0 +1,112 @@
+// Weights of any format times float activations.
+#pragma once
+
+#include "kernels/tiles/expand.hpp"
+#include "kernels/tiles/walk.hpp"
+
+namespace hostmoe::kernels {
+
+template <class F, class Simd>
+class FloatKernel {
+  using F32 = typename Simd::F32;
+  static constexpr int kVectors = kPanelVectors<Simd>;
+
+ public:
+  static constexpr int kTokens = Simd::kFloatTokens;
+  static constexpr int kDirectTokens = (IntegerFormat<F> ? 1 : 2) * kTokens;  // only floats are cheap to decode twice
+
+  struct Stage {
+    alignas(kCacheLine) float weights[kStageColumns * kPanelRows];
+  };
+
+  template <int Tokens>
+  [[gnu::noinline]] static void direct(const Tile& tile) {
+    const std::byte* block = tile.weights;
+    Prefetcher<Simd> prefetcher(tile);
+    for (int panel = 0; panel < tile.panels; ++panel) {
+      prefetcher.begin_panel(panel);
+      float* out = tile.sums + panel * kPanelRows;
+      PanelSums<Simd, Tokens>{}.write(out);
+      for (int column = 0; column < tile.columns; column += F::kBlockColumns, block += kPackedBlockBytes<F>) {
+        if constexpr (IntegerFormat<F>) {
+          prefetcher.template advance<kPackedBlockBytes<F>>();
+          Stage decoded;
+          stage(block, F::kBlockColumns, decoded);
+          staged<Tokens>(decoded, column, F::kBlockColumns, tile.inputs, out);
+        } else {
+          add_slice<Tokens>(PackedColumns{block, prefetcher}, tile.inputs, column, out);
+        }
+      }
+    }
+  }
+
+  static void stage(const std::byte* blocks, int columns, Stage& out) {
+    expand<F, Simd>(blocks, columns, out.weights, kPanelRows);
+  }
+
+  template <int Tokens>
+  [[gnu::noinline]] static void staged(const Stage& stage, int first_column, int columns, const void* const* inputs,
+                                       float* out) {
+    for (int column = 0; column < columns; column += kSliceColumns) {
+      add_slice<Tokens>(StagedColumns{stage.weights + column * kPanelRows}, inputs, first_column + column, out);
+    }
+  }
+
+ private:
+  // Columns in the unrolled body. More would overflow the decoded-instruction cache when two threads share a core.
+  static constexpr int kBodyColumns = 8;
+
+  struct PackedColumns {
+    static constexpr int kBodyBytes = kPackedBlockBytes<F> * kBodyColumns / F::kBlockColumns;
+    const std::byte* body;
+    Prefetcher<Simd>& prefetcher;
+
+    HOSTMOE_INLINE void advance() {
+      prefetcher.template advance<kBodyBytes>();
+      body += kBodyBytes;
+    }
+
+    [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
+      return F::column(PackedRows<Simd>{body, vector * Simd::kLanes}, column);
+    }
+  };
+
+  struct StagedColumns {
+    const float* body;
+
+    HOSTMOE_INLINE void advance() { body += kBodyColumns * kPanelRows; }
+
+    [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
+      return load<F32>(body + column * kPanelRows + vector * Simd::kLanes);
+    }
+  };
+
+  // Each slice is summed from zero: short chains round less than one long one, and the core can overlap them.
+  template <int Tokens, class Columns>
+  HOSTMOE_INLINE static void add_slice(Columns columns, const void* const* tokens, int first_column, float* out) {
+    const float* inputs[Tokens];
+    HOSTMOE_UNROLL
+    for (int t = 0; t < Tokens; ++t) inputs[t] = static_cast<const float*>(tokens[t]) + first_column;
+    PanelSums<Simd, Tokens> sums{};
+    const int end = opaque(kSliceColumns);
+    int body = 0;
+    do {
+      HOSTMOE_UNROLL
+      for (int column = 0; column < kBodyColumns; ++column) {
+        F32 weights[kVectors];
+        HOSTMOE_UNROLL
+        for (int v = 0; v < kVectors; ++v) weights[v] = columns.at(column, v);
+        HOSTMOE_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+          const F32 input = broadcast_float<Simd>(inputs[t] + body + column);
+          HOSTMOE_UNROLL
+          for (int v = 0; v < kVectors; ++v) Simd::add_product(sums.at[t][v], weights[v], input);
+        }
+      }
+      columns.advance();
+    } while ((body += kBodyColumns) < end);
+    sums.add_to(out);
+  }
+};
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,1 @@
+hostmoe_part(hostmoe_topology pages.cpp placement.cpp topology.cpp USES hostmoe::hwloc)

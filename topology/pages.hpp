@@ -1,0 +1,30 @@
+// Anonymous memory straight from the kernel, so that it can be bound to a node before it is touched.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace hostmoe::topology {
+
+class Pages {
+ public:
+  Pages() = default;
+
+  // Zeroed, and on huge pages where the kernel grants them. Throws Error if there is no room.
+  explicit Pages(std::size_t bytes);
+
+  [[nodiscard]] std::byte* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
+
+ private:
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(std::byte* data) const;
+  };
+  std::unique_ptr<std::byte, Unmap> data_;
+};
+
+// Whether the kernel gives transparent huge pages to memory that asks for them.
+bool huge_pages_available();
+
+}  // namespace hostmoe::topology

@@ -1,0 +1,132 @@
+#include "topology/topology.hpp"
+
+#include <fmt/format.h>
+#include <hwloc.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <new>
+#include <tuple>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::topology {
+namespace {
+
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)>;
+
+Bitmap make_bitmap() {
+  Bitmap bitmap(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  if (!bitmap) throw std::bad_alloc();
+  return bitmap;
+}
+
+Bitmap bitmap_of(int index) {
+  Bitmap bitmap = make_bitmap();
+  hwloc_bitmap_only(bitmap.get(), static_cast<unsigned>(index));
+  return bitmap;
+}
+
+std::error_code status_of(int result) {
+  return result == 0 ? std::error_code() : std::error_code(errno, std::generic_category());
+}
+
+void load(hwloc_topology_t handle, const std::string& description) {
+  std::error_code ignored;
+  if (description.empty()) {
+    // Without this flag, discovery moves the caller's thread from CPU to CPU.
+    hwloc_topology_set_flags(handle, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    if (const auto error = status_of(hwloc_topology_load(handle))) {
+      throw Error(fmt::format("hwloc cannot discover this machine: {}", error.message()));
+    }
+  } else if (std::filesystem::exists(description, ignored)) {
+    if (hwloc_topology_set_xml(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
+      throw Error(fmt::format("{}: not an XML topology that this hwloc can read", description));
+    }
+  } else if (hwloc_topology_set_synthetic(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
+    throw Error(
+        fmt::format("topology '{}' is neither a file nor a synthetic description such as "
+                    "'pack:2 [numa] core:8 pu:2'",
+                    description));
+  }
+}
+
+// hwloc applies the cgroup's cpuset by itself, but not the process's affinity.
+Bitmap allowed_cpus(hwloc_topology_t handle) {
+  Bitmap allowed = make_bitmap();
+  if (hwloc_topology_is_thissystem(handle) == 0 ||
+      hwloc_get_cpubind(handle, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
+    hwloc_bitmap_fill(allowed.get());
+  }
+  hwloc_bitmap_and(allowed.get(), allowed.get(), hwloc_topology_get_allowed_cpuset(handle));
+  return allowed;
+}
+
+// Several nodes can claim a CPU: DRAM and beside it HBM, CXL or GPU memory. Plain memory of the narrowest scope wins,
+// and among equals the lowest index, since firmware lists the nodes that have CPUs first.
+std::optional<int> nearest_node(hwloc_topology_t handle, unsigned cpu) {
+  const auto rank = [](hwloc_obj_t node) {
+    const bool special = node->subtype != nullptr && std::string_view(node->subtype) != "DRAM";
+    return std::tuple(special, hwloc_bitmap_weight(node->cpuset), node->os_index);
+  };
+  hwloc_obj_t best = nullptr;
+  hwloc_obj_t node = nullptr;
+  while ((node = hwloc_get_next_obj_by_type(handle, HWLOC_OBJ_NUMANODE, node)) != nullptr) {
+    if (hwloc_bitmap_isset(node->cpuset, cpu) != 0 && (best == nullptr || rank(node) < rank(best))) best = node;
+  }
+  return best != nullptr ? std::optional(static_cast<int>(best->os_index)) : std::nullopt;
+}
+
+std::vector<Core> find_cores(hwloc_topology_t handle) {
+  const Bitmap allowed = allowed_cpus(handle);
+  std::vector<Core> cores;
+  hwloc_obj_t previous_core = nullptr;
+  hwloc_obj_t cpu = nullptr;
+  while ((cpu = hwloc_get_next_obj_by_type(handle, HWLOC_OBJ_PU, cpu)) != nullptr) {
+    if (hwloc_bitmap_isset(allowed.get(), cpu->os_index) == 0) continue;
+    hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(handle, HWLOC_OBJ_CORE, cpu);
+    if (core == nullptr || core != previous_core) {
+      hwloc_obj_t cache = hwloc_get_ancestor_obj_by_type(handle, HWLOC_OBJ_L3CACHE, cpu);
+      cores.push_back({.cpus = {},
+                       .node = nearest_node(handle, cpu->os_index),
+                       .cache_domain = cache != nullptr ? static_cast<int>(cache->logical_index) : -1});
+    }
+    cores.back().cpus.push_back(static_cast<int>(cpu->os_index));
+    previous_core = core;
+  }
+  return cores;
+}
+
+}  // namespace
+
+Topology::Topology(const std::string& description) : handle_(nullptr, hwloc_topology_destroy) {
+  hwloc_topology_t handle = nullptr;
+  if (hwloc_topology_init(&handle) != 0) throw std::bad_alloc();
+  handle_.reset(handle);
+  load(handle, description);
+  cores_ = find_cores(handle);
+  if (cores_.empty()) throw Error("the topology has no CPU that this process may use");
+}
+
+std::size_t Topology::cache_bytes() const {
+  std::size_t bytes = 0;
+  for (const hwloc_obj_type_t level : {HWLOC_OBJ_L2CACHE, HWLOC_OBJ_L3CACHE}) {
+    hwloc_obj_t cache = nullptr;
+    while ((cache = hwloc_get_next_obj_by_type(handle_.get(), level, cache)) != nullptr)
+      bytes += cache->attr->cache.size;
+  }
+  return bytes;
+}
+
+bool Topology::is_this_machine() const { return hwloc_topology_is_thissystem(handle_.get()) != 0; }
+
+std::error_code Topology::pin_this_thread(int cpu) const {
+  return status_of(hwloc_set_cpubind(handle_.get(), bitmap_of(cpu).get(), HWLOC_CPUBIND_THREAD));
+}
+
+std::error_code Topology::bind_memory(void* address, std::size_t bytes, int node) const {
+  return status_of(hwloc_set_area_membind(handle_.get(), address, bytes, bitmap_of(node).get(), HWLOC_MEMBIND_BIND,
+                                          HWLOC_MEMBIND_BYNODESET));
+}
+
+}  // namespace hostmoe::topology

@@ -1,0 +1,45 @@
+// The CPUs and memory nodes that this process may use, through hwloc.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <system_error>
+#include <vector>
+
+struct hwloc_topology;
+
+namespace hostmoe::topology {
+
+// All indices are the operating system's. They can be sparse, so none may index an array.
+struct Core {
+  std::vector<int> cpus;    // its allowed hardware threads; never empty
+  std::optional<int> node;  // the allowed memory node nearest to it
+  int cache_domain = 0;     // cores with the same value share an L3 cache
+};
+
+class Topology {
+ public:
+  // An empty description means this machine; otherwise it is an hwloc XML file or synthetic description.
+  explicit Topology(const std::string& description = {});
+
+  [[nodiscard]] const std::vector<Core>& cores() const { return cores_; }
+
+  // All L2 and L3 caches together.
+  [[nodiscard]] std::size_t cache_bytes() const;
+
+  // False for a description, where hwloc reports every binding as a success and does nothing.
+  [[nodiscard]] bool is_this_machine() const;
+
+  [[nodiscard]] std::error_code pin_this_thread(int cpu) const;
+
+  // The node is a preference: when it is full, pages spill to another instead of the process being killed.
+  [[nodiscard]] std::error_code bind_memory(void* address, std::size_t bytes, int node) const;
+
+ private:
+  std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> handle_;
+  std::vector<Core> cores_;
+};
+
+}  // namespace hostmoe::topology
