@@ -1,0 +1,55 @@
+# scripts/test sets this, so that a suite whose dependency is missing fails instead of being left out.
+option(HOSTMOE_REQUIRE_ALL_TESTS "Fail unless every test suite can be built" OFF)
+macro(leave_out what)
+  if(HOSTMOE_REQUIRE_ALL_TESTS)
+    message(FATAL_ERROR "Cannot build ${what}")
+  endif()
+  message(STATUS "Leaving out ${what}")
+endmacro()
+
+find_package(GTest)
+if(NOT GTest_FOUND)
+  leave_out("the tests: GoogleTest was not found")
+  return()
+endif()
+include(GoogleTest)
+
+# hostmoe_suite(<label> <source>...) builds <label>_tests.
+function(hostmoe_suite label)
+  add_executable(${label}_tests ${ARGN})
+  target_link_libraries(${label}_tests PRIVATE hostmoe_bench GTest::gtest_main)
+  gtest_discover_tests(${label}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES LABELS ${label} TIMEOUT 300)
+endfunction()
+
+hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp placement_test.cpp
+              runtime_test.cpp tile_test.cpp)
+
+# The rest replace malloc, inspect the binaries or load uninstrumented code.
+if(HOSTMOE_SANITIZE)
+  return()
+endif()
+
+hostmoe_suite(memory memory_test.cpp)
+
+find_package(ggml QUIET)
+if(ggml_FOUND)
+  hostmoe_suite(ggml ggml_test.cpp)
+  target_link_libraries(ggml_tests PRIVATE ggml::ggml)
+else()
+  leave_out("the comparison with ggml: it was not found")
+endif()
+
+find_program(HOSTMOE_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/venv/bin NO_DEFAULT_PATH)
+if(HOSTMOE_PYTEST)
+  add_test(NAME cli COMMAND ${HOSTMOE_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/cli_test.py)
+  set_tests_properties(cli PROPERTIES ENVIRONMENT HOSTMOE=$<TARGET_FILE:hostmoe_cli> LABELS cli)
+else()
+  leave_out("the tests of the command: scripts/test has not made their Python environment")
+endif()
+
+if(TARGET hostmoe_target_avx2)
+  add_test(NAME isa_containment_avx2 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/isa_containment_test.sh
+                                             $<TARGET_OBJECTS:hostmoe_target_avx2>)
+endif()
+add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})

@@ -4,9 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <dnnl.hpp>
-#include <string_view>
+#include <functional>
 #include <vector>
 
 #include "hostmoe/error.hpp"
@@ -40,6 +39,8 @@ class SingleThreaded {
 // Building a primitive takes milliseconds, so a few fixed shapes serve every layer and tiles are padded to them.
 // A piece of 256 columns holds whole blocks of every format and, decoded, stays in L2.
 constexpr int kPieceColumns = 256;
+// A primitive sums this many columns in one chain. With all 256, float rounding errs twice as much as in ggml.
+constexpr int kChainColumns = 64;
 constexpr std::array kPieceRows = {16, 32, 64, kMaxTileRows};
 constexpr std::array kPieceTokens = {1, 4, 8, 16, 24, 32, 48, kMaxTileTokens};
 
@@ -52,7 +53,7 @@ dnnl::memory::desc matrix(int rows, int columns) {
   return {{rows, columns}, dnnl::memory::data_type::f32, dnnl::memory::format_tag::ab};
 }
 
-// sums[tokens, rows] += inputs[tokens, kPieceColumns] * weights[kPieceColumns, rows]
+// sums[tokens, rows] += inputs[tokens, kChainColumns] * weights[kChainColumns, rows]
 dnnl::matmul::primitive_desc describe(const dnnl::engine& engine, int tokens, int rows) {
   dnnl::post_ops accumulate;
   accumulate.append_sum();
@@ -60,8 +61,8 @@ dnnl::matmul::primitive_desc describe(const dnnl::engine& engine, int tokens, in
   attributes.set_post_ops(accumulate);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // lets threads share a primitive
   attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);        // whatever the environment's default
-  const auto inputs = matrix(tokens, kPieceColumns);
-  const auto weights = matrix(kPieceColumns, rows);
+  const auto inputs = matrix(tokens, kChainColumns);
+  const auto weights = matrix(kChainColumns, rows);
   const auto sums = matrix(tokens, rows);
 #if DNNL_VERSION_MAJOR >= 3
   return {engine, inputs, weights, sums, attributes};
@@ -70,8 +71,18 @@ dnnl::matmul::primitive_desc describe(const dnnl::engine& engine, int tokens, in
 #endif
 }
 
+static_assert(kChainColumns == 2 * kSliceColumns, "a last chain lacks one slice or none");
+
+void gather_inputs(const Tile& tile, int first, float* out) {
+  const int present = std::min(kChainColumns, tile.columns - first);
+  for (int token = 0; token < tile.tokens; ++token, out += kChainColumns) {
+    std::fill(std::copy_n(static_cast<const float*>(tile.inputs[token]) + first, present, out), out + kChainColumns,
+              0.0F);
+  }
+}
+
 struct ThreadState {
-  alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kPieceColumns> inputs{};
+  alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kChainColumns> inputs{};
   alignas(64) std::array<float, std::size_t{kPieceColumns} * kMaxTileRows> weights{};
   alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kMaxTileRows> sums{};
   dnnl::stream stream;
@@ -139,24 +150,27 @@ void OneDnnTile::multiply(const Tile& tile, ExpandKernel expand, int thread) con
   const std::size_t shape = token_class * kPieceRows.size() + row_class;
   const int stride = kPieceRows[row_class];
 
-  std::fill_n(own.sums.data(), kPieceTokens[token_class] * stride, 0.0F);
-  for (int column = 0; column < tile.columns; column += kPieceColumns) {
-    const int columns = std::min(kPieceColumns, tile.columns - column);
-    const std::byte* blocks = tile.weights + tile.panel_bytes * column / tile.columns;
+  const auto& arguments = own.arguments[shape];
+
+  for (int token = 0; token < tile.tokens; ++token) std::fill_n(tile.sums + token * kTileStride, rows, 0.0F);
+  for (int first = 0; first < tile.columns; first += kPieceColumns) {
+    const int columns = std::min(kPieceColumns, tile.columns - first);
+    const std::byte* blocks = tile.weights + tile.panel_bytes * first / tile.columns;
     for (int panel = 0; panel < tile.panels; ++panel) {
       expand(blocks + panel * tile.panel_bytes, columns, own.weights.data() + panel * kPanelRows, stride);
     }
-    std::fill_n(own.weights.data() + columns * stride, (kPieceColumns - columns) * stride, 0.0F);
-    for (int token = 0; token < tile.tokens; ++token) {
-      float* row = own.inputs.data() + token * kPieceColumns;
-      std::fill(std::copy_n(static_cast<const float*>(tile.inputs[token]) + column, columns, row), row + kPieceColumns,
-                0.0F);
+    std::fill_n(own.weights.data() + columns * stride, columns % kChainColumns * stride, 0.0F);
+    std::fill_n(own.sums.data(), kPieceTokens[token_class] * stride, 0.0F);
+    for (int column = 0; column < columns; column += kChainColumns) {
+      gather_inputs(tile, first + column, own.inputs.data());
+      arguments.at(DNNL_ARG_WEIGHTS).set_data_handle(own.weights.data() + column * stride);
+      state_->primitives[shape].execute(own.stream, arguments);
+      own.stream.wait();
     }
-    state_->primitives[shape].execute(own.stream, own.arguments[shape]);
-    own.stream.wait();
-  }
-  for (int token = 0; token < tile.tokens; ++token) {
-    std::copy_n(own.sums.data() + token * stride, rows, tile.sums + token * kTileStride);
+    for (int token = 0; token < tile.tokens; ++token) {
+      float* sums = tile.sums + token * kTileStride;
+      std::transform(sums, sums + rows, own.sums.data() + token * stride, sums, std::plus<>());
+    }
   }
 }
 

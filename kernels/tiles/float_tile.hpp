@@ -27,15 +27,18 @@ class FloatKernel {
       prefetcher.begin_panel(panel);
       float* out = tile.sums + panel * kPanelRows;
       PanelSums<Simd, Tokens>{}.write(out);
-      for (int column = 0; column < tile.columns; column += F::kBlockColumns, block += kPackedBlockBytes<F>) {
+      for (int first = 0; first < tile.columns; first += kStageColumns) {
+        const int columns = stage_columns(tile, first);
+        const int blocks = columns / F::kBlockColumns;
         if constexpr (IntegerFormat<F>) {
-          prefetcher.template advance<kPackedBlockBytes<F>>();
+          for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
           Stage decoded;
-          stage(block, F::kBlockColumns, decoded);
-          staged<Tokens>(decoded, column, F::kBlockColumns, tile.inputs, out);
+          stage(block, columns, decoded);
+          staged<Tokens>(decoded, first, columns, tile.inputs, out);
         } else {
-          add_slice<Tokens>(PackedColumns{block, prefetcher}, tile.inputs, column, out);
+          add_stage<Tokens>(PackedColumns{block, prefetcher}, tile.inputs, first, columns, out);
         }
+        block += blocks * kPackedBlockBytes<F>;
       }
     }
   }
@@ -47,9 +50,7 @@ class FloatKernel {
   template <int Tokens>
   [[gnu::noinline]] static void staged(const Stage& stage, int first_column, int columns, const void* const* inputs,
                                        float* out) {
-    for (int column = 0; column < columns; column += kSliceColumns) {
-      add_slice<Tokens>(StagedColumns{stage.weights + column * kPanelRows}, inputs, first_column + column, out);
-    }
+    add_stage<Tokens>(StagedColumns{stage.weights}, inputs, first_column, columns, out);
   }
 
  private:
@@ -81,9 +82,19 @@ class FloatKernel {
     }
   };
 
-  // Each slice is summed from zero: short chains round less than one long one, and the core can overlap them.
+  // Slices and stages are each summed from zero: short chains round less than a long one, and the core overlaps them.
   template <int Tokens, class Columns>
-  HOSTMOE_INLINE static void add_slice(Columns columns, const void* const* tokens, int first_column, float* out) {
+  HOSTMOE_INLINE static void add_stage(Columns source, const void* const* tokens, int first, int columns, float* out) {
+    PanelSums<Simd, Tokens> stage_sums{};
+    auto& in_memory = *opaque(&stage_sums);  // the registers are for the slice's sums
+    for (int column = first; column < first + columns; column += kSliceColumns)
+      add_slice(source, tokens, column, in_memory);
+    in_memory.add_to(out);
+  }
+
+  template <int Tokens, class Columns>
+  HOSTMOE_INLINE static void add_slice(Columns& columns, const void* const* tokens, int first_column,
+                                       PanelSums<Simd, Tokens>& out) {
     const float* inputs[Tokens];
     HOSTMOE_UNROLL
     for (int t = 0; t < Tokens; ++t) inputs[t] = static_cast<const float*>(tokens[t]) + first_column;
@@ -105,7 +116,7 @@ class FloatKernel {
       }
       columns.advance();
     } while ((body += kBodyColumns) < end);
-    sums.add_to(out);
+    HOSTMOE_EACH_SUM(t, v, Tokens) out.at[t][v] += sums.at[t][v];
   }
 };
 

@@ -27,6 +27,10 @@ HOSTMOE_INLINE typename Simd::F32 broadcast_float(const float* value) {
   return bits_as<typename Simd::F32>(Simd::broadcast(value));
 }
 
+HOSTMOE_INLINE int stage_columns(const Tile& tile, int first) {
+  return tile.columns - first < kStageColumns ? tile.columns - first : kStageColumns;
+}
+
 // Into L2. The address is an integer because it may lie outside any object.
 HOSTMOE_INLINE void request_line(std::uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
 
@@ -115,7 +119,7 @@ class TileWalk {
     }
     typename Kernel::Stage stage;
     for (int column = 0; column < tile.columns; column += kStageColumns) {
-      const int columns = tile.columns - column < kStageColumns ? tile.columns - column : kStageColumns;
+      const int columns = stage_columns(tile, column);
       const std::byte* first_blocks = tile.weights + column / kStageColumns * std::size_t{kStageBytes};
       for (int panel = 0; panel < tile.panels; ++panel) {
         const std::byte* blocks = first_blocks + panel * tile.panel_bytes;

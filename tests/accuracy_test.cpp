@@ -1,0 +1,111 @@
+// Whole layers against the double-precision reference, and against themselves on other machines.
+#include <cmath>
+
+#include "tests/support/common.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+constexpr double kPreciseLimit = 1e-5;  // a tenth of what is promised
+
+class AccuracyTest : public testing::TestWithParam<FormatAndIsa> {
+ protected:
+  const Format format = std::get<0>(GetParam());
+  const std::string isa = std::get<1>(GetParam());
+  const bool is_float = format == Format::f32 || format == Format::f16 || format == Format::bf16;
+  const bool has_large_blocks = format == Format::q4_k || format == Format::q6_k;
+  Random random{3};
+
+  // As odd as the format allows.
+  const Shape shape = is_float           ? Shape{301, 139, 5, 2}
+                      : has_large_blocks ? Shape{512, 256, 5, 2}
+                                         : Shape{352, 160, 5, 2};
+  const Experts experts = random_experts(shape, format, random);
+
+  // Rounding to 8 bits against a slice's largest value (about 2.3 sigma) is 0.5% off. That happens to the input of
+  // gate, of up and, with longer tails, of down: about 1.2% in all.
+  const double default_limit = is_float ? kPreciseLimit : 0.018;
+
+  double error_of(Workload& work, const LayerOptions& options) {
+    Backend backend({.isa = isa});
+    backend.load(experts, options).forward(work.batch());
+    return work.error(experts);
+  }
+};
+
+TEST_P(AccuracyTest, EveryChoiceOfKernelsMatchesTheReference) {
+  for (const int tokens : {3, 40}) {
+    Workload work(shape, tokens, random);
+    EXPECT_LE(error_of(work, {}), default_limit);
+    EXPECT_LE(error_of(work, {.precise = true}), kPreciseLimit);
+    EXPECT_LE(error_of(work, {.precise = true, .kernels = Kernels::builtin}), kPreciseLimit);
+    EXPECT_LE(error_of(work, {.kernels = Kernels::onednn}), kPreciseLimit);
+  }
+}
+
+TEST_P(AccuracyTest, LargeActivationsStayFiniteAndAccurate) {
+  Workload work(shape, 6, random);
+  for (int token = 0; token < 3; ++token) std::fill_n(&work.hidden_states[token * shape.hidden + 32], 32, 3000.0F);
+  EXPECT_LE(error_of(work, {}), default_limit);
+  for (int token = 0; token < 6; ++token) work.hidden_states[token * shape.hidden + 5 + token] = 1e6F;
+  EXPECT_LE(error_of(work, {}), default_limit);
+  EXPECT_LE(error_of(work, {.precise = true}), kPreciseLimit);
+  std::ranges::fill(work.hidden_states, 0.0F);
+  EXPECT_EQ(error_of(work, {}), 0);
+}
+
+TEST_P(AccuracyTest, BitsAreTheSameForAnyThreadsAndNodes) {
+  Workload work(shape, 23, random);
+  for (const bool precise : {false, true}) {
+    const auto output_of = [&](int threads, const std::string& topology) {
+      Backend backend({.threads = threads, .isa = isa, .topology = topology});
+      std::ranges::fill(work.output, NAN);
+      backend.load(experts, {.precise = precise, .kernels = Kernels::builtin}).forward(work.batch());
+      return work.output;
+    };
+    const std::vector<float> expected = output_of(1, "");
+    ASSERT_LE(work.error(experts), default_limit);
+    for (const int threads : {2, 3, 7, 48}) EXPECT_TRUE(same_bits(output_of(threads, ""), expected)) << threads;
+    for (const int nodes : {2, 3, 6, 12}) {
+      const std::string topology = "pack:" + std::to_string(nodes) + " [numa] core:2 pu:1";
+      EXPECT_TRUE(same_bits(output_of(nodes + 1, topology), expected)) << topology;
+    }
+  }
+}
+
+TEST_P(AccuracyTest, EachProjectionMayHaveItsOwnFormat) {
+  const Shape common{256, 256, 3, 2};
+  Backend backend({.isa = isa});
+  Workload work(common, 9, random);
+  for (const bench::Formats formats :
+       {bench::Formats{format, Format::q4_k, Format::bf16}, bench::Formats{Format::f16, format, Format::q6_k},
+        bench::Formats{Format::q8_0, Format::mxfp4, format}}) {
+    const Experts mixed = bench::random_experts(common, formats, random);
+    backend.load(mixed).forward(work.batch());
+    EXPECT_LE(work.error(mixed), 0.018);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, AccuracyTest, each_format_and_isa(), name_format_and_isa);
+
+TEST(Accuracy, TinyLayersAfterALargeOneSeeNothingOfIt) {
+  Random random(4);
+  Backend backend;
+  const Shape large{200, 100, 2, 2};
+  const Layer poisoner = backend.load(random_experts(large, Format::f32, random));
+  Workload poison(large, 70, random);
+  std::ranges::fill(poison.hidden_states, NAN);
+  for (const Kernels kernels : {Kernels::builtin, Kernels::onednn}) {
+    for (const Shape shape : {Shape{1, 1, 1, 1}, Shape{17, 33, 2, 1}, Shape{1025, 3, 3, 3}}) {
+      const Experts experts = random_experts(shape, Format::bf16, random);
+      const Layer layer = backend.load(experts, {.kernels = kernels});
+      Workload work(shape, 5, random);
+      poisoner.forward(poison.batch());
+      layer.forward(work.batch());
+      EXPECT_LE(work.error(experts), kPreciseLimit) << shape.hidden;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hostmoe::test

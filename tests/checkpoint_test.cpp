@@ -1,0 +1,149 @@
+#include "checkpoint/gguf_experts.hpp"
+#include "tests/support/common.hpp"
+#include "tests/support/gguf_builder.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+class CheckpointTest : public testing::Test {
+ protected:
+  static constexpr Shape kShape{256, 32, 3, 2};
+  static constexpr const char* kDown = "blk.2.ffn_down_exps.weight";
+  Random random{6};
+  Experts source = bench::random_experts(kShape, {Format::q4_k, Format::q6_k, Format::mxfp4}, random);
+  GgufBuilder builder;
+  TemporaryFile file{"modèle.gguf"};
+
+  void SetUp() override { builder.add_layer(2, source); }
+
+  Checkpoint open() {
+    builder.write(file.path());
+    return Checkpoint::open(file.path());
+  }
+
+  void expect_refusal(std::initializer_list<std::string_view> fragments, int layer = 2) {
+    EXPECT_TRUE(fails_with([&] { (void)open().experts(layer); }, fragments));
+    EXPECT_TRUE(fails_with([&] { (void)open().experts(layer); }, {file.path().string()}));
+  }
+
+  void expect_source_output(const Experts& loaded) {
+    Backend backend;
+    Workload work(kShape, 4, random);
+    backend.load(loaded, {.precise = true}).forward(work.batch());
+    EXPECT_LE(work.error(source), 1e-5);
+  }
+};
+
+TEST_F(CheckpointTest, LoadsTheLayerAskedFor) {
+  const Experts other = random_experts(kShape, Format::f16, random);
+  builder.add_layer(20, other);
+  builder.tensors["blk.0.ffn_down.weight"] = builder.tensors[kDown];
+  EXPECT_EQ(open().layers(), (std::vector{2, 20}));
+  EXPECT_EQ(open().top_k(), 2);
+  expect_source_output(open().experts(2));
+  expect_refusal({"layer 0 has no routed experts", "between 2 and 20"}, 0);
+}
+
+TEST_F(CheckpointTest, MergedGateAndUpHaveGateRowsFirst) {
+  source = random_experts(kShape, Format::q8_0, random);
+  builder.add_layer(2, source);
+  std::vector<std::byte> merged;
+  const std::size_t matrix = source.gate.data.size() / kShape.experts;
+  for (int expert = 0; expert < kShape.experts; ++expert) {
+    for (const Projection& half : {source.gate, source.up}) {
+      std::ranges::copy(half.data.subspan(expert * matrix, matrix), std::back_inserter(merged));
+    }
+  }
+  builder.tensors["blk.2.ffn_gate_up_exps.weight"] = {{256, 64, 3}, 8, merged};
+  expect_refusal({"ffn_gate_exps.weight"});
+  builder.tensors.erase("blk.2.ffn_gate_exps.weight");
+  builder.tensors.erase("blk.2.ffn_up_exps.weight");
+  expect_source_output(open().experts(2));
+}
+
+TEST_F(CheckpointTest, EveryOtherTypeIsRefusedByName) {
+  builder.tensors[kDown].type = 18;
+  expect_refusal({kDown, "IQ3_XXS"});
+  for (std::uint32_t type = 0; type < 64; ++type) {
+    builder.tensors[kDown].type = type;
+    if (!find_format(checkpoint::ggml_type_name(type))) expect_refusal({kDown, "not supported"});
+  }
+}
+
+TEST_F(CheckpointTest, SideTensorsAreNeverIgnored) {
+  builder.tensors["blk.2.ffn_up_exps.bias\x1b"] = builder.tensors[kDown];
+  expect_refusal({"ffn_up_exps.bias\\x1b"});
+}
+
+TEST_F(CheckpointTest, OtherActivationsAreRefused) {
+  builder.numbers["qwen3moe.swiglu_clamp_exp"] = 10;
+  expect_refusal({"clamped"});
+  builder.strings["general.architecture"] = "gemma4";
+  expect_refusal({"gemma4", "qwen3moe"});
+  builder.strings.clear();
+  expect_refusal({"general.architecture"});
+}
+
+TEST_F(CheckpointTest, MissingAndMismatchedTensorsAreNamed) {
+  builder.tensors[kDown].shape = {32, 256, 2};
+  expect_refusal({"ffn_gate_exps.weight", "[256, 32, 3]", "[256, 32, 2]"});
+  builder.tensors[kDown].shape = {48, 256, 1};
+  expect_refusal({kDown, "multiple of 32"});
+  builder.tensors[kDown].shape = {1U << 30, 1U << 30, 1U << 30};
+  expect_refusal({kDown, "beyond"});
+  builder.tensors.erase(kDown);
+  builder.numbers["split.count"] = 3;
+  expect_refusal({kDown, "missing", "split model"});
+}
+
+TEST_F(CheckpointTest, OtherFilesAreNamedForWhatTheyAre) {
+  const auto opening = [&] { Checkpoint::open(file.path()); };
+  EXPECT_TRUE(fails_with(opening, {"No such file"}));
+  std::ofstream(file.path()) << "";
+  EXPECT_TRUE(fails_with(opening, {"empty"}));
+  std::ofstream(file.path()) << "version https://git-lfs.github.com/spec/v1\n";
+  EXPECT_TRUE(fails_with(opening, {"Git LFS"}));
+  std::ofstream(file.path()) << "{}";
+  EXPECT_TRUE(fails_with(opening, {"not a GGUF file"}));
+  EXPECT_TRUE(fails_with([] { Checkpoint::open("/"); }, {"directory"}));
+  builder.version = 1;
+  expect_refusal({"version 1"});
+  builder.version = 3U << 24;
+  expect_refusal({"big-endian"});
+}
+
+TEST_F(CheckpointTest, EveryTruncationIsRefused) {
+  builder.write(file.path());
+  const std::size_t header = builder.header().size();
+  for (std::size_t size = std::filesystem::file_size(file.path()) - 1; size >= 4;
+       size -= size > header + 997 ? 997 : 1) {
+    std::filesystem::resize_file(file.path(), size);
+    ASSERT_TRUE(fails_with([&] { (void)Checkpoint::open(file.path()).experts(2); }, {"truncated"})) << size;
+  }
+}
+
+TEST_F(CheckpointTest, ACorruptHeaderIsRefusedOrStaysInBounds) {
+  const std::string header = builder.header();
+  std::string bytes = header + std::string(64 << 10, '\0');
+  int refusals = 0;
+  for (int round = 0; round < 20000; ++round) {
+    bytes.replace(0, header.size(), header);
+    for (int i = 0; i <= round % 3; ++i)
+      bytes[random() % header.size()] = static_cast<char>(random() % 3 == 0 ? 0xFF : random());
+    const std::span<const std::byte> whole = std::as_bytes(std::span(bytes));
+    try {
+      const Experts experts = checkpoint::describe_experts(checkpoint::parse_gguf(whole), whole, 2);
+      for (const Projection& projection : {experts.gate, experts.up, experts.down}) {
+        ASSERT_GE(projection.data.data(), whole.data());
+        ASSERT_LE(projection.data.data() + projection.data.size(), whole.data() + whole.size());
+      }
+    } catch (const Error&) {
+      ++refusals;
+    }
+  }
+  EXPECT_GT(refusals, 0);
+  EXPECT_LT(refusals, 20000);
+}
+
+}  // namespace
+}  // namespace hostmoe::test

@@ -1,0 +1,132 @@
+// The kernels around the tiles: quantization, the activation and 16-bit conversions.
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "tests/support/common.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using namespace kernels;
+
+class ElementwiseTest : public testing::TestWithParam<std::string> {
+ protected:
+  const KernelTable& table = select_table(GetParam());
+
+  [[nodiscard]] QuantizedSlice quantize(const std::array<float, kSliceColumns>& values) const {
+    QuantizedSlice slice{};
+    table.quantize(values.data(), kSliceColumns, &slice);
+    return slice;
+  }
+};
+
+TEST_P(ElementwiseTest, QuantizeRoundsToNearestAndSumsItsCodes) {
+  Random random(1);
+  std::normal_distribution<float> normal;
+  for (const float size : {1e-30F, 1e-3F, 1.0F, 3000.0F, 1e30F}) {
+    std::array<float, kSliceColumns> values{};
+    for (float& value : values) value = size * normal(random);
+    const QuantizedSlice slice = quantize(values);
+    int sums[2][2] = {};
+    int largest = 0;
+    for (int i = 0; i < kSliceColumns; ++i) {
+      EXPECT_NEAR(values[i] / slice.scale, slice.codes[i], 0.5001);
+      sums[i / 16][i % 4 / 2] += slice.codes[i];
+      largest = std::max(largest, std::abs(slice.codes[i]));
+    }
+    EXPECT_EQ(largest, 127);
+    for (int pair = 0; pair < 2; ++pair) {
+      EXPECT_EQ(slice.half_pair_sums[0][pair], sums[0][pair]);
+      EXPECT_EQ(slice.half_pair_sums[1][pair], sums[1][pair]);
+      EXPECT_EQ(slice.pair_sums[pair], sums[0][pair] + sums[1][pair]);
+    }
+    EXPECT_EQ(slice.sum,
+              slice.scale * static_cast<float>(std::accumulate(slice.codes, slice.codes + kSliceColumns, 0)));
+  }
+}
+
+TEST_P(ElementwiseTest, QuantizeKeepsZerosZeroAndNanNan) {
+  for (const float tiny : {0.0F, 1e-44F}) {
+    const QuantizedSlice slice = quantize({tiny});
+    EXPECT_EQ(slice.codes[0], 0);
+    EXPECT_EQ(slice.sum, 0);
+    EXPECT_TRUE(std::isfinite(slice.scale));
+  }
+  for (int i = 0; i < kSliceColumns; ++i) {
+    std::array<float, kSliceColumns> values{5.0F, -7.0F};
+    values[i] = NAN;
+    EXPECT_TRUE(std::isnan(quantize(values).scale)) << i;
+  }
+}
+
+TEST_P(ElementwiseTest, SwigluMatchesDoublePrecision) {
+  std::vector<float> gate = {-1e30F, 1e30F, -1e-20F, 0.0F};
+  for (int step = -64000; gate.size() < 128032; ++step) gate.push_back(static_cast<float>(step) / 640);
+  const std::vector<float> up(gate.size(), -1.5F);
+  std::vector<float> out(gate.size());
+  table.swiglu(gate.data(), up.data(), static_cast<int>(gate.size()), out.data());
+  for (std::size_t i = 0; i < gate.size(); ++i) {
+    const double exact = -1.5 * gate[i] / (1 + std::exp(-double{gate[i]}));
+    ASSERT_NEAR(out[i], exact, 1e-6 * std::abs(exact) + 1e-35) << gate[i];
+  }
+  gate[0] = NAN;
+  table.swiglu(gate.data(), up.data(), kSliceColumns, out.data());
+  EXPECT_TRUE(std::isnan(out[0]));
+}
+
+// Checks every value of a 16-bit format against its definition, and the rounding on both sides of every midpoint.
+void check_conversions(int fraction_bits, decltype(KernelTable::from_f16) widen, decltype(KernelTable::to_f16) narrow) {
+  const int bias = (1 << (14 - fraction_bits)) - 1;
+  const int infinity = 0x7FFF >> fraction_bits << fraction_bits;
+  const auto value_of = [&](int bits) {
+    const int exponent = bits >> fraction_bits;
+    const int fraction = bits % (1 << fraction_bits) + (exponent > 0 ? 1 << fraction_bits : 0);
+    return std::ldexp(fraction, std::max(exponent, 1) - bias - fraction_bits);
+  };
+  constexpr int kCopies = 9;  // a vector and a tail
+  for (int bits = 0; bits <= 0xFFFF; ++bits) {
+    const int magnitude = bits & 0x7FFF;
+    const float sign = bits == magnitude ? 1.0F : -1.0F;
+    const auto narrowed = [&](float value) {
+      std::array<std::uint16_t, kCopies> out{};
+      narrow(std::vector<float>(kCopies, value).data(), kCopies, out.data());
+      return out.front() == out.back() ? out.front() : -1;
+    };
+    std::array<float, kCopies> wide{};
+    widen(std::vector<std::uint16_t>(kCopies, bits).data(), kCopies, wide.data());
+    if (magnitude > infinity) {
+      ASSERT_TRUE(std::isnan(wide.front()) && std::isnan(wide.back())) << bits;
+      ASSERT_GT(narrowed(wide.front()) & 0x7FFF, infinity) << bits;
+      continue;
+    }
+    const float exact = sign * (magnitude == infinity ? INFINITY : static_cast<float>(value_of(magnitude)));
+    ASSERT_TRUE(wide.front() == exact && wide.back() == exact) << bits;
+    ASSERT_EQ(narrowed(exact), bits);
+    if (magnitude == infinity) continue;
+    const float middle = sign * static_cast<float>((value_of(magnitude) + value_of(magnitude + 1)) / 2);
+    ASSERT_EQ(narrowed(std::nextafter(middle, 0.0F)), bits);
+    ASSERT_EQ(narrowed(middle), bits + bits % 2);
+    ASSERT_EQ(narrowed(std::nextafter(middle, sign * INFINITY)), bits + 1);
+  }
+}
+
+TEST_P(ElementwiseTest, F16ConvertsExactly) { check_conversions(10, table.from_f16, table.to_f16); }
+TEST_P(ElementwiseTest, Bf16ConvertsExactly) { check_conversions(7, table.from_bf16, table.to_bf16); }
+
+INSTANTIATE_TEST_SUITE_P(, ElementwiseTest, testing::ValuesIn(usable_isas()),
+                         [](const auto& test) { return test.param; });
+
+TEST(Registry, NamesAndSizes) {
+  for (const Format format : all_formats()) EXPECT_EQ(find_format(format_name(format)), format);
+  EXPECT_EQ(find_format("Q4_K"), Format::q4_k);
+  EXPECT_EQ(find_format("q4"), std::nullopt);
+  EXPECT_EQ(row_bytes(Format::q6_k, 512), 420U);
+  EXPECT_EQ(row_bytes(Format::bf16, 7), 14U);
+  EXPECT_TRUE(fails_with([] { row_bytes(Format::q4_k, 704); }, {"q4_k", "256", "704"}));
+  EXPECT_TRUE(fails_with([] { format_name(static_cast<Format>(99)); }, {"99"}));
+  EXPECT_TRUE(fails_with([] { select_table("avx9"); }, {"avx9", "portable"}));
+}
+
+}  // namespace
+}  // namespace hostmoe::test

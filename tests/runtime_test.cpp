@@ -1,0 +1,140 @@
+// The queue and its workers, with jobs that know nothing of MoE.
+#include <deque>
+#include <functional>
+#include <numeric>
+#include <thread>
+
+#include "cpu_backend/runtime/worker_pool.hpp"
+#include "tests/support/common.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using runtime::Phase;
+using runtime::TileId;
+
+struct Machine {
+  const char* description;
+  int threads;
+};
+
+// Counts with plain integers, so that ThreadSanitizer also checks the ordering between phases and jobs.
+class CountingJob final : public runtime::Job {
+ public:
+  CountingJob(int phases, int tiles, bool local_only = false)
+      : phases_(phases), tiles_(tiles), local_only_(local_only) {}
+
+  std::function<void(TileId)> on_tile;
+  int complete_phases = 0;  // those in which every tile ran exactly once
+
+ private:
+  bool next_phase(Phase& phase) override {
+    if (begun_ > 0 && std::ranges::all_of(runs_, [](int runs) { return runs == 1; })) ++complete_phases;
+    runs_.assign(phase.tiles.size() * tiles_, 0);
+    std::ranges::fill(phase.tiles, tiles_);
+    phase.local_only = local_only_;
+    return begun_++ < phases_;
+  }
+
+  void run_tile(TileId tile) override {
+    ++runs_.at(tile.partition * tiles_ + tile.index);
+    if (on_tile) on_tile(tile);
+  }
+
+  int phases_;
+  int tiles_;
+  bool local_only_;
+  int begun_ = 0;
+  std::vector<int> runs_;
+};
+
+class RuntimeTest : public testing::TestWithParam<Machine> {
+ protected:
+  topology::Topology machine{GetParam().description};
+  topology::Placement placement = topology::place_workers(machine.cores(), GetParam().threads);
+  runtime::WorkerPool pool{machine, placement};
+};
+
+TEST_P(RuntimeTest, EveryTileRunsOnceUnderManySubmitters) {
+  const auto submitter = [this](int seed) {
+    Random random(seed);
+    for (int round = 0; round < 400; ++round) {
+      const int phases = static_cast<int>(random() % 4);
+      CountingJob job(phases, static_cast<int>(random() % 5), random() % 4 == 0);
+      if (random() % 2 == 0) {
+        pool.run(job);
+      } else {
+        pool.submit(job);
+        if (random() % 2 == 0) std::this_thread::yield();
+        pool.wait(job);
+      }
+      ASSERT_EQ(job.complete_phases, phases);
+      // Gaps on both sides of the spin budget.
+      if (random() % 32 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
+    }
+  };
+  submitter(0);
+  std::vector<std::jthread> threads;
+  for (int seed = 1; seed <= 4; ++seed) threads.emplace_back(submitter, seed);
+}
+
+TEST_P(RuntimeTest, JobsRunInOrderAndShutdownFinishesThem) {
+  std::vector<int> order;
+  std::deque<CountingJob> jobs;
+  for (int i = 0; i < 100; ++i) {
+    jobs.emplace_back(1, 1).on_tile = [&order, i](TileId tile) {
+      if (tile.partition == 0) order.push_back(i);
+    };
+    pool.submit(jobs.back());
+  }
+  pool.shut_down();
+  std::vector<int> expected(100);
+  std::iota(expected.begin(), expected.end(), 0);
+  EXPECT_EQ(order, expected);
+  EXPECT_TRUE(fails_with([&] { pool.run(jobs.front()); }, {"shut down"}));
+}
+
+// The blocking call sends a worker to the bench; with one thread, nothing runs unless it comes back by itself.
+TEST_P(RuntimeTest, AJobThatNobodyWaitsForStillRuns) {
+  for (int round = 0; round < 200; ++round) {
+    CountingJob blocking(1, 2);
+    CountingJob unattended(2, 3, true);
+    pool.run(blocking);
+    pool.submit(unattended);
+    while (!unattended.done()) std::this_thread::yield();
+    ASSERT_EQ(unattended.complete_phases, 2);
+  }
+}
+
+TEST_P(RuntimeTest, AnExceptionFailsItsJobAlone) {
+  CountingJob failing(3, 8);
+  failing.on_tile = [](TileId) { throw Error("bad tile"); };
+  CountingJob next(2, 8);
+  pool.submit(failing);
+  pool.run(next);
+  EXPECT_TRUE(fails_with([&] { failing.rethrow(); }, {"bad tile"}));
+  EXPECT_EQ(failing.complete_phases, 0);
+  EXPECT_EQ(next.complete_phases, 2);
+}
+
+TEST_P(RuntimeTest, LocalTilesStayInTheirPartition) {
+  CountingJob job(20, 16, true);
+  job.on_tile = [this](TileId tile) {
+    if (tile.thread < pool.thread_slots() - 1) {
+      EXPECT_EQ(placement.seats[tile.thread].partition, tile.partition);
+    }
+  };
+  pool.run(job);
+  EXPECT_EQ(job.complete_phases, 20);
+}
+
+INSTANTIATE_TEST_SUITE_P(, RuntimeTest,
+                         testing::Values(Machine{"", 0}, Machine{"", 1}, Machine{"", 37},
+                                         Machine{"pack:3 [numa] core:2 pu:1", 0}),
+                         [](const auto& test) {
+                           return (*test.param.description != 0 ? "nodes_" : "threads_") +
+                                  std::to_string(test.param.threads);
+                         });
+
+}  // namespace
+}  // namespace hostmoe::test

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <filesystem>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "bench/synthetic.hpp"
+#include "hostmoe/hostmoe.hpp"
+#include "kernels/dispatch.hpp"
+
+namespace hostmoe {
+
+inline void PrintTo(Format format, std::ostream* out) { *out << format_name(format); }
+
+namespace test {
+
+using bench::Random;
+using bench::Shape;
+using bench::Workload;
+
+inline Experts random_experts(Shape shape, Format format, Random& random) {
+  return bench::random_experts(shape, {format, format, format}, random);
+}
+
+inline std::vector<std::string> usable_isas() {
+  std::vector<std::string> names;
+  for (const kernels::KernelTable* table : kernels::usable_tables()) names.emplace_back(table->isa);
+  return names;
+}
+
+// For suites over every format on every instruction set that runs here.
+using FormatAndIsa = std::tuple<Format, std::string>;
+
+inline auto each_format_and_isa() {
+  return testing::Combine(testing::ValuesIn(all_formats().begin(), all_formats().end()),
+                          testing::ValuesIn(usable_isas()));
+}
+
+inline std::string name_format_and_isa(const testing::TestParamInfo<FormatAndIsa>& info) {
+  return std::string(format_name(std::get<0>(info.param))) + "_" + std::get<1>(info.param);
+}
+
+template <class T>
+bool same_bits(const std::vector<T>& a, const std::vector<T>& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size() * sizeof(T)) == 0);
+}
+
+template <class Action>
+testing::AssertionResult fails_with(Action action, std::initializer_list<std::string_view> fragments) {
+  try {
+    action();
+  } catch (const Error& error) {
+    for (const std::string_view fragment : fragments) {
+      if (std::string_view(error.what()).find(fragment) == std::string_view::npos) {
+        return testing::AssertionFailure() << "'" << error.what() << "' lacks '" << fragment << "'";
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "no Error was thrown";
+}
+
+inline std::ptrdiff_t thread_count() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/task"), std::filesystem::directory_iterator());
+}
+
+// A path that is removed at the end of the scope.
+class TemporaryFile {
+ public:
+  explicit TemporaryFile(const std::string& name)
+      : path_(std::filesystem::path(testing::TempDir()) / ("hostmoe " + std::to_string(getpid()) + " " + name)) {}
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
+  ~TemporaryFile() {
+    std::error_code ignored;
+    std::filesystem::remove(path_, ignored);
+  }
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace test
+}  // namespace hostmoe

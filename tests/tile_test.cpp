@@ -1,0 +1,160 @@
+// Each tile kernel against the scalar decoder, with guard pages behind its weights, inputs and sums.
+#include <cmath>
+#include <deque>
+
+#include "kernels/onednn/onednn_tile.hpp"
+#include "kernels/registry.hpp"
+#include "tests/support/common.hpp"
+#include "tests/support/guarded.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using namespace kernels;
+
+constexpr int kPanels = 3;
+constexpr int kRows = kPanels * kPanelRows;
+
+class TileTest : public testing::TestWithParam<FormatAndIsa> {
+ protected:
+  const Format format = std::get<0>(GetParam());
+  const FormatInfo& info = format_info(format);
+  const KernelTable& table = select_table(std::get<1>(GetParam()));
+  const FormatKernels& tiles = table.formats[static_cast<int>(format)];
+  const int columns = 512 + info.block_columns;  // ends in a partial stage where the format allows one
+  Random random{7};
+  Guarded<std::byte> packed{kPanels * info.panel_bytes(columns)};
+  std::vector<float> decoded = std::vector<float>(static_cast<std::size_t>(kRows) * columns);
+  std::vector<float> inputs = std::vector<float>(static_cast<std::size_t>(kMaxTileTokens) * columns);
+
+  void SetUp() override {
+    use_weights(bench::random_rows(format, kRows, columns, random));
+    std::normal_distribution<float> normal;
+    for (float& value : inputs) value = normal(random);
+  }
+
+  void use_weights(const std::vector<std::byte>& source) {
+    const std::size_t row = row_bytes(format, columns);
+    for (int r = 0; r < kRows; ++r) info.decode_row(&source[r * row], columns, &decoded[r * columns]);
+    for (int p = 0; p < kPanels; ++p) {
+      info.pack_panel(&source[p * kPanelRows * row], kPanelRows, columns, &packed[p * info.panel_bytes(columns)]);
+    }
+  }
+
+  // Runs the kernel on the first tokens and checks each sum against double precision on the inputs as it saw them.
+  template <class Kernel>
+  std::vector<float> check(Kernel kernel, bool quantized, int tokens) {
+    std::vector<float> seen(inputs.begin(), inputs.begin() + tokens * columns);
+    std::deque<Guarded<float>> float_rows;
+    std::deque<Guarded<QuantizedSlice>> quantized_rows;
+    std::vector<const void*> rows;
+    for (int t = 0; t < tokens; ++t) {
+      float* values = &seen[t * columns];
+      if (quantized) {
+        QuantizedSlice* slices = quantized_rows.emplace_back(columns / kSliceColumns).data();
+        table.quantize(values, columns, slices);
+        for (int c = 0; c < columns; ++c) {
+          values[c] =
+              slices[c / kSliceColumns].scale * static_cast<float>(slices[c / kSliceColumns].codes[c % kSliceColumns]);
+        }
+        rows.push_back(slices);
+      } else {
+        std::copy_n(values, columns, float_rows.emplace_back(columns).data());
+        rows.push_back(float_rows.back().data());
+      }
+    }
+    const Guarded<float> sums((tokens - 1) * kTileStride + kRows);
+    std::ranges::fill(sums.span(), NAN);
+    kernel(Tile{packed.data(), info.panel_bytes(columns), kPanels, columns, rows.data(), tokens, sums.data(),
+                packed.data()});
+
+    std::vector<float> result;
+    for (int i = 0; i < tokens * kRows; ++i) {
+      result.push_back(sums[i / kRows * kTileStride + i % kRows]);
+      if (!expect_dot(result.back(), &decoded[i % kRows * columns], &seen[i / kRows * columns])) {
+        ADD_FAILURE() << "token " << i / kRows << " of " << tokens << ", row " << i % kRows << ": " << result.back();
+        break;
+      }
+    }
+    return result;
+  }
+
+  // A sum passes through at most 64 float roundings, each within 2^-24 of the sum of magnitudes. One wrong code among
+  // these columns is some fifty times more.
+  [[nodiscard]] bool expect_dot(float actual, const float* weights, const float* values) const {
+    double exact = 0;
+    double magnitude = 0;
+    for (int c = 0; c < columns; ++c) {
+      exact += double{weights[c]} * values[c];
+      magnitude += std::abs(double{weights[c]} * values[c]);
+    }
+    return std::abs(actual - exact) <= 64 * 0x1p-24 * magnitude;
+  }
+
+  void check_every_height(TileKernel kernel, bool quantized) {
+    const std::vector<float> full = check(kernel, quantized, kMaxTileTokens);
+    for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
+      EXPECT_TRUE(same_bits(check(kernel, quantized, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
+    }
+  }
+};
+
+TEST_P(TileTest, ExpandEqualsTheScalarDecoder) {
+  const Guarded<float> out(static_cast<std::size_t>(columns) * kPanelRows);
+  for (int panel = 0; panel < kPanels; ++panel) {
+    tiles.expand(&packed[panel * info.panel_bytes(columns)], columns, out.data(), kPanelRows);
+    for (int i = 0; i < columns * kPanelRows; ++i) {
+      ASSERT_EQ(out[i], decoded[(panel * kPanelRows + i % kPanelRows) * columns + i / kPanelRows]) << i;
+    }
+  }
+}
+
+TEST_P(TileTest, EveryHeightIsRightAndGivesATokenTheSameBits) {
+  check_every_height(tiles.multiply_float, false);
+  if (tiles.multiply_quantized != nullptr) check_every_height(tiles.multiply_quantized, true);
+}
+
+TEST_P(TileTest, OneDnnIsRightInEveryShapeClass) {
+  const OneDnnTile onednn(1);
+  for (const int tokens : {64, 1, 2, 5, 9, 17, 31, 33, 49}) {
+    check([&](const Tile& tile) { onednn.multiply(tile, tiles.expand, 0); }, false, tokens);
+  }
+}
+
+// Blocks filled with one byte reach each format's largest and smallest codes in every column at once, and inputs of
+// one magnitude all become +-127: the sums that would saturate or wrap 16 bits.
+TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
+  const std::size_t unit = row_bytes(format, info.block_columns);
+  std::vector<std::byte> source = bench::random_rows(format, kRows, columns, random);
+  std::vector<std::byte> block(unit);
+  std::vector<float> values(info.block_columns);
+  constexpr std::array kFills = {0x00, 0xFF, 0x80, 0x7F, 0x77, 0xF0};
+  for (std::size_t at = 0; at < source.size(); at += unit) {
+    // Pairs of bytes take the fill unless that makes the scale absurd or zero.
+    for (std::size_t pair = 0; pair < unit; pair += 2) {
+      std::copy_n(&source[at], unit, block.begin());
+      const std::size_t from_end = std::min<std::size_t>(pair + 2, unit);
+      std::fill(block.end() - from_end, block.end() - pair,
+                std::byte(kFills[at / row_bytes(format, columns) % kFills.size()]));
+      info.decode_row(block.data(), info.block_columns, values.data());
+      const bool sane = std::ranges::all_of(values, [](float value) { return std::abs(value) < 1e3F; });
+      if (sane && std::ranges::any_of(values, [](float value) { return std::abs(value) > 1e-4F; })) {
+        std::ranges::copy(block, &source[at]);
+      }
+    }
+  }
+  use_weights(source);
+  for (int i = 0; i < kMaxTileTokens * columns; ++i) {
+    const int pattern = i / columns % 3;
+    inputs[i] = pattern == 0 || (pattern == 1 && i % 4 < 2) ? 3000.0F : -3000.0F;
+  }
+  for (const int tokens : {1, 3, 13}) {
+    check(tiles.multiply_float, false, tokens);
+    if (tiles.multiply_quantized != nullptr) check(tiles.multiply_quantized, true, tokens);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, TileTest, each_format_and_isa(), name_format_and_isa);
+
+}  // namespace
+}  // namespace hostmoe::test
