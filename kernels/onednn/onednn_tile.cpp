@@ -39,8 +39,8 @@ class SingleThreaded {
 // Building a primitive takes milliseconds, so a few fixed shapes serve every layer and tiles are padded to them.
 // A piece of 256 columns holds whole blocks of every format and, decoded, stays in L2.
 constexpr int kPieceColumns = 256;
-// A primitive sums this many columns in one chain. With all 256, float rounding errs twice as much as in ggml.
-constexpr int kChainColumns = 64;
+// A primitive sums this many columns in one chain. With longer ones, float rounding errs more than in ggml.
+constexpr int kChainColumns = kSliceColumns;
 constexpr std::array kPieceRows = {16, 32, 64, kMaxTileRows};
 constexpr std::array kPieceTokens = {1, 4, 8, 16, 24, 32, 48, kMaxTileTokens};
 
@@ -69,16 +69,6 @@ dnnl::matmul::primitive_desc describe(const dnnl::engine& engine, int tokens, in
 #else
   return {dnnl::matmul::desc(inputs, weights, sums), attributes, engine};
 #endif
-}
-
-static_assert(kChainColumns == 2 * kSliceColumns, "a last chain lacks one slice or none");
-
-void gather_inputs(const Tile& tile, int first, float* out) {
-  const int present = std::min(kChainColumns, tile.columns - first);
-  for (int token = 0; token < tile.tokens; ++token, out += kChainColumns) {
-    std::fill(std::copy_n(static_cast<const float*>(tile.inputs[token]) + first, present, out), out + kChainColumns,
-              0.0F);
-  }
 }
 
 struct ThreadState {
@@ -140,7 +130,7 @@ OneDnnTile::OneDnnTile(int threads) {
 
 OneDnnTile::~OneDnnTile() = default;
 
-// Padding tokens and rows hold stale values, which only reach sums that nobody reads. Padding columns must be zero.
+// Padding tokens and rows hold stale values, which only reach sums that nobody reads.
 void OneDnnTile::multiply(const Tile& tile, ExpandKernel expand, int thread) const {
   [[maybe_unused]] const SingleThreaded limit;
   ThreadState& own = state_->threads[thread];
@@ -159,10 +149,12 @@ void OneDnnTile::multiply(const Tile& tile, ExpandKernel expand, int thread) con
     for (int panel = 0; panel < tile.panels; ++panel) {
       expand(blocks + panel * tile.panel_bytes, columns, own.weights.data() + panel * kPanelRows, stride);
     }
-    std::fill_n(own.weights.data() + columns * stride, columns % kChainColumns * stride, 0.0F);
     std::fill_n(own.sums.data(), kPieceTokens[token_class] * stride, 0.0F);
     for (int column = 0; column < columns; column += kChainColumns) {
-      gather_inputs(tile, first + column, own.inputs.data());
+      for (int token = 0; token < tile.tokens; ++token) {
+        std::copy_n(static_cast<const float*>(tile.inputs[token]) + first + column, kChainColumns,
+                    own.inputs.data() + token * kChainColumns);
+      }
       arguments.at(DNNL_ARG_WEIGHTS).set_data_handle(own.weights.data() + column * stride);
       state_->primitives[shape].execute(own.stream, arguments);
       own.stream.wait();
@@ -183,6 +175,14 @@ std::string onednn_version() {
   return fmt::format("{}.{}.{}", version->major, version->minor, version->patch);
 }
 
-int onednn_break_even(const KernelTable& table) { return table.lanes < 8 ? 8 : kMaxTileTokens + 1; }
+// Measured in docs/performance.md: oneDNN wins only with wider vectors than ours, and then only against the portable
+// tiles, once enough tokens share the decoding and the cost of each call.
+int onednn_break_even([[maybe_unused]] const KernelTable& table) {
+#ifdef __x86_64__
+  constexpr int kTokensAgainstPortable = 16;
+  if (table.lanes < 8 && dnnl::get_effective_cpu_isa() != dnnl::cpu_isa::sse41) return kTokensAgainstPortable;
+#endif
+  return kMaxTileTokens + 1;
+}
 
 }  // namespace hostmoe::kernels
