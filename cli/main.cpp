@@ -31,6 +31,21 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kUsageError = 2;
 
+// CLI11 would take an empty value, as from an unset shell variable, for 0 or for no value, and read 010 as octal.
+void read_values_strictly(CLI::App& command) {
+  const auto refuse_empty = [](const std::string& value) { return value.empty() ? "the value is empty" : ""; };
+  const auto drop_leading_zeros = [](std::string value) {
+    while (value.size() > 1 && value[0] == '0' && value[1] >= '0' && value[1] <= '9') value.erase(0, 1);
+    return value;
+  };
+  for (CLI::Option* option : command.get_options()) {
+    if (option->get_expected_min() == 0) continue;
+    option->check(refuse_empty);
+    if (option->get_type_name().starts_with("INT") || option->check_lname("shape"))
+      option->transform(drop_leading_zeros);
+  }
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Runs the routed experts of Mixture-of-Experts models on the CPU.", "hostmoe");
   app.set_version_flag("--version", HOSTMOE_VERSION);
@@ -38,6 +53,7 @@ int dispatch(int argc, char** argv) {
   add_bench_command(app);
   add_run_command(app);
   add_info_command(app);
+  for (CLI::App* command : app.get_subcommands({})) read_values_strictly(*command);
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (bench, run or info)");

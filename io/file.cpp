@@ -8,6 +8,7 @@
 
 #include <cerrno>
 #include <fstream>
+#include <random>
 #include <system_error>
 
 #include "hostmoe/error.hpp"
@@ -26,6 +27,16 @@ std::error_code write_parts(const std::filesystem::path& path,
   }
   out.close();
   return out ? std::error_code() : std::error_code(errno, std::generic_category());
+}
+
+// Also to a file that does not exist yet.
+std::filesystem::path follow_links(std::filesystem::path path) {
+  constexpr int kMostLinks = 40;  // the kernel's limit
+  std::error_code ignored;
+  for (int links = 0; links < kMostLinks && std::filesystem::is_symlink(path, ignored); ++links) {
+    path = path.parent_path() / std::filesystem::read_symlink(path);
+  }
+  return path;
 }
 
 }  // namespace
@@ -59,9 +70,11 @@ void replace_file(const std::filesystem::path& path, std::initializer_list<std::
   if (fs::exists(status) && !fs::is_regular_file(status)) {
     error = write_parts(path, parts);  // a pipe or a device must not be renamed over
   } else {
-    const fs::path target = fs::exists(status) ? fs::canonical(path) : path;
-    const fs::path temporary = target.parent_path() / fmt::format(".hostmoe-{}.partial", getpid());
+    const fs::path target = follow_links(path);
+    std::random_device random;  // process ids repeat between containers that share a folder
+    const fs::path temporary = target.parent_path() / fmt::format(".hostmoe-{:08x}{:08x}.partial", random(), random());
     error = write_parts(temporary, parts);
+    if (!error && fs::exists(status)) fs::permissions(temporary, status.permissions(), ignored);
     if (!error) fs::rename(temporary, target, error);
     if (error) fs::remove(temporary, ignored);
   }

@@ -48,7 +48,9 @@ def violations(path: str, text: str) -> Iterator[str]:
 
 
 def main() -> int:
-    files = {file for folder in MAY_USE for file in (ROOT / folder).rglob("*") if file.suffix in (".hpp", ".cpp", ".cu")}
+    files = {
+        file for folder in MAY_USE for file in (ROOT / folder).rglob("*") if file.suffix in (".hpp", ".cpp", ".cu")
+    }
     found = [line for file in sorted(files) for line in violations(str(file.relative_to(ROOT)), file.read_text())]
     print("\n".join(found) or f"includes: {len(files)} files point the right way")
     return 1 if found else 0

@@ -133,6 +133,23 @@ def test_run_harms_no_file(model, call):
     assert "not a safetensors file" in run(model[0], b"hello, this is text", status=1)
 
 
+def test_run_writes_through_a_link_and_keeps_permissions(model, call):
+    real, link = model[0].parent / "real", model[0].parent / "out.safetensors"
+    link.symlink_to(real.name)
+    save_file(call, model[0].parent / "call")
+    hostmoe("run", model[0], "--layer", 1, "--input", model[0].parent / "call", "--output", link)
+    real.chmod(0o600)
+    run(model[0], call)
+    assert link.is_symlink()
+    assert real.stat().st_mode & 0o777 == 0o600
+
+
+def test_numbers_are_decimal_and_values_not_empty(model):
+    assert "layer 10 has" in hostmoe("bench", "--checkpoint", model[0], "--layer", "010", status=1).stderr
+    assert "empty" in hostmoe("bench", "--checkpoint", model[0], "--layer", "", status=2).stderr
+    assert "empty" in hostmoe("bench", "--checkpoint", "", status=2).stderr
+
+
 def test_bench_json_is_consistent():
     options = ["--shape", "512,256,16,4", "--format", "Q6_K", "--tokens", "1,8", "--threads", 2, "--seconds", 0.05]
     lines = [json.loads(line) for line in hostmoe("bench", *options, "--json").stdout.splitlines()]

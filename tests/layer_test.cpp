@@ -1,4 +1,5 @@
 // The contract of Backend, Layer and Future.
+#include <cfenv>
 #include <cmath>
 #include <thread>
 
@@ -115,6 +116,17 @@ TEST_F(LayerTest, SixteenBitArraysEqualTheirFloatValues) {
                    {states.data(), type}});
     for (std::size_t i = 0; i < expected.size(); ++i) ASSERT_EQ(states[i], narrow(expected[i])) << i;
   }
+}
+
+TEST_F(LayerTest, TheCallersRoundingModeChangesNothing) {
+  const std::vector<float> expected = expected_for(work);
+  std::fesetround(FE_UPWARD);
+  Backend inheriting;
+  inheriting.load(experts).forward(work.batch());
+  const int mode_after = std::fegetround();
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(mode_after, FE_UPWARD);
+  EXPECT_TRUE(same_bits(work.output, expected));
 }
 
 TEST_F(LayerTest, MalformedBatchesAreNamed) {

@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <cfenv>
+
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::runtime {
@@ -14,6 +16,21 @@ using namespace std::chrono_literals;
 // Spans the GPU's work between two layers of one token, so decoding never pays for a wake-up.
 constexpr std::chrono::nanoseconds kSpinBudget = 1ms;
 constexpr std::chrono::nanoseconds kNoSpin = 0ns;
+
+// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode the caller has set.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&previous_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() { std::fesetenv(&previous_); }
+
+ private:
+  std::fenv_t previous_{};
+};
 
 }  // namespace
 
@@ -45,6 +62,7 @@ class WorkerPool::Guest {
     // If the worker was pre-empted inside a tile, it needs this core to finish it.
     const Worker& worker = pool_.workers_[replaced_];
     pool_.guest_.wait(kNoSpin, [&] { return job.done() || !worker.in_tiles.load(); });
+    const DefaultFloatMode float_mode;
     while (!job.done()) {
       const std::uint64_t seen = pool_.queue_.epoch();
       pool_.queue_.work(worker.partition, pool_.thread_slots() - 1, [&] { return !job.done(); });
@@ -127,6 +145,7 @@ void WorkerPool::wait(const Job& job) {
 }
 
 void WorkerPool::serve(int index) {
+  const DefaultFloatMode float_mode;
   Worker& self = workers_[index];
   const auto on_duty = [&] { return benched_.load() != index; };
   while (!stopping_.load()) {
