@@ -1,2 +1,7 @@
 add_library(hostmoe_bench STATIC bandwidth.cpp layer_bench.cpp reference.cpp synthetic.cpp)
 target_link_libraries(hostmoe_bench PUBLIC hostmoe_static)
+if(TARGET hostmoe::cuda_headers)
+  target_sources(hostmoe_bench PRIVATE gpu.cpp handoff_bench.cpp)
+else()
+  target_sources(hostmoe_bench PRIVATE no_handoff_bench.cpp)
+endif()

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -53,7 +52,7 @@ double BandwidthProbe::on_all_workers(Action action) const {
 
 BandwidthProbe::BandwidthProbe(std::vector<WorkerInfo> workers) : workers_(std::move(workers)) {
   for (std::size_t i = 0; i < workers_.size(); ++i) buffers_.emplace_back(2 * uncached_bytes() / workers_.size());
-  on_all_workers([](const topology::Pages& buffer) { std::memset(buffer.data(), 1, buffer.size()); });
+  on_all_workers([](const topology::Pages& buffer) { std::fill_n(buffer.data(), buffer.size(), std::byte{1}); });
 }
 
 std::size_t BandwidthProbe::uncached_bytes() const {

@@ -130,7 +130,7 @@ std::uint64_t data_start(const GgufHeader& header, std::size_t header_end) {
   const double stated = header.number("general.alignment").value_or(kDefaultAlignment);
   const auto alignment = stated >= 1 && stated <= UINT32_MAX ? static_cast<std::uint64_t>(stated) : 0;
   if (!std::has_single_bit(alignment)) throw Error(fmt::format("general.alignment is {}, not a power of two", stated));
-  return (header_end + alignment - 1) / alignment * alignment;
+  return (header_end + alignment - 1) & ~(alignment - 1);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "bench/handoff_bench.hpp"
 #include "bench/layer_bench.hpp"
 #include "bench/presets.hpp"
 #include "cli/commands.hpp"
@@ -21,6 +22,7 @@ struct BenchArguments {
   std::string down_format;
   std::vector<int> tokens = {1, 32, 512};
   double seconds = 2;
+  bool cuda = false;
   bool json = false;
   BackendOptions backend;
   LayerOptions options;
@@ -46,12 +48,17 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
   return {fmt::format("{}, layer {}", arguments.checkpoint, layer), std::move(experts), *top_k};
 }
 
-Subject synthetic_subject(const BenchArguments& arguments) {
+bench::Preset chosen_preset(const BenchArguments& arguments) {
   bench::Preset preset = *std::ranges::find(bench::kPresets, arguments.model, &bench::Preset::name);
   if (const auto& sizes = arguments.shape; !sizes.empty())
     preset = {"random weights", {sizes[0], sizes[1], sizes[2], sizes[3]}};
   if (const auto format = find_format(arguments.format)) preset.format = preset.down_format = *format;
   if (const auto format = find_format(arguments.down_format)) preset.down_format = *format;
+  return preset;
+}
+
+Subject synthetic_subject(const BenchArguments& arguments) {
+  const bench::Preset preset = chosen_preset(arguments);
   const bench::Formats formats{preset.format, preset.format, preset.down_format};
   bench::check_fits_memory(preset.shape, formats);
   bench::Random random(1);
@@ -106,9 +113,39 @@ void print_json(const Subject& subject, const BackendInfo& info, const bench::La
   fmt::print("{}\n", line.dump());
 }
 
+void run_handoff_bench(const BenchArguments& arguments) {
+  const bench::Shape shape = chosen_preset(arguments).shape;
+  const auto timings =
+      bench::time_handoffs(arguments.backend, shape.hidden, arguments.top_k.value_or(shape.top_k), arguments.seconds);
+  if (!arguments.json) {
+    fmt::print("{}, {} threads, one token of hidden size {}; microseconds a layer\n\n", timings[0].gpu,
+               timings[0].threads, shape.hidden);
+    fmt::print("{:<18} {:<6} {:>10} {:>9} {:>11}\n", "hand-off", "mode", "on stream", "compute", "round trip");
+  }
+  for (const bench::HandoffTiming& timing : timings) {
+    const char* mode = timing.graph ? "graph" : "eager";
+    const double layer = timing.layer_seconds * 1e6;
+    const double compute = timing.compute_seconds * 1e6;
+    const nlohmann::ordered_json line = {{"handoff", handoff_name(timing.handoff)},
+                                         {"mode", mode},
+                                         {"layer_us", layer},
+                                         {"compute_us", compute},
+                                         {"round_trip_us", layer - compute},
+                                         {"gpu", timing.gpu},
+                                         {"threads", timing.threads}};
+    if (arguments.json) {
+      fmt::print("{}\n", line.dump());
+    } else {
+      fmt::print("{:<18} {:<6} {:>10.1f} {:>9.1f} {:>11.1f}\n", handoff_name(timing.handoff), mode, layer, compute,
+                 layer - compute);
+    }
+  }
+}
+
 void run_bench(const BenchArguments& arguments) {
   if (!std::isfinite(arguments.seconds) || arguments.seconds < 0)
     throw CLI::ValidationError("--seconds", "must be 0 or more");
+  if (arguments.cuda) return run_handoff_bench(arguments);
   Backend backend(arguments.backend);
   const BackendInfo info = backend.info();
   const Subject subject = arguments.checkpoint.empty() ? synthetic_subject(arguments) : checkpoint_subject(arguments);
@@ -161,6 +198,8 @@ void add_bench_command(CLI::App& app) {
   command.add_option("--seconds", arguments->seconds, "Time for each batch size")->capture_default_str();
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);
+  command.add_flag("--cuda", arguments->cuda, "Time the round trip of each hand-off to a CUDA stream instead")
+      ->excludes("--checkpoint", "--tokens", "--format", "--down-format", "--precise", "--kernels");
   command.add_flag("--json", arguments->json, "Print one JSON object for each batch size");
   command.callback([arguments] { run_bench(*arguments); });
 }

@@ -15,4 +15,8 @@ void add_run_command(CLI::App& app);
 void add_backend_options(CLI::App& command, BackendOptions& options);
 void add_layer_options(CLI::App& command, LayerOptions& options);
 
+inline const char* handoff_name(Handoff handoff) {
+  return handoff == Handoff::host_functions ? "host_functions" : "memory_operations";
+}
+
 }  // namespace hostmoe::cli

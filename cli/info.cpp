@@ -13,6 +13,20 @@ struct InfoArguments {
   bool json = false;
 };
 
+// The hand-off that the first GPU gets, or why there is none.
+struct CudaStatus {
+  explicit CudaStatus(const Backend& backend) {
+    try {
+      handoff = handoff_name(backend.probe_cuda());
+    } catch (const Error& error) {
+      obstacle = error.what();
+    }
+  }
+
+  std::string handoff;
+  std::string obstacle;
+};
+
 // "0-3,8", as taskset takes it.
 std::string cpu_list(const std::vector<int>& cpus) {
   std::vector<std::string> runs;
@@ -23,8 +37,9 @@ std::string cpu_list(const std::vector<int>& cpus) {
   return fmt::format("{}", fmt::join(runs, ","));
 }
 
-void print_text(const BackendInfo& info) {
-  fmt::print("ISA      {}\noneDNN   {}\nWorkers  {}\n", info.isa, info.onednn_version, info.workers.size());
+void print_text(const BackendInfo& info, const CudaStatus& cuda) {
+  fmt::print("ISA      {}\noneDNN   {}\nStreams  {}\nWorkers  {}\n", info.isa, info.onednn_version,
+             cuda.handoff.empty() ? cuda.obstacle : "hand-off by " + cuda.handoff, info.workers.size());
   std::map<std::optional<int>, std::vector<int>> cpus_of_node;
   for (const WorkerInfo& worker : info.workers) cpus_of_node[worker.node].push_back(worker.cpu);
   for (const auto& [node, cpus] : cpus_of_node) {
@@ -36,7 +51,7 @@ void print_text(const BackendInfo& info) {
   for (const std::string& warning : info.warnings) fmt::print("  {}\n", warning);
 }
 
-void print_json(const BackendInfo& info) {
+void print_json(const BackendInfo& info, const CudaStatus& cuda) {
   using Json = nlohmann::ordered_json;
   Json workers = Json::array();
   for (const WorkerInfo& worker : info.workers) {
@@ -44,6 +59,7 @@ void print_json(const BackendInfo& info) {
   }
   const Json all = {{"isa", info.isa},
                     {"onednn", info.onednn_version},
+                    {"cuda_handoff", cuda.handoff.empty() ? Json() : Json(cuda.handoff)},
                     {"workers", workers},
                     {"notes", info.notes},
                     {"warnings", info.warnings}};
@@ -61,7 +77,10 @@ void add_info_command(CLI::App& app) {
       "--topology", arguments->backend.topology,
       "Plan for another machine: an hwloc XML file, or a description such as 'pack:2 [numa] core:8 pu:2'");
   command.add_flag("--json", arguments->json, "Print one JSON object");
-  command.callback([arguments] { (arguments->json ? print_json : print_text)(Backend(arguments->backend).info()); });
+  command.callback([arguments] {
+    const Backend backend(arguments->backend);
+    (arguments->json ? print_json : print_text)(backend.info(), CudaStatus(backend));
+  });
 }
 
 }  // namespace hostmoe::cli

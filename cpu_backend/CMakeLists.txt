@@ -1,3 +1,4 @@
 add_subdirectory(runtime)
 add_subdirectory(moe)
-hostmoe_part(hostmoe_backend backend.cpp layer.cpp USES hostmoe_moe)
+add_subdirectory(cuda)
+hostmoe_part(hostmoe_backend backend.cpp layer.cpp USES hostmoe_cuda)

@@ -18,7 +18,7 @@ Backend& Backend::operator=(Backend&& other) noexcept {
 }
 
 Backend::~Backend() {
-  if (state_) state_->engine.pool().shut_down();
+  if (state_) state_->bridge.shut_down_with_workers();
 }
 
 Backend::State& Backend::state() const {
@@ -27,11 +27,15 @@ Backend::State& Backend::state() const {
 }
 
 Layer Backend::load(const Experts& experts, const LayerOptions& options) {
-  (void)state();
+  check_streams();
   return Layer(std::make_shared<Layer::State>(state_, experts, options));
 }
 
 BackendInfo Backend::info() const { return state().engine.info(); }
+
+Handoff Backend::probe_cuda(int device) const { return state().bridge.probe(device); }
+
+void Backend::check_streams() const { state().bridge.report_failure(); }
 
 std::size_t Backend::workspace_bytes() const { return state().engine.workspace().bytes(); }
 

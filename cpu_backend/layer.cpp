@@ -18,14 +18,16 @@ Layer::State& Layer::state() const {
 }
 
 void Layer::forward(const Batch& batch) const {
-  moe::Engine& engine = state().backend->engine;
-  moe::ForwardJob job(engine, state_->packed, batch);
+  state().backend->bridge.report_failure();
+  moe::Engine& engine = state_->backend->engine;
+  moe::ForwardJob job(engine, *state_->packed, batch);
   engine.pool().run(job);
   job.rethrow();
 }
 
 Future Layer::submit(const Batch& batch) const {
-  moe::Engine& engine = state().backend->engine;
+  state().backend->bridge.report_failure();
+  moe::Engine& engine = state_->backend->engine;
   Future::Call* call = nullptr;
   {
     const std::lock_guard lock(state_->calls_mutex);
@@ -34,14 +36,20 @@ Future Layer::submit(const Batch& batch) const {
   }
   call->layer = state_;
   Future future(call);  // gives the call back if the batch is refused
-  engine.pool().submit(call->job.emplace(engine, state_->packed, batch));
+  engine.pool().submit(call->job.emplace(engine, *state_->packed, batch));
   return future;
 }
 
-int Layer::expert_count() const { return state().packed.experts; }
-int Layer::hidden_size() const { return state().packed.hidden_size; }
-int Layer::intermediate_size() const { return state().packed.intermediate_size; }
-std::size_t Layer::weight_bytes() const { return state().packed.bytes(); }
+void Layer::submit(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
+  state().backend->bridge.submit(state_->packed, batch, stream.handle, options);
+}
+
+void Layer::join(Stream stream) const { state().backend->bridge.join(state_->packed, stream.handle); }
+
+int Layer::expert_count() const { return state().packed->experts; }
+int Layer::hidden_size() const { return state().packed->hidden_size; }
+int Layer::intermediate_size() const { return state().packed->intermediate_size; }
+std::size_t Layer::weight_bytes() const { return state().packed->bytes(); }
 
 Future::Future() noexcept = default;
 Future::Future(Call* call) noexcept : call_(call) {}

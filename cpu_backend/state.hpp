@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "cpu_backend/cuda/bridge.hpp"
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/forward_job.hpp"
 #include "cpu_backend/moe/packed_layer.hpp"
@@ -16,9 +17,10 @@ namespace hostmoe {
 
 // Shared with the backend's layers, so that one which outlives it gets an error rather than a dangling pointer.
 struct __attribute__((visibility("hidden"))) Backend::State {
-  explicit State(const BackendOptions& options) : engine(options) {}
+  explicit State(const BackendOptions& options) : engine(options), bridge(engine, options) {}
 
   moe::Engine engine;
+  cuda::Bridge bridge;
 };
 
 struct __attribute__((visibility("hidden"))) Future::Call {
@@ -29,12 +31,12 @@ struct __attribute__((visibility("hidden"))) Future::Call {
 
 struct __attribute__((visibility("hidden"))) Layer::State {
   State(std::shared_ptr<Backend::State> owner, const Experts& experts, const LayerOptions& options)
-      : backend(std::move(owner)), packed(backend->engine, experts, options) {}
+      : backend(std::move(owner)), packed(std::make_shared<moe::PackedLayer>(backend->engine, experts, options)) {}
 
   [[nodiscard]] runtime::WorkerPool& pool() const { return backend->engine.pool(); }
 
   std::shared_ptr<Backend::State> backend;
-  moe::PackedLayer packed;
+  std::shared_ptr<const moe::PackedLayer> packed;  // streams and graphs refer to it weakly
 
   // Calls are reused, so that submitting allocates only when more are in flight than ever before.
   std::mutex calls_mutex;

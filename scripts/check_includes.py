@@ -17,7 +17,8 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "checkpoint": ("io",),
     "cpu_backend/runtime": ("topology",),
     "cpu_backend/moe": ("cpu_backend/runtime", "kernels", "topology"),
-    "cpu_backend": ("cpu_backend/moe", "cpu_backend/runtime"),
+    "cpu_backend/cuda": ("cpu_backend/moe", "cpu_backend/runtime"),
+    "cpu_backend": ("cpu_backend/cuda", "cpu_backend/moe", "cpu_backend/runtime"),
     "bench": ("kernels", "topology"),
     "cli": ("bench", "io"),
     "examples": (),
@@ -28,6 +29,7 @@ RESERVED: dict[str, tuple[str, ...]] = {
     r"\w*intrin\.h|arm_\w+\.h": ("kernels/simd/",),
     r"kernels/(simd|tiles)/.*": ("kernels/simd/", "kernels/tiles/", "kernels/targets/"),
     r"(oneapi/)?dnnl.*": ("kernels/onednn/",),
+    r"cuda\w*\.h": ("cpu_backend/cuda/driver.cpp", "bench/gpu.cpp", "examples/"),
     r"hwloc.*": ("topology/",),
 }
 

@@ -14,16 +14,27 @@ if(NOT GTest_FOUND)
 endif()
 include(GoogleTest)
 
-# hostmoe_suite(<label> <source>...) builds <label>_tests.
+# hostmoe_suite(<label> <source>... [ENVIRONMENT <setting>]) builds <label>_tests.
 function(hostmoe_suite label)
-  add_executable(${label}_tests ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" ENVIRONMENT "")
+  add_executable(${label}_tests ${suite_UNPARSED_ARGUMENTS})
   target_link_libraries(${label}_tests PRIVATE hostmoe_bench GTest::gtest_main)
+  set(properties LABELS ${label} TIMEOUT 300)
+  if(suite_ENVIRONMENT)
+    list(APPEND properties ENVIRONMENT ${suite_ENVIRONMENT})
+  endif()
   gtest_discover_tests(${label}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                       PROPERTIES LABELS ${label} TIMEOUT 300)
+                       PROPERTIES ${properties})
 endfunction()
 
 hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp placement_test.cpp
               runtime_test.cpp tile_test.cpp)
+
+if(TARGET hostmoe::cuda_headers)
+  add_subdirectory(cuda)
+elseif(HOSTMOE_CUDA)
+  leave_out("the CUDA tests: the Toolkit's headers were not found")
+endif()
 
 # The rest replace malloc, inspect the binaries or load uninstrumented code.
 if(HOSTMOE_SANITIZE)

@@ -172,6 +172,13 @@ def test_info_plans_for_a_described_machine():
     assert info["isa"] in hostmoe("info").stdout
 
 
+def test_a_host_without_a_gpu_gets_a_clear_error(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert json.loads(hostmoe("info", "--json").stdout)["cuda_handoff"] is None
+    assert "CUDA is not available" in hostmoe("info").stdout
+    assert "CUDA" in hostmoe("bench", "--cuda", status=1).stderr
+
+
 def test_info_stays_within_the_affinity_mask():
     cpu = max(os.sched_getaffinity(0))
     info = json.loads(hostmoe("info", "--json", prefix=["taskset", "-c", str(cpu)]).stdout)

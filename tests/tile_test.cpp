@@ -54,8 +54,8 @@ class TileTest : public testing::TestWithParam<FormatAndIsa> {
         QuantizedSlice* slices = quantized_rows.emplace_back(columns / kSliceColumns).data();
         table.quantize(values, columns, slices);
         for (int c = 0; c < columns; ++c) {
-          values[c] =
-              slices[c / kSliceColumns].scale * static_cast<float>(slices[c / kSliceColumns].codes[c % kSliceColumns]);
+          const QuantizedSlice& slice = slices[c / kSliceColumns];
+          values[c] = slice.scale * static_cast<float>(slice.codes[c % kSliceColumns]);
         }
         rows.push_back(slices);
       } else {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "cpu_backend/moe/elements.hpp"
 #include "cpu_backend/moe/validate.hpp"
@@ -10,12 +11,15 @@ namespace hostmoe::moe {
 
 using kernels::kTileStride;
 
-ForwardJob::ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& batch)
+ForwardJob::ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& batch, SlotFilter filter,
+                       const float* addend)
     : kernels_(engine.kernels()),
       partitions_(engine.partitions()),
       workspace_(engine.workspace()),
       layer_(layer),
-      batch_(batch) {
+      batch_(batch),
+      filter_(filter),
+      addend_(addend) {
   validate(batch);
 }
 
@@ -72,7 +76,7 @@ RowTiling ForwardJob::down_tiling(int partition) const {
 }
 
 void ForwardJob::prepare(runtime::TileId tile) const {
-  if (tile.index == 0) return workspace_.plan().build(kernels_, batch_, first_token_, tokens_, layer_.experts);
+  if (tile.index == 0) return workspace_.plan().build(kernels_, batch_, first_token_, tokens_, layer_.experts, filter_);
   const int share = tokens_per_prepare_tile();
   for (int token = (tile.index - 1) * share; token < std::min(tile.index * share, tokens_); ++token)
     encode_input(token);
@@ -162,8 +166,10 @@ void ForwardJob::down(runtime::TileId tile) const {
 
   const int real_rows = std::min(rows.count, layer_.hidden_size - rows.first);
   for (int token = 0; token < tokens_; ++token) {
-    write_floats(kernels_, scratch.outputs.data() + token * rows.count, real_rows, batch_.output,
-                 (first_token_ + token) * layer_.hidden_size + rows.first);
+    float* values = scratch.outputs.data() + token * rows.count;
+    const std::int64_t first = (first_token_ + token) * layer_.hidden_size + rows.first;
+    if (addend_ != nullptr) std::transform(values, values + real_rows, addend_ + first, values, std::plus<>());
+    write_floats(kernels_, values, real_rows, batch_.output, first);
   }
 }
 

@@ -16,14 +16,15 @@ namespace hostmoe::moe {
 
 class ForwardJob final : public runtime::Job {
  public:
-  // Throws Error for a malformed batch.
-  ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& batch);
-
- private:
-  enum class Step { start, prepare, gate_up, down };
+  // Throws Error for a malformed batch. `addend`, if given, is [tokens, hidden_size] and is added to the output.
+  ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& batch, SlotFilter filter = {},
+             const float* addend = nullptr);
 
   bool next_phase(runtime::Phase& phase) override;
   void run_tile(runtime::TileId tile) override;
+
+ private:
+  enum class Step { start, prepare, gate_up, down };
 
   bool next_chunk();
   [[nodiscard]] int tile_count(int partition) const;
@@ -45,6 +46,8 @@ class ForwardJob final : public runtime::Job {
   Workspace& workspace_;
   const PackedLayer& layer_;
   Batch batch_;
+  SlotFilter filter_;
+  const float* addend_;
   Step step_ = Step::start;
   std::int64_t first_token_ = 0;
   int tokens_ = 0;  // in this chunk

@@ -50,6 +50,7 @@ std::vector<RowRange> split_rows(int rows, int unit, std::span<const topology::P
   for (const topology::Partition& partition : partitions) workers += partition.workers;
 
   std::vector<RowRange> ranges;
+  if (workers == 0) return ranges;
   std::int64_t workers_so_far = 0;
   int first = 0;
   for (const topology::Partition& partition : partitions) {

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bitset>
 
 #include "cpu_backend/moe/arithmetic.hpp"
 #include "cpu_backend/moe/elements.hpp"
+#include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::moe {
@@ -29,11 +31,14 @@ void RoutingPlan::reserve(int experts) {
 }
 
 void RoutingPlan::build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
-                        int experts) {
+                        int experts, SlotFilter filter) {
   const std::int64_t first_slot = first_token * batch.top_k;
-  count_routes(batch, first_slot, tokens * batch.top_k, experts);
-  form_groups(experts);
+  read_ids(batch, first_slot, tokens * batch.top_k, experts);
   read_floats(kernels, batch.router_weights, first_slot, tokens * batch.top_k, slot_weights_.data());
+  if (filter.lightest > 0) {
+    for (int token = 0; token < tokens; ++token) filter_token(token * batch.top_k, batch.top_k, filter);
+  }
+  form_groups(tokens * batch.top_k, experts);
   for (int token = 0; token < tokens; ++token) {
     for (int slot = token * batch.top_k; slot < (token + 1) * batch.top_k; ++slot) {
       const int expert = slot_experts_[slot];
@@ -42,8 +47,7 @@ void RoutingPlan::build(const kernels::KernelTable& kernels, const Batch& batch,
   }
 }
 
-void RoutingPlan::count_routes(const Batch& batch, std::int64_t first_slot, int slots, int experts) {
-  std::fill_n(cursors_.begin(), experts, 0);
+void RoutingPlan::read_ids(const Batch& batch, std::int64_t first_slot, int slots, int experts) {
   for (int slot = 0; slot < slots; ++slot) {
     const std::int64_t index = first_slot + slot;
     const std::int64_t id = read_integer(batch.expert_ids, index);
@@ -51,13 +55,32 @@ void RoutingPlan::count_routes(const Batch& batch, std::int64_t first_slot, int 
       throw Error(fmt::format("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",
                               index / batch.top_k, index % batch.top_k, id, experts, experts));
     }
-    const int expert = id == experts ? kUnused : static_cast<int>(id);
-    slot_experts_[slot] = expert;
-    if (expert != kUnused) ++cursors_[expert];
+    slot_experts_[slot] = id == experts ? kUnused : static_cast<int>(id);
   }
 }
 
-void RoutingPlan::form_groups(int experts) {
+void RoutingPlan::filter_token(int first_slot, int top_k, SlotFilter filter) {
+  int* experts = &slot_experts_[first_slot];
+  const float* weights = &slot_weights_[first_slot];
+  std::bitset<kMaxTopK> light;
+  for (int round = 0; round < filter.lightest; ++round) {
+    int lightest = -1;
+    for (int slot = 0; slot < top_k; ++slot) {
+      if (experts[slot] != kUnused && !light[slot] && (lightest < 0 || weights[slot] <= weights[lightest]))
+        lightest = slot;
+    }
+    if (lightest >= 0) light.set(lightest);
+  }
+  for (int slot = 0; slot < top_k; ++slot) {
+    if (light[slot] != filter.keep_lightest) experts[slot] = kUnused;
+  }
+}
+
+void RoutingPlan::form_groups(int slots, int experts) {
+  std::fill_n(cursors_.begin(), experts, 0);
+  for (int slot = 0; slot < slots; ++slot) {
+    if (slot_experts_[slot] != kUnused) ++cursors_[slot_experts_[slot]];
+  }
   groups_.clear();
   int next = 0;
   for (int expert = 0; expert < experts; ++expert) {

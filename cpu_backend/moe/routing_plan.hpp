@@ -28,22 +28,30 @@ struct RouteGroup {
   int count;
 };
 
+// Splits each token's used slots in two, and picks a side: the `lightest` of the lowest router weights, or the rest.
+// Among equal weights, later slots count as lighter.
+struct SlotFilter {
+  int lightest = 0;
+  bool keep_lightest = false;
+};
+
 class RoutingPlan {
  public:
   void reserve(int experts);
 
   // Orders routes by expert, token and slot. Each output therefore adds up its experts in an order that depends on
   // nothing else in the batch. Throws Error for an id out of range. Allocates nothing.
-  void build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
-             int experts);
+  void build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens, int experts,
+             SlotFilter filter);
 
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
   [[nodiscard]] std::span<const RouteGroup> groups() const { return groups_; }
   [[nodiscard]] std::size_t bytes() const;
 
  private:
-  void count_routes(const Batch& batch, std::int64_t first_slot, int slots, int experts);
-  void form_groups(int experts);
+  void read_ids(const Batch& batch, std::int64_t first_slot, int slots, int experts);
+  void filter_token(int first_slot, int top_k, SlotFilter filter);
+  void form_groups(int slots, int experts);
 
   std::vector<int> slot_experts_;  // the checked copy of the ids
   std::vector<float> slot_weights_;

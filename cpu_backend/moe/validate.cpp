@@ -29,7 +29,8 @@ void check_projection(std::string_view name, const Projection& projection, int e
                             matrix));
   }
   const std::size_t size = projection.data.data() != nullptr ? projection.data.size() : 0;
-  if (size < matrix || (size - matrix) / stride < static_cast<std::size_t>(experts - 1)) {
+  std::size_t last_matrix = 0;
+  if (__builtin_mul_overflow(stride, experts - 1, &last_matrix) || size < matrix || size - matrix < last_matrix) {
     throw Error(fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
                             size, experts, format_name(projection.format), rows, columns, stride));
   }

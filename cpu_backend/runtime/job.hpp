@@ -33,12 +33,16 @@ class Job {
     if (error_) std::rethrow_exception(error_);
   }
 
- protected:
+  // The rest is called by the queue, or by a job that wraps this one.
+
   // Describes the next phase, or returns false to end the job. No tile of any job runs meanwhile.
   virtual bool next_phase(Phase& phase) = 0;
 
   // An exception skips the tiles that have not begun, and ends the job.
   virtual void run_tile(TileId tile) = 0;
+
+  // Runs just before the job counts as done, with its first exception or null. It may submit other jobs.
+  virtual void on_end(const std::exception_ptr& /*error*/) noexcept {}
 
  private:
   friend class TaskQueue;

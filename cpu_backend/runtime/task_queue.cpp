@@ -90,6 +90,7 @@ bool TaskQueue::publish(const Phase& phase) {
 }
 
 bool TaskQueue::retire(Job& job) {
+  job.on_end(job.error_);
   bool has_next = false;
   {
     const std::lock_guard lock(mutex_);

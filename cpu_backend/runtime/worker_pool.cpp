@@ -34,6 +34,26 @@ class DefaultFloatMode {
 
 }  // namespace
 
+template <class KeepWatching>
+void WorkerPool::watch_doorbell(KeepWatching keep_watching) {
+  if (!doorbell_unwatched() || watching_.exchange(true)) return;
+  // The signal may depend on a thread that needs this very core, so it is offered up every ten microseconds or so.
+  const int checks_between_yields = spin_budget() == kNoSpin ? 1 : 256;
+  Doorbell& doorbell = *doorbell_.load();
+  unsigned checks = 0;
+  do {
+    if (const int answered = doorbell.answer(); answered > 0) {
+      expected_signals_.fetch_sub(answered);
+    } else if (++checks % checks_between_yields == 0) {
+      std::this_thread::yield();
+    } else {
+      relax_cpu();
+    }
+  } while (expected_signals_.load() > 0 && keep_watching());
+  watching_.store(false);
+  if (doorbell_unwatched()) idle_workers_.notify_all();
+}
+
 // A caller for as long as it waits. At most one at a time takes a worker's place.
 class WorkerPool::Guest {
  public:
@@ -49,7 +69,10 @@ class WorkerPool::Guest {
   Guest& operator=(const Guest&) = delete;
 
   ~Guest() {
-    if (seated_) pool_.guest_present_.store(false);
+    if (seated_) {
+      pool_.watch_doorbell([] { return false; });  // the replaced worker's duty, so blocking calls cannot starve it
+      pool_.guest_present_.store(false);
+    }
     pool_.recall_if_needed();
   }
 
@@ -157,24 +180,36 @@ void WorkerPool::serve(int index) {
       return !interrupted;
     });
     self.in_tiles.store(false);
+    const auto called_away = [&] { return queue_.epoch() != seen || !on_duty() || stopping_.load(); };
     if (interrupted || !on_duty()) {
       rest_on_bench(index);
+    } else if (doorbell_unwatched()) {
+      watch_doorbell([&] { return !called_away(); });
     } else {
-      idle_workers_.wait(spin_budget(), [&] { return queue_.epoch() != seen || !on_duty() || stopping_.load(); });
+      idle_workers_.wait(spin_budget(), [&] { return called_away() || doorbell_unwatched(); });
     }
   }
 }
 
+void WorkerPool::expect(Doorbell& doorbell, int signals) {
+  doorbell_.store(&doorbell);
+  expected_signals_.fetch_add(signals);
+  if (doorbell_unwatched()) idle_workers_.notify_all();
+  recall_if_needed();
+}
+
+bool WorkerPool::needs_every_worker() const {
+  return (queue_.busy() || expected_signals_.load() > 0) && !guest_present_.load();
+}
+
 void WorkerPool::rest_on_bench(int index) {
   guest_.notify_all();
-  bench_.wait(kNoSpin, [&] {
-    return benched_.load() != index || stopping_.load() || (queue_.busy() && !guest_present_.load());
-  });
+  bench_.wait(kNoSpin, [&] { return benched_.load() != index || stopping_.load() || needs_every_worker(); });
   benched_.compare_exchange_strong(index, kNobody);
 }
 
 void WorkerPool::recall_if_needed() {
-  if (queue_.busy() && !guest_present_.load()) bench_.notify_all();
+  if (needs_every_worker()) bench_.notify_all();
 }
 
 int WorkerPool::worker_on_this_core() const {

@@ -17,6 +17,16 @@
 
 namespace hostmoe::runtime {
 
+// A source of jobs that cannot wake anybody, such as a flag that a device writes.
+class Doorbell {
+ public:
+  // Submits the jobs whose signal has come, and returns how many. One thread at a time calls it.
+  virtual int answer() noexcept = 0;
+
+ protected:
+  ~Doorbell() = default;
+};
+
 class WorkerPool final : TaskQueue::Listener {
  public:
   WorkerPool(const topology::Topology& topology, const topology::Placement& placement);
@@ -29,6 +39,10 @@ class WorkerPool final : TaskQueue::Listener {
   void run(Job& job);
 
   void wait(const Job& job);
+
+  // Announces more signals. Until all have come, one idle worker watches the doorbell instead of sleeping. A pool has
+  // one doorbell, which must stay valid until shutdown.
+  void expect(Doorbell& doorbell, int signals);
 
   // Finishes the jobs that were accepted, then ends the threads.
   void shut_down();
@@ -53,6 +67,10 @@ class WorkerPool final : TaskQueue::Listener {
   void start_workers(const topology::Topology& topology, const topology::Placement& placement);
   void serve(int index);
   void rest_on_bench(int index);
+  template <class KeepWatching>
+  void watch_doorbell(KeepWatching keep_watching);
+  [[nodiscard]] bool doorbell_unwatched() const { return expected_signals_.load() > 0 && !watching_.load(); }
+  [[nodiscard]] bool needs_every_worker() const;
   void recall_if_needed();
   [[nodiscard]] int worker_on_this_core() const;
   [[nodiscard]] std::chrono::nanoseconds spin_budget() const { return spin_budget_.load(std::memory_order_relaxed); }
@@ -69,6 +87,10 @@ class WorkerPool final : TaskQueue::Listener {
   std::atomic<bool> stopping_{false};
   std::atomic<int> benched_{kNobody};
   alignas(kContendedAlignment) std::atomic<bool> guest_present_{false};
+
+  alignas(kContendedAlignment) std::atomic<Doorbell*> doorbell_{nullptr};
+  std::atomic<std::int64_t> expected_signals_{0};
+  std::atomic<bool> watching_{false};
 
   WaitPoint idle_workers_;
   WaitPoint bench_;

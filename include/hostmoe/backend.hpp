@@ -26,6 +26,12 @@ struct BackendOptions {
 
   /// Receives each warning once, on the thread that called into the library. The library itself prints nothing.
   std::function<void(std::string_view)> log{};
+
+  /// For calls on CUDA streams. Asking for a hand-off that the driver cannot run makes those calls throw Error.
+  Handoff handoff = Handoff::automatic;
+
+  /// The most tokens that a call on a CUDA stream stages in pinned memory at once. A larger batch goes in chunks.
+  int staging_tokens = 2048;
 };
 
 struct WorkerInfo {
@@ -58,6 +64,12 @@ class HOSTMOE_API Backend {
 
   /// The most memory that calls can use beside the weights. It depends on the layers loaded, not on batch sizes.
   [[nodiscard]] std::size_t workspace_bytes() const;
+
+  /// The hand-off that streams of this CUDA device get. Starts the driver, and throws Error if that cannot be done.
+  [[nodiscard]] Handoff probe_cuda(int device = 0) const;
+
+  /// Throws the error of a batch that failed on a CUDA stream, if no other call has reported it yet.
+  void check_streams() const;
 
  private:
   friend class Layer;

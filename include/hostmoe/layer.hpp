@@ -5,6 +5,7 @@
 
 #include "hostmoe/batch.hpp"
 #include "hostmoe/export.hpp"
+#include "hostmoe/stream.hpp"
 
 namespace hostmoe {
 
@@ -55,6 +56,14 @@ class HOSTMOE_API Layer {
 
   /// Starts the batch and returns. Its arrays must stay valid, and its inputs unchanged, until the future is ready.
   [[nodiscard]] Future submit(const Batch& batch) const;
+
+  /// Enqueues the batch on a CUDA stream and returns. Its arrays are device or pinned host memory. The inputs are read
+  /// in stream order, so later work on the stream may overwrite them; the output is hostmoe's until the join.
+  void submit(const Batch& batch, Stream stream, const StreamCallOptions& options = {}) const;
+
+  /// Makes the stream wait for this layer's submitted batch and deliver its output, and returns. If the batch fails,
+  /// the stream goes on with an output of NaN, and the next call on this backend or its layers throws the cause.
+  void join(Stream stream) const;
 
   [[nodiscard]] int expert_count() const;
   [[nodiscard]] int hidden_size() const;

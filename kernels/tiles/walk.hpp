@@ -17,10 +17,12 @@ template <class F>
 inline constexpr int kPackedBlockBytes = F::kBlockBytes* kPanelRows;
 
 // Visits each token and each vector of a panel's rows, fully unrolled.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares its arguments
 #define HOSTMOE_EACH_SUM(token, vector, tokens)                 \
   HOSTMOE_UNROLL                                                \
   for (int token = 0; token < (tokens); ++token) HOSTMOE_UNROLL \
   for (int vector = 0; vector < kPanelVectors<Simd>; ++vector)
+// NOLINTEND(bugprone-macro-parentheses)
 
 template <class Simd>
 HOSTMOE_INLINE typename Simd::F32 broadcast_float(const float* value) {

@@ -1,0 +1,55 @@
+// What the driver's threads and the workers share with the threads that enqueue. None of it calls CUDA.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <mutex>
+#include <shared_mutex>
+#include <utility>
+
+#include "cpu_backend/moe/engine.hpp"
+
+namespace hostmoe::cuda {
+
+class Link {
+ public:
+  explicit Link(moe::Engine& engine) : engine_(&engine) {}
+
+  // For callbacks, which can come after the backend has gone: `action` gets null then. Shutdown waits for it.
+  template <class Action>
+  void with_engine(Action action) {
+    const std::shared_lock lock(engine_mutex_);
+    action(engine_);
+  }
+
+  // Runs `shut_down` with every callback held off, and cuts them off from the engine for good.
+  template <class Action>
+  void sever(Action shut_down) {
+    const std::lock_guard lock(engine_mutex_);
+    shut_down();
+    engine_ = nullptr;
+  }
+
+  // Keeps the first failure until it is taken.
+  void record_failure(const std::exception_ptr& error) noexcept {
+    const std::lock_guard lock(failure_mutex_);
+    if (!failure_) failure_ = error;
+    has_failure_.store(true);
+  }
+
+  std::exception_ptr take_failure() {
+    if (!has_failure_.load()) return nullptr;
+    const std::lock_guard lock(failure_mutex_);
+    has_failure_.store(false);
+    return std::exchange(failure_, nullptr);
+  }
+
+ private:
+  std::shared_mutex engine_mutex_;
+  moe::Engine* engine_;
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+  std::atomic<bool> has_failure_{false};
+};
+
+}  // namespace hostmoe::cuda

@@ -1,0 +1,148 @@
+#include "cpu_backend/cuda/slot.hpp"
+
+#include <bit>
+#include <cstring>
+#include <new>
+#include <tuple>
+
+#include "cpu_backend/moe/arithmetic.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::cuda {
+namespace {
+
+std::size_t array_bytes(int rows, int columns, std::size_t element) {
+  constexpr std::size_t kCacheLine = 64;
+  return moe::round_up(element * rows * columns, kCacheLine);
+}
+
+}  // namespace
+
+bool Request::operator<(const Request& other) const {
+  if (layer.owner_before(other.layer)) return true;
+  if (other.layer.owner_before(layer)) return false;
+  const auto rest = [](const Request& of) {
+    return std::tie(of.tokens, of.top_k, of.hidden_type, of.id_type, of.weight_type, of.output_type,
+                    of.deferred_experts, of.adds_deferred);
+  };
+  return rest(*this) < rest(other);
+}
+
+std::size_t StagingLayout::half_bytes(const Request& request) {
+  return array_bytes(request.tokens, request.hidden_size, sizeof(float)) +
+         array_bytes(request.tokens, request.top_k, sizeof(std::int64_t)) +
+         array_bytes(request.tokens, request.top_k, sizeof(float));
+}
+
+StagingLayout::StagingLayout(const Request& request, std::size_t half)
+    : output(sizeof(Flags)),
+      hidden_states(output + half),
+      expert_ids(hidden_states + array_bytes(request.tokens, request.hidden_size, element_bytes(request.hidden_type))),
+      router_weights(expert_ids + array_bytes(request.tokens, request.top_k, element_bytes(request.id_type))) {}
+
+Slot::Slot(Link& link, std::byte* memory, DeviceAddress address, std::size_t half)
+    : link_(link), memory_(memory), address_(address), half_(half) {
+  new (memory) Flags;
+}
+
+const Request& Slot::remember(const Request& request) {
+  if (request.deferred_experts > 0 && deferred_area_.empty()) deferred_area_.resize(sizeof(Flags) + 2 * half_);
+  return *requests_.insert(request).first;
+}
+
+Batch Slot::batch_in(std::byte* area, const Request& request) const {
+  const StagingLayout layout(request, half_);
+  return {.tokens = request.tokens,
+          .top_k = request.top_k,
+          .hidden_states = {area + layout.hidden_states, request.hidden_type},
+          .expert_ids = {area + layout.expert_ids, request.id_type},
+          .router_weights = {area + layout.router_weights, request.weight_type},
+          .output = {area + layout.output, request.output_type}};
+}
+
+// The stream is released a moment before the round's job counts as done, and may be back by then.
+bool Slot::answer(moe::Engine& engine) noexcept {
+  const std::uint64_t ready = flags().ready.load();
+  if (ready == 0 || !round_.done()) return false;
+  flags().ready.store(0);
+  start(&engine, *std::bit_cast<const Request*>(ready));
+  return true;
+}
+
+void Slot::start(moe::Engine* engine, const Request& request) noexcept {
+  rounds_started_.fetch_add(1);
+  round_.engine = engine;
+  round_.request = request;
+  try {
+    if (engine == nullptr) throw Error("the backend has been shut down");
+    engine->pool().submit(round_);
+  } catch (...) {
+    finish_round(std::current_exception());
+  }
+}
+
+void Slot::wait(moe::Engine* engine) const noexcept {
+  if (engine != nullptr) engine->pool().wait(round_);
+}
+
+bool Slot::Part::next_phase(runtime::Phase& phase) {
+  if (forward_) return forward_->next_phase(phase);
+  const moe::SlotFilter filter{request.deferred_experts, is_deferred_};
+  if (is_deferred_) {
+    Batch batch = slot_.batch_in(slot_.deferred_area_.data(), request);
+    batch.output = slot_.deferred_sum();
+    return forward_.emplace(*engine, *layer, batch, filter).next_phase(phase);
+  }
+  layer = request.layer.lock();
+  if (!layer) throw Error("its layer had been destroyed");
+  if (request.adds_deferred && !slot_.has_deferred_sum_) throw Error("the experts deferred to it had failed");
+  const float* addend = request.adds_deferred ? slot_.deferred_sum() : nullptr;
+  return forward_.emplace(*engine, *layer, slot_.batch_in(slot_.memory_, request), filter, addend).next_phase(phase);
+}
+
+void Slot::Part::on_end(const std::exception_ptr& error) noexcept {
+  forward_.reset();
+  slot_.has_deferred_sum_ = is_deferred_ && !error;
+  if (!is_deferred_) {
+    slot_.finish_round(error);
+  } else if (error) {
+    slot_.link_.record_failure(error);
+  }
+  layer.reset();
+}
+
+// Queued before the stream is released, so it runs before the round that adds its sum.
+void Slot::defer() {
+  const StagingLayout layout(round_.request, half_);
+  std::memcpy(deferred_area_.data() + layout.hidden_states, memory_ + layout.hidden_states,
+              StagingLayout::half_bytes(round_.request));
+  deferred_.engine = round_.engine;
+  deferred_.request = round_.request;
+  deferred_.layer = round_.layer;
+  round_.engine->pool().submit(deferred_);
+}
+
+void Slot::finish_round(std::exception_ptr error) noexcept {
+  const Request& request = round_.request;
+  try {
+    if (!error && request.deferred_experts > 0) defer();
+  } catch (...) {
+    deferred_.layer.reset();
+    error = std::current_exception();
+  }
+  if (error) {
+    link_.record_failure(error);
+    spoil_output(array_bytes(request.tokens, request.hidden_size, element_bytes(request.output_type)));
+  }
+  flags().done.store(1);
+}
+
+// All ones is NaN in f32, bf16 and f16 alike.
+void Slot::spoil_output(std::size_t bytes) noexcept { std::memset(memory_ + sizeof(Flags), 0xFF, bytes); }
+
+void Slot::close(bool spoil) noexcept {
+  if (spoil) spoil_output(half_);
+  flags().closed.store(1);
+}
+
+}  // namespace hostmoe::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+namespace hostmoe {
+
+/// A CUDA stream: a cudaStream_t or a CUstream. Null is the legacy default stream of the thread's current context.
+struct Stream {
+  explicit Stream(void* cuda_stream) : handle(cuda_stream) {}
+
+  void* handle;
+};
+
+/// How a stream and the workers signal each other.
+enum class Handoff {
+  automatic,          ///< Memory operations if the driver runs them, else host functions.
+  memory_operations,  ///< Flags in pinned memory: no callback for each layer, and no driver thread blocks.
+  host_functions,     ///< Two callbacks for each layer. Works with every driver.
+};
+
+struct StreamCallOptions {
+  /// Each token's experts with the lowest router weights, this many, run behind the others. Their sum is left out of
+  /// this call's output and added to that of the stream's next call. This changes the model's results.
+  int deferred_experts = 0;
+};
+
+}  // namespace hostmoe

@@ -1,0 +1,24 @@
+set(simulated_folder ${PROJECT_BINARY_DIR}/simulated-driver)
+add_library(simulated_driver SHARED simulated_driver.cpp)
+target_include_directories(simulated_driver PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(simulated_driver PRIVATE hostmoe::cuda_headers Threads::Threads)
+set_target_properties(simulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
+                                                  LIBRARY_OUTPUT_DIRECTORY ${simulated_folder})
+
+# CTest runs it on the simulated driver. Run by hand, build/cuda_tests uses the real one.
+hostmoe_suite(cuda failure_test.cpp stream_test.cpp ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder})
+add_dependencies(cuda_tests simulated_driver)
+
+add_test(NAME bench_cuda_simulated COMMAND hostmoe_cli bench --cuda --seconds 0 --json)
+set_tests_properties(bench_cuda_simulated PROPERTIES LABELS cuda ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder}
+                                                     PASS_REGULAR_EXPRESSION "memory_operations.*graph.*host_functions.*eager")
+
+# Only a GPU runs the copy kernel, but the Toolkit can at least assemble it.
+find_program(HOSTMOE_PTXAS ptxas HINTS ${HOSTMOE_CUDA_INCLUDE_DIR}/../bin)
+if(HOSTMOE_PTXAS)
+  add_test(NAME copy_kernel_assembles COMMAND ${HOSTMOE_PTXAS} --gpu-name sm_80 --warning-as-error --output-file /dev/null
+                                              ${PROJECT_SOURCE_DIR}/cpu_backend/cuda/copy.ptx)
+  set_tests_properties(copy_kernel_assembles PROPERTIES LABELS cuda)
+else()
+  leave_out("the check of the copy kernel: ptxas was not found")
+endif()

@@ -1,0 +1,250 @@
+// Calls on streams and in graphs that succeed.
+#include <dlfcn.h>
+
+#include <deque>
+#include <fstream>
+#include <thread>
+
+#include "kernels/scalar.hpp"
+#include "tests/cuda/fixture.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using namespace std::chrono_literals;
+class StreamTest : public StreamFixture {};
+
+TEST_P(StreamTest, AnySizeEqualsTheBlockingCall) {
+  for (const int tokens : {1, 3, kStagingTokens, kStagingTokens + 1, 3 * kStagingTokens + 7}) {
+    DeviceCall sized(gpu, tokens, random);
+    expect_eager_call_works(sized);
+  }
+  layer->submit({}, stream);
+  layer->join(stream);
+  expect_eager_call_works(call);
+}
+
+TEST_P(StreamTest, CallsReturnAtOnceAndInputsMayBeOverwritten) {
+  for (const int tokens : {8, 2 * kStagingTokens + 1}) {
+    DeviceCall sized(gpu, tokens, random);
+    expect_eager_call_works(sized);  // the first call of a size allocates, which may wait for the device
+    const Gate gate(gpu);
+    sized.upload(stream);
+    gate.hold(stream);
+    layer->submit(sized.batch, stream);
+    for (const Input input : {sized.batch.hidden_states, sized.batch.expert_ids, sized.batch.router_weights}) {
+      gpu.copy(stream, const_cast<void*>(input.data), sized.batch.output.data, sizeof(float) * tokens * kShape.top_k);
+    }
+    layer->join(stream);
+    gate.open();
+    EXPECT_TRUE(same_bits(sized.download(stream), blocking(sized.work)));
+  }
+}
+
+// The odd offset takes the copy kernel's narrow path.
+TEST_P(StreamTest, PinnedAndUnalignedSixteenBitArraysWork) {
+  const Workload& work = call.work;
+  const auto states = gpu.allocate_pinned<std::uint16_t>(work.hidden_states.size() + 1).subspan(1);
+  const auto output = gpu.allocate_pinned<std::uint16_t>(states.size() + 1).subspan(1);
+  const auto ids = gpu.allocate_pinned<std::int64_t>(work.expert_ids.size());
+  const auto weights = gpu.allocate_pinned<float>(work.router_weights.size());
+  std::ranges::transform(work.hidden_states, states.begin(), [](float value) { return kernels::float_to_bf16(value); });
+  std::ranges::copy(work.expert_ids, ids.begin());
+  std::ranges::copy(work.router_weights, weights.begin());
+  Batch batch{work.tokens, kShape.top_k,   {states.data(), DType::bf16},
+              ids.data(),  weights.data(), {output.data(), DType::f16}};
+  layer->submit(batch, stream);
+  layer->join(stream);
+  gpu.synchronize(stream);
+  std::vector<std::uint16_t> expected(output.size());
+  batch.output.data = expected.data();
+  layer->forward(batch);
+  EXPECT_TRUE(std::ranges::equal(output, expected));
+}
+
+TEST_P(StreamTest, TenThousandReplaysEqualTheBlockingCall) {
+  const Layer second = backend->load(random_experts(kShape, Format::mxfp4, random));
+  DeviceCall token(gpu, 1, random);
+  Batch in_place = token.batch;
+  in_place.hidden_states.data = token.batch.output.data;
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    enqueue(token, stream);
+    second.submit(in_place, stream);
+    second.join(stream);
+  });
+  for (int replay = 0; replay < 10000; ++replay) {
+    token.work = Workload(kShape, 1, random);
+    token.upload(stream);
+    gpu.launch(graph, stream);
+    const std::vector<float> output = token.download(stream);
+    token.work.hidden_states = blocking(token.work);
+    second.forward(token.work.batch());
+    ASSERT_TRUE(same_bits(output, token.work.output)) << replay;
+  }
+}
+
+TEST_P(StreamTest, AGraphSurvivesOtherSizesAndRunsBesideItsOwnStream) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  const Stream other = gpu.new_stream();
+  for (const int tokens : {3, 8, 100}) {
+    DeviceCall eager(gpu, tokens, random);
+    const Gpu::Graph brief = gpu.capture(stream, [&] { enqueue(eager, stream); });
+    call.work.reroute(random);
+    call.upload(other);
+    eager.upload(stream);
+    for (int round = 0; round < 100; ++round) {
+      gpu.launch(graph, other);
+      round % 2 == 0 ? enqueue(eager, stream) : gpu.launch(brief, stream);
+    }
+    EXPECT_TRUE(same_bits(call.download(other), blocking(call.work)));
+    EXPECT_TRUE(same_bits(eager.download(stream), blocking(eager.work)));
+  }
+}
+
+TEST_P(StreamTest, LayersStreamsAndDevicesCanAllBeInFlight) {
+  const Layer twin = backend->load(experts);
+  std::deque<Gpu> gpus;
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < 4; ++index) {
+    threads.emplace_back([&, index, &own = gpus.emplace_back(index % Gpu::count())] {
+      Random seeded(index);
+      const Stream lane = own.new_stream();
+      DeviceCall first(own, 2 + index, seeded);
+      DeviceCall second(own, 5, seeded);
+      for (int round = 0; round < 50; ++round) {
+        first.work.reroute(seeded);
+        first.upload(lane);
+        second.upload(lane);
+        layer->submit(first.batch, lane);
+        twin.submit(second.batch, lane);
+        twin.join(lane);
+        layer->join(lane);
+        ASSERT_TRUE(same_bits(first.download(lane), blocking(first.work)));
+        ASSERT_TRUE(same_bits(second.download(lane), blocking(second.work)));
+      }
+    });
+  }
+  threads.clear();
+  backend.reset();  // before the contexts that it has used
+}
+
+TEST_P(StreamTest, DeferredExpertsArriveWithTheNextLayer) {
+  DeviceCall next(gpu, call.work.tokens, random);
+  const auto step = [&] {
+    layer->submit(call.batch, stream, {.deferred_experts = 1});
+    layer->join(stream);
+    enqueue(next, stream);
+  };
+  const Gpu::Graph graph = gpu.capture(stream, step);
+  for (int round = 0; round < 40; ++round) {
+    call.work = Workload(kShape, call.work.tokens, random);
+    call.work.expert_ids[0] = -1;  // an unused slot is not the one to defer, however light
+    call.work.router_weights[0] = 0;
+    Workload heavy = call.work;
+    Workload light = call.work;
+    for (int first = 0; first < call.work.tokens * kShape.top_k; first += kShape.top_k) {
+      const auto weights = call.work.router_weights.begin();
+      const auto lightest = std::min_element(weights + std::max(first, 1), weights + first + kShape.top_k) - weights;
+      for (int slot = first; slot < first + kShape.top_k; ++slot)
+        (slot == lightest ? heavy : light).expert_ids[slot] = -1;
+    }
+    call.upload(stream);
+    next.upload(stream);
+    round % 2 == 0 ? step() : gpu.launch(graph, stream);
+    std::vector<float> expected = blocking(next.work);
+    std::ranges::transform(expected, blocking(light), expected.begin(), std::plus<>());
+    ASSERT_TRUE(same_bits(call.download(stream), blocking(heavy)));
+    ASSERT_TRUE(same_bits(next.download(stream), expected));
+  }
+  expect_eager_call_works(call);
+}
+
+// The context switches and CPU ticks of every worker so far.
+std::vector<std::string> worker_activity() {
+  std::vector<std::string> lines;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string line;
+    std::ifstream(task.path() / "comm") >> line;
+    if (!line.starts_with("hostmoe-")) continue;
+    for (std::ifstream status(task.path() / "status"); std::getline(status, line);) {
+      if (line.starts_with("State") || line.find("ctxt_switches") != std::string::npos) lines.push_back(line);
+    }
+    std::getline(std::ifstream(task.path() / "schedstat"), lines.emplace_back());
+  }
+  return lines;
+}
+
+TEST_P(StreamTest, WorkersDoNotWakeWhenIdleAfterReplays) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  call.upload(stream);
+  for (int replay = 0; replay < 100; ++replay) gpu.launch(graph, stream);
+  enqueue(call, stream);
+  gpu.synchronize(stream);
+
+  const auto running = [](const std::string& line) { return line.find("(running)") != std::string::npos; };
+  for (int tries = 0; tries < 100 && std::ranges::any_of(worker_activity(), running); ++tries)
+    std::this_thread::sleep_for(50ms);
+  std::this_thread::sleep_for(100ms);
+  const std::vector<std::string> before = worker_activity();
+  std::this_thread::sleep_for(1s);
+  ASSERT_FALSE(before.empty());
+  EXPECT_TRUE(std::ranges::none_of(before, running));
+  EXPECT_EQ(worker_activity(), before);
+
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+}
+
+// Only the simulated driver can count its allocations, or pretend to be old.
+class SimulatedTest : public StreamFixture {};
+
+std::size_t (*simulated_allocations())() {
+  return reinterpret_cast<std::size_t (*)()>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "hostmoeSimulatedAllocations"));
+}
+
+TEST_P(SimulatedTest, StagingIsReusedAndThenFreed) {
+  const auto allocations = simulated_allocations();
+  if (allocations == nullptr) GTEST_SKIP() << "this is a real driver";
+  const Stream other = gpu.new_stream();
+  call.upload(stream);
+  const std::size_t at_start = allocations();
+  for (int round = 0; round < 200; ++round) {
+    enqueue(call, stream);
+    gpu.synchronize(stream);
+    gpu.launch(gpu.capture(other, [&] { enqueue(call, other); }), other);
+    gpu.synchronize(other);
+  }
+  EXPECT_LE(allocations(), at_start + 8);  // a destroyed graph's slot comes back a little later
+
+  Backend eager_only({.handoff = GetParam()});
+  const Layer own = eager_only.load(experts);
+  const std::size_t before = allocations();
+  own.submit(call.batch, stream);
+  own.join(stream);
+  gpu.synchronize(stream);
+  EXPECT_EQ(allocations(), before + 1);
+  eager_only = Backend();
+  EXPECT_EQ(allocations(), before);
+}
+
+TEST_P(SimulatedTest, AnOldDriverGetsHostFunctions) {
+  EXPECT_EQ(backend->probe_cuda(), GetParam());
+  if (simulated_allocations() == nullptr) GTEST_SKIP() << "this is a real driver";
+  setenv("HOSTMOE_SIMULATE_OLD_DRIVER", "1", 1);  // NOLINT(concurrency-mt-unsafe)
+  if (GetParam() == Handoff::memory_operations) {
+    EXPECT_TRUE(fails_with([&] { layer->submit(call.batch, stream); }, {"memory operations"}));
+  }
+  backend.emplace();
+  layer = backend->load(experts);
+  EXPECT_EQ(backend->probe_cuda(), Handoff::host_functions);
+  expect_eager_call_works(call);
+  EXPECT_NE(backend->info().warnings.back().find("host functions"), std::string::npos);
+  unsetenv("HOSTMOE_SIMULATE_OLD_DRIVER");  // NOLINT(concurrency-mt-unsafe)
+}
+
+INSTANTIATE_TEST_SUITE_P(, StreamTest, each_handoff(), name_handoff);
+INSTANTIATE_TEST_SUITE_P(, SimulatedTest, each_handoff(), name_handoff);
+
+}  // namespace
+}  // namespace hostmoe::test
