@@ -40,6 +40,25 @@ Booking* awaiting_join(Device& device, const Lane& lane, const Bridge::LayerPoin
   });
 }
 
+// A deferred sum goes to the call that follows its join, in the same graph if any. Anything else would misplace it.
+void check_deferral_order(Device& device, const Lane& lane, Handle stream) {
+  const auto defers_unjoined = [](const Booking& held) {
+    return held.state == Booking::State::submitted && held.request->deferred_experts > 0;
+  };
+  if (device.find(lane, defers_unjoined) != nullptr) {
+    throw Error("the stream's previous call defers experts: join it before submitting another");
+  }
+  Booking* stranded = device.find([&](const Booking& held) {
+    return held.state == Booking::State::deferring && held.stream == stream && held.lane.capture != lane.capture;
+  });
+  if (stranded != nullptr) {
+    stranded->state = Booking::State::free;
+    throw Error(
+        "the stream's previous call deferred experts across the start or end of a capture, and they are dropped; "
+        "the last layer before either must defer none");
+  }
+}
+
 }  // namespace
 
 Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
@@ -133,6 +152,8 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
   Device& device = device_of(context);
   if (awaiting_join(device, lane, layer) != nullptr)
     throw Error("this layer already has a batch on the stream: join it first");
+
+  check_deferral_order(device, lane, stream);
 
   std::array<DeviceAddress, 3> inputs{};
   DeviceAddress output = 0;

@@ -72,6 +72,7 @@ Booking& Device::book(const Lane& lane, Handle stream, std::size_t half) {
   booking.slot.forget_requests();
   booking.state = Booking::State::free;
   booking.lane = lane;
+  booking.stream = stream;
   booking.graph = graph;
   booking.joined = true;
   booking.rounds_enqueued = booking.slot.rounds_started();
@@ -114,23 +115,23 @@ void Device::release_streams() noexcept {
 }
 
 bool Device::try_to_free() noexcept {
+  newest_.store(nullptr);
   try {
     const ContextScope scope(driver_, context_);
-    if (!std::ranges::all_of(bookings_, [this](const Booking& booking) { return device_is_done_with(booking); }) ||
-        !std::ranges::all_of(graphs_, [](const GraphUse& use) { return use.released.load(); })) {
-      return false;
-    }
-    for (const Booking& booking : bookings_) {
+    bookings_.remove_if([this](const Booking& booking) {
+      if (!device_is_done_with(booking)) return false;
       driver_.destroy_event(booking.last_join);
       driver_.free_pinned(booking.slot.memory());
+      return true;
+    });
+    if (!bookings_.empty() || !std::ranges::all_of(graphs_, [](const GraphUse& use) { return use.released.load(); })) {
+      return false;
     }
     driver_.unload(kernel_);
+    return true;
   } catch (const Error&) {
     return false;  // the driver itself is going, as at exit
   }
-  newest_.store(nullptr);
-  bookings_.clear();
-  return true;
 }
 
 }  // namespace hostmoe::cuda

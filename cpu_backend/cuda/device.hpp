@@ -35,6 +35,7 @@ struct Booking {
   Slot slot;
   State state = State::free;
   Lane lane;
+  Handle stream = nullptr;
   GraphUse* graph = nullptr;
   Handle last_join = nullptr;         // an event
   bool joined = true;                 // whether that event follows all that was enqueued
@@ -53,11 +54,16 @@ class Device {
   [[nodiscard]] Driver::Kernel copy_kernel() const { return kernel_; }
 
   template <class Predicate>
-  Booking* find(const Lane& lane, Predicate matches) {
+  Booking* find(Predicate matches) {
     for (Booking& booking : bookings_) {
-      if (booking.lane == lane && matches(booking)) return &booking;
+      if (matches(booking)) return &booking;
     }
     return nullptr;
+  }
+
+  template <class Predicate>
+  Booking* find(const Lane& lane, Predicate matches) {
+    return find([&](const Booking& booking) { return booking.lane == lane && matches(booking); });
   }
 
   // A free slot with halves of at least that size, now the lane's.
@@ -69,7 +75,8 @@ class Device {
   // After the workers have stopped: lets every stream pass, now and later. It makes no CUDA call.
   void release_streams() noexcept;
 
-  // Gives the CUDA resources back, unless a stream or graph may still use them. It makes the context current itself.
+  // Gives back the CUDA resources that no stream or graph can still use, and returns whether that was all of them.
+  // It makes the context current itself.
   bool try_to_free() noexcept;
 
  private:

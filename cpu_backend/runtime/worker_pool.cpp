@@ -150,6 +150,9 @@ void WorkerPool::shut_down() {
   for (Worker& worker : workers_) {
     if (worker.thread.joinable()) worker.thread.join();
   }
+  // A departing caller may still be at the doorbell. Taking the watch for good keeps later ones away.
+  while (!doorbell_closed_ && watching_.exchange(true)) std::this_thread::yield();
+  doorbell_closed_ = true;
 }
 
 void WorkerPool::submit(Job& job) {

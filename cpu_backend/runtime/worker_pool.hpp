@@ -91,6 +91,7 @@ class WorkerPool final : TaskQueue::Listener {
   alignas(kContendedAlignment) std::atomic<Doorbell*> doorbell_{nullptr};
   std::atomic<std::int64_t> expected_signals_{0};
   std::atomic<bool> watching_{false};
+  bool doorbell_closed_ = false;
 
   WaitPoint idle_workers_;
   WaitPoint bench_;

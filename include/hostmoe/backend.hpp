@@ -54,7 +54,8 @@ class HOSTMOE_API Backend {
   Backend(Backend&& other) noexcept;
   Backend& operator=(Backend&& other) noexcept;
 
-  /// Finishes the calls already submitted and stops the workers. Later calls on its layers throw Error.
+  /// Finishes the calls already submitted and stops the workers. Later calls on its layers throw Error, and
+  /// batches that a CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context it has used.
   ~Backend();
 
   /// Copies the weights into the memory of the workers' nodes; the source is not needed afterwards.

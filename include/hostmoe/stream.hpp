@@ -18,7 +18,8 @@ enum class Handoff {
 
 struct StreamCallOptions {
   /// Each token's experts with the lowest router weights, this many, run behind the others. Their sum is left out of
-  /// this call's output and added to that of the stream's next call. This changes the model's results.
+  /// this call's output and added to that of the call submitted after its join, which must be on the same stream and
+  /// in the same capture, if any. This changes the model's results.
   int deferred_experts = 0;
 };
 

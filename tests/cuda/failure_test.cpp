@@ -120,6 +120,23 @@ TEST_P(FailureTest, MisuseIsRefusedAndHarmsNothing) {
   expect_eager_call_works(call);
 }
 
+TEST_P(FailureTest, ADeferredSumNeverReachesTheWrongCall) {
+  const Layer twin = backend->load(experts);
+  layer->submit(call.batch, stream, {.deferred_experts = 1});
+  EXPECT_TRUE(fails_with([&] { twin.submit(call.batch, stream); }, {"join it before"}));
+  layer->join(stream);
+  EXPECT_TRUE(fails_with([&] { (void)gpu.capture(stream, [&] { enqueue(call, stream); }); }, {"capture", "dropped"}));
+  gpu.synchronize(stream);
+  expect_eager_call_works(call);
+
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    layer->submit(call.batch, stream, {.deferred_experts = 1});
+    layer->join(stream);
+  });
+  EXPECT_TRUE(fails_with([&] { enqueue(call, stream); }, {"capture", "dropped"}));
+  expect_eager_call_works(call);
+}
+
 INSTANTIATE_TEST_SUITE_P(, FailureTest, each_handoff(), name_handoff);
 
 }  // namespace
