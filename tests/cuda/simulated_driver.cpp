@@ -227,8 +227,8 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
 }
 
 CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpParams* operations, unsigned flags) {
-  if (std::getenv("HOSTMOE_SIMULATE_OLD_DRIVER") != nullptr)
-    return CUDA_ERROR_NOT_SUPPORTED;  // NOLINT(concurrency-mt-unsafe)
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the test sets it while no call runs
+  if (std::getenv("HOSTMOE_SIMULATE_OLD_DRIVER") != nullptr) return CUDA_ERROR_NOT_SUPPORTED;
   require(count < 256 && flags == 0, "a batch has too many operations, or flags");
   return enqueue(stream, [frozen = std::vector(operations, operations + count), context = stream->context] {
     for (const CUstreamBatchMemOpParams& operation : frozen) run(operation, context);
