@@ -35,7 +35,7 @@ double BandwidthProbe::on_all_workers(Action action) const {
     std::vector<std::jthread> threads;
     for (std::size_t index = 0; index < workers_.size(); ++index) {
       threads.emplace_back([&, index](const std::stop_token& stop) {
-        (void)topology_.pin_this_thread(workers_[index].cpu);  // the backend has reported a refusal already
+        (void)topology_.confine_this_thread({workers_[index].cpu});  // the backend has reported a refusal already
         ready.fetch_add(1);
         while (ready.load() < workers_.size() && !stop.stop_requested()) std::this_thread::yield();
         starts[index] = Clock::now();

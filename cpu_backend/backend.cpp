@@ -1,13 +1,30 @@
 #include "hostmoe/backend.hpp"
 
+#include <thread>
 #include <utility>
 
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe {
+namespace {
 
-Backend::Backend(const BackendOptions& options) : state_(std::make_shared<State>(options)) {}
+// A child of fork() would wait for ever on threads and locks that exist only in the parent.
+void delete_unless_inherited(const detail::BackendState* state) {
+  if (!state->origin.inherited()) delete state;
+}
+
+}  // namespace
+
+// Tasks finish first, with no lock held that their own calls might need.
+void detail::BackendState::shut_down() {
+  const std::lock_guard lock(shutdown_mutex);
+  if (std::exchange(is_shut_down, true)) return;
+  engine.pool().finish_tasks();
+  bridge.shut_down_with_workers();
+}
+
+Backend::Backend(const BackendOptions& options) : state_(new State(options), delete_unless_inherited) {}
 
 Backend::Backend(Backend&& other) noexcept = default;
 
@@ -18,11 +35,28 @@ Backend& Backend::operator=(Backend&& other) noexcept {
 }
 
 Backend::~Backend() {
-  if (state_) state_->bridge.shut_down_with_workers();
+  if (!state_ || state_->origin.inherited()) return;
+  if (!state_->engine.pool().is_own_thread()) {
+    state_->shut_down();
+    return;
+  }
+  // A task has dropped the backend or called exit(), and its worker cannot wait for itself.
+  std::thread([state = std::move(state_)] { state->shut_down(); }).detach();
+}
+
+void Backend::shut_down() {
+  if (state().engine.pool().is_own_thread()) throw Error("a task cannot shut down its own backend");
+  state_->shut_down();
+}
+
+TaskQueue Backend::queue() const {
+  (void)state();
+  return TaskQueue(state_);
 }
 
 Backend::State& Backend::state() const {
   if (!state_) throw Error("this Backend has been moved from");
+  state_->origin.check();
   return *state_;
 }
 

@@ -17,8 +17,13 @@ Layer::State& Layer::state() const {
   return *state_;
 }
 
+detail::BackendState& Layer::State::usable_backend() const {
+  backend->origin.check();
+  return *backend;
+}
+
 void Layer::forward(const Batch& batch) const {
-  state().backend->bridge.report_failure();
+  state().usable_backend().bridge.report_failure();
   moe::Engine& engine = state_->backend->engine;
   moe::ForwardJob job(engine, *state_->packed, batch);
   engine.pool().run(job);
@@ -26,7 +31,7 @@ void Layer::forward(const Batch& batch) const {
 }
 
 Future Layer::submit(const Batch& batch) const {
-  state().backend->bridge.report_failure();
+  state().usable_backend().bridge.report_failure();
   moe::Engine& engine = state_->backend->engine;
   Future::Call* call = nullptr;
   {
@@ -41,10 +46,10 @@ Future Layer::submit(const Batch& batch) const {
 }
 
 void Layer::submit(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
-  state().backend->bridge.submit(state_->packed, batch, stream.handle, options);
+  state().usable_backend().bridge.submit(state_->packed, batch, stream.handle, options);
 }
 
-void Layer::join(Stream stream) const { state().backend->bridge.join(state_->packed, stream.handle); }
+void Layer::join(Stream stream) const { state().usable_backend().bridge.join(state_->packed, stream.handle); }
 
 int Layer::expert_count() const { return state().packed->experts; }
 int Layer::hidden_size() const { return state().packed->hidden_size; }
@@ -62,20 +67,22 @@ Future& Future::operator=(Future&& other) noexcept {
 }
 
 Future::~Future() {
-  if (call_ == nullptr) return;
+  if (call_ == nullptr || call_->layer->backend->origin.inherited()) return;
   const std::shared_ptr<Layer::State> layer = std::move(call_->layer);
-  if (call_->job) layer->pool().wait(*call_->job);
+  if (call_->job) layer->backend->engine.pool().wait(*call_->job);
   call_->job.reset();
   const std::lock_guard lock(layer->calls_mutex);
   call_->next_free = std::exchange(layer->free_calls, call_);
 }
 
-bool Future::ready() const { return call_ == nullptr || call_->job->done(); }
+bool Future::ready() const {
+  return call_ == nullptr || call_->job->done() || call_->layer->backend->origin.inherited();
+}
 
 void Future::wait() {
   if (call_ == nullptr) return;
+  if (!call_->job->done()) call_->layer->usable_backend().engine.pool().wait(*call_->job);
   const Future finished(std::move(*this));
-  finished.call_->layer->pool().wait(*finished.call_->job);
   finished.call_->job->rethrow();
 }
 

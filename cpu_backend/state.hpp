@@ -10,17 +10,25 @@
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/forward_job.hpp"
 #include "cpu_backend/moe/packed_layer.hpp"
+#include "cpu_backend/runtime/fork_guard.hpp"
 #include "hostmoe/backend.hpp"
 #include "hostmoe/layer.hpp"
 
 namespace hostmoe {
 
-// Shared with the backend's layers, so that one which outlives it gets an error rather than a dangling pointer.
-struct __attribute__((visibility("hidden"))) Backend::State {
-  explicit State(const BackendOptions& options) : engine(options), bridge(engine, options) {}
+// Shared with the backend's layers and queues, so that one which outlives it gets an error rather than a dangling
+// pointer.
+struct __attribute__((visibility("hidden"))) detail::BackendState {
+  explicit BackendState(const BackendOptions& options) : engine(options), bridge(engine, options) {}
 
+  // Any number of threads may call it, but not a worker.
+  void shut_down();
+
+  runtime::ForkGuard origin;
   moe::Engine engine;
   cuda::Bridge bridge;
+  std::mutex shutdown_mutex;
+  bool is_shut_down = false;
 };
 
 struct __attribute__((visibility("hidden"))) Future::Call {
@@ -30,12 +38,13 @@ struct __attribute__((visibility("hidden"))) Future::Call {
 };
 
 struct __attribute__((visibility("hidden"))) Layer::State {
-  State(std::shared_ptr<Backend::State> owner, const Experts& experts, const LayerOptions& options)
+  State(std::shared_ptr<detail::BackendState> owner, const Experts& experts, const LayerOptions& options)
       : backend(std::move(owner)), packed(std::make_shared<moe::PackedLayer>(backend->engine, experts, options)) {}
 
-  [[nodiscard]] runtime::WorkerPool& pool() const { return backend->engine.pool(); }
+  // Throws Error in a child of fork().
+  [[nodiscard]] detail::BackendState& usable_backend() const;
 
-  std::shared_ptr<Backend::State> backend;
+  std::shared_ptr<detail::BackendState> backend;
   std::shared_ptr<const moe::PackedLayer> packed;  // streams and graphs refer to it weakly
 
   // Calls are reused, so that submitting allocates only when more are in flight than ever before.

@@ -15,7 +15,7 @@ using topology::Partition;
 using topology::Placement;
 
 Placement place(const std::string& machine, int threads = 0) {
-  return topology::place_workers(topology::Topology(machine).cores(), threads);
+  return topology::place_workers(topology::Topology(machine).cores(), {.threads = threads});
 }
 
 std::vector<int> cpus_of(const Placement& placement) {
@@ -46,8 +46,8 @@ TEST(Placement, FewThreadsSpreadOverNodesThenCaches) {
 
 TEST(Placement, ManyThreadsTakeSiblingsThenShare) {
   EXPECT_EQ(cpus_of(place("core:2 pu:2", 3)), (std::vector{0, 1, 2}));
-  EXPECT_FALSE(place("core:2 pu:2", 4).oversubscribed);
-  EXPECT_TRUE(place("core:2 pu:2", 5).oversubscribed);
+  EXPECT_TRUE(place("core:2 pu:2", 4).may_spin);
+  EXPECT_FALSE(place("core:2 pu:2", 5).may_spin);
 }
 
 TEST(Placement, SparseNodeIdsStayAsTheyAre) {
@@ -60,7 +60,7 @@ TEST(Placement, NodesThatShareCpusDoNotDoubleBookThem) {
 
 TEST(Placement, CoresWithoutANodeFormAPartitionOfTheirOwn) {
   const std::vector<topology::Core> cores = {{{9}, 4}, {{11}, std::nullopt}, {{40}, 4}};
-  EXPECT_EQ(nodes_of(topology::place_workers(cores, 0)), (Nodes{{-1, 1}, {4, 2}}));
+  EXPECT_EQ(nodes_of(topology::place_workers(cores, {})), (Nodes{{-1, 1}, {4, 2}}));
 }
 
 TEST(Placement, BadRequestsAreNamed) {

@@ -51,7 +51,7 @@ class CountingJob final : public runtime::Job {
 class RuntimeTest : public testing::TestWithParam<Machine> {
  protected:
   topology::Topology machine{GetParam().description};
-  topology::Placement placement = topology::place_workers(machine.cores(), GetParam().threads);
+  topology::Placement placement = topology::place_workers(machine.cores(), {.threads = GetParam().threads});
   runtime::WorkerPool pool{machine, placement};
 };
 

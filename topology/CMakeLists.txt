@@ -1,1 +1,2 @@
-hostmoe_part(hostmoe_topology pages.cpp placement.cpp topology.cpp USES hostmoe::hwloc)
+hostmoe_part(hostmoe_topology cpu_quota.cpp id_list.cpp pages.cpp placement.cpp selection.cpp topology.cpp
+             USES hostmoe::hwloc)

@@ -30,6 +30,8 @@ Pages::Pages(std::size_t bytes) {
   munmap(start + size, kHugePage - lead);
   data_ = {start, Unmap{size}};
   madvise(start, size, MADV_HUGEPAGE);  // a refusal is reported through huge_pages_available
+  // A child cannot use them. Shared with it, they would make fork slow, and be split and moved when next written.
+  madvise(start, size, MADV_WIPEONFORK);
 }
 
 void Pages::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }

@@ -4,10 +4,11 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "hostmoe/error.hpp"
+#include "topology/id_list.hpp"
 
 namespace hostmoe::topology {
 namespace {
@@ -34,8 +35,9 @@ std::vector<Slot> slots_by_preference(std::span<const Core> cores) {
     order.push_back(&core);
     most_cpus = std::max(most_cpus, core.cpus.size());
   }
-  alternate_by(order, [](const Core& core) { return std::pair(core.node, core.cache_domain); });
-  alternate_by(order, [](const Core& core) { return core.node; });
+  alternate_by(order, [](const Core& core) { return std::tuple(core.slow, core.node, core.cache_domain); });
+  alternate_by(order, [](const Core& core) { return std::tuple(core.slow, core.node); });
+  std::stable_partition(order.begin(), order.end(), [](const Core* core) { return !core->slow; });
   std::vector<Slot> slots;
   for (std::size_t sibling = 0; sibling < most_cpus; ++sibling) {
     for (const Core* core : order) {
@@ -50,7 +52,7 @@ std::string explain_count(int asked, int cores, int cpus) {
   if (asked < cores) return fmt::format("{} of {} cores, as asked, spread over nodes and L3 caches", asked, cores);
   if (asked == cores) return fmt::format("all {} allowed cores, as asked", cores);
   if (asked <= cpus) return fmt::format("{} workers on {} cores, as asked: some share a core", asked, cores);
-  return fmt::format("{} workers on {} CPUs, as asked: they share CPUs, so none spins while it waits", asked, cpus);
+  return fmt::format("{} workers on {} CPUs, as asked: they share CPUs", asked, cpus);
 }
 
 std::string explain_share(const Partition& partition, int workers) {
@@ -60,33 +62,79 @@ std::string explain_share(const Partition& partition, int workers) {
   return fmt::format("{:.0f}% of each matrix's rows in {}, beside {} of the workers", percent, home, partition.workers);
 }
 
-}  // namespace
+// The rank's part of the quota, unless there are too few CPUs ever to reach it.
+std::optional<double> quota_share(const PlacementRequest& request, std::size_t allowed_cpus) {
+  if (!request.cpu_quota || *request.cpu_quota >= static_cast<double>(allowed_cpus)) return std::nullopt;
+  return *request.cpu_quota / request.selection.ranks;
+}
 
-Placement place_workers(std::span<const Core> cores, int threads) {
-  if (threads < 0 || threads > kMaxThreads) {
-    throw Error(fmt::format("the thread count must be between 0 and {}, not {}", kMaxThreads, threads));
-  }
-  const std::vector<Slot> slots = slots_by_preference(cores);
-  const int core_count = static_cast<int>(cores.size());
-  const int workers = threads == 0 ? core_count : threads;
-
+void seat_workers(Placement& placement, std::span<const Slot> slots, int workers) {
   std::map<std::optional<int>, std::vector<Slot>> by_node;
   for (int worker = 0; worker < workers; ++worker) {
     const Slot& slot = slots[worker % slots.size()];
     by_node[slot.core->node].push_back(slot);
   }
-
-  Placement placement;
-  placement.oversubscribed = std::cmp_greater(workers, slots.size());
-  placement.notes.push_back(explain_count(threads, core_count, static_cast<int>(slots.size())));
   for (auto& [node, taken] : by_node) {
     std::sort(taken.begin(), taken.end(), [](const Slot& a, const Slot& b) { return a.cpu < b.cpu; });
     for (const Slot& slot : taken) {
-      placement.seats.push_back({slot.cpu, static_cast<int>(placement.partitions.size()), slot.core->cpus});
+      placement.seats.push_back({slot.cpu, static_cast<int>(placement.partitions.size()), slot.core->cpus, {slot.cpu}});
     }
     placement.partitions.push_back({node, static_cast<int>(taken.size())});
     placement.notes.push_back(explain_share(placement.partitions.back(), workers));
   }
+}
+
+void float_within_nodes(Placement& placement, std::span<const Slot> slots) {
+  for (Seat& seat : placement.seats) {
+    seat.affinity.clear();
+    for (const Slot& slot : slots) {
+      if (slot.core->node == placement.partitions[seat.partition].node) seat.affinity.push_back(slot.cpu);
+    }
+  }
+}
+
+}  // namespace
+
+Placement place_workers(std::span<const Core> allowed, const PlacementRequest& request) {
+  if (request.threads < 0 || request.threads > kMaxThreads) {
+    throw Error(fmt::format("the thread count must be between 0 and {}, not {}", kMaxThreads, request.threads));
+  }
+  const Selection& selection = request.selection;
+  const std::vector<Core> cores = select_cores(allowed, selection);
+  const std::vector<Slot> slots = slots_by_preference(cores);
+  const std::optional<double> quota = quota_share(request, cpus_of(allowed).size());
+  const int core_count = static_cast<int>(cores.size());
+  const int cpu_count = static_cast<int>(slots.size());
+
+  Placement placement;
+  std::vector<std::string>& notes = placement.notes;
+  if (!selection.is_everything()) {
+    const std::string rank =
+        selection.ranks > 1 ? fmt::format("rank {} of {} has ", selection.rank, selection.ranks) : "";
+    notes.push_back(fmt::format("{}CPUs {}, as asked", rank, format_ids(cpus_of(cores))));
+  }
+  int workers = request.threads == 0 ? core_count : request.threads;
+  if (request.threads == 0 && quota && *quota < core_count) {
+    workers = std::max(static_cast<int>(*quota), 1);
+    notes.push_back(fmt::format("{} of {} cores: the cgroup's quota is {:.4g} CPUs{}", workers, core_count, *quota,
+                                selection.ranks > 1 ? " for each rank" : ""));
+  } else {
+    notes.push_back(explain_count(request.threads, core_count, cpu_count));
+  }
+  seat_workers(placement, slots, workers);
+
+  const bool rationed = quota && *quota < workers + 1;  // the runtime's own thread needs a CPU's time too
+  if (rationed) notes.push_back(fmt::format("a quota of {:.4g} CPUs leaves no time to spare for spinning", *quota));
+  if (!request.pin) {
+    for (Seat& seat : placement.seats) seat.affinity = selection.is_everything() ? std::vector<int>() : cpus_of(cores);
+    notes.emplace_back("workers are not pinned, as asked");
+  } else if (rationed && workers < core_count && selection.cpus.empty()) {
+    float_within_nodes(placement, slots);
+    notes.emplace_back("workers move freely within their nodes, since other containers see the same CPUs");
+  } else {
+    placement.pinned = true;
+  }
+  placement.may_spin = placement.pinned && !rationed && workers <= cpu_count;
   return placement;
 }
 

@@ -6,12 +6,20 @@
 #include <string>
 #include <vector>
 
+#include "topology/selection.hpp"
 #include "topology/topology.hpp"
 
 namespace hostmoe::topology {
 
 // Far above any machine; it keeps a mistyped count from exhausting the system's threads.
 inline constexpr int kMaxThreads = 4096;
+
+struct PlacementRequest {
+  int threads = 0;  // 0: one for each selected core, within the quota
+  Selection selection{};
+  bool pin = true;
+  std::optional<double> cpu_quota{};  // in CPUs, for all ranks together
+};
 
 // The workers of one node, which share one part of every matrix.
 struct Partition {
@@ -23,17 +31,19 @@ struct Seat {
   int cpu = 0;
   int partition = 0;
   std::vector<int> core_cpus;  // all hardware threads of its core
+  std::vector<int> affinity;   // where the worker may run; empty for wherever its creator may
 };
 
 struct Placement {
   std::vector<Seat> seats;  // one for each worker
   std::vector<Partition> partitions;
-  bool oversubscribed = false;
+  bool pinned = false;    // each worker to its seat's CPU
+  bool may_spin = false;  // each worker has a CPU, and the time on it, to itself
   std::vector<std::string> notes;
 };
 
-// `threads` of 0 means one for each core. Fewer are spread over nodes and L3 caches, since each has its own path to
-// memory. More take the cores' other hardware threads, and then share them.
-Placement place_workers(std::span<const Core> cores, int threads);
+// Fewer workers than cores take the fast ones, spread over nodes and L3 caches, since each has its own path to memory.
+// More take the cores' other hardware threads, and then share them.
+Placement place_workers(std::span<const Core> allowed, const PlacementRequest& request);
 
 }  // namespace hostmoe::topology

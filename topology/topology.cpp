@@ -4,8 +4,10 @@
 #include <hwloc.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <filesystem>
 #include <new>
+#include <span>
 #include <tuple>
 
 #include "hostmoe/error.hpp"
@@ -21,9 +23,9 @@ Bitmap make_bitmap() {
   return bitmap;
 }
 
-Bitmap bitmap_of(int index) {
+Bitmap bitmap_of(const std::vector<int>& indices) {
   Bitmap bitmap = make_bitmap();
-  hwloc_bitmap_only(bitmap.get(), static_cast<unsigned>(index));
+  for (const int index : indices) hwloc_bitmap_set(bitmap.get(), static_cast<unsigned>(index));
   return bitmap;
 }
 
@@ -77,6 +79,33 @@ std::optional<int> nearest_node(hwloc_topology_t handle, unsigned cpu) {
   return best != nullptr ? std::optional(static_cast<int>(best->os_index)) : std::nullopt;
 }
 
+// What hwloc knows of a CPU's kind, or an empty string.
+std::string kind_info(hwloc_topology_t handle, int kind, std::string_view name) {
+  unsigned count = 0;
+  hwloc_info_s* infos = nullptr;
+  if (kind < 0 || hwloc_cpukinds_get_info(handle, kind, nullptr, nullptr, &count, &infos, 0) != 0) return {};
+  for (const hwloc_info_s& info : std::span(infos, count)) {
+    if (info.name == name) return info.value;
+  }
+  return {};
+}
+
+// hwloc also makes a kind of the cores that turbo a few percent higher, so its ranking alone would mislead.
+bool is_slow(hwloc_topology_t handle, hwloc_obj_t cpu) {
+  constexpr double kSlowShare = 0.8;
+  const int own = hwloc_cpukinds_get_by_cpuset(handle, cpu->cpuset, 0);
+  for (int other = 0; other < hwloc_cpukinds_get_nr(handle, 0); ++other) {
+    if (kind_info(handle, own, "CoreType") == "IntelAtom" && kind_info(handle, other, "CoreType") == "IntelCore") {
+      return true;
+    }
+    for (const char* measure : {"LinuxCapacity", "FrequencyMaxMHz"}) {
+      const auto value = [&](int kind) { return std::strtod(kind_info(handle, kind, measure).c_str(), nullptr); };
+      if (value(own) > 0 && value(own) < kSlowShare * value(other)) return true;
+    }
+  }
+  return false;
+}
+
 std::vector<Core> find_cores(hwloc_topology_t handle) {
   const Bitmap allowed = allowed_cpus(handle);
   std::vector<Core> cores;
@@ -89,7 +118,8 @@ std::vector<Core> find_cores(hwloc_topology_t handle) {
       hwloc_obj_t cache = hwloc_get_ancestor_obj_by_type(handle, HWLOC_OBJ_L3CACHE, cpu);
       cores.push_back({.cpus = {},
                        .node = nearest_node(handle, cpu->os_index),
-                       .cache_domain = cache != nullptr ? static_cast<int>(cache->logical_index) : -1});
+                       .cache_domain = cache != nullptr ? static_cast<int>(cache->logical_index) : -1,
+                       .slow = is_slow(handle, cpu)});
     }
     cores.back().cpus.push_back(static_cast<int>(cpu->os_index));
     previous_core = core;
@@ -120,12 +150,12 @@ std::size_t Topology::cache_bytes() const {
 
 bool Topology::is_this_machine() const { return hwloc_topology_is_thissystem(handle_.get()) != 0; }
 
-std::error_code Topology::pin_this_thread(int cpu) const {
-  return status_of(hwloc_set_cpubind(handle_.get(), bitmap_of(cpu).get(), HWLOC_CPUBIND_THREAD));
+std::error_code Topology::confine_this_thread(const std::vector<int>& cpus) const {
+  return status_of(hwloc_set_cpubind(handle_.get(), bitmap_of(cpus).get(), HWLOC_CPUBIND_THREAD));
 }
 
 std::error_code Topology::bind_memory(void* address, std::size_t bytes, int node) const {
-  return status_of(hwloc_set_area_membind(handle_.get(), address, bytes, bitmap_of(node).get(), HWLOC_MEMBIND_BIND,
+  return status_of(hwloc_set_area_membind(handle_.get(), address, bytes, bitmap_of({node}).get(), HWLOC_MEMBIND_BIND,
                                           HWLOC_MEMBIND_BYNODESET));
 }
 

@@ -17,6 +17,7 @@ struct Core {
   std::vector<int> cpus;    // its allowed hardware threads; never empty
   std::optional<int> node;  // the allowed memory node nearest to it
   int cache_domain = 0;     // cores with the same value share an L3 cache
+  bool slow = false;        // an efficiency core of a hybrid CPU
 };
 
 class Topology {
@@ -32,7 +33,7 @@ class Topology {
   // False for a description, where hwloc reports every binding as a success and does nothing.
   [[nodiscard]] bool is_this_machine() const;
 
-  [[nodiscard]] std::error_code pin_this_thread(int cpu) const;
+  [[nodiscard]] std::error_code confine_this_thread(const std::vector<int>& cpus) const;
 
   // The node is a preference: when it is full, pages spill to another instead of the process being killed.
   [[nodiscard]] std::error_code bind_memory(void* address, std::size_t bytes, int node) const;

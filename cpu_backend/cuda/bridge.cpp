@@ -145,7 +145,7 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
                             options.deferred_experts));
   }
   const std::lock_guard lock(mutex_);
-  if (shut_down_) throw Error("the backend has been shut down");
+  if (shut_down_) runtime::throw_shut_down();
   Handle context = driver().context_of(stream);
   const ContextScope scope(*driver_, context);
   const Lane lane = driver_->lane_of(context, stream);
@@ -237,7 +237,7 @@ void Bridge::join(const LayerPointer& layer, Handle stream) {
       if (booking->graph == nullptr) driver_->record(booking->last_join, stream);
       booking->joined = true;
     }
-    if (shut_down_) throw Error("the backend has been shut down");
+    if (shut_down_) runtime::throw_shut_down();
     if (booking == nullptr) {
       throw Error(
           "this layer has no batch to join: submit and join must use the same stream, and the same capture if any");

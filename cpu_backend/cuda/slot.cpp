@@ -74,8 +74,8 @@ void Slot::start(moe::Engine* engine, const Request& request) noexcept {
   round_.engine = engine;
   round_.request = request;
   try {
-    if (engine == nullptr) throw Error("the backend has been shut down");
-    engine->pool().submit(round_);
+    if (engine == nullptr) runtime::throw_shut_down();
+    engine->pool().post(round_);
   } catch (...) {
     finish_round(std::current_exception());
   }
@@ -119,7 +119,7 @@ void Slot::defer() {
   deferred_.engine = round_.engine;
   deferred_.request = round_.request;
   deferred_.layer = round_.layer;
-  round_.engine->pool().submit(deferred_);
+  round_.engine->pool().post(deferred_);
 }
 
 void Slot::finish_round(std::exception_ptr error) noexcept {

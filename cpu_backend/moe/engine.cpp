@@ -6,21 +6,42 @@
 
 #include "kernels/dispatch.hpp"
 #include "kernels/onednn/onednn_tile.hpp"
+#include "topology/cpu_quota.hpp"
 
 namespace hostmoe::moe {
+namespace {
+
+topology::Placement place(const topology::Topology& machine, const BackendOptions& options) {
+  return topology::place_workers(machine.cores(),
+                                 {.threads = options.threads,
+                                  .selection = {options.cpus, options.nodes, options.rank, options.ranks},
+                                  .pin = options.pin,
+                                  .cpu_quota = machine.is_this_machine() ? topology::read_cpu_quota() : std::nullopt});
+}
+
+std::string explain_waiting(const BackendOptions& options, bool spins) {
+  if (options.spin_budget) return fmt::format("waiting threads spin for {} us, as asked", options.spin_budget->count());
+  return spins ? "waiting threads spin for up to 3 ms, depending on the gaps between calls, and then sleep"
+               : "waiting threads sleep at once, since spinning could take CPU time from others";
+}
+
+}  // namespace
 
 Engine::Engine(const BackendOptions& options)
     : kernels_(kernels::select_table(options.isa)),
       topology_(options.topology),
-      placement_(topology::place_workers(topology_.cores(), options.threads)),
+      placement_(place(topology_, options)),
       log_(options.log),
-      pool_(topology_, placement_) {
+      pool_(topology_, placement_, options) {
   if (!topology_.is_this_machine()) {
+    placement_.pinned = false;
     placement_.notes.emplace_back("the topology is a description, not this machine: nothing is pinned or bound");
     return;
   }
+  placement_.notes.push_back(explain_waiting(options, pool_.spins()));
   if (const std::error_code error = pool_.pinning_error()) {
-    warn(fmt::format("cannot pin the workers ({}): they float, and sleep instead of spinning", error.message()));
+    placement_.pinned = false;
+    warn(fmt::format("cannot pin the workers ({}): they run wherever the system puts them", error.message()));
   }
   if (!topology::huge_pages_available()) {
     warn("transparent huge pages are off: weights are read through small pages, which is slower");
@@ -44,7 +65,10 @@ topology::Pages Engine::allocate(int partition, std::size_t bytes) {
 }
 
 BackendInfo Engine::info() const {
-  BackendInfo info{.isa = kernels_.isa, .onednn_version = kernels::onednn_version(), .notes = placement_.notes};
+  BackendInfo info{.isa = kernels_.isa,
+                   .onednn_version = kernels::onednn_version(),
+                   .pinned = placement_.pinned,
+                   .notes = placement_.notes};
   for (const topology::Seat& seat : placement_.seats) {
     info.workers.push_back({seat.cpu, placement_.partitions[seat.partition].node});
   }

@@ -1,11 +1,21 @@
-// Work for the TaskQueue: phases that follow each other, each a number of tiles that run in parallel.
+// Work for the JobQueue: phases that follow each other, each a number of tiles that run in parallel.
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <exception>
 #include <span>
 
+#include "hostmoe/error.hpp"
+
 namespace hostmoe::runtime {
+
+class Task;
+
+// A place in the order of a JobQueue.
+using Turn = std::uint64_t;
+
+[[noreturn]] inline void throw_shut_down() { throw Error("the backend has been shut down"); }
 
 struct Phase {
   std::span<int> tiles;     // for each partition; all 0 until the job sets them
@@ -27,6 +37,7 @@ class Job {
   virtual ~Job() = default;
 
   [[nodiscard]] bool done() const { return done_.load(); }
+  [[nodiscard]] Turn turn() const { return turn_; }
 
   // Once done: throws the first exception of its phases or tiles, if there was one.
   void rethrow() const {
@@ -45,9 +56,11 @@ class Job {
   virtual void on_end(const std::exception_ptr& /*error*/) noexcept {}
 
  private:
-  friend class TaskQueue;
+  friend class JobQueue;
 
   Job* next_ = nullptr;
+  Task* task_ = nullptr;  // if the job only keeps that task's place
+  Turn turn_ = 0;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
   std::atomic<bool> done_{true};

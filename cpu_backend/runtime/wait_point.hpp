@@ -1,10 +1,12 @@
-// The one way in which any thread of hostmoe waits.
+// The one way in which any thread of hostmoe waits. tests/model/ has the protocol for the Spin model checker.
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <utility>
+
+#include "cpu_backend/runtime/spin_budget.hpp"
 
 namespace hostmoe::runtime {
 
@@ -19,23 +21,37 @@ inline void relax_cpu() {
 #endif
 }
 
-// Spins for a time, then sleeps on a condition variable. Notifying costs one load unless someone sleeps.
+// Spins for a time, then sleeps on a condition variable. Notifying costs one load, unless someone has gone to sleep
+// since the last time.
 //
 // The condition must read, and the notifier must first have written, sequentially consistent atomics. Then either the
 // waiter sees the change or the notifier sees the sleeper, and no wake-up is lost.
 class alignas(kContendedAlignment) WaitPoint {
  public:
+  // `before_sleep` runs once, if spinning was not enough.
+  template <class Condition, class Action = void (*)()>
+  void wait(
+      SpinBudget& budget, Condition holds, Action before_sleep = [] {}) {
+    if (holds()) return;
+    const Clock::time_point start = Clock::now();
+    if (spin(budget, start, holds)) return;
+    before_sleep();
+    sleep(holds);
+    budget.learn(Clock::now() - start);
+  }
+
   template <class Condition>
-  void wait(std::chrono::nanoseconds spin_budget, Condition holds) {
-    if (holds() || spin(spin_budget, holds)) return;
+  void sleep(Condition holds) {
+    if (holds()) return;
     std::unique_lock lock(mutex_);
-    sleepers_.fetch_add(1);
-    wake_.wait(lock, holds);
-    sleepers_.fetch_sub(1);
+    wake_.wait(lock, [&] {
+      has_sleepers_.store(true);
+      return holds();
+    });
   }
 
   void notify_all() {
-    if (sleepers_.load() == 0) return;
+    if (!has_sleepers_.load() || !has_sleepers_.exchange(false)) return;
     // A sleeper holds the mutex from its last check until it is asleep.
     { const std::lock_guard lock(mutex_); }
     wake_.notify_all();
@@ -44,20 +60,29 @@ class alignas(kContendedAlignment) WaitPoint {
  private:
   // The budget is time, not iterations: a pause takes from 0 to 140 cycles, depending on the CPU.
   template <class Condition>
-  static bool spin(std::chrono::nanoseconds budget, Condition& holds) {
-    if (budget.count() <= 0) return false;
+  static bool spin(SpinBudget& budget, Clock::time_point start, Condition& holds) {
     constexpr int kChecksPerClockRead = 16;  // a clock read costs about as much as one pause
-    const auto deadline = std::chrono::steady_clock::now() + budget;
-    do {
-      for (int i = 0; i < kChecksPerClockRead; ++i) {
+    const nanoseconds length = budget.at(start);
+    for (Clock::time_point now = start; now - start < length;) {
+      bool held = false;
+      for (int i = 0; i < kChecksPerClockRead && !held; ++i) {
         relax_cpu();
-        if (holds()) return true;
+        held = holds();
       }
-    } while (std::chrono::steady_clock::now() < deadline);
+      const Clock::time_point before = std::exchange(now, Clock::now());
+      if (budget.adaptive() && now - before > SpinBudget::kPreempted) {
+        budget.back_off(now, now - before);
+        return held;
+      }
+      if (held) {
+        budget.learn(now - start);
+        return true;
+      }
+    }
     return false;
   }
 
-  std::atomic<int> sleepers_{0};
+  std::atomic<bool> has_sleepers_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
 };

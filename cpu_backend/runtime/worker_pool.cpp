@@ -4,231 +4,175 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <cfenv>
+#include <algorithm>
 
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::runtime {
 namespace {
 
-using namespace std::chrono_literals;
+// Shards are allocated whole, at 16 bytes a task.
+constexpr std::int64_t kMostQueuedTasks = 1 << 24;
 
-// Spans the GPU's work between two layers of one token, so decoding never pays for a wake-up.
-constexpr std::chrono::nanoseconds kSpinBudget = 1ms;
-constexpr std::chrono::nanoseconds kNoSpin = 0ns;
-
-// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode the caller has set.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode() {
-    std::fegetenv(&previous_);
-    std::fesetenv(FE_DFL_ENV);
+int shard_count(const BackendOptions& options, int workers) {
+  if (options.queue_shards < 0 || options.queue_shards > topology::kMaxThreads) {
+    throw Error(
+        fmt::format("queue_shards must be between 0 and {}, not {}", topology::kMaxThreads, options.queue_shards));
   }
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-  ~DefaultFloatMode() { std::fesetenv(&previous_); }
+  const int shards = options.queue_shards == 0 ? workers : options.queue_shards;
+  if (options.queue_capacity < 1 || options.queue_capacity > kMostQueuedTasks / shards) {
+    throw Error(fmt::format("queue_capacity must be between 1 and {}, not {}", kMostQueuedTasks / shards,
+                            options.queue_capacity));
+  }
+  return shards;
+}
 
- private:
-  std::fenv_t previous_{};
-};
+// A CPU belongs to the worker that is pinned to it, or else to one on the same core.
+std::vector<int> map_cpus_to_workers(std::span<const topology::Seat> seats) {
+  std::vector<int> worker_of_cpu;
+  const auto assign = [&](std::size_t cpu, std::size_t worker) {
+    worker_of_cpu.resize(std::max(worker_of_cpu.size(), cpu + 1), kNobody);
+    if (worker_of_cpu[cpu] == kNobody) worker_of_cpu[cpu] = static_cast<int>(worker);
+  };
+  for (std::size_t worker = 0; worker < seats.size(); ++worker) assign(seats[worker].cpu, worker);
+  for (std::size_t worker = 0; worker < seats.size(); ++worker) {
+    for (const int sibling : seats[worker].core_cpus) assign(sibling, worker);
+  }
+  return worker_of_cpu;
+}
 
 }  // namespace
 
-template <class KeepWatching>
-void WorkerPool::watch_doorbell(KeepWatching keep_watching) {
-  if (!doorbell_unwatched() || watching_.exchange(true)) return;
-  // The signal may depend on a thread that needs this very core, so it is offered up every ten microseconds or so.
-  const int checks_between_yields = spin_budget() == kNoSpin ? 1 : 256;
-  Doorbell& doorbell = *doorbell_.load();
-  unsigned checks = 0;
-  do {
-    if (const int answered = doorbell.answer(); answered > 0) {
-      expected_signals_.fetch_sub(answered);
-    } else if (++checks % checks_between_yields == 0) {
-      std::this_thread::yield();
-    } else {
-      relax_cpu();
-    }
-  } while (expected_signals_.load() > 0 && keep_watching());
-  watching_.store(false);
-  if (doorbell_unwatched()) idle_workers_.notify_all();
-}
+thread_local WorkerPool::Worker* WorkerPool::current_worker_ = nullptr;
 
-// A caller for as long as it waits. At most one at a time takes a worker's place.
-class WorkerPool::Guest {
- public:
-  explicit Guest(WorkerPool& pool) : pool_(pool), replaced_(pool.worker_on_this_core()) {
-    seated_ = replaced_ != kNobody && !pool_.guest_present_.exchange(true);
-    if (seated_ && pool_.benched_.load() != replaced_) {
-      pool_.benched_.store(replaced_);
-      pool_.bench_.notify_all();
-    }
-  }
-
-  Guest(const Guest&) = delete;
-  Guest& operator=(const Guest&) = delete;
-
-  ~Guest() {
-    if (seated_) {
-      pool_.watch_doorbell([] { return false; });  // the replaced worker's duty, so blocking calls cannot starve it
-      pool_.guest_present_.store(false);
-    }
-    pool_.recall_if_needed();
-  }
-
-  void see_through(const Job& job) {
-    if (!seated_) {
-      pool_.recall_if_needed();
-      pool_.onlookers_.wait(replaced_ == kNobody ? pool_.spin_budget() : kNoSpin, [&] { return job.done(); });
-      return;
-    }
-    // If the worker was pre-empted inside a tile, it needs this core to finish it.
-    const Worker& worker = pool_.workers_[replaced_];
-    pool_.guest_.wait(kNoSpin, [&] { return job.done() || !worker.in_tiles.load(); });
-    const DefaultFloatMode float_mode;
-    while (!job.done()) {
-      const std::uint64_t seen = pool_.queue_.epoch();
-      pool_.queue_.work(worker.partition, pool_.thread_slots() - 1, [&] { return !job.done(); });
-      pool_.guest_.wait(pool_.spin_budget(), [&] { return job.done() || pool_.queue_.epoch() != seen; });
-    }
-  }
-
- private:
-  WorkerPool& pool_;
-  int replaced_;
-  bool seated_ = false;
-};
-
-WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement)
-    : queue_(static_cast<int>(placement.partitions.size()), *this), workers_(placement.seats.size()) {
+WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
+                       const BackendOptions& options)
+    : workers_(placement.seats.size()),
+      capacity_(options.queue_capacity),
+      jobs_(static_cast<int>(placement.partitions.size()), *this),
+      tasks_(shard_count(options, thread_slots() - 1), options.queue_capacity, thread_slots() - 1),
+      idle_(thread_slots() - 1) {
   try {
-    start_workers(topology, placement);
-  } catch (const std::system_error& error) {
-    shut_down();
-    throw Error(fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
+    start_workers(topology, placement, options);
   } catch (...) {
     shut_down();
     throw;
   }
 }
 
-void WorkerPool::start_workers(const topology::Topology& topology, const topology::Placement& placement) {
-  const int count = static_cast<int>(workers_.size());
-  for (int index = 0; index < count; ++index) {
-    workers_[index].partition = placement.seats[index].partition;
-    workers_[index].thread = std::thread(
-        [this, &topology, index, cpu = placement.seats[index].cpu, name = fmt::format("hostmoe-{}", index)] {
-          pthread_setname_np(pthread_self(), name.c_str());
-          workers_[index].pinning_error = topology.pin_this_thread(cpu);
-          started_.fetch_add(1);
-          onlookers_.notify_all();
-          serve(index);
-        });
-  }
-  onlookers_.wait(kNoSpin, [&] { return started_.load() == count; });
-
-  for (const Worker& worker : workers_) {
-    if (worker.pinning_error) pinning_error_ = worker.pinning_error;
-  }
-  if (pinning_error_ || !topology.is_this_machine()) return;
-  for (int index = 0; index < count; ++index) worker_of_cpu_.emplace(placement.seats[index].cpu, index);
-  for (int index = 0; index < count; ++index) {
-    for (const int sibling : placement.seats[index].core_cpus) worker_of_cpu_.emplace(sibling, index);
-  }
-  // Only a thread with a CPU to itself may spin; any other would take time from one that has work.
-  if (!placement.oversubscribed) spin_budget_.store(kSpinBudget);
-}
-
 WorkerPool::~WorkerPool() { shut_down(); }
 
+void WorkerPool::start_workers(const topology::Topology& topology, const topology::Placement& placement,
+                               const BackendOptions& options) {
+  const auto live = [&](Worker& self, const std::string& name) {
+    pthread_setname_np(pthread_self(), name.c_str());
+    current_worker_ = &self;
+    try {
+      const std::vector<int>& affinity = placement.seats[self.index].affinity;
+      if (!affinity.empty()) self.pinning_error = topology.confine_this_thread(affinity);
+      if (options.on_worker_start) options.on_worker_start(self.index);
+    } catch (...) {
+      self.start_error = std::current_exception();
+    }
+    if (started_.fetch_add(1) + 1 == thread_slots() - 1) onlookers_.notify_all();
+    helpers_.sleep([this] { return ready_.load() || stopping_.load(); });
+    serve(self);
+  };
+  for (int index = 0; Worker & worker : workers_) {
+    worker.pool = this;
+    worker.index = index++;
+    worker.partition = placement.seats[worker.index].partition;
+    try {
+      worker.thread = std::thread(live, std::ref(worker), fmt::format("hostmoe-{}", worker.index));
+    } catch (const std::system_error& error) {
+      throw Error(fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
+    }
+  }
+  onlookers_.sleep([this] { return started_.load() == thread_slots() - 1; });
+
+  for (const Worker& worker : workers_) {
+    if (worker.start_error) std::rethrow_exception(worker.start_error);
+    if (worker.pinning_error) pinning_error_ = worker.pinning_error;
+  }
+  const bool pinned = placement.pinned && !pinning_error_ && topology.is_this_machine();
+  if (pinned) worker_of_cpu_ = map_cpus_to_workers(placement.seats);
+  choose_budgets(options.spin_budget, pinned && placement.may_spin);
+  ready_.store(true);
+  helpers_.notify_all();
+}
+
+void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin) {
+  if (!asked && !may_spin) return;
+  constexpr std::chrono::microseconds kLongest = std::chrono::hours(24);  // far from overflowing as nanoseconds
+  if (asked && asked->count() < 0) {
+    throw Error(fmt::format("spin_budget must be 0 or more, not {} microseconds", asked->count()));
+  }
+  // Whoever waits for a task may be on the core of the worker that is to run it, and so cannot learn from its waits.
+  future_spin_ = asked ? std::min(*asked, kLongest) : SpinBudget::kLeast;
+  const auto choose = [&](SpinBudget& budget) { asked ? budget.fix(future_spin_) : budget.make_adaptive(); };
+  for (Worker& worker : workers_) choose(worker.budget);
+  choose(guest_budget_);
+  choose(onlooker_budget_);
+}
+
 void WorkerPool::shut_down() {
-  queue_.close();
-  onlookers_.wait(kNoSpin, [&] { return !queue_.busy(); });
+  finish_tasks();
+  jobs_.close();
+  onlookers_.sleep([this] { return jobs_.unfinished() == 0; });
   stopping_.store(true);
-  idle_workers_.notify_all();
-  bench_.notify_all();
+  helpers_.notify_all();
+  idle_.wake_all(kNobody);
   for (Worker& worker : workers_) {
     if (worker.thread.joinable()) worker.thread.join();
   }
-  // A departing caller may still be at the doorbell. Taking the watch for good keeps later ones away.
-  while (!doorbell_closed_ && watching_.exchange(true)) std::this_thread::yield();
-  doorbell_closed_ = true;
+  doorbell_.close();  // a departing caller may still be at it
 }
 
-void WorkerPool::submit(Job& job) {
-  queue_.push(job);
-  recall_if_needed();
-}
-
-void WorkerPool::run(Job& job) {
-  Guest guest(*this);
-  queue_.push(job);
-  guest.see_through(job);
-}
-
-void WorkerPool::wait(const Job& job) {
-  if (!job.done()) Guest(*this).see_through(job);
-}
-
-void WorkerPool::serve(int index) {
-  const DefaultFloatMode float_mode;
-  Worker& self = workers_[index];
-  const auto on_duty = [&] { return benched_.load() != index; };
-  while (!stopping_.load()) {
-    const std::uint64_t seen = queue_.epoch();
-    bool interrupted = false;
-    self.in_tiles.store(true);
-    queue_.work(self.partition, index, [&] {
-      interrupted = interrupted || !on_duty();
-      return !interrupted;
-    });
-    self.in_tiles.store(false);
-    const auto called_away = [&] { return queue_.epoch() != seen || !on_duty() || stopping_.load(); };
-    if (interrupted || !on_duty()) {
-      rest_on_bench(index);
-    } else if (doorbell_unwatched()) {
+// A phase's tiles and one task take turns, so that neither kind can starve the other.
+void WorkerPool::serve(Worker& self) {
+  const auto on_duty = [&] { return benched_.load() != self.index; };
+  for (std::uint64_t seen = 0; !stopping_.load();) {
+    if (const std::uint64_t epoch = jobs_.epoch(); epoch != seen && on_duty()) {
+      bool interrupted = false;
+      run_tiles(self.partition, self.index, [&] { return !(interrupted = interrupted || !on_duty()); });
+      if (!interrupted) seen = epoch;
+    }
+    const auto called_away = [&] {
+      return jobs_.epoch() != seen || !on_duty() || stopping_.load() || jobs_.has_due_task() || tasks_.has_task();
+    };
+    if (!on_duty()) {
+      rest_on_bench(self);
+    } else if (doorbell_.unwatched()) {
       watch_doorbell([&] { return !called_away(); });
-    } else {
-      idle_workers_.wait(spin_budget(), [&] { return called_away() || doorbell_unwatched(); });
+      run_any_task(self);
+    } else if (!run_any_task(self)) {
+      idle_.wait(self.index, self.budget, [&] { return called_away() || doorbell_.unwatched(); });
     }
   }
 }
 
-void WorkerPool::expect(Doorbell& doorbell, int signals) {
-  doorbell_.store(&doorbell);
-  expected_signals_.fetch_add(signals);
-  if (doorbell_unwatched()) idle_workers_.notify_all();
-  recall_if_needed();
+// A caller runs no tasks in a worker's place, so they are still this one's duty.
+void WorkerPool::rest_on_bench(Worker& self) {
+  if (int index = self.index; needs_every_worker()) {
+    benched_.compare_exchange_strong(index, kNobody);
+  } else if (!run_any_task(self)) {
+    pass_on_need(self.index);
+    SpinBudget none;
+    idle_.wait(self.index, none, [&] {
+      return benched_.load() != self.index || stopping_.load() || needs_every_worker() || jobs_.has_due_task() ||
+             tasks_.has_task();
+    });
+  }
 }
 
-bool WorkerPool::needs_every_worker() const {
-  return (queue_.busy() || expected_signals_.load() > 0) && !guest_present_.load();
-}
-
-void WorkerPool::rest_on_bench(int index) {
-  guest_.notify_all();
-  bench_.wait(kNoSpin, [&] { return benched_.load() != index || stopping_.load() || needs_every_worker(); });
-  benched_.compare_exchange_strong(index, kNobody);
-}
-
-void WorkerPool::recall_if_needed() {
-  if (needs_every_worker()) bench_.notify_all();
+WorkerPool::Worker* WorkerPool::this_worker() const {
+  return current_worker_ != nullptr && current_worker_->pool == this ? current_worker_ : nullptr;
 }
 
 int WorkerPool::worker_on_this_core() const {
   if (worker_of_cpu_.empty()) return 0;  // unpinned workers are all alike
-  const auto found = worker_of_cpu_.find(sched_getcpu());
-  return found != worker_of_cpu_.end() ? found->second : kNobody;
-}
-
-void WorkerPool::tiles_published() {
-  idle_workers_.notify_all();
-  guest_.notify_all();
-}
-
-void WorkerPool::job_done() {
-  guest_.notify_all();
-  onlookers_.notify_all();
+  const auto cpu = static_cast<std::size_t>(sched_getcpu());
+  return cpu < worker_of_cpu_.size() ? worker_of_cpu_[cpu] : kNobody;
 }
 
 }  // namespace hostmoe::runtime

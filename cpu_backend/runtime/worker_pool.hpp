@@ -1,102 +1,153 @@
-// The pinned threads that feed on a TaskQueue, and the callers who wait for them.
+// The threads that run jobs and tasks, and the callers who wait for them. Three files implement it:
+//   worker_pool.cpp   the workers: their start, their loop and their end
+//   pool_jobs.cpp     submitting jobs, and working while waiting for them
+//   pool_tasks.cpp    submitting and running tasks
 //
 // A waiting caller that runs on a worker's core takes that worker's place, and the worker sleeps on "the bench". It
-// stays there between calls, since the caller is still using the core, and returns when there is work and no caller.
+// stays there between calls, since the caller is still using the core, and returns when there is a job and no caller.
 #pragma once
 
 #include <atomic>
-#include <chrono>
+#include <exception>
+#include <functional>
+#include <optional>
 #include <system_error>
 #include <thread>
-#include <unordered_map>
 #include <vector>
 
-#include "cpu_backend/runtime/task_queue.hpp"
-#include "cpu_backend/runtime/wait_point.hpp"
+#include "cpu_backend/runtime/doorbell.hpp"
+#include "cpu_backend/runtime/float_mode.hpp"
+#include "cpu_backend/runtime/idle_workers.hpp"
+#include "cpu_backend/runtime/job_queue.hpp"
+#include "cpu_backend/runtime/task.hpp"
+#include "cpu_backend/runtime/task_shards.hpp"
+#include "hostmoe/backend.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::runtime {
 
-// A source of jobs that cannot wake anybody, such as a flag that a device writes.
-class Doorbell {
+class WorkerPool final : JobQueue::Listener {
  public:
-  // Submits the jobs whose signal has come, and returns how many. One thread at a time calls it.
-  virtual int answer() noexcept = 0;
-
- protected:
-  ~Doorbell() = default;
-};
-
-class WorkerPool final : TaskQueue::Listener {
- public:
-  WorkerPool(const topology::Topology& topology, const topology::Placement& placement);
+  // Of the options, it reads those for waiting and for the queue. The topology must outlive the constructor only.
+  WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
+             const BackendOptions& options = {});
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool();
 
-  // Both throw Error after shutdown. Neither throws the job's own error: see Job::rethrow.
-  void submit(Job& job);
+  // All three throw Error after shutdown. None throws the job's own error: see Job::rethrow.
   void run(Job& job);
+  void submit(Job& job);  // waits while the queue is full
+  void post(Job& job);    // never waits, so the caller must bound its jobs itself
 
   void wait(const Job& job);
+
+  // Both wait while the queue is full, and throw Error after shutdown. The caller must release the result.
+  Task* enqueue(std::unique_ptr<detail::Callable> callable);
+  Task* enqueue_in_order(std::unique_ptr<detail::Callable> callable);
+
+  // The task's pool may be gone.
+  static void wait(Task& task);
+
+  // Waits for all that has been accepted, except for so many of the newest turns.
+  void wait_for_all_but(std::size_t newest);
 
   // Announces more signals. Until all have come, one idle worker watches the doorbell instead of sleeping. A pool has
   // one doorbell, which must stay valid until shutdown.
   void expect(Doorbell& doorbell, int signals);
 
-  // Finishes the jobs that were accepted, then ends the threads.
+  // The first half of shutting down: refuses further tasks and finishes the others, which may still submit jobs.
+  void finish_tasks();
+
+  // Finishes all that was accepted, then ends the threads. One thread at a time may call it, and never a worker.
   void shut_down();
+
+  [[nodiscard]] bool is_own_thread() const { return this_worker() != nullptr; }
 
   // One for each worker, and one for a caller who works in a worker's place.
   [[nodiscard]] int thread_slots() const { return static_cast<int>(workers_.size()) + 1; }
 
-  // Why a worker could not be pinned, if one could not.
+  // Why a worker could not be confined to its CPUs, if one could not.
   [[nodiscard]] std::error_code pinning_error() const { return pinning_error_; }
+
+  [[nodiscard]] bool spins() const { return future_spin_.count() > 0; }
 
  private:
   class Guest;
-  static constexpr int kNobody = -1;
 
   struct alignas(kContendedAlignment) Worker {
+    WorkerPool* pool = nullptr;
+    int index = 0;
     int partition = 0;
+    bool holds_turn = false;  // it is inside a task that runs in order
+    SpinBudget budget;
     std::error_code pinning_error;
-    std::atomic<bool> in_tiles{false};
+    std::exception_ptr start_error;
     std::thread thread;
   };
 
-  void start_workers(const topology::Topology& topology, const topology::Placement& placement);
-  void serve(int index);
-  void rest_on_bench(int index);
+  void start_workers(const topology::Topology& topology, const topology::Placement& placement,
+                     const BackendOptions& options);
+  void choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin);
+  void serve(Worker& self);
+  void rest_on_bench(Worker& self);
+  [[nodiscard]] Worker* this_worker() const;
+  [[nodiscard]] int worker_on_this_core() const;
+
+  template <class KeepGoing>
+  void run_tiles(int partition, int thread, KeepGoing keep_going);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
-  [[nodiscard]] bool doorbell_unwatched() const { return expected_signals_.load() > 0 && !watching_.load(); }
+  void work_until(Worker& self, Turn last_needed, const std::function<bool()>& done);
+  void wait_for_turn(Turn turn);
+  void wait_for_room();
+  void wake_for_tiles();
   [[nodiscard]] bool needs_every_worker() const;
   void recall_if_needed();
-  [[nodiscard]] int worker_on_this_core() const;
-  [[nodiscard]] std::chrono::nanoseconds spin_budget() const { return spin_budget_.load(std::memory_order_relaxed); }
+
+  bool run_any_task(Worker& self);
+  bool run_due_task(Worker& self, Turn last);
+  void run_task(Worker& self, Task& task);
+  void run_or_await(Worker& self, Task& task);
+  void pass_on_need(int near);
 
   void tiles_published() override;
+  void task_due() override;
   void job_done() override;
 
-  TaskQueue queue_;
+  static thread_local Worker* current_worker_;
+
   std::vector<Worker> workers_;
-  std::unordered_map<int, int> worker_of_cpu_;  // empty if the workers are not pinned
+  std::vector<int> worker_of_cpu_;  // empty if the workers are not pinned
   std::error_code pinning_error_;
-  std::atomic<std::chrono::nanoseconds> spin_budget_{};
+  std::uint64_t capacity_;
+  nanoseconds future_spin_{};
   std::atomic<int> started_{0};
+  std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};
   std::atomic<int> benched_{kNobody};
+
+  JobQueue jobs_;
+  TaskShards tasks_;
+  IdleWorkers idle_;
+  DoorbellWatch doorbell_;
+
   alignas(kContendedAlignment) std::atomic<bool> guest_present_{false};
-
-  alignas(kContendedAlignment) std::atomic<Doorbell*> doorbell_{nullptr};
-  std::atomic<std::int64_t> expected_signals_{0};
-  std::atomic<bool> watching_{false};
-  bool doorbell_closed_ = false;
-
-  WaitPoint idle_workers_;
-  WaitPoint bench_;
-  WaitPoint guest_;
-  WaitPoint onlookers_;  // callers who wait without working
+  SpinBudget guest_budget_;
+  SpinBudget onlooker_budget_;
+  WaitPoint helpers_;    // those who run tiles while they wait: the guest, and workers inside a task
+  WaitPoint onlookers_;  // those who only wait
 };
+
+template <class KeepGoing>
+void WorkerPool::run_tiles(int partition, int thread, KeepGoing keep_going) {
+  const DefaultFloatMode float_mode;
+  jobs_.work(partition, thread, keep_going);
+}
+
+template <class KeepWatching>
+void WorkerPool::watch_doorbell(KeepWatching keep_watching) {
+  if (doorbell_.watch(spins(), keep_watching) && doorbell_.unwatched()) idle_.wake_one(worker_on_this_core());
+}
 
 }  // namespace hostmoe::runtime

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -10,13 +11,41 @@
 
 #include "hostmoe/export.hpp"
 #include "hostmoe/layer.hpp"
+#include "hostmoe/task_queue.hpp"
 #include "hostmoe/weights.hpp"
 
 namespace hostmoe {
 
 struct BackendOptions {
-  /// The number of workers; 0 gives one for each physical core that the process may use.
+  /// The number of workers. 0 gives one for each physical core that is left to the backend, within the cgroup's quota.
   int threads = 0;
+
+  /// Leaves it only these CPUs, in the operating system's numbering. One that the process may not use is an error.
+  std::vector<int> cpus{};
+
+  /// Leaves it only the CPUs of these NUMA nodes, in the operating system's numbering.
+  std::vector<int> nodes{};
+
+  /// Leaves it one of `ranks` disjoint shares of the remaining cores, and of the quota. `rank` counts from 0.
+  int rank = 0;
+  int ranks = 1;
+
+  /// Keeps each worker on one CPU. Without it, the scheduler moves them among the CPUs that are left to the backend.
+  bool pin = true;
+
+  /// How long a waiting thread spins before it sleeps. By default this follows the gaps between calls, up to 3 ms, and
+  /// is 0 while spinning would take CPU time from others. A given value holds regardless.
+  std::optional<std::chrono::microseconds> spin_budget{};
+
+  /// Runs on every worker, all at once and after pinning, with its index in BackendInfo::workers. An exception from it
+  /// leaves the constructor.
+  std::function<void(int worker)> on_worker_start{};
+
+  /// How many queues TaskQueue::enqueue spreads its callers over; 0 gives one for each worker.
+  int queue_shards = 1;
+
+  /// How many tasks may wait in a shard, and how many submitted calls and in-order tasks may be unfinished.
+  int queue_capacity = 4096;
 
   /// The instruction set of the built-in tiles, "portable" or "avx2"; empty picks the best that the CPU runs.
   std::string isa{};
@@ -43,6 +72,7 @@ struct BackendInfo {
   std::string isa{};
   std::string onednn_version{};
   std::vector<WorkerInfo> workers{};
+  bool pinned = false;                  ///< Whether each worker stays on its CPU.
   std::vector<std::string> notes{};     ///< Why workers and memory go where they do, for people to read.
   std::vector<std::string> warnings{};  ///< What the system refused, and what that costs.
 };
@@ -54,9 +84,14 @@ class HOSTMOE_API Backend {
   Backend(Backend&& other) noexcept;
   Backend& operator=(Backend&& other) noexcept;
 
-  /// Finishes the calls already submitted and stops the workers. Later calls on its layers throw Error, and
-  /// batches that a CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context it has used.
+  /// Shuts down. In a child of fork(), where the backend's calls throw Error, it does nothing.
   ~Backend();
+
+  /// Finishes the calls and tasks already accepted, and stops the workers. Later ones throw Error, and batches that a
+  /// CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context that the backend has used.
+  void shut_down();
+
+  [[nodiscard]] TaskQueue queue() const;
 
   /// Copies the weights into the memory of the workers' nodes; the source is not needed afterwards.
   [[nodiscard]] Layer load(const Experts& experts, const LayerOptions& options = {});
@@ -73,8 +108,7 @@ class HOSTMOE_API Backend {
   void check_streams() const;
 
  private:
-  friend class Layer;
-  struct State;
+  using State = detail::BackendState;
   [[nodiscard]] State& state() const;
   std::shared_ptr<State> state_;
 };

@@ -5,4 +5,5 @@
 #include "hostmoe/checkpoint.hpp"
 #include "hostmoe/error.hpp"
 #include "hostmoe/layer.hpp"
+#include "hostmoe/task_queue.hpp"
 #include "hostmoe/weights.hpp"

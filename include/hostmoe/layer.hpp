@@ -54,7 +54,8 @@ class HOSTMOE_API Layer {
   /// Computes the batch and returns when its output is written.
   void forward(const Batch& batch) const;
 
-  /// Starts the batch and returns. Its arrays must stay valid, and its inputs unchanged, until the future is ready.
+  /// Starts the batch and returns, once the queue has room. Its arrays must stay valid, and its inputs unchanged, until
+  /// the future is ready.
   [[nodiscard]] Future submit(const Batch& batch) const;
 
   /// Enqueues the batch on a CUDA stream and returns. Its arrays are device or pinned host memory. The inputs are read

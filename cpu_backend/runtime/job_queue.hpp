@@ -1,9 +1,10 @@
 // Runs jobs one after another, in order of submission, on whichever threads ask for tiles. It has no thread of its
-// own: whoever finishes a phase's last tile starts the next phase or job.
+// own: whoever finishes a phase's last tile starts the next phase or job. A task can take a turn among the jobs.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
+#include <limits>
 #include <mutex>
 #include <vector>
 
@@ -12,27 +13,41 @@
 
 namespace hostmoe::runtime {
 
-class TaskQueue {
+class JobQueue {
  public:
   // Told of each change after the queue's state shows it, so that it can wake those who wait for it.
   class Listener {
    public:
     virtual void tiles_published() = 0;
+    virtual void task_due() = 0;
     virtual void job_done() = 0;
 
    protected:
     ~Listener() = default;
   };
 
-  TaskQueue(int partitions, Listener& listener);
+  static constexpr std::uint64_t kUnbounded = std::numeric_limits<std::uint64_t>::max();
 
-  // Throws Error once the queue is closed.
-  void push(Job& job);
+  JobQueue(int partitions, Listener& listener);
 
-  // Refuses further jobs; those accepted still run.
+  // Both return false if `capacity` turns are unfinished, and throw Error once the queue is closed to them.
+  bool try_push(Job& job, std::uint64_t capacity = kUnbounded);
+  bool try_push(Task& task, std::uint64_t capacity);
+
+  // For the task whose turn it is: starts a job within that turn, which must be done before the task goes on.
+  void push_within_turn(Job& job);
+
+  // What was accepted still runs.
+  void close_to_tasks();
   void close();
 
-  [[nodiscard]] bool busy() const { return busy_.load(); }
+  // Turns count from 1.
+  [[nodiscard]] Turn accepted() const { return accepted_.load(); }
+  [[nodiscard]] Turn finished() const { return finished_.load(); }
+  [[nodiscard]] std::uint64_t unfinished() const {
+    const Turn done = finished();
+    return accepted() - done;
+  }
 
   // Changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return epoch_.load(); }
@@ -50,6 +65,15 @@ class TaskQueue {
     if (finished > 0 && report(finished)) advance();
   }
 
+  [[nodiscard]] bool has_due_task(Turn last = kUnbounded) const {
+    const Turn due = due_.load();
+    return due != 0 && due <= last;
+  }
+
+  // The task whose turn has come, unless that turn is after `last`. Whoever gets it runs it and calls end_turn.
+  Task* take_due_task(Turn last);
+  void end_turn();
+
  private:
   // Unclaimed tiles. Whether others may take them is part of the same word, so a claim can never mix up two phases.
   struct alignas(kContendedAlignment) Counter {
@@ -58,11 +82,12 @@ class TaskQueue {
   };
 
   bool run_one(int partition, bool is_home, int thread);
-  bool report(int finished) { return unfinished_.fetch_sub(finished) == finished; }
+  bool report(int finished) { return unfinished_tiles_.fetch_sub(finished) == finished; }
   void advance();
   bool begin_phase(Job& job);
   bool publish(const Phase& phase);
   bool retire(Job& job);
+  static void reset(Job& job);
   static void record_failure(Job& job);
 
   Listener& listener_;
@@ -72,13 +97,16 @@ class TaskQueue {
   Job* current_ = nullptr;
   std::vector<int> tile_counts_;
 
-  alignas(kContendedAlignment) std::atomic<int> unfinished_{0};
+  alignas(kContendedAlignment) std::atomic<int> unfinished_tiles_{0};
   alignas(kContendedAlignment) std::atomic<std::uint64_t> epoch_{0};
+  std::atomic<Turn> due_{0};
 
   alignas(kContendedAlignment) std::mutex mutex_;
   Job* newest_ = nullptr;
+  bool closed_to_tasks_ = false;
   bool closed_ = false;
-  std::atomic<bool> busy_{false};
+  std::atomic<Turn> accepted_{0};
+  std::atomic<Turn> finished_{0};
 };
 
 }  // namespace hostmoe::runtime

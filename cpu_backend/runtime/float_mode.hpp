@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cfenv>
+
+namespace hostmoe::runtime {
+
+// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode a caller or a task has set. It
+// saves the modes alone: the whole environment takes ten times as long on x86.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    fegetmode(&previous_);
+    fesetmode(FE_DFL_MODE);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() { fesetmode(&previous_); }
+
+ private:
+  femode_t previous_{};
+};
+
+}  // namespace hostmoe::runtime

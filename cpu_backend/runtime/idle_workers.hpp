@@ -1,0 +1,93 @@
+// Where workers wait for work, and who wakes whom. Each has a WaitPoint of its own, so that a waker can choose.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "cpu_backend/runtime/wait_point.hpp"
+
+namespace hostmoe::runtime {
+
+inline constexpr int kNobody = -1;
+
+// One bit for each worker.
+class WorkerSet {
+ public:
+  explicit WorkerSet(int workers) : words_((workers + kBits - 1) / kBits) {}
+
+  [[nodiscard]] bool contains(int worker) const { return (words_[worker / kBits].bits.load() & bit(worker)) != 0; }
+  [[nodiscard]] bool empty() const;
+  void insert(int worker) { words_[worker / kBits].bits.fetch_or(bit(worker)); }
+
+  // Returns whether there was anyone to insert.
+  bool insert_all(const WorkerSet& others, int except);
+
+  // Of several threads that try at once, one gets true.
+  bool erase(int worker) {
+    return contains(worker) && (words_[worker / kBits].bits.fetch_and(~bit(worker)) & bit(worker)) != 0;
+  }
+
+ private:
+  static constexpr int kBits = 64;
+  static std::uint64_t bit(int worker) { return std::uint64_t{1} << (worker % kBits); }
+
+  struct alignas(kContendedAlignment) Word {
+    std::atomic<std::uint64_t> bits{0};
+  };
+  std::vector<Word> words_;
+};
+
+// Throughout, `near` is the worker on the calling thread's core, or kNobody. It is the last choice, since it cannot run
+// without pushing that thread aside.
+class IdleWorkers {
+ public:
+  explicit IdleWorkers(int workers) : beds_(workers), asleep_(workers), owed_(workers) {}
+
+  // Returns when the condition holds or someone has woken this worker.
+  template <class Condition>
+  void wait(int worker, SpinBudget& budget, Condition holds) {
+    Bed& bed = beds_[worker];
+    bool lay_down = false;
+    bed.looking.store(true);
+    bed.point.wait(
+        budget, [&] { return (lay_down && !asleep_.contains(worker)) || holds(); },
+        [&] {
+          lay_down = true;
+          asleep_.insert(worker);
+        });
+    const bool woken = lay_down && !asleep_.erase(worker);
+    bed.looking.store(false);
+    if (woken) relay(worker);
+  }
+
+  // Wakes two sleepers, who each wake two more, and so on. No thread makes more than two system calls.
+  void wake_all(int near, int except = kNobody) {
+    if (owed_.insert_all(asleep_, except)) relay(near);
+  }
+
+  // Makes sure that some worker will look for work, unless all are busy. One that is spinning or waking will do.
+  void wake_one(int near);
+
+  // Returns whether it was asleep.
+  bool wake(int worker);
+
+  [[nodiscard]] bool asleep(int worker) const { return asleep_.contains(worker); }
+  [[nodiscard]] bool any_asleep() const { return !asleep_.empty(); }
+
+ private:
+  struct Bed {
+    WaitPoint point;
+    alignas(kContendedAlignment) std::atomic<bool> looking{false};  // it will check for work before it does any
+  };
+
+  void relay(int near);
+  [[nodiscard]] int count() const { return static_cast<int>(beds_.size()); }
+  [[nodiscard]] bool awake_and_looking(int worker) const { return !asleep(worker) && beds_[worker].looking.load(); }
+
+  std::vector<Bed> beds_;
+  WorkerSet asleep_;  // whoever takes a worker out of it wakes that worker
+  WorkerSet owed_;    // sleepers that the relay has yet to reach
+};
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,94 @@
+// A bounded queue of tasks for any number of threads at both ends. It takes no lock, so only a full one makes anybody
+// sleep.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "cpu_backend/runtime/wait_point.hpp"
+
+namespace hostmoe::runtime {
+
+class Task;
+
+// Tasks are numbered from 0 in the order of their arrival, and number n passes through cell n modulo the capacity.
+class Shard {
+ public:
+  using Number = std::uint64_t;
+  enum class Push { accepted, full, closed };
+
+  explicit Shard(int capacity) : cells_(capacity) {
+    for (Number number = 0; number < cells_.size(); ++number) cells_[number].state.store(free_for(number));
+  }
+
+  Push try_push(Task* task) {
+    for (Number number = accepted_.load(); (number & kClosed) == 0;) {
+      Cell& cell = cell_of(number);
+      if (cell.state.load() < free_for(number)) return Push::full;
+      if (!accepted_.compare_exchange_weak(number, number + 1)) continue;
+      cell.task = task;
+      cell.state.store(holding(number));
+      return Push::accepted;
+    }
+    return Push::closed;
+  }
+
+  // Null if it is empty. `announce` gets the task's number before it counts as taken, perhaps after others in vain.
+  template <class Announce>
+  Task* try_pop(Announce announce) {
+    for (Number number = taken_.load(); cell_of(number).state.load() >= holding(number);) {
+      announce(number);
+      if (!taken_.compare_exchange_weak(number, number + 1)) continue;
+      Cell& cell = cell_of(number);
+      Task* task = cell.task;
+      cell.state.store(free_for(number + cells_.size()));
+      room_.notify_all();
+      return task;
+    }
+    return nullptr;
+  }
+
+  void wait_for_room() {
+    room_.sleep([this] {
+      const Number number = accepted_.load();
+      return (number & kClosed) != 0 || cell_of(number).state.load() >= free_for(number);
+    });
+  }
+
+  // Closing is part of the count, so no task can slip in after it.
+  void close() {
+    accepted_.fetch_or(kClosed);
+    room_.notify_all();
+  }
+
+  // It may say yes in vain, but never no.
+  [[nodiscard]] bool has_task() const {
+    const Number number = taken_.load();
+    return cells_[number % cells_.size()].state.load() >= holding(number);
+  }
+
+  [[nodiscard]] Number accepted() const { return accepted_.load() & ~kClosed; }
+  [[nodiscard]] Number taken() const { return taken_.load(); }
+
+ private:
+  static constexpr Number kClosed = Number{1} << (std::numeric_limits<Number>::digits - 1);
+
+  // A cell's state only ever rises.
+  static Number free_for(Number number) { return 2 * number; }
+  static Number holding(Number number) { return 2 * number + 1; }
+
+  struct Cell {
+    std::atomic<Number> state;
+    Task* task = nullptr;
+  };
+  Cell& cell_of(Number number) { return cells_[number % cells_.size()]; }
+
+  std::vector<Cell> cells_;
+  alignas(kContendedAlignment) std::atomic<Number> accepted_{0};
+  alignas(kContendedAlignment) std::atomic<Number> taken_{0};
+  WaitPoint room_;
+};
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,73 @@
+// How long a waiter spins before it sleeps.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+namespace hostmoe::runtime {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::nanoseconds;
+
+// Fixed, or learnt from the waits that it has seen. Threads may share one: a lost update costs only a poorer guess.
+class SpinBudget {
+ public:
+  // A sleep and its wake-up cost about this much, so a shorter spin would save nothing.
+  static constexpr nanoseconds kLeast = std::chrono::microseconds(50);
+
+  // After a longer gap, the wake-up is under 2% of it.
+  static constexpr nanoseconds kMost = std::chrono::milliseconds(3);
+
+  // Spans the GPU's work between two layers in most models.
+  static constexpr nanoseconds kFirst = std::chrono::milliseconds(1);
+
+  // A spinner that stalls for this long has been pre-empted. Interrupts are shorter, and scheduler slices longer.
+  static constexpr nanoseconds kPreempted = std::chrono::microseconds(500);
+
+  explicit SpinBudget(nanoseconds fixed = {}) : length_(fixed) {}
+
+  // Before any wait.
+  void fix(nanoseconds length) { length_ = length; }
+  void make_adaptive() {
+    adaptive_ = true;
+    length_ = kFirst;
+  }
+
+  [[nodiscard]] bool adaptive() const { return adaptive_; }
+
+  [[nodiscard]] nanoseconds at(Clock::time_point now) const {
+    return now < resumes_at_.load(kRelaxed) ? nanoseconds() : length_.load(kRelaxed);
+  }
+
+  // A short wait never shrinks the budget, which costs nothing until a wait outlasts it. One long gap, such as that
+  // between two tokens, leaves enough for the short ones that follow.
+  void learn(nanoseconds waited) {
+    if (!adaptive_) return;
+    const nanoseconds length = length_.load(kRelaxed);
+    const nanoseconds next = std::clamp(waited > kMost ? length * 3 / 4 : std::max(length, 2 * waited), kLeast, kMost);
+    if (next != length) length_.store(next, kRelaxed);
+  }
+
+  // Another thread took the CPU. One that is only passing costs a short pause; each time that it is still there when
+  // spinning resumes, the pause grows.
+  void back_off(Clock::time_point now, nanoseconds stall) {
+    constexpr int kGrowth = 4;
+    constexpr int kStallsUntilForgotten = 8;
+    constexpr nanoseconds kLongestPause = std::chrono::milliseconds(250);  // a lasting rival then loses about 1%
+    const bool still_there = now - resumes_at_.load(kRelaxed) < kStallsUntilForgotten * stall;
+    const nanoseconds pause = std::min(still_there ? kGrowth * pause_.load(kRelaxed) : stall, kLongestPause);
+    pause_.store(pause, kRelaxed);
+    resumes_at_.store(now + pause, kRelaxed);
+  }
+
+ private:
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+
+  bool adaptive_ = false;
+  std::atomic<nanoseconds> length_;
+  std::atomic<nanoseconds> pause_{};
+  std::atomic<Clock::time_point> resumes_at_{};
+};
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,26 @@
+#include "cpu_backend/runtime/task.hpp"
+
+namespace hostmoe::runtime {
+
+bool Task::try_run() {
+  if (begun_.exchange(true)) return false;
+  try {
+    callable_->run();
+  } catch (...) {
+    error_ = std::current_exception();
+  }
+  done_.store(true);
+  if (WaitPoint* sleepers = sleepers_.load()) sleepers->notify_all();
+  return true;
+}
+
+void Task::wait() {
+  if (done()) return;
+  auto made = std::make_unique<WaitPoint>();
+  WaitPoint* point = nullptr;
+  if (sleepers_.compare_exchange_strong(point, made.get())) point = made.release();
+  SpinBudget budget(spin_);
+  point->wait(budget, [this] { return done(); });
+}
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,61 @@
+// A callable on its way through the queue, shared by the queue and one future.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+
+#include "cpu_backend/runtime/fork_guard.hpp"
+#include "cpu_backend/runtime/job.hpp"
+#include "cpu_backend/runtime/wait_point.hpp"
+#include "hostmoe/task_queue.hpp"
+
+namespace hostmoe::runtime {
+
+class WorkerPool;
+
+class Task {
+ public:
+  // The pool may be gone before the future is, so waiting needs nothing of it: the pointer is only compared.
+  Task(std::unique_ptr<detail::Callable> callable, const WorkerPool* pool, nanoseconds spin)
+      : callable_(std::move(callable)), pool_(pool), spin_(spin) {}
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  ~Task() { delete sleepers_.load(); }
+
+  // Returns false if another thread has begun it.
+  bool try_run();
+
+  // For a thread that is not one of the pool's workers.
+  void wait();
+
+  // The queue and the future each call it once.
+  void release() {
+    if (owners_.fetch_sub(1) == 1) delete this;
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  [[nodiscard]] bool done() const { return done_.load(); }
+  [[nodiscard]] Turn turn() const { return turn_; }  // 0 if it runs in no order
+  void set_turn(Turn turn) { turn_ = turn; }
+  [[nodiscard]] bool belongs_to(const WorkerPool* pool) const { return pool == pool_; }
+  [[nodiscard]] detail::Callable& callable() const { return *callable_; }
+  [[nodiscard]] const ForkGuard& origin() const { return origin_; }
+
+ private:
+  std::unique_ptr<detail::Callable> callable_;
+  const WorkerPool* pool_;
+  nanoseconds spin_;
+  Turn turn_ = 0;
+  std::exception_ptr error_;
+  std::atomic<WaitPoint*> sleepers_{nullptr};  // made by the first to wait, so finishing wakes only those it concerns
+  ForkGuard origin_;
+  std::atomic<std::uint8_t> owners_{2};
+  std::atomic<bool> begun_{false};
+  std::atomic<bool> done_{false};
+};
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,46 @@
+#include "hostmoe/task_queue.hpp"
+
+#include "cpu_backend/state.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe {
+namespace {
+
+runtime::WorkerPool& pool_of(const std::shared_ptr<detail::BackendState>& state) {
+  if (!state) throw Error("this TaskQueue has been moved from");
+  state->origin.check();
+  return state->engine.pool();
+}
+
+runtime::Task& as_task(void* task) { return *static_cast<runtime::Task*>(task); }
+
+}  // namespace
+
+detail::TaskHandle TaskQueue::push(std::unique_ptr<detail::Callable> callable, bool in_order) const {
+  runtime::WorkerPool& pool = pool_of(state_);
+  return detail::TaskHandle(in_order ? pool.enqueue_in_order(std::move(callable)) : pool.enqueue(std::move(callable)));
+}
+
+void TaskQueue::wait(std::size_t leave_pending) const { pool_of(state_).wait_for_all_but(leave_pending); }
+
+detail::TaskHandle::~TaskHandle() {
+  if (task_ != nullptr && !as_task(task_).origin().inherited()) as_task(task_).release();
+}
+
+bool detail::TaskHandle::ready() const {
+  return task_ == nullptr || as_task(task_).done() || as_task(task_).origin().inherited();
+}
+
+void detail::TaskHandle::wait() const {
+  if (task_ == nullptr || as_task(task_).done()) return;
+  as_task(task_).origin().check();
+  runtime::WorkerPool::wait(as_task(task_));
+}
+
+detail::Callable& detail::TaskHandle::outcome() const {
+  if (task_ == nullptr) throw Error("this TaskFuture is empty");
+  as_task(task_).rethrow();
+  return as_task(task_).callable();
+}
+
+}  // namespace hostmoe
