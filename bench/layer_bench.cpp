@@ -52,9 +52,6 @@ LayerBench::LayerBench(Backend& backend, Experts experts, int top_k, const Layer
                           (is_quantized(experts_.gate.format) || is_quantized(experts_.up.format) ||
                            is_quantized(experts_.down.format))),
       probe_(backend.info().workers) {
-  if (top_k < 1 || top_k > experts_.count) {
-    throw Error(fmt::format("top-k must be between 1 and the {} experts, not {}", experts_.count, top_k));
-  }
   constexpr std::size_t kMostCopies = 16384;  // each is a mapping, and Linux allows 65,530 by default
   do {
     layers_.push_back(backend.load(experts_, options));

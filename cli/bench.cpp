@@ -1,12 +1,13 @@
 #include <fmt/format.h>
 
-#include <cmath>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <thread>
 
-#include "bench/handoff_bench.hpp"
 #include "bench/layer_bench.hpp"
 #include "bench/presets.hpp"
+#include "bench/threads.hpp"
+#include "cli/bench_reports.hpp"
 #include "cli/commands.hpp"
 
 namespace hostmoe::cli {
@@ -23,6 +24,11 @@ struct BenchArguments {
   std::vector<int> tokens = {1, 32, 512};
   double seconds = 2;
   bool cuda = false;
+  bool waits = false;
+  bool queue = false;
+  std::optional<double> idle;
+  std::vector<int> shards = {1, 0, 8};
+  std::vector<int> submitters = {1, 2, 8};
   bool json = false;
   BackendOptions backend;
   LayerOptions options;
@@ -64,6 +70,14 @@ Subject synthetic_subject(const BenchArguments& arguments) {
   bench::Random random(1);
   return {std::string(preset.name), bench::random_experts(preset.shape, formats, random),
           arguments.top_k.value_or(preset.shape.top_k)};
+}
+
+Subject chosen_subject(const BenchArguments& arguments) {
+  Subject subject = arguments.checkpoint.empty() ? synthetic_subject(arguments) : checkpoint_subject(arguments);
+  if (subject.top_k < 1 || subject.top_k > subject.experts.count) {
+    throw Error(fmt::format("top-k must be between 1 and the {} experts, not {}", subject.experts.count, subject.top_k));
+  }
+  return subject;
 }
 
 std::string formats_of(const Experts& experts) {
@@ -115,40 +129,43 @@ void print_json(const Subject& subject, const BackendInfo& info, const bench::La
 
 void run_handoff_bench(const BenchArguments& arguments) {
   const bench::Shape shape = chosen_preset(arguments).shape;
-  const auto timings =
-      bench::time_handoffs(arguments.backend, shape.hidden, arguments.top_k.value_or(shape.top_k), arguments.seconds);
-  if (!arguments.json) {
-    fmt::print("{}, {} threads, one token of hidden size {}; microseconds a layer\n\n", timings[0].gpu,
-               timings[0].threads, shape.hidden);
-    fmt::print("{:<18} {:<6} {:>10} {:>9} {:>11}\n", "hand-off", "mode", "on stream", "compute", "round trip");
-  }
-  for (const bench::HandoffTiming& timing : timings) {
-    const char* mode = timing.graph ? "graph" : "eager";
-    const double layer = timing.layer_seconds * 1e6;
-    const double compute = timing.compute_seconds * 1e6;
-    const nlohmann::ordered_json line = {{"handoff", handoff_name(timing.handoff)},
-                                         {"mode", mode},
-                                         {"layer_us", layer},
-                                         {"compute_us", compute},
-                                         {"round_trip_us", layer - compute},
-                                         {"gpu", timing.gpu},
-                                         {"threads", timing.threads}};
-    if (arguments.json) {
-      fmt::print("{}\n", line.dump());
-    } else {
-      fmt::print("{:<18} {:<6} {:>10.1f} {:>9.1f} {:>11.1f}\n", handoff_name(timing.handoff), mode, layer, compute,
-                 layer - compute);
-    }
+  const int top_k = arguments.top_k.value_or(shape.top_k);
+  print_handoffs(bench::time_handoffs(arguments.backend, shape.hidden, top_k, arguments.seconds), shape.hidden,
+                 arguments.json);
+}
+
+void run_wait_bench(const BenchArguments& arguments) {
+  const Subject subject = chosen_subject(arguments);
+  print_waits(bench::time_waits(arguments.backend, subject.experts, subject.top_k, arguments.options, arguments.seconds),
+              arguments.json);
+}
+
+void run_queue_bench(const BenchArguments& arguments) {
+  for (bool first = true; const int submitters : arguments.submitters) {
+    print_queues(bench::time_queues(arguments.backend, arguments.shards, submitters, arguments.seconds),
+                 std::exchange(first, false), arguments.json);
+    std::fflush(stdout);
   }
 }
 
-void run_bench(const BenchArguments& arguments) {
-  if (!std::isfinite(arguments.seconds) || arguments.seconds < 0)
-    throw CLI::ValidationError("--seconds", "must be 0 or more");
-  if (arguments.cuda) return run_handoff_bench(arguments);
+void run_once_and_idle(const BenchArguments& arguments, double seconds) {
+  Backend backend(arguments.backend);
+  const Subject subject = chosen_subject(arguments);
+  const Experts& experts = subject.experts;
+  const Layer layer = backend.load(experts, arguments.options);
+  bench::Random random(1);
+  bench::Workload workload({experts.hidden_size, experts.intermediate_size, experts.count, subject.top_k}, 1, random);
+  layer.forward(workload.batch());
+  bench::let_others_fall_asleep();
+  fmt::print("idle\n");
+  std::fflush(stdout);
+  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+}
+
+void run_layer_bench(const BenchArguments& arguments) {
   Backend backend(arguments.backend);
   const BackendInfo info = backend.info();
-  const Subject subject = arguments.checkpoint.empty() ? synthetic_subject(arguments) : checkpoint_subject(arguments);
+  const Subject subject = chosen_subject(arguments);
   bench::LayerBench layer(backend, subject.experts, subject.top_k, arguments.options);
   if (!arguments.json) print_heading(subject, info, layer);
   for (const int tokens : arguments.tokens) {
@@ -156,6 +173,43 @@ void run_bench(const BenchArguments& arguments) {
     arguments.json ? print_json(subject, info, timing) : print_row(timing);
     std::fflush(stdout);
   }
+}
+
+void check_seconds(const char* option, double seconds) {
+  constexpr double kMostSeconds = 1e9;  // more would overflow the clock
+  if (!(seconds >= 0 && seconds <= kMostSeconds)) throw CLI::ValidationError(option, "must be between 0 and 1e9");
+}
+
+void run_bench(const BenchArguments& arguments) {
+  check_seconds("--seconds", arguments.seconds);
+  check_seconds("--idle", arguments.idle.value_or(0));
+  if (arguments.cuda) return run_handoff_bench(arguments);
+  if (arguments.waits) return run_wait_bench(arguments);
+  if (arguments.queue) return run_queue_bench(arguments);
+  if (arguments.idle) return run_once_and_idle(arguments, *arguments.idle);
+  run_layer_bench(arguments);
+}
+
+void add_mode_options(CLI::App& command, BenchArguments& arguments) {
+  command.add_flag("--cuda", arguments.cuda, "Time the round trip of each hand-off to a CUDA stream instead")
+      ->excludes("--checkpoint", "--tokens", "--format", "--down-format", "--precise", "--kernels");
+  command.add_flag("--waits", arguments.waits, "Compare ways of waiting instead")->excludes("--cuda", "--tokens");
+  command.add_option("--idle", arguments.idle, "Run the layer once, print 'idle', and do nothing for this long")
+      ->type_name("SECONDS")
+      ->excludes("--cuda", "--waits", "--tokens", "--seconds", "--json");
+  command.add_flag("--queue", arguments.queue, "Time empty tasks through the queue instead")
+      ->excludes("--cuda", "--waits", "--idle", "--model", "--shape", "--checkpoint", "--top-k", "--tokens", "--format",
+                 "--down-format", "--precise", "--kernels");
+  command.add_option("--shards", arguments.shards, "Shard counts; 0 is one for each worker")
+      ->delimiter(',')
+      ->check(CLI::Range(0, 4096).description(""))
+      ->capture_default_str()
+      ->needs("--queue");
+  command.add_option("--submitters", arguments.submitters, "Numbers of submitting threads")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 1024).description(""))
+      ->capture_default_str()
+      ->needs("--queue");
 }
 
 void add_subject_options(CLI::App& command, BenchArguments& arguments) {
@@ -195,12 +249,11 @@ void add_bench_command(CLI::App& app) {
       ->delimiter(',')
       ->check(CLI::Range(1, 1 << 24).description(""))
       ->capture_default_str();
-  command.add_option("--seconds", arguments->seconds, "Time for each batch size")->capture_default_str();
+  command.add_option("--seconds", arguments->seconds, "Time for each batch size or other measure")->capture_default_str();
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);
-  command.add_flag("--cuda", arguments->cuda, "Time the round trip of each hand-off to a CUDA stream instead")
-      ->excludes("--checkpoint", "--tokens", "--format", "--down-format", "--precise", "--kernels");
-  command.add_flag("--json", arguments->json, "Print one JSON object for each batch size");
+  command.add_flag("--json", arguments->json, "Print one JSON object for each row");
+  add_mode_options(command, *arguments);
   command.callback([arguments] { run_bench(*arguments); });
 }
 

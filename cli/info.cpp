@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.hpp"
+#include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
 namespace {
@@ -27,23 +28,13 @@ struct CudaStatus {
   std::string obstacle;
 };
 
-// "0-3,8", as taskset takes it.
-std::string cpu_list(const std::vector<int>& cpus) {
-  std::vector<std::string> runs;
-  for (std::size_t first = 0, last = 0; first < cpus.size(); first = ++last) {
-    while (last + 1 < cpus.size() && cpus[last + 1] == cpus[last] + 1) ++last;
-    runs.push_back(first == last ? fmt::format("{}", cpus[first]) : fmt::format("{}-{}", cpus[first], cpus[last]));
-  }
-  return fmt::format("{}", fmt::join(runs, ","));
-}
-
 void print_text(const BackendInfo& info, const CudaStatus& cuda) {
-  fmt::print("ISA      {}\noneDNN   {}\nStreams  {}\nWorkers  {}\n", info.isa, info.onednn_version,
-             cuda.handoff.empty() ? cuda.obstacle : "hand-off by " + cuda.handoff, info.workers.size());
+  fmt::print("ISA      {}\noneDNN   {}\nStreams  {}\nWorkers  {}, {}\n", info.isa, info.onednn_version,
+             cuda.handoff.empty() ? cuda.obstacle : "hand-off by " + cuda.handoff, info.workers.size(), info.pinned ? "pinned" : "not pinned");
   std::map<std::optional<int>, std::vector<int>> cpus_of_node;
   for (const WorkerInfo& worker : info.workers) cpus_of_node[worker.node].push_back(worker.cpu);
   for (const auto& [node, cpus] : cpus_of_node) {
-    fmt::print("  {}: CPUs {}\n", node ? fmt::format("node {}", *node) : "no node", cpu_list(cpus));
+    fmt::print("  {}: CPUs {}\n", node ? fmt::format("node {}", *node) : "no node", topology::format_ids(cpus));
   }
   fmt::print("Why\n");
   for (const std::string& note : info.notes) fmt::print("  {}\n", note);
@@ -60,7 +51,7 @@ void print_json(const BackendInfo& info, const CudaStatus& cuda) {
   const Json all = {{"isa", info.isa},
                     {"onednn", info.onednn_version},
                     {"cuda_handoff", cuda.handoff.empty() ? Json() : Json(cuda.handoff)},
-                    {"workers", workers},
+                    {"workers", workers}, {"pinned", info.pinned},
                     {"notes", info.notes},
                     {"warnings", info.warnings}};
   fmt::print("{}\n", all.dump());

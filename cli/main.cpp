@@ -5,13 +5,36 @@
 #include <new>
 
 #include "cli/commands.hpp"
+#include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
+namespace {
+
+void add_id_list(CLI::App& command, const std::string& name, std::vector<int>& ids, const std::string& description) {
+  const auto parse = [name, &ids](const std::string& text) {
+    try {
+      ids = topology::parse_ids(text);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(name, error.what());
+    }
+  };
+  command.add_option_function<std::string>(name, parse, description)->type_name("LIST");
+}
+
+}  // namespace
 
 void add_backend_options(CLI::App& command, BackendOptions& options) {
   options.log = [](std::string_view message) { fmt::print(stderr, "hostmoe: warning: {}\n", message); };
   command.add_option("--threads", options.threads, "Workers (default, or 0: one for each physical core)")
       ->check(CLI::Range(0, 4096).description(""));
+  add_id_list(command, "--cpus", options.cpus, "Use only these CPUs, such as 0-3,8");
+  add_id_list(command, "--nodes", options.nodes, "Use only the CPUs of these NUMA nodes");
+  auto* ranks = command.add_option("--ranks", options.ranks, "Divide the cores between this many processes");
+  ranks->needs(command.add_option("--rank", options.rank, "This process's share, from 0")->needs(ranks));
+  command.add_flag_callback("--no-pin", [&options] { options.pin = false; }, "Let the scheduler move the workers");
+  command.add_option_function<int>(
+      "--spin-us", [&options](int length) { options.spin_budget = std::chrono::microseconds(length); },
+      "Spin this long before sleeping (default: adapt)");
   command.add_option("--isa", options.isa, "Instruction set: portable or avx2 (default: the best)");
 }
 

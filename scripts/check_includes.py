@@ -19,8 +19,8 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "cpu_backend/moe": ("cpu_backend/runtime", "kernels", "topology"),
     "cpu_backend/cuda": ("cpu_backend/moe", "cpu_backend/runtime"),
     "cpu_backend": ("cpu_backend/cuda", "cpu_backend/moe", "cpu_backend/runtime"),
-    "bench": ("kernels", "topology"),
-    "cli": ("bench", "io"),
+    "bench": ("cpu_backend/moe", "cpu_backend/runtime", "kernels", "topology"),
+    "cli": ("bench", "io", "topology"),
     "examples": (),
 }
 

@@ -20,6 +20,8 @@ class Engine {
   explicit Engine(const BackendOptions& options);
 
   [[nodiscard]] const kernels::KernelTable& kernels() const { return kernels_; }
+  [[nodiscard]] const topology::Topology& topology() const { return topology_; }
+  [[nodiscard]] const topology::Placement& placement() const { return placement_; }
   [[nodiscard]] std::span<const topology::Partition> partitions() const { return placement_.partitions; }
   [[nodiscard]] runtime::WorkerPool& pool() { return pool_; }
 

@@ -1,0 +1,110 @@
+#include "cli/bench_reports.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.hpp"
+
+namespace hostmoe::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json to_json(const bench::WaitTiming& timing) {
+  Json dispatch = Json::array();
+  for (std::size_t gap = 0; gap < bench::kGapSeconds.size(); ++gap) {
+    const bench::DispatchTiming& after = timing.after_gap[gap];
+    dispatch.push_back({{"gap_ms", bench::kGapSeconds[gap] * 1e3},
+                        {"p50_us", after.start_median_seconds * 1e6},
+                        {"p99_us", after.start_p99_seconds * 1e6},
+                        {"round_trip_us", after.return_median_seconds * 1e6},
+                        {"calls", after.calls}});
+  }
+  return {{"policy", timing.policy},
+          {"threads", timing.threads},
+          {"dispatch", dispatch},
+          {"layer_us", timing.layer_seconds * 1e6},
+          {"idle_cpu_percent", timing.idle_cores * 100},
+          {"cpu_percent_at_10_calls_per_s", timing.sparse_cores * 100}};
+}
+
+}  // namespace
+
+void print_handoffs(std::span<const bench::HandoffTiming> timings, int hidden_size, bool json) {
+  if (!json) {
+    fmt::print("{}, {} threads, one token of hidden size {}; microseconds a layer\n\n", timings[0].gpu,
+               timings[0].threads, hidden_size);
+    fmt::print("{:<18} {:<6} {:>10} {:>9} {:>11}\n", "hand-off", "mode", "on stream", "compute", "round trip");
+  }
+  for (const bench::HandoffTiming& timing : timings) {
+    const char* mode = timing.graph ? "graph" : "eager";
+    const double layer = timing.layer_seconds * 1e6;
+    const double compute = timing.compute_seconds * 1e6;
+    const Json line = {{"handoff", handoff_name(timing.handoff)},
+                       {"mode", mode},
+                       {"layer_us", layer},
+                       {"compute_us", compute},
+                       {"round_trip_us", layer - compute},
+                       {"gpu", timing.gpu},
+                       {"threads", timing.threads}};
+    if (json) {
+      fmt::print("{}\n", line.dump());
+    } else {
+      fmt::print("{:<18} {:<6} {:>10.1f} {:>9.1f} {:>11.1f}\n", handoff_name(timing.handoff), mode, layer, compute,
+                 layer - compute);
+    }
+  }
+}
+
+void print_waits(std::span<const bench::WaitTiming> timings, bool json) {
+  if (json) {
+    for (const bench::WaitTiming& timing : timings) fmt::print("{}\n", to_json(timing).dump());
+    return;
+  }
+  fmt::print(
+      "{} threads. Microseconds from a call until all have begun, p50/p99, after each gap; microseconds for a one-token\n"
+      "layer; percent of a core for each worker, when idle and beyond the work at 10 calls a second.\n\n{:<18}",
+      timings[0].threads, "policy");
+  for (const double gap : bench::kGapSeconds) fmt::print(" {:>11g} ms", gap * 1e3);
+  fmt::print(" {:>8} {:>6} {:>6}\n", "layer", "idle", "10/s");
+  for (const bench::WaitTiming& timing : timings) {
+    fmt::print("{:<18}", timing.policy);
+    for (const bench::DispatchTiming& after : timing.after_gap) {
+      fmt::print(" {:>14}", fmt::format("{:.1f}/{:.1f}", after.start_median_seconds * 1e6, after.start_p99_seconds * 1e6));
+    }
+    fmt::print(" {:>8.1f} {:>6.2f} {:>6.2f}\n", timing.layer_seconds * 1e6, timing.idle_cores * 100,
+               timing.sparse_cores * 100);
+  }
+}
+
+void print_queues(std::span<const bench::QueueTiming> timings, bool heading, bool json) {
+  if (heading && !json) {
+    fmt::print("{} threads, empty tasks\n\n{:>10} {:<16} {:>14} {:>27}\n", timings[0].threads, "submitters", "shards",
+               "tasks a second", "futex calls per 1000 tasks");
+  }
+  for (const bench::QueueTiming& timing : timings) {
+    const std::optional<double>& futex_calls = timing.futex_calls_per_task;
+    if (json) {
+      const Json line = {{"pool", timing.shards ? "hostmoe" : "plain"},
+                         {"shards", or_null(timing.shards)},
+                         {"submitters", timing.submitters},
+                         {"threads", timing.threads},
+                         {"tasks_per_s", timing.tasks_per_second},
+                         {"futex_calls_per_task", or_null(futex_calls)}};
+      fmt::print("{}\n", line.dump());
+      continue;
+    }
+    std::string shards = "plain pool";
+    if (timing.shards) shards = *timing.shards == 0 ? "0 (one a worker)" : std::to_string(*timing.shards);
+    fmt::print("{:>10} {:<16} {:>14.0f} {:>27}\n", timing.submitters, shards, timing.tasks_per_second,
+               futex_calls ? fmt::format("{:.1f}", *futex_calls * 1000) : "cannot be counted");
+  }
+}
+
+}  // namespace hostmoe::cli
