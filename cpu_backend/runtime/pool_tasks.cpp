@@ -4,8 +4,19 @@
 
 namespace hostmoe::runtime {
 
+// A submitter and a worker on one core must not spin against each other: each may be waiting for the other.
+std::unique_ptr<Task> WorkerPool::make_task(std::unique_ptr<detail::Callable> callable, int near) {
+  nanoseconds spin = fixed_spin_.value_or(nanoseconds());
+  if (spins_ && !fixed_spin_) {
+    spin = near == kNobody ? SpinBudget::kLeast : SpinBudget::kContextSwitch;
+    if (near != kNobody && !workers_[near].crowded.load() && !is_own_thread()) workers_[near].crowded.store(true);
+  }
+  return std::make_unique<Task>(std::move(callable), this, spin);
+}
+
 Task* WorkerPool::enqueue(std::unique_ptr<detail::Callable> callable) {
-  auto task = std::make_unique<Task>(std::move(callable), this, future_spin_);
+  const int near = worker_on_this_core();
+  std::unique_ptr<Task> task = make_task(std::move(callable), near);
   Shard& shard = tasks_.shard_of_this_thread();
   while (true) {
     const Shard::Push outcome = shard.try_push(task.get());
@@ -18,12 +29,12 @@ Task* WorkerPool::enqueue(std::unique_ptr<detail::Callable> callable) {
     }
     shard.wait_for_room();
   }
-  if (idle_.any_asleep()) idle_.wake_one(worker_on_this_core());
+  idle_.wake_one(near);
   return task.release();
 }
 
 Task* WorkerPool::enqueue_in_order(std::unique_ptr<detail::Callable> callable) {
-  auto task = std::make_unique<Task>(std::move(callable), this, future_spin_);
+  std::unique_ptr<Task> task = make_task(std::move(callable), worker_on_this_core());
   while (!jobs_.try_push(*task, is_own_thread() ? JobQueue::kUnbounded : capacity_)) wait_for_room();
   recall_if_needed();
   return task.release();

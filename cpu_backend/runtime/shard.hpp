@@ -27,7 +27,7 @@ class Shard {
     for (Number number = accepted_.load(); (number & kClosed) == 0;) {
       Cell& cell = cell_of(number);
       if (cell.state.load() < free_for(number)) return Push::full;
-      if (!accepted_.compare_exchange_weak(number, number + 1)) continue;
+      if (!claim(accepted_, number)) continue;
       cell.task = task;
       cell.state.store(holding(number));
       return Push::accepted;
@@ -40,7 +40,7 @@ class Shard {
   Task* try_pop(Announce announce) {
     for (Number number = taken_.load(); cell_of(number).state.load() >= holding(number);) {
       announce(number);
-      if (!taken_.compare_exchange_weak(number, number + 1)) continue;
+      if (!claim(taken_, number)) continue;
       Cell& cell = cell_of(number);
       Task* task = cell.task;
       cell.state.store(free_for(number + cells_.size()));
@@ -74,6 +74,16 @@ class Shard {
 
  private:
   static constexpr Number kClosed = Number{1} << (std::numeric_limits<Number>::digits - 1);
+
+  // Threads collide only when tasks come every few hundred nanoseconds. Passing the counter's cache line back and forth
+  // would then cost more than the tasks, so the loser leaves it to the winner for a moment.
+  static bool claim(std::atomic<Number>& counter, Number& number) {
+    if (counter.compare_exchange_strong(number, number + 1)) return true;
+    SpinBudget moment(SpinBudget::kContextSwitch);
+    WaitPoint::spin(moment, Clock::now(), [] { return false; });
+    number = counter.load();
+    return false;
+  }
 
   // A cell's state only ever rises.
   static Number free_for(Number number) { return 2 * number; }

@@ -13,6 +13,9 @@ using std::chrono::nanoseconds;
 // Fixed, or learnt from the waits that it has seen. Threads may share one: a lost update costs only a poorer guess.
 class SpinBudget {
  public:
+  // About what it costs to hand the CPU to another thread, so a spin this short takes nothing from it.
+  static constexpr nanoseconds kContextSwitch = std::chrono::microseconds(3);
+
   // A sleep and its wake-up cost about this much, so a shorter spin would save nothing.
   static constexpr nanoseconds kLeast = std::chrono::microseconds(50);
 
@@ -56,9 +59,15 @@ class SpinBudget {
     constexpr int kStallsUntilForgotten = 8;
     constexpr nanoseconds kLongestPause = std::chrono::milliseconds(250);  // a lasting rival then loses about 1%
     const bool still_there = now - resumes_at_.load(kRelaxed) < kStallsUntilForgotten * stall;
-    const nanoseconds pause = std::min(still_there ? kGrowth * pause_.load(kRelaxed) : stall, kLongestPause);
+    const nanoseconds pause = std::min(std::max(still_there ? kGrowth * pause_.load(kRelaxed) : stall, stall), kLongestPause);
     pause_.store(pause, kRelaxed);
     resumes_at_.store(now + pause, kRelaxed);
+  }
+
+  // Another thread is known to be using the CPU, and may be waiting for it through the next few scheduler slices.
+  void give_way(Clock::time_point now) {
+    constexpr nanoseconds kPause = std::chrono::milliseconds(10);
+    resumes_at_.store(std::max(resumes_at_.load(kRelaxed), now + kPause), kRelaxed);
   }
 
  private:

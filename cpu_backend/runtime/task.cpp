@@ -15,12 +15,13 @@ bool Task::try_run() {
 }
 
 void Task::wait() {
-  if (done()) return;
+  const auto is_done = [this] { return done(); };
+  SpinBudget budget(spin_);
+  if (done() || WaitPoint::spin(budget, Clock::now(), is_done)) return;
   auto made = std::make_unique<WaitPoint>();
   WaitPoint* point = nullptr;
   if (sleepers_.compare_exchange_strong(point, made.get())) point = made.release();
-  SpinBudget budget(spin_);
-  point->wait(budget, [this] { return done(); });
+  point->sleep(is_done);
 }
 
 }  // namespace hostmoe::runtime

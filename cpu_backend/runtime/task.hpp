@@ -51,7 +51,7 @@ class Task {
   nanoseconds spin_;
   Turn turn_ = 0;
   std::exception_ptr error_;
-  std::atomic<WaitPoint*> sleepers_{nullptr};  // made by the first to wait, so finishing wakes only those it concerns
+  std::atomic<WaitPoint*> sleepers_{nullptr};  // made by the first to sleep, so finishing wakes only those it concerns
   ForkGuard origin_;
   std::atomic<std::uint8_t> owners_{2};
   std::atomic<bool> begun_{false};

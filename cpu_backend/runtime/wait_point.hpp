@@ -57,10 +57,10 @@ class alignas(kContendedAlignment) WaitPoint {
     wake_.notify_all();
   }
 
- private:
+  // The first half of a wait; it returns whether the condition came to hold.
   // The budget is time, not iterations: a pause takes from 0 to 140 cycles, depending on the CPU.
   template <class Condition>
-  static bool spin(SpinBudget& budget, Clock::time_point start, Condition& holds) {
+  static bool spin(SpinBudget& budget, Clock::time_point start, const Condition& holds) {
     constexpr int kChecksPerClockRead = 16;  // a clock read costs about as much as one pause
     const nanoseconds length = budget.at(start);
     for (Clock::time_point now = start; now - start < length;) {
@@ -82,6 +82,7 @@ class alignas(kContendedAlignment) WaitPoint {
     return false;
   }
 
+ private:
   std::atomic<bool> has_sleepers_{false};
   std::mutex mutex_;
   std::condition_variable wake_;

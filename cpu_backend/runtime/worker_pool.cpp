@@ -107,9 +107,9 @@ void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& 
   if (asked && asked->count() < 0) {
     throw Error(fmt::format("spin_budget must be 0 or more, not {} microseconds", asked->count()));
   }
-  // Whoever waits for a task may be on the core of the worker that is to run it, and so cannot learn from its waits.
-  future_spin_ = asked ? std::min(*asked, kLongest) : SpinBudget::kLeast;
-  const auto choose = [&](SpinBudget& budget) { asked ? budget.fix(future_spin_) : budget.make_adaptive(); };
+  if (asked) fixed_spin_ = std::min(*asked, kLongest);
+  spins_ = !asked || asked->count() > 0;
+  const auto choose = [&](SpinBudget& budget) { asked ? budget.fix(*fixed_spin_) : budget.make_adaptive(); };
   for (Worker& worker : workers_) choose(worker.budget);
   choose(guest_budget_);
   choose(onlooker_budget_);
@@ -146,7 +146,8 @@ void WorkerPool::serve(Worker& self) {
       watch_doorbell([&] { return !called_away(); });
       run_any_task(self);
     } else if (!run_any_task(self)) {
-      idle_.wait(self.index, self.budget, [&] { return called_away() || doorbell_.unwatched(); });
+      if (self.crowded.load() && self.crowded.exchange(false)) self.budget.give_way(Clock::now());
+      idle_.wait(self.index, self.budget, [&] { return called_away() || doorbell_.unwatched() || self.crowded.load(); });
     }
   }
 }

@@ -70,7 +70,7 @@ class WorkerPool final : JobQueue::Listener {
   // Why a worker could not be confined to its CPUs, if one could not.
   [[nodiscard]] std::error_code pinning_error() const { return pinning_error_; }
 
-  [[nodiscard]] bool spins() const { return future_spin_.count() > 0; }
+  [[nodiscard]] bool spins() const { return spins_; }
 
  private:
   class Guest;
@@ -84,6 +84,7 @@ class WorkerPool final : JobQueue::Listener {
     std::error_code pinning_error;
     std::exception_ptr start_error;
     std::thread thread;
+    alignas(kContendedAlignment) std::atomic<bool> crowded{false};  // a submitter has used its core since its last wait
   };
 
   void start_workers(const topology::Topology& topology, const topology::Placement& placement,
@@ -105,6 +106,7 @@ class WorkerPool final : JobQueue::Listener {
   [[nodiscard]] bool needs_every_worker() const;
   void recall_if_needed();
 
+  std::unique_ptr<Task> make_task(std::unique_ptr<detail::Callable> callable, int near);
   bool run_any_task(Worker& self);
   bool run_due_task(Worker& self, Turn last);
   void run_task(Worker& self, Task& task);
@@ -121,7 +123,8 @@ class WorkerPool final : JobQueue::Listener {
   std::vector<int> worker_of_cpu_;  // empty if the workers are not pinned
   std::error_code pinning_error_;
   std::uint64_t capacity_;
-  nanoseconds future_spin_{};
+  std::optional<nanoseconds> fixed_spin_;
+  bool spins_ = false;
   std::atomic<int> started_{0};
   std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};
