@@ -36,7 +36,8 @@ void count_and_repeat(int /*signal*/, siginfo_t* /*info*/, void* context) {
   calls.fetch_add(1, std::memory_order_relaxed);
   const int saved_errno = errno;
   const std::uint64_t marked = static_cast<std::uint32_t>(arguments[1]) | std::uint64_t{kMark} << 32U;
-  const long returned = syscall(SYS_futex, arguments[0], marked, arguments[2], arguments[3], arguments[4], arguments[5]);
+  const long returned =
+      syscall(SYS_futex, arguments[0], marked, arguments[2], arguments[3], arguments[4], arguments[5]);
   result = returned == -1 ? -errno : returned;
   errno = saved_errno;
 }

@@ -129,8 +129,7 @@ class OpenMpTeam final : public ForkJoinTeam {
 }  // namespace
 
 void Seating::take_seat(int index) const {
-  const std::vector<int>& cpus = placement.seats[index].affinity;
-  if (!cpus.empty()) (void)machine.confine_this_thread(cpus);  // the backend has reported a refusal already
+  (void)machine.confine_this_thread(placement.seats[index].affinity);  // the backend has reported a refusal already
 }
 
 std::unique_ptr<Team> spin_then_poll_team(Seating seating) {

@@ -75,7 +75,8 @@ Subject synthetic_subject(const BenchArguments& arguments) {
 Subject chosen_subject(const BenchArguments& arguments) {
   Subject subject = arguments.checkpoint.empty() ? synthetic_subject(arguments) : checkpoint_subject(arguments);
   if (subject.top_k < 1 || subject.top_k > subject.experts.count) {
-    throw Error(fmt::format("top-k must be between 1 and the {} experts, not {}", subject.experts.count, subject.top_k));
+    throw Error(
+        fmt::format("top-k must be between 1 and the {} experts, not {}", subject.experts.count, subject.top_k));
   }
   return subject;
 }
@@ -136,8 +137,9 @@ void run_handoff_bench(const BenchArguments& arguments) {
 
 void run_wait_bench(const BenchArguments& arguments) {
   const Subject subject = chosen_subject(arguments);
-  print_waits(bench::time_waits(arguments.backend, subject.experts, subject.top_k, arguments.options, arguments.seconds),
-              arguments.json);
+  print_waits(
+      bench::time_waits(arguments.backend, subject.experts, subject.top_k, arguments.options, arguments.seconds),
+      arguments.json);
 }
 
 void run_queue_bench(const BenchArguments& arguments) {
@@ -249,7 +251,8 @@ void add_bench_command(CLI::App& app) {
       ->delimiter(',')
       ->check(CLI::Range(1, 1 << 24).description(""))
       ->capture_default_str();
-  command.add_option("--seconds", arguments->seconds, "Time for each batch size or other measure")->capture_default_str();
+  command.add_option("--seconds", arguments->seconds, "Time for each batch size or other measure")
+      ->capture_default_str();
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);
   command.add_flag("--json", arguments->json, "Print one JSON object for each row");

@@ -68,7 +68,8 @@ void print_waits(std::span<const bench::WaitTiming> timings, bool json) {
     return;
   }
   fmt::print(
-      "{} threads. Microseconds from a call until all have begun, p50/p99, after each gap; microseconds for a one-token\n"
+      "{} threads. Microseconds from a call until all have begun, p50/p99, after each gap; microseconds for a "
+      "one-token\n"
       "layer; percent of a core for each worker, when idle and beyond the work at 10 calls a second.\n\n{:<18}",
       timings[0].threads, "policy");
   for (const double gap : bench::kGapSeconds) fmt::print(" {:>11g} ms", gap * 1e3);
@@ -76,7 +77,8 @@ void print_waits(std::span<const bench::WaitTiming> timings, bool json) {
   for (const bench::WaitTiming& timing : timings) {
     fmt::print("{:<18}", timing.policy);
     for (const bench::DispatchTiming& after : timing.after_gap) {
-      fmt::print(" {:>14}", fmt::format("{:.1f}/{:.1f}", after.start_median_seconds * 1e6, after.start_p99_seconds * 1e6));
+      fmt::print(" {:>14}",
+                 fmt::format("{:.1f}/{:.1f}", after.start_median_seconds * 1e6, after.start_p99_seconds * 1e6));
     }
     fmt::print(" {:>8.1f} {:>6.2f} {:>6.2f}\n", timing.layer_seconds * 1e6, timing.idle_cores * 100,
                timing.sparse_cores * 100);

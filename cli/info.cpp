@@ -30,7 +30,8 @@ struct CudaStatus {
 
 void print_text(const BackendInfo& info, const CudaStatus& cuda) {
   fmt::print("ISA      {}\noneDNN   {}\nStreams  {}\nWorkers  {}, {}\n", info.isa, info.onednn_version,
-             cuda.handoff.empty() ? cuda.obstacle : "hand-off by " + cuda.handoff, info.workers.size(), info.pinned ? "pinned" : "not pinned");
+             cuda.handoff.empty() ? cuda.obstacle : "hand-off by " + cuda.handoff, info.workers.size(),
+             info.pinned ? "pinned" : "not pinned");
   std::map<std::optional<int>, std::vector<int>> cpus_of_node;
   for (const WorkerInfo& worker : info.workers) cpus_of_node[worker.node].push_back(worker.cpu);
   for (const auto& [node, cpus] : cpus_of_node) {
@@ -51,7 +52,8 @@ void print_json(const BackendInfo& info, const CudaStatus& cuda) {
   const Json all = {{"isa", info.isa},
                     {"onednn", info.onednn_version},
                     {"cuda_handoff", cuda.handoff.empty() ? Json() : Json(cuda.handoff)},
-                    {"workers", workers}, {"pinned", info.pinned},
+                    {"workers", workers},
+                    {"pinned", info.pinned},
                     {"notes", info.notes},
                     {"warnings", info.warnings}};
   fmt::print("{}\n", all.dump());

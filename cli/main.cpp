@@ -31,7 +31,8 @@ void add_backend_options(CLI::App& command, BackendOptions& options) {
   add_id_list(command, "--nodes", options.nodes, "Use only the CPUs of these NUMA nodes");
   auto* ranks = command.add_option("--ranks", options.ranks, "Divide the cores between this many processes");
   ranks->needs(command.add_option("--rank", options.rank, "This process's share, from 0")->needs(ranks));
-  command.add_flag_callback("--no-pin", [&options] { options.pin = false; }, "Let the scheduler move the workers");
+  command.add_flag_callback(
+      "--no-pin", [&options] { options.pin = false; }, "Let the scheduler move the workers");
   command.add_option_function<int>(
       "--spin-us", [&options](int length) { options.spin_budget = std::chrono::microseconds(length); },
       "Spin this long before sleeping (default: adapt)");

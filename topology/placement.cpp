@@ -126,7 +126,7 @@ Placement place_workers(std::span<const Core> allowed, const PlacementRequest& r
   const bool rationed = quota && *quota < workers + 1;  // the runtime's own thread needs a CPU's time too
   if (rationed) notes.push_back(fmt::format("a quota of {:.4g} CPUs leaves no time to spare for spinning", *quota));
   if (!request.pin) {
-    for (Seat& seat : placement.seats) seat.affinity = selection.is_everything() ? std::vector<int>() : cpus_of(cores);
+    for (Seat& seat : placement.seats) seat.affinity = cpus_of(cores);
     notes.emplace_back("workers are not pinned, as asked");
   } else if (rationed && workers < core_count && selection.cpus.empty()) {
     float_within_nodes(placement, slots);

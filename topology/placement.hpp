@@ -31,7 +31,7 @@ struct Seat {
   int cpu = 0;
   int partition = 0;
   std::vector<int> core_cpus;  // all hardware threads of its core
-  std::vector<int> affinity;   // where the worker may run; empty for wherever its creator may
+  std::vector<int> affinity;   // where the worker may run
 };
 
 struct Placement {

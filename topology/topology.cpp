@@ -12,6 +12,13 @@
 
 #include "hostmoe/error.hpp"
 
+// Null in a process without OpenMP.
+extern "C" {
+[[gnu::weak]] int omp_get_num_places();
+[[gnu::weak]] int omp_get_place_num_procs(int place);
+[[gnu::weak]] void omp_get_place_proc_ids(int place, int* ids);
+}
+
 namespace hostmoe::topology {
 namespace {
 
@@ -53,12 +60,26 @@ void load(hwloc_topology_t handle, const std::string& description) {
   }
 }
 
+// Under OMP_PROC_BIND, merely loading GCC's OpenMP runtime, as oneDNN does, confines the process to the first of
+// OpenMP's places. The places are cut from what it had before.
+void undo_openmp_binding(hwloc_bitmap_t binding) {
+  const int places = omp_get_num_places != nullptr ? omp_get_num_places() : 0;
+  for (int place = 0; place < places; ++place) {
+    std::vector<int> cpus(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, cpus.data());
+    if (place == 0 && hwloc_bitmap_isequal(bitmap_of(cpus).get(), binding) == 0) return;
+    hwloc_bitmap_or(binding, binding, bitmap_of(cpus).get());
+  }
+}
+
 // hwloc applies the cgroup's cpuset by itself, but not the process's affinity.
 Bitmap allowed_cpus(hwloc_topology_t handle) {
   Bitmap allowed = make_bitmap();
   if (hwloc_topology_is_thissystem(handle) == 0 ||
       hwloc_get_cpubind(handle, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
     hwloc_bitmap_fill(allowed.get());
+  } else {
+    undo_openmp_binding(allowed.get());
   }
   hwloc_bitmap_and(allowed.get(), allowed.get(), hwloc_topology_get_allowed_cpuset(handle));
   return allowed;

@@ -11,10 +11,14 @@
 namespace hostmoe::moe {
 namespace {
 
+topology::Selection selection_of(const BackendOptions& options) {
+  return {options.cpus, options.nodes, options.rank, options.ranks};
+}
+
 topology::Placement place(const topology::Topology& machine, const BackendOptions& options) {
   return topology::place_workers(machine.cores(),
                                  {.threads = options.threads,
-                                  .selection = {options.cpus, options.nodes, options.rank, options.ranks},
+                                  .selection = selection_of(options),
                                   .pin = options.pin,
                                   .cpu_quota = machine.is_this_machine() ? topology::read_cpu_quota() : std::nullopt});
 }
@@ -39,7 +43,8 @@ Engine::Engine(const BackendOptions& options)
     return;
   }
   placement_.notes.push_back(explain_waiting(options, pool_.spins()));
-  if (const std::error_code error = pool_.pinning_error()) {
+  if (const std::error_code error = pool_.pinning_error();
+      error && (options.pin || !selection_of(options).is_everything())) {
     placement_.pinned = false;
     warn(fmt::format("cannot pin the workers ({}): they run wherever the system puts them", error.message()));
   }

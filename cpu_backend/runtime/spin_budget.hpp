@@ -59,7 +59,8 @@ class SpinBudget {
     constexpr int kStallsUntilForgotten = 8;
     constexpr nanoseconds kLongestPause = std::chrono::milliseconds(250);  // a lasting rival then loses about 1%
     const bool still_there = now - resumes_at_.load(kRelaxed) < kStallsUntilForgotten * stall;
-    const nanoseconds pause = std::min(std::max(still_there ? kGrowth * pause_.load(kRelaxed) : stall, stall), kLongestPause);
+    const nanoseconds pause =
+        std::min(std::max(still_there ? kGrowth * pause_.load(kRelaxed) : stall, stall), kLongestPause);
     pause_.store(pause, kRelaxed);
     resumes_at_.store(now + pause, kRelaxed);
   }

@@ -68,8 +68,7 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
     pthread_setname_np(pthread_self(), name.c_str());
     current_worker_ = &self;
     try {
-      const std::vector<int>& affinity = placement.seats[self.index].affinity;
-      if (!affinity.empty()) self.pinning_error = topology.confine_this_thread(affinity);
+      self.pinning_error = topology.confine_this_thread(placement.seats[self.index].affinity);
       if (options.on_worker_start) options.on_worker_start(self.index);
     } catch (...) {
       self.start_error = std::current_exception();
@@ -147,7 +146,8 @@ void WorkerPool::serve(Worker& self) {
       run_any_task(self);
     } else if (!run_any_task(self)) {
       if (self.crowded.load() && self.crowded.exchange(false)) self.budget.give_way(Clock::now());
-      idle_.wait(self.index, self.budget, [&] { return called_away() || doorbell_.unwatched() || self.crowded.load(); });
+      idle_.wait(self.index, self.budget,
+                 [&] { return called_away() || doorbell_.unwatched() || self.crowded.load(); });
     }
   }
 }
