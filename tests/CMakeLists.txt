@@ -27,8 +27,9 @@ function(hostmoe_suite label)
                        PROPERTIES ${properties})
 endfunction()
 
-hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp placement_test.cpp
-              runtime_test.cpp tile_test.cpp)
+hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp tile_test.cpp)
+hostmoe_suite(runtime container_test.cpp job_test.cpp lifetime_test.cpp placement_test.cpp task_queue_test.cpp
+              wait_test.cpp)
 
 if(TARGET hostmoe::cuda_headers)
   add_subdirectory(cuda)
@@ -42,6 +43,11 @@ if(HOSTMOE_SANITIZE)
 endif()
 
 hostmoe_suite(memory memory_test.cpp)
+add_subdirectory(model)
+
+# For scripts/test-numa.
+add_executable(numa_tests numa_test.cpp)
+target_link_libraries(numa_tests PRIVATE hostmoe_bench GTest::gtest_main)
 
 find_package(ggml QUIET)
 if(ggml_FOUND)
@@ -53,8 +59,10 @@ endif()
 
 find_program(HOSTMOE_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/venv/bin NO_DEFAULT_PATH)
 if(HOSTMOE_PYTEST)
-  add_test(NAME cli COMMAND ${HOSTMOE_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/cli_test.py)
-  set_tests_properties(cli PROPERTIES ENVIRONMENT HOSTMOE=$<TARGET_FILE:hostmoe_cli> LABELS cli)
+  foreach(name cli waiting)
+    add_test(NAME ${name} COMMAND ${HOSTMOE_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
+  endforeach()
+  set_tests_properties(cli waiting PROPERTIES ENVIRONMENT HOSTMOE=$<TARGET_FILE:hostmoe_cli> LABELS cli)
 else()
   leave_out("the tests of the command: scripts/test has not made their Python environment")
 endif()

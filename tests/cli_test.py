@@ -183,6 +183,23 @@ def test_info_stays_within_the_affinity_mask():
     cpu = max(os.sched_getaffinity(0))
     info = json.loads(hostmoe("info", "--json", prefix=["taskset", "-c", str(cpu)]).stdout)
     assert [worker["cpu"] for worker in info["workers"]] == [cpu]
+    assert "may run only on" in hostmoe("info", "--cpus", cpu + 1, prefix=["taskset", "-c", str(cpu)], status=1).stderr
+
+
+def test_openmp_binding_costs_no_workers(monkeypatch):
+    unbound = hostmoe("info", "--json").stdout
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    assert hostmoe("info", "--json").stdout == unbound
+    test_info_stays_within_the_affinity_mask()
+
+
+@pytest.mark.parametrize(
+    ("options", "cpus"),
+    [("--cpus 1-2,7", [1, 2, 7]), ("--nodes 1", [4, 6]), ("--rank 2 --ranks 4", [4]), ("--threads 2 --no-pin", [0, 4])],
+)
+def test_placement_options(options, cpus):
+    info = json.loads(hostmoe("info", "--topology", "pack:2 [numa] core:2 pu:2", "--json", *options.split()).stdout)
+    assert [worker["cpu"] for worker in info["workers"]] == cpus
 
 
 @pytest.mark.parametrize(
@@ -203,6 +220,15 @@ def test_info_stays_within_the_affinity_mask():
         ("bench --shape 65536,65536,65536,1", 1, "GB are free"),
         ("bench --checkpoint missing.gguf", 1, "missing.gguf"),
         ("info --topology nonsense", 1, "nonsense"),
+        ("bench --waits --queue", 2, "--waits"),
+        ("bench --waits --shape 256,256,4,5", 1, "top-k"),
+        ("bench --idle -1", 2, "--idle"),
+        ("bench --shards 2", 2, "--queue"),
+        ("info --cpus 3-1", 2, "--cpus"),
+        ("info --nodes 999", 1, "node 999"),
+        ("info --rank 1", 2, "--ranks"),
+        ("info --rank 2 --ranks 2", 1, "rank 2 of 2"),
+        ("info --spin-us -5", 1, "-5"),
         ("info --isa mmx", 1, "portable"),
     ],
 )

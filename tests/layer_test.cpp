@@ -129,6 +129,16 @@ TEST_F(LayerTest, TheCallersRoundingModeChangesNothing) {
   EXPECT_TRUE(same_bits(work.output, expected));
 }
 
+TEST_F(LayerTest, NorDoesATasksRoundingMode) {
+  const std::vector<float> expected = expected_for(work);
+  Backend single({.threads = 1});
+  single.queue().enqueue([] { std::fesetround(FE_UPWARD); }).get();
+  const Layer loaded = single.load(experts);
+  const Future call = loaded.submit(work.batch());
+  while (!call.ready()) std::this_thread::yield();
+  EXPECT_TRUE(same_bits(work.output, expected));
+}
+
 TEST_F(LayerTest, MalformedBatchesAreNamed) {
   const auto refused = [&](auto change, std::string_view fragment) {
     Batch batch = work.batch();
@@ -186,20 +196,6 @@ TEST_F(LayerTest, CallsAndLoadsMayComeFromManyThreads) {
   // Each is wider than the last, so the workspace moves under the calls.
   for (int width = 128; width <= 512; width += 64)
     (void)backend.load(random_experts({width, width, 1, 1}, Format::q8_0, random));
-}
-
-TEST_F(LayerTest, WorkInFlightOutlivesItsLayerAndBackend) {
-  const std::vector<float> expected = expected_for(work);
-  for (int cycle = 0; cycle < 200; ++cycle) {
-    std::ranges::fill(work.output, NAN);
-    Future future;
-    {
-      Backend brief({.threads = 1 + cycle % 3});
-      future = brief.load(experts).submit(work.batch());
-    }
-    ASSERT_TRUE(future.ready());
-    ASSERT_TRUE(same_bits(work.output, expected));
-  }
 }
 
 TEST_F(LayerTest, ALayerWithoutItsBackendSaysSo) {

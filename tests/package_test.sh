@@ -15,7 +15,9 @@ cmake --build "$scratch/build" --target one_layer
 
 library=$(find "$scratch/prefix" -name libhostmoe.so)
 symbols=$(nm --dynamic --demangle --defined-only "$library")
-if grep -E 'hostmoe::[a-z_]+::' <<<"$symbols"; then
+# The public headers declare these two, for their templates.
+shopt -s extglob
+if grep -E 'hostmoe::[a-z_]+::' <<<"${symbols//hostmoe::detail::@(TaskHandle|Callable)/}"; then
   echo "the shared library exports the internal symbols above" >&2
   exit 1
 fi

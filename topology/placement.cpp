@@ -13,13 +13,27 @@
 namespace hostmoe::topology {
 namespace {
 
-// Reorders cores so that those with different keys take turns.
+using Turns = std::map<const Core*, int>;
+
+// Numbers the cores that have the same key, in their present order.
 template <class Key>
-void alternate_by(std::vector<const Core*>& cores, Key key) {
+Turns turns_by(const std::vector<const Core*>& cores, Key key) {
   std::map<decltype(key(*cores.front())), int> taken;
-  std::map<const Core*, int> turn;
-  for (const Core* core : cores) turn[core] = taken[key(*core)]++;
-  std::stable_sort(cores.begin(), cores.end(), [&](const Core* a, const Core* b) { return turn[a] < turn[b]; });
+  Turns turns;
+  for (const Core* core : cores) turns[core] = taken[key(*core)]++;
+  return turns;
+}
+
+// Fast cores first. Nodes take turns, and so do the L3 caches within a node, and those that span several.
+void spread(std::vector<const Core*>& cores) {
+  const Turns in_cache =
+      turns_by(cores, [](const Core& core) { return std::tuple(core.slow, core.node, core.cache_domain); });
+  std::stable_sort(cores.begin(), cores.end(), [&](auto a, auto b) { return in_cache.at(a) < in_cache.at(b); });
+  const Turns in_node = turns_by(cores, [](const Core& core) { return std::tuple(core.slow, core.node); });
+  const Turns in_round =
+      turns_by(cores, [&](const Core& core) { return std::tuple(core.slow, in_node.at(&core), core.cache_domain); });
+  const auto rank = [&](const Core* core) { return std::tuple(core->slow, in_node.at(core), in_round.at(core)); };
+  std::stable_sort(cores.begin(), cores.end(), [&](auto a, auto b) { return rank(a) < rank(b); });
 }
 
 struct Slot {
@@ -35,9 +49,7 @@ std::vector<Slot> slots_by_preference(std::span<const Core> cores) {
     order.push_back(&core);
     most_cpus = std::max(most_cpus, core.cpus.size());
   }
-  alternate_by(order, [](const Core& core) { return std::tuple(core.slow, core.node, core.cache_domain); });
-  alternate_by(order, [](const Core& core) { return std::tuple(core.slow, core.node); });
-  std::stable_partition(order.begin(), order.end(), [](const Core* core) { return !core->slow; });
+  spread(order);
   std::vector<Slot> slots;
   for (std::size_t sibling = 0; sibling < most_cpus; ++sibling) {
     for (const Core* core : order) {

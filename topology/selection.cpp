@@ -62,7 +62,15 @@ void keep_share(std::vector<Core>& cores, int rank, int ranks) {
     throw Error(fmt::format("{} ranks cannot each have a core of their own: there are {}", ranks, cores.size()));
   }
   std::stable_sort(cores.begin(), cores.end(), [](const Core& a, const Core& b) { return a.node < b.node; });
-  cores = {cores.begin() + first_core_of(rank, ranks, cores), cores.begin() + first_core_of(rank + 1, ranks, cores)};
+  // Each rank gets its part of the fast cores, if there are enough, and of the slow ones.
+  auto slow = std::stable_partition(cores.begin(), cores.end(), [](const Core& core) { return !core.slow; });
+  if (slow - cores.begin() < ranks) slow = cores.end();
+  std::vector<Core> share;
+  for (const std::span<const Core> kind : {std::span(cores.begin(), slow), std::span(slow, cores.end())}) {
+    share.insert(share.end(), kind.begin() + first_core_of(rank, ranks, kind),
+                 kind.begin() + first_core_of(rank + 1, ranks, kind));
+  }
+  cores = std::move(share);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <hwloc.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
@@ -62,13 +63,15 @@ void load(hwloc_topology_t handle, const std::string& description) {
 
 // Under OMP_PROC_BIND, merely loading GCC's OpenMP runtime, as oneDNN does, confines the process to the first of
 // OpenMP's places. The places are cut from what it had before.
-void undo_openmp_binding(hwloc_bitmap_t binding) {
+void undo_openmp_binding(hwloc_topology_t handle, hwloc_bitmap_t allowed) {
   const int places = omp_get_num_places != nullptr ? omp_get_num_places() : 0;
+  const Bitmap first_thread = make_bitmap();
+  if (places == 0 || hwloc_get_proc_cpubind(handle, getpid(), first_thread.get(), HWLOC_CPUBIND_THREAD) != 0) return;
   for (int place = 0; place < places; ++place) {
     std::vector<int> cpus(omp_get_place_num_procs(place));
     omp_get_place_proc_ids(place, cpus.data());
-    if (place == 0 && hwloc_bitmap_isequal(bitmap_of(cpus).get(), binding) == 0) return;
-    hwloc_bitmap_or(binding, binding, bitmap_of(cpus).get());
+    if (place == 0 && hwloc_bitmap_isequal(bitmap_of(cpus).get(), first_thread.get()) == 0) return;
+    hwloc_bitmap_or(allowed, allowed, bitmap_of(cpus).get());
   }
 }
 
@@ -79,7 +82,7 @@ Bitmap allowed_cpus(hwloc_topology_t handle) {
       hwloc_get_cpubind(handle, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
     hwloc_bitmap_fill(allowed.get());
   } else {
-    undo_openmp_binding(allowed.get());
+    undo_openmp_binding(handle, allowed.get());
   }
   hwloc_bitmap_and(allowed.get(), allowed.get(), hwloc_topology_get_allowed_cpuset(handle));
   return allowed;

@@ -25,7 +25,7 @@ topology::Placement place(const topology::Topology& machine, const BackendOption
 
 std::string explain_waiting(const BackendOptions& options, bool spins) {
   if (options.spin_budget) return fmt::format("waiting threads spin for {} us, as asked", options.spin_budget->count());
-  return spins ? "waiting threads spin for up to 3 ms, depending on the gaps between calls, and then sleep"
+  return spins ? "waiting threads spin for up to 2.5 ms, depending on the gaps between calls, and then sleep"
                : "waiting threads sleep at once, since spinning could take CPU time from others";
 }
 

@@ -5,11 +5,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
 
 namespace hostmoe::runtime {
-
-inline constexpr int kNobody = -1;
 
 // One bit for each worker.
 class WorkerSet {

@@ -12,6 +12,9 @@ namespace hostmoe::runtime {
 
 class Task;
 
+// In place of a worker's index.
+inline constexpr int kNobody = -1;
+
 // A place in the order of a JobQueue.
 using Turn = std::uint64_t;
 

@@ -52,7 +52,9 @@ bool JobQueue::try_push(Job& job, std::uint64_t capacity) {
 bool JobQueue::try_push(Task& task, std::uint64_t capacity) {
   std::unique_ptr<Job> job = std::make_unique<Placeholder>();
   job->task_ = &task;
-  return try_push(*job, capacity) && job.release() != nullptr;  // end_turn deletes it
+  if (!try_push(*job, capacity)) return false;
+  (void)job.release();  // NOLINT(bugprone-unused-return-value): end_turn deletes it
+  return true;
 }
 
 void JobQueue::push_within_turn(Job& job) {

@@ -62,8 +62,12 @@ void WorkerPool::run(Job& job) {
     jobs_.try_push(job);
     return guest.stay_until(done);
   }
-  self->holds_turn ? jobs_.push_within_turn(job) : post(job);
-  work_until(*self, job.turn(), done);
+  if (self->holds_turn) {
+    jobs_.push_within_turn(job);
+    return work_until(*self, 0, done);
+  }
+  post(job);
+  await_turn(*self, job.turn(), done);
 }
 
 // A worker must not wait for room, since it may be the one to make it.
@@ -82,7 +86,7 @@ void WorkerPool::wait(const Job& job) {
   const auto done = [&job] { return job.done(); };
   if (done()) return;
   Worker* self = this_worker();
-  self != nullptr ? work_until(*self, job.turn(), done) : Guest(*this).stay_until(done);
+  self != nullptr ? await_turn(*self, job.turn(), done) : Guest(*this).stay_until(done);
 }
 
 void WorkerPool::wait_for_turn(Turn turn) {
@@ -94,12 +98,17 @@ void WorkerPool::wait_for_room() {
   if (const Turn accepted = jobs_.accepted(); accepted >= capacity_) wait_for_turn(accepted - capacity_ + 1);
 }
 
+void WorkerPool::await_turn(Worker& self, Turn turn, const std::function<bool()>& done) {
+  if (self.holds_turn) throw Error("a task that runs in order cannot wait for what comes after it");
+  self.awaited_turn.store(turn);
+  if (awaiting_tasks_.load() > 0) helpers_.notify_all();
+  work_until(self, turn, done);
+  self.awaited_turn.store(0);
+}
+
 // For a worker that waits inside a task. It may be the only one, so it does all that comes before what it waits for,
 // and no other task, which might wait for the one beneath it.
 void WorkerPool::work_until(Worker& self, Turn last_needed, const std::function<bool()>& done) {
-  if (self.holds_turn && last_needed != 0 && !done()) {
-    throw Error("a task that runs in order cannot wait for what comes after it");
-  }
   while (!done()) {
     const std::uint64_t seen = jobs_.epoch();
     run_tiles(self.partition, self.index, [] { return true; });

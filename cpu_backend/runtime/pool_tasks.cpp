@@ -4,31 +4,24 @@
 
 namespace hostmoe::runtime {
 
-// A submitter and a worker on one core must not spin against each other: each may be waiting for the other.
+// For those who wait for tasks. They may be on the core of the worker that they wait for, and so cannot learn a budget.
+nanoseconds WorkerPool::brief_spin(int near) const {
+  if (fixed_spin_ || !spins_) return fixed_spin_.value_or(nanoseconds());
+  return near == kNobody ? SpinBudget::kLeast : SpinBudget::kContextSwitch;
+}
+
+// Nor may that worker spin against them. Their turns on its core are too short for it to notice by itself.
 std::unique_ptr<Task> WorkerPool::make_task(std::unique_ptr<detail::Callable> callable, int near) {
-  nanoseconds spin = fixed_spin_.value_or(nanoseconds());
-  if (spins_ && !fixed_spin_) {
-    spin = near == kNobody ? SpinBudget::kLeast : SpinBudget::kContextSwitch;
-    if (near != kNobody && !workers_[near].crowded.load() && !is_own_thread()) workers_[near].crowded.store(true);
+  if (near != kNobody && spins_ && !fixed_spin_ && !workers_[near].crowded.load() && !is_own_thread()) {
+    workers_[near].crowded.store(true);
   }
-  return std::make_unique<Task>(std::move(callable), this, spin);
+  return std::make_unique<Task>(std::move(callable), this, brief_spin(near));
 }
 
 Task* WorkerPool::enqueue(std::unique_ptr<detail::Callable> callable) {
   const int near = worker_on_this_core();
   std::unique_ptr<Task> task = make_task(std::move(callable), near);
-  Shard& shard = tasks_.shard_of_this_thread();
-  while (true) {
-    const Shard::Push outcome = shard.try_push(task.get());
-    if (outcome == Shard::Push::accepted) break;
-    if (outcome == Shard::Push::closed) throw_shut_down();
-    // A worker must not wait for room, since it may be the one to make it.
-    if (Worker* self = this_worker()) {
-      run_task(*self, *task);
-      return task.release();
-    }
-    shard.wait_for_room();
-  }
+  tasks_.push(*task, !is_own_thread());  // a worker must not wait for room, since it may be the one to make it
   idle_.wake_one(near);
   return task.release();
 }
@@ -40,13 +33,26 @@ Task* WorkerPool::enqueue_in_order(std::unique_ptr<detail::Callable> callable) {
   return task.release();
 }
 
-// A worker runs the task itself if nobody has begun it, or else all workers could end up waiting for queued tasks.
 void WorkerPool::wait(Task& task) {
   Worker* self = current_worker_;
   if (task.done()) return;
   if (self == nullptr || !task.belongs_to(self->pool)) return task.wait();
-  if (task.turn() == 0) return self->pool->run_or_await(*self, task);
-  self->pool->work_until(*self, task.turn(), [&task] { return task.done(); });
+  if (task.turn() == 0) return self->pool->await_unordered(*self, task);
+  self->pool->await_turn(*self, task.turn(), [&task] { return task.done(); });
+}
+
+// The worker runs the task itself if nobody has begun it, or else all workers could end up waiting for queued tasks.
+void WorkerPool::await_unordered(Worker& self, Task& task) {
+  tasks_.list(task.name());
+  run_unless_begun(self, task);
+  tasks_.unlist(task.name());
+  const auto stuck_behind_us = [&] {
+    return self.holds_turn && workers_[task.runner()].awaited_turn.load() > jobs_.finished() && !task.done();
+  };
+  awaiting_tasks_.fetch_add(1);
+  work_until(self, 0, [&] { return task.done() || stuck_behind_us(); });
+  awaiting_tasks_.fetch_sub(1);
+  if (!task.done()) throw Error("a task that runs in order cannot wait for one whose layer call comes after it");
 }
 
 void WorkerPool::wait_for_all_but(std::size_t newest) {
@@ -54,22 +60,28 @@ void WorkerPool::wait_for_all_but(std::size_t newest) {
   const TaskShards::Mark mark = tasks_.mark();
   const Turn accepted = jobs_.accepted();
   if (accepted > newest) wait_for_turn(accepted - newest);
-  tasks_.wait_for(mark);
+  SpinBudget budget(brief_spin(worker_on_this_core()));
+  tasks_.wait_for(mark, budget);
 }
 
 void WorkerPool::finish_tasks() {
   tasks_.close();
   jobs_.close_to_tasks();
   const Turn accepted = jobs_.accepted();
-  tasks_.wait_for(tasks_.mark());
+  SpinBudget none;
+  tasks_.wait_for(tasks_.mark(), none);
   onlookers_.sleep([&] { return jobs_.finished() >= accepted; });
 }
 
+// One of each kind, so that neither starves the other.
 bool WorkerPool::run_any_task(Worker& self) {
-  return run_due_task(self, JobQueue::kUnbounded) || tasks_.run_one(self.index, [&](Task& task) {
+  const bool ran_in_order = run_due_task(self, JobQueue::kUnbounded);
+  const bool ran_unordered = tasks_.run_one(self.index, [&](Task& task) {
     pass_on_need(self.index);
-    run_task(self, task);
+    run_unless_begun(self, task);
+    task.release();
   });
+  return ran_in_order || ran_unordered;
 }
 
 bool WorkerPool::run_due_task(Worker& self, Turn last) {
@@ -77,20 +89,15 @@ bool WorkerPool::run_due_task(Worker& self, Turn last) {
   if (task == nullptr) return false;
   pass_on_need(self.index);
   self.holds_turn = true;
-  run_task(self, *task);
+  run_unless_begun(self, *task);
+  task->release();
   self.holds_turn = false;
   jobs_.end_turn();
   return true;
 }
 
-void WorkerPool::run_task(Worker& self, Task& task) {
-  run_or_await(self, task);
-  task.release();
-}
-
-void WorkerPool::run_or_await(Worker& self, Task& task) {
-  if (!task.try_run()) return work_until(self, 0, [&task] { return task.done(); });
-  helpers_.notify_all();
+void WorkerPool::run_unless_begun(Worker& self, Task& task) {
+  if (task.try_run(self.index) && awaiting_tasks_.load() > 0) helpers_.notify_all();
 }
 
 // A submitter wakes nobody while some worker is looking for work. That worker may be about to spend an hour on

@@ -2,16 +2,17 @@
 // sleep.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <vector>
 
+#include "cpu_backend/runtime/task.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
 
 namespace hostmoe::runtime {
-
-class Task;
 
 // Tasks are numbered from 0 in the order of their arrival, and number n passes through cell n modulo the capacity.
 class Shard {
@@ -19,16 +20,19 @@ class Shard {
   using Number = std::uint64_t;
   enum class Push { accepted, full, closed };
 
-  explicit Shard(int capacity) : cells_(capacity) {
+  explicit Shard(int capacity) : cells_(capacity), batch_(std::bit_floor(std::max<Number>(capacity / 2, 1))) {
     for (Number number = 0; number < cells_.size(); ++number) cells_[number].state.store(free_for(number));
   }
 
-  Push try_push(Task* task) {
+  // `label` gets the task's number before any other thread can see the task.
+  template <class Label>
+  Push try_push(Task& task, Label label) {
     for (Number number = accepted_.load(); (number & kClosed) == 0;) {
       Cell& cell = cell_of(number);
       if (cell.state.load() < free_for(number)) return Push::full;
       if (!claim(accepted_, number)) continue;
-      cell.task = task;
+      label(number);
+      cell.task = &task;
       cell.state.store(holding(number));
       return Push::accepted;
     }
@@ -44,7 +48,8 @@ class Shard {
       Cell& cell = cell_of(number);
       Task* task = cell.task;
       cell.state.store(free_for(number + cells_.size()));
-      room_.notify_all();
+      // The last of each batch, and any whose cell was still in use when that one was taken.
+      if ((number | (batch_ - 1)) < taken_.load()) room_.notify_all();
       return task;
     }
     return nullptr;
@@ -79,8 +84,7 @@ class Shard {
   // would then cost more than the tasks, so the loser leaves it to the winner for a moment.
   static bool claim(std::atomic<Number>& counter, Number& number) {
     if (counter.compare_exchange_strong(number, number + 1)) return true;
-    SpinBudget moment(SpinBudget::kContextSwitch);
-    WaitPoint::spin(moment, Clock::now(), [] { return false; });
+    for (const auto end = Clock::now() + SpinBudget::kContextSwitch; Clock::now() < end;) relax_cpu();
     number = counter.load();
     return false;
   }
@@ -96,6 +100,7 @@ class Shard {
   Cell& cell_of(Number number) { return cells_[number % cells_.size()]; }
 
   std::vector<Cell> cells_;
+  Number batch_;  // sleeping submitters wake once in so many tasks, not all of them for every free cell
   alignas(kContendedAlignment) std::atomic<Number> accepted_{0};
   alignas(kContendedAlignment) std::atomic<Number> taken_{0};
   WaitPoint room_;

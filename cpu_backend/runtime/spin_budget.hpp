@@ -19,8 +19,8 @@ class SpinBudget {
   // A sleep and its wake-up cost about this much, so a shorter spin would save nothing.
   static constexpr nanoseconds kLeast = std::chrono::microseconds(50);
 
-  // After a longer gap, the wake-up is under 2% of it.
-  static constexpr nanoseconds kMost = std::chrono::milliseconds(3);
+  // After a longer gap the wake-up is under 2% of it. At ten calls a second, spinning can then cost 2.5% of a core.
+  static constexpr nanoseconds kMost = std::chrono::microseconds(2500);
 
   // Spans the GPU's work between two layers in most models.
   static constexpr nanoseconds kFirst = std::chrono::milliseconds(1);

@@ -2,8 +2,10 @@
 
 namespace hostmoe::runtime {
 
-bool Task::try_run() {
-  if (begun_.exchange(true)) return false;
+bool Task::try_run(int worker) {
+  if (std::int16_t nobody = kNobody; !runner_.compare_exchange_strong(nobody, static_cast<std::int16_t>(worker))) {
+    return false;
+  }
   try {
     callable_->run();
   } catch (...) {

@@ -14,6 +14,9 @@ namespace hostmoe::runtime {
 
 class WorkerPool;
 
+// Says where and when a task that runs in no order was accepted.
+using TaskName = std::uint64_t;
+
 class Task {
  public:
   // The pool may be gone before the future is, so waiting needs nothing of it: the pointer is only compared.
@@ -24,7 +27,7 @@ class Task {
   ~Task() { delete sleepers_.load(); }
 
   // Returns false if another thread has begun it.
-  bool try_run();
+  bool try_run(int worker);
 
   // For a thread that is not one of the pool's workers.
   void wait();
@@ -40,6 +43,9 @@ class Task {
 
   [[nodiscard]] bool done() const { return done_.load(); }
   [[nodiscard]] Turn turn() const { return turn_; }  // 0 if it runs in no order
+  [[nodiscard]] TaskName name() const { return name_; }
+  [[nodiscard]] int runner() const { return runner_.load(); }
+  void set_name(TaskName name) { name_ = name; }
   void set_turn(Turn turn) { turn_ = turn; }
   [[nodiscard]] bool belongs_to(const WorkerPool* pool) const { return pool == pool_; }
   [[nodiscard]] detail::Callable& callable() const { return *callable_; }
@@ -50,11 +56,12 @@ class Task {
   const WorkerPool* pool_;
   nanoseconds spin_;
   Turn turn_ = 0;
+  TaskName name_ = 0;
   std::exception_ptr error_;
   std::atomic<WaitPoint*> sleepers_{nullptr};  // made by the first to sleep, so finishing wakes only those it concerns
   ForkGuard origin_;
+  std::atomic<std::int16_t> runner_{kNobody};
   std::atomic<std::uint8_t> owners_{2};
-  std::atomic<bool> begun_{false};
   std::atomic<bool> done_{false};
 };
 

@@ -79,7 +79,8 @@ class WorkerPool final : JobQueue::Listener {
     WorkerPool* pool = nullptr;
     int index = 0;
     int partition = 0;
-    bool holds_turn = false;  // it is inside a task that runs in order
+    bool holds_turn = false;            // it is inside a task that runs in order
+    std::atomic<Turn> awaited_turn{0};  // by the task that it is in
     SpinBudget budget;
     std::error_code pinning_error;
     std::exception_ptr start_error;
@@ -99,6 +100,7 @@ class WorkerPool final : JobQueue::Listener {
   void run_tiles(int partition, int thread, KeepGoing keep_going);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
+  void await_turn(Worker& self, Turn turn, const std::function<bool()>& done);
   void work_until(Worker& self, Turn last_needed, const std::function<bool()>& done);
   void wait_for_turn(Turn turn);
   void wait_for_room();
@@ -106,11 +108,12 @@ class WorkerPool final : JobQueue::Listener {
   [[nodiscard]] bool needs_every_worker() const;
   void recall_if_needed();
 
+  [[nodiscard]] nanoseconds brief_spin(int near) const;
   std::unique_ptr<Task> make_task(std::unique_ptr<detail::Callable> callable, int near);
   bool run_any_task(Worker& self);
   bool run_due_task(Worker& self, Turn last);
-  void run_task(Worker& self, Task& task);
-  void run_or_await(Worker& self, Task& task);
+  void run_unless_begun(Worker& self, Task& task);
+  void await_unordered(Worker& self, Task& task);
   void pass_on_need(int near);
 
   void tiles_published() override;
@@ -129,6 +132,7 @@ class WorkerPool final : JobQueue::Listener {
   std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};
   std::atomic<int> benched_{kNobody};
+  std::atomic<int> awaiting_tasks_{0};  // workers that wait, inside a task, for another's task
 
   JobQueue jobs_;
   TaskShards tasks_;

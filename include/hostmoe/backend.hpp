@@ -33,8 +33,8 @@ struct BackendOptions {
   /// Keeps each worker on one CPU. Without it, the scheduler moves them among the CPUs that are left to the backend.
   bool pin = true;
 
-  /// How long a waiting thread spins before it sleeps. By default this follows the gaps between calls, up to 3 ms, and
-  /// is 0 while spinning would take CPU time from others. A given value holds regardless.
+  /// How long workers and waiting callers spin before they sleep. By default this follows the gaps between calls, up to
+  /// 2.5 ms, and is 0 while spinning would take CPU time from others. A given value does not adapt.
   std::optional<std::chrono::microseconds> spin_budget{};
 
   /// Runs on every worker, all at once and after pinning, with its index in BackendInfo::workers. An exception from it

@@ -109,8 +109,9 @@ class TaskFuture {
 /// Runs callables on a backend's workers. It is a handle, from Backend::queue: copies refer to the same queue, and any
 /// thread may use them.
 ///
-/// Enqueueing blocks while the queue is full, and throws Error once the backend has been shut down. A task may call
-/// layers, enqueue other tasks and wait for their futures.
+/// Enqueueing throws Error once the backend has been shut down, and blocks while the queue is full, except in a task.
+/// A task may call layers, enqueue other tasks and wait for their futures. Its callable is destroyed before its future
+/// is ready, so the result must not refer to the captures.
 class HOSTMOE_API TaskQueue {
  public:
   /// Runs `function()` on any worker, at the same time as other tasks and calls.
@@ -120,6 +121,7 @@ class HOSTMOE_API TaskQueue {
   }
 
   /// Runs `function()` after all earlier layer calls and in-order tasks have finished, and before later ones begin.
+  /// Its own layer calls run at once. Those of other threads come after it, so it cannot wait for them.
   template <class Function>
   TaskFuture<detail::ResultOf<Function>> enqueue_in_order(Function&& function) const {
     return make(std::forward<Function>(function), true);

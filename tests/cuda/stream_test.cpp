@@ -2,11 +2,11 @@
 #include <dlfcn.h>
 
 #include <deque>
-#include <fstream>
 #include <thread>
 
 #include "kernels/scalar.hpp"
 #include "tests/cuda/fixture.hpp"
+#include "tests/support/system.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -159,41 +159,31 @@ TEST_P(StreamTest, DeferredExpertsArriveWithTheNextLayer) {
   expect_eager_call_works(call);
 }
 
-// The context switches and CPU ticks of every worker so far.
-std::vector<std::string> worker_activity() {
-  std::vector<std::string> lines;
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
-    std::string line;
-    std::ifstream(task.path() / "comm") >> line;
-    if (!line.starts_with("hostmoe-")) continue;
-    for (std::ifstream status(task.path() / "status"); std::getline(status, line);) {
-      if (line.starts_with("State") || line.find("ctxt_switches") != std::string::npos) lines.push_back(line);
-    }
-    std::getline(std::ifstream(task.path() / "schedstat"), lines.emplace_back());
-  }
-  return lines;
-}
-
 TEST_P(StreamTest, WorkersDoNotWakeWhenIdleAfterReplays) {
   const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
   call.upload(stream);
   for (int replay = 0; replay < 100; ++replay) gpu.launch(graph, stream);
   enqueue(call, stream);
   gpu.synchronize(stream);
-
-  const auto running = [](const std::string& line) { return line.find("(running)") != std::string::npos; };
-  for (int tries = 0; tries < 100 && std::ranges::any_of(worker_activity(), running); ++tries)
-    std::this_thread::sleep_for(50ms);
-  std::this_thread::sleep_for(100ms);
-  const std::vector<std::string> before = worker_activity();
-  std::this_thread::sleep_for(1s);
-  ASSERT_FALSE(before.empty());
-  EXPECT_TRUE(std::ranges::none_of(before, running));
-  EXPECT_EQ(worker_activity(), before);
+  expect_workers_to_fall_silent();
 
   call.upload(stream);
   gpu.launch(graph, stream);
   EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+}
+
+TEST_P(StreamTest, TasksMayUseStreamsEvenDuringShutdown) {
+  const auto enqueue_later = [this] {
+    std::this_thread::sleep_for(20ms);
+    enqueue(call, stream);
+  };
+  call.upload(stream);
+  backend->queue().enqueue(enqueue_later).get();
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  TaskFuture<void> late = backend->queue().enqueue(enqueue_later);
+  backend.reset();
+  EXPECT_NO_THROW(late.get());
+  gpu.synchronize(stream);
 }
 
 // Only the simulated driver can count its allocations, or pretend to be old.

@@ -48,14 +48,14 @@ class CountingJob final : public runtime::Job {
   std::vector<int> runs_;
 };
 
-class RuntimeTest : public testing::TestWithParam<Machine> {
+class JobTest : public testing::TestWithParam<Machine> {
  protected:
   topology::Topology machine{GetParam().description};
   topology::Placement placement = topology::place_workers(machine.cores(), {.threads = GetParam().threads});
   runtime::WorkerPool pool{machine, placement};
 };
 
-TEST_P(RuntimeTest, EveryTileRunsOnceUnderManySubmitters) {
+TEST_P(JobTest, EveryTileRunsOnceUnderManySubmitters) {
   const auto submitter = [this](int seed) {
     Random random(seed);
     for (int round = 0; round < 400; ++round) {
@@ -78,7 +78,7 @@ TEST_P(RuntimeTest, EveryTileRunsOnceUnderManySubmitters) {
   for (int seed = 1; seed <= 4; ++seed) threads.emplace_back(submitter, seed);
 }
 
-TEST_P(RuntimeTest, JobsRunInOrderAndShutdownFinishesThem) {
+TEST_P(JobTest, JobsRunInOrderAndShutdownFinishesThem) {
   std::vector<int> order;
   std::deque<CountingJob> jobs;
   for (int i = 0; i < 100; ++i) {
@@ -95,7 +95,7 @@ TEST_P(RuntimeTest, JobsRunInOrderAndShutdownFinishesThem) {
 }
 
 // The blocking call sends a worker to the bench; with one thread, nothing runs unless it comes back by itself.
-TEST_P(RuntimeTest, AJobThatNobodyWaitsForStillRuns) {
+TEST_P(JobTest, AJobThatNobodyWaitsForStillRuns) {
   for (int round = 0; round < 200; ++round) {
     CountingJob blocking(1, 2);
     CountingJob unattended(2, 3, true);
@@ -106,7 +106,7 @@ TEST_P(RuntimeTest, AJobThatNobodyWaitsForStillRuns) {
   }
 }
 
-TEST_P(RuntimeTest, AnExceptionFailsItsJobAlone) {
+TEST_P(JobTest, AnExceptionFailsItsJobAlone) {
   CountingJob failing(3, 8);
   failing.on_tile = [](TileId) { throw Error("bad tile"); };
   CountingJob next(2, 8);
@@ -117,7 +117,7 @@ TEST_P(RuntimeTest, AnExceptionFailsItsJobAlone) {
   EXPECT_EQ(next.complete_phases, 2);
 }
 
-TEST_P(RuntimeTest, LocalTilesStayInTheirPartition) {
+TEST_P(JobTest, LocalTilesStayInTheirPartition) {
   CountingJob job(20, 16, true);
   job.on_tile = [this](TileId tile) {
     if (tile.thread < pool.thread_slots() - 1) {
@@ -128,7 +128,22 @@ TEST_P(RuntimeTest, LocalTilesStayInTheirPartition) {
   EXPECT_EQ(job.complete_phases, 20);
 }
 
-INSTANTIATE_TEST_SUITE_P(, RuntimeTest,
+// As a slow core would, one thread gets no further than its first tile until the others have done the rest.
+TEST(Tiles, ASlowThreadTakesFewer) {
+  const topology::Topology machine("pack:2 [numa] core:1 pu:1");
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}));
+  const int tiles = 2 * 50;
+  std::atomic<int> begun{0};
+  CountingJob job(1, 50);
+  job.on_tile = [&](TileId) {
+    if (begun++ > 0) return;
+    while (begun < tiles) std::this_thread::yield();
+  };
+  pool.run(job);
+  EXPECT_EQ(job.complete_phases, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(, JobTest,
                          testing::Values(Machine{"", 0}, Machine{"", 1}, Machine{"", 37},
                                          Machine{"pack:3 [numa] core:2 pu:1", 0}),
                          [](const auto& test) {

@@ -1,0 +1,124 @@
+// What containers and launchers do to a process: quotas, narrow affinity, and refused system calls.
+#include <sys/syscall.h>
+
+#include <map>
+
+#include "tests/support/system.hpp"
+#include "topology/cpu_quota.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+std::optional<double> quota_with(const std::map<std::string, std::string>& files) {
+  const TemporaryFile root("root");
+  for (const auto& [name, text] : files) {
+    std::filesystem::create_directories((root.path() / name).parent_path());
+    std::ofstream(root.path() / name) << text << '\n';
+  }
+  return topology::read_cpu_quota(root.path());
+}
+
+constexpr const char* kVersion2 = "35 24 0:30 / /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate";
+
+TEST(Quota, TheTightestOfACgroupAndItsParentsCounts) {
+  EXPECT_EQ(quota_with({{"proc/self/mountinfo", kVersion2},
+                        {"proc/self/cgroup", "0::/pods/pod:1/app"},
+                        {"sys/fs/cgroup/pods/cpu.max", "3200000 100000"},
+                        {"sys/fs/cgroup/pods/pod:1/cpu.max", "765000 100000"},
+                        {"sys/fs/cgroup/pods/pod:1/app/cpu.max", "max 100000"},
+                        {"sys/fs/cgroup/pods/other/cpu.max", "1000 100000"}}),
+            7.65);
+}
+
+TEST(Quota, ANamespaceShowsItAtTheTop) {
+  EXPECT_EQ(
+      quota_with(
+          {{"proc/self/mountinfo", kVersion2}, {"proc/self/cgroup", "0::/"}, {"sys/fs/cgroup/cpu.max", "25000 50000"}}),
+      0.5);
+}
+
+TEST(Quota, Version1MayMountASubtreeAndShareItsHierarchy) {
+  EXPECT_EQ(quota_with({{"proc/self/mountinfo",
+                         "40 35 0:33 /docker/a /sys/fs/cgroup/cpuset ro - cgroup cgroup rw,cpuset\n"
+                         "41 35 0:34 /docker/a\\040b /sys/fs/cgroup/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct"},
+                        {"proc/self/cgroup", "5:cpuset:/docker/a\n4:cpu,cpuacct:/docker/a b/job\n0::/"},
+                        {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1"},
+                        {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000"},
+                        {"sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us", "250000"},
+                        {"sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us", "100000"}}),
+            2.5);
+}
+
+TEST(Quota, ThereIsNoneWhereNoneCanBeRead) {
+  EXPECT_EQ(quota_with({}), std::nullopt);
+  for (const auto& [cgroup, limit] : {std::pair("0::/", "max 100000"), std::pair("0::/", "5 0"),
+                                      std::pair("0::/../elsewhere", "50000 100000"), std::pair("", "50000 100000")}) {
+    EXPECT_EQ(quota_with(
+                  {{"proc/self/mountinfo", kVersion2}, {"proc/self/cgroup", cgroup}, {"sys/fs/cgroup/cpu.max", limit}}),
+              std::nullopt)
+        << cgroup << ", " << limit;
+  }
+}
+
+TEST(Pinning, WorkersAreWhereInfoSays) {
+  const int last_cpu = affinity_of(0).back();
+  for (const std::vector<int>& cpus : {affinity_of(0), {last_cpu}}) {
+    const Backend backend({.cpus = cpus});
+    Affinities reported;
+    for (const WorkerInfo& worker : backend.info().workers) reported.insert({worker.cpu});
+    EXPECT_TRUE(backend.info().pinned);
+    EXPECT_EQ(worker_affinities(), reported);
+    EXPECT_TRUE(cpus.size() > 1 || reported == Affinities{cpus});
+  }
+}
+
+TEST(Pinning, UnpinnedWorkersKeepEveryCpuAndDoNotSpin) {
+  const Backend backend({.threads = 2, .pin = false});
+  EXPECT_FALSE(backend.info().pinned);
+  EXPECT_EQ(worker_affinities(), (Affinities{affinity_of(0), affinity_of(0)}));
+  EXPECT_EQ(count_mentions(backend.info().notes, "sleep at once"), 1);
+}
+
+// Returns what a backend says of itself after right results from two layers. Each warning must also be logged once.
+BackendInfo run_two_layers() {
+  const Shape shape{64, 64, 4, 2};
+  Random random(1);
+  const Experts experts = random_experts(shape, Format::q8_0, random);
+  std::vector<std::string> logged;
+  Backend backend({.cpus = affinity_of(0), .log = [&](std::string_view message) { logged.emplace_back(message); }});
+  for (int layer = 0; layer < 2; ++layer) {
+    Workload work(shape, 3, random);
+    backend.load(experts).forward(work.batch());
+    EXPECT_LE(work.error(experts), 0.03);
+  }
+  EXPECT_EQ(logged, backend.info().warnings);
+  return backend.info();
+}
+
+TEST(Refusal, OfMemoryBindingIsSurvivedAndReportedOnce) {
+  for (const unsigned error : {EPERM, ENOSYS}) {
+    with_calls_refused({SYS_mbind, SYS_set_mempolicy, SYS_get_mempolicy, SYS_move_pages}, error, [] {
+      const BackendInfo info = run_two_layers();
+      EXPECT_EQ(count_mentions(info.warnings, "cannot bind memory"), 1);
+      EXPECT_TRUE(info.pinned);
+    });
+  }
+}
+
+TEST(Refusal, OfPinningIsSurvivedWithoutSpinning) {
+  with_calls_refused({SYS_sched_setaffinity}, EPERM, [] {
+    const BackendInfo info = run_two_layers();
+    EXPECT_EQ(count_mentions(info.warnings, "cannot pin"), 1);
+    EXPECT_EQ(count_mentions(info.notes, "sleep at once"), 1);
+    EXPECT_FALSE(info.pinned);
+    EXPECT_EQ(count_mentions(Backend({.pin = false}).info().warnings, "cannot pin"), 0);
+  });
+}
+
+TEST(Refusal, OfThreadsIsAClearError) {
+  with_calls_refused({SYS_clone, SYS_clone3}, EAGAIN,
+                     [] { EXPECT_TRUE(fails_with([] { Backend({.threads = 3}); }, {"cannot start 3 worker"})); });
+}
+
+}  // namespace
+}  // namespace hostmoe::test
