@@ -37,8 +37,9 @@ class Task {
     if (owners_.fetch_sub(1) == 1) delete this;
   }
 
-  void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
+  // Hands the exception over, so that it ends on the thread that handles it and not on a worker.
+  void rethrow() {
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
   [[nodiscard]] bool done() const { return done_.load(); }

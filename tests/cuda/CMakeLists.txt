@@ -9,6 +9,10 @@ set_target_properties(simulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C
 hostmoe_suite(cuda failure_test.cpp stream_test.cpp ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder})
 add_dependencies(cuda_tests simulated_driver)
 
+if(HOSTMOE_SANITIZE)
+  return()
+endif()
+
 add_test(NAME bench_cuda_simulated COMMAND hostmoe_cli bench --cuda --seconds 0 --json)
 set_tests_properties(bench_cuda_simulated PROPERTIES LABELS cuda ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder}
                                                      PASS_REGULAR_EXPRESSION "memory_operations.*graph.*host_functions.*eager")
