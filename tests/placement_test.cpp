@@ -150,6 +150,11 @@ TEST(Placement, RanksGetDisjointCoresThatAddUp) {
   }
 }
 
+TEST(Placement, ARankKeepsToOneSocketWhenNodeIdsAlternate) {
+  const std::string machine = "pack:2 group:2 [numa(indexes=0,2,1,3)] core:2 pu:1";
+  EXPECT_EQ(nodes_of(place(machine, {.selection = {.rank = 1, .ranks = 2}})), (Nodes{{1, 2}, {3, 2}}));
+}
+
 TEST(Placement, RanksShareNoCoreThroughItsSiblingsAndMustExist) {
   const std::string machine = "core:2 pu:2(indexes=0,2,1,3)";
   EXPECT_EQ(cpus_of(place(machine, {.threads = 2, .selection = {.rank = 1, .ranks = 2}})), (std::vector{1, 3}));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 
 #include "hostmoe/error.hpp"
 #include "topology/id_list.hpp"
@@ -61,7 +62,11 @@ void keep_share(std::vector<Core>& cores, int rank, int ranks) {
   if (ranks > std::ssize(cores)) {
     throw Error(fmt::format("{} ranks cannot each have a core of their own: there are {}", ranks, cores.size()));
   }
-  std::stable_sort(cores.begin(), cores.end(), [](const Core& a, const Core& b) { return a.node < b.node; });
+  // Nodes stay in the machine's order, since their ids may alternate between sockets.
+  std::map<std::optional<int>, std::size_t> position;
+  for (const Core& core : cores) position.emplace(core.node, position.size());
+  std::stable_sort(cores.begin(), cores.end(),
+                   [&](const Core& a, const Core& b) { return position[a.node] < position[b.node]; });
   // Each rank gets its part of the fast cores, if there are enough, and of the slow ones.
   auto slow = std::stable_partition(cores.begin(), cores.end(), [](const Core& core) { return !core.slow; });
   if (slow - cores.begin() < ranks) slow = cores.end();
