@@ -19,13 +19,15 @@ def main() -> None:
     rows = [json.loads(line) for line in sys.stdin]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hostmoe", "axes.spines.top": False})
     plt.rcParams["axes.spines.right"] = False
-    figure = plt.figure(figsize=(10, 3.6), layout="constrained")
+    figure = plt.figure(figsize=(10, 4), layout="constrained")
     latency, cpu = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
     for row in rows:
         gaps = [f"{after['gap_ms']:g}" for after in row["dispatch"]]
         medians = [after["p50_us"] for after in row["dispatch"]]
         width = 2.5 if row["policy"] == "hostmoe" else 1.2
-        latency.plot(gaps, medians, marker="o", color=COLOURS[row["policy"]], linewidth=width)
+        latency.plot(
+            gaps, medians, marker="o", color=COLOURS[row["policy"]], linewidth=width, label=LABELS[row["policy"]]
+        )
     latency.set(yscale="log", title="Time until every thread has begun", xlabel="Gap before the call, ms")
     latency.set_ylabel("Median, µs")
     latency.yaxis.set_major_formatter("{x:g}")
@@ -35,6 +37,7 @@ def main() -> None:
     cpu.invert_yaxis()
     cpu.margins(x=0.15)
     cpu.set(title="CPU wasted at 10 calls a second", xlabel="Percent of a core, for each worker")
+    figure.legend(loc="outside lower center", ncols=len(rows), frameon=False)
     figure.savefig(sys.argv[1], metadata={"Date": None})
 
 
