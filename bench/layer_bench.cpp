@@ -13,12 +13,12 @@
 namespace hostmoe::bench {
 namespace {
 
-double expert_bytes(Shape shape, Formats formats) {
+double expert_bytes(Shape shape, Formats formats, bool gated = true) {
   const auto matrix = [](Format format, int rows, int columns) {
     return static_cast<double>(row_bytes(format, columns)) * rows;
   };
-  return matrix(formats.gate, shape.intermediate, shape.hidden) + matrix(formats.up, shape.intermediate, shape.hidden) +
-         matrix(formats.down, shape.hidden, shape.intermediate);
+  return (gated ? matrix(formats.gate, shape.intermediate, shape.hidden) : 0) +
+         matrix(formats.up, shape.intermediate, shape.hidden) + matrix(formats.down, shape.hidden, shape.intermediate);
 }
 
 double available_memory() {
@@ -90,13 +90,14 @@ LayerTiming LayerBench::run(int tokens, double seconds) {
     durations.push_back(seconds_since(start));
   }
 
-  const double bytes = expert_bytes(shape_, {experts_.gate.format, experts_.up.format, experts_.down.format});
+  const bool gated = experts_.activation.gated();
+  const double bytes = expert_bytes(shape_, {experts_.gate.format, experts_.up.format, experts_.down.format}, gated);
   timing.calls = static_cast<int>(durations.size());
   timing.median_seconds = median(durations);
   timing.p99_seconds = percentile(durations, 99);
   timing.weight_bytes_per_second = active_experts / timing.calls * bytes / timing.median_seconds;
   timing.operations_per_second =
-      6.0 * shape_.hidden * shape_.intermediate * shape_.top_k * tokens / timing.median_seconds;
+      (gated ? 6.0 : 4.0) * shape_.hidden * shape_.intermediate * shape_.top_k * tokens / timing.median_seconds;
   return timing;
 }
 

@@ -9,6 +9,8 @@
 
 namespace hostmoe::bench {
 
+double reference_activation(const Activation& activation, double gate, double up);
+
 // One token's output.
 std::vector<double> reference_output(const Experts& experts, std::span<const float> hidden_state,
                                      std::span<const std::int32_t> expert_ids, std::span<const float> router_weights);

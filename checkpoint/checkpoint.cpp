@@ -3,23 +3,16 @@
 #include <utility>
 
 #include "checkpoint/gguf_experts.hpp"
+#include "checkpoint/gguf_parts.hpp"
 #include "hostmoe/error.hpp"
-#include "io/file.hpp"
 
 namespace hostmoe {
 
 struct __attribute__((visibility("hidden"))) Checkpoint::State {
-  explicit State(const std::filesystem::path& path) : file(path) {
-    const io::Mapping mapping = file.map();
-    try {
-      header = checkpoint::parse_gguf(mapping.bytes);
-    } catch (const Error& error) {
-      file.fail(error.what());
-    }
-  }
+  explicit State(const std::filesystem::path& given) : path(given), model(given) {}
 
-  io::InputFile file;
-  checkpoint::GgufHeader header;
+  std::filesystem::path path;
+  checkpoint::GgufParts model;
 };
 
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -31,19 +24,24 @@ const Checkpoint::State& Checkpoint::state() const {
   return *state_;
 }
 
-std::vector<int> Checkpoint::layers() const { return checkpoint::expert_layers(state().header); }
+std::vector<std::filesystem::path> Checkpoint::files() const {
+  std::vector<std::filesystem::path> paths;
+  for (const io::InputFile& file : state().model.files) paths.push_back(file.path());
+  return paths;
+}
 
-std::optional<int> Checkpoint::top_k() const { return checkpoint::experts_per_token(state().header); }
+std::vector<int> Checkpoint::layers() const { return checkpoint::expert_layers(state().model.header); }
+
+std::optional<int> Checkpoint::top_k() const { return checkpoint::experts_per_token(state().model.header); }
 
 // A mapping for each layer, so that its source pages leave the resident set as soon as it has been packed.
-Experts Checkpoint::experts(int layer) const {
-  io::Mapping mapping = state().file.map();
+Experts Checkpoint::experts(int layer, const std::optional<Activation>& activation) const {
+  std::vector<checkpoint::MappedPart> parts;
+  for (const io::InputFile& file : state().model.files) parts.push_back({file.path().filename(), file.map()});
   try {
-    Experts experts = checkpoint::describe_experts(state_->header, mapping.bytes, layer);
-    experts.owner = std::move(mapping.owner);
-    return experts;
+    return checkpoint::describe_experts(state_->model.header, std::move(parts), layer, activation);
   } catch (const Error& error) {
-    state_->file.fail(error.what());
+    throw Error(state_->path.string() + ": " + error.what());
   }
 }
 

@@ -15,6 +15,7 @@ struct GgufTensor {
   std::vector<std::uint64_t> shape;  // fastest dimension first
   std::uint32_t type = 0;
   std::uint64_t offset = 0;  // from the start of the file; not yet checked against its size
+  int part = 0;              // which file of a split model
 };
 
 struct GgufHeader {

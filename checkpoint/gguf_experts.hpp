@@ -1,4 +1,4 @@
-// Finds a layer's routed experts among a GGUF file's tensors. Errors do not name the file.
+// Finds a layer's routed experts among a GGUF model's tensors. Errors name a file only if the model has several.
 #pragma once
 
 #include <optional>
@@ -6,14 +6,21 @@
 
 #include "checkpoint/gguf.hpp"
 #include "hostmoe/weights.hpp"
+#include "io/file.hpp"
 
 namespace hostmoe::checkpoint {
+
+struct MappedPart {
+  std::string name;
+  io::Mapping mapping;
+};
 
 std::vector<int> expert_layers(const GgufHeader& header);
 
 std::optional<int> experts_per_token(const GgufHeader& header);
 
-// Refuses whatever would make plain SwiGLU over the three projections the wrong answer.
-Experts describe_experts(const GgufHeader& header, std::span<const std::byte> file, int layer);
+// The result owns the parts. Whatever could change the layer's output is either applied or refused.
+Experts describe_experts(const GgufHeader& header, std::vector<MappedPart> parts, int layer,
+                         const std::optional<Activation>& activation);
 
 }  // namespace hostmoe::checkpoint

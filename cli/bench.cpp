@@ -19,6 +19,7 @@ struct BenchArguments {
   std::string checkpoint;
   std::optional<int> layer;
   std::optional<int> top_k;
+  std::optional<Activation> activation;
   std::string format;
   std::string down_format;
   std::vector<int> tokens = {1, 32, 512};
@@ -44,7 +45,7 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
   const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
   const std::vector<int> layers = checkpoint.layers();
   const int layer = arguments.layer.value_or(layers.empty() ? 0 : layers.front());
-  Experts experts = checkpoint.experts(layer);
+  Experts experts = checkpoint.experts(layer, arguments.activation);
   if (!arguments.format.empty() || !arguments.down_format.empty()) {
     fmt::print(stderr, "hostmoe: warning: a checkpoint runs in its own formats, not those asked for\n");
   }
@@ -82,11 +83,10 @@ Subject chosen_subject(const BenchArguments& arguments) {
 }
 
 std::string formats_of(const Experts& experts) {
-  if (experts.gate.format == experts.up.format && experts.up.format == experts.down.format) {
-    return std::string(format_name(experts.gate.format));
-  }
-  return fmt::format("{}/{}/{}", format_name(experts.gate.format), format_name(experts.up.format),
-                     format_name(experts.down.format));
+  std::vector names = {format_name(experts.up.format), format_name(experts.down.format)};
+  if (experts.activation.gated()) names.insert(names.begin(), format_name(experts.gate.format));
+  if (std::ranges::count(names, names[0]) == std::ssize(names)) names.resize(1);
+  return fmt::format("{}", fmt::join(names, "/"));
 }
 
 void print_heading(const Subject& subject, const BackendInfo& info, const bench::LayerBench& layer) {
@@ -233,6 +233,7 @@ void add_subject_options(CLI::App& command, BenchArguments& arguments) {
   auto* checkpoint = command.add_option("--checkpoint", arguments.checkpoint, "A GGUF file")->excludes(model, shape);
   command.add_option("--layer", arguments.layer, "The checkpoint's layer (default: the first with experts)")
       ->needs(checkpoint);
+  add_activation_options(command, arguments.activation)->needs(checkpoint);
   command.add_option("--top-k", arguments.top_k, "Experts a token, in place of the model's")->check(size);
   command
       .add_option("--format", arguments.format, "The random weights' format (default: q4_k, or the model's usual one)")

@@ -14,6 +14,7 @@ void add_run_command(CLI::App& app);
 // Options that several commands share. Warnings go to the standard error.
 void add_backend_options(CLI::App& command, BackendOptions& options);
 void add_layer_options(CLI::App& command, LayerOptions& options);
+CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation);
 
 inline const char* handoff_name(Handoff handoff) {
   return handoff == Handoff::host_functions ? "host_functions" : "memory_operations";

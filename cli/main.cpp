@@ -50,6 +50,30 @@ void add_layer_options(CLI::App& command, LayerOptions& options) {
       ->check(CLI::IsMember(kChoices));
 }
 
+// CLI11 runs these callbacks in the order in which they are added, so the kind comes first.
+CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation) {
+  static const std::map<std::string, ActivationKind> kKinds = {{"swiglu", ActivationKind::swiglu},
+                                                               {"swiglu_capped", ActivationKind::swiglu_capped},
+                                                               {"swiglu_oai", ActivationKind::swiglu_oai},
+                                                               {"geglu", ActivationKind::geglu},
+                                                               {"relu2", ActivationKind::relu2}};
+  auto* kind =
+      command
+          .add_option_function<std::string>(
+              "--activation", [&activation](const std::string& name) { activation = Activation{kKinds.at(name)}; },
+              "In place of the architecture's")
+          ->check(CLI::IsMember(kKinds));
+  const auto add_constant = [&](const char* name, float Activation::*constant, const char* description) {
+    const auto set = [&activation, constant](float value) {
+      if (activation) (*activation).*constant = value;
+    };
+    command.add_option_function<float>(name, set, description)->needs(kind);
+  };
+  add_constant("--limit", &Activation::limit, "Where the activation clamps (default: 7 for swiglu_oai, else nowhere)");
+  add_constant("--alpha", &Activation::alpha, "The factor in swiglu_oai's sigmoid (default: 1.702)");
+  return kind;
+}
+
 namespace {
 
 constexpr int kFailure = 1;

@@ -13,6 +13,7 @@ namespace {
 struct RunArguments {
   std::string checkpoint;
   int layer = 0;
+  std::optional<Activation> activation;
   std::string input;
   std::string output;
   BackendOptions backend;
@@ -58,9 +59,10 @@ void refuse_to_overwrite(const std::string& output, const std::string& source) {
 }
 
 void run(const RunArguments& arguments) {
-  refuse_to_overwrite(arguments.output, arguments.checkpoint);
+  const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
+  for (const std::filesystem::path& part : checkpoint.files()) refuse_to_overwrite(arguments.output, part);
   refuse_to_overwrite(arguments.output, arguments.input);
-  const Experts experts = Checkpoint::open(arguments.checkpoint).experts(arguments.layer);
+  const Experts experts = checkpoint.experts(arguments.layer, arguments.activation);
 
   const TypeNames floats = {{"F32", DType::f32}, {"BF16", DType::bf16}, {"F16", DType::f16}};
   const io::SafetensorsFile file(arguments.input);
@@ -107,6 +109,7 @@ void add_run_command(CLI::App& app) {
       .add_option("--input", arguments->input, "Holds hidden_states [T,H], expert_ids [T,k] and router_weights [T,k]")
       ->required();
   command.add_option("--output", arguments->output, "Gets output [T,H] in F32")->required();
+  add_activation_options(command, arguments->activation);
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);
   command.callback([arguments] { run(*arguments); });

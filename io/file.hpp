@@ -24,6 +24,8 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
   ~InputFile();
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
   // The file at its present size.
   [[nodiscard]] Mapping map() const;
 

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "hostmoe/weights.hpp"
+
 namespace hostmoe::kernels {
 
 // A panel is this many rows with their 32-bit words interleaved: a cache line holds one word of each row, so SIMD
@@ -62,9 +64,11 @@ struct KernelTable {
   int lanes;
   const FormatKernels* formats;  // indexed by Format
 
-  // Counts are multiples of kSliceColumns, and of kPanelRows for add_scaled.
+  // Counts are multiples of kSliceColumns, and of kPanelRows for the last two. The activation's limit is a real one, or
+  // infinite.
   void (*quantize)(const float* values, int count, QuantizedSlice* out);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* out);
+  void (*scale_and_shift)(float* values, float scale, const float* bias, int count);  // `bias` may be null
   void (*add_scaled)(const float* values, float weight, int count, float* sums);
 
   // Conversions of any count. Narrowing rounds to nearest, ties to even.

@@ -43,6 +43,31 @@ TEST_P(AccuracyTest, EveryChoiceOfKernelsMatchesTheReference) {
   }
 }
 
+TEST_P(AccuracyTest, ActivationsScalesAndBiasesAreIndependentOfTheFormat) {
+  using enum ActivationKind;
+  std::vector<float> values(static_cast<std::size_t>(shape.experts) * shape.hidden + 8);
+  for (float& value : values) value = std::uniform_real_distribution(-1.0F, 1.0F)(random);
+  const std::array scales = {0.5F, -1.0F, 2.0F, 1.0F, 1.5F};
+  Backend backend({.isa = isa, .topology = "pack:3 [numa] core:1 pu:1"});
+  Experts varied = experts;
+  for (std::size_t offset = 0; Projection* projection : {&varied.gate, &varied.up, &varied.down}) {
+    const int rows = projection == &varied.down ? shape.hidden : shape.intermediate;
+    projection->bias = std::span(values).subspan(++offset, static_cast<std::size_t>(shape.experts) * rows);
+    projection->scales = scales;
+  }
+  for (const Activation activation : {Activation{swiglu, 1}, {swiglu_capped, 1}, {swiglu_oai}, {geglu}, {relu2}}) {
+    SCOPED_TRACE(static_cast<int>(activation.kind));
+    varied.activation = activation;
+    varied.router_weight_on_input = !varied.router_weight_on_input;
+    if (!activation.gated()) varied.gate = {};
+    Workload work(shape, 4, random);
+    for (const bool precise : {false, true}) {
+      backend.load(varied, {.precise = precise}).forward(work.batch());
+      EXPECT_LE(work.error(varied, 3), precise ? kPreciseLimit : default_limit);
+    }
+  }
+}
+
 TEST_P(AccuracyTest, LargeActivationsStayFiniteAndAccurate) {
   Workload work(shape, 6, random);
   for (int token = 0; token < 3; ++token) std::fill_n(&work.hidden_states[token * shape.hidden + 32], 32, 3000.0F);

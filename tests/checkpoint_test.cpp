@@ -75,11 +75,27 @@ TEST_F(CheckpointTest, SideTensorsAreNeverIgnored) {
   expect_refusal({"ffn_up_exps.bias\\x1b"});
 }
 
-TEST_F(CheckpointTest, OtherActivationsAreRefused) {
+TEST_F(CheckpointTest, ScalesAndBiasesMustFitTheWeights) {
+  builder.tensors["blk.2.ffn_up_exps.scale"] = {{4}, 0, source.up.data.first(16)};
+  expect_refusal({"ffn_up_exps.scale", "is [4]", "imply [3]"});
+  builder.tensors["blk.2.ffn_up_exps.scale"] = {{3}, 1, source.up.data.first(6)};
+  expect_refusal({"ffn_up_exps.scale", "F16, not F32"});
+  builder.tensors["blk.2.ffn_down_exps.bias"] = {{3, 256}, 0, source.up.data.first(3072)};
+  expect_refusal({"ffn_down_exps.bias", "imply [256, 3]"});
+}
+
+TEST_F(CheckpointTest, RotatedWeightsAreRefused) {
+  builder.numbers["prism.hadamard.version"] = 1;
+  expect_refusal({"rotated"});
+}
+
+TEST_F(CheckpointTest, AnActivationThatIsNotKnownMustBeStated) {
   builder.numbers["qwen3moe.swiglu_clamp_exp"] = 10;
   expect_refusal({"clamped"});
-  builder.strings["general.architecture"] = "gemma4";
-  expect_refusal({"gemma4", "qwen3moe"});
+  builder.strings["general.architecture"] = "grok";
+  expect_refusal({"'grok' is unknown", "qwen3moe"});
+  expect_source_output(open().experts(2, Activation{}));
+  EXPECT_TRUE(fails_with([&] { (void)open().experts(2, Activation{ActivationKind::relu2}); }, {"ffn_gate_exps"}));
   builder.strings.clear();
   expect_refusal({"general.architecture"});
 }
@@ -92,8 +108,7 @@ TEST_F(CheckpointTest, MissingAndMismatchedTensorsAreNamed) {
   builder.tensors[kDown].shape = {1U << 30, 1U << 30, 1U << 30};
   expect_refusal({kDown, "beyond"});
   builder.tensors.erase(kDown);
-  builder.numbers["split.count"] = 3;
-  expect_refusal({kDown, "missing", "split model"});
+  expect_refusal({kDown, "missing"});
 }
 
 TEST_F(CheckpointTest, OtherFilesAreNamedForWhatTheyAre) {
@@ -132,7 +147,8 @@ TEST_F(CheckpointTest, ACorruptHeaderIsRefusedOrStaysInBounds) {
       bytes[random() % header.size()] = static_cast<char>(random() % 3 == 0 ? 0xFF : random());
     const std::span<const std::byte> whole = std::as_bytes(std::span(bytes));
     try {
-      const Experts experts = checkpoint::describe_experts(checkpoint::parse_gguf(whole), whole, 2);
+      const Experts experts =
+          checkpoint::describe_experts(checkpoint::parse_gguf(whole), {{"", {whole, nullptr}}}, 2, {});
       for (const Projection& projection : {experts.gate, experts.up, experts.down}) {
         ASSERT_GE(projection.data.data(), whole.data());
         ASSERT_LE(projection.data.data() + projection.data.size(), whole.data() + whole.size());

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "bench/reference.hpp"
 #include "tests/support/common.hpp"
 
 namespace hostmoe::test {
@@ -65,14 +66,41 @@ TEST_P(ElementwiseTest, SwigluMatchesDoublePrecision) {
   for (int step = -64000; gate.size() < 128032; ++step) gate.push_back(static_cast<float>(step) / 640);
   const std::vector<float> up(gate.size(), -1.5F);
   std::vector<float> out(gate.size());
-  table.swiglu(gate.data(), up.data(), static_cast<int>(gate.size()), out.data());
+  table.activate({.limit = INFINITY}, gate.data(), up.data(), static_cast<int>(gate.size()), out.data());
   for (std::size_t i = 0; i < gate.size(); ++i) {
     const double exact = -1.5 * gate[i] / (1 + std::exp(-double{gate[i]}));
     ASSERT_NEAR(out[i], exact, 1e-6 * std::abs(exact) + 1e-35) << gate[i];
   }
   gate[0] = NAN;
-  table.swiglu(gate.data(), up.data(), kSliceColumns, out.data());
+  table.activate({.limit = INFINITY}, gate.data(), up.data(), kSliceColumns, out.data());
   EXPECT_TRUE(std::isnan(out[0]));
+}
+
+TEST_P(ElementwiseTest, EveryActivationMatchesDoublePrecisionAndPassesNanOn) {
+  using enum ActivationKind;
+  std::vector<float> gate = {-1e30F, 1e15F, -1e-20F, 0.0F};
+  for (int step = -6400; gate.size() < 12832; ++step) gate.push_back(static_cast<float>(step) / 64);
+  std::vector<float> up(gate.size());
+  for (std::size_t i = 0; i < up.size(); ++i) up[i] = static_cast<float>(i * 37 % 101) / 4 - 12.5F;
+  std::vector<float> out(gate.size());
+  for (const Activation activation : {Activation{swiglu, 10},
+                                      {swiglu_capped, 3},
+                                      {swiglu_oai, 7},
+                                      {swiglu_oai, 5, 1.25F},
+                                      {geglu, INFINITY},
+                                      {relu2, INFINITY}}) {
+    SCOPED_TRACE(static_cast<int>(activation.kind));
+    table.activate(activation, gate.data(), up.data(), static_cast<int>(gate.size()), out.data());
+    for (std::size_t i = 0; i < gate.size(); ++i) {
+      const double exact = bench::reference_activation(activation, gate[i], up[i]);
+      ASSERT_NEAR(out[i], exact, 1e-5 * std::abs(exact) + 1e-12) << gate[i] << ", " << up[i];
+    }
+    const std::vector<float> nans(kSliceColumns, NAN);
+    table.activate(activation, gate.data(), nans.data(), kSliceColumns, out.data());
+    EXPECT_TRUE(std::isnan(out[3]));
+    table.activate(activation, nans.data(), up.data(), kSliceColumns, out.data());
+    EXPECT_EQ(std::isnan(out[3]), activation.gated());
+  }
 }
 
 // Checks every value of a 16-bit format against its definition, and the rounding on both sides of every midpoint.

@@ -169,6 +169,24 @@ TEST_F(LayerTest, MalformedExpertsAreNamed) {
   refused([](Experts& bad) { bad.gate.expert_stride = SIZE_MAX / 2; }, {"gate", "too few"});
 }
 
+TEST_F(LayerTest, MalformedOptionsOfExpertsAreNamed) {
+  const std::vector<float> five(5);
+  const auto refused = [&](Activation activation, Projection down, std::string_view cause) {
+    Experts changed = experts;
+    changed.activation = activation;
+    changed.down.scales = down.scales;
+    changed.down.bias = down.bias;
+    EXPECT_TRUE(fails_with([&] { (void)backend.load(changed); }, {cause}));
+  };
+  refused({}, {.scales = five}, "down projection: scales has 5 values, not 6");
+  refused({}, {.bias = five}, "bias has 5 values, not 576");
+  refused({.limit = NAN}, {}, "limit must be 0 or more");
+  refused({.alpha = INFINITY}, {}, "alpha");
+  refused({ActivationKind::geglu, 7}, {}, "no limit");
+  refused({ActivationKind::relu2}, {}, "has no gate");
+  refused({static_cast<ActivationKind>(9)}, {}, "kind");
+}
+
 TEST_F(LayerTest, FuturesRunInOrderSoOneMayFeedTheNext) {
   Workload second = work;
   second.hidden_states = expected_for(work);

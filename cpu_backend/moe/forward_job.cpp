@@ -68,7 +68,7 @@ int ForwardJob::tokens_per_prepare_tile() const {
 
 RowTiling ForwardJob::gate_up_tiling(int partition) const {
   const int groups = static_cast<int>(workspace_.plan().groups().size());
-  return {layer_.gate.rows[partition], kernels::kSliceColumns, groups, partitions_[partition].workers};
+  return {layer_.up.rows[partition], kernels::kSliceColumns, groups, partitions_[partition].workers};
 }
 
 RowTiling ForwardJob::down_tiling(int partition) const {
@@ -117,6 +117,21 @@ void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId ti
   } else {
     projection.multiply(product);
   }
+  finish_products(projection, group, rows, sums);
+}
+
+// A router weight on the input passes through the product, so tokens need no copy of their input for each expert.
+void ForwardJob::finish_products(const PackedProjection& projection, const RouteGroup& group, RowRange rows,
+                                 float* sums) const {
+  const bool weighted = layer_.router_weight_on_input && &projection != &layer_.down;
+  if (!weighted && projection.scales.empty() && projection.bias.empty()) return;
+  const float scale = projection.scales.empty() ? 1.0F : projection.scales[group.expert];
+  const float* bias =
+      projection.bias.empty() ? nullptr : &projection.bias[group.expert * projection.padded_rows() + rows.first];
+  for (int i = 0; i < group.count; ++i) {
+    const float weight = weighted ? workspace_.plan().route(group.first + i).weight : 1.0F;
+    kernels_.scale_and_shift(sums + i * kTileStride, scale * weight, bias, rows.count);
+  }
 }
 
 void ForwardJob::gate_up(runtime::TileId tile) const {
@@ -132,13 +147,14 @@ void ForwardJob::gate_up(runtime::TileId tile) const {
     };
   };
   const std::byte* up_weights = layer_.up.panel(tile.partition, group.expert, rows.first);
-  multiply(layer_.gate, tile, group, rows, input_of(layer_.gate), scratch.sums.data(), up_weights);
+  if (layer_.activation.gated())
+    multiply(layer_.gate, tile, group, rows, input_of(layer_.gate), scratch.sums.data(), up_weights);
   multiply(layer_.up, tile, group, rows, input_of(layer_.up), scratch.up_sums.data(), nullptr);
 
   const ActivationRows intermediates = workspace_.intermediates(layer_.down.input, layer_.intermediate_size);
   for (int i = 0; i < group.count; ++i) {
     float* values = scratch.sums.data() + i * kTileStride;
-    kernels_.swiglu(values, scratch.up_sums.data() + i * kTileStride, rows.count, values);
+    kernels_.activate(layer_.activation, values, scratch.up_sums.data() + i * kTileStride, rows.count, values);
     intermediates.write(kernels_, group.first + i, rows.first, values, rows.count);
   }
 }
@@ -159,7 +175,8 @@ void ForwardJob::down(runtime::TileId tile) const {
     multiply(layer_.down, tile, group, rows, input_row, scratch.sums.data(), upcoming);
     for (int i = 0; i < group.count; ++i) {
       const Route& route = plan.route(group.first + i);
-      kernels_.add_scaled(scratch.sums.data() + i * kTileStride, route.weight, rows.count,
+      const float weight = layer_.router_weight_on_input ? 1.0F : route.weight;
+      kernels_.add_scaled(scratch.sums.data() + i * kTileStride, weight, rows.count,
                           scratch.outputs.data() + route.token * rows.count);
     }
   }

@@ -40,6 +40,7 @@ class ForwardJob final : public runtime::Job {
   template <class RowOf>
   void multiply(const PackedProjection& projection, runtime::TileId tile, const RouteGroup& group, RowRange rows,
                 RowOf input_row, float* sums, const std::byte* upcoming) const;
+  void finish_products(const PackedProjection& projection, const RouteGroup& group, RowRange rows, float* sums) const;
 
   const kernels::KernelTable& kernels_;
   std::span<const topology::Partition> partitions_;

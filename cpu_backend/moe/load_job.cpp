@@ -8,7 +8,7 @@ namespace {
 constexpr int kProjections = 3;
 
 void pack_expert(const Projection& source, const PackedProjection& packed, int partition, int expert) {
-  const std::size_t row_size = row_bytes(source.format, packed.source_columns);
+  const std::size_t row_size = packed.source_rows > 0 ? row_bytes(source.format, packed.source_columns) : 0;
   const std::size_t stride = source.expert_stride != 0 ? source.expert_stride : row_size * packed.source_rows;
   const RowRange range = packed.rows[partition];
   const int end = std::min(range.first + range.count, packed.source_rows);

@@ -1,6 +1,8 @@
 #include "cpu_backend/moe/packed_layer.hpp"
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "cpu_backend/moe/arithmetic.hpp"
 #include "cpu_backend/moe/engine.hpp"
@@ -22,8 +24,9 @@ int onednn_threshold(Kernels choice, bool float_weights, const kernels::KernelTa
   throw Error("LayerOptions::kernels is not one of the choices");
 }
 
-PackedProjection lay_out(const Engine& engine, Format format, int rows, int columns, int row_unit,
+PackedProjection lay_out(const Engine& engine, const Projection& source, int rows, int columns, int row_unit,
                          const LayerOptions& options) {
+  const Format format = source.format;
   const kernels::FormatKernels& tiles = engine.kernels().formats[static_cast<int>(format)];
   const bool float_weights = tiles.multiply_quantized == nullptr;
   const bool float_input = float_weights || options.precise || options.kernels == Kernels::onednn;
@@ -39,7 +42,19 @@ PackedProjection lay_out(const Engine& engine, Format format, int rows, int colu
   packed.multiply = float_input ? tiles.multiply_float : tiles.multiply_quantized;
   packed.expand = tiles.expand;
   packed.onednn_from_tokens = onednn_threshold(options.kernels, float_weights, engine.kernels());
+  packed.scales.assign(source.scales.begin(), source.scales.end());
+  for (std::size_t first = 0; first < source.bias.size(); first += rows) {
+    std::ranges::copy(source.bias.subspan(first, rows), std::back_inserter(packed.bias));
+    packed.bias.resize(packed.bias.size() + packed.padded_rows() - rows);
+  }
   return packed;
+}
+
+Activation with_real_limit(Activation activation) {
+  constexpr float kOaiLimit = 7;
+  if (activation.limit != 0) return activation;
+  activation.limit = activation.kind == ActivationKind::swiglu_oai ? kOaiLimit : std::numeric_limits<float>::infinity();
+  return activation;
 }
 
 }  // namespace
@@ -63,12 +78,18 @@ std::vector<RowRange> split_rows(int rows, int unit, std::span<const topology::P
 }
 
 PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptions& options)
-    : experts(source.count), hidden_size(source.hidden_size), intermediate_size(source.intermediate_size) {
+    : experts(source.count),
+      hidden_size(source.hidden_size),
+      intermediate_size(source.intermediate_size),
+      activation(with_real_limit(source.activation)),
+      router_weight_on_input(source.router_weight_on_input) {
   validate(source);
   // Gate and up rows become down's columns, so they come in whole slices.
-  gate = lay_out(engine, source.gate.format, intermediate_size, hidden_size, kernels::kSliceColumns, options);
-  up = lay_out(engine, source.up.format, intermediate_size, hidden_size, kernels::kSliceColumns, options);
-  down = lay_out(engine, source.down.format, hidden_size, intermediate_size, kernels::kPanelRows, options);
+  gate = activation.gated()
+             ? lay_out(engine, source.gate, intermediate_size, hidden_size, kernels::kSliceColumns, options)
+             : lay_out(engine, {source.up.format}, 0, hidden_size, kernels::kSliceColumns, options);
+  up = lay_out(engine, source.up, intermediate_size, hidden_size, kernels::kSliceColumns, options);
+  down = lay_out(engine, source.down, hidden_size, intermediate_size, kernels::kPanelRows, options);
 
   for (int partition = 0; partition < static_cast<int>(engine.partitions().size()); ++partition) {
     const auto bytes_of = [&](const PackedProjection& projection) {
@@ -91,6 +112,9 @@ PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptio
 std::size_t PackedLayer::bytes() const {
   std::size_t total = 0;
   for (const topology::Pages& pages : memory) total += pages.size();
+  for (const PackedProjection* projection : {&gate, &up, &down}) {
+    total += sizeof(float) * (projection->scales.size() + projection->bias.size());
+  }
   return total;
 }
 

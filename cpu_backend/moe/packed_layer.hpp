@@ -33,10 +33,15 @@ struct PackedProjection {
   std::vector<RowRange> rows;      // for each partition; rows past source_rows are zero
   std::vector<std::byte*> panels;  // for each partition: [expert][its rows / kPanelRows]
 
+  std::vector<float> scales;  // for each expert, or empty
+  std::vector<float> bias;    // [expert][padded_rows()], or empty
+
   Encoding input = Encoding::floats;
   kernels::TileKernel multiply = nullptr;
   kernels::ExpandKernel expand = nullptr;
   int onednn_from_tokens = 0;  // tiles with at least this many tokens go to oneDNN
+
+  [[nodiscard]] std::size_t padded_rows() const { return rows.back().first + rows.back().count; }
 
   [[nodiscard]] std::size_t expert_bytes(int partition) const {
     return panel_bytes * (rows[partition].count / kernels::kPanelRows);
@@ -57,7 +62,9 @@ struct PackedLayer {
   int experts;
   int hidden_size;
   int intermediate_size;
-  PackedProjection gate;
+  Activation activation;  // its limit is a real one, or infinite
+  bool router_weight_on_input;
+  PackedProjection gate;  // without rows, unless the activation is gated
   PackedProjection up;
   PackedProjection down;
   std::vector<topology::Pages> memory;  // for each partition

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <string_view>
 
 #include "cpu_backend/moe/elements.hpp"
@@ -34,6 +35,22 @@ void check_projection(std::string_view name, const Projection& projection, int e
     throw Error(fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
                             size, experts, format_name(projection.format), rows, columns, stride));
   }
+  const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
+    if (values.empty() || values.size() == wanted) return;
+    throw Error(fmt::format("{} projection: {} has {} values, not {}", name, what, values.size(), wanted));
+  };
+  check_size("scales", projection.scales, experts);
+  check_size("bias", projection.bias, static_cast<std::size_t>(experts) * rows);
+}
+
+void check_activation(const Activation& activation) {
+  check_range("the activation's kind", static_cast<int>(activation.kind), 0, static_cast<int>(ActivationKind::relu2));
+  if (!(activation.limit >= 0))
+    throw Error(fmt::format("the activation's limit must be 0 or more, not {}", activation.limit));
+  if (!std::isfinite(activation.alpha)) throw Error("the activation's alpha must be finite");
+  if (activation.limit != 0 && (activation.kind == ActivationKind::geglu || activation.kind == ActivationKind::relu2)) {
+    throw Error("geglu and relu2 take no limit");
+  }
 }
 
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
@@ -52,7 +69,12 @@ void validate(const Experts& experts) {
   check_range("the expert count", experts.count, 1, kMaxExperts);
   check_range("hidden_size", experts.hidden_size, 1, kMaxLayerWidth);
   check_range("intermediate_size", experts.intermediate_size, 1, kMaxLayerWidth);
-  check_projection("gate", experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
+  check_activation(experts.activation);
+  if (experts.activation.gated()) {
+    check_projection("gate", experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
+  } else if (!experts.gate.data.empty() || !experts.gate.scales.empty() || !experts.gate.bias.empty()) {
+    throw Error("gate projection: the activation has no gate, so it must be empty");
+  }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
 }

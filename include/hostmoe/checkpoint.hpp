@@ -13,8 +13,11 @@ namespace hostmoe {
 /// A model file. Opening it reads only its header.
 class HOSTMOE_API Checkpoint {
  public:
-  /// Opens a GGUF file.
+  /// Opens a GGUF file, or a split model by any of its parts.
   static Checkpoint open(const std::filesystem::path& path);
+
+  /// All the files that it reads.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const;
 
   /// The layers that have routed experts, in ascending order.
   [[nodiscard]] std::vector<int> layers() const;
@@ -23,8 +26,9 @@ class HOSTMOE_API Checkpoint {
   [[nodiscard]] std::optional<int> top_k() const;
 
   /// Maps one layer's experts; they stay mapped while the result, or a copy of it, lives. Throws Error for a layer
-  /// that hostmoe cannot compute as the model defines it.
-  [[nodiscard]] Experts experts(int layer) const;
+  /// that hostmoe cannot compute as the model defines it. A given activation replaces the architecture's, and is
+  /// required if hostmoe does not know the architecture.
+  [[nodiscard]] Experts experts(int layer, const std::optional<Activation>& activation = {}) const;
 
  private:
   struct State;

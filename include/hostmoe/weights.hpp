@@ -30,17 +30,39 @@ struct Projection {
   Format format = Format::f32;
   std::span<const std::byte> data{};  ///< Needs no alignment.
   std::size_t expert_stride = 0;      ///< Bytes from one expert's matrix to the next; 0 if they lie back to back.
+  std::span<const float> scales{};    ///< Optional, [count]: multiplies each expert's product.
+  std::span<const float> bias{};      ///< Optional, [count, outputs]: added after that.
 };
 
-/// The routed experts of one layer. Expert e maps x to down_e(silu(gate_e x) * up_e x).
+/// What turns an expert's first products, g of gate and u of up, into the input of down. With a limit L, u is first
+/// clamped to [-L, L].
+enum class ActivationKind {
+  swiglu,         ///< silu(min(g, L)) * u
+  swiglu_capped,  ///< min(silu(g), L) * u
+  swiglu_oai,     ///< m * sigmoid(alpha * m) * (u + 1), where m = min(g, L): gpt-oss's
+  geglu,          ///< gelu(g) * u, in the tanh form. It takes no limit.
+  relu2,          ///< max(u, 0)^2, for experts without a gate. It takes no limit.
+};
+
+struct Activation {
+  ActivationKind kind = ActivationKind::swiglu;
+  float limit = 0;       ///< 0 means 7 for swiglu_oai, and otherwise none.
+  float alpha = 1.702F;  ///< Only swiglu_oai reads it.
+
+  [[nodiscard]] bool gated() const { return kind != ActivationKind::relu2; }
+};
+
+/// The routed experts of one layer. Expert e maps x to down_e(activation(gate_e x, up_e x)).
 struct Experts {
   int count = 0;
   int hidden_size = 0;
   int intermediate_size = 0;
-  Projection gate{};                    ///< [count, intermediate_size, hidden_size]
-  Projection up{};                      ///< [count, intermediate_size, hidden_size]
-  Projection down{};                    ///< [count, hidden_size, intermediate_size]
-  std::shared_ptr<const void> owner{};  ///< Optional: keeps the projections' bytes alive as long as this object.
+  Projection gate{};  ///< [count, intermediate_size, hidden_size]; empty unless the activation is gated
+  Projection up{};    ///< [count, intermediate_size, hidden_size]
+  Projection down{};  ///< [count, hidden_size, intermediate_size]
+  Activation activation{};
+  bool router_weight_on_input = false;  ///< It multiplies an expert's input instead of its output, as in Llama 4.
+  std::shared_ptr<const void> owner{};  ///< Optional: keeps the projections' arrays alive as long as this object.
 };
 
 }  // namespace hostmoe

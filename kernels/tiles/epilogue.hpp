@@ -1,4 +1,4 @@
-// What happens to a tile's sums: the activation after gate and up, the router weight after down.
+// What happens to a tile's sums: scale and bias, the activation after gate and up, the router weight after down.
 #pragma once
 
 #include "kernels/tiles/quantize.hpp"
@@ -30,12 +30,39 @@ HOSTMOE_INLINE typename Simd::F32 exponential(typename Simd::F32 x) {
   return series * bits_as<F32>((bits_as<typename Simd::U32>(shifted) + 127) << 23);
 }
 
+// Every comparison lets NaN through. An activation without a gate ignores that array's values.
 template <class Simd>
-void swiglu(const float* gate, const float* up, int count, float* out) {
+void activate(const Activation& activation, const float* gate, const float* up, int count, float* out) {
+  using F32 = typename Simd::F32;
+  const F32 limit = splat<Simd>(activation.limit);
+  const auto capped = [&](F32 x) { return x > limit ? limit : x; };
+  const auto times_sigmoid = [](F32 x, F32 argument) { return x / (1.0F + exponential<Simd>(-argument)); };
+  const auto each = [&](auto formula) {
+    for (int i = 0; i < count; i += Simd::kLanes) {
+      store(out + i, formula(load<F32>(gate + i), -capped(-capped(load<F32>(up + i)))));
+    }
+  };
+  // 1 + tanh(y) is twice sigmoid(2y), so these are twice sqrt(2 / pi), and that times 0.044715.
+  constexpr float kGeluLinear = 1.59576912F;
+  constexpr float kGeluCubic = 0.0713548163F;
+  const float alpha = activation.alpha;
+  switch (activation.kind) {
+    case ActivationKind::swiglu: return each([&](F32 g, F32 u) { return times_sigmoid(capped(g), capped(g)) * u; });
+    case ActivationKind::swiglu_capped: return each([&](F32 g, F32 u) { return capped(times_sigmoid(g, g)) * u; });
+    case ActivationKind::swiglu_oai:
+      return each([&](F32 g, F32 u) { return times_sigmoid(capped(g), alpha * capped(g)) * (u + 1.0F); });
+    case ActivationKind::geglu:
+      return each([&](F32 g, F32 u) { return times_sigmoid(g, g * (kGeluLinear + kGeluCubic * g * g)) * u; });
+    case ActivationKind::relu2: return each([](F32 /*g*/, F32 u) { return u < 0.0F ? F32{} : u * u; });
+  }
+}
+
+template <class Simd>
+void scale_and_shift(float* values, float scale, const float* bias, int count) {
   using F32 = typename Simd::F32;
   for (int i = 0; i < count; i += Simd::kLanes) {
-    const F32 x = load<F32>(gate + i);
-    store(out + i, x / (1.0F + exponential<Simd>(-x)) * load<F32>(up + i));
+    store(values + i,
+          Simd::fma(load<F32>(values + i), splat<Simd>(scale), bias != nullptr ? load<F32>(bias + i) : F32{}));
   }
 }
 

@@ -1,0 +1,79 @@
+#include "checkpoint/gguf_parts.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+// Each stays open, and 1,024 descriptors are a common limit. Published models have a few dozen.
+constexpr int kMaxParts = 512;
+
+GgufHeader read_header(const io::InputFile& file) {
+  const io::Mapping mapping = file.map();
+  try {
+    return parse_gguf(mapping.bytes);
+  } catch (const Error& error) {
+    file.fail(error.what());
+  }
+}
+
+struct Position {
+  int index;
+  int count;
+
+  bool operator==(const Position&) const = default;
+  [[nodiscard]] std::string suffix() const { return fmt::format("-{:05}-of-{:05}.gguf", index + 1, count); }
+};
+
+// Merging parts leaves a count of 0.
+Position position_of(const io::InputFile& file, const GgufHeader& header) {
+  const double count = header.number("split.count").value_or(0);
+  const double index = header.number("split.no").value_or(0);
+  if (count == 0 || count == 1) return {0, 1};
+  if (!(count <= kMaxParts && index >= 0 && index < count) || count != std::floor(count)) {
+    file.fail(fmt::format("split.no is {} and split.count is {}; the limit is {} parts", index, count, kMaxParts));
+  }
+  return {static_cast<int>(index), static_cast<int>(count)};
+}
+
+}  // namespace
+
+GgufParts::GgufParts(const std::filesystem::path& path) {
+  header = read_header(files.emplace_back(path));
+  const Position given = position_of(files.front(), header);
+  if (given.count == 1) return;
+  // Links are not followed: in a hub's cache they lead to files named by their hashes.
+  std::string stem = path.string();
+  if (!stem.ends_with(given.suffix())) {
+    files.front().fail(fmt::format(
+        "it is one part of a split model, and the others can be found only if its name ends in {}", given.suffix()));
+  }
+  stem.resize(stem.size() - given.suffix().size());
+
+  files.clear();
+  std::map<std::string, GgufTensor> tensors;
+  for (Position wanted{0, given.count}; wanted.index < wanted.count; ++wanted.index) {
+    const io::InputFile& file = files.emplace_back(stem + wanted.suffix());
+    GgufHeader part = read_header(file);
+    if (const Position found = position_of(file, part); found != wanted) {
+      file.fail(fmt::format("despite its name, it is part {} of {}", found.index + 1, found.count));
+    }
+    for (auto& entry : part.tensors) entry.second.part = wanted.index;
+    tensors.merge(part.tensors);
+    if (!part.tensors.empty()) {
+      file.fail(fmt::format("tensor '{}' is in an earlier part too", io::printable(part.tensors.begin()->first)));
+    }
+    if (wanted.index == 0) header = std::move(part);
+  }
+  header.tensors = std::move(tensors);
+  const auto found = static_cast<double>(header.tensors.size());
+  if (const double stated = header.number("split.tensors.count").value_or(found); stated != found) {
+    files.front().fail(fmt::format("its parts hold {} tensors, not {}: they are not all of one model", found, stated));
+  }
+}
+
+}  // namespace hostmoe::checkpoint

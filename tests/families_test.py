@@ -1,0 +1,149 @@
+"""Each GGUF architecture against its formula in NumPy, on files that the gguf package writes, whole or split."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+from cli_test import EXPERTS, HIDDEN, TOKENS, TOP_K, hostmoe, run
+
+INTERMEDIATE = 40  # no multiple of a tile's rows
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def swiglu(limit=np.inf):
+    return lambda gate, up: np.minimum(gate, limit) * sigmoid(np.minimum(gate, limit)) * np.clip(up, -limit, limit)
+
+
+def oai(limit=7, alpha=1.702):
+    return lambda gate, up: (g := np.minimum(gate, limit)) * sigmoid(alpha * g) * (np.clip(up, -limit, limit) + 1)
+
+
+def capped(gate, up):
+    return np.minimum(gate * sigmoid(gate), 2) * np.clip(up, -2, 2)
+
+
+def geglu(gate, up):
+    return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+
+
+def relu2(_, up):
+    return np.maximum(up, 0) ** 2
+
+
+def make_tensors(kinds=("gate", "up", "down"), extras=()):
+    """Large enough weights that the clamps matter."""
+    random = np.random.default_rng(3)
+    tensors = {}
+    for kind in kinds:
+        rows, columns = (HIDDEN, INTERMEDIATE) if kind == "down" else (INTERMEDIATE * len(kind.split("_")), HIDDEN)
+        shapes = {"weight": (EXPERTS, rows, columns), "bias": (EXPERTS, rows)}
+        for part in ("weight", *extras):
+            tensors[kind, part] = random.normal(0, 0.8, shapes.get(part, EXPERTS)).astype(np.float32)
+    return tensors
+
+
+def write(folder, architecture, tensors, limits=None, tensors_a_part=0):
+    writer = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=tensors_a_part)
+    writer.add_expert_used_count(TOP_K)
+    if limits:
+        writer.add_array(f"{architecture}.swiglu_clamp_exp", limits)
+    for (kind, part), values in tensors.items():
+        writer.add_tensor(f"blk.1.ffn_{kind}_exps.{part}", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(folder.glob("*.gguf"))
+
+
+@pytest.fixture
+def call():
+    random = np.random.default_rng(4)
+    return {
+        "hidden_states": random.normal(size=(TOKENS, HIDDEN)).astype(np.float32),
+        "expert_ids": random.integers(EXPERTS, size=(TOKENS, TOP_K)),
+        "router_weights": random.uniform(0.2, 1, (TOKENS, TOP_K)).astype(np.float32),
+    }
+
+
+def check(path, call, tensors, activation, *options, weight_on_input=False):
+    def project(kind, expert, values):
+        product = tensors[kind, "weight"][expert].astype(np.float64) @ values
+        scale, bias = tensors.get((kind, "scale"), np.ones(EXPERTS)), tensors.get((kind, "bias"), np.zeros(EXPERTS))
+        return product * scale[expert] + bias[expert]
+
+    expected = np.zeros((TOKENS, HIDDEN))
+    for (token, slot), expert in np.ndenumerate(call["expert_ids"]):
+        weight = float(call["router_weights"][token, slot])
+        values = call["hidden_states"][token] * (weight if weight_on_input else 1)
+        if ("gate_up", "weight") in tensors:
+            gate, up = np.split(project("gate_up", expert, values), 2)
+        else:
+            gate, up = (
+                project(kind, expert, values) if (kind, "weight") in tensors else None for kind in ("gate", "up")
+            )
+        expected[token] += project("down", expert, activation(gate, up)) * (1 if weight_on_input else weight)
+    assert np.linalg.norm(run(path, call, *options) - expected) <= 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "activation", "layout", "limits"),
+    [
+        ("deepseek4", swiglu(2), {}, [5.0, 2.0, 9.0]),
+        ("glm5-next", swiglu(), {}, [5.0, 0.0]),
+        ("step35", capped, {}, [2.0]),
+        ("gpt-oss", oai(), {"extras": ["bias"]}, None),
+        ("minimax-m3", oai(), {}, None),
+        ("gemma4", geglu, {"kinds": ["gate_up", "down"], "extras": ["scale", "bias"]}, None),
+        ("nemotron_h_moe", relu2, {"kinds": ["up", "down"], "extras": ["scale", "input_scale"]}, None),
+        ("llama4", swiglu(), {"extras": ["scale", "bias"]}, None),
+    ],
+)
+def test_the_architecture_decides(tmp_path, call, architecture, activation, layout, limits):
+    tensors = make_tensors(**layout)
+    (path,) = write(tmp_path, architecture, tensors, limits)
+    check(path, call, tensors, activation, weight_on_input=architecture == "llama4")
+
+
+def test_an_unknown_architecture_runs_once_its_activation_is_stated(tmp_path, call):
+    tensors = make_tensors()
+    (path,) = write(tmp_path, "novel", tensors)
+    assert "'novel' is unknown" in run(path, call, status=1)
+    check(path, call, tensors, oai(3, 1.25), "--alpha", 1.25, "--limit", 3, "--activation", "swiglu_oai")
+    assert "--activation" in run(path, call, "--limit", 3, status=2)
+
+
+def test_a_layer_without_a_limit_in_the_list_is_refused(tmp_path, call):
+    (path,) = write(tmp_path, "deepseek4", make_tensors(), [1.0, -1.0])
+    assert "no usable limit for layer 1" in run(path, call, status=1)
+
+
+def test_bench_takes_experts_without_a_gate(tmp_path):
+    (path,) = write(tmp_path, "nemotron_h_moe", make_tensors(["up", "down"]))
+    assert "top-2, f32\n" in hostmoe("bench", "--checkpoint", path, "--tokens", 1, "--seconds", 0).stdout
+
+
+def test_a_split_model_opens_by_any_part_even_through_links(tmp_path, call):
+    tensors = make_tensors(extras=["bias"])
+    parts = write(tmp_path, "gpt-oss", tensors, tensors_a_part=2)
+    assert len(parts) == 3
+    for index, part in enumerate(parts):
+        part.symlink_to(part.rename(tmp_path / f"blob{index}"))
+    for part in parts:
+        check(part, call, tensors, oai())
+    assert "would overwrite" in run(parts[0], call, output=parts[2].name, status=1)
+
+
+def test_a_bad_part_is_named(tmp_path, call):
+    first, second, third = write(tmp_path, "qwen3moe", make_tensors(), tensors_a_part=1)
+    third.write_bytes(third.read_bytes()[:-100])
+    assert all(words in run(first, call, status=1) for words in [third.name, "ffn_down_exps", "truncated"])
+    shutil.copy(third, second)
+    assert f"{second}: despite its name, it is part 3 of 3" in run(first, call, status=1)
+    second.unlink()
+    assert f"{second}: cannot open" in run(third, call, status=1)
+    assert "-00001-of-00003.gguf" in run(first.rename(tmp_path / "renamed.gguf"), call, status=1)
