@@ -1,6 +1,7 @@
 // Whole layers against the double-precision reference, and against themselves on other machines.
 #include <cmath>
 
+#include "kernels/registry.hpp"
 #include "tests/support/common.hpp"
 
 namespace hostmoe::test {
@@ -13,7 +14,7 @@ class AccuracyTest : public testing::TestWithParam<FormatAndIsa> {
   const Format format = std::get<0>(GetParam());
   const std::string isa = std::get<1>(GetParam());
   const bool is_float = format == Format::f32 || format == Format::f16 || format == Format::bf16;
-  const bool has_large_blocks = format == Format::q4_k || format == Format::q6_k;
+  const bool has_large_blocks = kernels::format_info(format).row_multiple == 256;
   Random random{3};
 
   // As odd as the format allows.
@@ -50,7 +51,7 @@ TEST_P(AccuracyTest, ActivationsScalesAndBiasesAreIndependentOfTheFormat) {
   const std::array scales = {0.5F, -1.0F, 2.0F, 1.0F, 1.5F};
   Backend backend({.isa = isa, .topology = "pack:3 [numa] core:1 pu:1"});
   Experts varied = experts;
-  for (std::size_t offset = 0; Projection* projection : {&varied.gate, &varied.up, &varied.down}) {
+  for (std::size_t offset = 0; Projection * projection : {&varied.gate, &varied.up, &varied.down}) {
     const int rows = projection == &varied.down ? shape.hidden : shape.intermediate;
     projection->bias = std::span(values).subspan(++offset, static_cast<std::size_t>(shape.experts) * rows);
     projection->scales = scales;

@@ -11,7 +11,7 @@
 namespace hostmoe {
 
 /// How weights are encoded. The block formats have the byte layout of the GGUF types of the same name.
-enum class Format { f32, f16, bf16, q8_0, q4_k, q6_k, mxfp4 };
+enum class Format { f32, f16, bf16, q8_0, q4_k, q6_k, mxfp4, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q5_k, iq4_nl, iq4_xs };
 
 /// Every format that this release runs.
 HOSTMOE_API std::span<const Format> all_formats();

@@ -33,9 +33,11 @@ struct Coding {
   bool signed_bytes = false;  // codes are whole int8 values; otherwise they are small and unsigned
   int max_code = 0;
   int zero_point = 0;
-  int run_slices = 1;   // a run is the slices whose codes share bytes
-  int multipliers = 0;  // in a slice: none, one, or one for each half
-  bool has_minimum = false;
+  int run_slices = 1;        // a run is the slices whose codes share bytes
+  int multipliers = 0;       // in a slice: none, one, or one for each half
+  bool has_minimum = false;  // one for each multiplier, and at least one in a slice
+
+  [[nodiscard]] consteval bool half_minimums() const { return has_minimum && multipliers == 2; }
 };
 
 template <class F>
@@ -53,6 +55,7 @@ struct BlockScales {
   typename Simd::F32 minimum_unit;
   typename Simd::Pairs multipliers[kBlockSlices<F>][F::kCoding.multipliers == 2 ? 2 : 1];  // in both halves of a lane
   typename Simd::F32 minimums[kBlockSlices<F>];
+  typename Simd::Pairs half_minimums[F::kCoding.half_minimums() ? kBlockSlices<F> : 1][2];  // in their place
 };
 
 // One vector of rows of a packed block. Elements are named by their offset in the source block: packing moves the
@@ -70,6 +73,18 @@ struct PackedRows {
     return block + (offset * kPanelRows + first_row * width);
   }
 };
+
+// A step of the 16 bytes at `offset`, where byte j holds columns j (low nibble) and j + 16.
+template <class Simd>
+HOSTMOE_INLINE typename Simd::U32 split_nibbles(PackedRows<Simd> rows, int offset, int step) {
+  return rows.word(offset + step % 4 * 4) >> step / 4 * 4 & 0x0F0F0F0F;
+}
+
+// The signed value that stands in both halves of each lane.
+template <class Simd>
+HOSTMOE_INLINE typename Simd::I32 paired_value(typename Simd::Pairs twice) {
+  return bits_as<typename Simd::I32>(twice) >> 16;
+}
 
 template <class Simd, class Integers>
 HOSTMOE_INLINE typename Simd::F32 to_float(Integers values) {

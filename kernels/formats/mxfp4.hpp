@@ -30,7 +30,7 @@ struct Mxfp4Format {
 
   template <class Simd>
   HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
-    return Simd::look_up(kCodeOfNibble, rows.word(kCodesAt + step % 4 * 4) >> step / 4 * 4 & 0x0F0F0F0F);
+    return Simd::look_up(kCodeOfNibble, split_nibbles(rows, kCodesAt, step));
   }
 
   // The two smallest scales are subnormal, below 6e-39. They count as zero here: on many CPUs a subnormal operand costs

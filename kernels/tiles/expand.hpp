@@ -14,16 +14,19 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
     HOSTMOE_UNROLL
     for (int step = 0; step < kSliceSteps; ++step) {
       auto scale = scales.unit;
-      if constexpr (kCoding.multipliers > 0) {
-        const auto twice = scales.multipliers[slice][step * kCoding.multipliers / kSliceSteps];
-        scale *= to_float<Simd>(bits_as<typename Simd::I32>(twice) >> 16);
-      }
+      const int group = step * kCoding.multipliers / kSliceSteps;
+      if constexpr (kCoding.multipliers > 0)
+        scale *= to_float<Simd>(paired_value<Simd>(scales.multipliers[slice][group]));
       const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
       HOSTMOE_UNROLL
       for (int i = 0; i < kStepColumns; ++i, out += stride) {
         const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : unsigned_byte<Simd>(codes, i);
         auto weights = scale * to_float<Simd>(code - kCoding.zero_point);
-        if constexpr (kCoding.has_minimum) weights -= scales.minimum_unit * scales.minimums[slice];
+        if constexpr (kCoding.half_minimums()) {
+          weights -= scales.minimum_unit * to_float<Simd>(paired_value<Simd>(scales.half_minimums[slice][group]));
+        } else if constexpr (kCoding.has_minimum) {
+          weights -= scales.minimum_unit * scales.minimums[slice];
+        }
         store(out, weights);
       }
     }

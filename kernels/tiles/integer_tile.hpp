@@ -21,7 +21,11 @@ class IntegerKernel {
   static constexpr int kGroups = kCoding.multipliers == 2 ? 2 : 1;
   static constexpr int kGroupSteps = kSliceSteps / kGroups;
   static constexpr int kGroupLimit = INT16_MAX / (kGroupSteps * 2 * 127);
-  static_assert(kCoding.zero_point <= kGroupLimit && kCoding.max_code - kCoding.zero_point <= kGroupLimit);
+
+  // Codes without a zero point that are too large for that are summed as if they had one, which is then taken back.
+  static constexpr bool kRecentred = kCoding.zero_point == 0 && kCoding.max_code > kGroupLimit;
+  static constexpr int kCentre = kRecentred ? kGroupLimit : kCoding.zero_point;
+  static_assert(kCentre <= kGroupLimit && kCoding.max_code - kCentre <= kGroupLimit);
 
   using Scales = BlockScales<F, Simd>[kVectors];
 
@@ -148,18 +152,20 @@ class IntegerKernel {
   HOSTMOE_INLINE static auto start(const QuantizedSlice& input, int group) {
     if constexpr (kCoding.signed_bytes) {
       return I32{};
-    } else if constexpr (kCoding.zero_point == 0) {
+    } else if constexpr (kCentre == 0) {
       return Pairs{};
     } else {
       const U32 input_sums = Simd::broadcast(kGroups == 1 ? input.pair_sums : input.half_pair_sums[group]);
-      return bits_as<Pairs>(input_sums) * static_cast<std::uint16_t>(-kCoding.zero_point);
+      return bits_as<Pairs>(input_sums) * static_cast<std::uint16_t>(-kCentre);
     }
   }
 
   HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, U32 inputs) { return Simd::dot_signed(sums, codes, inputs); }
   HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) { return Simd::dot(sums, codes, inputs); }
 
-  HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& /*multiplier*/) { return sums; }
+  HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& multiplier) {
+    return kCoding.multipliers > 0 ? sums * paired_value<Simd>(multiplier) : sums;
+  }
   HOSTMOE_INLINE static I32 finish(Pairs sums, const Pairs& multiplier) {
     return kCoding.multipliers > 0 ? Simd::widen(sums, multiplier) : Simd::widen(sums);
   }
@@ -185,7 +191,10 @@ class IntegerKernel {
       }
     }
     HOSTMOE_EACH_SUM(t, v, Tokens) {
-      const F32 total = to_float<Simd>(finish(partial[t][v], scales[v].multipliers[slice][group]));
+      const Pairs& multiplier = scales[v].multipliers[slice][group];
+      I32 exact = finish(partial[t][v], multiplier);
+      if constexpr (kRecentred) exact -= finish(start(inputs.of[t][slice], group), multiplier);
+      const F32 total = to_float<Simd>(exact);
       const F32 scale = broadcast_float<Simd>(&inputs.of[t][slice].scale);
       in_units[t][v] = kSlices * kGroups == 1 ? total * scale : Simd::fma(total, scale, in_units[t][v]);
     }
@@ -218,8 +227,15 @@ class IntegerKernel {
     HOSTMOE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
       HOSTMOE_EACH_SUM(t, v, Tokens) {
-        in_units[t][v] =
-            Simd::fma(scales[v].minimums[slice], broadcast_float<Simd>(&inputs.of[t][slice].sum), in_units[t][v]);
+        const QuantizedSlice& input = inputs.of[t][slice];
+        if constexpr (kCoding.half_minimums()) {
+          const auto sums_of = [&](int half) { return bits_as<Pairs>(Simd::broadcast(input.half_pair_sums[half])); };
+          const I32 exact = Simd::widen(sums_of(0), scales[v].half_minimums[slice][0]) +
+                            Simd::widen(sums_of(1), scales[v].half_minimums[slice][1]);
+          in_units[t][v] = Simd::fma(to_float<Simd>(exact), broadcast_float<Simd>(&input.scale), in_units[t][v]);
+        } else {
+          in_units[t][v] = Simd::fma(scales[v].minimums[slice], broadcast_float<Simd>(&input.sum), in_units[t][v]);
+        }
       }
     }
     HOSTMOE_EACH_SUM(t, v, Tokens) sums.at[t][v] = Simd::fma(in_units[t][v], -scales[v].minimum_unit, sums.at[t][v]);

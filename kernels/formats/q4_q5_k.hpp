@@ -4,23 +4,27 @@
 
 namespace hostmoe::kernels {
 
-// Two fp16 units, a 6-bit scale and a 6-bit minimum for each of eight slices, then 4-bit codes. Each 32 bytes of codes
-// hold an even slice in their low nibbles and the next slice in their high ones.
-struct Q4KFormat {
-  static constexpr Format kId = Format::q4_k;
-  static constexpr const char* kName = "q4_k";
+// Q4_K and Q5_K: two fp16 units; a 6-bit scale and a 6-bit minimum for each of eight slices; in Q5_K the codes' fifth
+// bits, a bit of each byte to a slice; then their low 4 bits. Each 32 bytes of those hold an even slice in their low
+// nibbles and the next slice in their high ones.
+template <Format Id, int Bits>
+struct KBlockFormat {
+  static constexpr Format kId = Id;
+  static constexpr char kName[] = {'q', '0' + Bits, '_', 'k', '\0'};
   static constexpr int kBlockColumns = 256;
-  static constexpr int kBlockBytes = 144;
+  static constexpr int kBlockBytes = 16 + 32 * Bits;
   static constexpr int kRowMultiple = kBlockColumns;
-  static constexpr Field kFields[] = {{2, 2}, {4, 35}};
-  static constexpr Coding kCoding = {.max_code = 15, .run_slices = 2, .multipliers = 1, .has_minimum = true};
+  static constexpr Field kFields[] = {{2, 2}, {4, kBlockBytes / 4 - 1}};
+  static constexpr Coding kCoding = {
+      .max_code = (1 << Bits) - 1, .run_slices = 2, .multipliers = 1, .has_minimum = true};
 
   static constexpr int kScaleUnitAt = 0;
   static constexpr int kMinimumUnitAt = 2;
   static constexpr int kScalesAt = 4;    // slices 0-3 in 6 bits; above them the top 2 bits of slices 4-7
   static constexpr int kMinimumsAt = 8;  // likewise
   static constexpr int kNibblesAt = 12;  // the low 4 bits of slices 4-7: scale below, minimum above
-  static constexpr int kCodesAt = 16;
+  static constexpr int kFifthBitsAt = 16;
+  static constexpr int kCodesAt = kBlockBytes - 128;
 
   static void decode(const std::uint8_t* block, float* out) {
     const auto six_bits = [block](int at, int nibble, int slice) {
@@ -31,7 +35,8 @@ struct Q4KFormat {
       const float scale = f16_to_float(load<std::uint16_t>(block + kScaleUnitAt)) * six_bits(kScalesAt, 0, slice);
       const float minimum = f16_to_float(load<std::uint16_t>(block + kMinimumUnitAt)) * six_bits(kMinimumsAt, 1, slice);
       for (int i = 0; i < kSliceColumns; ++i) {
-        const int code = block[kCodesAt + slice / 2 * 32 + i] >> slice % 2 * 4 & 15;
+        int code = block[kCodesAt + slice / 2 * 32 + i] >> slice % 2 * 4 & 15;
+        if constexpr (Bits == 5) code |= (block[kFifthBitsAt + i] >> slice & 1) << 4;
         out[slice * kSliceColumns + i] = scale * static_cast<float>(code) - minimum;
       }
     }
@@ -39,11 +44,13 @@ struct Q4KFormat {
 
   template <class Simd>
   HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    return rows.word(kCodesAt + 32 * run + 4 * step) >> 4 * slice & 0x0F0F0F0F;
+    auto codes = rows.word(kCodesAt + 32 * run + 4 * step) >> 4 * slice & 0x0F0F0F0F;
+    if constexpr (Bits == 5) codes |= (rows.word(kFifthBitsAt + 4 * step) >> (2 * run + slice) & 0x01010101) << 4;
+    return codes;
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static void scales(PackedRows<Simd> rows, BlockScales<Q4KFormat, Simd>& out) {
+  HOSTMOE_INLINE static void scales(PackedRows<Simd> rows, BlockScales<KBlockFormat, Simd>& out) {
     using U32 = typename Simd::U32;
     const U32 low_scales = rows.word(kScalesAt);
     const U32 low_minimums = rows.word(kMinimumsAt);
@@ -60,5 +67,8 @@ struct Q4KFormat {
     }
   }
 };
+
+using Q4KFormat = KBlockFormat<Format::q4_k, 4>;
+using Q5KFormat = KBlockFormat<Format::q5_k, 5>;
 
 }  // namespace hostmoe::kernels
