@@ -14,14 +14,16 @@ namespace hostmoe::bench {
 namespace {
 
 // Draws bytes until they decode to weights of about the wanted size and no large mean. It needs only the decoder, so it
-// serves any format.
-void draw_unit(const kernels::FormatInfo& format, double size, std::span<std::byte> unit, Random& random) {
+// serves any format. Few draws fit a format with two scales, so half the byte pairs may come from a `parent` that did.
+void draw_unit(const kernels::FormatInfo& format, double size, std::span<std::byte> unit, const std::byte* parent,
+               Random& random) {
   std::vector<float> values(format.row_multiple);
   const auto count = static_cast<double>(values.size());
   while (true) {
-    for (std::size_t at = 0; at < unit.size(); at += sizeof(std::uint64_t)) {
+    for (std::size_t at = 0; at < unit.size(); at += 2) {
       const std::uint64_t bits = random();
-      std::memcpy(&unit[at], &bits, std::min(sizeof bits, unit.size() - at));
+      const void* from = parent != nullptr && bits >> 63U != 0 ? static_cast<const void*>(parent + at) : &bits;
+      std::memcpy(&unit[at], from, std::min<std::size_t>(2, unit.size() - at));
     }
     format.decode_row(unit.data(), format.row_multiple, values.data());
     const double rms = std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / count);
@@ -43,8 +45,11 @@ std::vector<std::byte> random_rows(Format format, std::size_t rows, int columns,
   const std::size_t pool_units = kPoolBytes / unit;
   const std::size_t run_units = (kRunBytes + unit - 1) / unit;
   std::vector<std::byte> pool((pool_units + run_units) * unit);
-  for (std::size_t at = 0; at < pool.size(); at += unit)
-    draw_unit(info, 1 / std::sqrt(columns), {&pool[at], unit}, random);
+  const std::size_t generations = unit < 16 ? 1 : 32;  // single floats would repeat
+  for (std::size_t at = 0; at < pool.size(); at += unit) {
+    const std::byte* parent = at / unit % generations != 0 ? &pool[at - unit] : nullptr;
+    draw_unit(info, 1 / std::sqrt(columns), {&pool[at], unit}, parent, random);
+  }
   for (std::size_t at = 0; at < bytes.size(); at += run_units * unit) {
     std::memcpy(&bytes[at], &pool[random() % pool_units * unit], std::min(run_units * unit, bytes.size() - at));
   }
