@@ -8,10 +8,13 @@
 
 namespace hostmoe::checkpoint {
 
+// Whether the file gives each layer a limit.
+enum class Limit { never, perhaps, always };
+
 struct Family {
   std::string_view architecture;  // general.architecture in GGUF
   ActivationKind activation = ActivationKind::swiglu;
-  bool takes_limit = false;  // from the file, for each layer; any other family with one is refused
+  Limit limit = Limit::never;
   bool router_weight_on_input = false;
 };
 
@@ -19,11 +22,11 @@ inline constexpr std::array kFamilies = {
     Family{"deepseek"},
     Family{"deepseek2"},
     Family{"deepseek32"},
-    Family{.architecture = "deepseek4", .takes_limit = true},
+    Family{.architecture = "deepseek4", .limit = Limit::always},
     Family{"gemma4", ActivationKind::geglu},
     Family{"glm-dsa"},
     Family{"glm4moe"},
-    Family{.architecture = "glm5-next", .takes_limit = true},
+    Family{.architecture = "glm5-next", .limit = Limit::perhaps},
     Family{"gpt-oss", ActivationKind::swiglu_oai},
     Family{"granite"},
     Family{"granitehybrid"},
@@ -39,7 +42,7 @@ inline constexpr std::array kFamilies = {
     Family{"qwen3moe"},
     Family{"qwen3next"},
     Family{"qwen3vlmoe"},
-    Family{.architecture = "step35", .activation = ActivationKind::swiglu_capped, .takes_limit = true},
+    Family{.architecture = "step35", .activation = ActivationKind::swiglu_capped, .limit = Limit::perhaps},
 };
 
 }  // namespace hostmoe::checkpoint

@@ -58,8 +58,13 @@ Activation activation_of(const GgufHeader& header, int layer) {
   const std::string architecture = architecture_of(header);
   const Family* family = find_family(header);
   if (family == nullptr) refuse_architecture(architecture);
-  const float limit = limit_under(header, architecture + ".swiglu_clamp_exp", layer);
-  if ((limit != 0 && !family->takes_limit) || limit_under(header, architecture + ".swiglu_clamp", layer) != 0) {
+  const std::string key = architecture + ".swiglu_clamp_exp";
+  if (family->limit == Limit::always && !header.numbers.contains(key)) {
+    throw Error(fmt::format("{} is missing, so the experts' activation must be stated", key));
+  }
+  const float limit = limit_under(header, key, layer);
+  if ((limit != 0 && family->limit == Limit::never) ||
+      limit_under(header, architecture + ".swiglu_clamp", layer) != 0) {
     throw Error(fmt::format("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
                             architecture));
   }

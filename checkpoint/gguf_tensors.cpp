@@ -32,7 +32,8 @@ Shape without_ones(Shape shape) {
 
 std::optional<ExpertTensorName> parse_expert_name(const std::string& name) {
   constexpr std::string_view kPrefix = "blk.";
-  if (!name.starts_with(kPrefix) || name.find("_exps") == std::string::npos) return std::nullopt;
+  const auto mentions = [&](std::string_view word) { return name.find(word) != std::string::npos; };
+  if (!name.starts_with(kPrefix) || !(mentions("_exps") || mentions("ffn_post_exp_norm"))) return std::nullopt;
   int layer = 0;
   const auto [rest, error] = std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), layer);
   if (error != std::errc() || *rest != '.') return std::nullopt;

@@ -84,6 +84,16 @@ TEST_F(CheckpointTest, ScalesAndBiasesMustFitTheWeights) {
   expect_refusal({"ffn_down_exps.bias", "imply [256, 3]"});
 }
 
+TEST_F(CheckpointTest, ANormOnEachExpertsOutputIsRefused) {
+  builder.tensors["blk.2.ffn_post_exp_norm.weight"] = builder.tensors[kDown];
+  expect_refusal({"ffn_post_exp_norm"});
+}
+
+TEST_F(CheckpointTest, AFamilyThatAlwaysClampsNeedsItsLimit) {
+  builder.strings["general.architecture"] = "deepseek4";
+  expect_refusal({"deepseek4.swiglu_clamp_exp is missing"});
+}
+
 TEST_F(CheckpointTest, RotatedWeightsAreRefused) {
   builder.numbers["prism.hadamard.version"] = 1;
   expect_refusal({"rotated"});

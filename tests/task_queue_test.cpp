@@ -312,6 +312,32 @@ TEST(TaskQueueBorrowing, AChildRunByItsParentHoldsUpNoOtherWorker) {
   EXPECT_TRUE(child_ended);
 }
 
+TEST(TaskQueueCycles, OneThroughAChainOfTasksIsRefusedToo) {
+  const Shape shape{64, 64, 4, 2};
+  Random random(1);
+  Workload work(shape, 1, random);
+  for (const int threads : {2, 3}) {
+    Backend backend({.threads = threads});
+    const Layer layer = backend.load(random_experts(shape, Format::q8_0, random));
+    const TaskQueue queue = backend.queue();
+    std::latch began(2), gate(1);
+    const TaskFuture<void> caller = queue.enqueue([&] {
+      began.arrive_and_wait();
+      gate.wait();
+      layer.forward(work.batch());
+    });
+    const TaskFuture<void> link = queue.enqueue([&] {
+      began.arrive_and_wait();
+      caller.wait();
+    });
+    began.wait();
+    TaskFuture<void> earlier = queue.enqueue_in_order([&] { link.wait(); });
+    gate.count_down();
+    EXPECT_TRUE(fails_with([&] { earlier.get(); }, {"comes after it"}));
+    link.wait();
+  }
+}
+
 TEST(TaskQueueOptions, BadValuesAreNamed) {
   EXPECT_TRUE(fails_with([] { Backend({.queue_shards = -1}); }, {"queue_shards", "-1"}));
   EXPECT_TRUE(fails_with([] { Backend({.queue_capacity = 0}); }, {"queue_capacity", "0"}));

@@ -100,10 +100,8 @@ void WorkerPool::wait_for_room() {
 
 void WorkerPool::await_turn(Worker& self, Turn turn, const std::function<bool()>& done) {
   if (self.holds_turn) throw Error("a task that runs in order cannot wait for what comes after it");
-  self.awaited_turn.store(turn);
-  if (awaiting_tasks_.load() > 0) helpers_.notify_all();
+  announce_awaited(self, turn);
   work_until(self, turn, done);
-  self.awaited_turn.store(0);
 }
 
 // For a worker that waits inside a task. It may be the only one, so it does all that comes before what it waits for,

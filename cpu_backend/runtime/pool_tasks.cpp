@@ -3,6 +3,12 @@
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::runtime {
+namespace {
+
+// In place of the runner of a task that no turn can hold up, whatever its worker waits for beneath it.
+constexpr int kWithinTurn = kNobody - 1;
+
+}  // namespace
 
 // For those who wait for tasks. They may be on the core of the worker that they wait for, and so cannot learn a budget.
 nanoseconds WorkerPool::brief_spin(int near) const {
@@ -46,13 +52,29 @@ void WorkerPool::await_unordered(Worker& self, Task& task) {
   tasks_.list(task.name());
   run_unless_begun(self, task);
   tasks_.unlist(task.name());
-  const auto stuck_behind_us = [&] {
-    return self.holds_turn && workers_[task.runner()].awaited_turn.load() > jobs_.finished() && !task.done();
-  };
+
+  // Whoever waits for a task also waits for the turn that holds it up. In the task whose turn it is, that is a cycle.
   awaiting_tasks_.fetch_add(1);
-  work_until(self, 0, [&] { return task.done() || stuck_behind_us(); });
+  for (Turn known = 0; true;) {
+    work_until(self, 0, [&] { return task.done() || turn_holding_up(task) != known; });
+    known = turn_holding_up(task);
+    if (task.done() || (self.holds_turn && known != 0)) break;
+    if (!self.holds_turn) announce_awaited(self, known);
+  }
   awaiting_tasks_.fetch_sub(1);
   if (!task.done()) throw Error("a task that runs in order cannot wait for one whose layer call comes after it");
+}
+
+// 0 if there is none. The task must have begun.
+Turn WorkerPool::turn_holding_up(const Task& task) const {
+  if (task.runner() == kWithinTurn) return 0;
+  const Turn turn = workers_[task.runner()].awaited_turn.load();
+  return turn > jobs_.finished() && !task.done() ? turn : 0;
+}
+
+void WorkerPool::announce_awaited(Worker& self, Turn turn) {
+  self.awaited_turn.store(turn);
+  if (awaiting_tasks_.load() > 0) helpers_.notify_all();
 }
 
 void WorkerPool::wait_for_all_but(std::size_t newest) {
@@ -97,7 +119,7 @@ bool WorkerPool::run_due_task(Worker& self, Turn last) {
 }
 
 void WorkerPool::run_unless_begun(Worker& self, Task& task) {
-  if (task.try_run(self.index) && awaiting_tasks_.load() > 0) helpers_.notify_all();
+  if (task.try_run(self.holds_turn ? kWithinTurn : self.index) && awaiting_tasks_.load() > 0) helpers_.notify_all();
 }
 
 // A submitter wakes nobody while some worker is looking for work. That worker may be about to spend an hour on

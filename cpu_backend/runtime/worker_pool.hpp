@@ -80,7 +80,7 @@ class WorkerPool final : JobQueue::Listener {
     int index = 0;
     int partition = 0;
     bool holds_turn = false;            // it is inside a task that runs in order
-    std::atomic<Turn> awaited_turn{0};  // by the task that it is in
+    std::atomic<Turn> awaited_turn{0};  // by the task that it is in, unless that turn has finished
     SpinBudget budget;
     std::error_code pinning_error;
     std::exception_ptr start_error;
@@ -114,6 +114,8 @@ class WorkerPool final : JobQueue::Listener {
   bool run_due_task(Worker& self, Turn last);
   void run_unless_begun(Worker& self, Task& task);
   void await_unordered(Worker& self, Task& task);
+  [[nodiscard]] Turn turn_holding_up(const Task& task) const;
+  void announce_awaited(Worker& self, Turn turn);
   void pass_on_need(int near);
 
   void tiles_published() override;

@@ -109,7 +109,8 @@ class TaskFuture {
 /// Runs callables on a backend's workers. It is a handle, from Backend::queue: copies refer to the same queue, and any
 /// thread may use them.
 ///
-/// Enqueueing throws Error once the backend has been shut down, and blocks while the queue is full, except in a task.
+/// Enqueueing throws Error once the backend has been shut down, and blocks if the queue is full, except in a task. It
+/// may then stay blocked until half the queue has drained.
 /// A task may call layers, enqueue other tasks and wait for their futures. Its callable is destroyed before its future
 /// is ready, so the result must not refer to the captures.
 class HOSTMOE_API TaskQueue {

@@ -37,7 +37,7 @@ struct Coding {
   int multipliers = 0;       // in a slice: none, one, or one for each half
   bool has_minimum = false;  // one for each multiplier, and at least one in a slice
 
-  [[nodiscard]] consteval bool half_minimums() const { return has_minimum && multipliers == 2; }
+  [[nodiscard]] constexpr bool half_minimums() const { return has_minimum && multipliers == 2; }
 };
 
 template <class F>
