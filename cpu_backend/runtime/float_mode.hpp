@@ -4,8 +4,8 @@
 
 namespace hostmoe::runtime {
 
-// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode a caller or a task has set. It
-// saves the modes alone: the whole environment takes ten times as long on x86.
+// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode a caller or a task has set. Only
+// the modes are saved, since this is on the path of every phase.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
