@@ -55,10 +55,10 @@ BandwidthProbe::BandwidthProbe(std::vector<WorkerInfo> workers) : workers_(std::
   on_all_workers([](const topology::Pages& buffer) { std::fill_n(buffer.data(), buffer.size(), std::byte{1}); });
 }
 
-std::size_t BandwidthProbe::uncached_bytes() const {
+std::size_t BandwidthProbe::uncached_bytes(const topology::Topology& topology) {
   constexpr std::size_t kTimesTheCache = 8;               // at most an eighth of the reads can then hit
   constexpr std::size_t kLeast = std::size_t{256} << 20;  // virtual machines misreport their caches
-  return std::max(kTimesTheCache * topology_.cache_bytes(), kLeast);
+  return std::max(kTimesTheCache * topology.cache_bytes(), kLeast);
 }
 
 double BandwidthProbe::measure() const {

@@ -14,7 +14,8 @@ class BandwidthProbe {
   explicit BandwidthProbe(std::vector<WorkerInfo> workers);
 
   // Enough memory that reading it in turn defeats the caches.
-  [[nodiscard]] std::size_t uncached_bytes() const;
+  [[nodiscard]] static std::size_t uncached_bytes(const topology::Topology& topology);
+  [[nodiscard]] std::size_t uncached_bytes() const { return uncached_bytes(topology_); }
 
   // Bytes a second: the median of several passes, with the number of streams a thread that suits the machine best.
   [[nodiscard]] double measure() const;

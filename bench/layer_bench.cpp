@@ -2,41 +2,42 @@
 
 #include <fmt/format.h>
 
-#include <fstream>
-#include <limits>
+#include <cstdint>
 #include <string>
 #include <utility>
 
 #include "bench/statistics.hpp"
+#include "cpu_backend/moe/holding.hpp"
 #include "hostmoe/error.hpp"
+#include "topology/free_memory.hpp"
 
 namespace hostmoe::bench {
 namespace {
 
-double expert_bytes(Shape shape, Formats formats, bool gated = true) {
+double expert_bytes(Shape shape, Formats formats) {
   const auto matrix = [](Format format, int rows, int columns) {
     return static_cast<double>(row_bytes(format, columns)) * rows;
   };
-  return (gated ? matrix(formats.gate, shape.intermediate, shape.hidden) : 0) +
-         matrix(formats.up, shape.intermediate, shape.hidden) + matrix(formats.down, shape.hidden, shape.intermediate);
-}
-
-double available_memory() {
-  std::ifstream meminfo("/proc/meminfo");
-  for (std::string word; meminfo >> word;) {
-    double kibibytes = 0;
-    if (word == "MemAvailable:" && meminfo >> kibibytes) return kibibytes * 1024;
-  }
-  return std::numeric_limits<double>::infinity();
+  return matrix(formats.gate, shape.intermediate, shape.hidden) + matrix(formats.up, shape.intermediate, shape.hidden) +
+         matrix(formats.down, shape.hidden, shape.intermediate);
 }
 
 void check_available(double bytes, std::string_view what, std::string_view advice) {
-  if (const double available = available_memory(); bytes > available) {
+  if (const auto available = static_cast<double>(topology::read_free_memory().value_or(UINT64_MAX));
+      bytes > available) {
     throw Error(fmt::format("{} {:.1f} GB and {:.1f} GB are free: {}", what, bytes / 1e9, available / 1e9, advice));
   }
 }
 
-bool is_quantized(Format format) { return format != Format::f32 && format != Format::f16 && format != Format::bf16; }
+// Rounding activations to 8 bits twice costs about 0.01, and so does rounding weights to 8 bits; to 4 bits, 0.15.
+double tolerance_of(const Experts& experts, const LayerOptions& options) {
+  const auto is_float = [](const Projection& projection) { return kernels::format_info(projection.format).is_float; };
+  const bool gate_is_float = is_float(experts.activation.gated() ? experts.gate : experts.up);
+  if (options.quantize_bits != 0 && (gate_is_float || is_float(experts.up) || is_float(experts.down)))
+    return options.quantize_bits == 8 ? 0.04 : 0.3;
+  const bool all_float = gate_is_float && is_float(experts.up) && is_float(experts.down);
+  return all_float || options.precise || options.kernels == Kernels::onednn ? 1e-4 : 0.03;
+}
 
 }  // namespace
 
@@ -48,25 +49,23 @@ void check_fits_memory(Shape shape, Formats formats) {
 LayerBench::LayerBench(Backend& backend, Experts experts, int top_k, const LayerOptions& options)
     : experts_(std::move(experts)),
       shape_{experts_.hidden_size, experts_.intermediate_size, experts_.count, top_k},
-      rounds_activations_(!options.precise && options.kernels != Kernels::onednn &&
-                          (is_quantized(experts_.gate.format) || is_quantized(experts_.up.format) ||
-                           is_quantized(experts_.down.format))),
+      tolerance_(tolerance_of(experts_, options)),
       probe_(backend.info().workers) {
   constexpr std::size_t kMostCopies = 16384;  // each is a mapping, and Linux allows 65,530 by default
+  layer_bytes_ = moe::packed_expert_bytes(experts_, options) * experts_.count;
   do {
     layers_.push_back(backend.load(experts_, options));
-  } while (copies() * layer_bytes() < probe_.uncached_bytes() && copies() < kMostCopies);
+  } while (options.layout != Layout::in_place && copies() * layers_.front().weight_bytes() < probe_.uncached_bytes() &&
+           copies() < kMostCopies);
 }
 
 double LayerBench::check(Workload& workload) const {
   constexpr int kCheckedTokens = 4;  // the reference takes a tenth of a second for each
-  // Rounding activations to 8 bits twice costs about 0.01.
-  const double tolerance = rounds_activations_ ? 0.03 : 1e-4;
   layers_.front().forward(workload.batch());
   const double error = workload.error(experts_, (workload.tokens + kCheckedTokens - 1) / kCheckedTokens);
-  if (error > tolerance) {
+  if (error > tolerance_) {
     throw Error(fmt::format("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
-                            error, tolerance));
+                            error, tolerance_));
   }
   return error;
 }
@@ -91,7 +90,7 @@ LayerTiming LayerBench::run(int tokens, double seconds) {
   }
 
   const bool gated = experts_.activation.gated();
-  const double bytes = expert_bytes(shape_, {experts_.gate.format, experts_.up.format, experts_.down.format}, gated);
+  const double bytes = static_cast<double>(layer_bytes_) / shape_.experts;
   timing.calls = static_cast<int>(durations.size());
   timing.median_seconds = median(durations);
   timing.p99_seconds = percentile(durations, 99);

@@ -30,16 +30,17 @@ class LayerBench {
   // Throws Error, before timing anything, if the result is wrong.
   LayerTiming run(int tokens, double seconds);
 
-  // A small layer is loaded several times, and calls take the copies in turn.
+  // A small layer is loaded several times, and calls take the copies in turn. In place there is only the source.
   [[nodiscard]] std::size_t copies() const { return layers_.size(); }
-  [[nodiscard]] std::size_t layer_bytes() const { return layers_.front().weight_bytes(); }
+  [[nodiscard]] std::size_t layer_bytes() const { return layer_bytes_; }
 
  private:
   double check(Workload& workload) const;
 
   Experts experts_;
   Shape shape_;
-  bool rounds_activations_;
+  double tolerance_;
+  std::size_t layer_bytes_ = 0;
   BandwidthProbe probe_;
   std::vector<Layer> layers_;
   Random random_{1};

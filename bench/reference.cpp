@@ -3,28 +3,48 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numbers>
 #include <numeric>
 
-#include "kernels/registry.hpp"
+#include "kernels/row_source.hpp"
 
 namespace hostmoe::bench {
 namespace {
 
-std::vector<double> project(const Projection& projection, int expert, int rows, const std::vector<double>& input) {
-  const int columns = static_cast<int>(input.size());
-  const std::size_t row_size = row_bytes(projection.format, columns);
-  const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : row_size * rows;
+// Each is one token's.
+using Vectors = std::vector<std::vector<double>>;
+
+Vectors project(const Projection& projection, int experts, int expert, int rows, const Vectors& inputs) {
+  const int columns = static_cast<int>(inputs[0].size());
+  const auto source = kernels::rows_of(projection, experts, rows, columns);
+  std::vector<std::byte> buffer(source->row_size);
   std::vector<float> weights(columns);
-  std::vector<double> output(rows);
+  Vectors outputs(inputs.size(), std::vector<double>(rows));
   for (int row = 0; row < rows; ++row) {
-    kernels::format_info(projection.format)
-        .decode_row(&projection.data[expert * stride + row * row_size], columns, weights.data());
-    output[row] = std::inner_product(input.begin(), input.end(), weights.begin(), 0.0);
-    if (!projection.scales.empty()) output[row] *= projection.scales[expert];
-    if (!projection.bias.empty()) output[row] += projection.bias[static_cast<std::size_t>(expert) * rows + row];
+    source->format.decode_row(source->read(expert, row, 1, buffer.data()).data, columns, weights.data());
+    const std::size_t index = static_cast<std::size_t>(expert) * rows + row;
+    const std::span<const float> scales = projection.scales;
+    const double scale = scales.empty() ? 1 : scales[std::ssize(scales) == experts ? expert : index];
+    const double bias = projection.bias.empty() ? 0 : projection.bias[index];
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      outputs[i][row] = std::transform_reduce(inputs[i].begin(), inputs[i].end(), weights.begin(), 0.0) * scale + bias;
+    }
   }
-  return output;
+  return outputs;
+}
+
+Vectors through_expert(const Experts& experts, int expert, const Vectors& inputs) {
+  const auto first = [&](const Projection& projection) {
+    return project(projection, experts.count, expert, experts.intermediate_size, inputs);
+  };
+  Vectors middles = first(experts.up);
+  const Vectors gates = experts.activation.gated() ? first(experts.gate) : middles;
+  for (std::size_t i = 0; i < middles.size(); ++i) {
+    std::ranges::transform(gates[i], middles[i], middles[i].begin(),
+                           [&](double gate, double up) { return reference_activation(experts.activation, gate, up); });
+  }
+  return project(experts.down, experts.count, expert, experts.hidden_size, middles);
 }
 
 }  // namespace
@@ -46,25 +66,30 @@ double reference_activation(const Activation& activation, double gate, double up
   return std::max(up, 0.0) * up;
 }
 
-std::vector<double> reference_output(const Experts& experts, std::span<const float> hidden_state,
+std::vector<double> reference_output(const Experts& experts, std::span<const float> hidden_states,
                                      std::span<const std::int32_t> expert_ids, std::span<const float> router_weights) {
-  std::vector<double> output(experts.hidden_size);
+  const std::size_t hidden = experts.hidden_size;
+  const auto row_of = [&](std::size_t slot) {
+    return slot / (expert_ids.size() * hidden / hidden_states.size()) * hidden;
+  };
+  std::map<int, std::vector<std::size_t>> slots_of;
   for (std::size_t slot = 0; slot < expert_ids.size(); ++slot) {
-    const int expert = expert_ids[slot];
-    if (expert == -1 || expert == experts.count) continue;
-    double weight = router_weights[slot];
-    std::vector<double> input(hidden_state.begin(), hidden_state.end());
-    if (experts.router_weight_on_input) {
-      for (double& value : input) value *= weight;
-      weight = 1;
+    if (expert_ids[slot] != -1 && expert_ids[slot] != experts.count) slots_of[expert_ids[slot]].push_back(slot);
+  }
+  std::vector<double> output(hidden_states.size());
+  for (const auto& [expert, slots] : slots_of) {
+    Vectors inputs;
+    for (const std::size_t slot : slots) {
+      const std::span<const float> state = hidden_states.subspan(row_of(slot), hidden);
+      for (double& value : inputs.emplace_back(state.begin(), state.end()))
+        value *= experts.router_weight_on_input ? router_weights[slot] : 1;
     }
-    std::vector<double> middle = project(experts.up, expert, experts.intermediate_size, input);
-    const std::vector<double> gate =
-        experts.activation.gated() ? project(experts.gate, expert, experts.intermediate_size, input) : middle;
-    for (std::size_t i = 0; i < middle.size(); ++i)
-      middle[i] = reference_activation(experts.activation, gate[i], middle[i]);
-    const std::vector<double> down = project(experts.down, expert, experts.hidden_size, middle);
-    for (std::size_t i = 0; i < down.size(); ++i) output[i] += weight * down[i];
+    const Vectors results = through_expert(experts, expert, inputs);
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      const double weight = experts.router_weight_on_input ? 1 : router_weights[slots[i]];
+      for (std::size_t column = 0; column < hidden; ++column)
+        output[row_of(slots[i]) + column] += weight * results[i][column];
+    }
   }
   return output;
 }

@@ -11,8 +11,8 @@ namespace hostmoe::bench {
 
 double reference_activation(const Activation& activation, double gate, double up);
 
-// One token's output.
-std::vector<double> reference_output(const Experts& experts, std::span<const float> hidden_state,
+// The outputs of some tokens, one after another. The other arrays have a row for each too.
+std::vector<double> reference_output(const Experts& experts, std::span<const float> hidden_states,
                                      std::span<const std::int32_t> expert_ids, std::span<const float> router_weights);
 
 // |actual - expected| / |expected| in the L2 norm; infinite if anything is not finite.

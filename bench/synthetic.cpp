@@ -32,12 +32,45 @@ void draw_unit(const kernels::FormatInfo& format, double size, std::span<std::by
   }
 }
 
+// These formats' codes are large, and come with a scale for each row or matrix.
+double weight_size(const kernels::FormatInfo& format, int columns) {
+  const std::optional<Format> id = format.public_id();
+  return id == Format::int8 || id == Format::fp8 || id == Format::nvfp4 ? 64 : 1 / std::sqrt(columns);
+}
+
+// Every `step`-th row that ends with the last.
+template <class T>
+std::vector<T> sampled(const std::vector<T>& array, std::size_t width, std::size_t step) {
+  std::vector<T> rows;
+  for (std::size_t first = (array.size() / width - 1) % step * width; first < array.size(); first += step * width) {
+    rows.insert(rows.end(), &array[first], &array[first] + width);
+  }
+  return rows;
+}
+
+struct RandomProjection {
+  std::vector<std::byte> rows;
+  std::vector<float> scales;
+
+  Projection draw(Format format, int experts, int row_count, int columns, Random& random) {
+    const kernels::FormatInfo& info = kernels::format_info(format);
+    const std::size_t all_rows = static_cast<std::size_t>(experts) * row_count;
+    rows = random_rows(info, all_rows, columns, random);
+    if (const double size = weight_size(info, columns); size > 1) {
+      scales.resize(format == Format::nvfp4 ? experts : all_rows);
+      for (float& scale : scales)
+        scale = static_cast<float>(std::uniform_real_distribution(0.5, 1.5)(random) / size / std::sqrt(columns));
+    }
+    return {.format = format, .data = rows, .scales = scales};
+  }
+};
+
 }  // namespace
 
-std::vector<std::byte> random_rows(Format format, std::size_t rows, int columns, Random& random) {
-  const kernels::FormatInfo& info = kernels::format_info(format);
-  const std::size_t unit = row_bytes(format, info.row_multiple);
-  std::vector<std::byte> bytes(rows * row_bytes(format, columns));
+std::vector<std::byte> random_rows(const kernels::FormatInfo& info, std::size_t rows, int columns, Random& random) {
+  const std::size_t unit = info.row_bytes(info.row_multiple);
+  const std::size_t row_size = info.row_bytes(columns);
+  std::vector<std::byte> bytes(rows * row_size);
 
   // Drawing is slow, so the rows are put together from runs of a small pool.
   constexpr std::size_t kPoolBytes = 16384;
@@ -48,27 +81,28 @@ std::vector<std::byte> random_rows(Format format, std::size_t rows, int columns,
   const std::size_t generations = unit < 16 ? 1 : 32;  // single floats would repeat
   for (std::size_t at = 0; at < pool.size(); at += unit) {
     const std::byte* parent = at / unit % generations != 0 ? &pool[at - unit] : nullptr;
-    draw_unit(info, 1 / std::sqrt(columns), {&pool[at], unit}, parent, random);
+    draw_unit(info, weight_size(info, columns), {&pool[at], unit}, parent, random);
   }
   for (std::size_t at = 0; at < bytes.size(); at += run_units * unit) {
     std::memcpy(&bytes[at], &pool[random() % pool_units * unit], std::min(run_units * unit, bytes.size() - at));
+  }
+  const std::size_t shared = info.panel_wide_bytes();
+  for (std::size_t end = unit; shared > 0 && end <= bytes.size(); end += unit) {
+    const std::size_t rows_above = (end - 1) / row_size % kernels::kPanelRows;
+    std::memmove(&bytes[end - shared], &bytes[end - shared - rows_above * row_size], shared);
   }
   return bytes;
 }
 
 Experts random_experts(Shape shape, Formats formats, Random& random) {
-  const auto count = static_cast<std::size_t>(shape.experts);
-  auto bytes = std::make_shared<std::array<std::vector<std::byte>, 3>>();
-  (*bytes)[0] = random_rows(formats.gate, count * shape.intermediate, shape.hidden, random);
-  (*bytes)[1] = random_rows(formats.up, count * shape.intermediate, shape.hidden, random);
-  (*bytes)[2] = random_rows(formats.down, count * shape.hidden, shape.intermediate, random);
+  const auto drawn = std::make_shared<std::array<RandomProjection, 3>>();
   return {.count = shape.experts,
           .hidden_size = shape.hidden,
           .intermediate_size = shape.intermediate,
-          .gate = {formats.gate, (*bytes)[0]},
-          .up = {formats.up, (*bytes)[1]},
-          .down = {formats.down, (*bytes)[2]},
-          .owner = bytes};
+          .gate = (*drawn)[0].draw(formats.gate, shape.experts, shape.intermediate, shape.hidden, random),
+          .up = (*drawn)[1].draw(formats.up, shape.experts, shape.intermediate, shape.hidden, random),
+          .down = (*drawn)[2].draw(formats.down, shape.experts, shape.hidden, shape.intermediate, random),
+          .owner = drawn};
 }
 
 Workload::Workload(Shape layer_shape, int token_count, Random& random)
@@ -110,18 +144,13 @@ Batch Workload::batch() {
           .output = output.data()};
 }
 
+std::vector<double> Workload::expected(const Experts& experts, int step) const {
+  return reference_output(experts, sampled(hidden_states, shape.hidden, step), sampled(expert_ids, shape.top_k, step),
+                          sampled(router_weights, shape.top_k, step));
+}
+
 double Workload::error(const Experts& experts, int step) const {
-  std::vector<float> actual;
-  std::vector<double> expected;
-  for (std::ptrdiff_t token = tokens - 1; token >= 0; token -= step) {
-    const auto row = [token](const auto& array, int width) { return std::span(array).subspan(token * width, width); };
-    const std::vector<double> truth = reference_output(experts, row(hidden_states, shape.hidden),
-                                                       row(expert_ids, shape.top_k), row(router_weights, shape.top_k));
-    expected.insert(expected.end(), truth.begin(), truth.end());
-    const auto computed = row(output, shape.hidden);
-    actual.insert(actual.end(), computed.begin(), computed.end());
-  }
-  return relative_error(actual, expected);
+  return relative_error(sampled(output, shape.hidden, step), expected(experts, step));
 }
 
 }  // namespace hostmoe::bench

@@ -8,6 +8,7 @@
 
 #include "hostmoe/batch.hpp"
 #include "hostmoe/weights.hpp"
+#include "kernels/registry.hpp"
 
 namespace hostmoe::bench {
 
@@ -26,8 +27,8 @@ struct Formats {
   Format down;
 };
 
-// Rows of random codes, with scales that keep a unit input near unit size.
-std::vector<std::byte> random_rows(Format format, std::size_t rows, int columns, Random& random);
+// Rows of random codes, with scales that keep a unit input near unit size, if the blocks alone can.
+std::vector<std::byte> random_rows(const kernels::FormatInfo& format, std::size_t rows, int columns, Random& random);
 
 // The result owns its weights.
 Experts random_experts(Shape shape, Formats formats, Random& random);
@@ -42,7 +43,8 @@ struct Workload {
   [[nodiscard]] int active_experts() const;
   [[nodiscard]] Batch batch();
 
-  // The output's relative error against the reference, over every `step`-th token from the last.
+  // The reference's output, and the output's relative error against it, for every `step`-th token up to the last.
+  [[nodiscard]] std::vector<double> expected(const Experts& experts, int step = 1) const;
   [[nodiscard]] double error(const Experts& experts, int step = 1) const;
 
   Shape shape;

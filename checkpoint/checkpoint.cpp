@@ -1,18 +1,27 @@
 #include "hostmoe/checkpoint.hpp"
 
+#include <fmt/format.h>
+
 #include <utility>
 
-#include "checkpoint/gguf_experts.hpp"
-#include "checkpoint/gguf_parts.hpp"
+#include "checkpoint/gguf/gguf_model.hpp"
+#include "checkpoint/hub/hub_model.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe {
 
 struct __attribute__((visibility("hidden"))) Checkpoint::State {
-  explicit State(const std::filesystem::path& given) : path(given), model(given) {}
+  explicit State(const std::filesystem::path& given) : path(given) {
+    if (const auto folder = checkpoint::hub_folder_of(given)) {
+      path = *folder;
+      model = checkpoint::hub_model(checkpoint::open_hub_files(*folder));
+    } else {
+      model = checkpoint::gguf_model(checkpoint::open_gguf_parts(given));
+    }
+  }
 
   std::filesystem::path path;
-  checkpoint::GgufParts model;
+  std::unique_ptr<checkpoint::Model> model;
 };
 
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -24,25 +33,21 @@ const Checkpoint::State& Checkpoint::state() const {
   return *state_;
 }
 
-std::vector<std::filesystem::path> Checkpoint::files() const {
-  std::vector<std::filesystem::path> paths;
-  for (const io::InputFile& file : state().model.files) paths.push_back(file.path());
-  return paths;
+std::vector<std::filesystem::path> Checkpoint::files() const { return state().model->files(); }
+
+std::vector<int> Checkpoint::layers() const { return state().model->layers(); }
+
+std::optional<int> Checkpoint::top_k() const { return state().model->top_k(); }
+
+Experts Checkpoint::experts(int layer, const std::optional<Activation>& activation) const {
+  Experts experts =
+      io::naming_errors(state().path, [&] { return checkpoint::describe_experts(*state_->model, layer, activation); });
+  experts.name = fmt::format("{}, layer {}", state_->path.string(), layer);
+  return experts;
 }
 
-std::vector<int> Checkpoint::layers() const { return checkpoint::expert_layers(state().model.header); }
-
-std::optional<int> Checkpoint::top_k() const { return checkpoint::experts_per_token(state().model.header); }
-
-// A mapping for each layer, so that its source pages leave the resident set as soon as it has been packed.
-Experts Checkpoint::experts(int layer, const std::optional<Activation>& activation) const {
-  std::vector<checkpoint::MappedPart> parts;
-  for (const io::InputFile& file : state().model.files) parts.push_back({file.path().filename(), file.map()});
-  try {
-    return checkpoint::describe_experts(state_->model.header, std::move(parts), layer, activation);
-  } catch (const Error& error) {
-    throw Error(state_->path.string() + ": " + error.what());
-  }
+std::vector<StoredTensor> Checkpoint::tensors(int layer, int expert) const {
+  return io::naming_errors(state().path, [&] { return checkpoint::copy_tensors(*state_->model, layer, expert); });
 }
 
 }  // namespace hostmoe

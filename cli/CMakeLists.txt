@@ -1,4 +1,4 @@
-add_executable(hostmoe_cli bench.cpp bench_reports.cpp info.cpp main.cpp run.cpp)
+add_executable(hostmoe_cli bench.cpp bench_reports.cpp info.cpp inspect.cpp main.cpp options.cpp progress.cpp run.cpp)
 target_link_libraries(hostmoe_cli PRIVATE hostmoe_bench CLI11::CLI11)
 target_compile_definitions(hostmoe_cli PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
 set_target_properties(hostmoe_cli PROPERTIES OUTPUT_NAME hostmoe)

@@ -82,13 +82,6 @@ Subject chosen_subject(const BenchArguments& arguments) {
   return subject;
 }
 
-std::string formats_of(const Experts& experts) {
-  std::vector names = {format_name(experts.up.format), format_name(experts.down.format)};
-  if (experts.activation.gated()) names.insert(names.begin(), format_name(experts.gate.format));
-  if (std::ranges::count(names, names[0]) == std::ssize(names)) names.resize(1);
-  return fmt::format("{}", fmt::join(names, "/"));
-}
-
 void print_heading(const Subject& subject, const BackendInfo& info, const bench::LayerBench& layer) {
   const Experts& experts = subject.experts;
   fmt::print("{}: hidden {}, intermediate {}, {} experts, top-{}, {}\n", subject.name, experts.hidden_size,
@@ -194,14 +187,15 @@ void run_bench(const BenchArguments& arguments) {
 
 void add_mode_options(CLI::App& command, BenchArguments& arguments) {
   command.add_flag("--cuda", arguments.cuda, "Time the round trip of each hand-off to a CUDA stream instead")
-      ->excludes("--checkpoint", "--tokens", "--format", "--down-format", "--precise", "--kernels");
+      ->excludes("--checkpoint", "--tokens", "--format", "--down-format", "--precise", "--kernels", "--layout",
+                 "--quantize");
   command.add_flag("--waits", arguments.waits, "Compare ways of waiting instead")->excludes("--cuda", "--tokens");
   command.add_option("--idle", arguments.idle, "Run the layer once, print 'idle', and do nothing for this long")
       ->type_name("SECONDS")
       ->excludes("--cuda", "--waits", "--tokens", "--seconds", "--json");
   command.add_flag("--queue", arguments.queue, "Time empty tasks through the queue instead")
       ->excludes("--cuda", "--waits", "--idle", "--model", "--shape", "--checkpoint", "--top-k", "--tokens", "--format",
-                 "--down-format", "--precise", "--kernels");
+                 "--down-format", "--precise", "--kernels", "--layout", "--quantize");
   command.add_option("--shards", arguments.shards, "Shard counts; 0 is one for each worker")
       ->delimiter(',')
       ->check(CLI::Range(0, 4096).description(""))
@@ -230,7 +224,7 @@ void add_subject_options(CLI::App& command, BenchArguments& arguments) {
                     ->expected(4)
                     ->check(size)
                     ->excludes(model);
-  auto* checkpoint = command.add_option("--checkpoint", arguments.checkpoint, "A GGUF file")->excludes(model, shape);
+  auto* checkpoint = command.add_option("--checkpoint", arguments.checkpoint, kCheckpointHelp)->excludes(model, shape);
   command.add_option("--layer", arguments.layer, "The checkpoint's layer (default: the first with experts)")
       ->needs(checkpoint);
   add_activation_options(command, arguments.activation)->needs(checkpoint);

@@ -9,12 +9,21 @@ namespace hostmoe::cli {
 
 void add_bench_command(CLI::App& app);
 void add_info_command(CLI::App& app);
+void add_inspect_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 
 // Options that several commands share. Warnings go to the standard error.
 void add_backend_options(CLI::App& command, BackendOptions& options);
 void add_layer_options(CLI::App& command, LayerOptions& options);
+void add_leave_out_option(CLI::App& command, LayerOptions& options);
 CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation);
+
+inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face folder";
+
+std::string activation_name(ActivationKind kind);
+
+// One name, or those of gate, up and down with slashes between.
+std::string formats_of(const Experts& experts);
 
 inline const char* handoff_name(Handoff handoff) {
   return handoff == Handoff::host_functions ? "host_functions" : "memory_operations";

@@ -5,75 +5,8 @@
 #include <new>
 
 #include "cli/commands.hpp"
-#include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
-namespace {
-
-void add_id_list(CLI::App& command, const std::string& name, std::vector<int>& ids, const std::string& description) {
-  const auto parse = [name, &ids](const std::string& text) {
-    try {
-      ids = topology::parse_ids(text);
-    } catch (const Error& error) {
-      throw CLI::ValidationError(name, error.what());
-    }
-  };
-  command.add_option_function<std::string>(name, parse, description)->type_name("LIST");
-}
-
-}  // namespace
-
-void add_backend_options(CLI::App& command, BackendOptions& options) {
-  options.log = [](std::string_view message) { fmt::print(stderr, "hostmoe: warning: {}\n", message); };
-  command.add_option("--threads", options.threads, "Workers (default, or 0: one for each physical core)")
-      ->check(CLI::Range(0, 4096).description(""));
-  add_id_list(command, "--cpus", options.cpus, "Use only these CPUs, such as 0-3,8");
-  add_id_list(command, "--nodes", options.nodes, "Use only the CPUs of these NUMA nodes");
-  auto* ranks = command.add_option("--ranks", options.ranks, "Divide the cores between this many processes");
-  ranks->needs(command.add_option("--rank", options.rank, "This process's share, from 0")->needs(ranks));
-  command.add_flag_callback(
-      "--no-pin", [&options] { options.pin = false; }, "Let the scheduler move the workers");
-  command.add_option_function<int>(
-      "--spin-us", [&options](int length) { options.spin_budget = std::chrono::microseconds(length); },
-      "Spin this long before sleeping (default: adapt)");
-  command.add_option("--isa", options.isa, "Instruction set: portable or avx2 (default: the best)");
-}
-
-void add_layer_options(CLI::App& command, LayerOptions& options) {
-  static const std::map<std::string, Kernels> kChoices = {
-      {"auto", Kernels::automatic}, {"builtin", Kernels::builtin}, {"onednn", Kernels::onednn}};
-  command.add_flag("--precise", options.precise, "Keep activations in float");
-  command
-      .add_option_function<std::string>(
-          "--kernels", [&options](const std::string& name) { options.kernels = kChoices.at(name); },
-          "Who multiplies (default: auto)")
-      ->check(CLI::IsMember(kChoices));
-}
-
-// CLI11 runs these callbacks in the order in which they are added, so the kind comes first.
-CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation) {
-  static const std::map<std::string, ActivationKind> kKinds = {{"swiglu", ActivationKind::swiglu},
-                                                               {"swiglu_capped", ActivationKind::swiglu_capped},
-                                                               {"swiglu_oai", ActivationKind::swiglu_oai},
-                                                               {"geglu", ActivationKind::geglu},
-                                                               {"relu2", ActivationKind::relu2}};
-  auto* kind =
-      command
-          .add_option_function<std::string>(
-              "--activation", [&activation](const std::string& name) { activation = Activation{kKinds.at(name)}; },
-              "In place of the architecture's")
-          ->check(CLI::IsMember(kKinds));
-  const auto add_constant = [&](const char* name, float Activation::*constant, const char* description) {
-    const auto set = [&activation, constant](float value) {
-      if (activation) (*activation).*constant = value;
-    };
-    command.add_option_function<float>(name, set, description)->needs(kind);
-  };
-  add_constant("--limit", &Activation::limit, "Where the activation clamps (default: 7 for swiglu_oai, else nowhere)");
-  add_constant("--alpha", &Activation::alpha, "The factor in swiglu_oai's sigmoid (default: 1.702)");
-  return kind;
-}
-
 namespace {
 
 constexpr int kFailure = 1;
@@ -100,11 +33,12 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(0, 1);
   add_bench_command(app);
   add_run_command(app);
+  add_inspect_command(app);
   add_info_command(app);
   for (CLI::App* command : app.get_subcommands({})) read_values_strictly(*command);
   try {
     app.parse(argc, argv);
-    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (bench, run or info)");
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (bench, run, inspect or info)");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }

@@ -103,7 +103,7 @@ void run(const RunArguments& arguments) {
 void add_run_command(CLI::App& app) {
   const auto arguments = std::make_shared<RunArguments>();
   CLI::App& command = *app.add_subcommand("run", "Replay one call of a layer from a safetensors file");
-  command.add_option("checkpoint", arguments->checkpoint, "A GGUF file")->required();
+  command.add_option("checkpoint", arguments->checkpoint, kCheckpointHelp)->required();
   command.add_option("--layer", arguments->layer, "The layer's number")->required();
   command
       .add_option("--input", arguments->input, "Holds hidden_states [T,H], expert_ids [T,k] and router_weights [T,k]")
@@ -112,6 +112,7 @@ void add_run_command(CLI::App& app) {
   add_activation_options(command, arguments->activation);
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);
+  add_leave_out_option(command, arguments->options);
   command.callback([arguments] { run(*arguments); });
 }
 

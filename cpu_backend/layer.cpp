@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cpu_backend/moe/unpack.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -55,6 +56,12 @@ int Layer::expert_count() const { return state().packed->experts; }
 int Layer::hidden_size() const { return state().packed->hidden_size; }
 int Layer::intermediate_size() const { return state().packed->intermediate_size; }
 std::size_t Layer::weight_bytes() const { return state().packed->bytes(); }
+std::vector<std::uint64_t> Layer::expert_hits() const { return state().packed->residency.hits(); }
+
+Experts Layer::unpack(int expert) const {
+  (void)state().usable_backend();  // a child of fork() sees zeros in place of the weights
+  return moe::unpack(*state_->packed, expert);
+}
 
 Future::Future() noexcept = default;
 Future::Future(Call* call) noexcept : call_(call) {}

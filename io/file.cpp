@@ -60,7 +60,26 @@ Mapping InputFile::map() const {
   return {{static_cast<const std::byte*>(data), size}, {data, [size](void* start) { munmap(start, size); }}};
 }
 
-void InputFile::fail(std::string_view cause) const { throw Error(fmt::format("{}: {}", path_.string(), cause)); }
+void fail(const std::filesystem::path& path, std::string_view cause) {
+  throw Error(fmt::format("{}: {}", path.string(), cause));
+}
+
+// The pages are the file's and read-only, so dropping a neighbour's share of one loses nothing.
+void Mapping::advise(std::span<const std::byte> some, Need need) const {
+  const std::size_t offset =
+      reinterpret_cast<std::uintptr_t>(some.data()) - reinterpret_cast<std::uintptr_t>(bytes.data());
+  if (!owner || some.empty() || offset >= bytes.size()) return;
+  static const auto kPage = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  auto* start = const_cast<std::byte*>(some.data() - offset % kPage);
+  madvise(start, some.size() + offset % kPage, need == Need::soon ? MADV_WILLNEED : MADV_DONTNEED);
+}
+
+void refuse_lfs_pointer(std::span<const std::byte> file) {
+  if (std::string_view(reinterpret_cast<const char*>(file.data()), file.size())
+          .starts_with("version https://git-lfs")) {
+    throw Error("this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
+  }
+}
 
 void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts) {
   namespace fs = std::filesystem;

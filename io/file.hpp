@@ -9,11 +9,30 @@
 #include <string>
 #include <string_view>
 
+#include "hostmoe/error.hpp"
+
 namespace hostmoe::io {
+
+// Throws an Error that starts with the path.
+[[noreturn]] void fail(const std::filesystem::path& path, std::string_view cause);
+
+template <class Action>
+auto naming_errors(const std::filesystem::path& path, Action action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    fail(path, error.what());
+  }
+}
+
+enum class Need { soon, no_more };
 
 struct Mapping {
   std::span<const std::byte> bytes;
   std::shared_ptr<const void> owner;  // unmaps, which also takes the pages read out of the resident set
+
+  // Starts reading those pages, or takes them out of the resident set. It ignores bytes that are not mapped here.
+  void advise(std::span<const std::byte> some, Need need) const;
 };
 
 // An open regular file. Its errors are Errors that start with its path.
@@ -29,7 +48,7 @@ class InputFile {
   // The file at its present size.
   [[nodiscard]] Mapping map() const;
 
-  [[noreturn]] void fail(std::string_view cause) const;
+  [[noreturn]] void fail(std::string_view cause) const { io::fail(path_, cause); }
 
  private:
   std::filesystem::path path_;
@@ -38,6 +57,9 @@ class InputFile {
 
 // Writes the parts in a row. If that fails, what was at the path is untouched and nothing is left behind.
 void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts);
+
+// Throws Error for what a clone without Git LFS has in place of a large file.
+void refuse_lfs_pointer(std::span<const std::byte> file);
 
 // Text from a file, made safe for a terminal: control characters are escaped and the length is bounded.
 std::string printable(std::string_view text);

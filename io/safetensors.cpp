@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <cstring>
-#include <nlohmann/json.hpp>
-#include <stdexcept>
+
+#include "io/json.hpp"
 
 namespace hostmoe::io {
 namespace {
@@ -12,68 +12,75 @@ namespace {
 using nlohmann::json;
 
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the limit of the format's own reader
-
-// Zero for a type that nothing here reads, whose size then goes unchecked.
-std::uint64_t dtype_bytes(std::string_view dtype) {
-  if (dtype == "F16" || dtype == "BF16") return 2;
-  if (dtype == "F32" || dtype == "I32") return 4;
-  return dtype == "I64" ? 8 : 0;
-}
+constexpr std::size_t kMaxDimensions = 32;
 
 std::vector<std::int64_t> read_sizes(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) throw std::invalid_argument(fmt::format("it has no list '{}'", key));
+  if (list == entry.end() || !list->is_array()) throw Error(fmt::format("it has no list '{}'", key));
   std::vector<std::int64_t> sizes;
   for (const json& size : *list) {
     if (!size.is_number_unsigned() || size.get<std::uint64_t>() > INT64_MAX) {
-      throw std::invalid_argument(fmt::format("'{}' must hold whole numbers, 0 or more", key));
+      throw Error(fmt::format("'{}' must hold whole numbers, 0 or more", key));
     }
     sizes.push_back(size.get<std::int64_t>());
   }
   return sizes;
 }
 
-Tensor read_entry(const json& entry, std::span<const std::byte> data) {
+TensorEntry read_entry(const json& entry, std::uint64_t data_start, std::uint64_t file_size) {
   const auto dtype = entry.find("dtype");
-  if (dtype == entry.end() || !dtype->is_string()) throw std::invalid_argument("it has no 'dtype'");
-  Tensor tensor{dtype->get<std::string>(), read_sizes(entry, "shape"), {}};
+  if (dtype == entry.end() || !dtype->is_string()) throw Error("it has no 'dtype'");
   const std::vector<std::int64_t> offsets = read_sizes(entry, "data_offsets");
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) throw std::invalid_argument("'data_offsets' is not a range");
-  if (static_cast<std::uint64_t>(offsets[1]) > data.size()) {
-    throw std::invalid_argument("its data ends beyond the file, which is truncated");
-  }
-  tensor.data = data.subspan(offsets[0], offsets[1] - offsets[0]);
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) throw Error("'data_offsets' is not a range");
+  if (static_cast<std::uint64_t>(offsets[1]) > file_size - data_start)
+    throw Error("its data ends beyond the file, which is truncated");
+  TensorEntry tensor{dtype->get<std::string>(), read_sizes(entry, "shape"), data_start + offsets[0],
+                     static_cast<std::uint64_t>(offsets[1] - offsets[0])};
+  if (tensor.shape.size() > kMaxDimensions) throw Error(fmt::format("it has more than {} dimensions", kMaxDimensions));
 
-  std::uint64_t bytes = dtype_bytes(tensor.dtype);
-  if (bytes == 0) return tensor;
+  std::uint64_t bits = dtype_bits(tensor.dtype);
+  if (bits == 0) return tensor;
   for (const std::int64_t size : tensor.shape) {
-    if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::invalid_argument("its shape is impossibly large");
+    if (__builtin_mul_overflow(bits, size, &bits)) throw Error("its shape is impossibly large");
   }
-  if (bytes != tensor.data.size()) {
-    throw std::invalid_argument(fmt::format("its shape needs {} bytes, but it has {}", bytes, tensor.data.size()));
-  }
+  if (bits % 8 != 0 || bits / 8 != tensor.size)
+    throw Error(fmt::format("its shape needs {} bytes, but it has {}", bits / 8, tensor.size));
   return tensor;
 }
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path), mapping_(file_.map()) {
-  const std::span<const std::byte> bytes = mapping_.bytes;
-  const auto* text = reinterpret_cast<const char*>(bytes.data());
-  std::uint64_t length = 0;
-  if (bytes.size() > sizeof length) std::memcpy(&length, text, sizeof length);
-  if (length == 0 || length > kMaxHeaderBytes) fail("not a safetensors file");
-  if (length > bytes.size() - sizeof length) fail("the file is truncated within its safetensors header");
+int dtype_bits(std::string_view dtype) {
+  if (dtype == "I8" || dtype == "U8" || dtype == "F8_E4M3" || dtype == "F8_E8M0") return 8;
+  if (dtype == "F16" || dtype == "BF16") return 16;
+  if (dtype == "F32" || dtype == "I32") return 32;
+  return dtype == "I64" ? 64 : dtype == "F4" ? 4 : 0;
+}
 
-  const json header = json::parse(text + sizeof length, text + sizeof length + length, nullptr, false);
-  if (!header.is_object()) fail("not a safetensors file: its header is not a JSON object");
+std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> file) {
+  refuse_lfs_pointer(file);
+  std::uint64_t length = 0;
+  if (file.size() <= sizeof length) throw Error("not a safetensors file, or a truncated one");
+  std::memcpy(&length, file.data(), sizeof length);
+  if (length == 0 || length > kMaxHeaderBytes) throw Error("not a safetensors file");
+  if (length > file.size() - sizeof length) throw Error("the file is truncated within its safetensors header");
+
+  const json header = parse_json_object(file.subspan(sizeof length, length));
+  std::map<std::string, TensorEntry> tensors;
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
     try {
-      tensors_[name] = read_entry(entry, bytes.subspan(sizeof length + length));
-    } catch (const std::invalid_argument& error) {
-      fail(fmt::format("tensor '{}': {}", printable(name), error.what()));
+      tensors.emplace(name, read_entry(entry, sizeof length + length, file.size()));
+    } catch (const Error& error) {
+      throw Error(fmt::format("tensor '{}': {}", printable(name), error.what()));
     }
+  }
+  return tensors;
+}
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path), mapping_(file_.map()) {
+  for (const auto& [name, entry] : naming_errors(path, [&] { return parse_safetensors(mapping_.bytes); })) {
+    tensors_[name] = {entry.dtype, entry.shape, mapping_.bytes.subspan(entry.offset, entry.size)};
   }
 }
 

@@ -18,6 +18,20 @@ struct Tensor {
   std::span<const std::byte> data;  // may be unaligned
 };
 
+struct TensorEntry {
+  std::string dtype;
+  std::vector<std::int64_t> shape;
+  std::uint64_t offset;  // from the start of the file
+  std::uint64_t size;
+};
+
+// 0 for a type that nothing here reads.
+int dtype_bits(std::string_view dtype);
+
+// Every entry lies within the file, and has the size that its shape needs if dtype_bits knows its type. Throws Error,
+// without the file's name, for anything malformed.
+std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> file);
+
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);

@@ -12,27 +12,44 @@
 namespace hostmoe {
 namespace {
 
-template <class... F>
-constexpr auto ids_of(kernels::FormatList<F...> /*list*/) {
-  return std::array{F::kId...};
+template <class F>
+concept PublicFormat = requires {
+  F::kId;
+};
+
+template <class F>
+constexpr kernels::FormatInfo describe() {
+  using namespace kernels;
+  FormatInfo info{kFormatIndex<F>,
+                  F::kName,
+                  F::kBlockColumns,
+                  F::kBlockBytes,
+                  kPackedBlockBytes<F>,
+                  F::kRowMultiple,
+                  !IntegerFormat<F> && !CodebookFormat<F>,
+                  kFormatIndex<F>,
+                  decode_row<F>,
+                  pack_panel<F>,
+                  unpack_row<F>};
+  if constexpr (CodebookFormat<F>) info.wide_index = kFormatIndex<typename F::Wide>;
+  if constexpr (PublicFormat<F>) static_assert(static_cast<int>(F::kId) == kFormatIndex<F>, "listed out of order");
+  return info;
 }
 
 template <class... F>
 constexpr auto infos_of(kernels::FormatList<F...> /*list*/) {
-  return std::array{kernels::FormatInfo{F::kName, F::kBlockColumns, F::kBlockBytes, F::kRowMultiple,
-                                        kernels::decode_row<F>, kernels::pack_panel<F>}...};
+  return std::array{describe<F>()...};
+}
+
+template <class... F>
+constexpr auto ids_of(kernels::FormatList<F...> /*list*/) {
+  std::array<Format, (int{PublicFormat<F>} + ...)> ids{};
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<Format>(i);
+  return ids;
 }
 
 constexpr auto kIds = ids_of(kernels::AllFormats{});
 constexpr auto kInfos = infos_of(kernels::AllFormats{});
-
-constexpr bool listed_in_enumerator_order() {
-  for (std::size_t i = 0; i < kIds.size(); ++i) {
-    if (static_cast<std::size_t>(kIds[i]) != i) return false;
-  }
-  return true;
-}
-static_assert(listed_in_enumerator_order());
 
 char ascii_lower(char letter) {
   return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
@@ -40,9 +57,24 @@ char ascii_lower(char letter) {
 
 }  // namespace
 
+const kernels::FormatInfo& kernels::FormatInfo::wide() const { return kInfos[wide_index]; }
+
+std::optional<Format> kernels::FormatInfo::public_id() const {
+  return index < std::ssize(kIds) ? std::optional(kIds[index]) : std::nullopt;
+}
+
+std::size_t kernels::FormatInfo::row_bytes(int columns) const {
+  if (columns < 0 || columns % row_multiple != 0) {
+    throw Error(fmt::format("{} rows hold a multiple of {} weights, not {}", name, row_multiple, columns));
+  }
+  return static_cast<std::size_t>(columns) * block_bytes / block_columns;
+}
+
+std::span<const kernels::FormatInfo> kernels::format_infos() { return kInfos; }
+
 const kernels::FormatInfo& kernels::format_info(Format format) {
   const auto index = static_cast<std::size_t>(format);
-  if (index >= kInfos.size()) throw Error(fmt::format("{} is not a weight format", static_cast<int>(format)));
+  if (index >= kIds.size()) throw Error(fmt::format("{} is not a weight format", static_cast<int>(format)));
   return kInfos[index];
 }
 
@@ -57,12 +89,6 @@ std::optional<Format> find_format(std::string_view name) {
   return std::nullopt;
 }
 
-std::size_t row_bytes(Format format, int columns) {
-  const kernels::FormatInfo& info = kernels::format_info(format);
-  if (columns < 0 || columns % info.row_multiple != 0) {
-    throw Error(fmt::format("{} rows hold a multiple of {} weights, not {}", info.name, info.row_multiple, columns));
-  }
-  return static_cast<std::size_t>(columns) * info.block_bytes / info.block_columns;
-}
+std::size_t row_bytes(Format format, int columns) { return kernels::format_info(format).row_bytes(columns); }
 
 }  // namespace hostmoe

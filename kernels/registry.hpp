@@ -9,26 +9,45 @@
 
 namespace hostmoe::kernels {
 
+// A public format or a private form.
 struct FormatInfo {
+  int index;  // in the list of formats; for a public one, its enumerator
   std::string_view name;
   int block_columns;
   int block_bytes;
+  int packed_block_bytes;
   int row_multiple;  // what a source row's length must be a multiple of
+  bool is_float;
+  int wide_index;  // of the format that the tiles read: another one for a codebook format
 
   // The scalar definition of the format.
   void (*decode_row)(const std::byte* source, int columns, float* out);
 
-  // Interleaves up to kPanelRows consecutive source rows.
-  void (*pack_panel)(const std::byte* source, int rows, int columns, std::byte* panel);
+  // Interleaves up to kPanelRows source rows, and gets one of them back.
+  void (*pack_panel)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel);
+  void (*unpack_row)(const std::byte* panel, int row, int columns, std::byte* out);
+
+  [[nodiscard]] const FormatInfo& wide() const;
+  [[nodiscard]] std::optional<Format> public_id() const;
+
+  // The bytes at the end of a block that all rows of a panel agree on.
+  [[nodiscard]] int panel_wide_bytes() const {
+    return (block_bytes * kPanelRows - packed_block_bytes) / (kPanelRows - 1);
+  }
+
+  // Throws Error if the row is not a whole number of blocks.
+  [[nodiscard]] std::size_t row_bytes(int columns) const;
 
   [[nodiscard]] int packed_columns(int columns) const {
     return (columns + block_columns - 1) / block_columns * block_columns;
   }
 
   [[nodiscard]] std::size_t panel_bytes(int columns) const {
-    return static_cast<std::size_t>(packed_columns(columns) / block_columns) * block_bytes * kPanelRows;
+    return static_cast<std::size_t>(packed_columns(columns) / block_columns) * packed_block_bytes;
   }
 };
+
+std::span<const FormatInfo> format_infos();
 
 // Throws Error for a value that is no enumerator.
 const FormatInfo& format_info(Format format);

@@ -1,4 +1,4 @@
-// Unaligned loads and 16-bit floats, one value at a time.
+// Unaligned loads and small floats, one value at a time.
 #pragma once
 
 #include <bit>
@@ -27,6 +27,9 @@ HOSTMOE_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
 }
 
+// Adding this leaves a small float's nearest integer, in two's complement, in the low bits of the sum.
+inline constexpr float kRoundingShift = 0x1.8p23F;
+
 HOSTMOE_INLINE float bf16_to_float(std::uint16_t bits) { return bits_as<float>(std::uint32_t{bits} << 16); }
 
 HOSTMOE_INLINE std::uint16_t float_to_bf16(float value) {
@@ -42,6 +45,19 @@ HOSTMOE_INLINE float f16_to_float(std::uint16_t bits) {
   const std::uint32_t rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
   const auto subnormal = bits_as<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
   return bits_as<float>(sign | (magnitude < 0x0400 ? subnormal : (magnitude << 13) + (rebias << 23)));
+}
+
+// An E4M3 value with its bits moved to their places in an fp16 is exact, subnormals too, but smaller by this factor.
+inline constexpr int kE4m3Shift = 8;
+inline constexpr float kE4m3Factor = 1 << kE4m3Shift;
+
+HOSTMOE_INLINE float e4m3_to_float(std::uint8_t bits) {
+  const std::uint16_t magnitude = (bits & 0x7F) == 0x7F ? 0x7E00 : (bits & 0x7F) << 7;
+  return f16_to_float((bits & 0x80) << 8 | magnitude) * kE4m3Factor;
+}
+
+HOSTMOE_INLINE float e8m0_to_float(std::uint8_t bits) {
+  return bits == 0xFF ? __builtin_nanf("") : bits == 0 ? 0x1p-127F : bits_as<float>(std::uint32_t{bits} << 23);
 }
 
 HOSTMOE_INLINE std::uint16_t float_to_f16(float value) {

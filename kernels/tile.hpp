@@ -52,23 +52,28 @@ using TileKernel = void (*)(const Tile& tile);
 // Decodes `columns` columns of one panel, from a block boundary, to out[column * stride + row].
 using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, int stride);
 
+// Turns a panel of a codebook format into one of its wide form, while it prefetches as much from `upcoming`.
+using WidenKernel = void (*)(const std::byte* panel, int columns, std::byte* out, const std::byte* upcoming);
+
 struct FormatKernels {
   TileKernel multiply_quantized;  // null for float formats
   TileKernel multiply_float;
   ExpandKernel expand;
+  WidenKernel widen;  // codebook formats have this alone, and the others lack it
 };
 
 // All that one instruction set offers.
 struct KernelTable {
   const char* isa;
   int lanes;
-  const FormatKernels* formats;  // indexed by Format
+  const FormatKernels* formats;  // by FormatInfo::index
 
   // Counts are multiples of kSliceColumns, and of kPanelRows for the last two. The activation's limit is a real one, or
   // infinite.
   void (*quantize)(const float* values, int count, QuantizedSlice* out);
   void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* out);
-  void (*scale_and_shift)(float* values, float scale, const float* bias, int count);  // `bias` may be null
+  void (*scale_and_shift)(float* values, float scale, const float* row_scales, const float* bias,
+                          int count);  // either array may be null
   void (*add_scaled)(const float* values, float weight, int count, float* sums);
 
   // Conversions of any count. Narrowing rounds to nearest, ties to even.

@@ -14,7 +14,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "topology": (),
     "kernels": (),
     "io": (),
-    "checkpoint": ("io",),
+    "checkpoint": ("io", "kernels"),
     "cpu_backend/runtime": ("topology",),
     "cpu_backend/moe": ("cpu_backend/runtime", "kernels", "topology"),
     "cpu_backend/cuda": ("cpu_backend/moe", "cpu_backend/runtime"),

@@ -27,7 +27,8 @@ function(hostmoe_suite label)
                        PROPERTIES ${properties})
 endfunction()
 
-hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp tile_test.cpp)
+hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp load_test.cpp
+              tile_test.cpp fuzz/mutation_test.cpp fuzz/readers.cpp)
 hostmoe_suite(runtime container_test.cpp job_test.cpp lifetime_test.cpp placement_test.cpp task_queue_test.cpp
               wait_test.cpp)
 
@@ -36,6 +37,11 @@ if(TARGET hostmoe::cuda_headers)
 elseif(HOSTMOE_CUDA)
   leave_out("the CUDA tests: the Toolkit's headers were not found")
 endif()
+
+# For scripts/fuzz. Other builds only know the target, so that clang-tidy does.
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp fuzz/readers.cpp)
+target_link_libraries(fuzzer PRIVATE hostmoe_static)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 
 # The rest replace malloc, inspect the binaries or load uninstrumented code.
 if(HOSTMOE_SANITIZE)
@@ -56,6 +62,9 @@ if(ggml_FOUND)
 else()
   leave_out("the comparison with ggml: it was not found")
 endif()
+
+add_executable(decode_weights decode_weights.cpp)
+target_link_libraries(decode_weights PRIVATE hostmoe_static)
 
 find_program(HOSTMOE_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/venv/bin NO_DEFAULT_PATH)
 if(HOSTMOE_PYTEST)

@@ -1,6 +1,8 @@
 // Whole layers against the double-precision reference, and against themselves on other machines.
 #include <cmath>
+#include <deque>
 
+#include "bench/reference.hpp"
 #include "kernels/registry.hpp"
 #include "tests/support/common.hpp"
 
@@ -13,14 +15,9 @@ class AccuracyTest : public testing::TestWithParam<FormatAndIsa> {
  protected:
   const Format format = std::get<0>(GetParam());
   const std::string isa = std::get<1>(GetParam());
-  const bool is_float = format == Format::f32 || format == Format::f16 || format == Format::bf16;
-  const bool has_large_blocks = kernels::format_info(format).row_multiple == 256;
+  const bool is_float = kernels::format_info(format).is_float;
   Random random{3};
-
-  // As odd as the format allows.
-  const Shape shape = is_float           ? Shape{301, 139, 5, 2}
-                      : has_large_blocks ? Shape{512, 256, 5, 2}
-                                         : Shape{352, 160, 5, 2};
+  const Shape shape = odd_shape(format);
   const Experts experts = random_experts(shape, format, random);
 
   // Rounding to 8 bits against a slice's largest value (about 2.3 sigma) is 0.5% off. That happens to the input of
@@ -35,12 +32,18 @@ class AccuracyTest : public testing::TestWithParam<FormatAndIsa> {
 };
 
 TEST_P(AccuracyTest, EveryChoiceOfKernelsMatchesTheReference) {
+  Backend backend({.isa = isa});
   for (const int tokens : {3, 40}) {
     Workload work(shape, tokens, random);
-    EXPECT_LE(error_of(work, {}), default_limit);
-    EXPECT_LE(error_of(work, {.precise = true}), kPreciseLimit);
-    EXPECT_LE(error_of(work, {.precise = true, .kernels = Kernels::builtin}), kPreciseLimit);
-    EXPECT_LE(error_of(work, {.kernels = Kernels::onednn}), kPreciseLimit);
+    const auto error_with = [&, expected = work.expected(experts)](const LayerOptions& options) {
+      std::ranges::fill(work.output, NAN);
+      backend.load(experts, options).forward(work.batch());
+      return bench::relative_error(work.output, expected);
+    };
+    EXPECT_LE(error_with({}), default_limit);
+    EXPECT_LE(error_with({.precise = true}), kPreciseLimit);
+    EXPECT_LE(error_with({.precise = true, .kernels = Kernels::builtin}), kPreciseLimit);
+    EXPECT_LE(error_with({.kernels = Kernels::onednn}), kPreciseLimit);
   }
 }
 
@@ -51,10 +54,14 @@ TEST_P(AccuracyTest, ActivationsScalesAndBiasesAreIndependentOfTheFormat) {
   const std::array scales = {0.5F, -1.0F, 2.0F, 1.0F, 1.5F};
   Backend backend({.isa = isa, .topology = "pack:3 [numa] core:1 pu:1"});
   Experts varied = experts;
+  std::deque<std::vector<float>> all_scales;
   for (std::size_t offset = 0; Projection * projection : {&varied.gate, &varied.up, &varied.down}) {
     const int rows = projection == &varied.down ? shape.hidden : shape.intermediate;
     projection->bias = std::span(values).subspan(++offset, static_cast<std::size_t>(shape.experts) * rows);
-    projection->scales = scales;
+    std::vector<float>& own = all_scales.emplace_back(projection->scales.begin(), projection->scales.end());
+    if (own.empty()) own.assign(shape.experts, 1);
+    for (std::size_t i = 0; i < own.size(); ++i) own[i] *= scales[i * shape.experts / own.size()];
+    projection->scales = own;
   }
   for (const Activation activation : {Activation{swiglu, 1}, {swiglu_capped, 1}, {swiglu_oai}, {geglu}, {relu2}}) {
     SCOPED_TRACE(static_cast<int>(activation.kind));

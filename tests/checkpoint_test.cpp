@@ -1,4 +1,3 @@
-#include "checkpoint/gguf_experts.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -62,8 +61,8 @@ TEST_F(CheckpointTest, MergedGateAndUpHaveGateRowsFirst) {
 }
 
 TEST_F(CheckpointTest, EveryOtherTypeIsRefusedByName) {
-  builder.tensors[kDown].type = 18;
-  expect_refusal({kDown, "IQ3_XXS"});
+  builder.tensors[kDown].type = 34;
+  expect_refusal({kDown, "TQ1_0"});
   for (std::uint32_t type = 0; type < 64; ++type) {
     builder.tensors[kDown].type = type;
     if (!find_format(checkpoint::ggml_type_name(type))) expect_refusal({kDown, "not supported"});
@@ -105,7 +104,7 @@ TEST_F(CheckpointTest, AnActivationThatIsNotKnownMustBeStated) {
   builder.strings["general.architecture"] = "grok";
   expect_refusal({"'grok' is unknown", "qwen3moe"});
   expect_source_output(open().experts(2, Activation{}));
-  EXPECT_TRUE(fails_with([&] { (void)open().experts(2, Activation{ActivationKind::relu2}); }, {"ffn_gate_exps"}));
+  EXPECT_TRUE(fails_with([&] { (void)open().experts(2, Activation{ActivationKind::relu2}); }, {"has gate tensors"}));
   builder.strings.clear();
   expect_refusal({"general.architecture"});
 }
@@ -130,7 +129,7 @@ TEST_F(CheckpointTest, OtherFilesAreNamedForWhatTheyAre) {
   EXPECT_TRUE(fails_with(opening, {"Git LFS"}));
   std::ofstream(file.path()) << "{}";
   EXPECT_TRUE(fails_with(opening, {"not a GGUF file"}));
-  EXPECT_TRUE(fails_with([] { Checkpoint::open("/"); }, {"directory"}));
+  EXPECT_TRUE(fails_with([] { Checkpoint::open("/"); }, {"no config.json"}));
   builder.version = 1;
   expect_refusal({"version 1"});
   builder.version = 3U << 24;
@@ -147,28 +146,68 @@ TEST_F(CheckpointTest, EveryTruncationIsRefused) {
   }
 }
 
-TEST_F(CheckpointTest, ACorruptHeaderIsRefusedOrStaysInBounds) {
-  const std::string header = builder.header();
-  std::string bytes = header + std::string(64 << 10, '\0');
-  int refusals = 0;
-  for (int round = 0; round < 20000; ++round) {
-    bytes.replace(0, header.size(), header);
-    for (int i = 0; i <= round % 3; ++i)
-      bytes[random() % header.size()] = static_cast<char>(random() % 3 == 0 ? 0xFF : random());
-    const std::span<const std::byte> whole = std::as_bytes(std::span(bytes));
-    try {
-      const Experts experts =
-          checkpoint::describe_experts(checkpoint::parse_gguf(whole), {{"", {whole, nullptr}}}, 2, {});
-      for (const Projection& projection : {experts.gate, experts.up, experts.down}) {
-        ASSERT_GE(projection.data.data(), whole.data());
-        ASSERT_LE(projection.data.data() + projection.data.size(), whole.data() + whole.size());
-      }
-    } catch (const Error&) {
-      ++refusals;
+TEST_F(CheckpointTest, EachExpertMayBeATensorOfItsOwn) {
+  const auto stacks = std::exchange(builder.tensors, {});
+  builder.numbers["qwen3moe.expert_count"] = 3;
+  for (const auto& [name, stack] : stacks) {
+    for (std::size_t expert = 0, size = stack.data.size() / 3; expert < 3; ++expert) {
+      builder.tensors[name.substr(0, name.find("_exps")) + "." + std::to_string(expert) + ".weight"] = {
+          {stack.shape[0], stack.shape[1]}, stack.type, stack.data.subspan(expert * size, size)};
     }
   }
-  EXPECT_GT(refusals, 0);
-  EXPECT_LT(refusals, 20000);
+  expect_source_output(open().experts(2));
+  builder.tensors["blk.2.ffn_up.1.weight"].type = 12;
+  expect_refusal({"ffn_up.1.weight", "differs"});
+  builder.tensors["blk.2.ffn_up.1.weight"].type = 14;
+  std::erase_if(builder.tensors, [](const auto& entry) { return entry.first.ends_with(".2.weight"); });
+  expect_refusal({"2 of its 3 experts"});
+}
+
+TEST_F(CheckpointTest, AnExpertsTensorsAreTheFilesBytes) {
+  const std::array<float, 3> scales = {1, 2, 3};
+  builder.tensors["blk.2.ffn_up_exps.scale"] = {{3}, 0, std::as_bytes(std::span(scales))};
+  builder.strings["general.architecture"] = "unknown";
+  const std::vector<StoredTensor> tensors = open().tensors(2, 1);
+  ASSERT_EQ(tensors.size(), 4U);
+  for (const StoredTensor& tensor : tensors) {
+    const std::span<const std::byte> all = builder.tensors.at(tensor.name).data;
+    EXPECT_TRUE(std::ranges::equal(tensor.bytes, all.subspan(all.size() / 3, all.size() / 3))) << tensor.name;
+  }
+  const auto down = std::ranges::find(tensors, kDown, &StoredTensor::name);
+  EXPECT_EQ(down->type, "MXFP4");
+  EXPECT_EQ(down->shape, (std::vector<std::int64_t>{256, 32}));
+  EXPECT_TRUE(fails_with([&] { (void)open().tensors(2, 3); }, {"no expert 3"}));
+}
+
+TEST_F(CheckpointTest, ALayerInPlaceOutlivesItsCheckpointAndFile) {
+  Backend backend;
+  const Layer layer = backend.load(open().experts(2), {.precise = true, .layout = Layout::in_place});
+  std::filesystem::remove(file.path());
+  Workload work(kShape, 4, random);
+  layer.forward(work.batch());
+  EXPECT_LE(work.error(source), 1e-5);
+}
+
+TEST_F(CheckpointTest, ADescriptionThatOutgrowsItsFileIsRefused) {
+  Experts experts = open().experts(2);
+  ++experts.count;
+  EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"layer 2", "has 3 matrices"}));
+}
+
+// The file is sparse, and its three tensors overlap.
+TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
+  constexpr std::uint64_t kExperts = 65536;
+  constexpr std::uint64_t kSide = 2048;
+  for (auto& entry : builder.tensors) entry.second = {{kSide, kSide, kExperts}, 0, {}};
+  builder.write(file.path());
+  std::filesystem::resize_file(file.path(), builder.header().size() + kExperts * kSide * kSide * sizeof(float));
+  const Experts experts = Checkpoint::open(file.path()).experts(2);
+  Backend backend;
+  EXPECT_TRUE(
+      fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", "3298.53 GB", "free"}));
+  Workload work({kSide, kSide, kExperts, 1}, 1, random);
+  backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
+  EXPECT_EQ(work.output, std::vector<float>(kSide));
 }
 
 }  // namespace

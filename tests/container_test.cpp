@@ -5,20 +5,44 @@
 
 #include "tests/support/system.hpp"
 #include "topology/cpu_quota.hpp"
+#include "topology/free_memory.hpp"
 
 namespace hostmoe::test {
 namespace {
 
-std::optional<double> quota_with(const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+template <class Read>
+auto read_with(Read read, const Files& files) {
   const TemporaryFile root("root");
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root.path() / name).parent_path());
     std::ofstream(root.path() / name) << text << '\n';
   }
-  return topology::read_cpu_quota(root.path());
+  return read(root.path());
 }
 
+std::optional<double> quota_with(const Files& files) { return read_with(topology::read_cpu_quota, files); }
+
 constexpr const char* kVersion2 = "35 24 0:30 / /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate";
+
+TEST(FreeMemory, IsTheLeastThatTheSystemAndTheCgroupsHaveLeft) {
+  Files files = {{"proc/meminfo", "MemFree: 1 kB\nMemAvailable: 10 kB"},
+                 {"proc/self/mountinfo", kVersion2 + std::string("\n41 35 0:34 / /old ro - cgroup cgroup rw,memory")},
+                 {"proc/self/cgroup", "4:memory:/\n0::/pod/app"},
+                 {"sys/fs/cgroup/pod/app/memory.max", "max"},
+                 {"sys/fs/cgroup/pod/app/memory.current", "5"}};
+  EXPECT_EQ(read_with(topology::read_free_memory, files), 10240U);
+  files.insert({{"sys/fs/cgroup/pod/memory.max", "9000"},
+                {"sys/fs/cgroup/pod/memory.current", "8000"},
+                {"sys/fs/cgroup/pod/memory.stat", "anon 3000\nfile 5000\ninactive_file 300\nactive_file 4000"}});
+  EXPECT_EQ(read_with(topology::read_free_memory, files), 5300U);
+  files.insert({{"old/memory.limit_in_bytes", "700"},
+                {"old/memory.usage_in_bytes", "600"},
+                {"old/memory.stat", "inactive_file 1\ntotal_inactive_file 50"}});
+  EXPECT_EQ(read_with(topology::read_free_memory, files), 150U);
+  EXPECT_EQ(read_with(topology::read_free_memory, {}), std::nullopt);
+}
 
 TEST(Quota, TheTightestOfACgroupAndItsParentsCounts) {
   EXPECT_EQ(quota_with({{"proc/self/mountinfo", kVersion2},

@@ -4,7 +4,8 @@
 
 #include <cmath>
 
-#include "checkpoint/gguf.hpp"
+#include "bench/reference.hpp"
+#include "checkpoint/gguf/header.hpp"
 #include "kernels/registry.hpp"
 #include "tests/support/common.hpp"
 
@@ -21,8 +22,16 @@ ggml_type ggml_type_of(Format format) {
   throw Error("ggml has no such type");
 }
 
+std::vector<Format> gguf_formats() {
+  std::vector<Format> formats;
+  for (std::uint32_t type = 0; type < checkpoint::kGgmlTypes; ++type) {
+    if (const auto format = find_format(checkpoint::ggml_type_name(type))) formats.push_back(*format);
+  }
+  return formats;
+}
+
 TEST(Ggml, TypeIdsHaveTheSameNames) {
-  for (std::uint32_t type = 0; type < 43; ++type) {
+  for (std::uint32_t type = 0; type < checkpoint::kGgmlTypes; ++type) {
     if (ggml_blck_size(static_cast<ggml_type>(type)) == 0) continue;
     EXPECT_STRCASEEQ(checkpoint::ggml_type_name(type).c_str(), ggml_type_name(static_cast<ggml_type>(type)));
   }
@@ -31,7 +40,7 @@ TEST(Ggml, TypeIdsHaveTheSameNames) {
 TEST(Ggml, DecodersAgreeBitForBitOnRandomBytes) {
   constexpr int kColumns = 1 << 21;
   Random random(1);
-  for (const Format format : all_formats()) {
+  for (const Format format : gguf_formats()) {
     const ggml_type type = ggml_type_of(format);
     ASSERT_EQ(row_bytes(format, kColumns), ggml_row_size(type, kColumns));
     std::vector<std::byte> bytes(row_bytes(format, kColumns));
@@ -94,6 +103,12 @@ class GgmlLayer {
  private:
   ggml_tensor* weights(Format format, int columns, int rows, int count, Random& random) {
     ggml_tensor* tensor = ggml_new_tensor_3d(model_.get(), ggml_type_of(format), columns, rows, count);
+    // Searching a codebook would take minutes.
+    if (const kernels::FormatInfo& info = kernels::format_info(format); info.wide_index != info.index) {
+      std::ranges::copy(bench::random_rows(info, std::size_t{1} * rows * count, columns, random),
+                        static_cast<std::byte*>(tensor->data));
+      return tensor;
+    }
     std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(columns)));
     std::vector<float> values(ggml_nelements(tensor));
     for (float& value : values) value = normal(random);
@@ -120,12 +135,13 @@ TEST_P(GgmlErrorTest, OurErrorIsAtMostATenthAboveGgmls) {
       if (i % shape.hidden % 300 == 17) work.hidden_states[i] *= 50;
     }
     theirs.forward(work);
-    const double their_error = work.error(theirs.experts);
+    const std::vector<double> expected = work.expected(theirs.experts);
+    const double their_error = bench::relative_error(work.output, expected);
     ASSERT_LT(their_error, 0.1);
     for (const std::string& isa : usable_isas()) {
       Backend backend({.isa = isa});
       backend.load(theirs.experts).forward(work.batch());
-      const double our_error = work.error(theirs.experts);
+      const double our_error = bench::relative_error(work.output, expected);
       std::cout << format_name(GetParam()) << (outliers ? ", outliers, " : ", ") << isa << ": " << our_error
                 << ", ggml " << their_error << '\n';
       EXPECT_LE(our_error, 1.1 * their_error) << isa;
@@ -133,8 +149,7 @@ TEST_P(GgmlErrorTest, OurErrorIsAtMostATenthAboveGgmls) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, GgmlErrorTest, testing::ValuesIn(all_formats().begin(), all_formats().end()),
-                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, GgmlErrorTest, testing::ValuesIn(gguf_formats()), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace hostmoe::test

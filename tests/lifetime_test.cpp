@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 class LifetimeTest : public testing::Test {
  protected:
   static constexpr Shape kShape{64, 64, 4, 2};
-  static constexpr LayerOptions kBuiltIn{.kernels = Kernels::builtin};
+  static inline const LayerOptions kBuiltIn{.kernels = Kernels::builtin};
 
   LifetimeTest() {
     Backend({.threads = 1}).load(experts, kBuiltIn).forward(work.batch());

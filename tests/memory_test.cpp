@@ -45,6 +45,37 @@ double resident_bytes() {
   return resident * static_cast<double>(sysconf(_SC_PAGESIZE));
 }
 
+// Since the last call.
+double peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  double kibibytes = 0;
+  status >> kibibytes;
+  std::ofstream("/proc/self/clear_refs") << 5;
+  return kibibytes * 1024;
+}
+
+TEST(Memory, SourcePagesGoWhileALayerLoads) {
+  const TemporaryFile file("peak.gguf");
+  {
+    Random random(3);
+    const Experts experts = random_experts({2048, 768, 128, 8}, Format::q4_k, random);
+    GgufBuilder builder;
+    builder.add_layer(0, experts);
+    builder.write(file.path());
+  }
+  const auto weights = static_cast<double>(std::filesystem::file_size(file.path()));
+  Backend backend({.threads = 1});
+  const Experts experts = Checkpoint::open(file.path()).experts(0);
+  const double before = resident_bytes();
+  peak_resident_bytes();
+  const Layer layer = backend.load(experts);
+  const double peak = peak_resident_bytes() - before;
+  EXPECT_GE(peak, weights);
+  EXPECT_LE(peak, weights + 100e6);
+}
+
 TEST(Memory, CallsOnTheBuiltInTilesAllocateNothing) {
   const Shape shape{256, 256, 16, 4};
   Random random(1);
@@ -53,8 +84,8 @@ TEST(Memory, CallsOnTheBuiltInTilesAllocateNothing) {
   for (const Format format : all_formats()) {
     for (const bool precise : {false, true}) {
       const long at_start = allocations;
-      const Layer layer =
-          backend.load(random_experts(shape, format, random), {.precise = precise, .kernels = Kernels::builtin});
+      const Layer layer = backend.load(random_experts(shape, format, random),
+                                       {precise, Kernels::builtin, precise ? Layout::in_place : Layout::packed});
       layer.submit({}).wait();
       const long before = allocations;
       ASSERT_GT(before, at_start) << "the counter does not count";

@@ -15,36 +15,46 @@ using namespace kernels;
 constexpr int kPanels = 3;
 constexpr int kRows = kPanels * kPanelRows;
 
-class TileTest : public testing::TestWithParam<FormatAndIsa> {
+// The private forms too.
+using IndexAndIsa = std::tuple<int, std::string>;
+
+class TileTest : public testing::TestWithParam<IndexAndIsa> {
  protected:
-  const Format format = std::get<0>(GetParam());
-  const FormatInfo& info = format_info(format);
+  const FormatInfo& info = format_infos()[std::get<0>(GetParam())];
   const KernelTable& table = select_table(std::get<1>(GetParam()));
-  const FormatKernels& tiles = table.formats[static_cast<int>(format)];
+  const FormatKernels& tiles = table.formats[info.wide_index];
   const int columns = 512 + info.block_columns;  // ends in a partial stage where the format allows one
   Random random{7};
-  Guarded<std::byte> packed{kPanels * info.panel_bytes(columns)};
+  const std::size_t panel_bytes = info.wide().panel_bytes(columns);
+  Guarded<std::byte> packed{kPanels * panel_bytes};
   std::vector<float> decoded = std::vector<float>(static_cast<std::size_t>(kRows) * columns);
   std::vector<float> inputs = std::vector<float>(static_cast<std::size_t>(kMaxTileTokens) * columns);
+  std::vector<float> seen;  // the inputs as the last kernel saw them
 
   void SetUp() override {
-    use_weights(bench::random_rows(format, kRows, columns, random));
+    use_weights(bench::random_rows(info, kRows, columns, random));
     std::normal_distribution<float> normal;
     for (float& value : inputs) value = normal(random);
   }
 
   void use_weights(const std::vector<std::byte>& source) {
-    const std::size_t row = row_bytes(format, columns);
+    const std::size_t row = info.row_bytes(columns);
     for (int r = 0; r < kRows; ++r) info.decode_row(&source[r * row], columns, &decoded[r * columns]);
     for (int p = 0; p < kPanels; ++p) {
-      info.pack_panel(&source[p * kPanelRows * row], kPanelRows, columns, &packed[p * info.panel_bytes(columns)]);
+      const Guarded<std::byte> panel(info.panel_bytes(columns));
+      info.pack_panel(&source[p * kPanelRows * row], row, kPanelRows, columns, panel.data());
+      if (const WidenKernel widen = table.formats[info.index].widen) {
+        widen(panel.data(), columns, &packed[p * panel_bytes], panel.data());
+      } else {
+        std::ranges::copy(panel.span(), &packed[p * panel_bytes]);
+      }
     }
   }
 
-  // Runs the kernel on the first tokens and checks each sum against double precision on the inputs as it saw them.
+  // Runs the kernel on the first tokens.
   template <class Kernel>
-  std::vector<float> check(Kernel kernel, bool quantized, int tokens) {
-    std::vector<float> seen(inputs.begin(), inputs.begin() + tokens * columns);
+  std::vector<float> run(Kernel kernel, bool quantized, int tokens) {
+    seen.assign(inputs.begin(), inputs.begin() + tokens * columns);
     std::deque<Guarded<float>> float_rows;
     std::deque<Guarded<QuantizedSlice>> quantized_rows;
     std::vector<const void*> rows;
@@ -65,14 +75,20 @@ class TileTest : public testing::TestWithParam<FormatAndIsa> {
     }
     const Guarded<float> sums((tokens - 1) * kTileStride + kRows);
     std::ranges::fill(sums.span(), NAN);
-    kernel(Tile{packed.data(), info.panel_bytes(columns), kPanels, columns, rows.data(), tokens, sums.data(),
-                packed.data()});
+    kernel(Tile{packed.data(), panel_bytes, kPanels, columns, rows.data(), tokens, sums.data(), packed.data()});
 
     std::vector<float> result;
+    for (int i = 0; i < tokens * kRows; ++i) result.push_back(sums[i / kRows * kTileStride + i % kRows]);
+    return result;
+  }
+
+  // The same, and checks each sum against double precision.
+  template <class Kernel>
+  std::vector<float> check(Kernel kernel, bool quantized, int tokens) {
+    std::vector<float> result = run(kernel, quantized, tokens);
     for (int i = 0; i < tokens * kRows; ++i) {
-      result.push_back(sums[i / kRows * kTileStride + i % kRows]);
-      if (!expect_dot(result.back(), &decoded[i % kRows * columns], &seen[i / kRows * columns])) {
-        ADD_FAILURE() << "token " << i / kRows << " of " << tokens << ", row " << i % kRows << ": " << result.back();
+      if (!expect_dot(result[i], &decoded[i % kRows * columns], &seen[i / kRows * columns])) {
+        ADD_FAILURE() << "token " << i / kRows << " of " << tokens << ", row " << i % kRows << ": " << result[i];
         break;
       }
     }
@@ -94,7 +110,7 @@ class TileTest : public testing::TestWithParam<FormatAndIsa> {
   void check_every_height(TileKernel kernel, bool quantized) {
     const std::vector<float> full = check(kernel, quantized, kMaxTileTokens);
     for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
-      EXPECT_TRUE(same_bits(check(kernel, quantized, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
+      EXPECT_TRUE(same_bits(run(kernel, quantized, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
     }
   }
 };
@@ -102,7 +118,7 @@ class TileTest : public testing::TestWithParam<FormatAndIsa> {
 TEST_P(TileTest, ExpandEqualsTheScalarDecoder) {
   const Guarded<float> out(static_cast<std::size_t>(columns) * kPanelRows);
   for (int panel = 0; panel < kPanels; ++panel) {
-    tiles.expand(&packed[panel * info.panel_bytes(columns)], columns, out.data(), kPanelRows);
+    tiles.expand(&packed[panel * panel_bytes], columns, out.data(), kPanelRows);
     for (int i = 0; i < columns * kPanelRows; ++i) {
       ASSERT_EQ(out[i], decoded[(panel * kPanelRows + i % kPanelRows) * columns + i / kPanelRows]) << i;
     }
@@ -124,18 +140,18 @@ TEST_P(TileTest, OneDnnIsRightInEveryShapeClass) {
 // Blocks filled with one byte reach each format's largest and smallest codes in every column at once, and inputs of
 // one magnitude all become +-127: the sums that would saturate or wrap 16 bits.
 TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
-  const std::size_t unit = row_bytes(format, info.block_columns);
-  std::vector<std::byte> source = bench::random_rows(format, kRows, columns, random);
+  const std::size_t unit = info.row_bytes(info.block_columns);
+  std::vector<std::byte> source = bench::random_rows(info, kRows, columns, random);
   std::vector<std::byte> block(unit);
   std::vector<float> values(info.block_columns);
   constexpr std::array kFills = {0x00, 0xFF, 0x80, 0x7F, 0x77, 0xF0};
   for (std::size_t at = 0; at < source.size(); at += unit) {
     // Pairs of bytes take the fill unless that makes the scale absurd or zero.
-    for (std::size_t pair = 0; pair < unit; pair += 2) {
+    for (std::size_t pair = info.panel_wide_bytes(); pair < unit; pair += 2) {
       std::copy_n(&source[at], unit, block.begin());
       const std::size_t from_end = std::min<std::size_t>(pair + 2, unit);
       std::fill(block.end() - from_end, block.end() - pair,
-                std::byte(kFills[at / row_bytes(format, columns) % kFills.size()]));
+                std::byte(kFills[at / info.row_bytes(columns) % kFills.size()]));
       info.decode_row(block.data(), info.block_columns, values.data());
       const bool sane = std::ranges::all_of(values, [](float value) { return std::abs(value) < 1e3F; });
       if (sane && std::ranges::any_of(values, [](float value) { return std::abs(value) > 1e-4F; })) {
@@ -154,7 +170,11 @@ TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, TileTest, each_format_and_isa(), name_format_and_isa);
+INSTANTIATE_TEST_SUITE_P(
+    , TileTest, testing::Combine(testing::Range<int>(0, format_infos().size()), testing::ValuesIn(usable_isas())),
+    [](const auto& test) {
+      return std::string(format_infos()[std::get<0>(test.param)].name) + "_" + std::get<1>(test.param);
+    });
 
 }  // namespace
 }  // namespace hostmoe::test

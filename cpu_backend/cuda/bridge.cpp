@@ -127,11 +127,12 @@ Booking& Bridge::booking_for(Device& device, const Lane& lane, Handle stream, Re
   if (deferring == nullptr) return device.book(lane, stream, StagingLayout::half_bytes(request));
   deferring->state = Booking::State::free;
   const Request& before = *deferring->request;
-  if (before.tokens != all_tokens || before.top_k != request.top_k || before.hidden_size != request.hidden_size) {
-    throw Error(
-        fmt::format("the stream's previous call deferred experts for {} tokens (top-{}, hidden size {}), which do "
-                    "not fit this call and are now dropped; a model's last layer must defer none",
-                    before.tokens, before.top_k, before.hidden_size));
+  if (before.tokens != all_tokens || before.top_k != request.top_k || before.hidden_size != request.hidden_size ||
+      StagingLayout::half_bytes(request) > deferring->slot.half()) {
+    throw Error(fmt::format(
+        "the stream's previous call deferred experts for {} tokens (top-{} of {}, hidden size {}), which do "
+        "not fit this call and are now dropped; a model's last layer must defer none",
+        before.tokens, before.top_k, before.experts, before.hidden_size));
   }
   request.adds_deferred = true;
   return *deferring;
@@ -156,11 +157,13 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
   check_deferral_order(device, lane, stream);
 
   std::array<DeviceAddress, 3> inputs{};
+  DeviceAddress mask = 0;
   DeviceAddress output = 0;
   if (batch.tokens > 0) {
     inputs = {address_of(*driver_, batch.hidden_states.data, "hidden_states"),
               address_of(*driver_, batch.expert_ids.data, "expert_ids"),
               address_of(*driver_, batch.router_weights.data, "router_weights")};
+    if (batch.skipped_experts != nullptr) mask = address_of(*driver_, batch.skipped_experts, "skipped_experts");
     output = address_of(*driver_, batch.output.data, "output");
   }
   const std::int64_t chunks = std::max<std::int64_t>(moe::divide_up<std::int64_t>(batch.tokens, staging_tokens_), 1);
@@ -168,6 +171,8 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
                   .tokens = static_cast<int>(moe::divide_up(batch.tokens, chunks)),
                   .top_k = batch.top_k,
                   .hidden_size = layer->hidden_size,
+                  .experts = layer->experts,
+                  .has_mask = mask != 0,
                   .hidden_type = batch.hidden_states.type,
                   .id_type = batch.expert_ids.type,
                   .weight_type = batch.router_weights.type,
@@ -180,7 +185,7 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
   // Every input must be read before this returns in stream order, so all chunks but the last also finish here.
   for (std::int64_t left = batch.tokens; true; left -= request.tokens) {
     request.tokens = static_cast<int>(std::min<std::int64_t>(request.tokens, left));
-    enqueue_start(device, booking, stream, booking.slot.remember(request), inputs);
+    enqueue_start(device, booking, stream, booking.slot.remember(request), inputs, mask);
     if (left == request.tokens) return;
     enqueue_finish(device, booking, stream);
     std::ranges::transform(inputs, input_bytes(request), inputs.begin(), std::plus<>());
@@ -189,17 +194,18 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
 }
 
 void Bridge::enqueue_start(Device& device, Booking& booking, Handle stream, const Request& request,
-                           std::span<const DeviceAddress, 3> inputs) {
+                           std::span<const DeviceAddress, 3> inputs, DeviceAddress mask) {
   booking.request = &request;
   booking.joined = false;
   if (request.tokens > 0) {
     const DeviceAddress area = booking.slot.address();
     const StagingLayout layout(request, booking.slot.half());
     const std::array<std::uint64_t, 3> bytes = input_bytes(request);
-    driver_->enqueue_copies(stream, device.copy_kernel(),
-                            std::array{Copy{area + layout.hidden_states, inputs[0], bytes[0]},
-                                       Copy{area + layout.expert_ids, inputs[1], bytes[1]},
-                                       Copy{area + layout.router_weights, inputs[2], bytes[2]}});
+    const std::array copies = {Copy{area + layout.hidden_states, inputs[0], bytes[0]},
+                               Copy{area + layout.expert_ids, inputs[1], bytes[1]},
+                               Copy{area + layout.router_weights, inputs[2], bytes[2]},
+                               Copy{area + layout.skipped_experts, mask, static_cast<std::uint64_t>(request.experts)}};
+    driver_->enqueue_copies(stream, device.copy_kernel(), std::span(copies).first(mask != 0 ? 4 : 3));
     device.signalling().enqueue_signal(*driver_, stream, request);
     // Announced before the wait is enqueued, so a waiting stream never depends on this thread.
     if (booking.graph != nullptr) {

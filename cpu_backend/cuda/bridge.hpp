@@ -52,7 +52,7 @@ class Bridge final : runtime::Doorbell {
   Device& device_of(Handle context);
   Booking& booking_for(Device& device, const Lane& lane, Handle stream, Request& request, std::int64_t all_tokens);
   void enqueue_start(Device& device, Booking& booking, Handle stream, const Request& request,
-                     std::span<const DeviceAddress, 3> inputs);
+                     std::span<const DeviceAddress, 3> inputs, DeviceAddress mask);
   void enqueue_finish(Device& device, Booking& booking, Handle stream);
 
   moe::Engine& engine_;

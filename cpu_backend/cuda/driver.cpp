@@ -136,7 +136,7 @@ class LoadedDriver final : public Driver {
     constexpr std::uint64_t kBytesPerBlock = std::uint64_t{16} * kThreads;
     constexpr std::uint64_t kMostBlocks =
         64;  // 256 KB in flight covers the bus's latency, and leaves the GPU mostly free
-    std::array<Copy, 3> argument{};
+    std::array<Copy, 4> argument{};
     std::uint64_t longest = 1;
     for (std::size_t i = 0; i < copies.size(); ++i) {
       argument.at(i) = copies[i];

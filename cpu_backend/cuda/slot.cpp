@@ -22,7 +22,7 @@ bool Request::operator<(const Request& other) const {
   if (layer.owner_before(other.layer)) return true;
   if (other.layer.owner_before(layer)) return false;
   const auto rest = [](const Request& of) {
-    return std::tie(of.tokens, of.top_k, of.hidden_type, of.id_type, of.weight_type, of.output_type,
+    return std::tie(of.tokens, of.top_k, of.has_mask, of.hidden_type, of.id_type, of.weight_type, of.output_type,
                     of.deferred_experts, of.adds_deferred);
   };
   return rest(*this) < rest(other);
@@ -31,14 +31,16 @@ bool Request::operator<(const Request& other) const {
 std::size_t StagingLayout::half_bytes(const Request& request) {
   return array_bytes(request.tokens, request.hidden_size, sizeof(float)) +
          array_bytes(request.tokens, request.top_k, sizeof(std::int64_t)) +
-         array_bytes(request.tokens, request.top_k, sizeof(float));
+         array_bytes(request.tokens, request.top_k, sizeof(float)) + array_bytes(1, request.experts, 1);
 }
 
 StagingLayout::StagingLayout(const Request& request, std::size_t half)
     : output(sizeof(Flags)),
       hidden_states(output + half),
       expert_ids(hidden_states + array_bytes(request.tokens, request.hidden_size, element_bytes(request.hidden_type))),
-      router_weights(expert_ids + array_bytes(request.tokens, request.top_k, element_bytes(request.id_type))) {}
+      router_weights(expert_ids + array_bytes(request.tokens, request.top_k, element_bytes(request.id_type))),
+      skipped_experts(router_weights + array_bytes(request.tokens, request.top_k, element_bytes(request.weight_type))) {
+}
 
 Slot::Slot(Link& link, std::byte* memory, DeviceAddress address, std::size_t half)
     : link_(link), memory_(memory), address_(address), half_(half) {
@@ -57,7 +59,9 @@ Batch Slot::batch_in(std::byte* area, const Request& request) const {
           .hidden_states = {area + layout.hidden_states, request.hidden_type},
           .expert_ids = {area + layout.expert_ids, request.id_type},
           .router_weights = {area + layout.router_weights, request.weight_type},
-          .output = {area + layout.output, request.output_type}};
+          .output = {area + layout.output, request.output_type},
+          .skipped_experts =
+              request.has_mask ? reinterpret_cast<const std::uint8_t*>(area + layout.skipped_experts) : nullptr};
 }
 
 // The stream is released a moment before the round's job counts as done, and may be back by then.

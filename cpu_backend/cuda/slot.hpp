@@ -25,6 +25,8 @@ struct Request {
   int tokens = 0;
   int top_k = 0;
   int hidden_size = 0;
+  int experts = 0;
+  bool has_mask = false;  // Batch::skipped_experts
   DType hidden_type{};
   DType id_type{};
   DType weight_type{};
@@ -48,7 +50,7 @@ struct Flags {
 
 // Offsets in a staging area. The output has a half to itself, so NaN that is left there stays.
 struct StagingLayout {
-  // The bytes of a half that fits the request, whatever its element types.
+  // The bytes of a half that fits the request, whatever its element types and with or without a mask.
   static std::size_t half_bytes(const Request& request);
 
   StagingLayout(const Request& request, std::size_t half);
@@ -57,6 +59,7 @@ struct StagingLayout {
   std::size_t hidden_states;
   std::size_t expert_ids;
   std::size_t router_weights;
+  std::size_t skipped_experts;
 };
 
 class Slot {

@@ -76,7 +76,8 @@ RowTiling ForwardJob::down_tiling(int partition) const {
 }
 
 void ForwardJob::prepare(runtime::TileId tile) const {
-  if (tile.index == 0) return workspace_.plan().build(kernels_, batch_, first_token_, tokens_, layer_.experts, filter_);
+  if (tile.index == 0)
+    return workspace_.plan().build(kernels_, batch_, first_token_, tokens_, layer_.residency, filter_);
   const int share = tokens_per_prepare_tile();
   for (int token = (tile.index - 1) * share; token < std::min(tile.index * share, tokens_); ++token)
     encode_input(token);
@@ -91,9 +92,9 @@ void ForwardJob::encode_input(int token) const {
     const int padded = round_up(count, kernels::kSliceColumns);
     read_floats(kernels_, batch_.hidden_states, (first_token_ + token) * hidden + column, count, values.data());
     std::fill(values.begin() + count, values.begin() + padded, 0.0F);
-    workspace_.inputs(layer_.gate.input, hidden).write(kernels_, token, column, values.data(), padded);
-    if (layer_.up.input != layer_.gate.input) {
-      workspace_.inputs(layer_.up.input, hidden).write(kernels_, token, column, values.data(), padded);
+    workspace_.inputs(layer_.up.input, hidden).write(kernels_, token, column, values.data(), padded);
+    if (layer_.activation.gated() && layer_.gate.input != layer_.up.input) {
+      workspace_.inputs(layer_.gate.input, hidden).write(kernels_, token, column, values.data(), padded);
     }
   }
 }
@@ -103,19 +104,31 @@ void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId ti
                           RowRange rows, RowOf input_row, float* sums, const std::byte* upcoming) const {
   std::array<const void*, kernels::kMaxTileTokens> inputs;
   for (int i = 0; i < group.count; ++i) inputs[i] = input_row(group.first + i);
-  const std::byte* weights = projection.panel(tile.partition, group.expert, rows.first);
-  const kernels::Tile product{.weights = weights,
-                              .panel_bytes = projection.panel_bytes,
-                              .panels = rows.count / kernels::kPanelRows,
-                              .columns = projection.columns,
-                              .inputs = inputs.data(),
-                              .tokens = group.count,
-                              .sums = sums,
-                              .upcoming = upcoming != nullptr ? upcoming : weights};
-  if (group.count >= projection.onednn_from_tokens) {
-    workspace_.onednn().multiply(product, projection.expand, tile.thread);
-  } else {
-    projection.multiply(product);
+  const int height = projection.is_ready() ? rows.count : kernels::kPanelRows;
+  for (int done = 0; done < rows.count; done += height) {
+    const auto address = [&](int row) { return projection.address(tile.partition, group.expert, rows.first + row); };
+    const std::byte* next = done + height < rows.count ? address(done + height)
+                            : upcoming != nullptr      ? upcoming
+                                                       : address(done);
+    kernels::Tile product{.weights = address(done),
+                          .panel_bytes = projection.panel_bytes,
+                          .panels = height / kernels::kPanelRows,
+                          .columns = projection.columns,
+                          .inputs = inputs.data(),
+                          .tokens = group.count,
+                          .sums = sums + done,
+                          .upcoming = next};
+    if (!projection.is_ready()) {
+      product.weights = projection.ready_panel(tile.partition, group.expert, rows.first + done,
+                                               workspace_.panel_scratch(tile.thread), next);
+      product.panel_bytes = projection.format->wide().panel_bytes(projection.columns);
+      if (projection.widen != nullptr) product.upcoming = product.weights;
+    }
+    if (group.count >= projection.onednn_from_tokens) {
+      workspace_.onednn().multiply(product, projection.expand, tile.thread);
+    } else {
+      projection.multiply(product);
+    }
   }
   finish_products(projection, group, rows, sums);
 }
@@ -124,13 +137,13 @@ void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId ti
 void ForwardJob::finish_products(const PackedProjection& projection, const RouteGroup& group, RowRange rows,
                                  float* sums) const {
   const bool weighted = layer_.router_weight_on_input && &projection != &layer_.down;
-  if (!weighted && projection.scales.empty() && projection.bias.empty()) return;
+  const float* row_scales = projection.at(projection.row_scales, group.expert, rows.first);
+  const float* bias = projection.at(projection.bias, group.expert, rows.first);
+  if (!weighted && projection.scales.empty() && row_scales == nullptr && bias == nullptr) return;
   const float scale = projection.scales.empty() ? 1.0F : projection.scales[group.expert];
-  const float* bias =
-      projection.bias.empty() ? nullptr : &projection.bias[group.expert * projection.padded_rows() + rows.first];
   for (int i = 0; i < group.count; ++i) {
     const float weight = weighted ? workspace_.plan().route(group.first + i).weight : 1.0F;
-    kernels_.scale_and_shift(sums + i * kTileStride, scale * weight, bias, rows.count);
+    kernels_.scale_and_shift(sums + i * kTileStride, scale * weight, row_scales, bias, rows.count);
   }
 }
 
@@ -146,7 +159,7 @@ void ForwardJob::gate_up(runtime::TileId tile) const {
       return inputs.row(plan.route(route).token);
     };
   };
-  const std::byte* up_weights = layer_.up.panel(tile.partition, group.expert, rows.first);
+  const std::byte* up_weights = layer_.up.address(tile.partition, group.expert, rows.first);
   if (layer_.activation.gated())
     multiply(layer_.gate, tile, group, rows, input_of(layer_.gate), scratch.sums.data(), up_weights);
   multiply(layer_.up, tile, group, rows, input_of(layer_.up), scratch.up_sums.data(), nullptr);
@@ -171,7 +184,7 @@ void ForwardJob::down(runtime::TileId tile) const {
   for (std::size_t index = 0; index < groups.size(); ++index) {
     const RouteGroup& group = groups[index];
     const std::byte* upcoming =
-        index + 1 < groups.size() ? layer_.down.panel(tile.partition, groups[index + 1].expert, rows.first) : nullptr;
+        index + 1 < groups.size() ? layer_.down.address(tile.partition, groups[index + 1].expert, rows.first) : nullptr;
     multiply(layer_.down, tile, group, rows, input_row, scratch.sums.data(), upcoming);
     for (int i = 0; i < group.count; ++i) {
       const Route& route = plan.route(group.first + i);

@@ -1,43 +1,155 @@
 #include "cpu_backend/moe/load_job.hpp"
 
 #include <algorithm>
+#include <span>
+#include <vector>
+
+#include "cpu_backend/moe/arithmetic.hpp"
+#include "cpu_backend/runtime/job.hpp"
+#include "kernels/requantize.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
-constexpr int kProjections = 3;
+using kernels::kPanelRows;
 
-void pack_expert(const Projection& source, const PackedProjection& packed, int partition, int expert) {
-  const std::size_t row_size = packed.source_rows > 0 ? row_bytes(source.format, packed.source_columns) : 0;
-  const std::size_t stride = source.expert_stride != 0 ? source.expert_stride : row_size * packed.source_rows;
-  const RowRange range = packed.rows[partition];
-  const int end = std::min(range.first + range.count, packed.source_rows);
-  for (int row = range.first; row < end; row += kernels::kPanelRows) {
-    packed.format->pack_panel(source.data.data() + expert * stride + row * row_size,
-                              std::min(kernels::kPanelRows, end - row), packed.source_columns,
-                              packed.panel(partition, expert, row));
+// A transposed source gives whole cache lines from this many rows on, and a strip of them still fits L2.
+constexpr int kStripRows = 64;
+
+// A tile writes about a huge page, so that few threads fault on the same one.
+constexpr std::size_t kTileBytes = std::size_t{2} << 20;
+
+// A batch ends with workers idle for half a tile: 3% at this size.
+constexpr std::size_t kBatchBytesPerWorker = 16 * kTileBytes;
+
+// Some rows of one expert.
+struct Share {
+  const PackedProjection* projection;
+  RowRange rows;
+};
+
+std::vector<Share> shares_of(const PackedLayer& layer, int partition) {
+  std::vector<Share> shares;
+  for (const PackedProjection* projection : layer.projections()) {
+    const RowRange range = projection->rows[partition];
+    const int end = std::min(range.first + range.count, projection->source_rows);
+    const int height =
+        round_up(static_cast<int>(divide_up(kTileBytes, projection->panel_bytes)) * kPanelRows, kStripRows);
+    for (int row = range.first; row < end; row += height)
+      shares.push_back({projection, {row, std::min(height, end - row)}});
   }
+  return shares;
 }
+
+class LoadJob final : public runtime::Job {
+ public:
+  LoadJob(Engine& engine, const PackedLayer& layer) : engine_(engine), layer_(layer) {
+    for (std::size_t partition = 0; partition < engine.partitions().size(); ++partition) {
+      shares_.push_back(shares_of(layer, static_cast<int>(partition)));
+    }
+    for (const PackedProjection* projection : layer.projections()) {
+      strip_bytes_ = std::max(strip_bytes_, kStripRows * projection->source->row_size);
+      panel_bytes_ = std::max(panel_bytes_, projection->panel_bytes);
+    }
+    scratch_ = topology::Pages(engine.pool().thread_slots() * (strip_bytes_ + panel_bytes_));
+  }
+
+  void run(std::span<const int> experts) {
+    experts_ = experts;
+    step_ = Step::start;
+    engine_.pool().run(*this);
+    rethrow();
+  }
+
+ private:
+  enum class Step { start, pack, release };
+
+  bool next_phase(runtime::Phase& phase) override {
+    if (step_ == Step::release) return false;
+    step_ = step_ == Step::start ? Step::pack : Step::release;
+    // Here, and not before submission, because an earlier job may be using the workspace until now.
+    if (step_ == Step::pack) engine_.workspace().reserve_for(layer_, engine_.pool().thread_slots());
+    for (std::size_t partition = 0; partition < shares_.size(); ++partition) {
+      const std::size_t each = step_ == Step::pack ? shares_[partition].size() : partition == 0;
+      phase.tiles[partition] = static_cast<int>(each * experts_.size());
+    }
+    phase.local_only = step_ == Step::pack;  // where binding is refused, the first touch decides the node
+    return true;
+  }
+
+  void run_tile(runtime::TileId tile) override {
+    if (step_ == Step::release) {
+      for (const PackedProjection* projection : layer_.projections()) projection->source->release(experts_[tile.index]);
+      return;
+    }
+    const std::vector<Share>& shares = shares_[tile.partition];
+    const int expert = experts_[tile.index / shares.size()];
+    const auto [projection, range] = shares[tile.index % shares.size()];
+    std::byte* buffer = scratch_.data() + tile.thread * (strip_bytes_ + panel_bytes_);
+    for (int first = range.first; first < range.first + range.count; first += kStripRows) {
+      const int count = std::min(kStripRows, range.first + range.count - first);
+      const kernels::Rows strip = projection->source->read(expert, first, count, buffer);
+      for (int row = 0; row < count; row += kPanelRows) {
+        pack(*projection, {strip[row], strip.stride}, std::min(kPanelRows, count - row), buffer + strip_bytes_,
+             projection->panel(tile.partition, expert, first + row));
+      }
+    }
+  }
+
+  void pack(const PackedProjection& projection, kernels::Rows rows, int count, std::byte* spare,
+            std::byte* panel) const {
+    const kernels::FormatInfo& from = projection.source->format;
+    const kernels::FormatInfo& to = *projection.format;
+    if (&from == &to) return from.pack_panel(rows.data, rows.stride, count, projection.source_columns, panel);
+    if (&from.wide() == &to) {
+      from.pack_panel(rows.data, rows.stride, count, projection.columns, spare);
+      return engine_.kernels().formats[from.index].widen(spare, projection.columns, panel, spare);
+    }
+    const std::size_t row_size = to.row_bytes(projection.columns);
+    for (int row = 0; row < count; ++row) {
+      kernels::requantize_row(from, rows[row], projection.source_columns, to, spare + row * row_size);
+    }
+    to.pack_panel(spare, row_size, count, projection.columns, panel);
+  }
+
+  Engine& engine_;
+  const PackedLayer& layer_;
+  std::vector<std::vector<Share>> shares_;  // for each partition
+  std::size_t strip_bytes_ = 0;
+  std::size_t panel_bytes_ = 0;
+  topology::Pages scratch_;  // a strip and a panel for each thread
+  std::span<const int> experts_;
+  Step step_ = Step::start;
+};
 
 }  // namespace
 
-bool LoadJob::next_phase(runtime::Phase& phase) {
-  if (started_) return false;
-  started_ = true;
-  // Here, and not before submission, because an earlier job may be using the workspace until now.
-  engine_.workspace().reserve_for(layer_, engine_.pool().thread_slots());
-  std::fill(phase.tiles.begin(), phase.tiles.end(), kProjections * layer_.experts);
-  phase.local_only = true;  // where binding is refused, the first touch decides the node
-  return true;
-}
-
-void LoadJob::run_tile(runtime::TileId tile) {
-  const int expert = tile.index / kProjections;
-  switch (tile.index % kProjections) {
-    case 0: return pack_expert(source_.gate, layer_.gate, tile.partition, expert);
-    case 1: return pack_expert(source_.up, layer_.up, tile.partition, expert);
-    default: return pack_expert(source_.down, layer_.down, tile.partition, expert);
+void load_weights(Engine& engine, const PackedLayer& layer, const LayerOptions& options) {
+  std::vector<int> experts;
+  for (int expert = 0; expert < layer.experts && options.layout != Layout::in_place; ++expert) {
+    if (layer.residency.holds(expert)) experts.push_back(expert);
   }
+  std::size_t expert_bytes = 0;
+  for (const PackedProjection* projection : layer.projections()) {
+    expert_bytes += projection->source->row_size * projection->source_rows;
+  }
+  const std::size_t batch = divide_up(kBatchBytesPerWorker * engine.placement().seats.size(), expert_bytes);
+  const auto batch_from = [&](std::size_t first) {
+    return std::span(experts).subspan(first, std::min(batch, experts.size() - first));
+  };
+
+  LoadJob job(engine, layer);
+  std::size_t done = 0;
+  std::size_t expected = 0;
+  do {
+    // A batch ahead, so that the disk works while the workers do.
+    for (; expected < std::min(done + 2 * batch, experts.size()); ++expected) {
+      for (const PackedProjection* projection : layer.projections()) projection->source->expect(experts[expected]);
+    }
+    job.run(batch_from(done));
+    done += batch_from(done).size();
+    if (options.progress) options.progress(static_cast<int>(done), static_cast<int>(experts.size()));
+  } while (done < experts.size());
 }
 
 }  // namespace hostmoe::moe

@@ -6,6 +6,7 @@
 
 #include "cpu_backend/moe/arithmetic.hpp"
 #include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/holding.hpp"
 #include "cpu_backend/moe/load_job.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
@@ -24,31 +25,58 @@ int onednn_threshold(Kernels choice, bool float_weights, const kernels::KernelTa
   throw Error("LayerOptions::kernels is not one of the choices");
 }
 
-PackedProjection lay_out(const Engine& engine, const Projection& source, int rows, int columns, int row_unit,
-                         const LayerOptions& options) {
-  const Format format = source.format;
-  const kernels::FormatKernels& tiles = engine.kernels().formats[static_cast<int>(format)];
-  const bool float_weights = tiles.multiply_quantized == nullptr;
-  const bool float_input = float_weights || options.precise || options.kernels == Kernels::onednn;
+std::vector<float> with_padded_rows(std::span<const float> values, const PackedProjection& packed) {
+  std::vector<float> padded;
+  padded.reserve(values.size() / packed.source_rows * packed.padded_rows());
+  for (std::size_t first = 0; first < values.size(); first += packed.source_rows) {
+    std::ranges::copy(values.subspan(first, packed.source_rows), std::back_inserter(padded));
+    padded.resize(padded.size() + packed.padded_rows() - packed.source_rows);
+  }
+  return padded;
+}
 
+PackedProjection lay_out(const Engine& engine, const Residency& residency, const Projection& source, int rows,
+                         int columns, int row_unit, const LayerOptions& options) {
   PackedProjection packed;
-  packed.format = &kernels::format_info(format);
+  packed.residency = &residency;
+  packed.source = kernels::rows_of(source, residency.experts(), rows, columns);
+  packed.format = &held_format(packed.source->format, options);
   packed.source_rows = rows;
   packed.source_columns = columns;
   packed.columns = packed.format->packed_columns(columns);
   packed.panel_bytes = packed.format->panel_bytes(columns);
   packed.rows = split_rows(rows, row_unit, engine.partitions());
+
+  if (std::ssize(source.scales) == residency.experts()) {
+    packed.scales.assign(source.scales.begin(), source.scales.end());
+  } else {
+    packed.row_scales = with_padded_rows(source.scales, packed);
+  }
+  packed.bias = with_padded_rows(source.bias, packed);
+
+  const kernels::FormatKernels& tiles = engine.kernels().formats[packed.format->wide_index];
+  const bool float_input = packed.format->is_float || options.precise || options.kernels == Kernels::onednn;
+  packed.widen = engine.kernels().formats[packed.format->index].widen;
   packed.input = float_input ? Encoding::floats : Encoding::quantized;
   packed.multiply = float_input ? tiles.multiply_float : tiles.multiply_quantized;
   packed.expand = tiles.expand;
-  packed.onednn_from_tokens = onednn_threshold(options.kernels, float_weights, engine.kernels());
-  packed.scales.assign(source.scales.begin(), source.scales.end());
-  for (std::size_t first = 0; first < source.bias.size(); first += rows) {
-    std::ranges::copy(source.bias.subspan(first, rows), std::back_inserter(packed.bias));
-    packed.bias.resize(packed.bias.size() + packed.padded_rows() - rows);
-  }
+  packed.onednn_from_tokens = onednn_threshold(options.kernels, packed.format->is_float, engine.kernels());
   return packed;
 }
+
+// Returns the expert count. Errors start with the experts' name.
+int check(const Experts& source, const LayerOptions& options) {
+  try {
+    validate(source, options);
+    if (options.check_memory) check_free_memory(weight_bytes(source, options));
+  } catch (const Error& error) {
+    if (source.name.empty()) throw;
+    throw Error(source.name + ": " + error.what());
+  }
+  return source.count;
+}
+
+constexpr std::size_t kCacheLine = 64;
 
 Activation with_real_limit(Activation activation) {
   constexpr float kOaiLimit = 7;
@@ -77,24 +105,52 @@ std::vector<RowRange> split_rows(int rows, int unit, std::span<const topology::P
   return ranges;
 }
 
+// The scratch holds the wide panel, the packed one and the source's rows, as far as each is needed.
+const std::byte* PackedProjection::ready_panel(int partition, int expert, int row, std::byte* scratch,
+                                               const std::byte* upcoming) const {
+  std::byte* packed = scratch + (widen != nullptr ? round_up(format->wide().panel_bytes(columns), kCacheLine) : 0);
+  if (source) {
+    const int count = std::clamp(source_rows - row, 0, kernels::kPanelRows);
+    const kernels::Rows found = count > 0 ? source->read(expert, row, count, packed + panel_bytes) : kernels::Rows{};
+    format->pack_panel(found.data, found.stride, count, source_columns, packed);
+  }
+  if (widen != nullptr) widen(source ? packed : panel(partition, expert, row), columns, scratch, upcoming);
+  return scratch;
+}
+
+std::size_t PackedProjection::scratch_bytes() const {
+  return round_up(widen != nullptr ? format->wide().panel_bytes(columns) : 0, kCacheLine) +
+         round_up(panels.empty() ? panel_bytes + kernels::kPanelRows * source->row_size : 0, kCacheLine);
+}
+
 PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptions& options)
-    : experts(source.count),
+    : experts(check(source, options)),
       hidden_size(source.hidden_size),
       intermediate_size(source.intermediate_size),
       activation(with_real_limit(source.activation)),
-      router_weight_on_input(source.router_weight_on_input) {
-  validate(source);
+      router_weight_on_input(source.router_weight_on_input),
+      residency(experts, options.left_out) {
   // Gate and up rows become down's columns, so they come in whole slices.
-  gate = activation.gated()
-             ? lay_out(engine, source.gate, intermediate_size, hidden_size, kernels::kSliceColumns, options)
-             : lay_out(engine, {source.up.format}, 0, hidden_size, kernels::kSliceColumns, options);
-  up = lay_out(engine, source.up, intermediate_size, hidden_size, kernels::kSliceColumns, options);
-  down = lay_out(engine, source.down, hidden_size, intermediate_size, kernels::kPanelRows, options);
+  const auto first = [&](const Projection& projection) {
+    return lay_out(engine, residency, projection, intermediate_size, hidden_size, kernels::kSliceColumns, options);
+  };
+  if (activation.gated()) gate = first(source.gate);
+  up = first(source.up);
+  down = lay_out(engine, residency, source.down, hidden_size, intermediate_size, kernels::kPanelRows, options);
 
-  for (int partition = 0; partition < static_cast<int>(engine.partitions().size()); ++partition) {
+  if (options.layout != Layout::in_place) allocate(engine);
+  load_weights(engine, *this, options);
+  if (options.layout == Layout::in_place) {
+    source_owner = source.owner;
+  } else {
+    for (PackedProjection* projection : {&gate, &up, &down}) projection->source.reset();
+  }
+}
+
+void PackedLayer::allocate(Engine& engine) {
+  for (int partition = 0; partition < std::ssize(engine.partitions()); ++partition) {
     const auto bytes_of = [&](const PackedProjection& projection) {
-      constexpr std::size_t kCacheLine = 64;
-      return round_up(projection.expert_bytes(partition) * experts, kCacheLine);
+      return projection.rows.empty() ? 0 : round_up(projection.expert_bytes(partition) * residency.held(), kCacheLine);
     };
     memory.push_back(engine.allocate(partition, bytes_of(gate) + bytes_of(up) + bytes_of(down)));
     std::byte* next = memory.back().data();
@@ -103,17 +159,18 @@ PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptio
       next += bytes_of(*projection);
     }
   }
+}
 
-  LoadJob job(engine, source, *this);
-  engine.pool().run(job);
-  job.rethrow();
+std::vector<const PackedProjection*> PackedLayer::projections() const {
+  if (activation.gated()) return {&gate, &up, &down};
+  return {&up, &down};
 }
 
 std::size_t PackedLayer::bytes() const {
   std::size_t total = 0;
   for (const topology::Pages& pages : memory) total += pages.size();
-  for (const PackedProjection* projection : {&gate, &up, &down}) {
-    total += sizeof(float) * (projection->scales.size() + projection->bias.size());
+  for (const PackedProjection* projection : projections()) {
+    total += sizeof(float) * (projection->scales.size() + projection->row_scales.size() + projection->bias.size());
   }
   return total;
 }

@@ -1,14 +1,17 @@
 // One layer's weights as the tiles read them, split by output rows across the partitions.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "cpu_backend/moe/activations.hpp"
+#include "cpu_backend/moe/residency.hpp"
 #include "hostmoe/layer.hpp"
 #include "hostmoe/weights.hpp"
-#include "kernels/registry.hpp"
+#include "kernels/row_source.hpp"
 #include "topology/pages.hpp"
 #include "topology/placement.hpp"
 
@@ -25,17 +28,23 @@ struct RowRange {
 std::vector<RowRange> split_rows(int rows, int unit, std::span<const topology::Partition> partitions);
 
 struct PackedProjection {
+  const Residency* residency = nullptr;
   const kernels::FormatInfo* format = nullptr;
   int source_rows = 0;
   int source_columns = 0;
   int columns = 0;  // padded to whole blocks
   std::size_t panel_bytes = 0;
   std::vector<RowRange> rows;      // for each partition; rows past source_rows are zero
-  std::vector<std::byte*> panels;  // for each partition: [expert][its rows / kPanelRows]
+  std::vector<std::byte*> panels;  // for each partition: [held expert][its rows / kPanelRows]
 
-  std::vector<float> scales;  // for each expert, or empty
-  std::vector<float> bias;    // [expert][padded_rows()], or empty
+  // Once loaded, only in place: then there are no panels, and each is packed when it is used.
+  std::shared_ptr<const kernels::RowSource> source;
 
+  std::vector<float> scales;      // for each expert, or empty
+  std::vector<float> row_scales;  // [expert][padded_rows()], or empty
+  std::vector<float> bias;        // likewise
+
+  kernels::WidenKernel widen = nullptr;  // for a codebook format, whose wide form the rest are for
   Encoding input = Encoding::floats;
   kernels::TileKernel multiply = nullptr;
   kernels::ExpandKernel expand = nullptr;
@@ -43,19 +52,42 @@ struct PackedProjection {
 
   [[nodiscard]] std::size_t padded_rows() const { return rows.back().first + rows.back().count; }
 
+  // A row's place in row_scales or bias; null if there are none.
+  [[nodiscard]] const float* at(const std::vector<float>& values, int expert, int row) const {
+    return values.empty() ? nullptr : &values[expert * padded_rows() + row];
+  }
+
   [[nodiscard]] std::size_t expert_bytes(int partition) const {
     return panel_bytes * (rows[partition].count / kernels::kPanelRows);
   }
 
   [[nodiscard]] std::byte* panel(int partition, int expert, int row) const {
-    return panels[partition] + expert * expert_bytes(partition) +
+    return panels[partition] + residency->place(expert) * expert_bytes(partition) +
            panel_bytes * ((row - rows[partition].first) / kernels::kPanelRows);
   }
+
+  // Where reading those rows begins, for prefetching.
+  [[nodiscard]] const std::byte* address(int partition, int expert, int row) const {
+    return source ? source->address(expert, std::min(row, source_rows - 1)) : panel(partition, expert, row);
+  }
+
+  // Whether the tiles can read the panels as they are.
+  [[nodiscard]] bool is_ready() const { return !source && widen == nullptr; }
+
+  // If not: one panel as they read it, made in `scratch`.
+  [[nodiscard]] const std::byte* ready_panel(int partition, int expert, int row, std::byte* scratch,
+                                             const std::byte* upcoming) const;
+  [[nodiscard]] std::size_t scratch_bytes() const;
 };
 
 struct PackedLayer {
   // Checks the description, then packs it on the engine's workers. Throws Error, naming the cause.
   PackedLayer(Engine& engine, const Experts& source, const LayerOptions& options);
+  PackedLayer(const PackedLayer&) = delete;
+  PackedLayer& operator=(const PackedLayer&) = delete;
+
+  // Those that have rows.
+  [[nodiscard]] std::vector<const PackedProjection*> projections() const;
 
   [[nodiscard]] std::size_t bytes() const;
 
@@ -64,10 +96,15 @@ struct PackedLayer {
   int intermediate_size;
   Activation activation;  // its limit is a real one, or infinite
   bool router_weight_on_input;
-  PackedProjection gate;  // without rows, unless the activation is gated
+  Residency residency;
+  PackedProjection gate;  // unset, unless the activation is gated
   PackedProjection up;
   PackedProjection down;
-  std::vector<topology::Pages> memory;  // for each partition
+  std::vector<topology::Pages> memory;       // for each partition
+  std::shared_ptr<const void> source_owner;  // in place
+
+ private:
+  void allocate(Engine& engine);
 };
 
 }  // namespace hostmoe::moe

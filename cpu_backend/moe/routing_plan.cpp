@@ -31,9 +31,11 @@ void RoutingPlan::reserve(int experts) {
 }
 
 void RoutingPlan::build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
-                        int experts, SlotFilter filter) {
+                        const Residency& residency, SlotFilter filter) {
+  const int experts = residency.experts();
   const std::int64_t first_slot = first_token * batch.top_k;
   read_ids(batch, first_slot, tokens * batch.top_k, experts);
+  drop_absent(batch, tokens * batch.top_k, residency, !filter.keep_lightest);  // both sides see the same ids
   read_floats(kernels, batch.router_weights, first_slot, tokens * batch.top_k, slot_weights_.data());
   if (filter.lightest > 0) {
     for (int token = 0; token < tokens; ++token) filter_token(token * batch.top_k, batch.top_k, filter);
@@ -56,6 +58,15 @@ void RoutingPlan::read_ids(const Batch& batch, std::int64_t first_slot, int slot
                               index / batch.top_k, index % batch.top_k, id, experts, experts));
     }
     slot_experts_[slot] = id == experts ? kUnused : static_cast<int>(id);
+  }
+}
+
+void RoutingPlan::drop_absent(const Batch& batch, int slots, const Residency& residency, bool count_hits) {
+  for (int& expert : std::span(slot_experts_).first(slots)) {
+    if (expert == kUnused) continue;
+    if (count_hits) residency.count_hit(expert);
+    if (!residency.holds(expert) || (batch.skipped_experts != nullptr && batch.skipped_experts[expert] != 0))
+      expert = kUnused;
   }
 }
 

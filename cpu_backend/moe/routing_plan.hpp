@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu_backend/moe/residency.hpp"
 #include "hostmoe/batch.hpp"
 #include "kernels/tile.hpp"
 
@@ -41,8 +42,8 @@ class RoutingPlan {
 
   // Orders routes by expert, token and slot. Each output therefore adds up its experts in an order that depends on
   // nothing else in the batch. Throws Error for an id out of range. Allocates nothing.
-  void build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens, int experts,
-             SlotFilter filter);
+  void build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
+             const Residency& residency, SlotFilter filter);
 
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
   [[nodiscard]] std::span<const RouteGroup> groups() const { return groups_; }
@@ -50,6 +51,7 @@ class RoutingPlan {
 
  private:
   void read_ids(const Batch& batch, std::int64_t first_slot, int slots, int experts);
+  void drop_absent(const Batch& batch, int slots, const Residency& residency, bool count_hits);
   void filter_token(int first_slot, int top_k, SlotFilter filter);
   void form_groups(int slots, int experts);
 

@@ -7,6 +7,7 @@
 
 #include "cpu_backend/moe/elements.hpp"
 #include "hostmoe/error.hpp"
+#include "kernels/row_source.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -17,7 +18,7 @@ void check_range(std::string_view name, std::int64_t value, std::int64_t lowest,
   }
 }
 
-void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
+void check_data(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
   std::size_t matrix = 0;
   try {
     matrix = row_bytes(projection.format, columns) * rows;
@@ -35,11 +36,23 @@ void check_projection(std::string_view name, const Projection& projection, int e
     throw Error(fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
                             size, experts, format_name(projection.format), rows, columns, stride));
   }
+}
+
+void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
+  if (const auto& source = projection.source; !source) {
+    check_data(name, projection, experts, rows, columns);
+  } else if (!projection.data.empty()) {
+    throw Error(fmt::format("{} projection: it has both data and a checkpoint's source", name));
+  } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
+    throw Error(fmt::format("{} projection: the checkpoint has {} matrices of {} x {}, not {} of {} x {}", name,
+                            source->experts, source->rows, source->columns, experts, rows, columns));
+  }
   const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
     if (values.empty() || values.size() == wanted) return;
     throw Error(fmt::format("{} projection: {} has {} values, not {}", name, what, values.size(), wanted));
   };
-  check_size("scales", projection.scales, experts);
+  if (projection.scales.size() != static_cast<std::size_t>(experts) * rows)
+    check_size("scales", projection.scales, experts);
   check_size("bias", projection.bias, static_cast<std::size_t>(experts) * rows);
 }
 
@@ -51,6 +64,16 @@ void check_activation(const Activation& activation) {
   if (activation.limit != 0 && (activation.kind == ActivationKind::geglu || activation.kind == ActivationKind::relu2)) {
     throw Error("geglu and relu2 take no limit");
   }
+}
+
+void check_options(const LayerOptions& options, int experts) {
+  check_range("the layout", static_cast<int>(options.layout), 0, static_cast<int>(Layout::widened));
+  if (options.quantize_bits != 0 && options.quantize_bits != 4 && options.quantize_bits != 8) {
+    throw Error(fmt::format("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits));
+  }
+  if (options.quantize_bits != 0 && options.layout == Layout::in_place)
+    throw Error("weights that stay in place cannot be quantized");
+  for (const int expert : options.left_out) check_range("an expert to leave out", expert, 0, experts - 1);
 }
 
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
@@ -65,14 +88,16 @@ void check_array(std::string_view name, const void* data, DType type, bool wants
 
 }  // namespace
 
-void validate(const Experts& experts) {
+void validate(const Experts& experts, const LayerOptions& options) {
   check_range("the expert count", experts.count, 1, kMaxExperts);
   check_range("hidden_size", experts.hidden_size, 1, kMaxLayerWidth);
   check_range("intermediate_size", experts.intermediate_size, 1, kMaxLayerWidth);
   check_activation(experts.activation);
+  check_options(options, experts.count);
   if (experts.activation.gated()) {
     check_projection("gate", experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
-  } else if (!experts.gate.data.empty() || !experts.gate.scales.empty() || !experts.gate.bias.empty()) {
+  } else if (!experts.gate.data.empty() || experts.gate.source || !experts.gate.scales.empty() ||
+             !experts.gate.bias.empty()) {
     throw Error("gate projection: the activation has no gate, so it must be empty");
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);

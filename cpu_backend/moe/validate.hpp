@@ -2,17 +2,19 @@
 #pragma once
 
 #include "hostmoe/batch.hpp"
-#include "hostmoe/weights.hpp"
+#include "hostmoe/layer.hpp"
+#include "kernels/limits.hpp"
 
 namespace hostmoe::moe {
 
-// Limits far above real models. They keep every count and offset within its type.
-inline constexpr int kMaxExperts = 1 << 16;
-inline constexpr int kMaxLayerWidth = 1 << 18;
+using kernels::kMaxExperts;
+using kernels::kMaxLayerWidth;
+
+// Like those, far above what runtimes ask for.
 inline constexpr int kMaxTopK = 1 << 10;
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 40;
 
-void validate(const Experts& experts);
+void validate(const Experts& experts, const LayerOptions& options);
 
 // The expert ids are checked later, as they are read.
 void validate(const Batch& batch);

@@ -42,6 +42,9 @@ class Workspace {
     return reinterpret_cast<TileScratch*>(scratch_.data())[thread];
   }
 
+  // For PackedProjection::ready_panel.
+  [[nodiscard]] std::byte* panel_scratch(int thread) const { return panels_.data() + thread * panel_stride_; }
+
   [[nodiscard]] const kernels::OneDnnTile& onednn() const { return *onednn_; }
 
   // May be read while jobs run.
@@ -52,6 +55,8 @@ class Workspace {
   std::array<topology::Pages, 2> inputs_;
   topology::Pages intermediates_;
   topology::Pages scratch_;
+  topology::Pages panels_;
+  std::size_t panel_stride_ = 0;
   std::unique_ptr<kernels::OneDnnTile> onednn_;  // built for the first layer that can use it
   std::atomic<std::size_t> bytes_{0};
 };

@@ -93,7 +93,7 @@ class HOSTMOE_API Backend {
 
   [[nodiscard]] TaskQueue queue() const;
 
-  /// Copies the weights into the memory of the workers' nodes; the source is not needed afterwards.
+  /// Copies the weights into the memory of the workers' nodes. Unless they stay in place, the source can go afterwards.
   [[nodiscard]] Layer load(const Experts& experts, const LayerOptions& options = {});
 
   [[nodiscard]] BackendInfo info() const;

@@ -46,6 +46,9 @@ struct Batch {
   Input expert_ids{};      ///< [tokens, top_k]: i32 or i64
   Input router_weights{};  ///< [tokens, top_k]: f32, bf16 or f16
   Output output{};         ///< [tokens, hidden_size]: f32, bf16 or f16. May be hidden_states itself, in the same type.
+
+  /// Optional, [expert count]: slots that name an expert whose byte is not 0 add nothing.
+  const std::uint8_t* skipped_experts = nullptr;
 };
 
 }  // namespace hostmoe

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "hostmoe/export.hpp"
@@ -10,10 +13,19 @@
 
 namespace hostmoe {
 
-/// A model file. Opening it reads only its header.
+/// A tensor, or one expert's slice of one, exactly as the file has it.
+struct StoredTensor {
+  std::string name{};
+  std::string type{};                 ///< As the container spells it, such as "Q4_K" or "F8_E4M3".
+  std::vector<std::int64_t> shape{};  ///< Slowest dimension first, in GGUF too.
+  std::vector<std::byte> bytes{};
+};
+
+/// A model on disk. Opening it reads only its headers.
 class HOSTMOE_API Checkpoint {
  public:
-  /// Opens a GGUF file, or a split model by any of its parts.
+  /// Opens a GGUF file, a split GGUF model by any of its parts, or a Hugging Face folder, also by any of its JSON or
+  /// safetensors files.
   static Checkpoint open(const std::filesystem::path& path);
 
   /// All the files that it reads.
@@ -29,6 +41,9 @@ class HOSTMOE_API Checkpoint {
   /// that hostmoe cannot compute as the model defines it. A given activation replaces the architecture's, and is
   /// required if hostmoe does not know the architecture.
   [[nodiscard]] Experts experts(int layer, const std::optional<Activation>& activation = {}) const;
+
+  /// Copies of all that the files hold for one expert: its weights, scales and biases.
+  [[nodiscard]] std::vector<StoredTensor> tensors(int layer, int expert) const;
 
  private:
   struct State;

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "hostmoe/batch.hpp"
 #include "hostmoe/export.hpp"
 #include "hostmoe/stream.hpp"
+#include "hostmoe/weights.hpp"
 
 namespace hostmoe {
 
@@ -16,9 +20,30 @@ enum class Kernels {
   onednn,     ///< oneDNN for every format, on weights decoded to float.
 };
 
+/// How a layer holds its weights. All three give the same results.
+enum class Layout {
+  packed,    ///< A copy of the source's size, on the workers' nodes.
+  in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
+             ///< each call.
+  widened,   ///< Like packed, but IQ1, IQ2 and IQ3 expand to 4.3 bits a weight, which are faster to compute with.
+};
+
 struct LayerOptions {
   bool precise = false;  ///< Keep activations in float. By default they are rounded to 8 bits for quantized weights.
   Kernels kernels = Kernels::automatic;
+  Layout layout = Layout::packed;
+
+  /// 8 or 4 rounds float weights, FP8 included, to q8_0 or q4_0. Other formats stay as they are.
+  int quantize_bits = 0;
+
+  /// Experts that live elsewhere. Their weights are not read, and slots that name them add nothing.
+  std::vector<int> left_out{};
+
+  /// Refuses a layer that exceeds the free memory of the system or the container. Turn it off to rely on swap.
+  bool check_memory = true;
+
+  /// Gets the experts packed so far and those to pack, on the thread that loads. An exception from it ends the load.
+  std::function<void(int done, int total)> progress{};
 };
 
 /// A call in progress. Destroying it waits for the call, which still uses the batch's arrays, and drops its error.
@@ -72,6 +97,13 @@ class HOSTMOE_API Layer {
 
   /// The memory that the packed weights take.
   [[nodiscard]] std::size_t weight_bytes() const;
+
+  /// For each expert, how many slots have named it since the load, even where it was left out or skipped.
+  [[nodiscard]] std::vector<std::uint64_t> expert_hits() const;
+
+  /// A copy of one expert, with the bytes that were loaded, or those that they were quantized to. Throws Error for
+  /// weights held in a private form: widened ones, and some from safetensors. Checkpoint::tensors has those.
+  [[nodiscard]] Experts unpack(int expert) const;
 
  private:
   friend class Backend;

@@ -4,14 +4,46 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "hostmoe/export.hpp"
 
 namespace hostmoe {
 
-/// How weights are encoded. The block formats have the byte layout of the GGUF types of the same name.
-enum class Format { f32, f16, bf16, q8_0, q4_k, q6_k, mxfp4, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q5_k, iq4_nl, iq4_xs };
+/// How weights are encoded.
+enum class Format {
+  // These have the byte layout of the GGUF types of the same name.
+  f32,
+  f16,
+  bf16,
+  q8_0,
+  q4_k,
+  q6_k,
+  mxfp4,
+  q4_0,
+  q4_1,
+  q5_0,
+  q5_1,
+  q2_k,
+  q3_k,
+  q5_k,
+  iq4_nl,
+  iq4_xs,
+  iq1_s,
+  iq1_m,
+  iq2_xxs,
+  iq2_xs,
+  iq2_s,
+  iq3_xxs,
+  iq3_s,
+  nvfp4,
+
+  fp8,    ///< E4M3 bytes, usually with Projection::scales.
+  mxfp8,  ///< 32 E4M3 bytes, then their E8M0 scale.
+  int8,   ///< Signed bytes, usually with Projection::scales.
+  int4,   ///< Like q4_0, but the scale is bf16.
+};
 
 /// Every format that this release runs.
 HOSTMOE_API std::span<const Format> all_formats();
@@ -25,13 +57,20 @@ HOSTMOE_API std::optional<Format> find_format(std::string_view name);
 /// The bytes in a row of `columns` weights. Throws Error if that is not a whole number of the format's blocks.
 HOSTMOE_API std::size_t row_bytes(Format format, int columns);
 
+namespace detail {
+class RowSource;
+}
+
 /// One projection of all experts: a row-major [outputs, inputs] matrix for each.
 struct Projection {
   Format format = Format::f32;
   std::span<const std::byte> data{};  ///< Needs no alignment.
   std::size_t expert_stride = 0;      ///< Bytes from one expert's matrix to the next; 0 if they lie back to back.
-  std::span<const float> scales{};    ///< Optional, [count]: multiplies each expert's product.
+  std::span<const float> scales{};    ///< Optional, [count] or [count, outputs]: multiplies each expert's product.
   std::span<const float> bias{};      ///< Optional, [count, outputs]: added after that.
+
+  /// A Checkpoint sets this in place of `data`, since files hold weights in many arrangements.
+  std::shared_ptr<const detail::RowSource> source{};
 };
 
 /// What turns an expert's first products, g of gate and u of up, into the input of down. With a limit L, u is first
@@ -63,6 +102,7 @@ struct Experts {
   Activation activation{};
   bool router_weight_on_input = false;  ///< It multiplies an expert's input instead of its output, as in Llama 4.
   std::shared_ptr<const void> owner{};  ///< Optional: keeps the projections' arrays alive as long as this object.
+  std::string name{};                   ///< Optional: where they come from, for error messages.
 };
 
 }  // namespace hostmoe

@@ -1,13 +1,16 @@
 // What a format file is written in terms of.
 //
 // Every format states:
-//   kId, kName
+//   kName, and kId unless the format is a private form in which only checkpoints or widening deliver weights
 //   kBlockColumns, kBlockBytes   the block that is packed; a whole number of slices
 //   kRowMultiple                 what a source row's length must be a multiple of
 //   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves
+//   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
 //   decode(block, out)           the definition of the format, in scalar code
-// A float format adds column(rows, c). An integer format adds kCoding, codes(rows, run, slice, step) and
-// scales(rows, out), and means: weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum.
+// A float format adds column(rows, c), and perhaps factor(rows) to multiply it. An integer format adds kCoding,
+// codes(rows, run, slice, step) and scales(rows, out), and means:
+//   weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum
+// codebook.hpp has the third kind.
 #pragma once
 
 #include <cstddef>
@@ -33,10 +36,13 @@ struct Coding {
   bool signed_bytes = false;  // codes are whole int8 values; otherwise they are small and unsigned
   int max_code = 0;
   int zero_point = 0;
-  int run_slices = 1;        // a run is the slices whose codes share bytes
-  int multipliers = 0;       // in a slice: none, one, or one for each half
-  bool has_minimum = false;  // one for each multiplier, and at least one in a slice
+  int run_slices = 1;   // a run is the slices whose codes share bytes
+  int multipliers = 0;  // in a slice: none, one, or one for each half
+  bool float_multipliers = false;
+  bool has_minimum = false;            // one for each multiplier, and at least one in a slice
+  bool minimum_is_zero_point = false;  // both units are the same, so decoding can subtract before it rounds
 
+  [[nodiscard]] constexpr bool integer_multipliers() const { return multipliers > 0 && !float_multipliers; }
   [[nodiscard]] constexpr bool half_minimums() const { return has_minimum && multipliers == 2; }
 };
 
@@ -48,12 +54,27 @@ concept IntegerFormat = requires {
   F::kCoding;
 };
 
+template <class F>
+concept CodebookFormat = requires {
+  typename F::Wide;
+};
+
+template <class F>
+inline constexpr int kPanelWideBytes = 0;
+
+template <class F>
+requires(F::kPanelWideBytes > 0) inline constexpr int kPanelWideBytes<F> = F::kPanelWideBytes;
+
+template <class F>
+inline constexpr int kPackedBlockBytes = (F::kBlockBytes - kPanelWideBytes<F>)*kPanelRows + kPanelWideBytes<F>;
+
 // The scales of one block, a lane for each row. Members that the Coding does not call for stay unset.
 template <class F, class Simd>
 struct BlockScales {
   typename Simd::F32 unit;
   typename Simd::F32 minimum_unit;
   typename Simd::Pairs multipliers[kBlockSlices<F>][F::kCoding.multipliers == 2 ? 2 : 1];  // in both halves of a lane
+  typename Simd::F32 factors[F::kCoding.float_multipliers ? kBlockSlices<F> : 1][2];       // in their place
   typename Simd::F32 minimums[kBlockSlices<F>];
   typename Simd::Pairs half_minimums[F::kCoding.half_minimums() ? kBlockSlices<F> : 1][2];  // in their place
 };
@@ -68,6 +89,15 @@ struct PackedRows {
   [[nodiscard]] HOSTMOE_INLINE auto word(int offset) const { return load<typename Simd::U32>(at(offset, 4)); }
   [[nodiscard]] HOSTMOE_INLINE auto f16(int offset) const { return Simd::load_f16(at(offset, 2)); }
   [[nodiscard]] HOSTMOE_INLINE auto byte(int offset) const { return Simd::load_u8(at(offset, 1)); }
+  [[nodiscard]] HOSTMOE_INLINE auto half_word(int offset) const { return Simd::load_u16(at(offset, 2)); }
+  [[nodiscard]] HOSTMOE_INLINE auto bf16(int offset) const {
+    return bits_as<typename Simd::F32>(half_word(offset) << 16);
+  }
+  [[nodiscard]] HOSTMOE_INLINE auto small_e4m3(int offset) const { return Simd::load_small_e4m3(at(offset, 1)); }
+
+  HOSTMOE_INLINE static auto entry(const std::uint32_t* codebook, typename Simd::U32 indices) {
+    return Simd::gather(codebook, indices);
+  }
 
   [[nodiscard]] HOSTMOE_INLINE const std::byte* at(int offset, int width) const {
     return block + (offset * kPanelRows + first_row * width);

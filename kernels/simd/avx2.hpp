@@ -66,7 +66,20 @@ struct Avx2Simd {
     return bits_as<I32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
   }
 
+  HOSTMOE_INLINE static U32 load_u16(const void* from) {
+    return bits_as<U32>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+  }
+
   HOSTMOE_INLINE static F32 load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
+    const __m128i sign_twice = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(_mm_and_si128(sign_twice, _mm_set1_epi16(~0x4000)));
+  }
+
+  HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
+    return bits_as<U32>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), raw(indices), 4));
+  }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
     store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -71,14 +71,21 @@ struct PortableSimd {
     return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
   }
 
-  HOSTMOE_INLINE static F32 load_f16(const void* from) {
+  HOSTMOE_INLINE static U32 load_u16(const void* from) {
     using U16 = std::uint16_t __attribute__((vector_size(8)));
-    const auto bits = __builtin_convertvector(load<U16>(from), U32);
-    const auto magnitude = bits_as<I32>(bits & 0x7FFF);
-    const I32 rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
-    const auto subnormal = bits_as<I32>(__builtin_convertvector(magnitude, F32) * 0x1p-24F);
-    const I32 positive = magnitude < 0x0400 ? subnormal : (magnitude << 13) + (rebias << 23);
-    return bits_as<F32>(bits_as<U32>(positive) | (bits & 0x8000) << 16);
+    return __builtin_convertvector(load<U16>(from), U32);
+  }
+
+  HOSTMOE_INLINE static F32 load_f16(const void* from) { return from_f16_bits(load_u16(from)); }
+
+  // E4M3 values over kE4m3Factor. The code for NaN counts as the number 480: telling it apart would double the cost.
+  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
+    const auto bits = bits_as<U32>(load_u8(from));
+    return from_f16_bits((bits & 0x80) << 8 | (bits & 0x7F) << 7);
+  }
+
+  HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
+    return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
@@ -98,6 +105,14 @@ struct PortableSimd {
 
  private:
   using I16 = std::int16_t __attribute__((vector_size(16)));
+
+  HOSTMOE_INLINE static F32 from_f16_bits(U32 bits) {
+    const auto magnitude = bits_as<I32>(bits & 0x7FFF);
+    const I32 rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
+    const auto subnormal = bits_as<I32>(__builtin_convertvector(magnitude, F32) * 0x1p-24F);
+    const I32 positive = magnitude < 0x0400 ? subnormal : (magnitude << 13) + (rebias << 23);
+    return bits_as<F32>(bits_as<U32>(positive) | (bits & 0x8000) << 16);
+  }
 
   HOSTMOE_INLINE static Pairs odd_bytes(U32 bytes) { return bits_as<Pairs>(bits_as<I16>(bytes) >> 8); }
   HOSTMOE_INLINE static Pairs even_bytes(U32 bytes) { return odd_bytes(bytes << 8); }

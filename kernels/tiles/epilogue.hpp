@@ -58,11 +58,11 @@ void activate(const Activation& activation, const float* gate, const float* up, 
 }
 
 template <class Simd>
-void scale_and_shift(float* values, float scale, const float* bias, int count) {
+void scale_and_shift(float* values, float scale, const float* row_scales, const float* bias, int count) {
   using F32 = typename Simd::F32;
   for (int i = 0; i < count; i += Simd::kLanes) {
-    store(values + i,
-          Simd::fma(load<F32>(values + i), splat<Simd>(scale), bias != nullptr ? load<F32>(bias + i) : F32{}));
+    const F32 factor = row_scales != nullptr ? load<F32>(row_scales + i) * scale : splat<Simd>(scale);
+    store(values + i, Simd::fma(load<F32>(values + i), factor, bias != nullptr ? load<F32>(bias + i) : F32{}));
   }
 }
 

@@ -15,14 +15,17 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
     for (int step = 0; step < kSliceSteps; ++step) {
       auto scale = scales.unit;
       const int group = step * kCoding.multipliers / kSliceSteps;
-      if constexpr (kCoding.multipliers > 0)
+      if constexpr (kCoding.float_multipliers) scale *= scales.factors[slice][group];
+      if constexpr (kCoding.integer_multipliers())
         scale *= to_float<Simd>(paired_value<Simd>(scales.multipliers[slice][group]));
       const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
       HOSTMOE_UNROLL
       for (int i = 0; i < kStepColumns; ++i, out += stride) {
         const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : unsigned_byte<Simd>(codes, i);
         auto weights = scale * to_float<Simd>(code - kCoding.zero_point);
-        if constexpr (kCoding.half_minimums()) {
+        if constexpr (kCoding.minimum_is_zero_point) {
+          weights = scale * (to_float<Simd>(code) - scales.minimums[slice]);
+        } else if constexpr (kCoding.half_minimums()) {
           weights -= scales.minimum_unit * to_float<Simd>(paired_value<Simd>(scales.half_minimums[slice][group]));
         } else if constexpr (kCoding.has_minimum) {
           weights -= scales.minimum_unit * scales.minimums[slice];
@@ -33,14 +36,34 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
   }
 }
 
+// A vector of rows of a float format's block, which it reads a few columns at a time.
+template <class F, class Simd>
+class FloatColumns {
+ public:
+  FloatColumns() = default;
+
+  HOSTMOE_INLINE explicit FloatColumns(PackedRows<Simd> block) {
+    if constexpr (kHasFactor) factor_ = F::factor(block);
+  }
+
+  [[nodiscard]] HOSTMOE_INLINE typename Simd::F32 at(PackedRows<Simd> rows, int column) const {
+    return kHasFactor ? F::column(rows, column) * factor_ : F::column(rows, column);
+  }
+
+ private:
+  static constexpr bool kHasFactor = requires(PackedRows<Simd> rows) { F::factor(rows); };
+  typename Simd::F32 factor_{};
+};
+
 template <class F, class Simd>
 HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
+  const FloatColumns<F, Simd> columns(rows);
   HOSTMOE_UNROLL
-  for (int column = 0; column < F::kBlockColumns; ++column, out += stride) store(out, F::column(rows, column));
+  for (int column = 0; column < F::kBlockColumns; ++column, out += stride) store(out, columns.at(rows, column));
 }
 
 template <class F, class Simd>
-void expand(const std::byte* block, int columns, float* out, int stride) {
+[[gnu::noinline]] void expand(const std::byte* block, int columns, float* out, int stride) {
   for (int column = 0; column < columns; column += F::kBlockColumns, block += kPackedBlockBytes<F>) {
     for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
       expand_rows<F, Simd>({block, row}, out + column * stride + row, stride);

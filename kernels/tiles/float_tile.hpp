@@ -6,46 +6,15 @@
 
 namespace hostmoe::kernels {
 
-template <class F, class Simd>
-class FloatKernel {
-  using F32 = typename Simd::F32;
-  static constexpr int kVectors = kPanelVectors<Simd>;
-
+// The part that does not depend on the format.
+template <class Simd>
+class FloatProducts {
  public:
   static constexpr int kTokens = Simd::kFloatTokens;
-  static constexpr int kDirectTokens = (IntegerFormat<F> ? 1 : 2) * kTokens;  // only floats are cheap to decode twice
 
   struct Stage {
     alignas(kCacheLine) float weights[kStageColumns * kPanelRows];
   };
-
-  template <int Tokens>
-  [[gnu::noinline]] static void direct(const Tile& tile) {
-    const std::byte* block = tile.weights;
-    Prefetcher<Simd> prefetcher(tile);
-    for (int panel = 0; panel < tile.panels; ++panel) {
-      prefetcher.begin_panel(panel);
-      float* out = tile.sums + panel * kPanelRows;
-      PanelSums<Simd, Tokens>{}.write(out);
-      for (int first = 0; first < tile.columns; first += kStageColumns) {
-        const int columns = stage_columns(tile, first);
-        const int blocks = columns / F::kBlockColumns;
-        if constexpr (IntegerFormat<F>) {
-          for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
-          Stage decoded;
-          stage(block, columns, decoded);
-          staged<Tokens>(decoded, first, columns, tile.inputs, out);
-        } else {
-          add_stage<Tokens>(PackedColumns{block, prefetcher}, tile.inputs, first, columns, out);
-        }
-        block += blocks * kPackedBlockBytes<F>;
-      }
-    }
-  }
-
-  static void stage(const std::byte* blocks, int columns, Stage& out) {
-    expand<F, Simd>(blocks, columns, out.weights, kPanelRows);
-  }
 
   template <int Tokens>
   [[gnu::noinline]] static void staged(const Stage& stage, int first_column, int columns, const void* const* inputs,
@@ -53,28 +22,17 @@ class FloatKernel {
     add_stage<Tokens>(StagedColumns{stage.weights}, inputs, first_column, columns, out);
   }
 
- private:
+ protected:
+  using F32 = typename Simd::F32;
+  static constexpr int kVectors = kPanelVectors<Simd>;
+
   // Columns in the unrolled body. More would overflow the decoded-instruction cache when two threads share a core.
   static constexpr int kBodyColumns = 8;
-
-  struct PackedColumns {
-    static constexpr int kBodyBytes = kPackedBlockBytes<F> * kBodyColumns / F::kBlockColumns;
-    const std::byte* body;
-    Prefetcher<Simd>& prefetcher;
-
-    HOSTMOE_INLINE void advance() {
-      prefetcher.template advance<kBodyBytes>();
-      body += kBodyBytes;
-    }
-
-    [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
-      return F::column(PackedRows<Simd>{body, vector * Simd::kLanes}, column);
-    }
-  };
 
   struct StagedColumns {
     const float* body;
 
+    HOSTMOE_INLINE void begin_slice() const {}
     HOSTMOE_INLINE void advance() { body += kBodyColumns * kPanelRows; }
 
     [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
@@ -101,6 +59,7 @@ class FloatKernel {
     PanelSums<Simd, Tokens> sums{};
     const int end = opaque(kSliceColumns);
     int body = 0;
+    columns.begin_slice();
     do {
       HOSTMOE_UNROLL
       for (int column = 0; column < kBodyColumns; ++column) {
@@ -118,6 +77,70 @@ class FloatKernel {
     } while ((body += kBodyColumns) < end);
     HOSTMOE_EACH_SUM(t, v, Tokens) out.at[t][v] += sums.at[t][v];
   }
+};
+
+template <class F, class Simd>
+class FloatKernel : public FloatProducts<Simd> {
+  using Base = FloatProducts<Simd>;
+
+ public:
+  using typename Base::Stage;
+  static constexpr int kDirectTokens =
+      (IntegerFormat<F> ? 1 : 2) * Base::kTokens;  // only floats are cheap to decode twice
+
+  template <int Tokens>
+  [[gnu::noinline]] static void direct(const Tile& tile) {
+    const std::byte* block = tile.weights;
+    Prefetcher<Simd> prefetcher(tile);
+    for (int panel = 0; panel < tile.panels; ++panel) {
+      prefetcher.begin_panel(panel);
+      float* out = tile.sums + panel * kPanelRows;
+      PanelSums<Simd, Tokens>{}.write(out);
+      for (int first = 0; first < tile.columns; first += kStageColumns) {
+        const int columns = stage_columns(tile, first);
+        const int blocks = columns / F::kBlockColumns;
+        if constexpr (IntegerFormat<F>) {
+          for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
+          Stage decoded;
+          stage(block, columns, decoded);
+          Base::template staged<Tokens>(decoded, first, columns, tile.inputs, out);
+        } else {
+          Base::template add_stage<Tokens>(PackedColumns{block, prefetcher}, tile.inputs, first, columns, out);
+        }
+        block += blocks * kPackedBlockBytes<F>;
+      }
+    }
+  }
+
+  static void stage(const std::byte* blocks, int columns, Stage& out) {
+    expand<F, Simd>(blocks, columns, out.weights, kPanelRows);
+  }
+
+ private:
+  // A float format's block is one slice, and starts with its columns.
+  struct PackedColumns {
+    static constexpr int kBodyBytes = F::kBlockBytes / kSliceColumns * kPanelRows * Base::kBodyColumns;
+    const std::byte* next_block;
+    Prefetcher<Simd>& prefetcher;
+    const std::byte* body = nullptr;
+    FloatColumns<F, Simd> vectors[Base::kVectors] = {};
+
+    HOSTMOE_INLINE void begin_slice() {
+      body = next_block;
+      next_block += kPackedBlockBytes<F>;
+      HOSTMOE_UNROLL
+      for (int v = 0; v < Base::kVectors; ++v) vectors[v] = FloatColumns<F, Simd>({body, v * Simd::kLanes});
+    }
+
+    HOSTMOE_INLINE void advance() {
+      prefetcher.template advance<kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
+      body += kBodyBytes;
+    }
+
+    [[nodiscard]] HOSTMOE_INLINE auto at(int column, int vector) const {
+      return vectors[vector].at({body, vector * Simd::kLanes}, column);
+    }
+  };
 };
 
 }  // namespace hostmoe::kernels

@@ -164,10 +164,10 @@ class IntegerKernel {
   HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) { return Simd::dot(sums, codes, inputs); }
 
   HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& multiplier) {
-    return kCoding.multipliers > 0 ? sums * paired_value<Simd>(multiplier) : sums;
+    return kCoding.integer_multipliers() ? sums * paired_value<Simd>(multiplier) : sums;
   }
   HOSTMOE_INLINE static I32 finish(Pairs sums, const Pairs& multiplier) {
-    return kCoding.multipliers > 0 ? Simd::widen(sums, multiplier) : Simd::widen(sums);
+    return kCoding.integer_multipliers() ? Simd::widen(sums, multiplier) : Simd::widen(sums);
   }
 
   // The inner loop: a broadcast of four inputs for each token, and a multiply and an add for each vector of rows.
@@ -194,7 +194,8 @@ class IntegerKernel {
       const Pairs& multiplier = scales[v].multipliers[slice][group];
       I32 exact = finish(partial[t][v], multiplier);
       if constexpr (kRecentred) exact -= finish(start(inputs.of[t][slice], group), multiplier);
-      const F32 total = to_float<Simd>(exact);
+      F32 total = to_float<Simd>(exact);
+      if constexpr (kCoding.float_multipliers) total *= scales[v].factors[slice][group];
       const F32 scale = broadcast_float<Simd>(&inputs.of[t][slice].scale);
       in_units[t][v] = kSlices * kGroups == 1 ? total * scale : Simd::fma(total, scale, in_units[t][v]);
     }

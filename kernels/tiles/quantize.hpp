@@ -5,9 +5,6 @@
 
 namespace hostmoe::kernels {
 
-// Adding this leaves a small float's nearest integer, in two's complement, in the low bits of the sum.
-inline constexpr float kRoundingShift = 0x1.8p23F;
-
 template <class Simd>
 HOSTMOE_INLINE void sum_codes(QuantizedSlice& slice) {
   using I16 = std::int16_t __attribute__((vector_size(16)));

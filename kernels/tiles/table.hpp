@@ -7,13 +7,20 @@
 #include "kernels/tiles/float_tile.hpp"
 #include "kernels/tiles/integer_tile.hpp"
 #include "kernels/tiles/quantize.hpp"
+#include "kernels/tiles/widen.hpp"
 
 namespace hostmoe::kernels {
 
 template <class F, class Simd>
 consteval FormatKernels format_kernels() {
-  FormatKernels kernels{nullptr, TileWalk<F, Simd, FloatKernel<F, Simd>>::run, expand<F, Simd>};
-  if constexpr (IntegerFormat<F>) kernels.multiply_quantized = TileWalk<F, Simd, IntegerKernel<F, Simd>>::run;
+  FormatKernels kernels{};
+  if constexpr (CodebookFormat<F>) {
+    kernels.widen = widen<F, Simd>;
+  } else {
+    kernels.multiply_float = TileWalk<F, Simd, FloatKernel<F, Simd>>::run;
+    kernels.expand = expand<F, Simd>;
+    if constexpr (IntegerFormat<F>) kernels.multiply_quantized = TileWalk<F, Simd, IntegerKernel<F, Simd>>::run;
+  }
   return kernels;
 }
 

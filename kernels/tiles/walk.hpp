@@ -13,9 +13,6 @@ inline constexpr int kCacheLine = 64;
 template <class Simd>
 inline constexpr int kPanelVectors = kPanelRows / Simd::kLanes;
 
-template <class F>
-inline constexpr int kPackedBlockBytes = F::kBlockBytes* kPanelRows;
-
 // Visits each token and each vector of a panel's rows, fully unrolled.
 // NOLINTBEGIN(bugprone-macro-parentheses): it declares its arguments
 #define HOSTMOE_EACH_SUM(token, vector, tokens)                 \

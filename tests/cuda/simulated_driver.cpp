@@ -252,13 +252,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned arrays, u
                         unsigned /*y*/, unsigned /*z*/, unsigned /*shared*/, CUstream stream, void** arguments,
                         void** /*extra*/) {
   require(reinterpret_cast<CUmodule>(function)->context == stream->context, "the kernel belongs to another context");
-  require(blocks > 0 && threads > 0 && arrays > 0 && arrays <= 3, "a bad launch configuration");
-  std::array<std::array<std::uint64_t, 3>, 3> copies{};
+  require(blocks > 0 && threads > 0 && arrays > 0 && arrays <= 4, "a bad launch configuration");
+  std::array<std::array<std::uint64_t, 3>, 4> copies{};
   std::memcpy(copies.data(), arguments[0], sizeof copies);
   return enqueue(stream, [=, context = stream->context] {
     for (unsigned i = 0; i < arrays; ++i) {
       const auto [to, from, bytes] = copies[i];
-      require((to | from | bytes) % 2 == 0, "the copy kernel needs even addresses and sizes");
       std::memcpy(memory().reach(to, bytes, context), memory().reach(from, bytes, context), bytes);
     }
   });

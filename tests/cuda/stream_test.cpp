@@ -62,6 +62,32 @@ TEST_P(StreamTest, PinnedAndUnalignedSixteenBitArraysWork) {
   EXPECT_TRUE(std::ranges::equal(output, expected));
 }
 
+TEST_P(StreamTest, EachReplayReadsTheMaskAnew) {
+  const auto mask = gpu.allocate_pinned<std::uint8_t>(kShape.experts + 1).subspan(1);
+  call.batch.skipped_experts = mask.data();
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  for (int skipped = 0; skipped < kShape.experts; ++skipped) {
+    for (int expert = 0; expert < kShape.experts; ++expert) mask[expert] = expert == skipped ? 1 : 0;
+    Workload without = call.work;
+    std::ranges::replace(without.expert_ids, skipped, -1);
+    call.upload(stream);
+    gpu.launch(graph, stream);
+    EXPECT_TRUE(same_bits(call.download(stream), blocking(without))) << skipped;
+  }
+}
+
+TEST_P(StreamTest, DeferredExpertsCountAsOneHit) {
+  call.upload(stream);
+  for (const int deferred : {1, 0}) {
+    layer->submit(call.batch, stream, {.deferred_experts = deferred});
+    layer->join(stream);
+  }
+  gpu.synchronize(stream);
+  for (int expert = 0; expert < kShape.experts; ++expert) {
+    EXPECT_EQ(layer->expert_hits()[expert], 2U * std::ranges::count(call.work.expert_ids, expert));
+  }
+}
+
 TEST_P(StreamTest, TenThousandReplaysEqualTheBlockingCall) {
   const Layer second = backend->load(random_experts(kShape, Format::mxfp4, random));
   DeviceCall token(gpu, 1, random);

@@ -29,6 +29,16 @@ inline Experts random_experts(Shape shape, Format format, Random& random) {
   return bench::random_experts(shape, {format, format, format}, random);
 }
 
+// As odd as the format allows.
+inline Shape odd_shape(Format format) {
+  switch (kernels::format_info(format).row_multiple) {
+    case 1: return {301, 139, 5, 2};
+    case 32: return {352, 160, 5, 2};
+    case 64: return {320, 192, 5, 2};
+    default: return {512, 256, 5, 2};
+  }
+}
+
 inline std::vector<std::string> usable_isas() {
   std::vector<std::string> names;
   for (const kernels::KernelTable* table : kernels::usable_tables()) names.emplace_back(table->isa);

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/gguf/header.hpp"
 #include "hostmoe/weights.hpp"
 
 namespace hostmoe::test {
@@ -25,13 +26,17 @@ struct GgufBuilder {
   std::map<std::string, std::uint32_t> numbers = {{"qwen3moe.expert_used_count", 2}};
   std::map<std::string, Tensor> tensors;
 
+  static std::uint32_t type_of(Format format) {
+    for (std::uint32_t type = 0; type < checkpoint::kGgmlTypes; ++type) {
+      if (find_format(checkpoint::ggml_type_name(type)) == format) return type;
+    }
+    return UINT32_MAX;
+  }
+
   void add_layer(int layer, const Experts& experts) {
-    const std::map<Format, std::uint32_t> type_ids = {{Format::f32, 0},   {Format::f16, 1},   {Format::q8_0, 8},
-                                                      {Format::q4_k, 12}, {Format::q6_k, 14}, {Format::bf16, 30},
-                                                      {Format::mxfp4, 39}};
     const auto add = [&](const char* role, const Projection& projection, std::uint64_t columns, std::uint64_t rows) {
       tensors["blk." + std::to_string(layer) + ".ffn_" + role + "_exps.weight"] = {
-          {columns, rows, static_cast<std::uint64_t>(experts.count)}, type_ids.at(projection.format), projection.data};
+          {columns, rows, static_cast<std::uint64_t>(experts.count)}, type_of(projection.format), projection.data};
     };
     add("gate", experts.gate, experts.hidden_size, experts.intermediate_size);
     add("up", experts.up, experts.hidden_size, experts.intermediate_size);
@@ -72,6 +77,10 @@ struct GgufBuilder {
 
   void write(const std::filesystem::path& path) const {
     std::ofstream out(path, std::ios::binary);
+    write(out);
+  }
+
+  void write(std::ostream& out) const {
     out << header();
     for (const auto& entry : tensors) {
       const std::span<const std::byte> data = entry.second.data;

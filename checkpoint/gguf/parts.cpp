@@ -1,24 +1,18 @@
-#include "checkpoint/gguf_parts.hpp"
+#include "checkpoint/gguf/parts.hpp"
 
 #include <fmt/format.h>
 
 #include <cmath>
 
+#include "checkpoint/model.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
 
-// Each stays open, and 1,024 descriptors are a common limit. Published models have a few dozen.
-constexpr int kMaxParts = 512;
-
-GgufHeader read_header(const io::InputFile& file) {
+GgufHeader read_header(const Part& file) {
   const io::Mapping mapping = file.map();
-  try {
-    return parse_gguf(mapping.bytes);
-  } catch (const Error& error) {
-    file.fail(error.what());
-  }
+  return io::naming_errors(file.path, [&] { return parse_gguf(mapping.bytes); });
 }
 
 struct Position {
@@ -30,50 +24,58 @@ struct Position {
 };
 
 // Merging parts leaves a count of 0.
-Position position_of(const io::InputFile& file, const GgufHeader& header) {
+Position position_of(const Part& file, const GgufHeader& header) {
   const double count = header.number("split.count").value_or(0);
   const double index = header.number("split.no").value_or(0);
   if (count == 0 || count == 1) return {0, 1};
   if (!(count <= kMaxParts && index >= 0 && index < count) || count != std::floor(count)) {
-    file.fail(fmt::format("split.no is {} and split.count is {}; the limit is {} parts", index, count, kMaxParts));
+    io::fail(file.path,
+             fmt::format("split.no is {} and split.count is {}; the limit is {} parts", index, count, kMaxParts));
   }
   return {static_cast<int>(index), static_cast<int>(count)};
 }
 
 }  // namespace
 
-GgufParts::GgufParts(const std::filesystem::path& path) {
-  header = read_header(files.emplace_back(path));
+GgufParts open_gguf_parts(const std::filesystem::path& path) {
+  GgufParts parts;
+  std::vector<Part>& files = parts.files;
+  GgufHeader& header = parts.header;
+  header = read_header(files.emplace_back(Part::open(path)));
   const Position given = position_of(files.front(), header);
-  if (given.count == 1) return;
+  if (given.count == 1) return parts;
   // Links are not followed: in a hub's cache they lead to files named by their hashes.
   std::string stem = path.string();
   if (!stem.ends_with(given.suffix())) {
-    files.front().fail(fmt::format(
-        "it is one part of a split model, and the others can be found only if its name ends in {}", given.suffix()));
+    io::fail(files.front().path,
+             fmt::format("it is one part of a split model, and the others can be found only if its name ends in {}",
+                         given.suffix()));
   }
   stem.resize(stem.size() - given.suffix().size());
 
   files.clear();
   std::map<std::string, GgufTensor> tensors;
   for (Position wanted{0, given.count}; wanted.index < wanted.count; ++wanted.index) {
-    const io::InputFile& file = files.emplace_back(stem + wanted.suffix());
+    const Part& file = files.emplace_back(Part::open(stem + wanted.suffix()));
     GgufHeader part = read_header(file);
     if (const Position found = position_of(file, part); found != wanted) {
-      file.fail(fmt::format("despite its name, it is part {} of {}", found.index + 1, found.count));
+      io::fail(file.path, fmt::format("despite its name, it is part {} of {}", found.index + 1, found.count));
     }
     for (auto& entry : part.tensors) entry.second.part = wanted.index;
     tensors.merge(part.tensors);
     if (!part.tensors.empty()) {
-      file.fail(fmt::format("tensor '{}' is in an earlier part too", io::printable(part.tensors.begin()->first)));
+      io::fail(file.path,
+               fmt::format("tensor '{}' is in an earlier part too", io::printable(part.tensors.begin()->first)));
     }
     if (wanted.index == 0) header = std::move(part);
   }
   header.tensors = std::move(tensors);
   const auto found = static_cast<double>(header.tensors.size());
   if (const double stated = header.number("split.tensors.count").value_or(found); stated != found) {
-    files.front().fail(fmt::format("its parts hold {} tensors, not {}: they are not all of one model", found, stated));
+    io::fail(files.front().path,
+             fmt::format("its parts hold {} tensors, not {}: they are not all of one model", found, stated));
   }
+  return parts;
 }
 
 }  // namespace hostmoe::checkpoint

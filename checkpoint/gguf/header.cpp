@@ -1,4 +1,4 @@
-#include "checkpoint/gguf.hpp"
+#include "checkpoint/gguf/header.hpp"
 
 #include <fmt/format.h>
 
@@ -117,8 +117,7 @@ void read_tensor_entry(Reader& reader, GgufHeader& header) {
 
 void check_signature(Reader& reader, std::span<const std::byte> file) {
   const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
-  if (text.starts_with("version https://git-lfs"))
-    throw Error("this is a Git LFS pointer, not the model: run 'git lfs pull'");
+  io::refuse_lfs_pointer(file);
   if (!text.starts_with("GGUF")) throw Error("not a GGUF file");
   reader.take(4);
   const auto version = reader.read<std::uint32_t>();
@@ -163,7 +162,7 @@ GgufHeader parse_gguf(std::span<const std::byte> file) {
 
 std::string ggml_type_name(std::uint32_t type) {
   // Empty names are retired ids.
-  constexpr std::array<std::string_view, 43> kNames = {
+  constexpr std::array<std::string_view, kGgmlTypes> kNames = {
       "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
       "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
       "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",

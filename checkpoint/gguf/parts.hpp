@@ -1,20 +1,20 @@
 // A GGUF model in one file, or split as NAME-00001-of-0000N.gguf and opened by any part.
 #pragma once
 
-#include <deque>
 #include <filesystem>
+#include <vector>
 
-#include "checkpoint/gguf.hpp"
-#include "io/file.hpp"
+#include "checkpoint/gguf/header.hpp"
+#include "checkpoint/layer_storage.hpp"
 
 namespace hostmoe::checkpoint {
 
 struct GgufParts {
-  // Throws Error, naming the part, if one is missing, malformed or of another model.
-  explicit GgufParts(const std::filesystem::path& path);
-
-  std::deque<io::InputFile> files;
+  std::vector<Part> files;
   GgufHeader header;  // the first part's metadata, and the tensors of all
 };
+
+// Throws Error, naming the part, if one is missing, malformed or of another model.
+GgufParts open_gguf_parts(const std::filesystem::path& path);
 
 }  // namespace hostmoe::checkpoint

@@ -30,6 +30,8 @@ struct GgufHeader {
 // Throws Error, without the file's name, for anything malformed.
 GgufHeader parse_gguf(std::span<const std::byte> file);
 
+inline constexpr std::uint32_t kGgmlTypes = 43;
+
 // The name of a ggml type id, such as "Q4_K".
 std::string ggml_type_name(std::uint32_t type);
 

@@ -1,0 +1,17 @@
+// The encodings that keep codes and scales in separate tensors. Of two 4-bit codes in a byte, the low one comes first.
+#pragma once
+
+#include "checkpoint/stored_matrix.hpp"
+
+namespace hostmoe::checkpoint {
+
+Encoding plain_encoding(Format format);
+Encoding fp8_block_encoding();
+Encoding mxfp8_encoding();
+Encoding mxfp4_encoding();
+Encoding nvfp4_encoding();
+
+// The smallest form that holds the matrix's scales and zero points.
+Encoding int4_encoding(const StoredMatrix& matrix);
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,122 @@
+#include "checkpoint/gguf/gguf_model.hpp"
+
+#include <fmt/format.h>
+
+#include <climits>
+#include <limits>
+
+#include "checkpoint/gguf/tensors.hpp"
+#include "checkpoint/stored_rows.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+constexpr const char* kArchitectureKey = "general.architecture";
+
+// `halves` is 2 for a merged tensor.
+std::vector<StoredMatrix> first_matrices(Stack stack, const Stack& down, int halves) {
+  const auto shape = [](const Stack& of) {
+    return std::array{of.matrices[0].columns, of.matrices[0].rows, static_cast<int>(of.matrices.size())};
+  };
+  const std::array implied = {shape(down)[1], halves * shape(down)[0], shape(down)[2]};
+  if (shape(stack) != implied) {
+    throw Error(fmt::format("tensor '{}' has shape [{}], but '{}' implies [{}]", stack.name,
+                            fmt::join(shape(stack), ", "), down.name, fmt::join(implied, ", ")));
+  }
+  return std::move(stack.matrices);
+}
+
+class GgufModel final : public Model {
+ public:
+  explicit GgufModel(GgufParts parts) : parts_(std::move(parts)), header_(parts_.header) {
+    if (const auto found = header_.strings.find(kArchitectureKey); found != header_.strings.end())
+      architecture_ = found->second;
+  }
+
+  [[nodiscard]] std::vector<std::filesystem::path> files() const override {
+    std::vector<std::filesystem::path> paths;
+    for (const Part& part : parts_.files) paths.push_back(part.path);
+    return paths;
+  }
+
+  [[nodiscard]] std::vector<int> layers() const override {
+    std::set<int> layers;
+    for (const auto& entry : header_.tensors) {
+      if (const std::optional<int> layer = gguf_expert_layer(entry.first)) layers.insert(*layer);
+    }
+    return {layers.begin(), layers.end()};
+  }
+
+  [[nodiscard]] std::optional<int> top_k() const override {
+    const double count = header_.number(architecture_ + ".expert_used_count").value_or(0);
+    return count >= 1 && count <= INT_MAX ? std::optional(static_cast<int>(count)) : std::nullopt;
+  }
+
+  [[nodiscard]] const Family* family() const override { return find_family(&Family::gguf, architecture_); }
+
+  [[nodiscard]] Activation activation(int layer) const override {
+    const Family* known = family();
+    if (known == nullptr) refuse_architecture(&Family::gguf, kArchitectureKey, architecture_);
+    const std::string key = architecture_ + ".swiglu_clamp_exp";
+    if (known->limit == Limit::always && !header_.numbers.contains(key)) {
+      throw Error(fmt::format("{} is missing, so the experts' activation must be stated", key));
+    }
+    const float limit = limit_under(key, layer);
+    if ((limit != 0 && known->limit == Limit::never) || limit_under(architecture_ + ".swiglu_clamp", layer) != 0) {
+      throw Error(fmt::format("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
+                              architecture_));
+    }
+    return {known->activation, limit};
+  }
+
+  [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
+    if (header_.numbers.contains("prism.hadamard.version")) {
+      throw Error("prism.hadamard.version says that the weights expect rotated inputs, which is not supported");
+    }
+    GgufTensors tensors(parts_, layer, *storage);
+    const Stack down = tensors.stack("down");
+    Experts experts{static_cast<int>(down.matrices.size()), down.matrices[0].rows, down.matrices[0].columns};
+    const int rows = experts.intermediate_size;
+    if (tensors.has_stack("gate_up")) {
+      const std::vector<StoredMatrix> merged = first_matrices(tensors.stack("gate_up"), down, 2);
+      experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, false), storage);
+      experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, false), storage);
+    } else {
+      if (tensors.has_stack("gate"))
+        experts.gate = make_projection(first_matrices(tensors.stack("gate"), down, 1), {rows}, storage);
+      experts.up = make_projection(first_matrices(tensors.stack("up"), down, 1), {rows}, storage);
+    }
+    experts.down = make_projection(down.matrices, {experts.hidden_size}, storage);
+    tensors.refuse_unused();
+    // Only the metadata shows that the last of separate experts are missing.
+    if (const double stated = header_.number(architecture_ + ".expert_count").value_or(experts.count);
+        stated > experts.count && down.name.find("_exps") == std::string::npos) {
+      throw Error(fmt::format("layer {} has tensors for {} of its {} experts", layer, experts.count, stated));
+    }
+    return experts;
+  }
+
+ private:
+  // One value for all layers, or one for each. 0 is none.
+  [[nodiscard]] float limit_under(const std::string& key, int layer) const {
+    const auto found = header_.numbers.find(key);
+    if (found == header_.numbers.end()) return 0;
+    const std::vector<double>& limits = found->second;
+    const std::size_t index = limits.size() == 1 ? 0 : layer;
+    if (index >= limits.size() || !(limits[index] >= 0 && limits[index] <= std::numeric_limits<float>::max())) {
+      throw Error(fmt::format("{} has no usable limit for layer {}", key, layer));
+    }
+    return static_cast<float>(limits[index]);
+  }
+
+  GgufParts parts_;
+  const GgufHeader& header_;
+  std::string architecture_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> gguf_model(GgufParts parts) { return std::make_unique<GgufModel>(std::move(parts)); }
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,154 @@
+#include "checkpoint/gguf/tensors.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+
+#include "checkpoint/encodings.hpp"
+#include "hostmoe/error.hpp"
+#include "kernels/limits.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+using Shape = std::vector<std::uint64_t>;
+
+Format format_of(const GgufTensor& tensor) {
+  if (const std::optional<Format> format = find_format(ggml_type_name(tensor.type))) return *format;
+  std::vector<std::string> supported;
+  for (std::uint32_t type = 0; type < kGgmlTypes; ++type) {
+    if (find_format(ggml_type_name(type))) supported.push_back(ggml_type_name(type));
+  }
+  throw Error(
+      fmt::format("type {} is not supported (supported: {})", ggml_type_name(tensor.type), fmt::join(supported, ", ")));
+}
+
+// Writers differ in which dimensions of 1 they keep.
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+// Mixtral's first files have a tensor for each expert, as in "ffn_gate.3.weight".
+bool is_old_role(std::string_view role) {
+  for (const std::string_view prefix : {"ffn_gate.", "ffn_up.", "ffn_down."}) {
+    if (role.starts_with(prefix) && role.find_first_of("0123456789") == prefix.size()) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<int> gguf_expert_layer(const std::string& name) {
+  constexpr std::string_view kPrefix = "blk.";
+  if (!name.starts_with(kPrefix)) return std::nullopt;
+  int layer = 0;
+  const auto [rest, error] = std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), layer);
+  if (error != std::errc() || *rest != '.' || layer < 0) return std::nullopt;
+  const std::string_view role = std::string_view(name).substr(rest + 1 - name.data());
+  const bool stacked =
+      role.starts_with("ffn_") && role.find("_exps") != std::string_view::npos && role != "ffn_norm_exps.weight";
+  return stacked || role.starts_with("ffn_post_exp_norm") || is_old_role(role) ? std::optional(layer) : std::nullopt;
+}
+
+std::string GgufTensors::name_of(std::string_view kind, std::string_view suffix) const {
+  return fmt::format("blk.{}.ffn_{}_exps.{}", layer_, kind, suffix);
+}
+
+std::string GgufTensors::old_name_of(std::string_view kind, std::size_t expert) const {
+  return fmt::format("blk.{}.ffn_{}.{}.weight", layer_, kind, expert);
+}
+
+bool GgufTensors::has_stack(std::string_view kind) const {
+  return has(name_of(kind, "weight")) || has(old_name_of(kind, 0));
+}
+
+template <class Read>
+void GgufTensors::read(const std::string& name, Read read_tensor) {
+  if (!has(name)) throw Error(fmt::format("tensor '{}' is missing", name));
+  const GgufTensor& tensor = parts_.header.tensors.at(name);
+  const Part& part = parts_.files[tensor.part];
+  used_.insert(name);
+  try {
+    read_tensor(tensor, part);
+  } catch (const Error& error) {
+    const std::string where = parts_.files.size() > 1 ? " in " + part.path.filename().string() : "";
+    throw Error(fmt::format("tensor '{}'{}: {}", name, where, error.what()));
+  }
+}
+
+void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<StoredMatrix>& matrices) {
+  read(name, [&](const GgufTensor& tensor, const Part& part) {
+    Shape shape = tensor.shape;
+    if (shape.size() == 2) shape.push_back(1);  // writers drop trailing dimensions of 1
+    if (shape.size() == 4 && shape[3] == 1) shape.pop_back();
+    if (shape.size() != 3 || std::ranges::count(shape, 0) > 0 || (expert >= 0 && shape[2] != 1)) {
+      throw Error(fmt::format("shape [{}] is not {}", fmt::join(tensor.shape, ", "),
+                              expert >= 0 ? "a matrix" : "a stack of matrices"));
+    }
+    if (shape[0] > kernels::kMaxLayerWidth || shape[1] > kernels::kMaxLayerWidth ||
+        shape[2] + matrices.size() > kernels::kMaxExperts || shape[2] > kernels::kMaxExperts) {
+      throw Error(fmt::format("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
+                              kernels::kMaxExperts, kernels::kMaxLayerWidth));
+    }
+    const StoredMatrix like{.encoding = plain_encoding(format_of(tensor)),
+                            .rows = static_cast<int>(shape[1]),
+                            .columns = static_cast<int>(shape[0])};
+    if (!matrices.empty() && !like.agrees_with(matrices[0]))
+      throw Error("its type or shape differs from that of expert 0");
+    const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);
+    const std::size_t size = row_size * like.rows;
+    const auto bytes = storage_.bytes(part, tensor.offset, size * shape[2]);
+    for (std::size_t first = 0; first < bytes.size(); first += size)
+      matrices.emplace_back(like).codes = {bytes.subspan(first, size), row_size, 1};
+    if (expert >= 0) shape.pop_back();
+    storage_.note({name, ggml_type_name(tensor.type), {shape.rbegin(), shape.rend()}, bytes, expert});
+  });
+}
+
+void GgufTensors::add_floats(const std::string& name, int width, std::vector<StoredMatrix>& matrices,
+                             std::vector<float> StoredMatrix::*member) {
+  if (!has(name)) return;
+  read(name, [&](const GgufTensor& tensor, const Part& part) {
+    const Shape wanted = without_ones({static_cast<std::uint64_t>(width), matrices.size()});
+    if (without_ones(tensor.shape) != wanted) {
+      throw Error(fmt::format("its shape is [{}], but the weights imply [{}]", fmt::join(tensor.shape, ", "),
+                              wanted.empty() ? "1" : fmt::format("{}", fmt::join(wanted, ", "))));
+    }
+    if (const std::string type = ggml_type_name(tensor.type); type != "F32")
+      throw Error(fmt::format("its type is {}, not F32", type));
+    const std::size_t size = sizeof(float) * width;
+    const auto bytes = storage_.bytes(part, tensor.offset, size * matrices.size());
+    for (std::size_t expert = 0; member != nullptr && expert < matrices.size(); ++expert) {
+      (matrices[expert].*member).resize(width);
+      std::memcpy((matrices[expert].*member).data(), &bytes[expert * size], size);
+    }
+    storage_.note({name, "F32", {std::ssize(matrices), width}, bytes, TensorUse::kStacked});
+  });
+}
+
+Stack GgufTensors::stack(std::string_view kind) {
+  Stack stack{name_of(kind, "weight"), {}};
+  if (has(stack.name) || !has(old_name_of(kind, 0))) {
+    add_matrices(stack.name, TensorUse::kStacked, stack.matrices);
+  } else {
+    stack.name = old_name_of(kind, 0);
+    for (int expert = 0; has(old_name_of(kind, expert)); ++expert)
+      add_matrices(old_name_of(kind, expert), expert, stack.matrices);
+  }
+  add_floats(name_of(kind, "bias"), stack.matrices[0].rows, stack.matrices, &StoredMatrix::bias);
+  add_floats(name_of(kind, "scale"), 1, stack.matrices, &StoredMatrix::product_scales);
+  add_floats(name_of(kind, "input_scale"), 1, stack.matrices,
+             nullptr);  // for runtimes that round activations to four bits
+  return stack;
+}
+
+void GgufTensors::refuse_unused() const {
+  for (const auto& entry : parts_.header.tensors) {
+    if (gguf_expert_layer(entry.first) == layer_ && !used_.contains(entry.first)) refuse_unknown_tensor(entry.first);
+  }
+}
+
+}  // namespace hostmoe::checkpoint

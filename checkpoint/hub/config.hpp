@@ -1,0 +1,46 @@
+// What config.json says about the experts.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "checkpoint/families.hpp"
+
+namespace hostmoe::checkpoint {
+
+// Tensors show most of an encoding by their names, types and shapes. This is the rest.
+struct Quantization {
+  std::string method;
+  std::array<int, 2> block = {128, 128};  // rows and columns that share an FP8 scale
+  int bits = 0;                           // of packed integers; 0 if the config names none or several
+  int group_size = 0;                     // likewise
+  std::string gptq_format = "gptq";
+  bool transforms_activations = false;
+};
+
+// An activation's constant. Malformed ones are NaN, so that only a family that reads them is refused.
+using Constant = std::optional<double>;
+
+struct HubConfig {
+  std::string model_type;
+  const Family* family = nullptr;
+  std::optional<std::string> function;  // under the family's key
+  Constant limit;
+  Constant alpha;
+  std::optional<int> experts;
+  std::optional<int> top_k;
+  std::optional<int> hidden_size;  // of the experts' input
+  Quantization quantization;
+
+  // Throws Error if it cannot be told.
+  [[nodiscard]] Activation activation() const;
+};
+
+// Both throw Error, without the file's name. GPTQ's own file stands in where config.json has no quantization_config.
+HubConfig parse_hub_config(std::span<const std::byte> file);
+Quantization parse_quantize_config(std::span<const std::byte> file);
+
+}  // namespace hostmoe::checkpoint

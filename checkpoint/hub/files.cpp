@@ -1,0 +1,122 @@
+#include "checkpoint/hub/files.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/hub/tensors.hpp"
+#include "checkpoint/model.hpp"
+#include "hostmoe/error.hpp"
+#include "io/json.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Also a broken link, as an interrupted download leaves in the hub's cache.
+bool is_listed(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+template <class Parse>
+auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
+  const io::Mapping mapping = io::InputFile(path).map();
+  files.paths.push_back(path);
+  return io::naming_errors(path, [&] { return parse(mapping.bytes); });
+}
+
+[[noreturn]] void refuse_folder(const fs::path& folder, std::string_view missing) {
+  std::string_view advice;
+  std::error_code ignored;
+  for (fs::directory_iterator at(folder, ignored); at != fs::directory_iterator(); at.increment(ignored)) {
+    if (at->path().extension() == ".gguf") advice = "; for a GGUF model, name one of its files";
+    if (at->path().filename() == "snapshots") advice = "; in the hub's cache, name a folder under snapshots";
+    if (at->path().filename().string().starts_with("pytorch_model")) advice = "; PyTorch's own files are not read";
+  }
+  throw Error(fmt::format("{}: the folder has no {}{}", folder.string(), missing, advice));
+}
+
+// For each shard, how many tensors of experts it should have.
+std::map<std::string, std::size_t> parse_index(std::span<const std::byte> file) {
+  const nlohmann::json index = io::parse_json_object(file);
+  const auto map = index.find("weight_map");
+  if (map == index.end() || !map->is_object()) throw Error("it has no weight_map");
+  std::map<std::string, std::size_t> shards;
+  for (const auto& [tensor, shard] : map->items()) {
+    const std::string name = shard.is_string() ? shard.get<std::string>() : "";
+    const auto is_control = [](unsigned char letter) { return letter < 0x20 || letter == 0x7F; };
+    if (!shards.contains(name) && (name.empty() || name[0] == '/' || std::ranges::count(fs::path(name), "..") > 0 ||
+                                   std::ranges::any_of(name, is_control))) {
+      throw Error(fmt::format("tensor '{}' is said to be in '{}', which is no file of the folder",
+                              io::printable(tensor), io::printable(name)));
+    }
+    shards[name] += parse_hub_name(tensor) ? 1 : 0;
+    if (shards.size() > kMaxParts) throw Error(fmt::format("it lists more than the limit of {} shards", kMaxParts));
+  }
+  return shards;
+}
+
+std::size_t tensor_count(const HubFiles& files) {
+  std::size_t count = 0;
+  for (const auto& entry : files.layers) count += entry.second.size();
+  return count;
+}
+
+void add_shard(HubFiles& files, const fs::path& path, std::size_t expected) {
+  const std::size_t before = tensor_count(files);
+  const Part part = Part::open(path);
+  (void)part.map();  // its errors have the name already
+  files.paths.push_back(path);
+  io::naming_errors(path, [&] {
+    files.add(part);
+    if (const std::size_t found = tensor_count(files) - before; found < expected) {
+      throw Error(fmt::format("it has {} of the {} expert tensors that the index lists for it", found, expected));
+    }
+  });
+}
+
+}  // namespace
+
+void HubFiles::add(Part part) {
+  const auto index = static_cast<int>(parts.size());
+  bool has_experts = false;
+  for (auto& [name, entry] : io::parse_safetensors(part.map().bytes)) {
+    const std::optional<HubName> parsed = parse_hub_name(name);
+    if (!parsed) continue;
+    layers[parsed->layer].push_back({name, std::move(entry), index});
+    has_experts = true;
+  }
+  if (has_experts) parts.push_back(std::move(part));
+}
+
+// Links are not followed: in a hub's cache they lead to files named by their hashes.
+std::optional<fs::path> hub_folder_of(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) return path;
+  if (!is_listed(path) || (path.extension() != ".json" && path.extension() != ".safetensors")) return std::nullopt;
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+HubFiles open_hub_files(const fs::path& folder) {
+  HubFiles files;
+  if (!is_listed(folder / "config.json")) refuse_folder(folder, "config.json");
+  files.config = parse_file(folder / "config.json", files, parse_hub_config);
+  if (const fs::path gptq = folder / "quantize_config.json";
+      files.config.quantization.method.empty() && is_listed(gptq)) {
+    files.config.quantization = parse_file(gptq, files, parse_quantize_config);
+  }
+  if (const fs::path whole = folder / "model.safetensors"; is_listed(whole)) {
+    add_shard(files, whole, 0);
+  } else if (const fs::path index = folder / "model.safetensors.index.json"; is_listed(index)) {
+    for (const auto& [name, expected] : parse_file(index, files, parse_index))
+      add_shard(files, folder / name, expected);
+  } else {
+    refuse_folder(folder, "model.safetensors and no model.safetensors.index.json");
+  }
+  return files;
+}
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,126 @@
+#include "checkpoint/hub/hub_model.hpp"
+
+#include <fmt/format.h>
+
+#include "checkpoint/hub/matrix.hpp"
+#include "checkpoint/stored_rows.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+class LayerReader {
+ public:
+  LayerReader(const HubFiles& files, int layer, const std::shared_ptr<LayerStorage>& storage)
+      : config_(files.config), storage_(storage), tensors_(files, layer, *storage), transposed_(is_transposed()) {}
+
+  Experts read() {
+    const std::vector<StoredMatrix> down = matrices(Kind::down);
+    Experts experts{tensors_.experts(), down[0].rows, down[0].columns};
+    check_against_config(experts);
+    const int rows = experts.intermediate_size;
+    if (tensors_.has(Kind::gate_up)) {
+      const std::vector<StoredMatrix> merged = first_matrices(Kind::gate_up, 2 * rows, experts.hidden_size);
+      const bool interleaved = is_interleaved(merged[0]);
+      experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, interleaved), storage_);
+      experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, interleaved), storage_);
+    } else {
+      if (tensors_.has(Kind::gate))
+        experts.gate = make_projection(first_matrices(Kind::gate, rows, experts.hidden_size), {rows}, storage_);
+      experts.up = make_projection(first_matrices(Kind::up, rows, experts.hidden_size), {rows}, storage_);
+    }
+    experts.down = make_projection(down, {experts.hidden_size}, storage_);
+    tensors_.refuse_unused();
+    return experts;
+  }
+
+ private:
+  Slice codes(Kind kind, int expert = 0) { return codes_of(tensors_, kind, expert); }
+
+  // Merged stacks come as [2I, H] with [H, I], or as [H, 2I] with [I, H]. No sizes fit both.
+  bool is_transposed() {
+    if (!tensors_.is_stacked() || !tensors_.has(Kind::gate_up)) return false;
+    const std::vector<std::int64_t> first = codes(Kind::gate_up).shape;
+    const std::vector<std::int64_t> down = codes(Kind::down).shape;
+    return first.size() == 2 && down.size() == 2 && first[0] == down[1] && first[1] == 2 * down[0];
+  }
+
+  // Gate rows come first, but in gpt-oss, which is told by its biases.
+  bool is_interleaved(const StoredMatrix& merged) {
+    if (config_.family == nullptr && !merged.bias.empty()) {
+      codes(Kind::gate_up)
+          .fail("in an unknown architecture with biases, its gate and up rows could be halves or alternate");
+    }
+    return config_.family != nullptr && config_.family->interleaved;
+  }
+
+  std::vector<StoredMatrix> matrices(Kind kind) {
+    std::vector<StoredMatrix> all;
+    for (int expert = 0; expert < tensors_.experts(); ++expert) {
+      all.push_back(read_matrix(tensors_, kind, expert, transposed_, config_.quantization));
+      if (!all.back().agrees_with(all.front()))
+        codes(kind, expert).fail("its encoding, shape or bias differs from that of expert 0");
+    }
+    return all;
+  }
+
+  std::vector<StoredMatrix> first_matrices(Kind kind, int rows, int columns) {
+    std::vector<StoredMatrix> all = matrices(kind);
+    if (all[0].rows != rows || all[0].columns != columns) {
+      codes(kind).fail(fmt::format("it has {} outputs and {} inputs, but {} implies {} and {}", all[0].rows,
+                                   all[0].columns, codes(Kind::down).label(), rows, columns));
+    }
+    return all;
+  }
+
+  void check_against_config(const Experts& experts) {
+    if (config_.experts.value_or(experts.count) != experts.count) {
+      codes(Kind::down)
+          .fail(fmt::format("its layer has tensors for {} experts, but config.json says {}", experts.count,
+                            *config_.experts));
+    }
+    if (config_.hidden_size.value_or(experts.hidden_size) != experts.hidden_size) {
+      codes(Kind::down)
+          .fail(fmt::format("it has {} outputs, but config.json says {}", experts.hidden_size, *config_.hidden_size));
+    }
+  }
+
+  const HubConfig& config_;
+  const std::shared_ptr<LayerStorage>& storage_;
+  HubTensors tensors_;
+  bool transposed_;
+};
+
+class HubModel final : public Model {
+ public:
+  explicit HubModel(HubFiles files) : files_(std::move(files)) {}
+
+  [[nodiscard]] std::vector<std::filesystem::path> files() const override { return files_.paths; }
+
+  [[nodiscard]] std::vector<int> layers() const override {
+    std::vector<int> layers;
+    for (const auto& entry : files_.layers) layers.push_back(entry.first);
+    return layers;
+  }
+
+  [[nodiscard]] std::optional<int> top_k() const override { return files_.config.top_k; }
+  [[nodiscard]] const Family* family() const override { return files_.config.family; }
+  [[nodiscard]] Activation activation(int /*layer*/) const override { return files_.config.activation(); }
+
+  [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
+    if (files_.config.quantization.transforms_activations) {
+      throw Error(
+          "transform_config in config.json says that the weights expect rotated inputs, which is not supported");
+    }
+    return LayerReader(files_, layer, storage).read();
+  }
+
+ private:
+  HubFiles files_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> hub_model(HubFiles files) { return std::make_unique<HubModel>(std::move(files)); }
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,302 @@
+#include "checkpoint/hub/matrix.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "checkpoint/encodings.hpp"
+#include "hostmoe/error.hpp"
+#include "kernels/limits.hpp"
+#include "kernels/scalar.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+using Shape = std::vector<std::int64_t>;
+
+// Others may use the same names and types with another meaning. ModelOpt's older files name no method.
+constexpr std::array<std::string_view, 9> kMethods = {
+    "", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8", "w8a8_int8"};
+
+constexpr int kNibblesInWord = 8;
+
+std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+std::size_t element_bytes(const Slice& slice) { return std::max(io::dtype_bits(slice.dtype()) / 8, 1); }
+
+bool is_e8m0(const Slice& slice) { return slice.dtype() == "F8_E8M0" || slice.dtype() == "U8"; }
+
+void expect_type(const Slice& slice, std::string_view dtype) {
+  if (slice.dtype() != dtype) slice.fail(fmt::format("its type is {}, not {}", io::printable(slice.dtype()), dtype));
+}
+
+ScaleType scale_type_of(const Slice& slice) {
+  if (slice.dtype() == "F32") return ScaleType::f32;
+  if (slice.dtype() == "F16") return ScaleType::f16;
+  if (slice.dtype() == "BF16") return ScaleType::bf16;
+  if (is_e8m0(slice)) return ScaleType::e8m0;
+  slice.fail(
+      fmt::format("type {} is not supported here (supported: F32, F16, BF16, F8_E8M0)", io::printable(slice.dtype())));
+}
+
+[[noreturn]] void refuse_shape(const Slice& slice, std::string_view implied) {
+  slice.fail(fmt::format("its shape is [{}], but the weights imply {}", fmt::join(slice.shape, ", "), implied));
+}
+
+bool is_vector(const Slice& slice, std::int64_t length) {
+  Shape shape = slice.shape;
+  std::erase(shape, 1);
+  return length == 1 ? shape.empty() : shape == Shape{length};
+}
+
+std::vector<float> floats_of(const Slice& slice, std::int64_t length) {
+  const ScaleType type = scale_type_of(slice);
+  if (!is_vector(slice, length)) refuse_shape(slice, fmt::format("[{}]", length));
+  std::vector<float> values(length);
+  for (std::int64_t i = 0; i < length; ++i) values[i] = read_scale(&slice.bytes[i * element_bytes(slice)], type);
+  return values;
+}
+
+std::vector<std::int64_t> integers_of(const Slice& slice) {
+  if (slice.dtype() != "I64") expect_type(slice, "I32");
+  if (slice.shape.size() != 1) refuse_shape(slice, "a list");
+  std::vector<std::int64_t> values;
+  for (std::size_t at = 0; at < slice.bytes.size(); at += element_bytes(slice)) {
+    values.push_back(slice.dtype() == "I64" ? kernels::load<std::int64_t>(&slice.bytes[at])
+                                            : kernels::load<std::int32_t>(&slice.bytes[at]));
+  }
+  return values;
+}
+
+class MatrixReader {
+ public:
+  MatrixReader(HubTensors& tensors, Kind kind, int expert, bool transposed, const Quantization& quantization)
+      : tensors_(tensors),
+        kind_(kind),
+        expert_(expert),
+        transposed_(transposed),
+        quantization_(quantization),
+        codes_(codes_of(tensors, kind, expert)) {}
+
+  StoredMatrix read() {
+    const std::string& type = codes_.dtype();
+    if (type == "F32" || type == "F16" || type == "BF16") {
+      set_codes(plain_encoding(find_format(type).value()));
+    } else {
+      read_quantized();
+    }
+    if (const auto bias = find({"bias"})) {
+      if (is_e8m0(*bias)) expect_type(*bias, "F32");
+      matrix_.bias = floats_of(*bias, matrix_.rows);
+    }
+    if (const kernels::FormatInfo& blocks = *matrix_.encoding.blocks; matrix_.columns % blocks.row_multiple != 0) {
+      codes_.fail(fmt::format("its rows have {} weights, and this encoding needs a multiple of {}", matrix_.columns,
+                              blocks.row_multiple));
+    }
+    return std::move(matrix_);
+  }
+
+ private:
+  std::optional<Slice> find(std::initializer_list<std::string_view> parts) {
+    return tensors_.find(kind_, expert_, parts);
+  }
+
+  void read_quantized() {
+    if (std::ranges::count(kMethods, quantization_.method) == 0) {
+      codes_.fail(fmt::format("quant_method '{}' is not supported (supported:{})", io::printable(quantization_.method),
+                              fmt::join(kMethods, " ")));
+    }
+    const std::string& type = codes_.dtype();
+    if (type != "F8_E4M3" && type != "I8" && type != "U8" && type != "F4" && type != "I32") {
+      codes_.fail(fmt::format("type {} is not supported", io::printable(type)));
+    }
+    const Slice scales =
+        tensors_.require(kind_, expert_, {"weight_scale", "weight_scale_inv", "scale_inv", "scales", "scale"});
+    // These serve runtimes that round activations with a fixed scale.
+    for (const std::string_view part : {"input_scale", "input_zero_point", "input_global_scale", "activation_scale"})
+      find({part});
+
+    if (type == "I32") {
+      codes_.tensor->name.ends_with("qweight") ? read_gptq(scales) : read_compressed_int4(scales);
+    } else if (type == "F8_E4M3") {
+      read_fp8(scales);
+    } else if (scales.dtype() == "F8_E4M3") {
+      read_nvfp4(scales);
+    } else if (is_e8m0(scales)) {
+      set_codes(mxfp4_encoding());
+      set_scales(scales, 1, 32);
+    } else {
+      read_int8(scales);
+    }
+  }
+
+  // [rows, columns] in elements, which the tensor may hold transposed.
+  [[nodiscard]] Plane plane_of(const Slice& slice, std::int64_t rows, std::int64_t columns, bool transposed) const {
+    const Shape wanted = transposed ? Shape{columns, rows} : Shape{rows, columns};
+    if (slice.shape != wanted) refuse_shape(slice, fmt::format("[{}]", fmt::join(wanted, ", ")));
+    const std::size_t size = element_bytes(slice);
+    return transposed ? Plane{slice.bytes, size, size * rows} : Plane{slice.bytes, size * columns, size};
+  }
+
+  void set_codes(const Encoding& encoding) {
+    Shape& shape = codes_.shape;
+    if (shape.size() == 3 && codes_.tensor->name.ends_with("blocks")) shape = {shape[0], shape[1] * shape[2]};
+    if (shape.size() != 2 || (codes_.dtype() == "F4" && shape[1] % 2 != 0))
+      codes_.fail(fmt::format("shape [{}] is not a matrix", fmt::join(codes_.tensor->entry.shape, ", ")));
+    if (codes_.dtype() == "F4") shape[1] /= 2;
+    const std::int64_t elements = shape[transposed_ ? 0 : 1];
+    const std::int64_t columns = elements * 8 * element_bytes(codes_) / encoding.bits;
+    if (columns > kernels::kMaxLayerWidth)
+      codes_.fail(fmt::format("its rows are beyond the limit of {} weights", kernels::kMaxLayerWidth));
+    matrix_.encoding = encoding;
+    matrix_.rows = static_cast<int>(shape[transposed_ ? 1 : 0]);
+    matrix_.columns = static_cast<int>(columns);
+    matrix_.element_bytes = static_cast<int>(element_bytes(codes_));
+    matrix_.codes = plane_of(codes_, matrix_.rows, elements, transposed_);
+  }
+
+  void set_scales(const Slice& scales, int block_rows, int block_columns) {
+    if (matrix_.encoding.format != Format::nvfp4) matrix_.scale_type = scale_type_of(scales);
+    matrix_.block_rows = block_rows;
+    matrix_.block_columns = block_columns;
+    matrix_.scales =
+        plane_of(scales, divide_up(matrix_.rows, block_rows), divide_up(matrix_.columns, block_columns), transposed_);
+  }
+
+  // One scale for the matrix, or one for each row.
+  bool set_product_scales(const Slice& scales) {
+    const bool along_rows = scales.shape.size() < 2 || scales.shape[transposed_ ? 0 : 1] == 1;
+    const std::int64_t length = is_vector(scales, 1) ? 1 : matrix_.rows;
+    if (!along_rows || !is_vector(scales, length)) return false;
+    matrix_.product_scales = floats_of(scales, length);
+    return true;
+  }
+
+  // Older writers keep the zeros of a symmetric encoding.
+  void check_no_zero_point() {
+    const auto zero_points = find({"weight_zero_point"});
+    if (zero_points && std::ranges::any_of(zero_points->bytes, [](std::byte byte) { return byte != std::byte{}; })) {
+      zero_points->fail("zero points are supported only for 4-bit integers");
+    }
+  }
+
+  void read_fp8(const Slice& scales) {
+    set_codes(plain_encoding(Format::fp8));
+    check_no_zero_point();
+    if (set_product_scales(scales)) return;
+    if (is_e8m0(scales) && scales.shape.size() == 2 && scales.shape[transposed_ ? 1 : 0] == matrix_.rows) {
+      matrix_.encoding = mxfp8_encoding();
+      return set_scales(scales, 1, 32);
+    }
+    matrix_.encoding = fp8_block_encoding();
+    const auto [rows, columns] = quantization_.block;
+    set_scales(scales, rows, columns);
+    // A panel's rows must share their scale, also as every second row or the second half of a merged matrix.
+    const int unit = kernels::kPanelRows * (kind_ == Kind::gate_up ? 2 : 1);
+    if (rows % unit != 0 || columns % kernels::kSliceColumns != 0 ||
+        (kind_ == Kind::gate_up && matrix_.rows % unit != 0)) {
+      scales.fail(fmt::format("blocks of {} x {} in {} rows are not supported: they must be multiples of {} x {}", rows,
+                              columns, matrix_.rows, unit, kernels::kSliceColumns));
+    }
+  }
+
+  void read_int8(const Slice& scales) {
+    expect_type(codes_, "I8");
+    set_codes(plain_encoding(Format::int8));
+    check_no_zero_point();
+    if (!set_product_scales(scales)) refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows));
+  }
+
+  void read_nvfp4(const Slice& scales) {
+    if (transposed_) codes_.fail("transposed NVFP4 is not supported");
+    set_codes(nvfp4_encoding());
+    set_scales(scales, 1, 16);
+    const Slice global = tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale"});
+    matrix_.product_scales = floats_of(global, 1);
+    // ModelOpt multiplies by it; compressed-tensors divides.
+    if (global.tensor->name.ends_with("global_scale")) matrix_.product_scales[0] = 1 / matrix_.product_scales[0];
+  }
+
+  // The config's group size counts if it fits, since the last group may be short.
+  void set_int4(const Slice& scales, std::optional<Slice> order) {
+    set_codes({.bits = 4});
+    if (scales.shape.size() != 2 || is_e8m0(scales)) scales.fail("it is not a matrix of floats");
+    const std::int64_t groups = scales.shape[transposed_ ? 0 : 1];
+    std::int64_t size = quantization_.group_size;
+    if (size == 0 || divide_up(matrix_.columns, size) != groups) size = divide_up(matrix_.columns, groups);
+    if (size % kernels::kSliceColumns != 0 || (size != quantization_.group_size && size * groups != matrix_.columns)) {
+      refuse_shape(scales, fmt::format("{} rows, each in groups of a multiple of {} of its {} columns", matrix_.rows,
+                                       kernels::kSliceColumns, matrix_.columns));
+    }
+    set_scales(scales, 1, static_cast<int>(size));
+    if (order) check_groups_in_order(*order, size);
+  }
+
+  // compressed-tensors writes -1 throughout for no order.
+  void check_groups_in_order(const Slice& order, std::int64_t size) const {
+    const std::vector<std::int64_t> groups = integers_of(order);
+    if (std::ssize(groups) != matrix_.columns)
+      refuse_shape(order, fmt::format("[{}] for 4-bit codes", matrix_.columns));
+    if (std::ranges::count(groups, -1) == matrix_.columns) return;
+    for (std::int64_t column = 0, group = 0; column < matrix_.columns; ++group) {
+      for (; column < std::min<std::int64_t>((group + 1) * size, matrix_.columns); ++column) {
+        if (groups[column] != group) order.fail("groups in activation order (desc_act, actorder) are not supported");
+      }
+    }
+  }
+
+  void set_zero_points(const Slice& zero_points, std::uint32_t addend) {
+    expect_type(zero_points, "I32");
+    matrix_.zero_points = plane_of(zero_points, divide_up(matrix_.rows, kNibblesInWord),
+                                   divide_up(matrix_.columns, matrix_.block_columns), transposed_);
+    matrix_.zero_point_addend = addend;
+  }
+
+  void read_compressed_int4(const Slice& scales) {
+    if (transposed_ || !codes_.tensor->name.ends_with("weight_packed"))
+      codes_.fail("I32 is supported only as weight_packed and qweight");
+    const auto shape = find({"weight_shape"});
+    const std::vector<std::int64_t> sizes = shape ? integers_of(*shape) : Shape();
+    if (shape ? sizes.empty() || codes_.shape.empty() || sizes.back() != codes_.shape.back() * kNibblesInWord
+              : quantization_.bits != 4) {
+      codes_.fail("its codes do not have 4 bits, or do not fill their words; nothing else is supported");
+    }
+    set_int4(scales, find({"weight_g_idx"}));
+    if (const auto zero_points = find({"weight_zero_point"})) set_zero_points(*zero_points, 0);
+    matrix_.encoding = int4_encoding(matrix_);
+  }
+
+  // The first format stores each zero point less one, subtracted from whole words.
+  void read_gptq(const Slice& scales) {
+    const std::string& format = quantization_.gptq_format;
+    if (quantization_.method != "gptq" || (format != "gptq" && format != "gptq_v2") || quantization_.bits != 4) {
+      codes_.fail("the config must say quant_method gptq, with 4 bits and the checkpoint_format gptq or gptq_v2");
+    }
+    transposed_ = true;
+    set_int4(scales, find({"g_idx"}));
+    set_zero_points(tensors_.require(kind_, expert_, {"qzeros"}), format == "gptq" ? 0x11111111 : 0);
+    matrix_.encoding = int4_encoding(matrix_);
+  }
+
+  HubTensors& tensors_;
+  Kind kind_;
+  int expert_;
+  bool transposed_;
+  const Quantization& quantization_;
+  Slice codes_;
+  StoredMatrix matrix_;
+};
+
+}  // namespace
+
+Slice codes_of(HubTensors& tensors, Kind kind, int expert) {
+  return tensors.require(kind, expert, {"weight", "weight_packed", "qweight", "blocks"});
+}
+
+StoredMatrix read_matrix(HubTensors& tensors, Kind kind, int expert, bool transposed,
+                         const Quantization& quantization) {
+  return MatrixReader(tensors, kind, expert, transposed, quantization).read();
+}
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,159 @@
+#include "checkpoint/hub/tensors.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <utility>
+
+#include "hostmoe/error.hpp"
+#include "kernels/limits.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+// Other prefixes are other stacks of layers, such as a vision tower or a head that drafts tokens.
+constexpr std::array<std::string_view, 3> kLanguageModelWords = {"model.", "language_model.", "backbone."};
+
+constexpr std::array<std::pair<std::string_view, Kind>, 9> kProjections = {{{"gate_up_proj", Kind::gate_up},
+                                                                            {"input_linear", Kind::gate_up},
+                                                                            {"gate_proj", Kind::gate},
+                                                                            {"w1", Kind::gate},
+                                                                            {"up_proj", Kind::up},
+                                                                            {"w3", Kind::up},
+                                                                            {"down_proj", Kind::down},
+                                                                            {"w2", Kind::down},
+                                                                            {"output_linear", Kind::down}}};
+
+bool take(std::string_view& text, std::string_view prefix) {
+  if (!text.starts_with(prefix)) return false;
+  text.remove_prefix(prefix.size());
+  return true;
+}
+
+// Digits and a dot.
+std::optional<int> take_index(std::string_view& text) {
+  int index = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), index);
+  std::string_view rest = text.substr(end - text.data());
+  if (error != std::errc() || index < 0 || !take(rest, ".")) return std::nullopt;
+  text = rest;
+  return index;
+}
+
+// Granite's have no module of their own.
+bool take_experts_module(std::string_view& text) {
+  if (text.starts_with("block_sparse_moe.input_linear.") || text.starts_with("block_sparse_moe.output_linear."))
+    return take(text, "block_sparse_moe.");
+  if (take(text, "experts.")) return true;
+  const std::size_t at = text.find(".experts.");
+  if (at != std::string_view::npos) text.remove_prefix(at);
+  return take(text, ".experts.");
+}
+
+std::string_view kind_name(Kind kind) {
+  return std::ranges::find(kProjections, kind, &std::pair<std::string_view, Kind>::second)->first;
+}
+
+}  // namespace
+
+std::optional<HubName> parse_hub_name(std::string_view name) {
+  while (std::ranges::any_of(kLanguageModelWords, [&](std::string_view word) { return take(name, word); })) {
+  }
+  const std::optional<int> layer = take(name, "layers.") ? take_index(name) : std::nullopt;
+  if (!layer || !take_experts_module(name)) return std::nullopt;
+  const int expert = take_index(name).value_or(TensorUse::kStacked);
+  for (const auto& [word, kind] : kProjections) {
+    std::string_view rest = name;
+    if (!take(rest, word)) continue;
+    if (rest.empty()) return HubName{*layer, expert, kind, "weight"};
+    if (take(rest, ".") || take(rest, "_")) return HubName{*layer, expert, kind, rest};
+  }
+  return HubName{*layer, expert, Kind::unknown, name};
+}
+
+std::string Slice::label() const {
+  return fmt::format("tensor '{}' in {}", io::printable(tensor->name), file->path.filename().string());
+}
+
+void Slice::fail(std::string_view cause) const { throw Error(fmt::format("{}: {}", label(), cause)); }
+
+HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) : layer_(layer), storage_(storage) {
+  for (const HubTensor& tensor : files.layers.at(layer)) {
+    const HubName name = parse_hub_name(tensor.name).value();
+    if (name.kind == Kind::unknown) refuse_unknown_tensor(tensor.name);
+    Slice whole{&tensor, &files.parts[tensor.part], tensor.entry.shape};
+    if (name.expert >= kernels::kMaxExperts ||
+        std::ranges::any_of(whole.shape, [](auto size) { return size < 1 || size > kernels::kMaxLayerWidth; })) {
+      whole.fail(fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kernels::kMaxExperts,
+                             kernels::kMaxLayerWidth));
+    }
+    try {
+      whole.bytes = storage.bytes(*whole.file, tensor.entry.offset, tensor.entry.size);
+    } catch (const Error& error) {
+      whole.fail(error.what());
+    }
+    const auto [earlier, is_new] = tensors_.try_emplace({name.kind, name.expert, name.part}, Known{whole});
+    if (!is_new) whole.fail(fmt::format("{} is for the same thing", earlier->second.whole.label()));
+  }
+  count_experts();
+}
+
+void HubTensors::count_experts() {
+  for (const auto& entry : tensors_) experts_ = std::max(experts_, std::get<int>(entry.first) + 1);
+  stacked_ = experts_ == 0;
+  if (!stacked_) return;
+  const auto rank = [](const auto& entry) { return entry.second.whole.shape.size(); };
+  const Slice& weights = std::ranges::max_element(tensors_, {}, rank)->second.whole;
+  if (weights.shape.size() < 3 || weights.shape[0] > kernels::kMaxExperts) {
+    weights.fail(fmt::format("shape [{}] is not a stack of at most {} matrices", fmt::join(weights.shape, ", "),
+                             kernels::kMaxExperts));
+  }
+  experts_ = static_cast<int>(weights.shape[0]);
+}
+
+bool HubTensors::has(Kind kind) const {
+  return std::ranges::any_of(tensors_, [kind](const auto& entry) { return std::get<Kind>(entry.first) == kind; });
+}
+
+std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_list<std::string_view> parts) {
+  for (const std::string_view part : parts) {
+    const auto found = tensors_.find({kind, stacked_ ? TensorUse::kStacked : expert, part});
+    if (found == tensors_.end()) continue;
+    Slice slice = found->second.whole;
+    // A stack may have one number for all experts, and the sizes of its matrices.
+    const bool shared =
+        stacked_ && (part == "weight_shape"
+                         ? slice.shape.size() == 1
+                         : slice.shape.size() < 2 && std::ranges::count(slice.shape, 1) == std::ssize(slice.shape));
+    if (stacked_ && !shared && (slice.shape.empty() || slice.shape[0] != experts_)) {
+      slice.fail(fmt::format("its shape is [{}], but there are {} experts", fmt::join(slice.shape, ", "), experts_));
+    }
+    if (!std::exchange(found->second.used, true)) {
+      storage_.note({slice.tensor->name, slice.dtype(), slice.shape, slice.bytes,
+                     shared ? TensorUse::kShared : std::get<int>(found->first)});
+    }
+    if (stacked_ && !shared) {
+      const std::size_t size = slice.bytes.size() / experts_;
+      slice.bytes = slice.bytes.subspan(expert * size, size);
+      slice.shape.erase(slice.shape.begin());
+    }
+    return slice;
+  }
+  return std::nullopt;
+}
+
+Slice HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> parts) {
+  if (std::optional<Slice> found = find(kind, expert, parts)) return std::move(*found);
+  throw Error(fmt::format("layer {}: the tensor {} of {}{} is missing", layer_, fmt::join(parts, " or "),
+                          stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind)));
+}
+
+void HubTensors::refuse_unused() const {
+  for (const auto& entry : tensors_) {
+    if (!entry.second.used) refuse_unknown_tensor(entry.second.whole.tensor->name);
+  }
+}
+
+}  // namespace hostmoe::checkpoint

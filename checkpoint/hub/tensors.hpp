@@ -1,0 +1,69 @@
+// The names of experts' tensors in safetensors, and one layer's tensors by what they are for.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "checkpoint/hub/files.hpp"
+
+namespace hostmoe::checkpoint {
+
+enum class Kind { gate, up, down, gate_up, unknown };
+
+struct HubName {
+  int layer = 0;
+  int expert = TensorUse::kStacked;
+  Kind kind = Kind::unknown;
+  std::string_view part{};  // what follows the projection's name, such as "weight" or "weight_scale_inv"
+};
+
+// Nothing unless the tensor belongs to the language model's routed experts.
+std::optional<HubName> parse_hub_name(std::string_view name);
+
+// One expert's tensor, or its slice of a stacked one.
+struct Slice {
+  const HubTensor* tensor = nullptr;
+  const Part* file = nullptr;
+  std::vector<std::int64_t> shape{};
+  std::span<const std::byte> bytes{};
+
+  [[nodiscard]] const std::string& dtype() const { return tensor->entry.dtype; }
+  [[nodiscard]] std::string label() const;
+  [[noreturn]] void fail(std::string_view cause) const;
+};
+
+class HubTensors {
+ public:
+  // Throws Error if two tensors are for the same thing, or one is beyond the limits or its file.
+  HubTensors(const HubFiles& files, int layer, LayerStorage& storage);
+
+  [[nodiscard]] int experts() const { return experts_; }
+  [[nodiscard]] bool is_stacked() const { return stacked_; }
+  [[nodiscard]] bool has(Kind kind) const;
+
+  // The first of these parts that the projection has.
+  std::optional<Slice> find(Kind kind, int expert, std::initializer_list<std::string_view> parts);
+
+  // The same, but it throws Error if there is none.
+  Slice require(Kind kind, int expert, std::initializer_list<std::string_view> parts);
+
+  void refuse_unused() const;
+
+ private:
+  struct Known {
+    Slice whole;
+    bool used = false;
+  };
+
+  void count_experts();
+
+  int layer_;
+  LayerStorage& storage_;
+  std::map<std::tuple<Kind, int, std::string_view>, Known> tensors_;
+  int experts_ = 0;
+  bool stacked_ = false;
+};
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,51 @@
+#include "checkpoint/model.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::checkpoint {
+namespace {
+
+void check_layer_exists(const Model& model, int layer) {
+  const std::vector<int> layers = model.layers();
+  if (layers.empty()) throw Error("no layer has routed experts: the model is dense, or names them in an unknown way");
+  if (!std::binary_search(layers.begin(), layers.end(), layer)) {
+    throw Error(fmt::format("layer {} has no routed experts; {} layers between {} and {} do", layer, layers.size(),
+                            layers.front(), layers.back()));
+  }
+}
+
+}  // namespace
+
+// Mappings of its own for each layer, so that none of its source pages outlasts the description.
+Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation) {
+  check_layer_exists(model, layer);
+  const Activation chosen = activation ? *activation : model.activation(layer);
+  const auto storage = std::make_shared<LayerStorage>();
+  Experts experts = model.weights(layer, storage);
+  if (chosen.gated() != (experts.gate.source != nullptr)) {
+    throw Error(
+        fmt::format(fmt::runtime(chosen.gated() ? "the activation needs a gate, but layer {}'s gate tensors are missing"
+                                                : "the activation has no gate, but layer {} has gate tensors"),
+                    layer));
+  }
+  storage->forget_tensors();
+  experts.activation = chosen;
+  experts.router_weight_on_input = model.family() != nullptr && model.family()->router_weight_on_input;
+  experts.owner = storage;
+  return experts;
+}
+
+std::vector<StoredTensor> copy_tensors(const Model& model, int layer, int expert) {
+  check_layer_exists(model, layer);
+  const auto storage = std::make_shared<LayerStorage>();
+  if (const int count = model.weights(layer, storage).count; expert < 0 || expert >= count) {
+    throw Error(fmt::format("there is no expert {} among the {} of layer {}", expert, count, layer));
+  }
+  return storage->tensors_of(expert);
+}
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,42 @@
+// What a checkpoint's container must tell. Errors name a file only if it is not the one that was opened.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/families.hpp"
+#include "checkpoint/layer_storage.hpp"
+
+namespace hostmoe::checkpoint {
+
+// Parts stay open, and 1,024 descriptors are a common limit. Published models have under 200.
+inline constexpr int kMaxParts = 512;
+
+class Model {
+ public:
+  Model() = default;
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  [[nodiscard]] virtual std::vector<std::filesystem::path> files() const = 0;
+  [[nodiscard]] virtual std::vector<int> layers() const = 0;
+  [[nodiscard]] virtual std::optional<int> top_k() const = 0;
+
+  // Null for an unknown architecture.
+  [[nodiscard]] virtual const Family* family() const = 0;
+
+  // Throws Error if it cannot be told.
+  [[nodiscard]] virtual Activation activation(int layer) const = 0;
+
+  // The sizes and projections of one of layers(). Whatever could change the output is either applied or refused.
+  [[nodiscard]] virtual Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const = 0;
+};
+
+// See Checkpoint::experts and Checkpoint::tensors.
+Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation);
+std::vector<StoredTensor> copy_tensors(const Model& model, int layer, int expert);
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,67 @@
+// Where one expert's matrix lies in a checkpoint, and how its codes, scales and zero points belong together.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/registry.hpp"
+
+namespace hostmoe::checkpoint {
+
+// A two-dimensional tensor, perhaps transposed.
+struct Plane {
+  std::span<const std::byte> bytes{};
+  std::size_t row_stride = 0;
+  std::size_t column_stride = 0;
+
+  [[nodiscard]] const std::byte* at(std::size_t row, std::size_t column) const {
+    return bytes.data() + row * row_stride + column * column_stride;
+  }
+};
+
+enum class ScaleType { f32, f16, bf16, e8m0 };
+
+float read_scale(const std::byte* from, ScaleType type);
+
+struct StoredMatrix;
+
+// Puts `columns` columns of a row, from a block boundary on, into the blocks of a format.
+using Assembler = void (*)(const StoredMatrix& matrix, int row, int first_column, int columns, const std::byte* codes,
+                           std::byte* blocks);
+
+// A way of storing weights, and the format that holds them without loss.
+struct Encoding {
+  Format format = Format::f32;  // what users are told
+  const kernels::FormatInfo* blocks = nullptr;
+  int bits = 0;                  // of a code; unused without an assembler, unless the matrix is transposed
+  Assembler assemble = nullptr;  // null if the codes are the blocks already
+};
+
+struct StoredMatrix {
+  Encoding encoding{};
+  int rows = 0;
+  int columns = 0;
+  Plane codes{};
+  int element_bytes = 1;  // of `codes`: what stays together if they are transposed
+
+  Plane scales{};  // one for each block
+  ScaleType scale_type = ScaleType::f32;
+  int block_rows = 1;
+  int block_columns = 0;
+
+  Plane zero_points{};  // words with the nibbles of 8 rows, for each block; without them, 8
+  std::uint32_t zero_point_addend = 0;
+
+  std::vector<float> product_scales{};  // none, one, or one for each row
+  std::vector<float> bias{};
+
+  // Whether both can be experts of one projection.
+  [[nodiscard]] bool agrees_with(const StoredMatrix& other) const {
+    return encoding.blocks == other.encoding.blocks && rows == other.rows && columns == other.columns &&
+           product_scales.size() == other.product_scales.size() && bias.size() == other.bias.size();
+  }
+};
+
+}  // namespace hostmoe::checkpoint

@@ -1,0 +1,162 @@
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "bench/estimate.hpp"
+#include "cli/commands.hpp"
+#include "topology/id_list.hpp"
+
+namespace hostmoe::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct InspectArguments {
+  std::string checkpoint;
+  std::optional<Activation> activation;
+  std::optional<int> top_k;
+  bool json = false;
+  BackendOptions backend;
+  LayerOptions options;
+};
+
+// Layers that are alike.
+struct Group {
+  Json traits;
+  std::vector<int> layers;
+};
+
+struct Survey {
+  std::vector<Group> groups;
+  Json refused = Json::array();
+  std::optional<int> top_k;
+  std::size_t memory = 0;
+  std::optional<double> seconds;  // for a token, through all layers
+};
+
+Json traits_of(const Experts& experts, std::size_t memory) {
+  const Activation& activation = experts.activation;
+  return {{"experts", experts.count},
+          {"hidden_size", experts.hidden_size},
+          {"intermediate_size", experts.intermediate_size},
+          {"format", formats_of(experts)},
+          {"activation", activation_name(activation.kind)},
+          {"limit", activation.limit},
+          {"bias", !experts.down.bias.empty()},
+          {"memory_bytes", memory}};
+}
+
+Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, Backend& backend) {
+  Survey result{.groups = {}, .top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k(), .seconds = {}};
+  if (result.top_k) result.seconds = 0;
+  bench::DecodeEstimator estimator(backend, arguments.options);
+  for (const int layer : checkpoint.layers()) {
+    Experts experts;
+    std::size_t memory = 0;
+    try {
+      experts = checkpoint.experts(layer, arguments.activation);
+      memory = bench::memory_needed(experts, arguments.options);
+    } catch (const Error& error) {
+      result.refused.push_back({{"layer", layer}, {"error", error.what()}});
+      continue;
+    }
+    const Json traits = traits_of(experts, memory);
+    const auto alike = std::ranges::find(result.groups, traits, &Group::traits);
+    (alike != result.groups.end() ? *alike : result.groups.emplace_back(Group{traits, {}})).layers.push_back(layer);
+    result.memory += memory;
+    try {
+      if (result.seconds) *result.seconds += estimator.seconds(experts, std::min(*result.top_k, experts.count));
+    } catch (const Error&) {
+      result.seconds.reset();  // not even one expert fits the memory
+    }
+  }
+  if (!result.refused.empty()) result.seconds.reset();
+  return result;
+}
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+void print_json(const Survey& result, const BackendInfo& info) {
+  Json groups = Json::array();
+  for (const Group& group : result.groups) {
+    groups.push_back({{"layers", group.layers}});
+    groups.back().update(group.traits);
+  }
+  const Json all = {{"groups", groups},
+                    {"refused", result.refused},
+                    {"top_k", or_null(result.top_k)},
+                    {"memory_bytes", result.memory},
+                    {"free_memory_bytes", or_null(bench::free_memory())},
+                    {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
+                    {"threads", info.workers.size()},
+                    {"isa", info.isa}};
+  fmt::print("{}\n", all.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+std::string size_text(std::size_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  return size < 1e9 ? fmt::format("{:.1f} MB", size / 1e6) : fmt::format("{:.2f} GB", size / 1e9);
+}
+
+void print_text(const Survey& result, const BackendInfo& info) {
+  constexpr const char* kRow = "{:>7} {:>7} {:>12}  {:<23} {:<24} {:>10}  {}\n";
+  fmt::print(kRow, "experts", "hidden", "intermediate", "format", "activation", "each layer", "layers");
+  for (const auto& [traits, layers] : result.groups) {
+    std::string activation = traits["activation"];
+    if (traits["limit"] != 0) activation += fmt::format(" to {}", traits["limit"].get<float>());
+    if (traits["bias"] == true) activation += ", biases";
+    fmt::print(kRow, traits["experts"].dump(), traits["hidden_size"].dump(), traits["intermediate_size"].dump(),
+               traits["format"].get<std::string>(), activation, size_text(traits["memory_bytes"]),
+               topology::format_ids(layers));
+  }
+  const std::optional<std::size_t> free = bench::free_memory();
+  fmt::print("\nmemory: {} for the experts{}\n", size_text(result.memory),
+             free ? fmt::format(", of {} free", size_text(*free)) : "");
+  if (free && result.memory > *free)
+    fmt::print("        that is too much: use --layout in_place, or leave experts out\n");
+  if (result.seconds) {
+    fmt::print("decode: about {:.1f} tokens a second for the experts alone, in memory (top-{}, {} threads, {})\n",
+               1 / *result.seconds, *result.top_k, info.workers.size(), info.isa);
+  } else if (!result.top_k) {
+    fmt::print("decode: the checkpoint does not say how many experts a token uses: give --top-k\n");
+  }
+}
+
+void inspect(const InspectArguments& arguments) {
+  const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
+  if (checkpoint.layers().empty()) (void)checkpoint.experts(0);  // throws the cause
+  Backend backend(arguments.backend);
+  const Survey result = survey(checkpoint, arguments, backend);
+  if (arguments.json) {
+    print_json(result, backend.info());
+  } else if (!result.groups.empty()) {
+    print_text(result, backend.info());
+  }
+  if (!result.refused.empty()) {
+    throw Error(fmt::format("{} of {} layers cannot run; layer {}: {}", result.refused.size(),
+                            checkpoint.layers().size(), result.refused[0]["layer"].dump(),
+                            result.refused[0]["error"].get<std::string>()));
+  }
+}
+
+}  // namespace
+
+void add_inspect_command(CLI::App& app) {
+  const auto arguments = std::make_shared<InspectArguments>();
+  CLI::App& command =
+      *app.add_subcommand("inspect", "Show a checkpoint's experts, their memory and the speed to expect");
+  command.add_option("checkpoint", arguments->checkpoint, kCheckpointHelp)->required();
+  command.add_option("--top-k", arguments->top_k, "Experts a token, in place of the model's")
+      ->check(CLI::Range(1, 1024).description(""));
+  add_activation_options(command, arguments->activation);
+  add_backend_options(command, arguments->backend);
+  add_layer_options(command, arguments->options);
+  add_leave_out_option(command, arguments->options);
+  command.add_flag("--json", arguments->json, "Print one JSON object");
+  command.callback([arguments] { inspect(*arguments); });
+}
+
+}  // namespace hostmoe::cli

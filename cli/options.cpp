@@ -1,0 +1,102 @@
+// Options and names that several commands share.
+#include <fmt/format.h>
+
+#include "cli/commands.hpp"
+#include "cli/progress.hpp"
+#include "topology/id_list.hpp"
+
+namespace hostmoe::cli {
+namespace {
+
+const std::map<std::string, ActivationKind> kKinds = {{"swiglu", ActivationKind::swiglu},
+                                                      {"swiglu_capped", ActivationKind::swiglu_capped},
+                                                      {"swiglu_oai", ActivationKind::swiglu_oai},
+                                                      {"geglu", ActivationKind::geglu},
+                                                      {"relu2", ActivationKind::relu2}};
+
+void add_id_list(CLI::App& command, const std::string& name, std::vector<int>& ids, const std::string& description) {
+  const auto parse = [name, &ids](const std::string& text) {
+    try {
+      ids = topology::parse_ids(text);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(name, error.what());
+    }
+  };
+  command.add_option_function<std::string>(name, parse, description)->type_name("LIST");
+}
+
+template <class T>
+void add_choice(CLI::App& command, const std::string& name, T& value, const std::map<std::string, T>& choices,
+                const std::string& description) {
+  const auto choose = [&value, choices](const std::string& word) { value = choices.at(word); };
+  command.add_option_function<std::string>(name, choose, description)->check(CLI::IsMember(choices));
+}
+
+}  // namespace
+
+void add_backend_options(CLI::App& command, BackendOptions& options) {
+  options.log = [](std::string_view message) { fmt::print(stderr, "hostmoe: warning: {}\n", message); };
+  command.add_option("--threads", options.threads, "Workers (default, or 0: one for each physical core)")
+      ->check(CLI::Range(0, 4096).description(""));
+  add_id_list(command, "--cpus", options.cpus, "Use only these CPUs, such as 0-3,8");
+  add_id_list(command, "--nodes", options.nodes, "Use only the CPUs of these NUMA nodes");
+  auto* ranks = command.add_option("--ranks", options.ranks, "Divide the cores between this many processes");
+  ranks->needs(command.add_option("--rank", options.rank, "This process's share, from 0")->needs(ranks));
+  command.add_flag_callback(
+      "--no-pin", [&options] { options.pin = false; }, "Let the scheduler move the workers");
+  command.add_option_function<int>(
+      "--spin-us", [&options](int length) { options.spin_budget = std::chrono::microseconds(length); },
+      "Spin this long before sleeping (default: adapt)");
+  command.add_option("--isa", options.isa, "Instruction set: portable or avx2 (default: the best)");
+}
+
+void add_layer_options(CLI::App& command, LayerOptions& options) {
+  options.progress = progress_bar();
+  command.add_flag("--precise", options.precise, "Keep activations in float");
+  add_choice(command, "--kernels", options.kernels,
+             {{"auto", Kernels::automatic}, {"builtin", Kernels::builtin}, {"onednn", Kernels::onednn}},
+             "Who multiplies (default: auto)");
+  add_choice(command, "--layout", options.layout,
+             {{"packed", Layout::packed}, {"in_place", Layout::in_place}, {"widened", Layout::widened}},
+             "How the weights are held (default: packed)");
+  add_choice(command, "--quantize", options.quantize_bits, {{"8", 8}, {"4", 4}},
+             "Round float weights to this many bits");
+  command.add_flag_callback(
+      "--no-memory-check", [&options] { options.check_memory = false; }, "Load even what exceeds the free memory");
+}
+
+void add_leave_out_option(CLI::App& command, LayerOptions& options) {
+  add_id_list(command, "--leave-out", options.left_out, "Experts not to load, such as 0-31,40");
+}
+
+// CLI11 runs these callbacks in the order in which they are added, so the kind comes first.
+CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation) {
+  auto* kind =
+      command
+          .add_option_function<std::string>(
+              "--activation", [&activation](const std::string& name) { activation = Activation{kKinds.at(name)}; },
+              "In place of the architecture's")
+          ->check(CLI::IsMember(kKinds));
+  const auto add_constant = [&](const char* name, float Activation::*constant, const char* description) {
+    const auto set = [&activation, constant](float value) {
+      if (activation) (*activation).*constant = value;
+    };
+    command.add_option_function<float>(name, set, description)->needs(kind);
+  };
+  add_constant("--limit", &Activation::limit, "Where the activation clamps (default: 7 for swiglu_oai, else nowhere)");
+  add_constant("--alpha", &Activation::alpha, "The factor in swiglu_oai's sigmoid (default: 1.702)");
+  return kind;
+}
+
+std::string activation_name(ActivationKind kind) {
+  return std::ranges::find_if(kKinds, [kind](const auto& entry) { return entry.second == kind; })->first;
+}
+
+std::string formats_of(const Experts& experts) {
+  std::vector names = {format_name(experts.up.format), format_name(experts.down.format)};
+  if (experts.activation.gated()) names.insert(names.begin(), format_name(experts.gate.format));
+  if (std::ranges::count(names, names[0]) == std::ssize(names)) names.resize(1);
+  return fmt::format("{}", fmt::join(names, "/"));
+}
+
+}  // namespace hostmoe::cli

@@ -1,0 +1,60 @@
+// One way to read a projection's rows, whether they lie in memory as they are or must be gathered from a checkpoint.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "hostmoe/weights.hpp"
+#include "kernels/registry.hpp"
+
+namespace hostmoe {
+namespace kernels {
+
+struct Rows {
+  const std::byte* data;
+  std::size_t stride;
+
+  [[nodiscard]] const std::byte* operator[](int row) const { return data + row * stride; }
+};
+
+}  // namespace kernels
+
+// Any number of threads may use it at once.
+class detail::RowSource {
+ public:
+  RowSource(const kernels::FormatInfo& row_format, int expert_count, int row_count, int column_count)
+      : format(row_format),
+        experts(expert_count),
+        rows(row_count),
+        columns(column_count),
+        row_size(format.row_bytes(columns)) {}
+  RowSource(const RowSource&) = delete;
+  RowSource& operator=(const RowSource&) = delete;
+  virtual ~RowSource() = default;
+
+  // The rows where they lie, or else put together in `buffer`, which has room for them. It allocates nothing.
+  [[nodiscard]] virtual kernels::Rows read(int expert, int first_row, int count, std::byte* buffer) const = 0;
+
+  // Where reading that row will begin, for prefetching.
+  [[nodiscard]] virtual const std::byte* address(int expert, int row) const = 0;
+
+  // Hints for a mapped file: start reading the expert's pages, or take them out of the resident set.
+  virtual void expect(int /*expert*/) const {}
+  virtual void release(int /*expert*/) const {}
+
+  const kernels::FormatInfo& format;
+  const int experts;
+  const int rows;
+  const int columns;
+  const std::size_t row_size;
+};
+
+namespace kernels {
+
+using detail::RowSource;
+
+// The projection's source, or one over its data. The sizes must have been checked.
+std::shared_ptr<const RowSource> rows_of(const Projection& projection, int experts, int rows, int columns);
+
+}  // namespace kernels
+}  // namespace hostmoe

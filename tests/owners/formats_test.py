@@ -1,0 +1,266 @@
+"""Each format against its owner's decoder, in float32 so that the owner rounds nothing again."""
+
+import json
+from types import SimpleNamespace
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.format import infer_module_format
+from compressed_tensors.quantization import preset_name_to_scheme
+from safetensors.torch import save_file
+from torch.nn.functional import silu
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+HIDDEN, INTERMEDIATE, EXPERTS = 768, 256, 2
+FP8 = torch.float8_e4m3fn
+
+
+def random_bytes(*shape, low=0, high=256):
+    return torch.randint(low, high, shape, dtype=torch.uint8)
+
+
+def random_fp8(*shape):
+    codes = random_bytes(*shape)
+    return codes.masked_fill(codes & 0x7F == 0x7F, 0).view(FP8)
+
+
+def random_scales(*shape, size, dtype=torch.float32):
+    return ((torch.rand(shape) + 0.5) * size).to(dtype)
+
+
+def same_bits(ours, theirs):
+    """E2M1 has a negative zero, and integer codes do not; adding zero drops that sign."""
+    return torch.equal((ours + 0.0).view(torch.int32), (theirs.float() + 0.0).contiguous().view(torch.int32))
+
+
+def swiglu_layer(weights):
+    def output(states, ids, router_weights):
+        gate, up = (torch.einsum("tkih,th->tki", weights[name][ids], states) for name in ("gate", "up"))
+        return torch.einsum("tkhi,tki,tk->th", weights["down"][ids], silu(gate) * up, router_weights)
+
+    return output
+
+
+def write(folder, tensors, quantization, model_type="qwen3_moe"):
+    folder.mkdir()
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "quantization_config": quantization}))
+    return folder
+
+
+@pytest.fixture
+def check(tmp_path, decode, check_layer):
+    """`make(rows, columns)` gives one matrix's tensors and the owner's values."""
+
+    def compare(make, quantization, form, *, exact=True, intermediate=INTERMEDIATE):
+        tensors, expected = {}, {}
+        for name in ("gate", "up", "down"):
+            shape = (HIDDEN, intermediate) if name == "down" else (intermediate, HIDDEN)
+            made = [make(*shape) for _ in range(EXPERTS)]
+            expected[name] = torch.stack([values.float() for _, values in made])
+            for expert, (parts, _) in enumerate(made):
+                tensors |= {f"model.layers.0.mlp.experts.{expert}.{name}_proj.{key}": parts[key] for key in parts}
+        folder = write(tmp_path / "model", tensors, quantization)
+        ours, forms = decode(folder)
+        assert forms[0] == form
+        for name, values in ours.items():
+            assert same_bits(values, expected[name]) if exact else torch.allclose(values, expected[name], 3e-7, 0)
+        check_layer(folder, 0, HIDDEN, EXPERTS, swiglu_layer(expected))
+
+    return compare
+
+
+@pytest.mark.parametrize(("dtype", "form"), [(torch.float32, "f32"), (torch.float16, "f16"), (torch.bfloat16, "bf16")])
+def test_floats(check, dtype, form):
+    def make(*shape):
+        weight = (torch.randn(shape) * 0.05).to(dtype)
+        return {"weight": weight}, weight
+
+    check(make, None, form, intermediate=77)
+
+
+def transformers_fp8(weight, scales):
+    return Fp8Dequantize(None)._dequantize_one(weight, scales, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
+def test_fp8_by_block(check, dtype):
+    def make(rows, columns):
+        weight, scales = random_fp8(rows, columns), random_scales(rows // 128, columns // 128, size=5e-4, dtype=dtype)
+        return {"weight": weight, "weight_scale_inv": scales}, transformers_fp8(weight, scales)
+
+    check(make, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block")
+
+
+def test_mxfp8_as_transformers_has_it(check):
+    def make(rows, columns):
+        weight, scales = random_fp8(rows, columns), random_bytes(rows, columns // 32, low=113, high=118)
+        return {"weight": weight, "weight_scale_inv": scales}, transformers_fp8(weight, scales)
+
+    check(make, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "mxfp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float4_e2m1fn_x2])
+def test_mxfp4_as_deepseek_has_it(check, dtype):
+    def make(rows, columns):
+        weight = random_bytes(rows, columns // 2).view(dtype)
+        scales = random_bytes(rows, columns // 32, low=118, high=123).view(torch.float8_e8m0fnu)
+        return {"weight": weight, "scale": scales}, transformers_fp8(weight, scales)
+
+    check(make, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "mxfp4")
+
+
+def test_mxfp4_as_gpt_oss_has_it(tmp_path, decode):
+    tensors, values = {}, {}
+    for name, rows, columns in [("gate_up", 2 * 96, HIDDEN), ("down", HIDDEN, 96)]:
+        blocks = random_bytes(EXPERTS, rows, columns // 32, 16)
+        scales = random_bytes(EXPERTS, rows, columns // 32, low=2, high=250)
+        prefix = f"model.layers.0.mlp.experts.{name}_proj"
+        tensors |= {f"{prefix}_blocks": blocks, f"{prefix}_scales": scales}
+        values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).transpose(1, 2)
+    ours, _ = decode(write(tmp_path / "model", tensors, {"quant_method": "mxfp4"}, "gpt_oss"))
+    assert same_bits(ours["gate"], values["gate_up"][:, ::2])
+    assert same_bits(ours["up"], values["gate_up"][:, 1::2])
+    assert same_bits(ours["down"], values["down"])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_fp8(tmp_path, decode, transposed):
+    tensors, values = {}, {}
+    for name, rows, columns in [("gate_up", 2 * INTERMEDIATE, HIDDEN), ("down", HIDDEN, INTERMEDIATE)]:
+        weight, scales = random_fp8(EXPERTS, rows, columns), random_scales(EXPERTS, rows // 128, columns // 128, size=1)
+        values[name] = transformers_fp8(weight, scales)
+        for suffix, tensor in [("", weight), ("_scale_inv", scales)]:
+            tensors[f"model.layers.0.mlp.experts.{name}_proj{suffix}"] = tensor.mT if transposed else tensor
+    ours, _ = decode(write(tmp_path / "model", tensors, {"quant_method": "fp8"}))
+    assert same_bits(torch.cat([ours["gate"], ours["up"]], 1), values["gate_up"])
+    assert same_bits(ours["down"], values["down"])
+
+
+def compressed(preset, **changes):
+    """The scheme, its compressor and the config that names them."""
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | changes)
+    name = infer_module_format(torch.nn.Linear, scheme).value
+    config = {"quant_method": "compressed-tensors", "config_groups": {"a": json.loads(scheme.model_dump_json())}}
+    return scheme, BaseCompressor.get_value_from_registry(name), config
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "dtype", "form", "intermediate"),
+    [
+        ("FP8", {}, torch.float32, "fp8", 77),
+        ("FP8_DYNAMIC", {}, torch.bfloat16, "fp8", 77),
+        ("FP8_BLOCK", {}, torch.float32, "fp8_block", 160),
+        ("MXFP8A16", {}, torch.bfloat16, "mxfp8", 96),
+        ("MXFP4A16", {}, torch.bfloat16, "mxfp4", 96),
+        ("W8A8", {}, torch.float16, "int8", 77),
+        ("W4A16", {"group_size": 32}, torch.bfloat16, "int4", 96),
+        ("W4A16", {"group_size": 64}, torch.float16, "q4_0", 192),
+        ("W4A16", {"group_size": 32}, torch.float32, "int4_any", 96),
+        ("W4A16", {}, torch.bfloat16, "int4_by_128", 256),
+        ("W4A16", {"strategy": "channel", "group_size": None}, torch.float16, "int4_by_128", 96),
+        ("W4A16_ASYM", {}, torch.bfloat16, "int4_by_128", 256),
+        ("W4A16_ASYM", {"group_size": 32}, torch.float16, "int4_any", 96),
+    ],
+)
+def test_compressed_tensors(check, preset, changes, dtype, form, intermediate):
+    scheme, compressor, config = compressed(preset, **changes)
+    kind = scheme.weights
+    step = {4: 0.02, 8: 3e-4 if kind.type == "float" else 1e-3}[kind.num_bits]
+
+    def make(rows, columns):
+        height, width = kind.block_structure or (1, kind.group_size or columns)
+        shape = (1,) if kind.strategy == "tensor" else (-(-rows // height), -(-columns // width))
+        scales = random_scales(*shape, size=step, dtype=dtype)
+        state = {"weight": torch.randn(rows, columns) * 0.05, "weight_scale": scales}
+        if not kind.symmetric:
+            state["weight_zero_point"] = torch.randint(-8, 8, shape, dtype=torch.int8)
+        parts = compressor.compress(state, scheme)
+        exact = {"weight_scale": scales.float()} if parts["weight_scale"].dtype == dtype else {}
+        return parts, compressor.decompress(parts | exact, scheme)["weight"]
+
+    check(make, config, form, intermediate=intermediate)
+
+
+# hostmoe applies the global scale to the product, the owners to each block's scale. That is the same only for a power of 2.
+@pytest.mark.parametrize("exact", [True, False])
+def test_nvfp4_of_compressed_tensors(check, exact):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    scheme, _, config = compressed("NVFP4A16")
+
+    def make(rows, columns):
+        packed, scales = random_bytes(rows, columns // 2), random_fp8(rows, columns // 16)
+        divisor = torch.tensor([4096.0]) if exact else random_scales(1, size=4096)
+        codes = unpack_fp4_from_uint8(packed, rows, columns, torch.float32)
+        values = dequantize(codes, scales.float(), args=scheme.weights, global_scale=divisor)
+        parts = {"weight_packed": packed, "weight_scale": scales, "weight_global_scale": divisor}
+        return parts | {"input_global_scale": torch.ones(1)}, values
+
+    check(make, config, "nvfp4", exact=exact, intermediate=192)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_nvfp4_of_modelopt(check, monkeypatch, exact):
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)  # PyTorch has dropped it
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def make(*shape):
+        factor = torch.tensor(2.0**-13) if exact else None
+        codes, scales, factor = NVFP4QTensor.quantize(torch.randn(shape) * 0.05, 16, weights_scaling_factor_2=factor)
+        values = codes.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
+        parts = {"weight": codes._quantized_data, "weight_scale": scales, "weight_scale_2": factor}
+        return parts | {"input_scale": torch.tensor(1.0)}, values
+
+    check(make, {"quant_method": "modelopt"}, "nvfp4", exact=exact, intermediate=192)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint_format", "group", "form", "intermediate"),
+    [("gptq", 128, "int4_by_128", 192), ("gptq_v2", 32, "int4_any", 96), ("gptq", -1, "int4_by_128", 256)],
+)
+def test_gptq(check, checkpoint_format, group, form, intermediate):
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    def make(rows, columns):
+        module = TorchLinear(4, group, sym=False, desc_act=False, in_features=columns, out_features=rows)
+        groups = len(module.scales)
+        linear = torch.nn.Linear(columns, rows, bias=False)
+        module.pack_original(linear, random_scales(rows, groups, size=0.005), torch.randint(16, (rows, groups)).float())
+        stored_scales, module.scales = module.scales, module.scales.float()
+        module.post_init()
+        values = module.dequantize_weight().T
+        if checkpoint_format == "gptq":
+            convert_gptq_v2_to_v1_format_module(module, SimpleNamespace(bits=4, pack_dtype=torch.int32))
+        return {name: getattr(module, name) for name in ("qweight", "qzeros", "g_idx")} | {"scales": stored_scales}, values
+
+    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "checkpoint_format": checkpoint_format}
+    check(make, config, form, intermediate=intermediate)
+
+
+GGUF_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
+
+
+@pytest.mark.parametrize("name", [*GGUF_TYPES.split(), "MXFP4", "NVFP4", "F16", "BF16", "F32"])
+def test_gguf(tmp_path, decode, name):
+    kind = gguf.GGMLQuantizationType[name]
+    columns, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(1).integers(256, size=(4 * 256 * 256 // columns, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    data = blocks[(largest > 1e-30) & (largest < 1e30)][: 2 * 256 * 256 // columns].reshape(2, 256, -1)
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    for projection in ("gate", "up", "down"):
+        writer.add_tensor(f"blk.0.ffn_{projection}_exps.weight", data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert same_bits(decode(tmp_path / "model.gguf")[0]["down"], torch.from_numpy(gguf.dequantize(data, kind)))

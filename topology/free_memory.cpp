@@ -1,0 +1,46 @@
+#include "topology/free_memory.hpp"
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+#include <string_view>
+
+#include "topology/cgroup.hpp"
+
+namespace hostmoe::topology {
+namespace {
+
+using Bytes = std::optional<std::uint64_t>;
+
+// The number after that word, or the file's first.
+Bytes number_in(const std::filesystem::path& path, std::string_view key = {}) {
+  std::ifstream file(path);
+  for (std::string word; word != key && file >> word;) {
+  }
+  std::uint64_t number = 0;
+  return file >> number ? Bytes(number) : std::nullopt;
+}
+
+Bytes left_in(const Cgroup& group) {
+  const Bytes limit = number_in(group.folder / (group.version_2 ? "memory.max" : "memory.limit_in_bytes"));
+  Bytes used = number_in(group.folder / (group.version_2 ? "memory.current" : "memory.usage_in_bytes"));
+  if (!limit || !used) return std::nullopt;
+  for (const std::string cache : {"active_file", "inactive_file", "slab_reclaimable"}) {
+    *used -= std::min(*used,
+                      number_in(group.folder / "memory.stat", group.version_2 ? cache : "total_" + cache).value_or(0));
+  }
+  return *limit - std::min(*limit, *used);
+}
+
+}  // namespace
+
+Bytes read_free_memory(const std::filesystem::path& root) {
+  Bytes least = number_in(root / "proc/meminfo", "MemAvailable:");
+  if (least) *least *= 1024;
+  for (const Cgroup& group : own_cgroups("memory", root)) {
+    if (const Bytes left = left_in(group); left && (!least || *left < *least)) least = left;
+  }
+  return least;
+}
+
+}  // namespace hostmoe::topology

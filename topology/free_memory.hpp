@@ -1,0 +1,13 @@
+// How much more memory the process can touch before the kernel kills it or swaps.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+namespace hostmoe::topology {
+
+// The least that the system and this process's cgroups have left, counting caches as free. `root` holds proc and sys.
+std::optional<std::uint64_t> read_free_memory(const std::filesystem::path& root = "/");
+
+}  // namespace hostmoe::topology
