@@ -1,4 +1,5 @@
-add_library(hostmoe_bench STATIC bandwidth.cpp estimate.cpp futex_counter.cpp layer_bench.cpp queue_bench.cpp reference.cpp
+add_library(hostmoe_bench STATIC bandwidth.cpp estimate.cpp futex_counter.cpp layer_bench.cpp load_bench.cpp
+            queue_bench.cpp reference.cpp
             rival_teams.cpp synthetic.cpp threads.cpp wait_bench.cpp)
 target_link_libraries(hostmoe_bench PUBLIC hostmoe_static)
 if(TARGET hostmoe::cuda_headers)

@@ -38,8 +38,8 @@ std::vector<StoredTensor> LayerStorage::tensors_of(int expert) const {
   return tensors;
 }
 
-void LayerStorage::advise(std::span<const std::byte> bytes, io::Need need) const {
-  for (const auto& entry : mappings_) entry.second.advise(bytes, need);
+void LayerStorage::release(std::span<const std::byte> bytes) const {
+  for (const auto& entry : mappings_) entry.second.release(bytes);
 }
 
 }  // namespace hostmoe::checkpoint

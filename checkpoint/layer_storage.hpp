@@ -51,8 +51,8 @@ class LayerStorage {
   // The tensors are noted only for that, and a model has hundreds of thousands.
   void forget_tensors() { uses_ = std::vector<TensorUse>(); }
 
-  // Passes a hint about bytes of any part to the kernel.
-  void advise(std::span<const std::byte> bytes, io::Need need) const;
+  // Takes bytes of any part out of the resident set.
+  void release(std::span<const std::byte> bytes) const;
 
  private:
   std::map<const Part*, io::Mapping> mappings_;

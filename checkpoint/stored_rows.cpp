@@ -64,8 +64,10 @@ class StoredRows final : public kernels::RowSource {
     return matrices_[expert].codes.at(stored_row(row), 0);
   }
 
-  void expect(int expert) const override { advise(expert, io::Need::soon); }
-  void release(int expert) const override { advise(expert, io::Need::no_more); }
+  void release(int expert) const override {
+    const StoredMatrix& matrix = matrices_[expert];
+    for (const Plane* plane : {&matrix.codes, &matrix.scales, &matrix.zero_points}) storage_->release(plane->bytes);
+  }
 
  private:
   [[nodiscard]] int stored_row(int row) const { return selection_.first + row * selection_.step; }
@@ -93,12 +95,6 @@ class StoredRows final : public kernels::RowSource {
         }
       }
     }
-  }
-
-  void advise(int expert, io::Need need) const {
-    const StoredMatrix& matrix = matrices_[expert];
-    for (const Plane* plane : {&matrix.codes, &matrix.scales, &matrix.zero_points})
-      storage_->advise(plane->bytes, need);
   }
 
   std::vector<StoredMatrix> matrices_;

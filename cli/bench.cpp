@@ -24,6 +24,7 @@ struct BenchArguments {
   std::string down_format;
   std::vector<int> tokens = {1, 32, 512};
   double seconds = 2;
+  bool load = false;
   bool cuda = false;
   bool waits = false;
   bool queue = false;
@@ -128,6 +129,12 @@ void run_handoff_bench(const BenchArguments& arguments) {
                  arguments.json);
 }
 
+void run_load_bench(const BenchArguments& arguments) {
+  Backend backend(arguments.backend);
+  print_load(bench::time_load(backend, arguments.checkpoint, arguments.activation, arguments.options),
+             backend.info().workers.size(), arguments.json);
+}
+
 void run_wait_bench(const BenchArguments& arguments) {
   const Subject subject = chosen_subject(arguments);
   print_waits(
@@ -178,6 +185,7 @@ void check_seconds(const char* option, double seconds) {
 void run_bench(const BenchArguments& arguments) {
   check_seconds("--seconds", arguments.seconds);
   check_seconds("--idle", arguments.idle.value_or(0));
+  if (arguments.load) return run_load_bench(arguments);
   if (arguments.cuda) return run_handoff_bench(arguments);
   if (arguments.waits) return run_wait_bench(arguments);
   if (arguments.queue) return run_queue_bench(arguments);
@@ -196,6 +204,9 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
   command.add_flag("--queue", arguments.queue, "Time empty tasks through the queue instead")
       ->excludes("--cuda", "--waits", "--idle", "--model", "--shape", "--checkpoint", "--top-k", "--tokens", "--format",
                  "--down-format", "--precise", "--kernels", "--layout", "--quantize");
+  command.add_flag("--load", arguments.load, "Time loading all of the checkpoint's layers instead")
+      ->needs("--checkpoint")
+      ->excludes("--waits", "--idle", "--layer", "--top-k", "--tokens", "--seconds", "--format", "--down-format");
   command.add_option("--shards", arguments.shards, "Shard counts; 0 is one for each worker")
       ->delimiter(',')
       ->check(CLI::Range(0, 4096).description(""))

@@ -109,4 +109,23 @@ void print_queues(std::span<const bench::QueueTiming> timings, bool heading, boo
   }
 }
 
+void print_load(const bench::LoadTiming& timing, std::size_t threads, bool json) {
+  const auto gigabytes = [](std::size_t bytes) { return static_cast<double>(bytes) / 1e9; };
+  const double rate = gigabytes(timing.source_bytes) / timing.seconds;
+  if (json) {
+    const nlohmann::ordered_json line = {{"layers", timing.layers},
+                                         {"seconds", timing.seconds},
+                                         {"source_gb_per_s", rate},
+                                         {"weight_bytes", timing.weight_bytes},
+                                         {"peak_resident_bytes", timing.peak_resident_bytes},
+                                         {"threads", threads}};
+    fmt::print("{}\n", line.dump());
+  } else {
+    fmt::print(
+        "{} layers in {:.2f} s, {:.2f} GB/s on {} threads; {:.3f} GB of weights, {:.3f} GB resident at the peak\n",
+        timing.layers, timing.seconds, rate, threads, gigabytes(timing.weight_bytes),
+        gigabytes(timing.peak_resident_bytes));
+  }
+}
+
 }  // namespace hostmoe::cli

@@ -12,8 +12,8 @@ std::function<void(int, int)> progress_bar() {
   return [drawn = std::size_t{0}](int done, int total) mutable {
     constexpr int kWidth = 30;
     if (done < total) {
-      const std::string line = fmt::format("loading [{:<{}}] {} of {} experts", std::string(kWidth * done / total, '#'),
-                                           kWidth, done, total);
+      const std::string line =
+          fmt::format("loading [{:<{}}] {} of {}", std::string(kWidth * done / total, '#'), kWidth, done, total);
       fmt::print(stderr, "\r{}", line);
       drawn = line.size();
     } else if (drawn > 0) {

@@ -65,13 +65,13 @@ void fail(const std::filesystem::path& path, std::string_view cause) {
 }
 
 // The pages are the file's and read-only, so dropping a neighbour's share of one loses nothing.
-void Mapping::advise(std::span<const std::byte> some, Need need) const {
+void Mapping::release(std::span<const std::byte> some) const {
   const std::size_t offset =
       reinterpret_cast<std::uintptr_t>(some.data()) - reinterpret_cast<std::uintptr_t>(bytes.data());
   if (!owner || some.empty() || offset >= bytes.size()) return;
   static const auto kPage = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   auto* start = const_cast<std::byte*>(some.data() - offset % kPage);
-  madvise(start, some.size() + offset % kPage, need == Need::soon ? MADV_WILLNEED : MADV_DONTNEED);
+  madvise(start, some.size() + offset % kPage, MADV_DONTNEED);
 }
 
 void refuse_lfs_pointer(std::span<const std::byte> file) {

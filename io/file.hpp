@@ -25,14 +25,12 @@ auto naming_errors(const std::filesystem::path& path, Action action) {
   }
 }
 
-enum class Need { soon, no_more };
-
 struct Mapping {
   std::span<const std::byte> bytes;
   std::shared_ptr<const void> owner;  // unmaps, which also takes the pages read out of the resident set
 
-  // Starts reading those pages, or takes them out of the resident set. It ignores bytes that are not mapped here.
-  void advise(std::span<const std::byte> some, Need need) const;
+  // Takes those pages out of the resident set. It ignores bytes that are not mapped here.
+  void release(std::span<const std::byte> some) const;
 };
 
 // An open regular file. Its errors are Errors that start with its path.

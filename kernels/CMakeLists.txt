@@ -1,4 +1,4 @@
-hostmoe_part(hostmoe_kernels dispatch.cpp registry.cpp requantize.cpp row_source.cpp onednn/onednn_tile.cpp USES hostmoe::dnnl)
+hostmoe_part(hostmoe_kernels dispatch.cpp registry.cpp row_source.cpp onednn/onednn_tile.cpp USES hostmoe::dnnl)
 
 # The only objects that get instruction-set flags. They are optimized in every build type: the tiles rely on inlining.
 function(hostmoe_target isa)

@@ -38,8 +38,7 @@ class detail::RowSource {
   // Where reading that row will begin, for prefetching.
   [[nodiscard]] virtual const std::byte* address(int expert, int row) const = 0;
 
-  // Hints for a mapped file: start reading the expert's pages, or take them out of the resident set.
-  virtual void expect(int /*expert*/) const {}
+  // Takes the expert's pages of a mapped file out of the resident set.
   virtual void release(int /*expert*/) const {}
 
   const kernels::FormatInfo& format;

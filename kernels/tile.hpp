@@ -76,6 +76,9 @@ struct KernelTable {
                           int count);  // either array may be null
   void (*add_scaled)(const float* values, float weight, int count, float* sums);
 
+  // From what an ExpandKernel gives with a stride of kPanelRows to packed blocks of q8_0 or q4_0.
+  void (*round_weights)(const float* values, int columns, Format format, std::byte* blocks);
+
   // Conversions of any count. Narrowing rounds to nearest, ties to even.
   void (*from_f16)(const std::uint16_t* values, int count, float* out);
   void (*from_bf16)(const std::uint16_t* values, int count, float* out);

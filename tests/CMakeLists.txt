@@ -68,12 +68,21 @@ target_link_libraries(decode_weights PRIVATE hostmoe_static)
 
 find_program(HOSTMOE_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/venv/bin NO_DEFAULT_PATH)
 if(HOSTMOE_PYTEST)
-  foreach(name cli families waiting)
+  foreach(name cli families hub waiting)
     add_test(NAME ${name} COMMAND ${HOSTMOE_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
   endforeach()
-  set_tests_properties(cli families waiting PROPERTIES ENVIRONMENT HOSTMOE=$<TARGET_FILE:hostmoe_cli> LABELS cli)
+  set_tests_properties(cli families hub waiting PROPERTIES ENVIRONMENT HOSTMOE=$<TARGET_FILE:hostmoe_cli> LABELS cli)
 else()
   leave_out("the tests of the command: scripts/test has not made their Python environment")
+endif()
+
+find_program(HOSTMOE_OWNERS_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/owners/bin NO_DEFAULT_PATH)
+if(HOSTMOE_OWNERS_PYTEST)
+  add_test(NAME owners COMMAND ${HOSTMOE_OWNERS_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/owners)
+  set_tests_properties(owners PROPERTIES COST 100 ENVIRONMENT
+    "HOSTMOE=$<TARGET_FILE:hostmoe_cli>;HOSTMOE_DECODE=$<TARGET_FILE:decode_weights>;OMP_NUM_THREADS=1")
+else()
+  leave_out("the comparison with transformers: scripts/test has not made its Python environment")
 endif()
 
 if(TARGET hostmoe_target_avx2)

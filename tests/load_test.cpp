@@ -135,6 +135,14 @@ TEST_F(LoadTest, FloatWeightsAreQuantizedOnRequest) {
             Format::q6_k);
 }
 
+TEST_F(LoadTest, EveryInstructionSetQuantizesAlike) {
+  for (const int bits : {8, 4}) {
+    const Experts usual = backend.load(experts, {.quantize_bits = bits}).unpack(1);
+    const Experts portable = Backend({.isa = "portable"}).load(experts, {.quantize_bits = bits}).unpack(1);
+    EXPECT_TRUE(std::ranges::equal(usual.down.data, portable.down.data));
+  }
+}
+
 TEST_F(LoadTest, QuantizingKeepsZerosAndNaN) {
   std::vector<float> weights(32, 0.0F);
   const Projection row{Format::f32, std::as_bytes(std::span(weights))};

@@ -61,7 +61,8 @@ std::string_view kind_name(Kind kind) {
 std::optional<HubName> parse_hub_name(std::string_view name) {
   while (std::ranges::any_of(kLanguageModelWords, [&](std::string_view word) { return take(name, word); })) {
   }
-  const std::optional<int> layer = take(name, "layers.") ? take_index(name) : std::nullopt;
+  // transformers saves Kimi-K2.5's layers as blocks.
+  const std::optional<int> layer = take(name, "layers.") || take(name, "blocks.") ? take_index(name) : std::nullopt;
   if (!layer || !take_experts_module(name)) return std::nullopt;
   const int expert = take_index(name).value_or(TensorUse::kStacked);
   for (const auto& [word, kind] : kProjections) {

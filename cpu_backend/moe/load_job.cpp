@@ -1,12 +1,12 @@
 #include "cpu_backend/moe/load_job.hpp"
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <vector>
 
 #include "cpu_backend/moe/arithmetic.hpp"
 #include "cpu_backend/runtime/job.hpp"
-#include "kernels/requantize.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -49,7 +49,7 @@ class LoadJob final : public runtime::Job {
     }
     for (const PackedProjection* projection : layer.projections()) {
       strip_bytes_ = std::max(strip_bytes_, kStripRows * projection->source->row_size);
-      panel_bytes_ = std::max(panel_bytes_, projection->panel_bytes);
+      panel_bytes_ = std::max(panel_bytes_, projection->source->format.panel_bytes(projection->columns));
     }
     scratch_ = topology::Pages(engine.pool().thread_slots() * (strip_bytes_ + panel_bytes_));
   }
@@ -100,16 +100,19 @@ class LoadJob final : public runtime::Job {
             std::byte* panel) const {
     const kernels::FormatInfo& from = projection.source->format;
     const kernels::FormatInfo& to = *projection.format;
-    if (&from == &to) return from.pack_panel(rows.data, rows.stride, count, projection.source_columns, panel);
-    if (&from.wide() == &to) {
-      from.pack_panel(rows.data, rows.stride, count, projection.columns, spare);
-      return engine_.kernels().formats[from.index].widen(spare, projection.columns, panel, spare);
+    from.pack_panel(rows.data, rows.stride, count, projection.source_columns, &from == &to ? panel : spare);
+    if (&from == &to) return;
+    const kernels::FormatKernels& source_kernels = engine_.kernels().formats[from.index];
+    if (&from.wide() == &to) return source_kernels.widen(spare, projection.columns, panel, spare);
+
+    constexpr int kPieceColumns = 256;  // as floats, they stay in L1
+    alignas(64) std::array<float, std::size_t{kPieceColumns} * kPanelRows> values;
+    for (int first = 0; first < projection.columns; first += kPieceColumns) {
+      const int columns = std::min(kPieceColumns, projection.columns - first);
+      source_kernels.expand(spare + from.panel_bytes(first), columns, values.data(), kPanelRows);
+      engine_.kernels().round_weights(values.data(), columns, static_cast<Format>(to.index),
+                                      panel + to.panel_bytes(first));
     }
-    const std::size_t row_size = to.row_bytes(projection.columns);
-    for (int row = 0; row < count; ++row) {
-      kernels::requantize_row(from, rows[row], projection.source_columns, to, spare + row * row_size);
-    }
-    to.pack_panel(spare, row_size, count, projection.columns, panel);
   }
 
   Engine& engine_;
@@ -134,20 +137,13 @@ void load_weights(Engine& engine, const PackedLayer& layer, const LayerOptions& 
     expert_bytes += projection->source->row_size * projection->source_rows;
   }
   const std::size_t batch = divide_up(kBatchBytesPerWorker * engine.placement().seats.size(), expert_bytes);
-  const auto batch_from = [&](std::size_t first) {
-    return std::span(experts).subspan(first, std::min(batch, experts.size() - first));
-  };
 
   LoadJob job(engine, layer);
   std::size_t done = 0;
-  std::size_t expected = 0;
   do {
-    // A batch ahead, so that the disk works while the workers do.
-    for (; expected < std::min(done + 2 * batch, experts.size()); ++expected) {
-      for (const PackedProjection* projection : layer.projections()) projection->source->expect(experts[expected]);
-    }
-    job.run(batch_from(done));
-    done += batch_from(done).size();
+    const std::size_t count = std::min(batch, experts.size() - done);
+    job.run(std::span(experts).subspan(done, count));
+    done += count;
     if (options.progress) options.progress(static_cast<int>(done), static_cast<int>(experts.size()));
   } while (done < experts.size());
 }

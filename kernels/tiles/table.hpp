@@ -7,6 +7,7 @@
 #include "kernels/tiles/float_tile.hpp"
 #include "kernels/tiles/integer_tile.hpp"
 #include "kernels/tiles/quantize.hpp"
+#include "kernels/tiles/round_weights.hpp"
 #include "kernels/tiles/widen.hpp"
 
 namespace hostmoe::kernels {
@@ -37,6 +38,7 @@ consteval KernelTable make_table(FormatList<F...> /*formats*/) {
           .activate = activate<Simd>,
           .scale_and_shift = scale_and_shift<Simd>,
           .add_scaled = add_scaled<Simd>,
+          .round_weights = round_weights<Simd>,
           .from_f16 = from_f16<Simd>,
           .from_bf16 = from_bf16<Simd>,
           .to_f16 = to_f16<Simd>,

@@ -239,13 +239,17 @@ def test_gptq(check, checkpoint_format, group, form, intermediate):
         values = module.dequantize_weight().T
         if checkpoint_format == "gptq":
             convert_gptq_v2_to_v1_format_module(module, SimpleNamespace(bits=4, pack_dtype=torch.int32))
-        return {name: getattr(module, name) for name in ("qweight", "qzeros", "g_idx")} | {"scales": stored_scales}, values
+        return {name: getattr(module, name) for name in ("qweight", "qzeros", "g_idx")} | {
+            "scales": stored_scales
+        }, values
 
     config = {"quant_method": "gptq", "bits": 4, "group_size": group, "checkpoint_format": checkpoint_format}
     check(make, config, form, intermediate=intermediate)
 
 
-GGUF_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
+GGUF_TYPES = (
+    "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
+)
 
 
 @pytest.mark.parametrize("name", [*GGUF_TYPES.split(), "MXFP4", "NVFP4", "F16", "BF16", "F32"])

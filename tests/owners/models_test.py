@@ -75,7 +75,12 @@ MODELS = [
 ]
 
 TINY_TOWER = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 8, "out_hidden_size": HIDDEN}
-TINY_TOWER |= {"projection_intermediate_size": 8, "num_heads": 4, "num_attention_heads": 4, "position_embedding_size": 8}
+TINY_TOWER |= {
+    "projection_intermediate_size": 8,
+    "num_heads": 4,
+    "num_attention_heads": 4,
+    "position_embedding_size": 8,
+}
 
 
 def known(settings, config):
@@ -118,7 +123,9 @@ def test_a_saved_model_gives_the_output_of_its_experts(tmp_path, check_layer, mo
         weights.normal_(0, 0.3)  # large enough that the clamps matter
     for original_names in (True, False):
         folder = tmp_path / f"modèle {original_names}"
-        model.save_pretrained(folder, max_shard_size="40KB" if original_names else "1GB", save_original_format=original_names)
+        model.save_pretrained(
+            folder, max_shard_size="40KB" if original_names else "1GB", save_original_format=original_names
+        )
         check_layer(folder, layer, settings.get("moe_latent_size", HIDDEN), EXPERTS, as_function(module))
 
 

@@ -1,0 +1,35 @@
+#include "bench/load_bench.hpp"
+
+#include <sys/resource.h>
+
+#include <utility>
+
+#include "bench/statistics.hpp"
+#include "cpu_backend/moe/holding.hpp"
+
+namespace hostmoe::bench {
+
+LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const std::optional<Activation>& activation,
+                     LayerOptions options) {
+  const auto progress = std::exchange(options.progress, nullptr);
+  const Clock::time_point start = Clock::now();
+  const Checkpoint checkpoint = Checkpoint::open(path);
+  const std::vector<int> numbers = checkpoint.layers();
+  if (numbers.empty()) (void)checkpoint.experts(0);  // throws the cause
+
+  LoadTiming timing;
+  std::vector<Layer> layers;
+  for (const int number : numbers) {
+    const Experts experts = checkpoint.experts(number, activation);
+    timing.weight_bytes += layers.emplace_back(backend.load(experts, options)).weight_bytes();
+    timing.source_bytes += moe::weight_bytes(experts, {});
+    if (++timing.layers; progress) progress(timing.layers, static_cast<int>(numbers.size()));
+  }
+  timing.seconds = seconds_since(start);
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  timing.peak_resident_bytes = static_cast<std::size_t>(usage.ru_maxrss) * 1024;
+  return timing;
+}
+
+}  // namespace hostmoe::bench

@@ -1,0 +1,272 @@
+"""Hugging Face folders as users have them, good and bad, and what `inspect` says of them."""
+
+import json
+import os
+import pty
+import subprocess
+
+import numpy as np
+import pytest
+from cli_test import hostmoe
+from safetensors.numpy import load_file, save_file
+
+SIDE, EXPERTS = 64, 3
+BITS = {"F64": 64, "F32": 32, "I32": 32, "F16": 16, "BF16": 16}
+INDEX = "model.safetensors.index.json"
+
+
+def name_of(rest, layer=1):
+    return f"model.layers.{layer}.mlp.experts.{rest}"
+
+
+def each_matrix(parts, experts=EXPERTS):
+    kinds = ("gate", "up", "down")
+    return {name_of(f"{e}.{kind}_proj.{part}"): parts[part] for e in range(experts) for kind in kinds for part in parts}
+
+
+def write_shard(path, tensors):
+    """A tensor is an F32 or I32 array, or (type, shape) for zeros that take no room on the disk."""
+    header, size = {}, 0
+    for name, tensor in tensors.items():
+        is_array = isinstance(tensor, np.ndarray)
+        dtype, shape = ("F32" if tensor.dtype == np.float32 else "I32", tensor.shape) if is_array else tensor
+        end = size + int(np.prod(shape)) * BITS.get(dtype, 8) // 8
+        header[name], size = {"dtype": dtype, "shape": shape, "data_offsets": [size, end]}, end
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors.items():
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
+            file.write(tensor.tobytes() if isinstance(tensor, np.ndarray) else b"")
+        file.truncate(8 + len(text) + size)
+
+
+class Model:
+    def __init__(self, root):
+        random = np.random.default_rng(1)
+        self.root, self.folder = root, root / "mon modèle"
+        self.config = {"model_type": "qwen3_moe", "hidden_size": SIDE, "num_experts": EXPERTS, "num_experts_per_tok": 2}
+        self.tensors = {
+            name: random.normal(0, 0.1, (SIDE, SIDE)).astype(np.float32) for name in each_matrix({"weight": 0})
+        }
+        self.shards = [self.folder / f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+        self.call = {
+            "hidden_states": random.normal(size=(2, SIDE)).astype(np.float32),
+            "expert_ids": np.array([[0, 2], [1, 2]]),
+            "router_weights": np.ones((2, 2), np.float32),
+        }
+        self.folder.mkdir()
+        save_file(self.call, root / "in")
+
+    def save(self):
+        where = {name: self.shards[index % 2].name for index, name in enumerate(self.tensors)}
+        for shard in self.shards:
+            write_shard(shard, {name: tensor for name, tensor in self.tensors.items() if where[name] == shard.name})
+        (self.folder / INDEX).write_text(json.dumps({"weight_map": where}))
+        (self.folder / "config.json").write_text(json.dumps(self.config, indent=2))
+        return self
+
+    def run(self, *options, status=0, path=None, layer=1):
+        files = ("--input", self.root / "in", "--output", self.root / "out")
+        return hostmoe("run", path or self.folder, "--layer", layer, *files, *options, status=status)
+
+    def check(self, *options, limit=1e-5, without=(), path=None):
+        expected = np.zeros((2, SIDE))
+        for (token, _), expert in np.ndenumerate(self.call["expert_ids"]):
+            gate, up, down = (self.tensors[name_of(f"{expert}.{kind}_proj.weight")] for kind in ("gate", "up", "down"))
+            state = self.call["hidden_states"][token].astype(np.float64)
+            expected[token] += (
+                (expert not in without) * down @ (gate @ state / (1 + np.exp(-gate @ state)) * (up @ state))
+            )
+        self.run(*options, path=path)
+        assert np.linalg.norm(load_file(self.root / "out")["output"] - expected) <= limit * np.linalg.norm(expected)
+
+    def refuses(self, *causes, **arguments):
+        message = self.run(status=1, **arguments).stderr
+        assert all(str(cause) in message for cause in (self.folder, *causes)), message
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Model(tmp_path)
+
+
+def test_a_folder_opens_by_any_of_its_files_even_through_links(model):
+    for number, file in enumerate(list(model.save().folder.iterdir())):
+        file.symlink_to(file.rename(model.root / f"blob{number}"))
+    for path in [model.folder, *model.folder.iterdir()]:
+        model.check(path=path)
+    (model.root / "out").unlink()
+    (model.root / "out").symlink_to(model.folder / "config.json")
+    assert "would overwrite" in model.run(status=1).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_config_may_come_from_windows_or_python(model, encoding):
+    config = model.config | {"time_step_limit": [-np.inf, np.inf, np.nan], "note": 'é "NaN [ \\'}
+    text = ("\ufeff" if encoding == "utf-16-be" else "") + json.dumps(config, indent=2, ensure_ascii=False)
+    (model.save().folder / "config.json").write_text(text, encoding, newline="\r\n")
+    model.check()
+
+
+def test_tensors_beside_the_routed_experts_are_left_alone(model):
+    others = ["mtp.layers.1.mlp.experts.0.w1.weight", "model.layers.1.mlp.shared_experts.up_proj.weight", "lm_head"]
+    model.tensors |= dict.fromkeys(others, ("F64", [2]))
+    model.config["quantization_config"] = {"quant_method": "awq"}
+    model.save().check()
+
+
+def test_layer_options(model):
+    model.save().check("--leave-out", "0,1", without=(0, 1))
+    model.check("--quantize", 8, limit=0.03)
+    assert "in place" in model.run("--quantize", 4, "--layout", "in_place", status=1).stderr
+
+
+def test_damaged_and_missing_files_are_named(model):
+    shard = model.save().shards[1]
+    shard.write_bytes(shard.read_bytes()[:-1])
+    model.refuses(shard, "2.up_proj.weight", "truncated")
+    shard.write_text("version https://git-lfs.github.com/spec/v1\n")
+    model.refuses(shard, "Git LFS")
+    write_shard(shard, {"other": ("F32", [1])})
+    model.refuses(shard, "0 of the 4 expert tensors")
+    shard.unlink()
+    model.refuses(shard, "cannot open")
+    for target in ["../model.safetensors", "/dev/null", "a\x1b", 3]:
+        (model.folder / INDEX).write_text(json.dumps({"weight_map": {"x": target}}))
+        model.refuses(INDEX, "no file of the folder")
+    (model.folder / INDEX).rename(model.folder / "pytorch_model.bin")
+    model.refuses("no model.safetensors", "PyTorch")
+    for text, cause in [
+        ("{", "malformed"),
+        ("[" * 99, "nested"),
+        ("[" + "0," * 5_000_000, "more values"),
+        ("", "empty"),
+    ]:
+        (model.folder / "config.json").write_text(text)
+        model.refuses("config.json", cause)
+    (model.folder / "config.json").unlink()
+    model.refuses("no config.json")
+
+
+def test_a_dense_layer_or_model_is_refused(model):
+    model.save().refuses("layer 0 has no routed experts", layer=0)
+    model.tensors = {"model.layers.1.mlp.up_proj.weight": ("F32", [2, 2])}
+    model.save().refuses("dense")
+    assert "dense" in hostmoe("inspect", model.folder, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "novel\x1b"}, "'novel\\x1b' is unknown"),
+        ({"model_type": None}, "model_type in config.json is missing"),
+        ({"hidden_act": "gelu"}, "hidden_act in config.json is 'gelu'"),
+        ({"swiglu_limit": 7}, "has a swiglu_limit"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": "10"}, "must be a number"),
+    ],
+)
+def test_an_activation_that_is_not_known_must_be_stated(model, config, cause):
+    model.config |= config
+    model.save().refuses(cause)
+    model.check("--activation", "swiglu")
+
+
+SQUARE = [SIDE, SIDE]
+FP8 = {"weight": ("F8_E4M3", SQUARE)}
+GPTQ = {"qweight": ("I32", [8, SIDE]), "scales": ("F16", [2, SIDE]), "qzeros": ("I32", [2, 8])}
+GPTQ_CONFIG = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}
+
+
+@pytest.mark.parametrize(
+    ("parts", "quantization", "causes"),
+    [
+        ({"weight": ("F64", SQUARE)}, {}, ["down_proj.weight' in model-0000", "F64 is not supported"]),
+        ({"weight": ("F32", [SIDE])}, {}, ["not a matrix"]),
+        ({"weight": ("F32", [32, SIDE])}, {}, ["32 outputs", "config.json says 64"]),
+        ({"weight": ("F32", [SIDE, 32])}, {}, ["gate_proj.weight", "implies 32 and 64"]),
+        ({"weight": ("F16", [1, 300_000])}, {}, ["beyond the limits"]),
+        ({"weight": ("F32", SQUARE), "weight_scale": ("F32", [])}, {}, ["weight_scale", "no place"]),
+        ({"weight": ("F32", SQUARE), "lora\x1b": ("F32", [1])}, {}, ["lora\\x1b", "no place"]),
+        ({"weight": ("F32", SQUARE), "bias": ("F32", [3])}, {}, ["bias", "imply [64]"]),
+        (FP8, {}, ["weight_scale_inv", "expert 0's down_proj is missing"]),
+        (FP8 | {"weight_scale_inv": ("F32", [2, 1])}, {}, ["weight_scale_inv", "is [2, 1]", "imply [1, 1]"]),
+        (FP8 | {"weight_scale": ("F32", [1, SIDE])}, {}, ["is [1, 64]"]),
+        (FP8 | {"weight_scale": ("F32", [8, 2])}, {"weight_block_size": [8, 32]}, ["8 x 32", "not supported"]),
+        (FP8 | {"weight_scale": ("F32", [])}, {"quant_method": "quark"}, ["'quark' is not supported"]),
+        (FP8 | {"weight_scale": ("F32", [])}, ROTATED, ["rotated"]),
+        ({"weight": ("I8", SQUARE), "weight_scale": ("F32", [SIDE, 2])}, {}, ["imply [64, 1]"]),
+        ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F8_E4M3", [SIDE, 4])}, {}, ["weight_scale_2", "missing"]),
+        (
+            {
+                "weight_packed": ("I32", [SIDE, 16]),
+                "weight_scale": ("F16", [SIDE, 1]),
+                "weight_shape": np.int32(SQUARE),
+            },
+            {},
+            ["do not have 4 bits"],
+        ),
+        (GPTQ | {"g_idx": np.arange(SIDE, dtype=np.int32) % 2}, GPTQ_CONFIG, ["g_idx", "activation order"]),
+        (GPTQ, GPTQ_CONFIG | {"checkpoint_format": "marlin"}, ["qweight", "gptq_v2"]),
+        (GPTQ, {}, ["quant_method gptq"]),
+    ],
+)
+def test_tensors_that_cannot_be_read_rightly_are_named(model, parts, quantization, causes):
+    model.tensors = each_matrix(parts)
+    model.config["quantization_config"] = quantization
+    model.save().refuses(*causes)
+
+
+def test_gptq_may_keep_its_settings_in_a_file_of_its_own(model):
+    model.tensors = each_matrix(GPTQ)
+    (model.folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    assert " int4 " in hostmoe("inspect", model.save().folder).stdout
+
+
+def test_experts_must_be_complete_and_alike(model):
+    model.config["num_experts"] = 4
+    model.save().refuses("3 experts", "config.json says 4")
+    model.config["num_experts"] = 3
+    model.tensors[name_of("1.up_proj.weight")] = ("F16", SQUARE)
+    model.save().refuses("1.up_proj.weight", "differs")
+    model.tensors[name_of("1.w3.weight")] = ("F16", SQUARE)
+    model.save().refuses("the same thing")
+    del model.tensors[name_of("1.w3.weight")], model.tensors[name_of("1.up_proj.weight")]
+    model.save().refuses("expert 1's up_proj is missing")
+
+
+def test_inspect_reads_no_weights_and_tells_what_does_not_fit(model):
+    """2.5 TB of holes: reading them would outlast the time-out."""
+    model.config = {"model_type": "deepseek_v4"}
+    stacks = {"gate_up_proj": ("BF16", [65536, 2048, 1024]), "down_proj": ("F16", [65536, 1024, 1024])}
+    model.tensors = {name_of(rest, layer): stacks[rest] for layer in (1, 2, 3, 5, 6, 7) for rest in stacks}
+    size = 65536 * 3 * 1024 * 1024 * 2
+    text = hostmoe("inspect", model.save().folder).stdout
+    assert all(words in text for words in ["bf16/bf16/f16", "swiglu to 10", "1-3,5-7", "in_place", "--top-k"])
+    options = ["--json", "--top-k", 2, "--quantize", 8, "--leave-out", "0-16383"]
+    report = json.loads(hostmoe("inspect", model.folder, *options).stdout)
+    assert report["memory_bytes"] == 6 * size * 17 // 32 * 3 // 4
+    assert report["groups"][0]["layers"] == [1, 2, 3, 5, 6, 7]
+    assert report["tokens_per_s"] > 0
+    assert "GB of memory are free" in hostmoe("bench", "--load", "--checkpoint", model.folder, status=1).stderr
+
+
+def test_inspect_lists_the_layers_that_it_would_refuse(model):
+    model.tensors[name_of("odd", layer=2)] = ("F32", [1])
+    result = hostmoe("inspect", model.save().folder, "--json", status=1)
+    report = json.loads(result.stdout)
+    assert [entry["layer"] for entry in report["refused"]] == [2]
+    assert (report["groups"][0]["layers"], report["memory_bytes"]) == ([1], EXPERTS * 3 * SIDE * SIDE * 4)
+    assert "1 of 2 layers cannot run" in result.stderr
+
+
+def test_a_bar_is_drawn_on_a_terminal_alone(model):
+    model.tensors |= {name.replace("layers.1", "layers.2"): tensor for name, tensor in model.tensors.items()}
+    arguments = ["bench", "--load", "--json", "--checkpoint", model.save().folder]
+    result = hostmoe(*arguments)
+    assert json.loads(result.stdout)["weight_bytes"] == 2 * EXPERTS * 3 * SIDE * SIDE * 4
+    assert "loading" not in result.stderr
+    ours, theirs = pty.openpty()
+    subprocess.run([os.environ["HOSTMOE"], *arguments], stderr=theirs, check=True)
+    assert b"[###############               ] 1 of 2" in os.read(ours, 4096)
