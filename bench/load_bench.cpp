@@ -1,13 +1,23 @@
 #include "bench/load_bench.hpp"
 
-#include <sys/resource.h>
-
+#include <fstream>
+#include <string>
 #include <utility>
 
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/holding.hpp"
 
 namespace hostmoe::bench {
+
+// Not from getrusage, whose figure survives exec.
+std::size_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  std::size_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
 
 LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const std::optional<Activation>& activation,
                      LayerOptions options) {
@@ -22,13 +32,12 @@ LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const 
   for (const int number : numbers) {
     const Experts experts = checkpoint.experts(number, activation);
     timing.weight_bytes += layers.emplace_back(backend.load(experts, options)).weight_bytes();
-    timing.source_bytes += moe::weight_bytes(experts, {});
-    if (++timing.layers; progress) progress(timing.layers, static_cast<int>(numbers.size()));
+    if (options.layout != Layout::in_place) timing.source_bytes += moe::weight_bytes(experts, {});
+    ++timing.layers;
+    if (progress) progress(timing.layers, static_cast<int>(numbers.size()));
   }
   timing.seconds = seconds_since(start);
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  timing.peak_resident_bytes = static_cast<std::size_t>(usage.ru_maxrss) * 1024;
+  timing.peak_resident_bytes = peak_resident_bytes();
   return timing;
 }
 

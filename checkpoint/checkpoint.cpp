@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "checkpoint/gguf/gguf_model.hpp"
@@ -15,8 +16,15 @@ struct __attribute__((visibility("hidden"))) Checkpoint::State {
     if (const auto folder = checkpoint::hub_folder_of(given)) {
       path = *folder;
       model = checkpoint::hub_model(checkpoint::open_hub_files(*folder));
+      const auto is_given = [&](const std::filesystem::path& file) { return file.filename() == given.filename(); };
+      if (given != *folder && given.extension() == ".safetensors" && std::ranges::none_of(model->files(), is_given)) {
+        io::fail(given, "it is not model.safetensors, nor a shard in the folder's index");
+      }
     } else {
       model = checkpoint::gguf_model(checkpoint::open_gguf_parts(given));
+    }
+    if (const std::size_t count = model->layers().size(); count > checkpoint::kMaxLayers) {
+      io::fail(path, fmt::format("it has {} layers with experts; the limit is {}", count, checkpoint::kMaxLayers));
     }
   }
 

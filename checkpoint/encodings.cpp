@@ -37,7 +37,9 @@ class RowScales {
     for (left_ -= columns; left_ <= 0; left_ += matrix_.block_columns) ++group_;
   }
 
-  [[nodiscard]] const std::byte* bits() const { return scales_ + group_ * matrix_.scales.column_stride; }
+  [[nodiscard]] const std::byte* bits(int ahead = 0) const {
+    return scales_ + (group_ + ahead) * matrix_.scales.column_stride;
+  }
   [[nodiscard]] float value() const { return read_scale(bits(), matrix_.scale_type); }
 
   [[nodiscard]] std::uint8_t zero_point() const {
@@ -82,7 +84,8 @@ void int4_any(const RowScales& scales, const std::byte* codes, std::byte* block)
 
 // The block's scales have no sign, so a minus moves to the codes.
 void nvfp4(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  const auto four_scales = load<std::uint32_t>(scales.bits());
+  std::uint32_t four_scales = 0;
+  for (int i = 0; i < 4; ++i) four_scales |= std::to_integer<std::uint32_t>(*scales.bits(i)) << 8 * i;
   store(block, four_scales & 0x7F7F7F7F);
   std::byte* out = block + Nvfp4Format::kCodesAt;
   for (int at = 0; at < 2 * kSliceBytes; at += kSliceBytes) store(out + at, paired_nibbles<8>(codes + at));

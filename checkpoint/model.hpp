@@ -14,6 +14,9 @@ namespace hostmoe::checkpoint {
 // Parts stay open, and 1,024 descriptors are a common limit. Published models have under 200.
 inline constexpr int kMaxParts = 512;
 
+// Real models have about a hundred. Describing each may go through all the tensors.
+inline constexpr std::size_t kMaxLayers = 1024;
+
 class Model {
  public:
   Model() = default;

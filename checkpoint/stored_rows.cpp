@@ -37,8 +37,8 @@ void transpose(const std::byte* from, std::size_t from_stride, int step, int row
 class StoredRows final : public kernels::RowSource {
  public:
   StoredRows(std::vector<StoredMatrix> matrices, RowSelection selection, std::shared_ptr<const LayerStorage> storage)
-      : RowSource(*matrices[0].encoding.blocks, static_cast<int>(matrices.size()), selection.count,
-                  matrices[0].columns),
+      : RowSource(matrices[0].encoding.format, *matrices[0].encoding.blocks, static_cast<int>(matrices.size()),
+                  selection.count, matrices[0].columns),
         matrices_(std::move(matrices)),
         selection_(selection),
         storage_(std::move(storage)) {}

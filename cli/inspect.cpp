@@ -66,8 +66,9 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
     result.memory += memory;
     try {
       if (result.seconds) *result.seconds += estimator.seconds(experts, std::min(*result.top_k, experts.count));
-    } catch (const Error&) {
-      result.seconds.reset();  // not even one expert fits the memory
+    } catch (const Error& error) {
+      fmt::print(stderr, "hostmoe: warning: cannot estimate the decode rate: {}\n", error.what());
+      result.seconds.reset();
     }
   }
   if (!result.refused.empty()) result.seconds.reset();

@@ -18,6 +18,15 @@ Layer::State& Layer::state() const {
   return *state_;
 }
 
+// A stream's round may still read a source in place. Its owner must outlast that, and be released here, not on a
+// worker.
+Layer::State::~State() {
+  if (!packed->up.source || backend->origin.inherited() || backend->engine.pool().is_own_thread()) return;
+  const std::shared_ptr<const void> owner = packed->source_owner;
+  const std::weak_ptr<const moe::PackedLayer> in_use = std::exchange(packed, nullptr);
+  while (!in_use.expired()) backend->engine.pool().wait_for_jobs();
+}
+
 detail::BackendState& Layer::State::usable_backend() const {
   backend->origin.check();
   return *backend;

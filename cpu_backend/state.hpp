@@ -41,6 +41,10 @@ struct __attribute__((visibility("hidden"))) Layer::State {
   State(std::shared_ptr<detail::BackendState> owner, const Experts& experts, const LayerOptions& options)
       : backend(std::move(owner)), packed(std::make_shared<moe::PackedLayer>(backend->engine, experts, options)) {}
 
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State();
+
   // Throws Error in a child of fork().
   [[nodiscard]] detail::BackendState& usable_backend() const;
 

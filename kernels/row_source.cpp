@@ -6,7 +6,7 @@ namespace {
 class MemoryRows final : public RowSource {
  public:
   MemoryRows(const Projection& projection, int expert_count, int row_count, int column_count)
-      : RowSource(format_info(projection.format), expert_count, row_count, column_count),
+      : RowSource(projection.format, format_info(projection.format), expert_count, row_count, column_count),
         data_(projection.data.data()),
         expert_stride_(projection.expert_stride != 0 ? projection.expert_stride : row_size * rows) {}
 

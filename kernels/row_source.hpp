@@ -22,8 +22,9 @@ struct Rows {
 // Any number of threads may use it at once.
 class detail::RowSource {
  public:
-  RowSource(const kernels::FormatInfo& row_format, int expert_count, int row_count, int column_count)
-      : format(row_format),
+  RowSource(Format nominal, const kernels::FormatInfo& row_format, int expert_count, int row_count, int column_count)
+      : nominal_format(nominal),
+        format(row_format),
         experts(expert_count),
         rows(row_count),
         columns(column_count),
@@ -41,6 +42,7 @@ class detail::RowSource {
   // Takes the expert's pages of a mapped file out of the resident set.
   virtual void release(int /*expert*/) const {}
 
+  const Format nominal_format;  // what users are told
   const kernels::FormatInfo& format;
   const int experts;
   const int rows;

@@ -192,6 +192,9 @@ TEST_F(CheckpointTest, ADescriptionThatOutgrowsItsFileIsRefused) {
   Experts experts = open().experts(2);
   ++experts.count;
   EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"layer 2", "has 3 matrices"}));
+  --experts.count;
+  experts.up.format = Format::q4_k;
+  EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"up projection", "cannot be changed"}));
 }
 
 // The file is sparse, and its three tensors overlap.
@@ -205,6 +208,9 @@ TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
   Backend backend;
   EXPECT_TRUE(
       fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", "3298.53 GB", "free"}));
+  const auto stop = [](int, int) { throw Error("stopped"); };
+  EXPECT_FALSE(
+      fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
   Workload work({kSide, kSide, kExperts, 1}, 1, random);
   backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
   EXPECT_EQ(work.output, std::vector<float>(kSide));

@@ -132,7 +132,7 @@ def test_damaged_and_missing_files_are_named(model):
     model.refuses(shard, "0 of the 4 expert tensors")
     shard.unlink()
     model.refuses(shard, "cannot open")
-    for target in ["../model.safetensors", "/dev/null", "a\x1b", 3]:
+    for target in ["../model.safetensors", "/dev/null", "a\x1b", "a\x9b", "a\u202e", 3]:
         (model.folder / INDEX).write_text(json.dumps({"weight_map": {"x": target}}))
         model.refuses(INDEX, "no file of the folder")
     (model.folder / INDEX).rename(model.folder / "pytorch_model.bin")
@@ -196,6 +196,7 @@ ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "
         (FP8 | {"weight_scale": ("F32", [8, 2])}, {"weight_block_size": [8, 32]}, ["8 x 32", "not supported"]),
         (FP8 | {"weight_scale": ("F32", [])}, {"quant_method": "quark"}, ["'quark' is not supported"]),
         (FP8 | {"weight_scale": ("F32", [])}, ROTATED, ["rotated"]),
+        (FP8 | {"weight_scale_inv": ("F32", [])}, {"weight_scale_semantics": "inverse"}, ["divide"]),
         ({"weight": ("I8", SQUARE), "weight_scale": ("F32", [SIDE, 2])}, {}, ["imply [64, 1]"]),
         ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F8_E4M3", [SIDE, 4])}, {}, ["weight_scale_2", "missing"]),
         (
@@ -216,6 +217,21 @@ def test_tensors_that_cannot_be_read_rightly_are_named(model, parts, quantizatio
     model.tensors = each_matrix(parts)
     model.config["quantization_config"] = quantization
     model.save().refuses(*causes)
+
+
+def test_gpt_oss_split_by_an_unknown_tool_is_refused(model):
+    model.config["model_type"] = "gpt_oss"
+    model.save().refuses("up_proj.weight", "alternates")
+
+
+def test_a_file_beside_the_model_does_not_stand_for_it(model):
+    write_shard(model.save().folder / "adapter.safetensors", model.tensors)
+    model.refuses("adapter.safetensors", "nor a shard", path=model.folder / "adapter.safetensors")
+
+
+def test_too_many_layers_are_refused(model):
+    model.tensors = {name_of("up_proj", layer): ("F32", [1]) for layer in range(1025)}
+    model.save().refuses("the limit is 1024")
 
 
 def test_gptq_may_keep_its_settings_in_a_file_of_its_own(model):

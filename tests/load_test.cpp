@@ -190,6 +190,7 @@ TEST_F(LoadTest, ProgressComesOnTheLoadingThreadAndCanEndTheLoad) {
     steps.push_back(done);
   };
   (void)single.load(large, {.left_out = {4}, .progress = note});
+  (void)single.load(large, {.layout = Layout::in_place, .progress = note});
   EXPECT_GT(steps.size(), 1U);
   EXPECT_TRUE(std::ranges::is_sorted(steps));
   EXPECT_EQ(steps.back(), 8);

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <fstream>
 
+#include "bench/load_bench.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -45,17 +46,6 @@ double resident_bytes() {
   return resident * static_cast<double>(sysconf(_SC_PAGESIZE));
 }
 
-// Since the last call.
-double peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != "VmHWM:";) {
-  }
-  double kibibytes = 0;
-  status >> kibibytes;
-  std::ofstream("/proc/self/clear_refs") << 5;
-  return kibibytes * 1024;
-}
-
 TEST(Memory, SourcePagesGoWhileALayerLoads) {
   const TemporaryFile file("peak.gguf");
   {
@@ -69,11 +59,16 @@ TEST(Memory, SourcePagesGoWhileALayerLoads) {
   Backend backend({.threads = 1});
   const Experts experts = Checkpoint::open(file.path()).experts(0);
   const double before = resident_bytes();
-  peak_resident_bytes();
+  std::ofstream("/proc/self/clear_refs") << 5;  // forgets the peak
   const Layer layer = backend.load(experts);
-  const double peak = peak_resident_bytes() - before;
+  const double peak = static_cast<double>(bench::peak_resident_bytes()) - before;
   EXPECT_GE(peak, weights);
   EXPECT_LE(peak, weights + 100e6);
+
+  Random random(4);
+  Workload work({2048, 768, 128, 8}, 2, random);
+  layer.forward(work.batch());
+  EXPECT_LE(work.error(experts), 0.018) << "the layer was loaded in several batches";
 }
 
 TEST(Memory, CallsOnTheBuiltInTilesAllocateNothing) {

@@ -91,6 +91,7 @@ Quantization read_quantization(const json& config) {
   for (char& letter : quantization.method) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   quantization.gptq_format = settings.text("checkpoint_format").value_or(settings.text("format").value_or("gptq"));
   if (member(config, "is_marlin_format") == true) quantization.gptq_format = "marlin";
+  quantization.divides_by_scales = !member(config, "weight_scale_semantics").is_null();
   quantization.transforms_activations = transforms_activations(member(config, "transform_config"));
   read_block(member(config, "weight_block_size"), quantization);
 

@@ -18,6 +18,7 @@ struct Quantization {
   int bits = 0;                           // of packed integers; 0 if the config names none or several
   int group_size = 0;                     // likewise
   std::string gptq_format = "gptq";
+  bool divides_by_scales = false;  // GPTQModel's FP8, under the names with which others multiply
   bool transforms_activations = false;
 };
 

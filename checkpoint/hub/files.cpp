@@ -39,6 +39,15 @@ auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
   throw Error(fmt::format("{}: the folder has no {}{}", folder.string(), missing, advice));
 }
 
+// Within the folder, and safe to print. Accented letters are; the UTF-8 of control codes and direction marks starts so.
+bool is_plain_name(const std::string& name) {
+  const auto is_control = [](unsigned char byte) {
+    return byte < 0x20 || byte == 0x7F || byte == 0xC2 || byte == 0xE2;
+  };
+  return !name.empty() && name[0] != '/' && std::ranges::count(fs::path(name), "..") == 0 &&
+         std::ranges::none_of(name, is_control);
+}
+
 // For each shard, how many tensors of experts it should have.
 std::map<std::string, std::size_t> parse_index(std::span<const std::byte> file) {
   const nlohmann::json index = io::parse_json_object(file);
@@ -47,9 +56,7 @@ std::map<std::string, std::size_t> parse_index(std::span<const std::byte> file) 
   std::map<std::string, std::size_t> shards;
   for (const auto& [tensor, shard] : map->items()) {
     const std::string name = shard.is_string() ? shard.get<std::string>() : "";
-    const auto is_control = [](unsigned char letter) { return letter < 0x20 || letter == 0x7F; };
-    if (!shards.contains(name) && (name.empty() || name[0] == '/' || std::ranges::count(fs::path(name), "..") > 0 ||
-                                   std::ranges::any_of(name, is_control))) {
+    if (!shards.contains(name) && !is_plain_name(name)) {
       throw Error(fmt::format("tensor '{}' is said to be in '{}', which is no file of the folder",
                               io::printable(tensor), io::printable(name)));
     }

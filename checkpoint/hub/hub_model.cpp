@@ -25,6 +25,7 @@ class LayerReader {
       experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, interleaved), storage_);
       experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, interleaved), storage_);
     } else {
+      check_halves_are_separate();
       if (tensors_.has(Kind::gate))
         experts.gate = make_projection(first_matrices(Kind::gate, rows, experts.hidden_size), {rows}, storage_);
       experts.up = make_projection(first_matrices(Kind::up, rows, experts.hidden_size), {rows}, storage_);
@@ -37,12 +38,16 @@ class LayerReader {
  private:
   Slice codes(Kind kind, int expert = 0) { return codes_of(tensors_, kind, expert); }
 
-  // Merged stacks come as [2I, H] with [H, I], or as [H, 2I] with [I, H]. No sizes fit both.
+  // Merged stacks come as [2I, H] with [H, I], or as [H, 2I] with [I, H], and 4-bit codes halve the inputs. No
+  // sizes fit both.
   bool is_transposed() {
     if (!tensors_.is_stacked() || !tensors_.has(Kind::gate_up)) return false;
     const std::vector<std::int64_t> first = codes(Kind::gate_up).shape;
     const std::vector<std::int64_t> down = codes(Kind::down).shape;
-    return first.size() == 2 && down.size() == 2 && first[0] == down[1] && first[1] == 2 * down[0];
+    const auto fits = [&](int codes_in_element) {
+      return codes_in_element * first[0] == down[1] && first[1] == 2 * codes_in_element * down[0];
+    };
+    return first.size() == 2 && down.size() == 2 && (fits(1) || fits(2));
   }
 
   // Gate rows come first, but in gpt-oss, which is told by its biases.
@@ -52,6 +57,14 @@ class LayerReader {
           .fail("in an unknown architecture with biases, its gate and up rows could be halves or alternate");
     }
     return config_.family != nullptr && config_.family->interleaved;
+  }
+
+  // GPTQModel cuts an interleaved matrix in the middle, and names the halves gate and up all the same.
+  void check_halves_are_separate() {
+    if (config_.family != nullptr && config_.family->interleaved &&
+        config_.quantization.method != "compressed-tensors") {
+      codes(Kind::up).fail("this architecture alternates gate and up rows, and tools differ in how they split them");
+    }
   }
 
   std::vector<StoredMatrix> matrices(Kind kind) {

@@ -166,7 +166,8 @@ class MatrixReader {
 
   // One scale for the matrix, or one for each row.
   bool set_product_scales(const Slice& scales) {
-    const bool along_rows = scales.shape.size() < 2 || scales.shape[transposed_ ? 0 : 1] == 1;
+    const bool along_rows = scales.shape.size() < 2 || scales.shape[transposed_ ? 0 : 1] == 1 ||
+                            quantization_.method == "fbgemm_fp8";  // which transposes down, but not its scales
     const std::int64_t length = is_vector(scales, 1) ? 1 : matrix_.rows;
     if (!along_rows || !is_vector(scales, length)) return false;
     matrix_.product_scales = floats_of(scales, length);
@@ -181,10 +182,14 @@ class MatrixReader {
     }
   }
 
-  void read_fp8(const Slice& scales) {
+  void read_fp8(Slice scales) {
+    if (quantization_.divides_by_scales)
+      scales.fail("weight_scale_semantics in the config says to divide by it, which is not supported");
     set_codes(plain_encoding(Format::fp8));
     check_no_zero_point();
     if (set_product_scales(scales)) return;
+    if (Shape& shape = scales.shape; shape.size() == 4 && shape[1] == 1 && shape[3] == 1)
+      shape = {shape[0], shape[2]};  // ModelOpt's
     if (is_e8m0(scales) && scales.shape.size() == 2 && scales.shape[transposed_ ? 1 : 0] == matrix_.rows) {
       matrix_.encoding = mxfp8_encoding();
       return set_scales(scales, 1, 32);
@@ -209,7 +214,6 @@ class MatrixReader {
   }
 
   void read_nvfp4(const Slice& scales) {
-    if (transposed_) codes_.fail("transposed NVFP4 is not supported");
     set_codes(nvfp4_encoding());
     set_scales(scales, 1, 16);
     const Slice global = tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale"});

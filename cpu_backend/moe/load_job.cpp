@@ -144,7 +144,7 @@ void load_weights(Engine& engine, const PackedLayer& layer, const LayerOptions& 
     const std::size_t count = std::min(batch, experts.size() - done);
     job.run(std::span(experts).subspan(done, count));
     done += count;
-    if (options.progress) options.progress(static_cast<int>(done), static_cast<int>(experts.size()));
+    if (options.progress && done > 0) options.progress(static_cast<int>(done), static_cast<int>(experts.size()));
   } while (done < experts.size());
 }
 

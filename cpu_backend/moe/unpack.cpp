@@ -29,7 +29,7 @@ void copy_row(const PackedProjection& projection, int partition, int expert, int
 
 Projection unpack(const PackedProjection& projection, int expert, Storage& storage) {
   const std::optional<Format> format = projection.format->public_id();
-  if (!format || projection.source_columns % projection.format->row_multiple != 0) {
+  if (!format) {
     throw Error(fmt::format("the layer holds its weights in a private form ({}): take them from their source instead",
                             projection.format->name));
   }

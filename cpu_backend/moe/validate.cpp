@@ -41,8 +41,9 @@ void check_data(std::string_view name, const Projection& projection, int experts
 void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
   if (const auto& source = projection.source; !source) {
     check_data(name, projection, experts, rows, columns);
-  } else if (!projection.data.empty()) {
-    throw Error(fmt::format("{} projection: it has both data and a checkpoint's source", name));
+  } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.format != source->nominal_format) {
+    throw Error(fmt::format(
+        "{} projection: with a checkpoint's source, its format, data and expert stride cannot be changed", name));
   } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
     throw Error(fmt::format("{} projection: the checkpoint has {} matrices of {} x {}, not {} of {} x {}", name,
                             source->experts, source->rows, source->columns, experts, rows, columns));

@@ -42,6 +42,9 @@ class WorkerPool final : JobQueue::Listener {
 
   void wait(const Job& job);
 
+  // Waits for every turn accepted so far. Not for a worker.
+  void wait_for_jobs() { wait_for_turn(jobs_.accepted()); }
+
   // Both wait while the queue is full, and throw Error after shutdown. The caller must release the result.
   Task* enqueue(std::unique_ptr<detail::Callable> callable);
   Task* enqueue_in_order(std::unique_ptr<detail::Callable> callable);

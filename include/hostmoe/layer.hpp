@@ -43,6 +43,7 @@ struct LayerOptions {
   bool check_memory = true;
 
   /// Gets the experts packed so far and those to pack, on the thread that loads. An exception from it ends the load.
+  /// It is not called if there are none.
   std::function<void(int done, int total)> progress{};
 };
 
@@ -102,7 +103,8 @@ class HOSTMOE_API Layer {
   [[nodiscard]] std::vector<std::uint64_t> expert_hits() const;
 
   /// A copy of one expert, with the bytes that were loaded, or those that they were quantized to. Throws Error for
-  /// weights held in a private form: widened ones, and some from safetensors. Checkpoint::tensors has those.
+  /// weights held in a private form: widened ones, some from safetensors, and quantized rows that end within a block.
+  /// Checkpoint::tensors has those.
   [[nodiscard]] Experts unpack(int expert) const;
 
  private:

@@ -17,9 +17,9 @@ enum class Handoff {
 };
 
 struct StreamCallOptions {
-  /// Each token's experts with the lowest router weights, this many, run behind the others. Their sum is left out of
-  /// this call's output and added to that of the call submitted after its join, which must be on the same stream and
-  /// in the same capture, if any. This changes the model's results.
+  /// Of each token's experts that the call computes, this many with the lowest router weights run behind the others.
+  /// Their sum is left out of this call's output and added to that of the call submitted after its join, which must be
+  /// on the same stream and in the same capture, if any. This changes the model's results.
   int deferred_experts = 0;
 };
 

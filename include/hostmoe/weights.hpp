@@ -69,7 +69,8 @@ struct Projection {
   std::span<const float> scales{};    ///< Optional, [count] or [count, outputs]: multiplies each expert's product.
   std::span<const float> bias{};      ///< Optional, [count, outputs]: added after that.
 
-  /// A Checkpoint sets this in place of `data`, since files hold weights in many arrangements.
+  /// A Checkpoint sets this in place of `data`, since files hold weights in many arrangements. `format` then names
+  /// only the kind of encoding, and Checkpoint::tensors has the bytes.
   std::shared_ptr<const detail::RowSource> source{};
 };
 

@@ -76,6 +76,29 @@ TEST_P(StreamTest, EachReplayReadsTheMaskAnew) {
   }
 }
 
+TEST_P(StreamTest, ALayerInPlaceWaitsForItsDeferredExperts) {
+  std::thread::id releaser;
+  Experts owned = experts;
+  owned.owner = std::shared_ptr<void>(nullptr, [&](void*) { releaser = std::this_thread::get_id(); });
+  std::optional<Layer> in_place = backend->load(std::exchange(owned, {}), {.layout = Layout::in_place});
+  const auto mask = gpu.allocate_pinned<std::uint8_t>(kShape.experts);
+  std::ranges::fill(mask, 0);
+  mask[2] = 1;
+  Workload without = call.work;
+  std::ranges::replace(without.expert_ids, 2, -1);
+  call.batch.skipped_experts = mask.data();
+  call.upload(stream);
+  in_place->submit(call.batch, stream, {.deferred_experts = kShape.top_k});
+  in_place->join(stream);
+  gpu.synchronize(stream);
+  in_place.reset();
+  EXPECT_EQ(releaser, std::this_thread::get_id());
+
+  std::ranges::fill(mask, 1);  // so that the next output is the deferred sum alone
+  enqueue(call, stream);
+  EXPECT_EQ(call.download(stream), blocking(without));
+}
+
 TEST_P(StreamTest, DeferredExpertsCountAsOneHit) {
   call.upload(stream);
   for (const int deferred : {1, 0}) {

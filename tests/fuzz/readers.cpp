@@ -168,6 +168,10 @@ std::vector<std::string> safetensors_samples() {
                "down_proj_blocks U8 2 32 1 16", "down_proj_scales U8 2 32 1"}),
       stacked(R"({"text_config":{"model_type":"llama4_text","hidden_size":20}})",
               {"gate_up_proj BF16 2 20 34", "down_proj F32 2 17 20"}),
+      stacked(
+          R"({"model_type":"llama4_text"})",
+          {"gate_up_proj U8 2 32 128", "gate_up_proj_weight_scale F8_E4M3 2 4 128", "gate_up_proj_weight_scale_2 F32",
+           "down_proj U8 2 32 64", "down_proj_weight_scale F8_E4M3 2 4 64", "down_proj_weight_scale_2 F32 2"}),
       stacked(R"({"model_type":"qwen3_vl_moe_text"})",
               {"gate_up_proj F8_E4M3 2 32 128", "gate_up_proj_scale_inv F32 2 1 1", "down_proj F8_E4M3 2 64 32",
                "down_proj_weight_scale F32"}),

@@ -141,6 +141,19 @@ def test_stacked_fp8(tmp_path, decode, transposed):
     assert same_bits(ours["down"], values["down"])
 
 
+def test_fp8_stacks_of_fbgemm(tmp_path, decode):
+    """Llama 4: the weights are [inputs, outputs], and so are gate_up's scales, but not down's."""
+    tensors, values = {}, {}
+    for name, rows, columns in [("gate_up", 2 * HIDDEN, HIDDEN), ("down", HIDDEN, HIDDEN)]:
+        weight, scales = random_fp8(EXPERTS, rows, columns), random_scales(EXPERTS, rows, 1, size=1)
+        values[name] = transformers_fp8(weight, scales)
+        prefix = f"model.layers.0.feed_forward.experts.{name}_proj"
+        tensors |= {prefix: weight.mT, f"{prefix}_scale": scales if name == "down" else scales.mT}
+    ours, _ = decode(write(tmp_path / "model", tensors, {"quant_method": "fbgemm_fp8"}, "llama4_text"))
+    assert same_bits(torch.cat([ours["gate"], ours["up"]], 1), values["gate_up"])
+    assert same_bits(ours["down"], values["down"])
+
+
 def compressed(preset, **changes):
     """The scheme, its compressor and the config that names them."""
     scheme = preset_name_to_scheme(preset, ["Linear"])
@@ -187,7 +200,7 @@ def test_compressed_tensors(check, preset, changes, dtype, form, intermediate):
     check(make, config, form, intermediate=intermediate)
 
 
-# hostmoe applies the global scale to the product, the owners to each block's scale. That is the same only for a power of 2.
+# The global scale multiplies our product, but their block scales. That rounds alike only for a power of 2.
 @pytest.mark.parametrize("exact", [True, False])
 def test_nvfp4_of_compressed_tensors(check, exact):
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -206,14 +219,31 @@ def test_nvfp4_of_compressed_tensors(check, exact):
     check(make, config, "nvfp4", exact=exact, intermediate=192)
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_nvfp4_of_modelopt(check, monkeypatch, exact):
+@pytest.fixture
+def nvfp4_tensor(monkeypatch):
     monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)  # PyTorch has dropped it
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
+    return NVFP4QTensor
+
+
+def test_transposed_nvfp4_stacks_of_modelopt(tmp_path, decode, nvfp4_tensor):
+    tensors, values, factor = {}, {}, torch.tensor(2.0**-9)
+    for name, shape in [("gate_up", (EXPERTS, 2 * 192, HIDDEN)), ("down", (EXPERTS, HIDDEN, 192))]:
+        codes, scales, _ = nvfp4_tensor.quantize(torch.randn(shape), 16, weights_scaling_factor_2=factor)
+        values[name] = codes.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
+        parts = {"": codes._quantized_data.mT, "_weight_scale": scales.mT, "_weight_scale_2": factor.clone()}
+        tensors |= {f"model.layers.0.feed_forward.experts.{name}_proj{key}": parts[key] for key in parts}
+    ours, _ = decode(write(tmp_path / "model", tensors, {"quant_method": "modelopt"}, "llama4_text"))
+    assert same_bits(torch.cat([ours["gate"], ours["up"]], 1), values["gate_up"])
+    assert same_bits(ours["down"], values["down"])
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_nvfp4_of_modelopt(check, nvfp4_tensor, exact):
     def make(*shape):
         factor = torch.tensor(2.0**-13) if exact else None
-        codes, scales, factor = NVFP4QTensor.quantize(torch.randn(shape) * 0.05, 16, weights_scaling_factor_2=factor)
+        codes, scales, factor = nvfp4_tensor.quantize(torch.randn(shape) * 0.05, 16, weights_scaling_factor_2=factor)
         values = codes.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
         parts = {"weight": codes._quantized_data, "weight_scale": scales, "weight_scale_2": factor}
         return parts | {"input_scale": torch.tensor(1.0)}, values

@@ -134,4 +134,5 @@ def test_every_model_type_in_the_table_is_compared():
     listed = set(" ".join(re.findall(r'Family\{(?:\.gguf = )?"[^"]*",\s*(?:\.hub = )?"([^"]*)"', table)).split())
     compared = {name for name, _ in MODELS}
     compared |= {transformers.AutoConfig.for_model(name).get_text_config().model_type for name in compared}
-    assert listed - compared == {"deepseek", "kimi_k2"}  # their own code; transformers runs Kimi-K2 as deepseek_v3
+    assert not any(name in transformers.CONFIG_MAPPING for name in listed - compared)
+    assert len(listed & compared) > 20
