@@ -46,6 +46,7 @@ Gpu::Gpu(int device) {
   context_ = context;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a driver without these functions would throw
 Gpu::~Gpu() {
   HOSTMOE_CU(cuCtxSetCurrent)(static_cast<CUcontext>(context_));
   resources_.clear();

@@ -28,7 +28,7 @@ struct Formats {
 };
 
 // Rows of random codes, with scales that keep a unit input near unit size, if the blocks alone can.
-std::vector<std::byte> random_rows(const kernels::FormatInfo& format, std::size_t rows, int columns, Random& random);
+std::vector<std::byte> random_rows(const kernels::FormatInfo& info, std::size_t rows, int columns, Random& random);
 
 // The result owns its weights.
 Experts random_experts(Shape shape, Formats formats, Random& random);

@@ -7,6 +7,8 @@ macro(leave_out what)
   message(STATUS "Leaving out ${what}")
 endmacro()
 
+add_compile_options($<$<CONFIG:Release>:-O1>) # the tests take longer to compile than to run
+
 find_package(GTest)
 if(NOT GTest_FOUND)
   leave_out("the tests: GoogleTest was not found")

@@ -171,7 +171,7 @@ TEST_F(LayerTest, MalformedExpertsAreNamed) {
 
 TEST_F(LayerTest, MalformedOptionsOfExpertsAreNamed) {
   const std::vector<float> five(5);
-  const auto refused = [&](Activation activation, Projection down, std::string_view cause) {
+  const auto refused = [&](Activation activation, const Projection& down, std::string_view cause) {
     Experts changed = experts;
     changed.activation = activation;
     changed.down.scales = down.scales;

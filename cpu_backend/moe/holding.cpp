@@ -14,7 +14,7 @@ const kernels::FormatInfo& held_format(const kernels::FormatInfo& source, const 
   if (source.is_float && options.quantize_bits != 0) {
     return kernels::format_info(options.quantize_bits == 8 ? Format::q8_0 : Format::q4_0);
   }
-  return options.layout == Layout::widened ? source.wide() : source;
+  return kernels::format_infos()[options.layout == Layout::widened ? source.wide_index : source.index];
 }
 
 std::size_t packed_expert_bytes(const Experts& experts, const LayerOptions& options) {

@@ -132,7 +132,7 @@ void load_weights(Engine& engine, const PackedLayer& layer, const LayerOptions& 
   for (int expert = 0; expert < layer.experts && options.layout != Layout::in_place; ++expert) {
     if (layer.residency.holds(expert)) experts.push_back(expert);
   }
-  std::size_t expert_bytes = 0;
+  std::size_t expert_bytes = 1;
   for (const PackedProjection* projection : layer.projections()) {
     expert_bytes += projection->source->row_size * projection->source_rows;
   }

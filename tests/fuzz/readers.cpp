@@ -56,6 +56,7 @@ bool read_layers(const Model& model) {
         any = !copy_tensors(model, layer, experts.count - 1).empty();
         break;
       } catch (const Error&) {
+        continue;
       }
     }
   }
