@@ -47,7 +47,7 @@ void add_backend_options(CLI::App& command, BackendOptions& options) {
   command.add_option_function<int>(
       "--spin-us", [&options](int length) { options.spin_budget = std::chrono::microseconds(length); },
       "Spin this long before sleeping (default: adapt)");
-  command.add_option("--isa", options.isa, "Instruction set: portable or avx2 (default: the best)");
+  command.add_option("--isa", options.isa, "Instruction set, such as avx2 (default: HOSTMOE_ISA, or the best)");
 }
 
 void add_layer_options(CLI::App& command, LayerOptions& options) {

@@ -1,12 +1,30 @@
-hostmoe_part(hostmoe_kernels dispatch.cpp registry.cpp row_source.cpp onednn/onednn_tile.cpp USES hostmoe::dnnl)
+hostmoe_part(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp row_source.cpp onednn/onednn_tile.cpp
+             USES hostmoe::dnnl)
 
 # The only objects that get instruction-set flags. They are optimized in every build type: the tiles rely on inlining.
 function(hostmoe_target isa)
   hostmoe_part(hostmoe_target_${isa} targets/${isa}.cpp)
   target_compile_options(hostmoe_target_${isa} PRIVATE -O3 ${ARGN})
+  string(TOUPPER ${isa} name)
+  target_compile_definitions(hostmoe_kernels PRIVATE HOSTMOE_HAS_${name})
+  if(ARGN)
+    set_property(GLOBAL APPEND PROPERTY HOSTMOE_ISAS ${isa})
+  endif()
 endfunction()
 
 hostmoe_target(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  hostmoe_target(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns of the undefined vectors inside its own intrinsics.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+      "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized$<SEMICOLON>-Wno-maybe-uninitialized>")
+  hostmoe_target(avx2 ${avx2})
+  # Under sanitizers, plain C++ traits of the same widths stand in for these, so that every machine runs them.
+  if(NOT HOSTMOE_SANITIZE)
+    hostmoe_target(avx_vnni ${avx2} -mavxvnni)
+    hostmoe_target(avx512 ${avx512})
+    hostmoe_target(avx512_vnni ${avx512} -mavx512vnni)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  hostmoe_target(neon_dot -march=armv8.2-a+dotprod)
 endif()

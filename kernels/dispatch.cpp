@@ -2,44 +2,62 @@
 
 #include <fmt/format.h>
 
-#include "hostmoe/error.hpp"
+#include <cstdlib>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
+#include "hostmoe/error.hpp"
+#include "kernels/cpu_features.hpp"
 
 namespace hostmoe::kernels {
 
-extern const KernelTable kPortableTable;
-
-#ifdef __x86_64__
-extern const KernelTable kAvx2Table;
+extern const KernelTable kPortableTable, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable, kNeonDotTable;
 
 namespace {
 
-// The builtin also checks that the operating system saves the registers. Clang 14's does not know F16C.
-bool runs_avx2() {
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-}
+struct Tier {
+  const KernelTable* table;
+  bool CpuFeatures::*needs;
+};
+
+// Best last.
+constexpr Tier kTiers[] = {
+    {&kPortableTable, &CpuFeatures::baseline},
+#ifdef HOSTMOE_HAS_AVX2
+    {&kAvx2Table, &CpuFeatures::avx2},
+#endif
+#ifdef HOSTMOE_HAS_AVX_VNNI
+    {&kAvxVnniTable, &CpuFeatures::avx_vnni},
+#endif
+#ifdef HOSTMOE_HAS_AVX512
+    {&kAvx512Table, &CpuFeatures::avx512},
+#endif
+#ifdef HOSTMOE_HAS_AVX512_VNNI
+    {&kAvx512VnniTable, &CpuFeatures::avx512_vnni},
+#endif
+#ifdef HOSTMOE_HAS_NEON_DOT
+    {&kNeonDotTable, &CpuFeatures::neon_dot},
+#endif
+};
 
 }  // namespace
-#endif
+
+std::vector<const KernelTable*> built_tables() {
+  std::vector<const KernelTable*> tables;
+  for (const Tier& tier : kTiers) tables.push_back(tier.table);
+  return tables;
+}
 
 std::vector<const KernelTable*> usable_tables() {
-  std::vector<const KernelTable*> tables = {&kPortableTable};
-#ifdef __x86_64__
-  if (runs_avx2()) tables.push_back(&kAvx2Table);
-#endif
+  const CpuFeatures has = detect_cpu_features();
+  std::vector<const KernelTable*> tables;
+  for (const Tier& tier : kTiers) {
+    if (has.*tier.needs) tables.push_back(tier.table);
+  }
   return tables;
 }
 
 const KernelTable& select_table(std::string_view isa) {
+  const char* from_environment = isa.empty() ? std::getenv("HOSTMOE_ISA") : nullptr;  // NOLINT(concurrency-mt-unsafe)
+  if (from_environment != nullptr) isa = from_environment;
   const std::vector<const KernelTable*> tables = usable_tables();
   if (isa.empty()) return *tables.back();
   std::vector<std::string_view> names;
@@ -47,7 +65,8 @@ const KernelTable& select_table(std::string_view isa) {
     if (isa == table->isa) return *table;
     names.emplace_back(table->isa);
   }
-  throw Error(fmt::format("instruction set '{}' is not available; this CPU runs: {}", isa, fmt::join(names, ", ")));
+  throw Error(fmt::format("instruction set '{}'{} is not available; this CPU runs: {}", isa,
+                          from_environment != nullptr ? " in HOSTMOE_ISA" : "", fmt::join(names, ", ")));
 }
 
 }  // namespace hostmoe::kernels

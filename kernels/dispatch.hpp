@@ -8,10 +8,12 @@
 
 namespace hostmoe::kernels {
 
-// The targets that are built and that this CPU and operating system run, best last.
+// The targets that are built, and those of them that this CPU and operating system run; best last.
+std::vector<const KernelTable*> built_tables();
 std::vector<const KernelTable*> usable_tables();
 
-// The table of that name, or the best one if the name is empty. Throws Error for one that cannot run here.
+// The table of that name, or else of the one in HOSTMOE_ISA, or else the best. Throws Error for one that cannot run
+// here.
 const KernelTable& select_table(std::string_view isa);
 
 }  // namespace hostmoe::kernels

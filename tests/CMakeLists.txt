@@ -29,8 +29,17 @@ function(hostmoe_suite label)
                        PROPERTIES ${properties})
 endfunction()
 
-hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp elementwise_test.cpp layer_test.cpp load_test.cpp
+hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp dispatch_test.cpp elementwise_test.cpp
+              layer_test.cpp load_test.cpp
               tile_test.cpp fuzz/mutation_test.cpp fuzz/readers.cpp)
+# Other builds only know the target, so that clang-tidy does.
+add_library(plain_target OBJECT EXCLUDE_FROM_ALL plain_target.cpp)
+target_include_directories(plain_target PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(plain_target PRIVATE -Wno-psabi) # its wide vectors never leave the object
+if(HOSTMOE_SANITIZE MATCHES address)
+  target_link_libraries(unit_tests PRIVATE plain_target)
+  target_compile_definitions(unit_tests PRIVATE HOSTMOE_PLAIN_TABLES)
+endif()
 hostmoe_suite(runtime container_test.cpp job_test.cpp lifetime_test.cpp placement_test.cpp task_queue_test.cpp
               wait_test.cpp)
 
@@ -87,8 +96,9 @@ else()
   leave_out("the comparison with transformers: scripts/test has not made its Python environment")
 endif()
 
-if(TARGET hostmoe_target_avx2)
-  add_test(NAME isa_containment_avx2 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/isa_containment_test.sh
-                                             $<TARGET_OBJECTS:hostmoe_target_avx2>)
-endif()
+get_property(isas GLOBAL PROPERTY HOSTMOE_ISAS)
+foreach(isa IN LISTS isas)
+  add_test(NAME isa_containment_${isa} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/isa_containment_test.sh
+                                               $<TARGET_OBJECTS:hostmoe_target_${isa}>)
+endforeach()
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})

@@ -5,15 +5,16 @@
 
 #include "bench/reference.hpp"
 #include "tests/support/common.hpp"
+#include "tests/support/tables.hpp"
 
 namespace hostmoe::test {
 namespace {
 
 using namespace kernels;
 
-class ElementwiseTest : public testing::TestWithParam<std::string> {
+class ElementwiseTest : public testing::TestWithParam<const KernelTable*> {
  protected:
-  const KernelTable& table = select_table(GetParam());
+  const KernelTable& table = *GetParam();
 
   [[nodiscard]] QuantizedSlice quantize(const std::array<float, kSliceColumns>& values) const {
     QuantizedSlice slice{};
@@ -142,8 +143,7 @@ void check_conversions(int fraction_bits, decltype(KernelTable::from_f16) widen,
 TEST_P(ElementwiseTest, F16ConvertsExactly) { check_conversions(10, table.from_f16, table.to_f16); }
 TEST_P(ElementwiseTest, Bf16ConvertsExactly) { check_conversions(7, table.from_bf16, table.to_bf16); }
 
-INSTANTIATE_TEST_SUITE_P(, ElementwiseTest, testing::ValuesIn(usable_isas()),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(, ElementwiseTest, testing::ValuesIn(tested_tables()), testing::PrintToStringParamName());
 
 TEST(Registry, NamesAndSizes) {
   for (const Format format : all_formats()) EXPECT_EQ(find_format(format_name(format)), format);

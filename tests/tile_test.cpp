@@ -6,6 +6,7 @@
 #include "kernels/registry.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/guarded.hpp"
+#include "tests/support/tables.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -16,12 +17,12 @@ constexpr int kPanels = 3;
 constexpr int kRows = kPanels * kPanelRows;
 
 // The private forms too.
-using IndexAndIsa = std::tuple<int, std::string>;
+using IndexAndIsa = std::tuple<int, const KernelTable*>;
 
 class TileTest : public testing::TestWithParam<IndexAndIsa> {
  protected:
   const FormatInfo& info = format_infos()[std::get<0>(GetParam())];
-  const KernelTable& table = select_table(std::get<1>(GetParam()));
+  const KernelTable& table = *std::get<1>(GetParam());
   const FormatKernels& tiles = table.formats[info.wide_index];
   const int columns = 512 + info.block_columns;  // ends in a partial stage where the format allows one
   Random random{7};
@@ -30,6 +31,9 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
   std::vector<float> decoded = std::vector<float>(static_cast<std::size_t>(kRows) * columns);
   std::vector<float> inputs = std::vector<float>(static_cast<std::size_t>(kMaxTileTokens) * columns);
   std::vector<float> seen;  // the inputs as the last kernel saw them
+  std::deque<Guarded<float>> float_rows;
+  std::deque<Guarded<QuantizedSlice>> quantized_rows;
+  std::vector<const void*> rows;
 
   void SetUp() override {
     use_weights(bench::random_rows(info, kRows, columns, random));
@@ -51,13 +55,10 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
     }
   }
 
-  // Runs the kernel on the first tokens.
-  template <class Kernel>
-  std::vector<float> run(Kernel kernel, bool quantized, int tokens) {
+  // Encodes the first tokens for the kernels that follow.
+  void use_inputs(bool quantized, int tokens) {
     seen.assign(inputs.begin(), inputs.begin() + tokens * columns);
-    std::deque<Guarded<float>> float_rows;
-    std::deque<Guarded<QuantizedSlice>> quantized_rows;
-    std::vector<const void*> rows;
+    rows.clear();
     for (int t = 0; t < tokens; ++t) {
       float* values = &seen[t * columns];
       if (quantized) {
@@ -73,19 +74,25 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
         rows.push_back(float_rows.back().data());
       }
     }
+  }
+
+  template <class Kernel>
+  std::vector<float> run(Kernel kernel, int tokens) {
+    const std::vector<const void*> first_rows(rows.begin(), rows.begin() + tokens);
     const Guarded<float> sums((tokens - 1) * kTileStride + kRows);
     std::ranges::fill(sums.span(), NAN);
-    kernel(Tile{packed.data(), panel_bytes, kPanels, columns, rows.data(), tokens, sums.data(), packed.data()});
+    kernel(Tile{packed.data(), panel_bytes, kPanels, columns, first_rows.data(), tokens, sums.data(), packed.data()});
 
     std::vector<float> result;
     for (int i = 0; i < tokens * kRows; ++i) result.push_back(sums[i / kRows * kTileStride + i % kRows]);
     return result;
   }
 
-  // The same, and checks each sum against double precision.
+  // Runs the kernel on the first tokens, and checks each sum against double precision.
   template <class Kernel>
   std::vector<float> check(Kernel kernel, bool quantized, int tokens) {
-    std::vector<float> result = run(kernel, quantized, tokens);
+    use_inputs(quantized, tokens);
+    std::vector<float> result = run(kernel, tokens);
     for (int i = 0; i < tokens * kRows; ++i) {
       if (!expect_dot(result[i], &decoded[i % kRows * columns], &seen[i / kRows * columns])) {
         ADD_FAILURE() << "token " << i / kRows << " of " << tokens << ", row " << i % kRows << ": " << result[i];
@@ -110,7 +117,7 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
   void check_every_height(TileKernel kernel, bool quantized) {
     const std::vector<float> full = check(kernel, quantized, kMaxTileTokens);
     for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
-      EXPECT_TRUE(same_bits(run(kernel, quantized, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
+      EXPECT_TRUE(same_bits(run(kernel, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
     }
   }
 };
@@ -171,9 +178,9 @@ TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    , TileTest, testing::Combine(testing::Range<int>(0, format_infos().size()), testing::ValuesIn(usable_isas())),
+    , TileTest, testing::Combine(testing::Range<int>(0, format_infos().size()), testing::ValuesIn(tested_tables())),
     [](const auto& test) {
-      return std::string(format_infos()[std::get<0>(test.param)].name) + "_" + std::get<1>(test.param);
+      return std::string(format_infos()[std::get<0>(test.param)].name) + "_" + std::get<1>(test.param)->isa;
     });
 
 }  // namespace

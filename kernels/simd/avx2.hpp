@@ -17,6 +17,7 @@ struct Avx2Simd {
   // Of 16 registers, 8 or 12 hold sums and 2 hold weights; the rest are for the broadcast, the product and masks.
   static constexpr int kIntegerTokens = 4;
   static constexpr int kFloatTokens = 6;
+  static constexpr bool kWideSums = false;
 
   using F32 = float __attribute__((vector_size(32)));
   using I32 = std::int32_t __attribute__((vector_size(32)));
@@ -30,8 +31,8 @@ struct Avx2Simd {
   HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
   // Left to choose the instruction's form, GCC moves the sums from register to register and spills some.
-  HOSTMOE_INLINE static void add_product(F32& sum, F32 a, F32 b) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(broadcast(input)));
   }
 
   HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) {

@@ -1,4 +1,4 @@
-// Traits in plain C++ over the compiler's 128-bit vector types. They define what every other traits header must do.
+// Traits in plain C++ over the compiler's vector types. They define what every other traits header must do.
 #pragma once
 
 #include <cstdint>
@@ -8,27 +8,43 @@
 
 namespace hostmoe::kernels {
 
-struct PortableSimd {
-  static constexpr const char* kName = "portable";
-  static constexpr int kLanes = 4;
+// GCC drops the attribute from an alias that depends on a template parameter.
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using)
+};
+
+template <class T, int Bytes>
+using Vector = typename VectorOf<T, Bytes>::Type;
+
+// Other widths, and wide sums, serve the tests: they take the tiles down the paths of other instruction sets.
+template <int Lanes, bool WideSums = false, int SignedBias = 0>
+struct PlainSimd {
+  static constexpr int kLanes = Lanes;
 
   // Tokens that share a pass over a panel. A panel is four vectors wide, and x86-64 has 16 registers.
   static constexpr int kIntegerTokens = 2;
   static constexpr int kFloatTokens = 2;
 
-  using F32 = float __attribute__((vector_size(16)));
-  using I32 = std::int32_t __attribute__((vector_size(16)));
-  using U32 = std::uint32_t __attribute__((vector_size(16)));
+  // Whether the integer tile uses dot_wide, in place of dot and dot_signed.
+  static constexpr bool kWideSums = WideSums;
+  static constexpr int kSignedBias = SignedBias;
+
+  using F32 = Vector<float, 4 * Lanes>;
+  using I32 = Vector<std::int32_t, 4 * Lanes>;
+  using U32 = Vector<std::uint32_t, 4 * Lanes>;
 
   // Two 16-bit sums for each lane. They wrap, so only their final values need to fit.
-  using Pairs = std::uint16_t __attribute__((vector_size(16)));
+  using Pairs = Vector<std::uint16_t, 4 * Lanes>;
 
   HOSTMOE_INLINE static U32 broadcast(const void* word) { return U32{} + load<std::uint32_t>(word); }
 
   HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
   // The same for the inner loop, where the sum must stay in its register.
-  HOSTMOE_INLINE static void add_product(F32& sum, F32 a, F32 b) { sum = fma(a, b, sum); }
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
+    sum = fma(weights, bits_as<F32>(broadcast(input)), sum);
+  }
 
   // Adds the products of bytes 0 and 1 of each lane to its first sum, and those of bytes 2 and 3 to its second.
   // `codes` are unsigned and below 128; `inputs` are signed.
@@ -40,6 +56,14 @@ struct PortableSimd {
   // Adds the four products of each lane's signed bytes. No input is -128.
   HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
     return sums + widen(even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs));
+  }
+
+  // The same in one instruction, for codes that are below 128 or are signed ones plus kSignedBias.
+  HOSTMOE_INLINE static I32 dot_wide(I32 sums, U32 codes, const std::int8_t* four_inputs) {
+    const U32 inputs = broadcast(four_inputs);
+    if constexpr (kSignedBias == 0) return dot_signed(sums, codes, inputs);
+    const auto pairs = bits_as<Pairs>(codes);
+    return sums + widen((pairs & 0xFF) * even_bytes(inputs)) + widen((pairs >> 8) * odd_bytes(inputs));
   }
 
   // The total of each lane's two sums, taken as signed.
@@ -60,19 +84,20 @@ struct PortableSimd {
 
   // Replaces each byte, which is below 16, by its entry.
   HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
-    using U8 = std::uint8_t __attribute__((vector_size(16)));
+    using U8 = Vector<std::uint8_t, 4 * Lanes>;
     auto bytes = bits_as<U8>(indices);
-    for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
     return bits_as<U32>(bytes);
   }
 
   HOSTMOE_INLINE static I32 load_u8(const void* from) {
-    const auto* bytes = static_cast<const std::uint8_t*>(from);
-    return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+    I32 values{};
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<const std::uint8_t*>(from)[lane];
+    return values;
   }
 
   HOSTMOE_INLINE static U32 load_u16(const void* from) {
-    using U16 = std::uint16_t __attribute__((vector_size(8)));
+    using U16 = Vector<std::uint16_t, 2 * Lanes>;
     return __builtin_convertvector(load<U16>(from), U32);
   }
 
@@ -85,7 +110,8 @@ struct PortableSimd {
   }
 
   HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
-    return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+    for (int lane = 0; lane < kLanes; ++lane) indices[lane] = table[indices[lane]];
+    return indices;
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
@@ -104,7 +130,7 @@ struct PortableSimd {
   }
 
  private:
-  using I16 = std::int16_t __attribute__((vector_size(16)));
+  using I16 = Vector<std::int16_t, 4 * Lanes>;
 
   HOSTMOE_INLINE static F32 from_f16_bits(U32 bits) {
     const auto magnitude = bits_as<I32>(bits & 0x7FFF);
@@ -116,6 +142,10 @@ struct PortableSimd {
 
   HOSTMOE_INLINE static Pairs odd_bytes(U32 bytes) { return bits_as<Pairs>(bits_as<I16>(bytes) >> 8); }
   HOSTMOE_INLINE static Pairs even_bytes(U32 bytes) { return odd_bytes(bytes << 8); }
+};
+
+struct PortableSimd : PlainSimd<4> {
+  static constexpr const char* kName = "portable";
 };
 
 }  // namespace hostmoe::kernels

@@ -68,7 +68,7 @@ class FloatProducts {
         for (int v = 0; v < kVectors; ++v) weights[v] = columns.at(column, v);
         HOSTMOE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
-          const F32 input = broadcast_float<Simd>(inputs[t] + body + column);
+          const float* input = inputs[t] + body + column;
           HOSTMOE_UNROLL
           for (int v = 0; v < kVectors; ++v) Simd::add_product(sums.at[t][v], weights[v], input);
         }
@@ -85,8 +85,10 @@ class FloatKernel : public FloatProducts<Simd> {
 
  public:
   using typename Base::Stage;
-  static constexpr int kDirectTokens =
-      (IntegerFormat<F> ? 1 : 2) * Base::kTokens;  // only floats are cheap to decode twice
+
+  // Only floats are cheap to decode twice.
+  static constexpr int kDirectTokens = Base::kTokens > kEveryHeight ? kEveryHeight
+                                                                    : (IntegerFormat<F> ? 1 : 2) * Base::kTokens;
 
   template <int Tokens>
   [[gnu::noinline]] static void direct(const Tile& tile) {

@@ -17,15 +17,22 @@ class IntegerKernel {
   static constexpr int kSlices = kBlockSlices<F>;
   static constexpr int kRuns = kSlices / kCoding.run_slices;
 
-  // A group is the part of a slice that is summed in 16 bits.
+  // A group is the part of a slice that has one multiplier. It is summed in 16 bits, unless the sums are wide anyway.
+  static constexpr bool kWide = Simd::kWideSums;
   static constexpr int kGroups = kCoding.multipliers == 2 ? 2 : 1;
   static constexpr int kGroupSteps = kSliceSteps / kGroups;
   static constexpr int kGroupLimit = INT16_MAX / (kGroupSteps * 2 * 127);
 
-  // Codes without a zero point that are too large for that are summed as if they had one, which is then taken back.
-  static constexpr bool kRecentred = kCoding.zero_point == 0 && kCoding.max_code > kGroupLimit;
-  static constexpr int kCentre = kRecentred ? kGroupLimit : kCoding.zero_point;
-  static_assert(kCentre <= kGroupLimit && kCoding.max_code - kCentre <= kGroupLimit);
+  // Where the instruction wants unsigned codes, signed ones get a zero point.
+  static constexpr int kBias = [] {
+    if constexpr (kWide && kCoding.signed_bytes) return Simd::kSignedBias;
+    return 0;
+  }();
+
+  // Codes without a zero point that are too large for 16 bits are summed as if they had one, which is then taken back.
+  static constexpr bool kRecentred = !kWide && kCoding.zero_point == 0 && kCoding.max_code > kGroupLimit;
+  static constexpr int kCentre = kRecentred ? kGroupLimit : kCoding.zero_point + kBias;
+  static_assert(kWide || (kCentre <= kGroupLimit && kCoding.max_code - kCentre <= kGroupLimit));
 
   using Scales = BlockScales<F, Simd>[kVectors];
 
@@ -43,7 +50,7 @@ class IntegerKernel {
     }
 
     [[nodiscard]] HOSTMOE_INLINE U32 at(int run, int slice, int step, int vector) const {
-      return F::codes(rows(block, vector), run, slice, step);
+      return codes_of(block, vector, run, slice, step);
     }
   };
 
@@ -68,8 +75,8 @@ class IntegerKernel {
   static constexpr int kTokens = Simd::kIntegerTokens;
 
   // Decoding a code twice costs less than storing and loading it. But a long run, unrolled for several tokens,
-  // overflows the decoded-instruction cache.
-  static constexpr int kDirectTokens = kCoding.run_slices <= 2 ? 2 * kTokens : 2;
+  // overflows the decoded-instruction cache, and so would a tall tile.
+  static constexpr int kDirectTokens = kCoding.run_slices > 2 ? 2 : kTokens <= kEveryHeight ? 2 * kTokens : 4;
 
   struct Stage {
     StagedBlock blocks[kStageColumns / F::kBlockColumns];
@@ -103,7 +110,7 @@ class IntegerKernel {
           U32 codes[kCoding.run_slices];
           HOSTMOE_UNROLL
           for (int slice = 0; slice < kCoding.run_slices; ++slice) {
-            codes[slice] = F::codes(rows(block, i % kVectors), run, slice, i / kVectors);
+            codes[slice] = codes_of(block, i % kVectors, run, slice, i / kVectors);
           }
           HOSTMOE_UNROLL
           for (int slice = 0; slice < kCoding.run_slices; ++slice) {
@@ -143,28 +150,55 @@ class IntegerKernel {
     return {block, vector * Simd::kLanes};
   }
 
+  HOSTMOE_INLINE static U32 codes_of(const std::byte* block, int vector, int run, int slice, int step) {
+    return F::codes(rows(block, vector), run, slice, step) ^ kBias * 0x01010101U;
+  }
+
+  // Wide sums are multiplied as floats, which rounds the same and is cheaper. Those take the multipliers' place.
   HOSTMOE_INLINE static void decode_scales(const std::byte* block, Scales& scales) {
     HOSTMOE_UNROLL
-    for (int v = 0; v < kVectors; ++v) F::scales(rows(block, v), scales[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      F::scales(rows(block, v), scales[v]);
+      if constexpr (kWide && kCoding.integer_multipliers()) {
+        HOSTMOE_UNROLL
+        for (int i = 0; i < kSlices * kGroups; ++i) {
+          Pairs& multiplier = scales[v].multipliers[i / kGroups][i % kGroups];
+          multiplier = bits_as<Pairs>(to_float<Simd>(paired_value<Simd>(multiplier)));
+        }
+      }
+    }
   }
 
   // Starting from -zero_point * the sum of the inputs turns unsigned codes into signed weights at no cost per step.
   HOSTMOE_INLINE static auto start(const QuantizedSlice& input, int group) {
-    if constexpr (kCoding.signed_bytes) {
-      return I32{};
-    } else if constexpr (kCentre == 0) {
-      return Pairs{};
+    if constexpr (kCentre == 0) {
+      if constexpr (kWide || kCoding.signed_bytes) {
+        return I32{};
+      } else {
+        return Pairs{};
+      }
     } else {
-      const U32 input_sums = Simd::broadcast(kGroups == 1 ? input.pair_sums : input.half_pair_sums[group]);
-      return bits_as<Pairs>(input_sums) * static_cast<std::uint16_t>(-kCentre);
+      const auto input_sums =
+          bits_as<Pairs>(Simd::broadcast(kGroups == 1 ? input.pair_sums : input.half_pair_sums[group]));
+      constexpr auto kMinusCentre = static_cast<std::uint16_t>(-kCentre);
+      if constexpr (kWide) {
+        return Simd::widen(input_sums, Pairs{} + kMinusCentre);
+      } else {
+        return input_sums * kMinusCentre;
+      }
     }
   }
 
-  HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, U32 inputs) { return Simd::dot_signed(sums, codes, inputs); }
-  HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) { return Simd::dot(sums, codes, inputs); }
+  HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, const std::int8_t* inputs) {
+    return Simd::dot(sums, codes, Simd::broadcast(inputs));
+  }
+  HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, const std::int8_t* inputs) {
+    if constexpr (kWide) return Simd::dot_wide(sums, codes, inputs);
+    return Simd::dot_signed(sums, codes, Simd::broadcast(inputs));
+  }
 
   HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& multiplier) {
-    return kCoding.integer_multipliers() ? sums * paired_value<Simd>(multiplier) : sums;
+    return !kWide && kCoding.integer_multipliers() ? sums * paired_value<Simd>(multiplier) : sums;
   }
   HOSTMOE_INLINE static I32 finish(Pairs sums, const Pairs& multiplier) {
     return kCoding.integer_multipliers() ? Simd::widen(sums, multiplier) : Simd::widen(sums);
@@ -185,7 +219,7 @@ class IntegerKernel {
       for (int v = 0; v < kVectors; ++v) weights[v] = codes.at(run, slice_in_run, step, v);
       HOSTMOE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const U32 four_inputs = Simd::broadcast(inputs.of[t][slice].codes + step * kStepColumns);
+        const std::int8_t* four_inputs = inputs.of[t][slice].codes + step * kStepColumns;
         HOSTMOE_UNROLL
         for (int v = 0; v < kVectors; ++v) partial[t][v] = dot(partial[t][v], weights[v], four_inputs);
       }
@@ -195,6 +229,7 @@ class IntegerKernel {
       I32 exact = finish(partial[t][v], multiplier);
       if constexpr (kRecentred) exact -= finish(start(inputs.of[t][slice], group), multiplier);
       F32 total = to_float<Simd>(exact);
+      if constexpr (kWide && kCoding.integer_multipliers()) total *= bits_as<F32>(multiplier);
       if constexpr (kCoding.float_multipliers) total *= scales[v].factors[slice][group];
       const F32 scale = broadcast_float<Simd>(&inputs.of[t][slice].scale);
       in_units[t][v] = kSlices * kGroups == 1 ? total * scale : Simd::fma(total, scale, in_units[t][v]);

@@ -8,6 +8,9 @@ namespace hostmoe::kernels {
 // Columns decoded at a time when many tokens share them: the largest block, and small enough for L1 even as floats.
 inline constexpr int kStageColumns = 256;
 
+// Up to this many tokens, each count has code of its own. Above, only even ones do, which bounds the code's size.
+inline constexpr int kEveryHeight = 6;
+
 inline constexpr int kCacheLine = 64;
 
 template <class Simd>
@@ -105,10 +108,14 @@ class TileWalk {
     if constexpr (Tokens > 1) direct<Tokens - 1>(tile);
   }
 
+  // Returns how many tokens it took.
   template <int Tokens = Kernel::kTokens, class... Arguments>
-  HOSTMOE_INLINE static void staged_tokens(int tokens, const Arguments&... arguments) {
-    if (tokens >= Tokens) return Kernel::template staged<Tokens>(arguments...);
-    if constexpr (Tokens > 1) staged_tokens<Tokens - 1>(tokens, arguments...);
+  HOSTMOE_INLINE static int staged_tokens(int tokens, const Arguments&... arguments) {
+    if constexpr (Tokens > 1) {
+      if (tokens < Tokens) return staged_tokens<Tokens - (Tokens > kEveryHeight ? 2 : 1)>(tokens, arguments...);
+    }
+    Kernel::template staged<Tokens>(arguments...);
+    return Tokens;
   }
 
   // Columns are the outer loop, so that the inputs' share of them stays in L1 for all panels.
@@ -138,12 +145,12 @@ class TileWalk {
     const int passes = (tile.tokens + Kernel::kTokens - 1) / Kernel::kTokens;
     const int share = kStageBytes / passes + 1;
     int requested = 0;
-    for (int pass = 0; pass < passes; ++pass) {
-      for (; requested < share * (pass + 1); requested += kCacheLine) {
+    for (int pass = 1, token = 0; token < tile.tokens; pass += pass < passes ? 1 : 0) {
+      for (; requested < share * pass; requested += kCacheLine) {
         request_line(bits_as<std::uintptr_t>(next) + requested);
       }
-      const int token = pass * Kernel::kTokens;
-      staged_tokens(tile.tokens - token, stage, column, columns, tile.inputs + token, sums + token * kTileStride);
+      token +=
+          staged_tokens(tile.tokens - token, stage, column, columns, tile.inputs + token, sums + token * kTileStride);
     }
   }
 };

@@ -1,0 +1,117 @@
+// Traits for AVX-512 F, BW, DQ and VL, without and with VNNI. portable.hpp says what each member means.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "kernels/compiler.hpp"
+#include "kernels/scalar.hpp"
+
+namespace hostmoe::kernels {
+
+struct Avx512Simd {
+  static constexpr const char* kName = "avx512";
+  static constexpr int kLanes = 16;
+
+  // A panel is one vector. A token takes three of the 32 registers in the integer tile. In the float tile, the general
+  // registers for the inputs' addresses run out first.
+  static constexpr int kIntegerTokens = 8;
+  static constexpr int kFloatTokens = 8;
+  static constexpr bool kWideSums = false;
+
+  using F32 = float __attribute__((vector_size(64)));
+  using I32 = std::int32_t __attribute__((vector_size(64)));
+  using U32 = std::uint32_t __attribute__((vector_size(64)));
+  using Pairs = std::uint16_t __attribute__((vector_size(64)));
+
+  HOSTMOE_INLINE static U32 broadcast(const void* word) {
+    return bits_as<U32>(_mm512_set1_epi32(load<std::int32_t>(word)));
+  }
+
+  HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+  // With one vector of rows, a broadcast of its own for each product would fill the core's issue slots.
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
+    asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*input));
+  }
+
+  HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) {
+    return settled(sums + bits_as<Pairs>(_mm512_maddubs_epi16(raw(codes), raw(inputs))));
+  }
+
+  // As in AVX2, but a mask moves the sign.
+  HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
+    const __m512i signed_inputs =
+        _mm512_mask_sub_epi8(raw(inputs), _mm512_movepi8_mask(raw(codes)), __m512i{}, raw(inputs));
+    return settled(sums + widen(bits_as<Pairs>(_mm512_maddubs_epi16(_mm512_abs_epi8(raw(codes)), signed_inputs))));
+  }
+
+  HOSTMOE_INLINE static I32 widen(Pairs sums) { return widen(sums, Pairs{} + 1); }
+
+  HOSTMOE_INLINE static I32 widen(Pairs sums, Pairs multiplier) {
+    return bits_as<I32>(_mm512_madd_epi16(raw(sums), raw(multiplier)));
+  }
+
+  HOSTMOE_INLINE static Pairs spread_byte(U32 words, int index) {
+    const U32 sources = (U32{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x00010001 | 0x80008000;
+    return bits_as<Pairs>(_mm512_shuffle_epi8(raw(words), raw(sources)));
+  }
+
+  HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
+    return bits_as<U32>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), raw(indices)));
+  }
+
+  HOSTMOE_INLINE static I32 load_u8(const void* from) {
+    return bits_as<I32>(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+  }
+
+  HOSTMOE_INLINE static U32 load_u16(const void* from) {
+    return bits_as<U32>(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+  }
+
+  HOSTMOE_INLINE static F32 load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
+    const __m256i sign_twice = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
+    return _mm512_cvtph_ps(_mm256_and_si256(sign_twice, _mm256_set1_epi16(~0x4000)));
+  }
+
+  HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
+    return bits_as<U32>(_mm512_i32gather_epi32(raw(indices), table, 4));
+  }
+
+  HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
+    store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  HOSTMOE_INLINE static void store_i8(std::int8_t* to, I32 values) { store(to, _mm512_cvtepi32_epi8(raw(values))); }
+
+  HOSTMOE_INLINE static std::int32_t max_lane(I32 values) { return _mm512_reduce_max_epi32(raw(values)); }
+
+ protected:
+  template <class Vector>
+  HOSTMOE_INLINE static __m512i raw(Vector vector) {
+    return bits_as<__m512i>(vector);
+  }
+
+  template <class Vector>
+  HOSTMOE_INLINE static Vector settled(Vector sums) {
+    asm volatile("" : "+v"(sums));
+    return sums;
+  }
+};
+
+struct Avx512VnniSimd : Avx512Simd {
+  static constexpr const char* kName = "avx512_vnni";
+  static constexpr bool kWideSums = true;
+  static constexpr int kSignedBias = 128;
+
+  HOSTMOE_INLINE static I32 dot_wide(I32 sums, U32 codes, const std::int8_t* inputs) {
+    using Four = const std::int8_t[4];
+    asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*reinterpret_cast<Four*>(inputs)));
+    return sums;
+  }
+};
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,11 @@
+#include "kernels/simd/avx512.hpp"
+#include "kernels/tiles/table.hpp"
+
+namespace hostmoe::kernels {
+namespace {
+struct Target : Avx512VnniSimd {};
+}  // namespace
+
+extern const KernelTable kAvx512VnniTable = make_table<Target>(AllFormats{});
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,11 @@
+#include "kernels/simd/neon.hpp"
+#include "kernels/tiles/table.hpp"
+
+namespace hostmoe::kernels {
+namespace {
+struct Target : NeonDotSimd {};
+}  // namespace
+
+extern const KernelTable kNeonDotTable = make_table<Target>(AllFormats{});
+
+}  // namespace hostmoe::kernels
