@@ -29,14 +29,18 @@ void check_available(double bytes, std::string_view what, std::string_view advic
   }
 }
 
-// Rounding activations to 8 bits twice costs about 0.01, and so does rounding weights to 8 bits; to 4 bits, 0.15.
+// Rounding activations twice costs 0.003 in bf16 and about 0.01 in 8 bits, and so does rounding weights to 8 bits; to 4
+// bits, 0.15.
 double tolerance_of(const Experts& experts, const LayerOptions& options) {
   const auto is_float = [](const Projection& projection) { return kernels::format_info(projection.format).is_float; };
-  const bool gate_is_float = is_float(experts.activation.gated() ? experts.gate : experts.up);
-  if (options.quantize_bits != 0 && (gate_is_float || is_float(experts.up) || is_float(experts.down)))
+  const Projection& gate = experts.activation.gated() ? experts.gate : experts.up;
+  if (options.quantize_bits != 0 && (is_float(gate) || is_float(experts.up) || is_float(experts.down)))
     return options.quantize_bits == 8 ? 0.04 : 0.3;
-  const bool all_float = gate_is_float && is_float(experts.up) && is_float(experts.down);
-  return all_float || options.precise || options.kernels == Kernels::onednn ? 1e-4 : 0.03;
+  const auto is_exact = [](const Projection& projection) {
+    return projection.format == Format::f32 || projection.format == Format::f16;
+  };
+  if (options.precise || (is_exact(gate) && is_exact(experts.up) && is_exact(experts.down))) return 1e-4;
+  return is_float(gate) && is_float(experts.up) && is_float(experts.down) ? 0.01 : 0.03;
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-hostmoe_part(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp row_source.cpp onednn/onednn_tile.cpp
-             USES hostmoe::dnnl)
+hostmoe_part(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp row_source.cpp onednn/choice.cpp
+             onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl)
 
 # The only objects that get instruction-set flags. They are optimized in every build type: the tiles rely on inlining.
 function(hostmoe_target isa)
@@ -24,7 +24,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     hostmoe_target(avx_vnni ${avx2} -mavxvnni)
     hostmoe_target(avx512 ${avx512})
     hostmoe_target(avx512_vnni ${avx512} -mavx512vnni)
+    hostmoe_target(avx512_bf16 ${avx512} -mavx512vnni -mavx512vbmi -mavx512bf16)
+    hostmoe_target(amx ${avx512} -mavx512vnni -mavx512vbmi -mavx512bf16) # oneDNN holds the AMX instructions
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   hostmoe_target(neon_dot -march=armv8.2-a+dotprod)
+  hostmoe_target(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()

@@ -1,12 +1,32 @@
 #include "kernels/cpu_features.hpp"
 
+#include <cerrno>
+#include <system_error>
+
+#include "kernels/onednn/choice.hpp"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
 namespace hostmoe::kernels {
+
+std::string enable_amx() {
+#if defined(__x86_64__)
+  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which older headers lack. The call fails before Linux 5.16, where the
+  // system does not save the tiles, and while a thread has an alternate signal stack that is too small for them.
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) {
+    return "the kernel refuses AMX's registers (" + std::generic_category().message(errno) + ")";
+  }
+#endif
+  return onednn_runs_amx() ? "" : "oneDNN " + onednn_version() + " is built or set not to use AMX";
+}
 
 CpuFeatures detect_cpu_features() {
   CpuFeatures has;
@@ -26,8 +46,14 @@ CpuFeatures detect_cpu_features() {
   has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
+  has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  has.fast_bf16 = __builtin_cpu_is("amd");
+  constexpr unsigned kAmxBf16TileInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  has.amx = has.avx512_bf16 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+            (edx & kAmxBf16TileInt8) == kAmxBf16TileInt8;
 #elif defined(__aarch64__)
   has.neon_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  has.neon_i8mm = has.neon_dot && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
 #endif
   return has;
 }

@@ -1,7 +1,13 @@
 // What the CPU offers and the operating system permits.
 #pragma once
 
+#include <string>
+
 namespace hostmoe::kernels {
+
+// Asks Linux to let this process use AMX's registers, which enlarges its signal frames for good. Returns why AMX cannot
+// be used, or nothing.
+std::string enable_amx();
 
 // Each stands for all that its target is compiled with.
 struct CpuFeatures {
@@ -10,7 +16,15 @@ struct CpuFeatures {
   bool avx_vnni = false;
   bool avx512 = false;
   bool avx512_vnni = false;
+  bool avx512_bf16 = false;
+  bool amx = false;
   bool neon_dot = false;
+  bool neon_i8mm = false;
+
+  // On Intel's cores, the bf16 dot product takes longer than the two multiply-adds that it replaces.
+  bool fast_bf16 = false;
+
+  std::string (*enable_amx)() = kernels::enable_amx;
 };
 
 CpuFeatures detect_cpu_features();

@@ -5,17 +5,18 @@
 #include <cstdlib>
 
 #include "hostmoe/error.hpp"
-#include "kernels/cpu_features.hpp"
 
 namespace hostmoe::kernels {
 
-extern const KernelTable kPortableTable, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable, kNeonDotTable;
+extern const KernelTable kPortableTable, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable, kAvx512Bf16Table,
+    kAmxTable, kNeonDotTable, kNeonI8mmTable;
 
 namespace {
 
 struct Tier {
   const KernelTable* table;
   bool CpuFeatures::*needs;
+  bool CpuFeatures::*pays_with = &CpuFeatures::baseline;  // otherwise it is only taken by name
 };
 
 // Best last.
@@ -33,10 +34,34 @@ constexpr Tier kTiers[] = {
 #ifdef HOSTMOE_HAS_AVX512_VNNI
     {&kAvx512VnniTable, &CpuFeatures::avx512_vnni},
 #endif
+#ifdef HOSTMOE_HAS_AVX512_BF16
+    {&kAvx512Bf16Table, &CpuFeatures::avx512_bf16, &CpuFeatures::fast_bf16},
+#endif
+#ifdef HOSTMOE_HAS_AMX
+    {&kAmxTable, &CpuFeatures::amx},
+#endif
 #ifdef HOSTMOE_HAS_NEON_DOT
     {&kNeonDotTable, &CpuFeatures::neon_dot},
 #endif
+#ifdef HOSTMOE_HAS_NEON_I8MM
+    {&kNeonI8mmTable, &CpuFeatures::neon_i8mm},
+#endif
 };
+
+// Why a tier that the CPU has cannot be used, or nothing.
+std::string enable(const Tier& tier, const CpuFeatures& has) {
+  return tier.needs == &CpuFeatures::amx ? has.enable_amx() : std::string();
+}
+
+SelectedTier best_tier(const CpuFeatures& has) {
+  std::string refusal;
+  for (const Tier* tier = std::end(kTiers) - 1;; --tier) {
+    if (!(has.*tier->needs && has.*tier->pays_with)) continue;
+    const std::string obstacle = enable(*tier, has);
+    if (obstacle.empty()) return {*tier->table, refusal.empty() ? "" : refusal + ": using " + tier->table->isa};
+    refusal = obstacle;
+  }
+}
 
 }  // namespace
 
@@ -50,23 +75,28 @@ std::vector<const KernelTable*> usable_tables() {
   const CpuFeatures has = detect_cpu_features();
   std::vector<const KernelTable*> tables;
   for (const Tier& tier : kTiers) {
-    if (has.*tier.needs) tables.push_back(tier.table);
+    if (has.*tier.needs && enable(tier, has).empty()) tables.push_back(tier.table);
   }
   return tables;
 }
 
-const KernelTable& select_table(std::string_view isa) {
+SelectedTier select_tier(std::string_view isa, const CpuFeatures& has) {
   const char* from_environment = isa.empty() ? std::getenv("HOSTMOE_ISA") : nullptr;  // NOLINT(concurrency-mt-unsafe)
   if (from_environment != nullptr) isa = from_environment;
-  const std::vector<const KernelTable*> tables = usable_tables();
-  if (isa.empty()) return *tables.back();
+  if (isa.empty()) return best_tier(has);
+  const auto unavailable = [&](std::string_view cause) {
+    return Error(fmt::format("instruction set '{}'{} is not available; {}", isa,
+                             from_environment != nullptr ? " in HOSTMOE_ISA" : "", cause));
+  };
   std::vector<std::string_view> names;
-  for (const KernelTable* table : tables) {
-    if (isa == table->isa) return *table;
-    names.emplace_back(table->isa);
+  for (const Tier& tier : kTiers) {
+    if (!(has.*tier.needs)) continue;
+    names.emplace_back(tier.table->isa);
+    if (isa != names.back()) continue;
+    if (const std::string obstacle = enable(tier, has); !obstacle.empty()) throw unavailable(obstacle);
+    return {*tier.table, ""};
   }
-  throw Error(fmt::format("instruction set '{}'{} is not available; this CPU runs: {}", isa,
-                          from_environment != nullptr ? " in HOSTMOE_ISA" : "", fmt::join(names, ", ")));
+  throw unavailable(fmt::format("this CPU runs: {}", fmt::join(names, ", ")));
 }
 
 }  // namespace hostmoe::kernels

@@ -1,9 +1,11 @@
 // Chooses the instruction set at run time.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "kernels/cpu_features.hpp"
 #include "kernels/tile.hpp"
 
 namespace hostmoe::kernels {
@@ -12,8 +14,13 @@ namespace hostmoe::kernels {
 std::vector<const KernelTable*> built_tables();
 std::vector<const KernelTable*> usable_tables();
 
+struct SelectedTier {
+  const KernelTable& table;
+  std::string warning;  // if the CPU has a better one that cannot be used
+};
+
 // The table of that name, or else of the one in HOSTMOE_ISA, or else the best. Throws Error for one that cannot run
 // here.
-const KernelTable& select_table(std::string_view isa);
+SelectedTier select_tier(std::string_view isa, const CpuFeatures& has = detect_cpu_features());
 
 }  // namespace hostmoe::kernels

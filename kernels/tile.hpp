@@ -23,16 +23,11 @@ inline constexpr int kMaxTileTokens = 64;
 // Floats between two tokens' sums. The extra cache line keeps a panel's sums from sharing a few L1 sets.
 inline constexpr int kTileStride = kMaxTileRows + 16;
 
-// One slice of activations, rounded to 8 bits. Scale and sum are floats because fp16 overflows on real models.
-struct QuantizedSlice {
-  std::int8_t codes[kSliceColumns];  // -127 to 127
-  float scale;
-  float sum;  // scale * the sum of the codes: multiplies a format's minimum
-
-  // Sums of the codes at positions {0, 1} and {2, 3} modulo 4, which is how Simd::dot pairs them. They cancel a
-  // format's zero point.
-  std::int16_t pair_sums[2];
-  std::int16_t half_pair_sums[2][2];  // the same for each 16 columns
+// How a tile wants its activations. Counts are multiples of kSliceColumns. Tiles with the same codec can share them.
+struct InputCodec {
+  std::size_t slice_bytes;
+  void (*encode)(const float* values, int count, void* out);
+  void (*decode)(const void* encoded, int count, float* out);
 };
 
 // sums[t * kTileStride + r] = the dot product of input t and row r.
@@ -41,7 +36,7 @@ struct Tile {
   std::size_t panel_bytes;
   int panels;
   int columns;                // a multiple of the format's packed block
-  const void* const* inputs;  // for each token, `columns` floats or columns / kSliceColumns QuantizedSlices
+  const void* const* inputs;  // for each token, `columns` encoded activations
   int tokens;                 // 1 to kMaxTileTokens
   float* sums;
   const std::byte* upcoming;  // the weights that this thread reads next, for prefetching; never dereferenced
@@ -55,22 +50,49 @@ using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, 
 // Turns a panel of a codebook format into one of its wide form, while it prefetches as much from `upcoming`.
 using WidenKernel = void (*)(const std::byte* panel, int columns, std::byte* out, const std::byte* upcoming);
 
+struct Multiplier {
+  TileKernel multiply;
+  const InputCodec* input;
+};
+
 struct FormatKernels {
-  TileKernel multiply_quantized;  // null for float formats
-  TileKernel multiply_float;
+  Multiplier precise;  // on floats
+  Multiplier usual;    // on rounded activations, where that is faster
   ExpandKernel expand;
   WidenKernel widen;  // codebook formats have this alone, and the others lack it
+};
+
+// What split_bytes adds to make its 16-bit integers unsigned.
+inline constexpr int kSplitOffset = 32768;
+
+// For oneDNN's bf16 and int8 primitives. Only tiers with bf16 and VNNI have these: without VNNI, its int8 sums
+// saturate.
+struct MatmulKernels {
+  bool has_amx;
+
+  // From what an ExpandKernel gives with a stride of kPanelRows to a packed bf16 panel.
+  void (*pair_columns)(const float* values, int columns, std::uint32_t* out);
+
+  // Rounds to 16-bit integers under one scale, which it returns, and gives their high and their low bytes.
+  float (*split_bytes)(const float* values, int count, std::uint8_t* high, std::uint8_t* low);
 };
 
 // All that one instruction set offers.
 struct KernelTable {
   const char* isa;
   int lanes;
-  const FormatKernels* formats;  // by FormatInfo::index
+  const FormatKernels* own_formats;
+  const KernelTable* below;  // if not null, it has what own_formats lack
 
-  // Counts are multiples of kSliceColumns, and of kPanelRows for the last two. The activation's limit is a real one, or
-  // infinite.
-  void (*quantize)(const float* values, int count, QuantizedSlice* out);
+  // By FormatInfo::index.
+  [[nodiscard]] FormatKernels format(int index) const {
+    if (below == nullptr) return own_formats[index];
+    FormatKernels kernels = below->format(index);
+    if (own_formats[index].usual.multiply != nullptr) kernels.usual = own_formats[index].usual;
+    return kernels;
+  }
+
+  // Counts are multiples of kPanelRows. The activation's limit is a real one, or infinite.
   void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* out);
   void (*scale_and_shift)(float* values, float scale, const float* row_scales, const float* bias,
                           int count);  // either array may be null
@@ -84,6 +106,8 @@ struct KernelTable {
   void (*from_bf16)(const std::uint16_t* values, int count, float* out);
   void (*to_f16)(const float* values, int count, std::uint16_t* out);
   void (*to_bf16)(const float* values, int count, std::uint16_t* out);
+
+  MatmulKernels matmul{};
 };
 
 }  // namespace hostmoe::kernels

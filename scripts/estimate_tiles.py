@@ -9,15 +9,15 @@ import re
 import subprocess
 from collections.abc import Iterator
 
-# A few formats stand for the tile's paths: no multiplier, one with a minimum, two, signed bytes, and floats.
+# The staged loops know no format, only how many multipliers a slice has and whether it has a minimum.
 KERNELS = {
-    "q4_0": r"IntegerKernel<[^,]*SmallBlockFormat<[^,]*, 4, false>",
-    "q4_k": r"IntegerKernel<[^,]*KBlockFormat<[^,]*, 4>",
-    "q6_k": r"IntegerKernel<[^,]*Q6KFormat",
-    "q8_0": r"IntegerKernel<[^,]*Q80Format",
-    "float": r"FloatProducts<",
+    "one multiplier": r"Staged\w+<.*Target, 1, false>",
+    "with a minimum": r"Staged\w+<.*Target, 1, true>",
+    "two multipliers": r"Staged\w+<.*Target, 2, false>",
+    "two, with minimums": r"Staged\w+<.*Target, 2, true>",
+    "float": r"FloatProducts<.*, 32>",
 }
-PRODUCT = re.compile(r"(\{vex\}\s+)?(vpdpbusd|vpmaddubsw|sdot)\b")
+PRODUCT = re.compile(r"(\{vex\}\s+)?(vpdpbusd|sdot|smmla)\b")
 FLOAT_PRODUCT = re.compile(r"(vfmadd|fmla)")
 STACK_ACCESS = re.compile(r".*(\(%rsp|\[sp)")
 
@@ -29,8 +29,8 @@ def output_of(*command: str, text: str = "") -> str:
 
 
 def tallest_staged(listing: str, kernel: str) -> Code:
-    functions = re.findall(rf"^\w+ <.*{kernel}.*::staged<(\d+)>.*>:\n((?:.+\n)+)", listing, re.MULTILINE)
-    body = max(functions, key=lambda function: int(function[0]))[1]
+    functions = re.findall(rf"^\w+ <.*{kernel}.*::staged<(\d+), (\d+)>.*>:\n((?:.+\n)+)", listing, re.MULTILINE)
+    body = max(functions, key=lambda function: (int(function[0]), int(function[1])))[2] if functions else ""
     lines = re.findall(r"^ *(\w+):\s+(.*?)\s*(?:[<#]\s?[0a-z]\w*[ :<].*|//.*)?$", body, re.MULTILINE)
     return [(int(address, 16), line) for address, line in lines]
 
@@ -50,21 +50,24 @@ def cycles(lines: list[str], triple: str, cpu: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("object", help="such as build/kernels/CMakeFiles/hostmoe_target_avx512.dir/targets/*.o")
-    parser.add_argument("cpu", help="as llvm-mca names it, such as icelake-server")
+    parser.add_argument("object", help="such as build/kernels/CMakeFiles/hostmoe_target_avx_vnni.dir/targets/*.o")
+    parser.add_argument("cpu", help="as llvm-mca names it, such as alderlake")
     parser.add_argument("--integer-peak", type=float, required=True, help="byte products a cycle, in instructions")
     parser.add_argument("--float-peak", type=float, default=2, help="multiply-adds a cycle, in instructions")
     arguments = parser.parse_args()
     is_arm = "aarch64" in output_of("llvm-objdump", "--file-headers", arguments.object)
-    features = ["--mattr=+dotprod"] if is_arm else []
+    features = ["--mattr=+dotprod,+i8mm"] if is_arm else []
     listing = output_of("llvm-objdump", "-d", "--demangle", "--no-show-raw-insn", *features, arguments.object)
     for name, kernel in KERNELS.items():
         product, peak = (FLOAT_PRODUCT, arguments.float_peak) if name == "float" else (PRODUCT, arguments.integer_peak)
-        inner = min((loop for loop in loops(tallest_staged(listing, kernel)) if any(map(product.match, loop))), key=len)
+        code = tallest_staged(listing, kernel)
+        if not code:  # the tier takes it from the one below
+            continue
+        inner = min((loop for loop in loops(code) if any(map(product.match, loop))), key=len)
         products = sum(1 for line in inner if product.match(line))
         share = products / peak / cycles(inner, "aarch64" if is_arm else "x86_64", arguments.cpu)
         on_stack = sum(1 for line in inner if STACK_ACCESS.match(line))
-        print(f"{name:6} {share:4.0%} of the peak; {products} products, {on_stack} accesses to the stack")
+        print(f"{name:18} {share:4.0%} of the peak; {products} products, {on_stack} accesses to the stack")
 
 
 if __name__ == "__main__":

@@ -9,20 +9,15 @@
 namespace hostmoe::test {
 namespace {
 
-constexpr double kPreciseLimit = 1e-5;  // a tenth of what is promised
-
 class AccuracyTest : public testing::TestWithParam<FormatAndIsa> {
  protected:
   const Format format = std::get<0>(GetParam());
   const std::string isa = std::get<1>(GetParam());
-  const bool is_float = kernels::format_info(format).is_float;
   Random random{3};
   const Shape shape = odd_shape(format);
   const Experts experts = random_experts(shape, format, random);
 
-  // Rounding to 8 bits against a slice's largest value (about 2.3 sigma) is 0.5% off. That happens to the input of
-  // gate, of up and, with longer tails, of down: about 1.2% in all.
-  const double default_limit = is_float ? kPreciseLimit : 0.018;
+  const double default_limit = error_limit(format, isa);
 
   double error_of(Workload& work, const LayerOptions& options) {
     Backend backend({.isa = isa});
@@ -43,7 +38,8 @@ TEST_P(AccuracyTest, EveryChoiceOfKernelsMatchesTheReference) {
     EXPECT_LE(error_with({}), default_limit);
     EXPECT_LE(error_with({.precise = true}), kPreciseLimit);
     EXPECT_LE(error_with({.precise = true, .kernels = Kernels::builtin}), kPreciseLimit);
-    EXPECT_LE(error_with({.kernels = Kernels::onednn}), kPreciseLimit);
+    EXPECT_LE(error_with({.precise = true, .kernels = Kernels::onednn}), kPreciseLimit);
+    EXPECT_LE(error_with({.kernels = Kernels::onednn}), has_bf16(isa) ? default_limit : kPreciseLimit);
   }
 }
 
@@ -81,7 +77,9 @@ TEST_P(AccuracyTest, LargeActivationsStayFiniteAndAccurate) {
   for (int token = 0; token < 3; ++token) std::fill_n(&work.hidden_states[token * shape.hidden + 32], 32, 3000.0F);
   EXPECT_LE(error_of(work, {}), default_limit);
   for (int token = 0; token < 6; ++token) work.hidden_states[token * shape.hidden + 5 + token] = 1e6F;
-  EXPECT_LE(error_of(work, {}), default_limit);
+  // One value now decides the output, so its roundings to bf16 do not average out: in gate, in up and in down.
+  const bool in_bf16 = kernels::format_info(format).is_float && default_limit > kPreciseLimit;
+  EXPECT_LE(error_of(work, {}), in_bf16 ? 3 * 0x1p-8 : default_limit);
   EXPECT_LE(error_of(work, {.precise = true}), kPreciseLimit);
   std::ranges::fill(work.hidden_states, 0.0F);
   EXPECT_EQ(error_of(work, {}), 0);
@@ -131,11 +129,14 @@ TEST(Accuracy, TinyLayersAfterALargeOneSeeNothingOfIt) {
   for (const Kernels kernels : {Kernels::builtin, Kernels::onednn}) {
     for (const Shape shape : {Shape{1, 1, 1, 1}, Shape{17, 33, 2, 1}, Shape{1025, 3, 3, 3}}) {
       const Experts experts = random_experts(shape, Format::bf16, random);
-      const Layer layer = backend.load(experts, {.kernels = kernels});
+      const Layer layer = backend.load(experts, {.precise = true, .kernels = kernels});
       Workload work(shape, 5, random);
       poisoner.forward(poison.batch());
       layer.forward(work.batch());
       EXPECT_LE(work.error(experts), kPreciseLimit) << shape.hidden;
+      poisoner.forward(poison.batch());
+      backend.load(experts, {.kernels = kernels}).forward(work.batch());
+      EXPECT_LE(work.error(experts), 0.02) << shape.hidden;  // so few roundings to bf16 do not average out
     }
   }
 }

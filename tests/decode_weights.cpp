@@ -22,10 +22,10 @@ void check_tiles(const kernels::RowSource& source, kernels::Rows rows, int count
   std::vector<float> values(static_cast<std::size_t>(columns) * kPanelRows);
   format.pack_panel(rows.data, rows.stride, count, source.columns, panel.data());
   for (const kernels::KernelTable* table : kernels::usable_tables()) {
-    const kernels::WidenKernel widen = table->formats[format.index].widen;
+    const kernels::WidenKernel widen = table->format(format.index).widen;
     if (widen != nullptr) widen(panel.data(), columns, wide.data(), wide.data());
-    table->formats[format.wide_index].expand(widen != nullptr ? wide.data() : panel.data(), columns, values.data(),
-                                             kPanelRows);
+    table->format(format.wide_index)
+        .expand(widen != nullptr ? wide.data() : panel.data(), columns, values.data(), kPanelRows);
     for (int i = 0; i < count * source.columns; ++i) {
       if (values[i % source.columns * kPanelRows + i / source.columns] != decoded[i]) {
         throw Error(fmt::format("the {} tiles decode {} otherwise", table->isa, format.name));

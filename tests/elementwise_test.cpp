@@ -16,49 +16,41 @@ class ElementwiseTest : public testing::TestWithParam<const KernelTable*> {
  protected:
   const KernelTable& table = *GetParam();
 
-  [[nodiscard]] QuantizedSlice quantize(const std::array<float, kSliceColumns>& values) const {
-    QuantizedSlice slice{};
-    table.quantize(values.data(), kSliceColumns, &slice);
-    return slice;
+  using Slice = std::array<float, kSliceColumns>;
+
+  [[nodiscard]] Slice round_trip(Format format, const Slice& values) const {
+    const InputCodec& codec = *table.format(static_cast<int>(format)).usual.input;
+    alignas(64) Slice encoded{};
+    Slice decoded{};
+    codec.encode(values.data(), kSliceColumns, encoded.data());
+    codec.decode(encoded.data(), kSliceColumns, decoded.data());
+    return decoded;
   }
 };
 
-TEST_P(ElementwiseTest, QuantizeRoundsToNearestAndSumsItsCodes) {
+// The sums that go with the codes are checked by the tiles that read them.
+TEST_P(ElementwiseTest, QuantizeRoundsToTheNearestOf127Steps) {
   Random random(1);
   std::normal_distribution<float> normal;
   for (const float size : {1e-30F, 1e-3F, 1.0F, 3000.0F, 1e30F}) {
-    std::array<float, kSliceColumns> values{};
+    Slice values{};
     for (float& value : values) value = size * normal(random);
-    const QuantizedSlice slice = quantize(values);
-    int sums[2][2] = {};
-    int largest = 0;
+    const Slice rounded = round_trip(Format::q4_k, values);
+    const double step = std::abs(std::ranges::max(values, {}, [](float value) { return std::abs(value); })) / 127.0;
     for (int i = 0; i < kSliceColumns; ++i) {
-      EXPECT_NEAR(values[i] / slice.scale, slice.codes[i], 0.5001);
-      sums[i / 16][i % 4 / 2] += slice.codes[i];
-      largest = std::max(largest, std::abs(slice.codes[i]));
+      EXPECT_NEAR(values[i] / step, rounded[i] / step, 0.5001);
+      EXPECT_NEAR(rounded[i] / step, std::round(rounded[i] / step), 1e-4);
     }
-    EXPECT_EQ(largest, 127);
-    for (int pair = 0; pair < 2; ++pair) {
-      EXPECT_EQ(slice.half_pair_sums[0][pair], sums[0][pair]);
-      EXPECT_EQ(slice.half_pair_sums[1][pair], sums[1][pair]);
-      EXPECT_EQ(slice.pair_sums[pair], sums[0][pair] + sums[1][pair]);
-    }
-    EXPECT_EQ(slice.sum,
-              slice.scale * static_cast<float>(std::accumulate(slice.codes, slice.codes + kSliceColumns, 0)));
   }
 }
 
 TEST_P(ElementwiseTest, QuantizeKeepsZerosZeroAndNanNan) {
-  for (const float tiny : {0.0F, 1e-44F}) {
-    const QuantizedSlice slice = quantize({tiny});
-    EXPECT_EQ(slice.codes[0], 0);
-    EXPECT_EQ(slice.sum, 0);
-    EXPECT_TRUE(std::isfinite(slice.scale));
-  }
+  for (const float tiny : {0.0F, 1e-44F}) EXPECT_EQ(round_trip(Format::q4_k, {tiny}), Slice{});
   for (int i = 0; i < kSliceColumns; ++i) {
-    std::array<float, kSliceColumns> values{5.0F, -7.0F};
+    Slice values{5.0F, -7.0F};
     values[i] = NAN;
-    EXPECT_TRUE(std::isnan(quantize(values).scale)) << i;
+    for (const Format format : {Format::q4_k, Format::bf16})
+      EXPECT_TRUE(std::isnan(round_trip(format, values)[i])) << i;
   }
 }
 
@@ -153,7 +145,7 @@ TEST(Registry, NamesAndSizes) {
   EXPECT_EQ(row_bytes(Format::bf16, 7), 14U);
   EXPECT_TRUE(fails_with([] { row_bytes(Format::q4_k, 704); }, {"q4_k", "256", "704"}));
   EXPECT_TRUE(fails_with([] { format_name(static_cast<Format>(99)); }, {"99"}));
-  EXPECT_TRUE(fails_with([] { select_table("avx9"); }, {"avx9", "portable"}));
+  EXPECT_TRUE(fails_with([] { select_tier("avx9"); }, {"avx9", "portable"}));
 }
 
 }  // namespace

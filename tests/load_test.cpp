@@ -41,7 +41,8 @@ TEST_P(HoldingTest, EveryLayoutGivesTheSameBits) {
     EXPECT_EQ(layers[2].weight_bytes() > layers[0].weight_bytes(), info.wide_index != info.index);
   }
   Workload work(shape, 3, random);
-  backend.load(experts, {.kernels = Kernels::onednn, .layout = Layout::in_place}).forward(work.batch());
+  backend.load(experts, {.precise = true, .kernels = Kernels::onednn, .layout = Layout::in_place})
+      .forward(work.batch());
   EXPECT_LE(work.error(experts), 1e-5);
 }
 
@@ -196,7 +197,7 @@ TEST_F(LoadTest, ProgressComesOnTheLoadingThreadAndCanEndTheLoad) {
   EXPECT_EQ(steps.back(), 8);
   EXPECT_THROW((void)single.load(large, {.progress = [](int, int) { throw std::logic_error("stop"); }}),
                std::logic_error);
-  single.load(experts).forward(work.batch());
+  single.load(experts, {.precise = true}).forward(work.batch());
   EXPECT_LE(work.error(experts), 1e-5);
 }
 

@@ -1,28 +1,49 @@
 // The real tiles over plain C++ traits in the shapes of instruction sets that this machine may lack, so that sanitizers
 // and guard pages see those paths on every machine.
-#include "kernels/simd/portable.hpp"
+#include "kernels/simd/plain_dots.hpp"
 #include "kernels/tiles/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {
 
-struct LikeNeon : PlainSimd<4, true, 0> {
-  static constexpr const char* kName = "plain4_signed_dot";
+struct LikeNeon : PlainDotSimd<4, 0, 4> {
+  static constexpr const char* kName = "plain4_dot";
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 4, .direct_tokens = 1};
 };
 
-struct LikeVnni : PlainSimd<8, true, 128> {
-  static constexpr const char* kName = "plain8_unsigned_dot";
+struct LikeI8mm : LikeNeon {
+  static constexpr const char* kName = "plain4_matrix";
+  static constexpr TileShape kMatrixTile = {.vectors = 4, .tokens = 6, .direct_tokens = 1};
+};
+
+struct LikeAvxVnni : PlainDotSimd<8, 128, 1> {
+  static constexpr const char* kName = "plain8_dot";
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 3, .direct_tokens = 1};
 };
 
 struct LikeAvx512 : PlainSimd<16> {
   static constexpr const char* kName = "plain16";
-  static constexpr int kIntegerTokens = 8;
-  static constexpr int kFloatTokens = 8;
+  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 2, .direct_tokens = 2};
+};
+
+struct LikeAvx512Vnni : PlainDotSimd<16, 128, 1> {
+  static constexpr const char* kName = "plain16_dot";
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 6, .direct_tokens = 2};
+};
+
+struct LikeAvx512Bf16 : LikeAvx512Vnni {
+  static constexpr const char* kName = "plain16_bf16";
 };
 
 }  // namespace
 
-extern const KernelTable kPlainTables[3] = {make_table<LikeNeon>(AllFormats{}), make_table<LikeVnni>(AllFormats{}),
-                                            make_table<LikeAvx512>(AllFormats{})};
+extern const KernelTable kPortableTable;
+extern const KernelTable kPlainTables[6] = {
+    make_table<LikeNeon, Own::integer_tiles>(AllFormats{}, &kPortableTable),
+    make_table<LikeI8mm, Own::integer_tiles>(AllFormats{}, &kPortableTable),
+    make_table<LikeAvxVnni, Own::integer_tiles>(AllFormats{}, &kPortableTable),
+    make_table<LikeAvx512>(AllFormats{}),
+    make_table<LikeAvx512Vnni, Own::integer_tiles>(AllFormats{}, &kPortableTable),
+    make_table<LikeAvx512Bf16, Own::bf16_tiles>(AllFormats{}, &kPortableTable)};
 
 }  // namespace hostmoe::kernels

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <deque>
 
-#include "kernels/onednn/onednn_tile.hpp"
+#include "kernels/onednn/choice.hpp"
 #include "kernels/registry.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/guarded.hpp"
@@ -19,20 +19,21 @@ constexpr int kRows = kPanels * kPanelRows;
 // The private forms too.
 using IndexAndIsa = std::tuple<int, const KernelTable*>;
 
-class TileTest : public testing::TestWithParam<IndexAndIsa> {
+class TileFixture : public testing::TestWithParam<IndexAndIsa> {
  protected:
   const FormatInfo& info = format_infos()[std::get<0>(GetParam())];
   const KernelTable& table = *std::get<1>(GetParam());
-  const FormatKernels& tiles = table.formats[info.wide_index];
-  const int columns = 512 + info.block_columns;  // ends in a partial stage where the format allows one
+  const FormatKernels tiles = table.format(info.wide_index);
+  // It ends in a partial stage where the format allows one. oneDNN's int8 wants a multiple of 64.
+  const int columns = 512 + (info.name == "int8" ? 64 : info.block_columns);
   Random random{7};
   const std::size_t panel_bytes = info.wide().panel_bytes(columns);
   Guarded<std::byte> packed{kPanels * panel_bytes};
   std::vector<float> decoded = std::vector<float>(static_cast<std::size_t>(kRows) * columns);
   std::vector<float> inputs = std::vector<float>(static_cast<std::size_t>(kMaxTileTokens) * columns);
   std::vector<float> seen;  // the inputs as the last kernel saw them
-  std::deque<Guarded<float>> float_rows;
-  std::deque<Guarded<QuantizedSlice>> quantized_rows;
+  std::deque<Guarded<std::byte>> encoded;
+  double operand_error = 0;  // relative, if the kernel rounds its operands again
   std::vector<const void*> rows;
 
   void SetUp() override {
@@ -47,7 +48,7 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
     for (int p = 0; p < kPanels; ++p) {
       const Guarded<std::byte> panel(info.panel_bytes(columns));
       info.pack_panel(&source[p * kPanelRows * row], row, kPanelRows, columns, panel.data());
-      if (const WidenKernel widen = table.formats[info.index].widen) {
+      if (const WidenKernel widen = table.format(info.index).widen) {
         widen(panel.data(), columns, &packed[p * panel_bytes], panel.data());
       } else {
         std::ranges::copy(panel.span(), &packed[p * panel_bytes]);
@@ -56,23 +57,14 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
   }
 
   // Encodes the first tokens for the kernels that follow.
-  void use_inputs(bool quantized, int tokens) {
-    seen.assign(inputs.begin(), inputs.begin() + tokens * columns);
+  void use_inputs(const InputCodec& codec, int tokens) {
+    seen.resize(static_cast<std::size_t>(tokens) * columns);
     rows.clear();
     for (int t = 0; t < tokens; ++t) {
-      float* values = &seen[t * columns];
-      if (quantized) {
-        QuantizedSlice* slices = quantized_rows.emplace_back(columns / kSliceColumns).data();
-        table.quantize(values, columns, slices);
-        for (int c = 0; c < columns; ++c) {
-          const QuantizedSlice& slice = slices[c / kSliceColumns];
-          values[c] = slice.scale * static_cast<float>(slice.codes[c % kSliceColumns]);
-        }
-        rows.push_back(slices);
-      } else {
-        std::copy_n(values, columns, float_rows.emplace_back(columns).data());
-        rows.push_back(float_rows.back().data());
-      }
+      std::byte* row = encoded.emplace_back(columns / kSliceColumns * codec.slice_bytes).data();
+      codec.encode(&inputs[t * columns], columns, row);
+      codec.decode(row, columns, &seen[t * columns]);
+      rows.push_back(row);
     }
   }
 
@@ -90,8 +82,8 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
 
   // Runs the kernel on the first tokens, and checks each sum against double precision.
   template <class Kernel>
-  std::vector<float> check(Kernel kernel, bool quantized, int tokens) {
-    use_inputs(quantized, tokens);
+  std::vector<float> check(Kernel kernel, const InputCodec& codec, int tokens) {
+    use_inputs(codec, tokens);
     std::vector<float> result = run(kernel, tokens);
     for (int i = 0; i < tokens * kRows; ++i) {
       if (!expect_dot(result[i], &decoded[i % kRows * columns], &seen[i / kRows * columns])) {
@@ -111,18 +103,59 @@ class TileTest : public testing::TestWithParam<IndexAndIsa> {
       exact += double{weights[c]} * values[c];
       magnitude += std::abs(double{weights[c]} * values[c]);
     }
-    return std::abs(actual - exact) <= 64 * 0x1p-24 * magnitude;
+    return std::abs(actual - exact) <= (64 * 0x1p-24 + operand_error) * magnitude;
   }
 
-  void check_every_height(TileKernel kernel, bool quantized) {
-    const std::vector<float> full = check(kernel, quantized, kMaxTileTokens);
+  // What this tier adds to the one below it.
+  [[nodiscard]] std::vector<Multiplier> own_tiles() const {
+    if (table.below != nullptr || tiles.usual.multiply == tiles.precise.multiply) return {tiles.usual};
+    return {tiles.usual, tiles.precise};
+  }
+
+  void check_every_height(Multiplier tile) {
+    const TileKernel kernel = tile.multiply;
+    const std::vector<float> full = check(kernel, *tile.input, kMaxTileTokens);
     for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
       EXPECT_TRUE(same_bits(run(kernel, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
     }
   }
+
+  // Blocks filled with one byte reach each format's largest and smallest codes in every column at once, and inputs of
+  // one magnitude all become +-127: the sums that would saturate or wrap 16 bits.
+  void use_extremes() {
+    const std::size_t unit = info.row_bytes(info.block_columns);
+    std::vector<std::byte> source = bench::random_rows(info, kRows, columns, random);
+    std::vector<std::byte> block(unit);
+    std::vector<float> values(info.block_columns);
+    constexpr std::array kFills = {0x00, 0xFF, 0x80, 0x7F, 0x77, 0xF0};
+    for (std::size_t at = 0; at < source.size(); at += unit) {
+      // Pairs of bytes take the fill unless that makes the scale absurd or zero.
+      for (std::size_t pair = info.panel_wide_bytes(); pair < unit; pair += 2) {
+        std::copy_n(&source[at], unit, block.begin());
+        const std::size_t from_end = std::min<std::size_t>(pair + 2, unit);
+        std::fill(block.end() - from_end, block.end() - pair,
+                  std::byte(kFills[at / info.row_bytes(columns) % kFills.size()]));
+        info.decode_row(block.data(), info.block_columns, values.data());
+        const bool sane = std::ranges::all_of(values, [](float value) { return std::abs(value) < 1e3F; });
+        if (sane && std::ranges::any_of(values, [](float value) { return std::abs(value) > 1e-4F; })) {
+          std::ranges::copy(block, &source[at]);
+        }
+      }
+    }
+    use_weights(source);
+    for (int i = 0; i < kMaxTileTokens * columns; ++i) {
+      const int pattern = i / columns % 3;
+      inputs[i] = pattern == 0 || (pattern == 1 && i % 4 < 2) ? 3000.0F : -3000.0F;
+    }
+  }
 };
 
-TEST_P(TileTest, ExpandEqualsTheScalarDecoder) {
+using TileTest = TileFixture;
+
+class ExpandTileTest : public TileFixture {};
+class OneDnnTileTest : public TileFixture {};
+
+TEST_P(ExpandTileTest, ExpandEqualsTheScalarDecoder) {
   const Guarded<float> out(static_cast<std::size_t>(columns) * kPanelRows);
   for (int panel = 0; panel < kPanels; ++panel) {
     tiles.expand(&packed[panel * panel_bytes], columns, out.data(), kPanelRows);
@@ -133,55 +166,68 @@ TEST_P(TileTest, ExpandEqualsTheScalarDecoder) {
 }
 
 TEST_P(TileTest, EveryHeightIsRightAndGivesATokenTheSameBits) {
-  check_every_height(tiles.multiply_float, false);
-  if (tiles.multiply_quantized != nullptr) check_every_height(tiles.multiply_quantized, true);
+  for (const Multiplier tile : own_tiles()) check_every_height(tile);
 }
 
-TEST_P(TileTest, OneDnnIsRightInEveryShapeClass) {
-  const OneDnnTile onednn(1);
-  for (const int tokens : {64, 1, 2, 5, 9, 17, 31, 33, 49}) {
-    check([&](const Tile& tile) { onednn.multiply(tile, tiles.expand, 0); }, false, tokens);
+TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
+  use_extremes();
+  for (const Multiplier tile : own_tiles()) {
+    for (const int tokens : {1, 3, 13}) check(tile.multiply, *tile.input, tokens);
   }
 }
 
-// Blocks filled with one byte reach each format's largest and smallest codes in every column at once, and inputs of
-// one magnitude all become +-127: the sums that would saturate or wrap 16 bits.
-TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
-  const std::size_t unit = info.row_bytes(info.block_columns);
-  std::vector<std::byte> source = bench::random_rows(info, kRows, columns, random);
-  std::vector<std::byte> block(unit);
-  std::vector<float> values(info.block_columns);
-  constexpr std::array kFills = {0x00, 0xFF, 0x80, 0x7F, 0x77, 0xF0};
-  for (std::size_t at = 0; at < source.size(); at += unit) {
-    // Pairs of bytes take the fill unless that makes the scale absurd or zero.
-    for (std::size_t pair = info.panel_wide_bytes(); pair < unit; pair += 2) {
-      std::copy_n(&source[at], unit, block.begin());
-      const std::size_t from_end = std::min<std::size_t>(pair + 2, unit);
-      std::fill(block.end() - from_end, block.end() - pair,
-                std::byte(kFills[at / info.row_bytes(columns) % kFills.size()]));
-      info.decode_row(block.data(), info.block_columns, values.data());
-      const bool sane = std::ranges::all_of(values, [](float value) { return std::abs(value) < 1e3F; });
-      if (sane && std::ranges::any_of(values, [](float value) { return std::abs(value) > 1e-4F; })) {
-        std::ranges::copy(block, &source[at]);
-      }
+TEST_P(OneDnnTileTest, IsRightInEveryShapeClass) {
+  const OneDnnKind kind = onednn_kind(table, info.wide(), columns, false);
+  const bool is_narrow = table.matmul.pair_columns != nullptr && info.name != "f32" && info.name != "f16";
+  ASSERT_EQ(kind.operands, !is_narrow            ? Operands::floats
+                           : info.name == "bf16" ? Operands::packed_bf16
+                           : info.name == "int8" ? Operands::packed_int8
+                                                 : Operands::decoded_bf16);
+  const InputCodec& codec = *(is_narrow ? tiles.usual : tiles.precise).input;
+  const auto onednn = make_onednn_tile(table, kind, 1);
+  const auto multiply = [&](const Tile& tile) {
+    onednn->take_inputs(codec, std::span(tile.inputs, tile.tokens), 0);
+    onednn->multiply(tile, tiles.expand, 0);
+  };
+  // Each operand in bf16 is within 2^-8. A 16-bit integer is within 2^-16 of the largest, which is below 8 means.
+  const double rounding = kind.operands == Operands::packed_int8 ? 0x1p-13 : is_narrow ? 0x1p-7 : 0;
+  for (const int tokens : {64, 1, 2, 5, 9, 17, 31, 33, 49}) {
+    operand_error = rounding / 8;  // random errors over more than 512 columns mostly cancel
+    check(multiply, codec, tokens);
+  }
+  if (!is_narrow) return;
+  operand_error = rounding;
+  use_extremes();
+  check(multiply, codec, 13);
+}
+
+auto formats_and_tables(bool (*wanted)(const FormatInfo& info, const KernelTable& table)) {
+  std::vector<IndexAndIsa> cases;
+  for (const FormatInfo& info : format_infos()) {
+    for (const KernelTable* table : tested_tables()) {
+      if (wanted(info, *table)) cases.emplace_back(info.index, table);
     }
   }
-  use_weights(source);
-  for (int i = 0; i < kMaxTileTokens * columns; ++i) {
-    const int pattern = i / columns % 3;
-    inputs[i] = pattern == 0 || (pattern == 1 && i % 4 < 2) ? 3000.0F : -3000.0F;
-  }
-  for (const int tokens : {1, 3, 13}) {
-    check(tiles.multiply_float, false, tokens);
-    if (tiles.multiply_quantized != nullptr) check(tiles.multiply_quantized, true, tokens);
-  }
+  return testing::ValuesIn(cases);
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    , TileTest, testing::Combine(testing::Range<int>(0, format_infos().size()), testing::ValuesIn(tested_tables())),
-    [](const auto& test) {
-      return std::string(format_infos()[std::get<0>(test.param)].name) + "_" + std::get<1>(test.param)->isa;
-    });
+std::string name_of(const testing::TestParamInfo<IndexAndIsa>& test) {
+  return std::string(format_infos()[std::get<0>(test.param)].name) + "_" + std::get<1>(test.param)->isa;
+}
+
+bool has_own_tile(const FormatInfo& info, const KernelTable& table) {
+  return table.own_formats[info.wide_index].usual.multiply != nullptr;
+}
+
+bool has_own_expand(const FormatInfo& /*info*/, const KernelTable& table) { return table.below == nullptr; }
+
+bool has_own_matmul(const FormatInfo& /*info*/, const KernelTable& table) {
+  return &table == tested_tables().front() || table.matmul.pair_columns != nullptr;
+}
+
+INSTANTIATE_TEST_SUITE_P(, TileTest, formats_and_tables(has_own_tile), name_of);
+INSTANTIATE_TEST_SUITE_P(, ExpandTileTest, formats_and_tables(has_own_expand), name_of);
+INSTANTIATE_TEST_SUITE_P(, OneDnnTileTest, formats_and_tables(has_own_matmul), name_of);
 
 }  // namespace
 }  // namespace hostmoe::test

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/dispatch.hpp"
-#include "kernels/onednn/onednn_tile.hpp"
+#include "kernels/onednn/choice.hpp"
 #include "topology/cpu_quota.hpp"
 
 namespace hostmoe::moe {
@@ -31,12 +30,13 @@ std::string explain_waiting(const BackendOptions& options, bool spins) {
 
 }  // namespace
 
-Engine::Engine(const BackendOptions& options)
-    : kernels_(kernels::select_table(options.isa)),
+Engine::Engine(const BackendOptions& options, const kernels::SelectedTier& tier)
+    : kernels_(tier.table),
       topology_(options.topology),
       placement_(place(topology_, options)),
       log_(options.log),
       pool_(topology_, placement_, options) {
+  if (!tier.warning.empty()) warn(tier.warning);
   if (!topology_.is_this_machine()) {
     placement_.pinned = false;
     placement_.notes.emplace_back("the topology is a description, not this machine: nothing is pinned or bound");

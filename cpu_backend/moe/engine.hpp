@@ -9,7 +9,7 @@
 #include "cpu_backend/moe/workspace.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
 #include "hostmoe/backend.hpp"
-#include "kernels/tile.hpp"
+#include "kernels/dispatch.hpp"
 #include "topology/pages.hpp"
 #include "topology/placement.hpp"
 
@@ -17,7 +17,8 @@ namespace hostmoe::moe {
 
 class Engine {
  public:
-  explicit Engine(const BackendOptions& options);
+  explicit Engine(const BackendOptions& options) : Engine(options, kernels::select_tier(options.isa)) {}
+  Engine(const BackendOptions& options, const kernels::SelectedTier& tier);
 
   [[nodiscard]] const kernels::KernelTable& kernels() const { return kernels_; }
   [[nodiscard]] const topology::Topology& topology() const { return topology_; }

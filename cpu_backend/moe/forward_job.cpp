@@ -92,18 +92,24 @@ void ForwardJob::encode_input(int token) const {
     const int padded = round_up(count, kernels::kSliceColumns);
     read_floats(kernels_, batch_.hidden_states, (first_token_ + token) * hidden + column, count, values.data());
     std::fill(values.begin() + count, values.begin() + padded, 0.0F);
-    workspace_.inputs(layer_.up.input, hidden).write(kernels_, token, column, values.data(), padded);
-    if (layer_.activation.gated() && layer_.gate.input != layer_.up.input) {
-      workspace_.inputs(layer_.gate.input, hidden).write(kernels_, token, column, values.data(), padded);
-    }
+    workspace_.inputs(layer_, layer_.up).write(token, column, values.data(), padded);
+    if (layer_.gate_has_own_inputs())
+      workspace_.inputs(layer_, layer_.gate).write(token, column, values.data(), padded);
   }
 }
 
-template <class RowOf>
 void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId tile, const RouteGroup& group,
-                          RowRange rows, RowOf input_row, float* sums, const std::byte* upcoming) const {
+                          RowRange rows, float* sums, const std::byte* upcoming) const {
+  const ActivationRows input_rows = workspace_.inputs(layer_, projection);
   std::array<const void*, kernels::kMaxTileTokens> inputs;
-  for (int i = 0; i < group.count; ++i) inputs[i] = input_row(group.first + i);
+  for (int i = 0, route = group.first; i < group.count; ++i, ++route) {
+    inputs[i] = input_rows.row(&projection == &layer_.down ? route : workspace_.plan().route(route).token);
+  }
+  kernels::OneDnnTile* onednn = nullptr;
+  if (projection.onednn_from_tokens && group.count >= *projection.onednn_from_tokens) {
+    onednn = workspace_.onednn(projection.onednn);
+    onednn->take_inputs(*projection.tile.input, std::span(inputs).first(group.count), tile.thread);
+  }
   const int height = projection.is_ready() ? rows.count : kernels::kPanelRows;
   for (int done = 0; done < rows.count; done += height) {
     const auto address = [&](int row) { return projection.address(tile.partition, group.expert, rows.first + row); };
@@ -124,10 +130,10 @@ void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId ti
       product.panel_bytes = projection.format->wide().panel_bytes(projection.columns);
       if (projection.widen != nullptr) product.upcoming = product.weights;
     }
-    if (group.count >= projection.onednn_from_tokens) {
-      workspace_.onednn().multiply(product, projection.expand, tile.thread);
+    if (onednn != nullptr) {
+      onednn->multiply(product, projection.expand, tile.thread);
     } else {
-      projection.multiply(product);
+      projection.tile.multiply(product);
     }
   }
   finish_products(projection, group, rows, sums);
@@ -154,21 +160,15 @@ void ForwardJob::gate_up(runtime::TileId tile) const {
   const RowRange rows = tiling[tile.index % tiling.count()];
   TileScratch& scratch = workspace_.scratch(tile.thread);
 
-  const auto input_of = [&](const PackedProjection& projection) {
-    return [&plan, inputs = workspace_.inputs(projection.input, layer_.hidden_size)](int route) {
-      return inputs.row(plan.route(route).token);
-    };
-  };
   const std::byte* up_weights = layer_.up.address(tile.partition, group.expert, rows.first);
-  if (layer_.activation.gated())
-    multiply(layer_.gate, tile, group, rows, input_of(layer_.gate), scratch.sums.data(), up_weights);
-  multiply(layer_.up, tile, group, rows, input_of(layer_.up), scratch.up_sums.data(), nullptr);
+  if (layer_.activation.gated()) multiply(layer_.gate, tile, group, rows, scratch.sums.data(), up_weights);
+  multiply(layer_.up, tile, group, rows, scratch.up_sums.data(), nullptr);
 
-  const ActivationRows intermediates = workspace_.intermediates(layer_.down.input, layer_.intermediate_size);
+  const ActivationRows intermediates = workspace_.inputs(layer_, layer_.down);
   for (int i = 0; i < group.count; ++i) {
     float* values = scratch.sums.data() + i * kTileStride;
     kernels_.activate(layer_.activation, values, scratch.up_sums.data() + i * kTileStride, rows.count, values);
-    intermediates.write(kernels_, group.first + i, rows.first, values, rows.count);
+    intermediates.write(group.first + i, rows.first, values, rows.count);
   }
 }
 
@@ -176,8 +176,6 @@ void ForwardJob::down(runtime::TileId tile) const {
   const RoutingPlan& plan = workspace_.plan();
   const std::span<const RouteGroup> groups = plan.groups();
   const RowRange rows = down_tiling(tile.partition)[tile.index];
-  const ActivationRows intermediates = workspace_.intermediates(layer_.down.input, layer_.intermediate_size);
-  const auto input_row = [&](int route) { return intermediates.row(route); };
   TileScratch& scratch = workspace_.scratch(tile.thread);
 
   std::fill_n(scratch.outputs.data(), tokens_ * rows.count, 0.0F);
@@ -185,7 +183,7 @@ void ForwardJob::down(runtime::TileId tile) const {
     const RouteGroup& group = groups[index];
     const std::byte* upcoming =
         index + 1 < groups.size() ? layer_.down.address(tile.partition, groups[index + 1].expert, rows.first) : nullptr;
-    multiply(layer_.down, tile, group, rows, input_row, scratch.sums.data(), upcoming);
+    multiply(layer_.down, tile, group, rows, scratch.sums.data(), upcoming);
     for (int i = 0; i < group.count; ++i) {
       const Route& route = plan.route(group.first + i);
       const float weight = layer_.router_weight_on_input ? 1.0F : route.weight;

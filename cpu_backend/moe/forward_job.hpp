@@ -37,9 +37,8 @@ class ForwardJob final : public runtime::Job {
   void gate_up(runtime::TileId tile) const;
   void down(runtime::TileId tile) const;
 
-  template <class RowOf>
   void multiply(const PackedProjection& projection, runtime::TileId tile, const RouteGroup& group, RowRange rows,
-                RowOf input_row, float* sums, const std::byte* upcoming) const;
+                float* sums, const std::byte* upcoming) const;
   void finish_products(const PackedProjection& projection, const RouteGroup& group, RowRange rows, float* sums) const;
 
   const kernels::KernelTable& kernels_;

@@ -68,7 +68,7 @@ class LoadJob final : public runtime::Job {
     if (step_ == Step::release) return false;
     step_ = step_ == Step::start ? Step::pack : Step::release;
     // Here, and not before submission, because an earlier job may be using the workspace until now.
-    if (step_ == Step::pack) engine_.workspace().reserve_for(layer_, engine_.pool().thread_slots());
+    if (step_ == Step::pack) engine_.workspace().reserve_for(layer_, engine_.kernels(), engine_.pool().thread_slots());
     for (std::size_t partition = 0; partition < shares_.size(); ++partition) {
       const std::size_t each = step_ == Step::pack ? shares_[partition].size() : partition == 0;
       phase.tiles[partition] = static_cast<int>(each * experts_.size());
@@ -102,7 +102,7 @@ class LoadJob final : public runtime::Job {
     const kernels::FormatInfo& to = *projection.format;
     from.pack_panel(rows.data, rows.stride, count, projection.source_columns, &from == &to ? panel : spare);
     if (&from == &to) return;
-    const kernels::FormatKernels& source_kernels = engine_.kernels().formats[from.index];
+    const kernels::FormatKernels source_kernels = engine_.kernels().format(from.index);
     if (&from.wide() == &to) return source_kernels.widen(spare, projection.columns, panel, spare);
 
     constexpr int kPieceColumns = 256;  // as floats, they stay in L1

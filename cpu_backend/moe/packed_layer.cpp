@@ -10,17 +10,28 @@
 #include "cpu_backend/moe/load_job.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
-#include "kernels/onednn/onednn_tile.hpp"
+#include "kernels/onednn/choice.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
-int onednn_threshold(Kernels choice, bool float_weights, const kernels::KernelTable& table) {
-  constexpr int kNever = kernels::kMaxTileTokens + 1;
-  switch (choice) {
-    case Kernels::automatic: return float_weights ? kernels::onednn_break_even(table) : kNever;
-    case Kernels::builtin: return kNever;
-    case Kernels::onednn: return 1;
+void choose_kernels(const kernels::KernelTable& table, const LayerOptions& options, PackedProjection& packed) {
+  const kernels::FormatInfo& format = packed.format->wide();
+  const kernels::FormatKernels tiles = table.format(format.index);
+  packed.widen = table.format(packed.format->index).widen;
+  packed.expand = tiles.expand;
+  packed.tile = options.precise ? tiles.precise : tiles.usual;
+  switch (options.kernels) {
+    case Kernels::builtin: return;
+    case Kernels::automatic:
+      if (table.matmul.has_amx) packed.onednn = kernels::onednn_kind(table, format, packed.columns, options.precise);
+      packed.onednn_from_tokens = kernels::onednn_break_even(table, format, packed.onednn);
+      return;
+    case Kernels::onednn:
+      packed.onednn = kernels::onednn_kind(table, format, packed.columns, options.precise);
+      packed.onednn_from_tokens = 1;
+      if (packed.onednn.operands == kernels::Operands::floats) packed.tile = tiles.precise;
+      return;
   }
   throw Error("LayerOptions::kernels is not one of the choices");
 }
@@ -54,13 +65,7 @@ PackedProjection lay_out(const Engine& engine, const Residency& residency, const
   }
   packed.bias = with_padded_rows(source.bias, packed);
 
-  const kernels::FormatKernels& tiles = engine.kernels().formats[packed.format->wide_index];
-  const bool float_input = packed.format->is_float || options.precise || options.kernels == Kernels::onednn;
-  packed.widen = engine.kernels().formats[packed.format->index].widen;
-  packed.input = float_input ? Encoding::floats : Encoding::quantized;
-  packed.multiply = float_input ? tiles.multiply_float : tiles.multiply_quantized;
-  packed.expand = tiles.expand;
-  packed.onednn_from_tokens = onednn_threshold(options.kernels, packed.format->is_float, engine.kernels());
+  choose_kernels(engine.kernels(), options, packed);
   return packed;
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "cpu_backend/moe/residency.hpp"
 #include "hostmoe/layer.hpp"
 #include "hostmoe/weights.hpp"
+#include "kernels/onednn/onednn_tile.hpp"
 #include "kernels/row_source.hpp"
 #include "topology/pages.hpp"
 #include "topology/placement.hpp"
@@ -45,10 +47,10 @@ struct PackedProjection {
   std::vector<float> bias;        // likewise
 
   kernels::WidenKernel widen = nullptr;  // for a codebook format, whose wide form the rest are for
-  Encoding input = Encoding::floats;
-  kernels::TileKernel multiply = nullptr;
+  kernels::Multiplier tile{};
   kernels::ExpandKernel expand = nullptr;
-  int onednn_from_tokens = 0;  // tiles with at least this many tokens go to oneDNN
+  kernels::OneDnnKind onednn;
+  std::optional<int> onednn_from_tokens;  // tiles with at least this many tokens go to oneDNN
 
   [[nodiscard]] std::size_t padded_rows() const { return rows.back().first + rows.back().count; }
 
@@ -88,6 +90,9 @@ struct PackedLayer {
 
   // Those that have rows.
   [[nodiscard]] std::vector<const PackedProjection*> projections() const;
+
+  // Whether gate wants the hidden states in another encoding than up does.
+  [[nodiscard]] bool gate_has_own_inputs() const { return activation.gated() && gate.tile.input != up.tile.input; }
 
   [[nodiscard]] std::size_t bytes() const;
 

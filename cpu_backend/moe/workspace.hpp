@@ -5,6 +5,8 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <utility>
+#include <vector>
 
 #include "cpu_backend/moe/activations.hpp"
 #include "cpu_backend/moe/routing_plan.hpp"
@@ -14,6 +16,7 @@
 namespace hostmoe::moe {
 
 struct PackedLayer;
+struct PackedProjection;
 
 // What one thread needs inside a tile.
 struct alignas(4096) TileScratch {
@@ -24,19 +27,12 @@ struct alignas(4096) TileScratch {
 
 class Workspace {
  public:
-  void reserve_for(const PackedLayer& layer, int thread_slots);
+  void reserve_for(const PackedLayer& layer, const kernels::KernelTable& table, int thread_slots);
 
   [[nodiscard]] RoutingPlan& plan() { return plan_; }
 
-  // A row for each token of the chunk. Gate and up may want different encodings, so each has its own memory.
-  [[nodiscard]] ActivationRows inputs(Encoding encoding, int columns) const {
-    return {inputs_[static_cast<int>(encoding)].data(), encoding, columns};
-  }
-
-  // A row for each route.
-  [[nodiscard]] ActivationRows intermediates(Encoding encoding, int columns) const {
-    return {intermediates_.data(), encoding, columns};
-  }
+  // What a projection multiplies: a row for each token of the chunk, or for down a row for each route.
+  [[nodiscard]] ActivationRows inputs(const PackedLayer& layer, const PackedProjection& projection) const;
 
   [[nodiscard]] TileScratch& scratch(int thread) const {
     return reinterpret_cast<TileScratch*>(scratch_.data())[thread];
@@ -45,19 +41,19 @@ class Workspace {
   // For PackedProjection::ready_panel.
   [[nodiscard]] std::byte* panel_scratch(int thread) const { return panels_.data() + thread * panel_stride_; }
 
-  [[nodiscard]] const kernels::OneDnnTile& onednn() const { return *onednn_; }
+  // Null unless a layer that needs it has been loaded.
+  [[nodiscard]] kernels::OneDnnTile* onednn(kernels::OneDnnKind kind) const;
 
   // May be read while jobs run.
   [[nodiscard]] std::size_t bytes() const { return bytes_.load(); }
 
  private:
   RoutingPlan plan_;
-  std::array<topology::Pages, 2> inputs_;
-  topology::Pages intermediates_;
+  std::array<topology::Pages, 3> inputs_;  // of up, of down, and of a gate that cannot share up's
   topology::Pages scratch_;
   topology::Pages panels_;
   std::size_t panel_stride_ = 0;
-  std::unique_ptr<kernels::OneDnnTile> onednn_;  // built for the first layer that can use it
+  std::vector<std::pair<kernels::OneDnnKind, std::unique_ptr<kernels::OneDnnTile>>> onednn_;
   std::atomic<std::size_t> bytes_{0};
 };
 

@@ -11,6 +11,7 @@ struct F16Format {
   static constexpr int kBlockBytes = 2 * kBlockColumns;
   static constexpr int kRowMultiple = 1;
   static constexpr Field kFields[] = {{2, kBlockColumns}};
+  static constexpr bool kShortChains = true;
 
   static void decode(const std::uint8_t* block, float* out) {
     for (int i = 0; i < kBlockColumns; ++i) out[i] = f16_to_float(load<std::uint16_t>(block + 2 * i));

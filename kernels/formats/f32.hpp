@@ -11,6 +11,7 @@ struct F32Format {
   static constexpr int kBlockBytes = 4 * kBlockColumns;
   static constexpr int kRowMultiple = 1;
   static constexpr Field kFields[] = {{4, kBlockColumns}};
+  static constexpr bool kShortChains = true;
 
   static void decode(const std::uint8_t* block, float* out) { __builtin_memcpy(out, block, kBlockBytes); }
 

@@ -11,6 +11,7 @@ struct Fp8Base {
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = kScaleAt + ScaleBytes;
   static constexpr int kRowMultiple = ScaleBytes == 0 ? 1 : kBlockColumns;
+  static constexpr bool kExactInBf16 = true;
 
   static void decode(const std::uint8_t* block, float* out) {
     const float scale = F::scale(block);
@@ -20,6 +21,11 @@ struct Fp8Base {
   template <class Simd>
   HOSTMOE_INLINE static auto column(PackedRows<Simd> rows, int index) {
     return rows.small_e4m3(index);
+  }
+
+  template <class Simd>
+  HOSTMOE_INLINE static auto bf16_pair(PackedRows<Simd> rows, int pair) {
+    return Simd::load_small_e4m3_pair(rows.at(pair / 2 * 4, 1), pair % 2);
   }
 };
 

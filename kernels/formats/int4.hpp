@@ -30,7 +30,7 @@ struct Int4Base {
   HOSTMOE_INLINE static void set(typename Simd::F32 scale, typename Simd::I32 zero_point, BlockScales<F, Simd>& out) {
     out.unit = out.minimum_unit = scale;
     HOSTMOE_UNROLL
-    for (auto& minimum : out.minimums) minimum = to_float<Simd>(zero_point);
+    for (auto& minimum : out.minimums) minimum[0] = to_float<Simd>(zero_point);
   }
 };
 

@@ -7,7 +7,8 @@
 //   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves
 //   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
 //   decode(block, out)           the definition of the format, in scalar code
-// A float format adds column(rows, c), and perhaps factor(rows) to multiply it. An integer format adds kCoding,
+// A float format adds column(rows, c), and perhaps factor(rows) to multiply it, and bf16_pair(rows, p) if
+// its columns are exact in bf16. An integer format adds kCoding,
 // codes(rows, run, slice, step) and scales(rows, out), and means:
 //   weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum
 // codebook.hpp has the third kind.
@@ -43,7 +44,7 @@ struct Coding {
   bool minimum_is_zero_point = false;  // both units are the same, so decoding can subtract before it rounds
 
   [[nodiscard]] constexpr bool integer_multipliers() const { return multipliers > 0 && !float_multipliers; }
-  [[nodiscard]] constexpr bool half_minimums() const { return has_minimum && multipliers == 2; }
+  [[nodiscard]] constexpr int groups() const { return multipliers == 2 ? 2 : 1; }
 };
 
 template <class F>
@@ -60,6 +61,9 @@ concept CodebookFormat = requires {
 };
 
 template <class F>
+concept Bf16Values = F::kExactInBf16;
+
+template <class F>
 inline constexpr int kPanelWideBytes = 0;
 
 template <class F>
@@ -67,17 +71,6 @@ requires(F::kPanelWideBytes > 0) inline constexpr int kPanelWideBytes<F> = F::kP
 
 template <class F>
 inline constexpr int kPackedBlockBytes = (F::kBlockBytes - kPanelWideBytes<F>)*kPanelRows + kPanelWideBytes<F>;
-
-// The scales of one block, a lane for each row. Members that the Coding does not call for stay unset.
-template <class F, class Simd>
-struct BlockScales {
-  typename Simd::F32 unit;
-  typename Simd::F32 minimum_unit;
-  typename Simd::Pairs multipliers[kBlockSlices<F>][F::kCoding.multipliers == 2 ? 2 : 1];  // in both halves of a lane
-  typename Simd::F32 factors[F::kCoding.float_multipliers ? kBlockSlices<F> : 1][2];       // in their place
-  typename Simd::F32 minimums[kBlockSlices<F>];
-  typename Simd::Pairs half_minimums[F::kCoding.half_minimums() ? kBlockSlices<F> : 1][2];  // in their place
-};
 
 // One vector of rows of a packed block. Elements are named by their offset in the source block: packing moves the
 // element at offset o of row r to o * kPanelRows + r * width.
@@ -120,6 +113,25 @@ template <class Simd, class Integers>
 HOSTMOE_INLINE typename Simd::F32 to_float(Integers values) {
   return __builtin_convertvector(bits_as<typename Simd::I32>(values), typename Simd::F32);
 }
+
+// The scales of one block, a lane for each row. Members that the Coding does not call for stay unset.
+template <class F, class Simd>
+struct BlockScales {
+  static constexpr Coding kCoding = F::kCoding;
+
+  typename Simd::F32 unit;
+  typename Simd::F32 minimum_unit;
+  typename Simd::Pairs multipliers[kBlockSlices<F>][kCoding.groups()];             // in both halves of a lane
+  typename Simd::F32 factors[kCoding.float_multipliers ? kBlockSlices<F> : 1][2];  // in their place
+  typename Simd::F32 minimums[kBlockSlices<F>][kCoding.groups()];
+
+  // The unit times the multiplier, which is exact.
+  [[nodiscard]] HOSTMOE_INLINE typename Simd::F32 factor(int slice, int group) const {
+    if constexpr (kCoding.float_multipliers) return unit * factors[slice][group];
+    if constexpr (kCoding.multipliers > 0) return unit * to_float<Simd>(paired_value<Simd>(multipliers[slice][group]));
+    return unit;
+  }
+};
 
 // Byte `index` of each lane.
 template <class Simd>

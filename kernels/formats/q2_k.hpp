@@ -41,9 +41,9 @@ struct Q2KFormat {
     out.minimum_unit = rows.f16(kMinimumUnitAt);
     HOSTMOE_UNROLL
     for (int index = 0; index < 16; ++index) {
-      const auto both = Simd::spread_byte(rows.word(index / 4 * 4), index % 4);
-      out.multipliers[index / 2][index % 2] = both & 15;
-      out.half_minimums[index / 2][index % 2] = both >> 4;
+      const auto both = rows.word(index / 4 * 4);
+      out.multipliers[index / 2][index % 2] = Simd::spread_byte(both & 0x0F0F0F0F, index % 4);
+      out.minimums[index / 2][index % 2] = to_float<Simd>(both >> (8 * (index % 4) + 4) & 15);
     }
   }
 };

@@ -46,7 +46,7 @@ struct SmallBlockFormat {
     out.unit = rows.f16(0);
     if constexpr (HasOffset) {
       out.minimum_unit = rows.f16(kOffsetAt);
-      out.minimums[0] = typename Simd::F32{} - 1.0F;
+      out.minimums[0][0] = typename Simd::F32{} - 1.0F;
     }
   }
 };

@@ -63,7 +63,7 @@ struct KBlockFormat {
     HOSTMOE_UNROLL
     for (int slice = 0; slice < 8; ++slice) {
       out.multipliers[slice][0] = Simd::spread_byte(scale_bytes[slice / 4], slice % 4);
-      out.minimums[slice] = to_float<Simd>(unsigned_byte<Simd>(minimum_bytes[slice / 4], slice % 4));
+      out.minimums[slice][0] = to_float<Simd>(unsigned_byte<Simd>(minimum_bytes[slice / 4], slice % 4));
     }
   }
 };

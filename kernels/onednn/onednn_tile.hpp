@@ -1,34 +1,46 @@
-// The Tile contract through oneDNN: weights of any format are decoded to floats, a piece at a time, and multiplied by
-// a matmul primitive on the calling thread alone.
+// The Tile contract through oneDNN's matmul, on the calling thread alone.
 #pragma once
 
 #include <cstddef>
 #include <memory>
-#include <string>
+#include <span>
 
 #include "kernels/tile.hpp"
 
 namespace hostmoe::kernels {
 
-class OneDnnTile {
- public:
-  // Builds every primitive that multiply() can need, and buffers for that many concurrent callers.
-  explicit OneDnnTile(int threads);
-  ~OneDnnTile();
-
-  // The tile's inputs are floats. Concurrent calls must pass different values of `thread`.
-  void multiply(const Tile& tile, ExpandKernel expand, int thread) const;
-
-  [[nodiscard]] std::size_t buffer_bytes() const;
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
+enum class Operands {
+  floats,        // weights of any format, decoded
+  decoded_bf16,  // the same, rounded to bf16
+  packed_bf16,   // bf16 panels as they are
+  packed_int8,   // int8 panels as they are; activations as the two bytes of 16-bit integers
 };
 
-std::string onednn_version();
+// Building a primitive takes too long for a call, so an object serves the projections of one kind.
+struct OneDnnKind {
+  Operands operands = Operands::floats;
+  int columns = 0;  // with floats, any
 
-// The tokens in a tile from which oneDNN beats the table's own float tile; above kMaxTileTokens if it never does.
-int onednn_break_even(const KernelTable& table);
+  bool operator==(const OneDnnKind&) const = default;
+};
+
+// Concurrent calls must pass different values of `thread`.
+class OneDnnTile {
+ public:
+  OneDnnTile() = default;
+  OneDnnTile(const OneDnnTile&) = delete;
+  OneDnnTile& operator=(const OneDnnTile&) = delete;
+  virtual ~OneDnnTile() = default;
+
+  // To be called before the tiles that have these inputs. Operands::floats takes floats alone.
+  virtual void take_inputs(const InputCodec& codec, std::span<const void* const> inputs, int thread) = 0;
+
+  virtual void multiply(const Tile& tile, ExpandKernel expand, int thread) = 0;
+
+  [[nodiscard]] virtual std::size_t buffer_bytes() const = 0;
+};
+
+// Builds every primitive that the tile can need, and buffers for that many threads. Throws Error.
+std::unique_ptr<OneDnnTile> make_onednn_tile(const KernelTable& table, OneDnnKind kind, int threads);
 
 }  // namespace hostmoe::kernels

@@ -7,6 +7,7 @@
 
 #include "kernels/compiler.hpp"
 #include "kernels/scalar.hpp"
+#include "kernels/simd/shape.hpp"
 
 namespace hostmoe::kernels {
 
@@ -15,9 +16,11 @@ struct Avx2Simd {
   static constexpr int kLanes = 8;
 
   // Of 16 registers, 8 or 12 hold sums and 2 hold weights; the rest are for the broadcast, the product and masks.
-  static constexpr int kIntegerTokens = 4;
-  static constexpr int kFloatTokens = 6;
+  // Decoding a code twice costs less than storing and loading it, so the direct path makes two passes.
+  static constexpr TileShape kIntegerTile = {.vectors = 2, .tokens = 4, .direct_tokens = 8};
+  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 6, .direct_tokens = 12};
   static constexpr bool kWideSums = false;
+  static constexpr int kSplatCopies = 1;
 
   using F32 = float __attribute__((vector_size(32)));
   using I32 = std::int32_t __attribute__((vector_size(32)));
@@ -31,8 +34,16 @@ struct Avx2Simd {
   HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
   // Left to choose the instruction's form, GCC moves the sums from register to register and spills some.
-  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(broadcast(input)));
+  HOSTMOE_INLINE static void accumulate(F32& sum, F32 a, F32 b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+
+  HOSTMOE_INLINE static U32 load_operand(const void* words, int index) {
+    return broadcast(static_cast<const std::uint32_t*>(words) + index);
+  }
+
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, U32 operand, int /*index*/) {
+    accumulate(sum, weights, bits_as<F32>(operand));
   }
 
   HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) {

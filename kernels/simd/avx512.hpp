@@ -7,6 +7,7 @@
 
 #include "kernels/compiler.hpp"
 #include "kernels/scalar.hpp"
+#include "kernels/simd/shape.hpp"
 
 namespace hostmoe::kernels {
 
@@ -14,11 +15,12 @@ struct Avx512Simd {
   static constexpr const char* kName = "avx512";
   static constexpr int kLanes = 16;
 
-  // A panel is one vector. A token takes three of the 32 registers in the integer tile. In the float tile, the general
-  // registers for the inputs' addresses run out first.
-  static constexpr int kIntegerTokens = 8;
-  static constexpr int kFloatTokens = 8;
+  // A panel is one vector. A token takes three of the 32 registers in the integer tile. The float tile takes two
+  // panels, or it would need a load for each product; the general registers for its inputs run out first.
+  static constexpr TileShape kIntegerTile = {.vectors = 1, .tokens = 6, .direct_tokens = 6};
+  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 8, .direct_tokens = 8};
   static constexpr bool kWideSums = false;
+  static constexpr int kSplatCopies = 1;
 
   using F32 = float __attribute__((vector_size(64)));
   using I32 = std::int32_t __attribute__((vector_size(64)));
@@ -31,9 +33,16 @@ struct Avx512Simd {
 
   HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
-  // With one vector of rows, a broadcast of its own for each product would fill the core's issue slots.
-  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
-    asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(*input));
+  HOSTMOE_INLINE static void accumulate(F32& sum, F32 a, F32 b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+
+  HOSTMOE_INLINE static U32 load_operand(const void* words, int index) {
+    return broadcast(static_cast<const std::uint32_t*>(words) + index);
+  }
+
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, U32 operand, int /*index*/) {
+    accumulate(sum, weights, bits_as<F32>(operand));
   }
 
   HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) {
@@ -107,9 +116,22 @@ struct Avx512VnniSimd : Avx512Simd {
   static constexpr bool kWideSums = true;
   static constexpr int kSignedBias = 128;
 
-  HOSTMOE_INLINE static I32 dot_wide(I32 sums, U32 codes, const std::int8_t* inputs) {
-    using Four = const std::int8_t[4];
-    asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*reinterpret_cast<Four*>(inputs)));
+  // Of 32 registers, 12 hold a slice's sums and 12 the totals.
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 6, .direct_tokens = 6};
+
+  HOSTMOE_INLINE static U32 load_splat(const void* copies) {
+    U32 splat;
+    asm volatile("vbroadcastss %1, %0" : "=v"(splat) : "m"(*static_cast<const char(*)[4]>(copies)));
+    return splat;
+  }
+
+  // Loading a scale again for each group is free; keeping it would spill.
+  HOSTMOE_INLINE static U32 load_operand(const void* words, int index) {
+    return load_splat(static_cast<const std::uint32_t*>(words) + index);
+  }
+
+  HOSTMOE_INLINE static I32 dot_bytes(I32 sums, U32 codes, U32 operand, int /*index*/) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(operand));
     return sums;
   }
 };

@@ -10,8 +10,22 @@ struct AvxVnniSimd : Avx2Simd {
   static constexpr bool kWideSums = true;
   static constexpr int kSignedBias = 128;
 
-  HOSTMOE_INLINE static I32 dot_wide(I32 sums, U32 codes, const std::int8_t* inputs) {
-    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(broadcast(inputs)));
+  // Of 16 registers, 6 hold a slice's sums and 6 the totals.
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 3, .direct_tokens = 2};
+
+  HOSTMOE_INLINE static U32 load_splat(const void* copies) {
+    U32 splat;
+    asm volatile("vbroadcastss %1, %0" : "=x"(splat) : "m"(*static_cast<const char(*)[4]>(copies)));
+    return splat;
+  }
+
+  // Loading a scale again for each group is free; keeping it would spill.
+  HOSTMOE_INLINE static U32 load_operand(const void* words, int index) {
+    return load_splat(static_cast<const std::uint32_t*>(words) + index);
+  }
+
+  HOSTMOE_INLINE static I32 dot_bytes(I32 sums, U32 codes, U32 operand, int /*index*/) {
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(operand));
     return sums;
   }
 };

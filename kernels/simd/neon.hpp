@@ -10,25 +10,46 @@ namespace hostmoe::kernels {
 struct NeonDotSimd : PortableSimd {
   static constexpr const char* kName = "neon_dot";
 
-  // A panel is four vectors, so of 32 registers 16 or 24 hold sums and 4 hold weights.
-  static constexpr int kIntegerTokens = 4;
-  static constexpr int kFloatTokens = 6;
+  // A panel is four vectors. Of 32 registers, 16 or 20 hold sums, and each token's inputs take one.
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 4, .direct_tokens = 2};
+  static constexpr TileShape kFloatTile = {.vectors = 4, .tokens = 5, .direct_tokens = 10};
   static constexpr bool kWideSums = true;
   static constexpr int kSignedBias = 0;
 
+  // Loading with a broadcast would take a turn on the pipes that multiply, and so would copying a register.
+  static constexpr int kSplatCopies = 4;
+
+  HOSTMOE_INLINE static U32 load_splat(const void* copies) {
+    U32 splat;
+    asm volatile("ldr %q0, %1" : "=w"(splat) : "m"(*static_cast<const char(*)[16]>(copies)));
+    return splat;
+  }
+
   HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 
-  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
-    asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(weights), "w"(broadcast(input)));
+  // Left to choose the instruction's form, GCC copies sums and spreads lanes in instructions of their own.
+  HOSTMOE_INLINE static void accumulate(F32& sum, F32 a, F32 b) {
+    asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
   }
 
-  HOSTMOE_INLINE static I32 dot_wide(I32 sums, U32 codes, const std::int8_t* inputs) {
-    asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(broadcast(inputs)));
-    return sums;
+  HOSTMOE_INLINE static U32 load_operand(const void* words, int index) {
+    return vld1q_u32(static_cast<const std::uint32_t*>(words) + index / 4 * 4);
   }
 
-  HOSTMOE_INLINE static I32 widen(Pairs sums, Pairs multiplier) {
-    return vpaddlq_s16(bits_as<int16x8_t>(sums)) * (bits_as<I32>(multiplier) >> 16);
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, U32 operand, int index) {
+    if (index % 4 == 0) asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(weights), "w"(operand));
+    if (index % 4 == 1) asm volatile("fmla %0.4s, %1.4s, %2.s[1]" : "+w"(sum) : "w"(weights), "w"(operand));
+    if (index % 4 == 2) asm volatile("fmla %0.4s, %1.4s, %2.s[2]" : "+w"(sum) : "w"(weights), "w"(operand));
+    if (index % 4 == 3) asm volatile("fmla %0.4s, %1.4s, %2.s[3]" : "+w"(sum) : "w"(weights), "w"(operand));
+  }
+
+  HOSTMOE_INLINE static I32 dot_bytes(I32 sums, U32 codes, U32 operand, int step) {
+    const auto four = bits_as<int8x16_t>(operand);
+    const auto weights = bits_as<int8x16_t>(codes);
+    return settled(step % 4 == 0   ? vdotq_laneq_s32(sums, weights, four, 0)
+                   : step % 4 == 1 ? vdotq_laneq_s32(sums, weights, four, 1)
+                   : step % 4 == 2 ? vdotq_laneq_s32(sums, weights, four, 2)
+                                   : vdotq_laneq_s32(sums, weights, four, 3));
   }
 
   HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
@@ -49,6 +70,13 @@ struct NeonDotSimd : PortableSimd {
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) { store(to, vcvt_f16_f32(values)); }
 
   HOSTMOE_INLINE static std::int32_t max_lane(I32 values) { return vmaxvq_s32(values); }
+
+ protected:
+  template <class Vector>
+  HOSTMOE_INLINE static Vector settled(Vector sums) {
+    asm volatile("" : "+w"(sums));
+    return sums;
+  }
 
  private:
   HOSTMOE_INLINE static uint16x4_t four_bytes(const void* from) {

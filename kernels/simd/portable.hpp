@@ -5,6 +5,7 @@
 
 #include "kernels/compiler.hpp"
 #include "kernels/scalar.hpp"
+#include "kernels/simd/shape.hpp"
 
 namespace hostmoe::kernels {
 
@@ -17,18 +18,19 @@ struct VectorOf {
 template <class T, int Bytes>
 using Vector = typename VectorOf<T, Bytes>::Type;
 
-// Other widths, and wide sums, serve the tests: they take the tiles down the paths of other instruction sets.
-template <int Lanes, bool WideSums = false, int SignedBias = 0>
+template <int Lanes>
 struct PlainSimd {
   static constexpr int kLanes = Lanes;
 
-  // Tokens that share a pass over a panel. A panel is four vectors wide, and x86-64 has 16 registers.
-  static constexpr int kIntegerTokens = 2;
-  static constexpr int kFloatTokens = 2;
+  // x86-64 has 16 registers, and a panel takes four.
+  static constexpr TileShape kIntegerTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 4};
+  static constexpr TileShape kFloatTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 4};
 
-  // Whether the integer tile uses dot_wide, in place of dot and dot_signed.
-  static constexpr bool kWideSums = WideSums;
-  static constexpr int kSignedBias = SignedBias;
+  // Whether it has the members of plain_dots.hpp, which then replace kIntegerTile, dot, dot_signed and widen.
+  static constexpr bool kWideSums = false;
+
+  // How often activations repeat a word that load_splat reads.
+  static constexpr int kSplatCopies = 1;
 
   using F32 = Vector<float, 4 * Lanes>;
   using I32 = Vector<std::int32_t, 4 * Lanes>;
@@ -41,9 +43,14 @@ struct PlainSimd {
 
   HOSTMOE_INLINE static F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
-  // The same for the inner loop, where the sum must stay in its register.
-  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, const float* input) {
-    sum = fma(weights, bits_as<F32>(broadcast(input)), sum);
+  // A vector from which a product can take word `index` for all lanes. It may hold that word's whole group of four.
+  HOSTMOE_INLINE static U32 load_operand(const void* words, int index) {
+    return broadcast(static_cast<const std::uint32_t*>(words) + index);
+  }
+
+  // fma for the inner loop, where the sum must stay in its register.
+  HOSTMOE_INLINE static void add_product(F32& sum, F32 weights, U32 operand, int /*index*/) {
+    sum = fma(weights, bits_as<F32>(operand), sum);
   }
 
   // Adds the products of bytes 0 and 1 of each lane to its first sum, and those of bytes 2 and 3 to its second.
@@ -56,14 +63,6 @@ struct PlainSimd {
   // Adds the four products of each lane's signed bytes. No input is -128.
   HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
     return sums + widen(even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs));
-  }
-
-  // The same in one instruction, for codes that are below 128 or are signed ones plus kSignedBias.
-  HOSTMOE_INLINE static I32 dot_wide(I32 sums, U32 codes, const std::int8_t* four_inputs) {
-    const U32 inputs = broadcast(four_inputs);
-    if constexpr (kSignedBias == 0) return dot_signed(sums, codes, inputs);
-    const auto pairs = bits_as<Pairs>(codes);
-    return sums + widen((pairs & 0xFF) * even_bytes(inputs)) + widen((pairs >> 8) * odd_bytes(inputs));
   }
 
   // The total of each lane's two sums, taken as signed.
@@ -129,7 +128,7 @@ struct PlainSimd {
     return largest;
   }
 
- private:
+ protected:
   using I16 = Vector<std::int16_t, 4 * Lanes>;
 
   HOSTMOE_INLINE static F32 from_f16_bits(U32 bits) {

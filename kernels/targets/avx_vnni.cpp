@@ -6,6 +6,7 @@ namespace {
 struct Target : AvxVnniSimd {};
 }  // namespace
 
-extern const KernelTable kAvxVnniTable = make_table<Target>(AllFormats{});
+extern const KernelTable kAvx2Table;
+extern const KernelTable kAvxVnniTable = make_table<Target, Own::integer_tiles>(AllFormats{}, &kAvx2Table);
 
 }  // namespace hostmoe::kernels

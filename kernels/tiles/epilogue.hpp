@@ -1,7 +1,7 @@
 // What happens to a tile's sums: scale and bias, the activation after gate and up, the router weight after down.
 #pragma once
 
-#include "kernels/tiles/quantize.hpp"
+#include "kernels/formats/layout.hpp"
 
 namespace hostmoe::kernels {
 

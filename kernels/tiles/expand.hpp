@@ -13,22 +13,17 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
   for (int slice = 0; slice < kBlockSlices<F>; ++slice) {
     HOSTMOE_UNROLL
     for (int step = 0; step < kSliceSteps; ++step) {
-      auto scale = scales.unit;
-      const int group = step * kCoding.multipliers / kSliceSteps;
-      if constexpr (kCoding.float_multipliers) scale *= scales.factors[slice][group];
-      if constexpr (kCoding.integer_multipliers())
-        scale *= to_float<Simd>(paired_value<Simd>(scales.multipliers[slice][group]));
+      const int group = step * kCoding.groups() / kSliceSteps;
+      const auto scale = scales.factor(slice, group);
       const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
       HOSTMOE_UNROLL
       for (int i = 0; i < kStepColumns; ++i, out += stride) {
         const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : unsigned_byte<Simd>(codes, i);
         auto weights = scale * to_float<Simd>(code - kCoding.zero_point);
         if constexpr (kCoding.minimum_is_zero_point) {
-          weights = scale * (to_float<Simd>(code) - scales.minimums[slice]);
-        } else if constexpr (kCoding.half_minimums()) {
-          weights -= scales.minimum_unit * to_float<Simd>(paired_value<Simd>(scales.half_minimums[slice][group]));
+          weights = scale * (to_float<Simd>(code) - scales.minimums[slice][group]);
         } else if constexpr (kCoding.has_minimum) {
-          weights -= scales.minimum_unit * scales.minimums[slice];
+          weights -= scales.minimum_unit * scales.minimums[slice][group];
         }
         store(out, weights);
       }

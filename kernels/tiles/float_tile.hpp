@@ -2,93 +2,108 @@
 #pragma once
 
 #include "kernels/tiles/expand.hpp"
+#include "kernels/tiles/inputs.hpp"
 #include "kernels/tiles/walk.hpp"
 
 namespace hostmoe::kernels {
 
-// The part that does not depend on the format.
-template <class Simd>
+// The part that does not depend on the format. `Chain` columns are summed from zero, and so are stages: short chains
+// round less than a long one, and the core overlaps them.
+template <class Simd, int Chain>
 class FloatProducts {
  public:
-  static constexpr int kTokens = Simd::kFloatTokens;
+  using Inputs = StageInputs;
+  static constexpr TileShape kShape = Simd::kFloatTile;
 
   struct Stage {
     alignas(kCacheLine) float weights[kStageColumns * kPanelRows];
   };
 
-  template <int Tokens>
-  [[gnu::noinline]] static void staged(const Stage& stage, int first_column, int columns, const void* const* inputs,
-                                       float* out) {
-    add_stage<Tokens>(StagedColumns{stage.weights}, inputs, first_column, columns, out);
+  template <int Tokens, int Panels>
+  [[gnu::noinline]] static void staged(const Stage* stages, const Inputs& from, int token, float* out) {
+    add_stage<Tokens, Panels * kVectors>(StagedColumns{stages}, from, token, out);
   }
 
  protected:
   using F32 = typename Simd::F32;
   static constexpr int kVectors = kPanelVectors<Simd>;
+  static_assert(kShape.vectors >= kVectors);
 
   // Columns in the unrolled body. More would overflow the decoded-instruction cache when two threads share a core.
   static constexpr int kBodyColumns = 8;
 
   struct StagedColumns {
-    const float* body;
+    const std::byte* body;
+
+    HOSTMOE_INLINE explicit StagedColumns(const Stage* stages) : body(reinterpret_cast<const std::byte*>(stages)) {}
 
     HOSTMOE_INLINE void begin_slice() const {}
-    HOSTMOE_INLINE void advance() { body += kBodyColumns * kPanelRows; }
+    HOSTMOE_INLINE void advance() { body += sizeof(F32) * kVectors * kBodyColumns; }
 
     [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
-      return load<F32>(body + column * kPanelRows + vector * Simd::kLanes);
+      return load<F32>(body + vector / kVectors * sizeof(Stage) +
+                       (column * kVectors + vector % kVectors) * sizeof(F32));
     }
   };
 
-  // Slices and stages are each summed from zero: short chains round less than a long one, and the core overlaps them.
-  template <int Tokens, class Columns>
-  HOSTMOE_INLINE static void add_stage(Columns source, const void* const* tokens, int first, int columns, float* out) {
-    PanelSums<Simd, Tokens> stage_sums{};
-    auto& in_memory = *opaque(&stage_sums);  // the registers are for the slice's sums
-    for (int column = first; column < first + columns; column += kSliceColumns)
-      add_slice(source, tokens, column, in_memory);
+  template <int Tokens, int Vectors>
+  HOSTMOE_INLINE static void add_stage(auto source, const Inputs& from, int token, float* out) {
+    Sums<Simd, Tokens, Vectors> stage_sums{};
+    auto& in_memory = *opaque(&stage_sums);  // the registers are for the chain's sums
+    const float* inputs[Tokens];
+    HOSTMOE_UNROLL
+    for (int t = 0; t < Tokens; ++t) inputs[t] = static_cast<const float*>(from.tokens[token + t]) + from.first_column;
+    for (int column = 0, end = from.columns; column < end; column += Chain) {
+      if (column % kSliceColumns == 0) source.begin_slice();
+      add_chain(source, inputs, in_memory);
+    }
     in_memory.add_to(out);
   }
 
-  template <int Tokens, class Columns>
-  HOSTMOE_INLINE static void add_slice(Columns& columns, const void* const* tokens, int first_column,
-                                       PanelSums<Simd, Tokens>& out) {
-    const float* inputs[Tokens];
-    HOSTMOE_UNROLL
-    for (int t = 0; t < Tokens; ++t) inputs[t] = static_cast<const float*>(tokens[t]) + first_column;
-    PanelSums<Simd, Tokens> sums{};
-    const int end = opaque(kSliceColumns);
-    int body = 0;
-    columns.begin_slice();
+  template <int Tokens, int Vectors>
+  HOSTMOE_INLINE static void add_chain(auto& columns, const float* (&inputs)[Tokens],
+                                       Sums<Simd, Tokens, Vectors>& out) {
+    Sums<Simd, Tokens, Vectors> sums{};
+    const std::ptrdiff_t end = opaque(Chain);
+    std::ptrdiff_t body = 0;
     do {
       HOSTMOE_UNROLL
       for (int column = 0; column < kBodyColumns; ++column) {
-        F32 weights[kVectors];
+        F32 weights[Vectors];
         HOSTMOE_UNROLL
-        for (int v = 0; v < kVectors; ++v) weights[v] = columns.at(column, v);
+        for (int v = 0; v < Vectors; ++v) weights[v] = columns.at(column, v);
         HOSTMOE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
-          const float* input = inputs[t] + body + column;
+          const auto input = Simd::load_operand(inputs[t] + body, column);
           HOSTMOE_UNROLL
-          for (int v = 0; v < kVectors; ++v) Simd::add_product(sums.at[t][v], weights[v], input);
+          for (int v = 0; v < Vectors; ++v) Simd::add_product(sums.at[t][v], weights[v], input, column);
         }
       }
       columns.advance();
     } while ((body += kBodyColumns) < end);
-    HOSTMOE_EACH_SUM(t, v, Tokens) out.at[t][v] += sums.at[t][v];
+    advance(inputs, Chain);
+    HOSTMOE_EACH(t, v, Tokens, Vectors) out.at[t][v] += sums.at[t][v];
   }
 };
 
+// Where the weights are as exact as the sums, the sums' rounding is the whole error. Chains of 16 keep it near that of
+// a dot product over 16 lanes.
+template <class F>
+inline constexpr int kChainColumns = requires {
+  F::kShortChains;
+}
+? 16 : kSliceColumns;
+
 template <class F, class Simd>
-class FloatKernel : public FloatProducts<Simd> {
-  using Base = FloatProducts<Simd>;
+class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
+  using Base = FloatProducts<Simd, kChainColumns<F>>;
 
  public:
   using typename Base::Stage;
+  static constexpr const InputCodec* kInput = &kFloatInputs<Simd>;
 
   // Only floats are cheap to decode twice.
-  static constexpr int kDirectTokens = Base::kTokens > kEveryHeight ? kEveryHeight
-                                                                    : (IntegerFormat<F> ? 1 : 2) * Base::kTokens;
+  static constexpr int kDirectTokens = IntegerFormat<F> ? Base::kShape.tokens : Base::kShape.direct_tokens;
 
   template <int Tokens>
   [[gnu::noinline]] static void direct(const Tile& tile) {
@@ -97,17 +112,17 @@ class FloatKernel : public FloatProducts<Simd> {
     for (int panel = 0; panel < tile.panels; ++panel) {
       prefetcher.begin_panel(panel);
       float* out = tile.sums + panel * kPanelRows;
-      PanelSums<Simd, Tokens>{}.write(out);
+      Sums<Simd, Tokens>{}.write(out);
       for (int first = 0; first < tile.columns; first += kStageColumns) {
-        const int columns = stage_columns(tile, first);
-        const int blocks = columns / F::kBlockColumns;
+        const StageInputs inputs(tile, first, stage_columns(tile, first));
+        const int blocks = inputs.columns / F::kBlockColumns;
         if constexpr (IntegerFormat<F>) {
           for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
           Stage decoded;
-          stage(block, columns, decoded);
-          Base::template staged<Tokens>(decoded, first, columns, tile.inputs, out);
+          stage(block, inputs.columns, decoded);
+          Base::template staged<Tokens, 1>(&decoded, inputs, 0, out);
         } else {
-          Base::template add_stage<Tokens>(PackedColumns{block, prefetcher}, tile.inputs, first, columns, out);
+          Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher}, inputs, 0, out);
         }
         block += blocks * kPackedBlockBytes<F>;
       }

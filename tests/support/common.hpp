@@ -45,6 +45,18 @@ inline std::vector<std::string> usable_isas() {
   return names;
 }
 
+inline constexpr double kPreciseLimit = 1e-5;  // a tenth of what is promised
+
+inline bool has_bf16(const std::string& isa) { return isa == "avx512_bf16" || isa == "amx"; }
+
+// Of a layer, without `precise`. Rounding to 8 bits against a slice's largest value (about 2.3 sigma) is 0.5% off. That
+// happens to the input of gate, of up and, with longer tails, of down: about 1.2% in all. In bf16 it is 0.3%, and 0.45%
+// where oneDNN also rounds scaled FP8 weights.
+inline double error_limit(Format format, const std::string& isa) {
+  if (!kernels::format_info(format).is_float) return 0.018;
+  return has_bf16(isa) && format != Format::f32 && format != Format::f16 ? 0.006 : kPreciseLimit;
+}
+
 // For suites over every format on every instruction set that runs here.
 using FormatAndIsa = std::tuple<Format, std::string>;
 

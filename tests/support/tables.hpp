@@ -8,7 +8,7 @@
 
 namespace hostmoe::kernels {
 
-extern const KernelTable kPlainTables[3];
+extern const KernelTable kPlainTables[6];
 
 inline void PrintTo(const KernelTable* table, std::ostream* out) { *out << table->isa; }
 

@@ -1,0 +1,24 @@
+// When oneDNN multiplies in place of the built-in tiles, and on which operands.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kernels/onednn/onednn_tile.hpp"
+#include "kernels/registry.hpp"
+
+namespace hostmoe::kernels {
+
+std::string onednn_version();
+
+// oneDNN can be built without it, or capped by ONEDNN_MAX_CPU_ISA.
+bool onednn_runs_amx();
+
+// For rows of a format that the tiles read. Floats if `precise`, and wherever nothing narrower is fast and exact
+// enough.
+OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int columns, bool precise);
+
+// The tokens in a tile from which oneDNN beats the table's own tile, if it ever does.
+std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,12 @@
+#include "kernels/simd/avx512_bf16.hpp"
+#include "kernels/tiles/table.hpp"
+
+namespace hostmoe::kernels {
+namespace {
+struct Target : AmxSimd {};
+}  // namespace
+
+extern const KernelTable kAvx512VnniTable;
+extern const KernelTable kAmxTable = make_table<Target, Own::nothing>(AllFormats{}, &kAvx512VnniTable);
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,12 @@
+#include "kernels/simd/avx512_bf16.hpp"
+#include "kernels/tiles/table.hpp"
+
+namespace hostmoe::kernels {
+namespace {
+struct Target : Avx512Bf16Simd {};
+}  // namespace
+
+extern const KernelTable kAvx512VnniTable;
+extern const KernelTable kAvx512Bf16Table = make_table<Target, Own::bf16_tiles>(AllFormats{}, &kAvx512VnniTable);
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,12 @@
+#include "kernels/simd/neon_i8mm.hpp"
+#include "kernels/tiles/table.hpp"
+
+namespace hostmoe::kernels {
+namespace {
+struct Target : NeonI8mmSimd {};
+}  // namespace
+
+extern const KernelTable kNeonDotTable;
+extern const KernelTable kNeonI8mmTable = make_table<Target, Own::integer_tiles>(AllFormats{}, &kNeonDotTable);
+
+}  // namespace hostmoe::kernels

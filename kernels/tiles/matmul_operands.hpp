@@ -1,0 +1,36 @@
+// Turns floats into what oneDNN's bf16 and int8 primitives read.
+#pragma once
+
+#include "kernels/formats/layout.hpp"
+
+namespace hostmoe::kernels {
+
+template <class Simd>
+void pair_columns(const float* values, int columns, std::uint32_t* out) {
+  using F32 = typename Simd::F32;
+  static_assert(Simd::kLanes == kPanelRows);
+  for (int column = 0; column < columns; column += 2, values += 2 * kPanelRows, out += kPanelRows) {
+    store(out, Simd::to_bf16_pair(load<F32>(values), load<F32>(values + kPanelRows)));
+  }
+}
+
+template <class Simd>
+float split_bytes(const float* values, int count, std::uint8_t* high, std::uint8_t* low) {
+  using I32 = typename Simd::I32;
+  I32 magnitudes{};
+  for (int i = 0; i < count; i += Simd::kLanes) {
+    const I32 magnitude = load<I32>(values + i) & 0x7FFFFFFF;
+    magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+  }
+  const auto largest = bits_as<float>(Simd::max_lane(magnitudes));  // NaN, if there is one
+  constexpr float kSmallestInvertible = 0x1p-110F;
+  const float inverse = largest >= kSmallestInvertible ? (kSplitOffset - 1) / largest : 0.0F;
+  for (int i = 0; i < count; i += Simd::kLanes) {
+    const auto words = bits_as<I32>(load<typename Simd::F32>(values + i) * inverse + (kRoundingShift + kSplitOffset));
+    Simd::store_i8(reinterpret_cast<std::int8_t*>(high + i), words >> 8);
+    Simd::store_i8(reinterpret_cast<std::int8_t*>(low + i), words);
+  }
+  return largest / (kSplitOffset - 1);
+}
+
+}  // namespace hostmoe::kernels
