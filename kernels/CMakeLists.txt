@@ -4,7 +4,7 @@ hostmoe_part(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp row_sour
 # The only objects that get instruction-set flags. They are optimized in every build type: the tiles rely on inlining.
 function(hostmoe_target isa)
   hostmoe_part(hostmoe_target_${isa} targets/${isa}.cpp)
-  target_compile_options(hostmoe_target_${isa} PRIVATE -O3 ${ARGN})
+  target_compile_options(hostmoe_target_${isa} PRIVATE $<IF:$<BOOL:${HOSTMOE_SANITIZE}>,-O1,-O3> ${ARGN})
   string(TOUPPER ${isa} name)
   target_compile_definitions(hostmoe_kernels PRIVATE HOSTMOE_HAS_${name})
   if(ARGN)

@@ -70,11 +70,14 @@ inline constexpr int kSplitOffset = 32768;
 struct MatmulKernels {
   bool has_amx;
 
+  const InputCodec* bf16_inputs;
+
   // From what an ExpandKernel gives with a stride of kPanelRows to a packed bf16 panel.
   void (*pair_columns)(const float* values, int columns, std::uint32_t* out);
 
-  // Rounds to 16-bit integers under one scale, which it returns, and gives their high and their low bytes.
-  float (*split_bytes)(const float* values, int count, std::uint8_t* high, std::uint8_t* low);
+  // Rounds to 16-bit integers under one scale, and gives their high and their low bytes. Returns false if an outlier
+  // leaves most other values fewer than four bits.
+  bool (*split_bytes)(const float* values, int count, float& scale, std::uint8_t* high, std::uint8_t* low);
 };
 
 // All that one instruction set offers.

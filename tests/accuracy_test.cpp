@@ -75,11 +75,12 @@ TEST_P(AccuracyTest, ActivationsScalesAndBiasesAreIndependentOfTheFormat) {
 TEST_P(AccuracyTest, LargeActivationsStayFiniteAndAccurate) {
   Workload work(shape, 6, random);
   for (int token = 0; token < 3; ++token) std::fill_n(&work.hidden_states[token * shape.hidden + 32], 32, 3000.0F);
-  EXPECT_LE(error_of(work, {}), default_limit);
-  for (int token = 0; token < 6; ++token) work.hidden_states[token * shape.hidden + 5 + token] = 1e6F;
-  // One value now decides the output, so its roundings to bf16 do not average out: in gate, in up and in down.
+  // One value decides the output, so its roundings to bf16 do not average out: in gate, in up and in down.
   const bool in_bf16 = kernels::format_info(format).is_float && default_limit > kPreciseLimit;
-  EXPECT_LE(error_of(work, {}), in_bf16 ? 3 * 0x1p-8 : default_limit);
+  const double limit = in_bf16 ? 3 * 0x1p-8 : default_limit;
+  EXPECT_LE(error_of(work, {}), limit);
+  for (int token = 0; token < 6; ++token) work.hidden_states[token * shape.hidden + 5 + token] = 1e6F;
+  EXPECT_LE(error_of(work, {}), limit);
   EXPECT_LE(error_of(work, {.precise = true}), kPreciseLimit);
   std::ranges::fill(work.hidden_states, 0.0F);
   EXPECT_EQ(error_of(work, {}), 0);
@@ -118,6 +119,38 @@ TEST_P(AccuracyTest, EachProjectionMayHaveItsOwnFormat) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, AccuracyTest, each_format_and_isa(), name_format_and_isa);
+
+// Under one scale for the whole row, as oneDNN's int8 has it, the outlier would erase all the other inputs.
+TEST(Accuracy, AnOutlierThatNoWeightReadsCostsOnlyItsSlice) {
+  Random random(5);
+  const Shape shape{2048, 64, 1, 1};
+  Experts experts = random_experts(shape, Format::int8, random);
+  std::vector<std::byte> blind(experts.up.data.begin(), experts.up.data.end());
+  for (int row = 0; row < shape.intermediate; ++row) std::fill_n(&blind[row * shape.hidden], 32, std::byte{0});
+  experts.gate.data = experts.up.data = blind;
+  Workload work(shape, 20, random);
+  work.hidden_states[7 * shape.hidden] = 1e6F;
+  for (const std::string& isa : usable_isas()) {
+    Backend backend({.isa = isa});
+    for (const Kernels kernels : {Kernels::automatic, Kernels::onednn}) {
+      backend.load(experts, {.kernels = kernels}).forward(work.batch());
+      EXPECT_LE(work.error(experts), 0.018) << isa;
+    }
+  }
+}
+
+TEST(Accuracy, NanStaysInItsTokenThroughOneDnn) {
+  Random random(6);
+  const Shape shape{256, 256, 1, 1};
+  Backend backend;
+  for (const Format format : {Format::f32, Format::bf16, Format::int8, Format::q4_k}) {
+    Workload work(shape, 3, random);
+    work.hidden_states[shape.hidden + 77] = NAN;
+    backend.load(random_experts(shape, format, random), {.kernels = Kernels::onednn}).forward(work.batch());
+    for (int i = 0; i < 3 * shape.hidden; ++i)
+      ASSERT_EQ(std::isnan(work.output[i]), i / shape.hidden == 1) << format_name(format);
+  }
+}
 
 TEST(Accuracy, TinyLayersAfterALargeOneSeeNothingOfIt) {
   Random random(4);

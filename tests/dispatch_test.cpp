@@ -94,7 +94,8 @@ TEST(Amx, IsTakenWhenGrantedAndOtherwiseGivesWayAloud) {
   EXPECT_EQ(std::ranges::count(engine.info().warnings, "no tiles"), 1);
 }
 
-TEST(Amx, IsNotRequestedForALowerTier) {
+// oneDNN asks for it too, when it is first used.
+TEST(Amx, NamingALowerTierDoesNotAskForIt) {
   const auto watched = xeon([]() -> std::string { throw Error("requested"); });
   EXPECT_STREQ(kernels::select_tier("avx512_bf16", watched).table.isa, "avx512_bf16");
 }

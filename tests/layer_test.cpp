@@ -16,7 +16,7 @@ class LayerTest : public testing::Test {
   Random random{5};
   Experts experts = random_experts(kShape, Format::q8_0, random);
   Backend backend;
-  Layer layer = backend.load(experts);
+  Layer layer = backend.load(experts, {.kernels = Kernels::builtin});  // the same bits in any company
   Workload work{kShape, 7, random};
 
   std::vector<float> expected_for(Workload copy) {
@@ -224,14 +224,16 @@ TEST_F(LayerTest, ALayerWithoutItsBackendSaysSo) {
 
 TEST_F(LayerTest, OneDnnStartsNoThreads) {
   const Shape shape{512, 512, 2, 2};
-  const Experts wide = random_experts(shape, Format::f32, random);
-  Workload many(shape, 64, random);
-  const std::ptrdiff_t before = thread_count();
-  const Layer onednn = backend.load(wide, {.kernels = Kernels::onednn});
-  onednn.forward(many.batch());
-  onednn.submit(many.batch()).wait();
-  EXPECT_LE(thread_count(), before);
-  EXPECT_LE(many.error(wide, 16), 1e-5);
+  for (const Format format : {Format::f32, Format::bf16, Format::int8}) {
+    const Experts wide = random_experts(shape, format, random);
+    Workload many(shape, 64, random);
+    const std::ptrdiff_t before = thread_count();
+    const Layer onednn = backend.load(wide, {.kernels = Kernels::onednn});
+    onednn.forward(many.batch());
+    onednn.submit(many.batch()).wait();
+    EXPECT_LE(thread_count(), before);
+    EXPECT_LE(many.error(wide, 16), error_limit(format, backend.info().isa));
+  }
 }
 
 }  // namespace

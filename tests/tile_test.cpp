@@ -177,22 +177,24 @@ TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
 }
 
 TEST_P(OneDnnTileTest, IsRightInEveryShapeClass) {
-  const OneDnnKind kind = onednn_kind(table, info.wide(), columns, false);
+  const OneDnnKind kind = onednn_kind(table, info.wide(), columns, true);
   const bool is_narrow = table.matmul.pair_columns != nullptr && info.name != "f32" && info.name != "f16";
   ASSERT_EQ(kind.operands, !is_narrow            ? Operands::floats
                            : info.name == "bf16" ? Operands::packed_bf16
                            : info.name == "int8" ? Operands::packed_int8
                                                  : Operands::decoded_bf16);
-  const InputCodec& codec = *(is_narrow ? tiles.usual : tiles.precise).input;
+  const InputCodec& codec = *onednn_input(table, info.wide(), kind);
   const auto onednn = make_onednn_tile(table, kind, 1);
   const auto multiply = [&](const Tile& tile) {
-    onednn->take_inputs(codec, std::span(tile.inputs, tile.tokens), 0);
+    ASSERT_TRUE(onednn->take_inputs(std::span(tile.inputs, tile.tokens), 0));
     onednn->multiply(tile, tiles.expand, 0);
   };
-  // Each operand in bf16 is within 2^-8. A 16-bit integer is within 2^-16 of the largest, which is below 8 means.
-  const double rounding = kind.operands == Operands::packed_int8 ? 0x1p-13 : is_narrow ? 0x1p-7 : 0;
+  // A weight in bf16 is within 2^-8. A 16-bit integer is within 2^-16 of the largest, which is below 8 means.
+  const double rounding = kind.operands == Operands::packed_int8    ? 0x1p-13
+                          : kind.operands == Operands::decoded_bf16 ? 0x1p-8
+                                                                    : 0;
   for (const int tokens : {64, 1, 2, 5, 9, 17, 31, 33, 49}) {
-    operand_error = rounding / 8;  // random errors over more than 512 columns mostly cancel
+    operand_error = rounding / 4;  // random errors over more than 512 columns mostly cancel
     check(multiply, codec, tokens);
   }
   if (!is_narrow) return;

@@ -9,6 +9,9 @@
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
 
+// Present in programs that run under LeakSanitizer.
+extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_ignore_object(const void* object);  // NOLINT
+
 namespace hostmoe::cuda {
 namespace {
 
@@ -72,7 +75,9 @@ Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
 }
 
 Bridge::~Bridge() {
-  if (still_referenced_) (void)shared_.release();  // NOLINT(bugprone-unused-return-value): see Shared
+  if (!still_referenced_) return;
+  const void* kept = shared_.release();  // see Shared
+  if (__lsan_ignore_object != nullptr) __lsan_ignore_object(kept);
 }
 
 Driver& Bridge::driver() {

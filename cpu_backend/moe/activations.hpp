@@ -11,8 +11,8 @@ namespace hostmoe::moe {
 // A view of workspace memory.
 class ActivationRows {
  public:
-  ActivationRows(std::byte* data, const kernels::InputCodec& codec, int columns)
-      : data_(data), codec_(codec), stride_(row_stride(codec, columns)) {}
+  ActivationRows(std::byte* data, const kernels::InputCodec& codec, std::size_t stride)
+      : data_(data), codec_(codec), stride_(stride) {}
 
   // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
   static std::size_t row_stride(const kernels::InputCodec& codec, int columns) {

@@ -92,23 +92,28 @@ void ForwardJob::encode_input(int token) const {
     const int padded = round_up(count, kernels::kSliceColumns);
     read_floats(kernels_, batch_.hidden_states, (first_token_ + token) * hidden + column, count, values.data());
     std::fill(values.begin() + count, values.begin() + padded, 0.0F);
-    workspace_.inputs(layer_, layer_.up).write(token, column, values.data(), padded);
-    if (layer_.gate_has_own_inputs())
-      workspace_.inputs(layer_, layer_.gate).write(token, column, values.data(), padded);
+    for (const kernels::InputCodec* codec : layer_.hidden_codecs) {
+      workspace_.inputs(layer_, *codec).write(token, column, values.data(), padded);
+    }
   }
 }
 
 void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId tile, const RouteGroup& group,
                           RowRange rows, float* sums, const std::byte* upcoming) const {
-  const ActivationRows input_rows = workspace_.inputs(layer_, projection);
   std::array<const void*, kernels::kMaxTileTokens> inputs;
-  for (int i = 0, route = group.first; i < group.count; ++i, ++route) {
-    inputs[i] = input_rows.row(&projection == &layer_.down ? route : workspace_.plan().route(route).token);
-  }
-  kernels::OneDnnTile* onednn = nullptr;
-  if (projection.onednn_from_tokens && group.count >= *projection.onednn_from_tokens) {
-    onednn = workspace_.onednn(projection.onednn);
-    onednn->take_inputs(*projection.tile.input, std::span(inputs).first(group.count), tile.thread);
+  const auto point_inputs = [&](const kernels::InputCodec& codec) {
+    const bool is_down = &projection == &layer_.down;
+    const ActivationRows from =
+        is_down ? workspace_.intermediates(layer_, group.count) : workspace_.inputs(layer_, codec);
+    for (int i = 0, route = group.first; i < group.count; ++i, ++route) {
+      inputs[i] = from.row(is_down ? route : workspace_.plan().route(route).token);
+    }
+  };
+  point_inputs(projection.input(group.count));
+  kernels::OneDnnTile* onednn = projection.goes_to_onednn(group.count) ? workspace_.onednn(projection.onednn) : nullptr;
+  if (onednn != nullptr && !onednn->take_inputs(std::span(inputs).first(group.count), tile.thread)) {
+    onednn = nullptr;
+    point_inputs(*projection.tile.input);
   }
   const int height = projection.is_ready() ? rows.count : kernels::kPanelRows;
   for (int done = 0; done < rows.count; done += height) {
@@ -164,7 +169,7 @@ void ForwardJob::gate_up(runtime::TileId tile) const {
   if (layer_.activation.gated()) multiply(layer_.gate, tile, group, rows, scratch.sums.data(), up_weights);
   multiply(layer_.up, tile, group, rows, scratch.up_sums.data(), nullptr);
 
-  const ActivationRows intermediates = workspace_.inputs(layer_, layer_.down);
+  const ActivationRows intermediates = workspace_.intermediates(layer_, group.count);
   for (int i = 0; i < group.count; ++i) {
     float* values = scratch.sums.data() + i * kTileStride;
     kernels_.activate(layer_.activation, values, scratch.up_sums.data() + i * kTileStride, rows.count, values);

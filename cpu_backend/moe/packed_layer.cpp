@@ -15,25 +15,24 @@
 namespace hostmoe::moe {
 namespace {
 
-void choose_kernels(const kernels::KernelTable& table, const LayerOptions& options, PackedProjection& packed) {
+void choose_kernels(const kernels::KernelTable& table, const LayerOptions& options, bool is_down,
+                    PackedProjection& packed) {
   const kernels::FormatInfo& format = packed.format->wide();
   const kernels::FormatKernels tiles = table.format(format.index);
   packed.widen = table.format(packed.format->index).widen;
   packed.expand = tiles.expand;
   packed.tile = options.precise ? tiles.precise : tiles.usual;
-  switch (options.kernels) {
-    case Kernels::builtin: return;
-    case Kernels::automatic:
-      if (table.matmul.has_amx) packed.onednn = kernels::onednn_kind(table, format, packed.columns, options.precise);
-      packed.onednn_from_tokens = kernels::onednn_break_even(table, format, packed.onednn);
-      return;
-    case Kernels::onednn:
-      packed.onednn = kernels::onednn_kind(table, format, packed.columns, options.precise);
-      packed.onednn_from_tokens = 1;
-      if (packed.onednn.operands == kernels::Operands::floats) packed.tile = tiles.precise;
-      return;
+
+  const bool always = options.kernels == Kernels::onednn;
+  if (options.kernels == Kernels::builtin) return;
+  if (options.kernels != Kernels::automatic && !always) throw Error("LayerOptions::kernels is not one of the choices");
+  if (!options.precise && (always || table.matmul.has_amx)) {
+    packed.onednn = kernels::onednn_kind(table, format, packed.columns, !is_down);
   }
-  throw Error("LayerOptions::kernels is not one of the choices");
+  if (const std::optional<int> tokens = always ? 1 : kernels::onednn_break_even(table, format, packed.onednn)) {
+    packed.onednn_from_tokens = *tokens;
+    packed.onednn_input = kernels::onednn_input(table, format, packed.onednn);
+  }
 }
 
 std::vector<float> with_padded_rows(std::span<const float> values, const PackedProjection& packed) {
@@ -47,7 +46,7 @@ std::vector<float> with_padded_rows(std::span<const float> values, const PackedP
 }
 
 PackedProjection lay_out(const Engine& engine, const Residency& residency, const Projection& source, int rows,
-                         int columns, int row_unit, const LayerOptions& options) {
+                         int columns, bool is_down, const LayerOptions& options) {
   PackedProjection packed;
   packed.residency = &residency;
   packed.source = kernels::rows_of(source, residency.experts(), rows, columns);
@@ -56,7 +55,8 @@ PackedProjection lay_out(const Engine& engine, const Residency& residency, const
   packed.source_columns = columns;
   packed.columns = packed.format->packed_columns(columns);
   packed.panel_bytes = packed.format->panel_bytes(columns);
-  packed.rows = split_rows(rows, row_unit, engine.partitions());
+  // Gate and up rows become down's columns, so they come in whole slices.
+  packed.rows = split_rows(rows, is_down ? kernels::kPanelRows : kernels::kSliceColumns, engine.partitions());
 
   if (std::ssize(source.scales) == residency.experts()) {
     packed.scales.assign(source.scales.begin(), source.scales.end());
@@ -65,7 +65,7 @@ PackedProjection lay_out(const Engine& engine, const Residency& residency, const
   }
   packed.bias = with_padded_rows(source.bias, packed);
 
-  choose_kernels(engine.kernels(), options, packed);
+  choose_kernels(engine.kernels(), options, is_down, packed);
   return packed;
 }
 
@@ -135,13 +135,15 @@ PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptio
       activation(with_real_limit(source.activation)),
       router_weight_on_input(source.router_weight_on_input),
       residency(experts, options.left_out) {
-  // Gate and up rows become down's columns, so they come in whole slices.
   const auto first = [&](const Projection& projection) {
-    return lay_out(engine, residency, projection, intermediate_size, hidden_size, kernels::kSliceColumns, options);
+    return lay_out(engine, residency, projection, intermediate_size, hidden_size, false, options);
   };
   if (activation.gated()) gate = first(source.gate);
   up = first(source.up);
-  down = lay_out(engine, residency, source.down, hidden_size, intermediate_size, kernels::kPanelRows, options);
+  down = lay_out(engine, residency, source.down, hidden_size, intermediate_size, true, options);
+  for (const kernels::InputCodec* codec : {up.tile.input, up.onednn_input, gate.tile.input, gate.onednn_input}) {
+    if (codec != nullptr && std::ranges::count(hidden_codecs, codec) == 0) hidden_codecs.push_back(codec);
+  }
 
   if (options.layout != Layout::in_place) allocate(engine);
   load_weights(engine, *this, options);

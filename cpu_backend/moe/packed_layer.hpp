@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <limits>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -49,8 +49,16 @@ struct PackedProjection {
   kernels::WidenKernel widen = nullptr;  // for a codebook format, whose wide form the rest are for
   kernels::Multiplier tile{};
   kernels::ExpandKernel expand = nullptr;
+
+  // Tiles with at least that many tokens go to oneDNN, in an encoding of its own.
   kernels::OneDnnKind onednn;
-  std::optional<int> onednn_from_tokens;  // tiles with at least this many tokens go to oneDNN
+  int onednn_from_tokens = std::numeric_limits<int>::max();
+  const kernels::InputCodec* onednn_input = nullptr;  // null if none do
+
+  [[nodiscard]] bool goes_to_onednn(int tokens) const { return tokens >= onednn_from_tokens; }
+  [[nodiscard]] const kernels::InputCodec& input(int tokens) const {
+    return goes_to_onednn(tokens) ? *onednn_input : *tile.input;
+  }
 
   [[nodiscard]] std::size_t padded_rows() const { return rows.back().first + rows.back().count; }
 
@@ -91,9 +99,6 @@ struct PackedLayer {
   // Those that have rows.
   [[nodiscard]] std::vector<const PackedProjection*> projections() const;
 
-  // Whether gate wants the hidden states in another encoding than up does.
-  [[nodiscard]] bool gate_has_own_inputs() const { return activation.gated() && gate.tile.input != up.tile.input; }
-
   [[nodiscard]] std::size_t bytes() const;
 
   int experts;
@@ -105,6 +110,8 @@ struct PackedLayer {
   PackedProjection gate;  // unset, unless the activation is gated
   PackedProjection up;
   PackedProjection down;
+  std::vector<const kernels::InputCodec*>
+      hidden_codecs;                         // each encoding in which gate or up may want the hidden states
   std::vector<topology::Pages> memory;       // for each partition
   std::shared_ptr<const void> source_owner;  // in place
 

@@ -16,7 +16,6 @@
 namespace hostmoe::moe {
 
 struct PackedLayer;
-struct PackedProjection;
 
 // What one thread needs inside a tile.
 struct alignas(4096) TileScratch {
@@ -31,8 +30,11 @@ class Workspace {
 
   [[nodiscard]] RoutingPlan& plan() { return plan_; }
 
-  // What a projection multiplies: a row for each token of the chunk, or for down a row for each route.
-  [[nodiscard]] ActivationRows inputs(const PackedLayer& layer, const PackedProjection& projection) const;
+  // A row for each token of the chunk, in one of the layer's hidden_codecs.
+  [[nodiscard]] ActivationRows inputs(const PackedLayer& layer, const kernels::InputCodec& codec) const;
+
+  // A row for each route, in the encoding that down wants for a group of that size.
+  [[nodiscard]] ActivationRows intermediates(const PackedLayer& layer, int group_tokens) const;
 
   [[nodiscard]] TileScratch& scratch(int thread) const {
     return reinterpret_cast<TileScratch*>(scratch_.data())[thread];
@@ -49,7 +51,8 @@ class Workspace {
 
  private:
   RoutingPlan plan_;
-  std::array<topology::Pages, 3> inputs_;  // of up, of down, and of a gate that cannot share up's
+  std::array<topology::Pages, 4> inputs_;
+  topology::Pages intermediates_;
   topology::Pages scratch_;
   topology::Pages panels_;
   std::size_t panel_stride_ = 0;

@@ -47,7 +47,7 @@ struct BackendOptions {
   /// How many tasks may wait in a shard, and how many submitted calls and in-order tasks may be unfinished.
   int queue_capacity = 4096;
 
-  /// The instruction set of the built-in tiles, such as "avx2" or "portable". Empty takes the one in the environment
+  /// The instruction set, such as "avx2" or "portable". Empty takes the one in the environment
   /// variable HOSTMOE_ISA, or else the best that the CPU runs. One that it does not run is an error.
   std::string isa{};
 

@@ -15,9 +15,9 @@ namespace hostmoe {
 
 /// Who multiplies the matrices.
 enum class Kernels {
-  automatic,  ///< The built-in tiles, and oneDNN for float weights where it is faster.
+  automatic,  ///< The built-in tiles, and oneDNN where it is faster: above all for experts with many tokens, on AMX.
   builtin,    ///< The built-in tiles alone: the same bits for any thread count, node split and batch size.
-  onednn,     ///< oneDNN for every format, on weights decoded to float.
+  onednn,     ///< oneDNN for every format: in bf16 or int8 where the CPU has them, and otherwise on floats.
 };
 
 /// How a layer holds its weights. All three give the same results.
@@ -29,7 +29,9 @@ enum class Layout {
 };
 
 struct LayerOptions {
-  bool precise = false;  ///< Keep activations in float. By default they are rounded to 8 bits for quantized weights.
+  /// Keep activations in float. By default they are rounded to 8 bits for quantized weights, and on some CPUs to bf16
+  /// for bf16 and FP8 weights.
+  bool precise = false;
   Kernels kernels = Kernels::automatic;
   Layout layout = Layout::packed;
 

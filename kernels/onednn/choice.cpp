@@ -28,16 +28,20 @@ std::string onednn_version() {
 
 bool onednn_runs_amx() { return onednn_runs(dnnl::cpu_isa::avx512_core_amx); }
 
-OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int columns, bool precise) {
+OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int columns, bool tall_tiles) {
   const std::optional<Format> id = format.public_id();
   // In bf16, these would err ten thousand times as much as they do in other engines.
-  const bool too_exact = precise || id == Format::f32 || id == Format::f16;
+  const bool too_exact = id == Format::f32 || id == Format::f16;
   // That instruction set includes VNNI, without which the int8 sums saturate.
   if (too_exact || table.matmul.pair_columns == nullptr || !onednn_runs(dnnl::cpu_isa::avx512_core_bf16)) return {};
-  if (id == Format::int8 && has_narrow_matmul({Operands::packed_int8, columns}))
+  if (id == Format::int8 && tall_tiles && has_narrow_matmul({Operands::packed_int8, columns}))
     return {Operands::packed_int8, columns};
   const OneDnnKind kind{id == Format::bf16 ? Operands::packed_bf16 : Operands::decoded_bf16, columns};
   return has_narrow_matmul(kind) ? kind : OneDnnKind{};
+}
+
+const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& format, OneDnnKind kind) {
+  return kind.takes_bf16() ? table.matmul.bf16_inputs : table.format(format.index).precise.input;
 }
 
 std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind) {

@@ -14,9 +14,11 @@ std::string onednn_version();
 // oneDNN can be built without it, or capped by ONEDNN_MAX_CPU_ISA.
 bool onednn_runs_amx();
 
-// For rows of a format that the tiles read. Floats if `precise`, and wherever nothing narrower is fast and exact
-// enough.
-OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int columns, bool precise);
+// For rows of a format that the tiles read: floats wherever nothing narrower is fast and exact enough. Only tall tiles
+// repay splitting their inputs into bytes.
+OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int columns, bool tall_tiles);
+
+const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);
 
 // The tokens in a tile from which oneDNN beats the table's own tile, if it ever does.
 std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);

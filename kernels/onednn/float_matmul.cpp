@@ -48,7 +48,7 @@ class FloatMatmul final : public OneDnnTile {
     }
   }
 
-  void take_inputs(const InputCodec& /*codec*/, std::span<const void* const> /*inputs*/, int /*thread*/) override {}
+  bool take_inputs(std::span<const void* const> /*inputs*/, int /*thread*/) override { return true; }
 
   // Padding tokens and rows hold stale values, which only reach sums that nobody reads.
   void multiply(const Tile& tile, ExpandKernel expand, int thread) override {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <new>
 #include <vector>
 
@@ -68,25 +69,26 @@ class NarrowMatmul final : public OneDnnTile {
     const std::size_t columns = columns_;
     const std::size_t height = std::size_t{kRowStep} * row_steps(operands_, kMaxTileTokens);
     for (int thread = 0; thread < threads; ++thread) {
-      buffers_.push_back({.floats = Buffer<float>(std::max(columns_, kPieceColumns * kPanelRows)),
+      buffers_.push_back({.floats = Buffer<float>(std::size_t{kPieceColumns} * kPanelRows),
                           .inputs = Buffer<std::uint8_t>(height * input_row_bytes()),
                           .weights = Buffer<std::uint32_t>(is_decoded() ? kCallPanels * kPanelRows * columns / 2 : 0),
                           .sums = Buffer<std::byte>(height * kCallPanels * kPanelRows * sizeof(float))});
     }
   }
 
-  void take_inputs(const InputCodec& codec, std::span<const void* const> inputs, int thread) override {
+  bool take_inputs(std::span<const void* const> inputs, int thread) override {
     Buffers& own = buffers_[thread];
     std::uint8_t* row = own.inputs.data();
     if (is_int8()) row = std::fill_n(row, columns_, kSplitOffset >> 8);
     for (std::size_t token = 0; token < inputs.size(); ++token, row += 2 * columns_) {
-      codec.decode(inputs[token], columns_, own.floats.data());
-      if (is_int8()) {
-        own.scales[token] = table_.matmul.split_bytes(own.floats.data(), columns_, row, row + columns_);
-      } else {
-        table_.to_bf16(own.floats.data(), columns_, reinterpret_cast<std::uint16_t*>(row));
+      if (!is_int8()) {
+        std::memcpy(row, inputs[token], input_row_bytes());
+      } else if (!table_.matmul.split_bytes(static_cast<const float*>(inputs[token]), columns_, own.scales[token], row,
+                                            row + columns_)) {
+        return false;
       }
     }
+    return true;
   }
 
   // Padding rows hold stale values, which only reach sums that nobody reads.
@@ -115,7 +117,7 @@ class NarrowMatmul final : public OneDnnTile {
 
  private:
   struct alignas(64) Buffers {
-    Buffer<float> floats;  // a row of inputs, or a piece of a panel
+    Buffer<float> floats;  // a piece of a panel
     Buffer<std::uint8_t> inputs;
     Buffer<std::uint32_t> weights;
     Buffer<std::byte> sums;

@@ -21,6 +21,10 @@ struct OneDnnKind {
   Operands operands = Operands::floats;
   int columns = 0;  // with floats, any
 
+  [[nodiscard]] bool takes_bf16() const {
+    return operands == Operands::decoded_bf16 || operands == Operands::packed_bf16;
+  }
+
   bool operator==(const OneDnnKind&) const = default;
 };
 
@@ -32,8 +36,9 @@ class OneDnnTile {
   OneDnnTile& operator=(const OneDnnTile&) = delete;
   virtual ~OneDnnTile() = default;
 
-  // To be called before the tiles that have these inputs. Operands::floats takes floats alone.
-  virtual void take_inputs(const InputCodec& codec, std::span<const void* const> inputs, int thread) = 0;
+  // To be called before the tiles that have these inputs, which are bf16 if the kind takes that, or else floats.
+  // Returns false if it cannot hold them exactly enough, which only happens with packed_int8.
+  [[nodiscard]] virtual bool take_inputs(std::span<const void* const> inputs, int thread) = 0;
 
   virtual void multiply(const Tile& tile, ExpandKernel expand, int thread) = 0;
 

@@ -58,7 +58,8 @@ consteval KernelTable make_table(FormatList<F...> /*formats*/, const KernelTable
                        .from_bf16 = from_bf16<Simd>,
                        .to_f16 = to_f16<Simd>,
                        .to_bf16 = to_bf16<Simd>};
-  if constexpr (requires { Simd::kHasAmx; }) table.matmul = {Simd::kHasAmx, pair_columns<Simd>, split_bytes<Simd>};
+  if constexpr (requires { Simd::kHasAmx; })
+    table.matmul = {Simd::kHasAmx, &kBf16Inputs<Simd>, pair_columns<Simd>, split_bytes<Simd>};
   return table;
 }
 
