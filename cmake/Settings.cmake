@@ -13,7 +13,10 @@ set(flags -ffp-contract=off -Wall -Wextra -Wshadow -Wnon-virtual-dtor)
 if(HOSTMOE_WERROR)
   list(APPEND flags -Werror)
 endif()
+set(HOSTMOE_TILE_FLAGS -O3) # in every build type: the tiles rely on inlining
 if(HOSTMOE_SANITIZE)
+  # These checks make the tiles take minutes to compile, and AddressSanitizer sees the accesses that they would.
+  set(HOSTMOE_TILE_FLAGS -O1 -fno-sanitize=null,object-size,pointer-overflow)
   list(APPEND flags -fsanitize=${HOSTMOE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer
        -DHOSTMOE_SANITIZED)
   add_link_options(-fsanitize=${HOSTMOE_SANITIZE})

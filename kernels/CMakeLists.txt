@@ -1,10 +1,10 @@
 hostmoe_part(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp row_source.cpp onednn/choice.cpp
              onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl)
 
-# The only objects that get instruction-set flags. They are optimized in every build type: the tiles rely on inlining.
+# The only objects that get instruction-set flags.
 function(hostmoe_target isa)
   hostmoe_part(hostmoe_target_${isa} targets/${isa}.cpp)
-  target_compile_options(hostmoe_target_${isa} PRIVATE $<IF:$<BOOL:${HOSTMOE_SANITIZE}>,-O1,-O3> ${ARGN})
+  target_compile_options(hostmoe_target_${isa} PRIVATE ${HOSTMOE_TILE_FLAGS} ${ARGN})
   string(TOUPPER ${isa} name)
   target_compile_definitions(hostmoe_kernels PRIVATE HOSTMOE_HAS_${name})
   if(ARGN)

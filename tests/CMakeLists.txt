@@ -35,7 +35,7 @@ hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp dispatch_test.cpp eleme
 # Other builds only know the target, so that clang-tidy does.
 add_library(plain_target OBJECT EXCLUDE_FROM_ALL plain_target.cpp)
 target_include_directories(plain_target PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(plain_target PRIVATE -Wno-psabi) # its wide vectors never leave the object
+target_compile_options(plain_target PRIVATE ${HOSTMOE_TILE_FLAGS} -Wno-psabi) # its wide vectors stay inside it
 if(HOSTMOE_SANITIZE MATCHES address)
   target_link_libraries(unit_tests PRIVATE plain_target)
   target_compile_definitions(unit_tests PRIVATE HOSTMOE_PLAIN_TABLES)

@@ -8,27 +8,27 @@ namespace {
 
 struct LikeNeon : PlainDotSimd<4, 0, 4> {
   static constexpr const char* kName = "plain4_dot";
-  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 4, .direct_tokens = 1};
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 4, .direct_tokens = 1, .direct_passes = 2};
 };
 
 struct LikeI8mm : LikeNeon {
   static constexpr const char* kName = "plain4_matrix";
-  static constexpr TileShape kMatrixTile = {.vectors = 4, .tokens = 6, .direct_tokens = 1};
+  static constexpr TileShape kMatrixTile = {.vectors = 4, .tokens = 6, .direct_tokens = 1, .direct_passes = 2};
 };
 
 struct LikeAvxVnni : PlainDotSimd<8, 128, 1> {
   static constexpr const char* kName = "plain8_dot";
-  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 3, .direct_tokens = 1};
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 3, .direct_tokens = 1, .direct_passes = 2};
 };
 
 struct LikeAvx512 : PlainSimd<16> {
   static constexpr const char* kName = "plain16";
-  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 2, .direct_tokens = 2};
+  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
 };
 
 struct LikeAvx512Vnni : PlainDotSimd<16, 128, 1> {
   static constexpr const char* kName = "plain16_dot";
-  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 6, .direct_tokens = 2};
+  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 6, .direct_tokens = 2, .direct_passes = 2};
 };
 
 struct LikeAvx512Bf16 : LikeAvx512Vnni {

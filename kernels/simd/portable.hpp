@@ -23,8 +23,9 @@ struct PlainSimd {
   static constexpr int kLanes = Lanes;
 
   // x86-64 has 16 registers, and a panel takes four.
-  static constexpr TileShape kIntegerTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 4};
-  static constexpr TileShape kFloatTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 4};
+  static constexpr TileShape kIntegerTile = {
+      .vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
+  static constexpr TileShape kFloatTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
 
   // Whether it has the members of plain_dots.hpp, which then replace kIntegerTile, dot, dot_signed and widen.
   static constexpr bool kWideSums = false;

@@ -6,7 +6,8 @@ namespace hostmoe::kernels {
 struct TileShape {
   int vectors;        // of rows that share a broadcast of an input; a part of a panel, or several panels
   int tokens;         // that share a load of weights
-  int direct_tokens;  // up to this many, decoding one panel in registers beats staging it
+  int direct_tokens;  // that share the decoding of a panel in registers
+  int direct_passes;  // up to this many over a panel beat decoding it once into memory
 };
 
 }  // namespace hostmoe::kernels

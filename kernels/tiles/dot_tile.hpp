@@ -80,38 +80,36 @@ class DotKernel : public Block::Staged {
   static constexpr const InputCodec* kInput = Block::kInput;
 
   // A long run, unrolled for many tokens, overflows the decoded-instruction cache.
-  static constexpr int kDirectTokens =
-      kRunSlices > 2 && Simd::kDotTile.direct_tokens > 4 ? 4 : Simd::kDotTile.direct_tokens;
+  static constexpr int kDirectHeight = lesser(Simd::kDotTile.direct_tokens, kRunSlices > 2 ? 4 : kMaxTileTokens);
+  static constexpr int kDirectTokens = kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * Simd::kDotTile.direct_passes;
 
   template <int Tokens>
-  [[gnu::noinline]] static void direct(const Tile& tile) {
-    const std::byte* block = tile.weights;
-    Prefetcher<Simd> prefetcher(tile);
-    for (int panel = 0; panel < tile.panels; ++panel) {
-      prefetcher.begin_panel(panel);
-      const typename Dots::Slice* inputs[Tokens];
-      StageInputs(tile, 0, tile.columns).point(0, inputs);
-      Sums<Simd, Tokens> sums{};
-      for (int blocks = tile.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
-        Block scales[kVectors];
+  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
+                                       Prefetcher<Simd>* ahead) {
+    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+    const typename Dots::Slice* inputs[Tokens];
+    from.point(token, inputs);
+    Sums<Simd, Tokens> sums{};
+    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
+      Block scales[kVectors];
+      HOSTMOE_UNROLL
+      for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(block, v));
+      const int runs = kRuns == 1 ? 1 : opaque(kRuns);
+      int run = 0;
+      do {
         HOSTMOE_UNROLL
-        for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(block, v));
-        const int runs = kRuns == 1 ? 1 : opaque(kRuns);
-        int run = 0;
-        do {
-          HOSTMOE_UNROLL
-          for (int slice = 0; slice < kRunSlices; ++slice) {
-            prefetcher.template begin_slice<F, kRunSlices>(slice);
-            // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
-            const bool shared = kRunSlices > 1;
-            const PackedSlice weights{shared ? opaque(block) : block, scales, shared ? opaque(run) : run, slice};
-            add_slice<Dots, Simd>(weights, inputs, slice, sums.at);
-          }
-          advance(inputs, kRunSlices);
-        } while (++run < runs);
-      }
-      sums.write(tile.sums + panel * kPanelRows);
+        for (int slice = 0; slice < kRunSlices; ++slice) {
+          prefetcher.template begin_slice<F, kRunSlices>(slice);
+          // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
+          const bool shared = kRunSlices > 1;
+          const PackedSlice weights{shared ? opaque(block) : block, scales, shared ? opaque(run) : run, slice};
+          add_slice<Dots, Simd>(weights, inputs, slice, sums.at);
+        }
+        advance(inputs, kRunSlices);
+      } while (++run < runs);
     }
+    sums.write(out);
+    *ahead = prefetcher;
   }
 
   [[gnu::noinline]] static void stage(const std::byte* __restrict block, int columns, Stage& __restrict stage) {

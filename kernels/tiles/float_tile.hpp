@@ -103,30 +103,29 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
   static constexpr const InputCodec* kInput = &kFloatInputs<Simd>;
 
   // Only floats are cheap to decode twice.
-  static constexpr int kDirectTokens = IntegerFormat<F> ? Base::kShape.tokens : Base::kShape.direct_tokens;
+  static constexpr int kDirectHeight = Base::kShape.direct_tokens;
+  static constexpr int kDirectTokens =
+      kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * (IntegerFormat<F> ? 1 : Base::kShape.direct_passes);
 
   template <int Tokens>
-  [[gnu::noinline]] static void direct(const Tile& tile) {
-    const std::byte* block = tile.weights;
-    Prefetcher<Simd> prefetcher(tile);
-    for (int panel = 0; panel < tile.panels; ++panel) {
-      prefetcher.begin_panel(panel);
-      float* out = tile.sums + panel * kPanelRows;
-      Sums<Simd, Tokens>{}.write(out);
-      for (int first = 0; first < tile.columns; first += kStageColumns) {
-        const StageInputs inputs(tile, first, stage_columns(tile, first));
-        const int blocks = inputs.columns / F::kBlockColumns;
-        if constexpr (IntegerFormat<F>) {
-          for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
-          Stage decoded;
-          stage(block, inputs.columns, decoded);
-          Base::template staged<Tokens, 1>(&decoded, inputs, 0, out);
-        } else {
-          Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher}, inputs, 0, out);
-        }
-        block += blocks * kPackedBlockBytes<F>;
+  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
+                                       Prefetcher<Simd>* ahead) {
+    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+    Sums<Simd, Tokens>{}.write(out);
+    for (StageInputs inputs = from; inputs.first_column < from.columns; inputs.first_column += kStageColumns) {
+      inputs.columns = stage_columns(from.columns, inputs.first_column);
+      const int blocks = inputs.columns / F::kBlockColumns;
+      if constexpr (IntegerFormat<F>) {
+        for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
+        Stage decoded;
+        stage(block, inputs.columns, decoded);
+        Base::template staged<Tokens, 1>(&decoded, inputs, token, out);
+      } else {
+        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher}, inputs, token, out);
       }
+      block += blocks * kPackedBlockBytes<F>;
     }
+    *ahead = prefetcher;
   }
 
   static void stage(const std::byte* blocks, int columns, Stage& out) {

@@ -76,30 +76,29 @@ class IntegerKernel {
   static_assert(kShape.vectors == kVectors);
   static constexpr const InputCodec* kInput = &kByteInputs<Simd, kCentre, kGroups>;
 
-  // A long run, unrolled for several tokens, overflows the decoded-instruction cache.
-  static constexpr int kDirectTokens = kCoding.run_slices <= 2 ? kShape.direct_tokens : 2;
+  // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
+  static constexpr int kDirectHeight = kCoding.run_slices <= 2 ? kShape.direct_tokens : 2;
+  static constexpr int kDirectTokens = kDirectHeight * (kCoding.run_slices <= 2 ? kShape.direct_passes : 1);
 
   struct Stage {
     StagedBlock blocks[kStageColumns / F::kBlockColumns];
   };
 
   template <int Tokens>
-  [[gnu::noinline]] static void direct(const Tile& tile) {
-    const std::byte* block = tile.weights;
-    Prefetcher<Simd> prefetcher(tile);
-    for (int panel = 0; panel < tile.panels; ++panel) {
-      prefetcher.begin_panel(panel);
-      Slices<Tokens> inputs;
-      Inputs(tile, 0, tile.columns).point(0, inputs);
-      Sums<Simd, Tokens> sums{};
-      for (int blocks = tile.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
-        Scales scales;
-        decode_scales(block, scales);
-        PackedCodes codes{block, prefetcher};
-        add_block(codes, scales, inputs, sums);
-      }
-      sums.write(tile.sums + panel * kPanelRows);
+  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
+                                       Prefetcher<Simd>* ahead) {
+    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+    Slices<Tokens> inputs;
+    from.point(token, inputs);
+    Sums<Simd, Tokens> sums{};
+    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
+      Scales scales;
+      decode_scales(block, scales);
+      PackedCodes codes{block, prefetcher};
+      add_block(codes, scales, inputs, sums);
     }
+    sums.write(out);
+    *ahead = prefetcher;
   }
 
   [[gnu::noinline]] static void stage(const std::byte* block, int columns, Stage& stage) {

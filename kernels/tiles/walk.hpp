@@ -3,6 +3,7 @@
 
 #include "kernels/formats/layout.hpp"
 #include "kernels/simd/shape.hpp"
+#include "kernels/tiles/prefetch.hpp"
 
 namespace hostmoe::kernels {
 
@@ -10,10 +11,12 @@ namespace hostmoe::kernels {
 inline constexpr int kStageColumns = 256;
 inline constexpr int kStageSlices = kStageColumns / kSliceColumns;
 
-inline constexpr int kCacheLine = 64;
-
 template <class Simd>
 inline constexpr int kPanelVectors = kPanelRows / Simd::kLanes;
+
+// For floats of 16 bits or more, a stage would be little more than a copy.
+template <class F>
+inline constexpr bool kNeedsNoStage = F::kBlockBytes >= 2 * F::kBlockColumns;
 
 // Two nested loops, fully unrolled.
 // NOLINTBEGIN(bugprone-macro-parentheses): it declares its arguments
@@ -28,59 +31,11 @@ HOSTMOE_INLINE typename Simd::F32 broadcast_float(const float* value) {
   return bits_as<typename Simd::F32>(Simd::broadcast(value));
 }
 
-HOSTMOE_INLINE int stage_columns(const Tile& tile, int first) {
-  return tile.columns - first < kStageColumns ? tile.columns - first : kStageColumns;
+consteval int lesser(int a, int b) { return a < b ? a : b; }
+
+HOSTMOE_INLINE int stage_columns(int columns, int first) {
+  return columns - first < kStageColumns ? columns - first : kStageColumns;
 }
-
-// Into L2. The address is an integer because it may lie outside any object.
-HOSTMOE_INLINE void request_line(std::uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
-
-// While one window of a few panels is multiplied, requests the next as several streams at once. A core gets a tenth
-// more from memory that way than by running ahead in a single stream.
-template <class Simd>
-class Prefetcher {
- public:
-  HOSTMOE_INLINE explicit Prefetcher(const Tile& tile) : tile_(tile) {
-    while (window_panels_ * tile.panel_bytes < kStreams * kShortestStream && 2 * window_panels_ <= tile.panels) {
-      window_panels_ *= 2;
-    }
-    stream_bytes_ = window_panels_ * tile.panel_bytes / kStreams;
-  }
-
-  HOSTMOE_INLINE void begin_panel(int panel) {
-    if ((panel & (window_panels_ - 1)) != 0) return;
-    const int next = panel + window_panels_;
-    at_ = bits_as<std::uintptr_t>(next < tile_.panels ? tile_.weights + next * tile_.panel_bytes : tile_.upcoming);
-  }
-
-  // To be called for each `Bytes` of weights that are used.
-  template <int Bytes>
-  HOSTMOE_INLINE void advance() {
-    constexpr int kShare = (Bytes + kStreams - 1) / kStreams;
-    HOSTMOE_UNROLL
-    for (int offset = 0; offset < kShare; offset += kCacheLine) {
-      HOSTMOE_UNROLL
-      for (int stream = 0; stream < kStreams; ++stream) request_line(at_ + stream * stream_bytes_ + offset);
-    }
-    at_ += kShare;
-  }
-
-  // The same before each slice of a run. At most two slices' worth at once: longer bursts fill the miss buffers and
-  // stall the core.
-  template <class F, int RunSlices>
-  HOSTMOE_INLINE void begin_slice(int slice) {
-    if (slice % 2 == 0) advance<kPackedBlockBytes<F> / kBlockSlices<F>*(RunSlices > 1 ? 2 : 1)>();
-  }
-
- private:
-  static constexpr int kStreams = 2;
-  static constexpr std::size_t kShortestStream = 8192;  // with shorter ones, a single stream is faster
-
-  const Tile& tile_;
-  int window_panels_ = 1;
-  std::size_t stream_bytes_;
-  std::uintptr_t at_ = 0;
-};
 
 // The activations that meet a stage, where they lie.
 struct StageInputs {
@@ -107,25 +62,31 @@ HOSTMOE_INLINE void advance(const Slice* (&slices)[Tokens], int count) {
 }
 
 // Runs a tile with a Kernel that offers:
-//   kShape, kDirectTokens                what fits the registers, and up to how many tokens the direct path is faster
-//   direct<Tokens>(tile)                 the whole tile, decoding weights in registers
-//   Stage, stage(blocks, columns, out)   part of a panel, decoded once for more tokens than that
-//   Inputs(tile, first_column, columns)  the activations for that part
-//   staged<Tokens, Panels>(stages, inputs, first_token, sums)   adds the products to the sums
+//   kShape, kDirectHeight   what fits the registers in the staged and in the direct path
+//   kDirectTokens           up to how many tokens the direct path is faster
+//   direct<Tokens>          the sums of a whole panel, decoding weights in registers
+//   Stage, stage            part of a panel, decoded once for more tokens than that
+//   Inputs                  the activations for that part
+//   staged<Tokens, Panels>  adds the products of stages to the sums
 // Both paths do the same arithmetic in the same order, so a token's result does not depend on its company.
 template <class F, class Simd, class Kernel>
 class TileWalk {
  public:
   static void run(const Tile& tile) {
-    if (tile.tokens > Kernel::kDirectTokens) return staged(tile);
-    const int passes = (tile.tokens + kTokens - 1) / kTokens;
-    Tile part = tile;
-    for (int left = passes, done = 0; left > 0; --left, done += part.tokens) {
-      part.tokens = (tile.tokens - done + left - 1) / left;
-      part.inputs = tile.inputs + done;
-      part.sums = tile.sums + done * kTileStride;
-      part.upcoming = left > 1 ? tile.weights : tile.upcoming;
-      direct(part);
+    if constexpr (Kernel::kDirectTokens < kMaxTileTokens) {
+      if (tile.tokens > Kernel::kDirectTokens) return staged(tile);
+    }
+    const int passes = (tile.tokens + kDirectHeight - 1) / kDirectHeight;
+    const int height = tile.tokens / passes;
+    const int taller = tile.tokens % passes;
+    const StageInputs inputs(tile, 0, tile.columns);
+    Prefetcher<Simd> prefetcher(tile, passes);
+    for (int panel = 0; panel < tile.panels; ++panel) {
+      prefetcher.begin_panel(panel);
+      for (int pass = 0, token = 0; pass < passes; token += height + (pass < taller ? 1 : 0), ++pass) {
+        direct_pass(height + (pass < taller ? 1 : 0), tile.weights + panel * tile.panel_bytes, inputs, token,
+                    tile.sums + token * kTileStride + panel * kPanelRows, &prefetcher);
+      }
     }
   }
 
@@ -137,10 +98,14 @@ class TileWalk {
   static constexpr int kStageBytes = kStageColumns / F::kBlockColumns * kPackedBlockBytes<F>;
   static_assert(kPanels <= 2);
 
-  template <int Tokens = (Kernel::kDirectTokens < kTokens ? Kernel::kDirectTokens : kTokens)>
-  HOSTMOE_INLINE static void direct(const Tile& tile) {
-    if (tile.tokens == Tokens) return Kernel::template direct<Tokens>(tile);
-    if constexpr (Tokens > 1) direct<Tokens - 1>(tile);
+  static constexpr int kDirectHeight = Kernel::kDirectHeight;
+
+  template <int Tokens = kDirectHeight>
+  HOSTMOE_INLINE static void direct_pass(int tokens, const auto&... arguments) {
+    if constexpr (Tokens > 1) {
+      if (tokens < Tokens) return direct_pass<Tokens - 1>(tokens, arguments...);
+    }
+    Kernel::template direct<Tokens>(arguments...);
   }
 
   template <int Tokens = kTokens>
@@ -159,7 +124,7 @@ class TileWalk {
     }
     Stage stages[kPanels];
     for (int column = 0; column < tile.columns; column += kStageColumns) {
-      const int columns = stage_columns(tile, column);
+      const int columns = stage_columns(tile.columns, column);
       const Inputs inputs(tile, column, columns);
       const std::byte* first_blocks = tile.weights + column / kStageColumns * std::size_t{kStageBytes};
       for (int panel = 0; panel < tile.panels; panel += kPanels) {

@@ -1,0 +1,63 @@
+// Requests weights from memory while earlier ones are multiplied.
+#pragma once
+
+#include "kernels/formats/layout.hpp"
+
+namespace hostmoe::kernels {
+
+inline constexpr int kCacheLine = 64;
+
+// Into L2. The address is an integer because it may lie outside any object.
+HOSTMOE_INLINE void request_line(std::uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
+
+// While one window of a few panels is multiplied, requests the next as several streams at once. A core gets a tenth
+// more from memory that way than by running ahead in a single stream.
+template <class Simd>
+class Prefetcher {
+ public:
+  // Each panel is read `passes` times, and the requests are spread over them all.
+  HOSTMOE_INLINE Prefetcher(const Tile& tile, int passes) : tile_(&tile), pace_((kFullPace + passes - 1) / passes) {
+    while (window_panels_ * tile.panel_bytes < kStreams * kShortestStream && 2 * window_panels_ <= tile.panels) {
+      window_panels_ *= 2;
+    }
+    stream_bytes_ = window_panels_ * tile.panel_bytes / kStreams;
+  }
+
+  HOSTMOE_INLINE void begin_panel(int panel) {
+    if ((panel & (window_panels_ - 1)) != 0) return;
+    const int next = panel + window_panels_;
+    at_ = bits_as<std::uintptr_t>(next < tile_->panels ? tile_->weights + next * tile_->panel_bytes : tile_->upcoming);
+  }
+
+  // To be called for each `Bytes` of weights that are used.
+  template <int Bytes>
+  HOSTMOE_INLINE void advance() {
+    constexpr int kShare = (Bytes + kStreams - 1) / kStreams;
+    HOSTMOE_UNROLL
+    for (int offset = 0; offset < kShare; offset += kCacheLine) {
+      HOSTMOE_UNROLL
+      for (int stream = 0; stream < kStreams; ++stream) request_line(at_ + stream * stream_bytes_ + offset);
+    }
+    at_ += (kShare * pace_ + kFullPace - 1) / kFullPace;
+  }
+
+  // The same before each slice of a run. At most two slices' worth at once: longer bursts fill the miss buffers and
+  // stall the core.
+  template <class F, int RunSlices>
+  HOSTMOE_INLINE void begin_slice(int slice) {
+    if (slice % 2 == 0) advance<kPackedBlockBytes<F> / kBlockSlices<F>*(RunSlices > 1 ? 2 : 1)>();
+  }
+
+ private:
+  static constexpr int kStreams = 2;
+  static constexpr std::size_t kShortestStream = 8192;  // with shorter ones, a single stream is faster
+  static constexpr std::size_t kFullPace = 1024;
+
+  const Tile* tile_;
+  std::size_t pace_;
+  int window_panels_ = 1;
+  std::size_t stream_bytes_;
+  std::uintptr_t at_ = 0;
+};
+
+}  // namespace hostmoe::kernels
