@@ -81,7 +81,8 @@ def run(path, call, *options, status=0, output="out.safetensors"):
 
 
 @pytest.mark.parametrize(
-    ("options", "limit"), [([], 0.02), (["--precise", "--threads", 3], 1e-5), (["--precise", "--kernels", "onednn"], 1e-5)]
+    ("options", "limit"),
+    [([], 0.02), (["--precise", "--threads", 3], 1e-5), (["--precise", "--kernels", "onednn"], 1e-5)],
 )
 def test_run_matches_numpy(model, call, options, limit):
     output, expected = run(model[0], call, *options), reference(model[1], call)
