@@ -80,13 +80,13 @@ class LoadTest : public testing::Test {
 };
 
 TEST_F(LoadTest, ExpertsLeftOutAreNeverReadAndAddNothing) {
-  const Layer whole = backend.load(experts);
+  const Layer whole = backend.load(experts, {.kernels = Kernels::builtin});
   const std::size_t matrix = experts.up.data.size() / kShape.experts;
   const Guarded<std::byte> shorter(matrix * (kShape.experts - 1));  // the last expert would lie on the guard page
   std::ranges::copy(experts.up.data.first(shorter.span().size()), shorter.data());
   experts.up.data = {shorter.data(), experts.up.data.size()};
   for (const Layout layout : {Layout::packed, Layout::in_place}) {
-    const Layer part = backend.load(experts, {.layout = layout, .left_out = {5, 0, 2, 5}});
+    const Layer part = backend.load(experts, {.kernels = Kernels::builtin, .layout = layout, .left_out = {5, 0, 2, 5}});
     EXPECT_TRUE(same_bits(output_of(part, work), output_of(whole, without({0, 2, 5}))));
     EXPECT_EQ(part.weight_bytes(), layout == Layout::packed ? whole.weight_bytes() / 2 : 0);
     EXPECT_TRUE(fails_with([&] { (void)part.unpack(2); }, {"left out"}));

@@ -20,7 +20,7 @@ enum class Kernels {
   onednn,     ///< oneDNN for every format: in bf16 or int8 where the CPU has them, and otherwise on floats.
 };
 
-/// How a layer holds its weights. All three give the same results.
+/// How a layer holds its weights. On the built-in tiles, all three give the same bits.
 enum class Layout {
   packed,    ///< A copy of the source's size, on the workers' nodes.
   in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in

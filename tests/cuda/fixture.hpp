@@ -96,7 +96,7 @@ class StreamFixture : public testing::TestWithParam<Handoff> {
   Random random{8};
   Experts experts = random_experts(kShape, Format::q8_0, random);
   std::optional<Backend> backend{BackendOptions{.handoff = GetParam(), .staging_tokens = kStagingTokens}};
-  std::optional<Layer> layer = backend->load(experts);
+  std::optional<Layer> layer = backend->load(experts, {.kernels = Kernels::builtin});  // the same bits in any chunks
   DeviceCall call{gpu, 8, random};
 
   // With the layer's own weights and a blocking call.
