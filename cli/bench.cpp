@@ -24,6 +24,7 @@ struct BenchArguments {
   std::string down_format;
   std::vector<int> tokens = {1, 32, 512};
   double seconds = 2;
+  bool phases = false;
   bool load = false;
   bool cuda = false;
   bool waits = false;
@@ -135,6 +136,12 @@ void run_load_bench(const BenchArguments& arguments) {
              backend.info().workers.size(), arguments.json);
 }
 
+void run_phase_bench(const BenchArguments& arguments) {
+  const Subject subject = chosen_subject(arguments);
+  bench::PhaseBench phases(arguments.backend, subject.experts, subject.top_k, arguments.options);
+  for (const int tokens : arguments.tokens) print_phases(phases.run(tokens, arguments.seconds), arguments.json);
+}
+
 void run_wait_bench(const BenchArguments& arguments) {
   const Subject subject = chosen_subject(arguments);
   print_waits(
@@ -185,6 +192,7 @@ void check_seconds(const char* option, double seconds) {
 void run_bench(const BenchArguments& arguments) {
   check_seconds("--seconds", arguments.seconds);
   check_seconds("--idle", arguments.idle.value_or(0));
+  if (arguments.phases) return run_phase_bench(arguments);
   if (arguments.load) return run_load_bench(arguments);
   if (arguments.cuda) return run_handoff_bench(arguments);
   if (arguments.waits) return run_wait_bench(arguments);
@@ -207,6 +215,8 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
   command.add_flag("--load", arguments.load, "Time loading all of the checkpoint's layers instead")
       ->needs("--checkpoint")
       ->excludes("--waits", "--idle", "--layer", "--top-k", "--tokens", "--seconds", "--format", "--down-format");
+  command.add_flag("--phases", arguments.phases, "Time each phase of the layer instead")
+      ->excludes("--cuda", "--waits", "--idle", "--queue", "--load");
   command.add_option("--shards", arguments.shards, "Shard counts; 0 is one for each worker")
       ->delimiter(',')
       ->check(CLI::Range(0, 4096).description(""))

@@ -62,6 +62,29 @@ void print_handoffs(std::span<const bench::HandoffTiming> timings, int hidden_si
   }
 }
 
+void print_phases(const bench::PhaseTimings& timings, bool json) {
+  if (json) {
+    Json line = {{"tokens", timings.tokens}, {"least_share", timings.least_share}, {"most_share", timings.most_share}};
+    for (const bench::PhaseTiming& phase : timings.phases) {
+      line["phases"].push_back({{"name", phase.name},
+                                {"tiles", phase.tiles},
+                                {"median_us", phase.median_seconds * 1e6},
+                                {"serial_us", phase.serial_seconds * 1e6},
+                                {"busy_share", phase.busy_share}});
+    }
+    fmt::print("{}\n", line.dump());
+    return;
+  }
+  fmt::print("{} tokens: a worker is dealt {:.0f}% to {:.0f}% of the mean\n{:<8} {:>7} {:>11} {:>10} {:>5}\n",
+             timings.tokens, 100 * timings.least_share, 100 * timings.most_share, "phase", "tiles", "p50 us",
+             "serial us", "busy");
+  for (const bench::PhaseTiming& phase : timings.phases) {
+    fmt::print("{:<8} {:>7} {:>11.1f} {:>10.1f} {:>4.0f}%\n", phase.name, phase.tiles, phase.median_seconds * 1e6,
+               phase.serial_seconds * 1e6, 100 * phase.busy_share);
+  }
+  fmt::print("\n");
+}
+
 void print_waits(std::span<const bench::WaitTiming> timings, bool json) {
   if (json) {
     for (const bench::WaitTiming& timing : timings) fmt::print("{}\n", to_json(timing).dump());

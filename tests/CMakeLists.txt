@@ -30,8 +30,8 @@ function(hostmoe_suite label)
 endfunction()
 
 hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp dispatch_test.cpp elementwise_test.cpp
-              layer_test.cpp load_test.cpp
-              tile_test.cpp fuzz/mutation_test.cpp fuzz/readers.cpp)
+              layer_test.cpp load_test.cpp plan_test.cpp tile_test.cpp
+              fuzz/mutation_test.cpp fuzz/readers.cpp)
 # Other builds only know the target, so that clang-tidy does.
 add_library(plain_target OBJECT EXCLUDE_FROM_ALL plain_target.cpp)
 target_include_directories(plain_target PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

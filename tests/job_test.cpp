@@ -60,7 +60,7 @@ TEST_P(JobTest, EveryTileRunsOnceUnderManySubmitters) {
     Random random(seed);
     for (int round = 0; round < 400; ++round) {
       const int phases = static_cast<int>(random() % 4);
-      CountingJob job(phases, static_cast<int>(random() % 5), random() % 4 == 0);
+      CountingJob job(phases, static_cast<int>(random() % 5 * (round % 8 == 0 ? 11 : 1)), random() % 4 == 0);
       if (random() % 2 == 0) {
         pool.run(job);
       } else {
@@ -143,9 +143,33 @@ TEST(Tiles, ASlowThreadTakesFewer) {
   EXPECT_EQ(job.complete_phases, 1);
 }
 
+// With nobody else at work: its own run forwards, and then the others' from their far ends, its partition's first.
+TEST(Tiles, AWorkerKnowsItsNextTile) {
+  const std::array<topology::Partition, 2> partitions = {{{0, 20}, {1, 3}}};
+  runtime::TileShares shares(partitions);
+  std::array counts = {60, 7};
+  shares.deal({counts});
+  EXPECT_FALSE(shares.report_dealt());
+  constexpr int kWorker = 9;
+  std::vector<TileId> taken;
+  for (int visit = 0; visit < shares.teams(); ++visit) {
+    const int team = shares.team_to_visit(kWorker, visit);
+    int finished = 0;
+    for (TileId tile; shares.claim(team, kWorker, tile); ++finished) taken.push_back(tile);
+    EXPECT_EQ(shares.report(team, finished), visit == shares.teams() - 1);
+  }
+  ASSERT_EQ(taken.size(), 67);
+  for (int i = 0; const int index : {27, 28, 29, 32, 31, 30}) EXPECT_EQ(taken[i++].index, index);
+  for (int i = 0; i < 60; ++i) {
+    EXPECT_EQ(taken[i].partition, 0);
+    EXPECT_EQ(taken[i].next, i % 3 == 2 ? std::nullopt : std::optional(taken[i + 1].index));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, JobTest,
                          testing::Values(Machine{"", 0}, Machine{"", 1}, Machine{"", 37},
-                                         Machine{"pack:3 [numa] core:2 pu:1", 0}),
+                                         Machine{"pack:3 [numa] core:2 pu:1", 0},
+                                         Machine{"pack:2 [numa] core:11 pu:1", 21}),
                          [](const auto& test) {
                            return (*test.param.description != 0 ? "nodes_" : "threads_") +
                                   std::to_string(test.param.threads);

@@ -9,14 +9,20 @@
 
 namespace hostmoe::moe {
 
+using kernels::kPanelRows;
+using kernels::kSliceColumns;
 using kernels::kTileStride;
+
+constexpr int kSlicePanels = kSliceColumns / kPanelRows;
 
 ForwardJob::ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& batch, SlotFilter filter,
                        const float* addend)
     : kernels_(engine.kernels()),
       partitions_(engine.partitions()),
+      workers_(engine.pool().thread_slots() - 1),
       workspace_(engine.workspace()),
       layer_(layer),
+      products_(kernels_, workspace_, layer),
       batch_(batch),
       filter_(filter),
       addend_(addend) {
@@ -24,12 +30,19 @@ ForwardJob::ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& ba
 }
 
 bool ForwardJob::next_phase(runtime::Phase& phase) {
-  if (step_ == Step::prepare) {
+  RoutingPlan& plan = workspace_.plan();
+  if (step_ == Step::count) {
+    plan.form_groups();
+    step_ = Step::prepare;
+  } else if (step_ == Step::prepare) {
     step_ = Step::gate_up;
+    cut_gate_up();
   } else if (step_ == Step::gate_up) {
     step_ = Step::down;
+    cut_down();
   } else if (next_chunk()) {
-    step_ = Step::prepare;
+    plan.begin(batch_, first_token_, tokens_, layer_.residency, filter_);
+    step_ = plan.blocks() > 1 ? Step::count : Step::prepare;
   } else {
     return false;
   }
@@ -40,9 +53,10 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
 }
 
 void ForwardJob::run_tile(runtime::TileId tile) {
-  if (step_ == Step::prepare) return prepare(tile);
   if (step_ == Step::gate_up) return gate_up(tile);
-  down(tile);
+  if (step_ == Step::down) return down(tile);
+  const int index = tile.index * static_cast<int>(partitions_.size()) + tile.partition;
+  step_ == Step::count ? workspace_.plan().count(kernels_, index) : prepare(index);
 }
 
 // Chunks are even, since each reads all the weights that it routes to, however few tokens it has.
@@ -55,10 +69,38 @@ bool ForwardJob::next_chunk() {
   return true;
 }
 
+// A part is one panel of gate or of up.
+void ForwardJob::cut_gate_up() {
+  const RoutingPlan& plan = workspace_.plan();
+  const int parts = layer_.activation.gated() ? 2 * kSlicePanels : kSlicePanels;
+  const int tiles = slices() * static_cast<int>(plan.groups().size());
+  parts_ = workspace_.hand_over().begin(tiles, slices() * parts, plan.route_count()) ? parts : 1;
+}
+
+// A part is some of the groups.
+void ForwardJob::cut_down() {
+  const RoutingPlan& plan = workspace_.plan();
+  const int panels = divide_up(layer_.hidden_size, kPanelRows);
+  const int groups = static_cast<int>(plan.groups().size());
+  const bool in_parts = groups > 1 && workspace_.hand_over().begin(panels, panels, plan.route_count());
+  part_groups_ = in_parts ? std::max(groups / divide_up(kTilesPerWorker * workers_, panels), 1) : groups;
+  parts_ = in_parts ? divide_up(groups, part_groups_) : 1;
+}
+
+int ForwardJob::slices() const { return divide_up(layer_.intermediate_size, kSliceColumns); }
+
 int ForwardJob::tile_count(int partition) const {
-  if (step_ == Step::prepare) return partition == 0 ? 1 + divide_up(tokens_, tokens_per_prepare_tile()) : 0;
-  if (step_ == Step::down) return down_tiling(partition).count();
-  return gate_up_tiling(partition).count() * static_cast<int>(workspace_.plan().groups().size());
+  if (step_ == Step::gate_up || step_ == Step::down) return tiling(partition).count();
+  const int encodings = step_ == Step::prepare ? divide_up(tokens_, tokens_per_prepare_tile()) : 0;
+  return divide_up(workspace_.plan().blocks() + encodings - partition,
+                   static_cast<int>(partitions_.size()));  // in turns
+}
+
+std::int64_t ForwardJob::tile_weights(runtime::TileId tile) const {
+  if (step_ != Step::gate_up && step_ != Step::down) return 0;
+  const auto [repeat, rows, part] = tiling(tile.partition)[tile.index];
+  if (step_ == Step::down) return std::ssize(groups_of(part)) * rows.count * layer_.down.columns;
+  return std::int64_t{layer_.activation.gated() ? 2 : 1} * rows.count * layer_.up.columns / parts_;
 }
 
 int ForwardJob::tokens_per_prepare_tile() const {
@@ -66,21 +108,26 @@ int ForwardJob::tokens_per_prepare_tile() const {
   return divide_up(kValuesPerTile, layer_.hidden_size);
 }
 
-RowTiling ForwardJob::gate_up_tiling(int partition) const {
-  const int groups = static_cast<int>(workspace_.plan().groups().size());
-  return {layer_.up.rows[partition], kernels::kSliceColumns, groups, partitions_[partition].workers};
+Tiling ForwardJob::tiling(int partition) const {
+  const int workers = partitions_[partition].workers;
+  if (step_ == Step::down) return {layer_.down.rows[partition], kPanelRows, 1, parts_, workers};
+  return {layer_.up.rows[partition], kSliceColumns, static_cast<int>(workspace_.plan().groups().size()), parts_,
+          workers};
 }
 
-RowTiling ForwardJob::down_tiling(int partition) const {
-  return {layer_.down.rows[partition], kernels::kPanelRows, 1, partitions_[partition].workers};
-}
-
-void ForwardJob::prepare(runtime::TileId tile) const {
-  if (tile.index == 0)
-    return workspace_.plan().build(kernels_, batch_, first_token_, tokens_, layer_.residency, filter_);
-  const int share = tokens_per_prepare_tile();
-  for (int token = (tile.index - 1) * share; token < std::min(tile.index * share, tokens_); ++token)
-    encode_input(token);
+void ForwardJob::prepare(int tile) const {
+  RoutingPlan& plan = workspace_.plan();
+  if (tile >= plan.blocks()) {
+    const int share = tokens_per_prepare_tile();
+    const int first = (tile - plan.blocks()) * share;
+    for (int token = first; token < std::min(first + share, tokens_); ++token) encode_input(token);
+    return;
+  }
+  if (plan.blocks() == 1) {
+    plan.count(kernels_, 0);
+    plan.form_groups();
+  }
+  plan.place(tile);
 }
 
 void ForwardJob::encode_input(int token) const {
@@ -89,7 +136,7 @@ void ForwardJob::encode_input(int token) const {
   const int hidden = layer_.hidden_size;
   for (int column = 0; column < hidden; column += kPiece) {
     const int count = std::min(kPiece, hidden - column);
-    const int padded = round_up(count, kernels::kSliceColumns);
+    const int padded = round_up(count, kSliceColumns);
     read_floats(kernels_, batch_.hidden_states, (first_token_ + token) * hidden + column, count, values.data());
     std::fill(values.begin() + count, values.begin() + padded, 0.0F);
     for (const kernels::InputCodec* codec : layer_.hidden_codecs) {
@@ -98,76 +145,45 @@ void ForwardJob::encode_input(int token) const {
   }
 }
 
-void ForwardJob::multiply(const PackedProjection& projection, runtime::TileId tile, const RouteGroup& group,
-                          RowRange rows, float* sums, const std::byte* upcoming) const {
-  std::array<const void*, kernels::kMaxTileTokens> inputs;
-  const auto point_inputs = [&](const kernels::InputCodec& codec) {
-    const bool is_down = &projection == &layer_.down;
-    const ActivationRows from =
-        is_down ? workspace_.intermediates(layer_, group.count) : workspace_.inputs(layer_, codec);
-    for (int i = 0, route = group.first; i < group.count; ++i, ++route) {
-      inputs[i] = from.row(is_down ? route : workspace_.plan().route(route).token);
-    }
-  };
-  point_inputs(projection.input(group.count));
-  kernels::OneDnnTile* onednn = projection.goes_to_onednn(group.count) ? workspace_.onednn(projection.onednn) : nullptr;
-  if (onednn != nullptr && !onednn->take_inputs(std::span(inputs).first(group.count), tile.thread)) {
-    onednn = nullptr;
-    point_inputs(*projection.tile.input);
-  }
-  const int height = projection.is_ready() ? rows.count : kernels::kPanelRows;
-  for (int done = 0; done < rows.count; done += height) {
-    const auto address = [&](int row) { return projection.address(tile.partition, group.expert, rows.first + row); };
-    const std::byte* next = done + height < rows.count ? address(done + height)
-                            : upcoming != nullptr      ? upcoming
-                                                       : address(done);
-    kernels::Tile product{.weights = address(done),
-                          .panel_bytes = projection.panel_bytes,
-                          .panels = height / kernels::kPanelRows,
-                          .columns = projection.columns,
-                          .inputs = inputs.data(),
-                          .tokens = group.count,
-                          .sums = sums + done,
-                          .upcoming = next};
-    if (!projection.is_ready()) {
-      product.weights = projection.ready_panel(tile.partition, group.expert, rows.first + done,
-                                               workspace_.panel_scratch(tile.thread), next);
-      product.panel_bytes = projection.format->wide().panel_bytes(projection.columns);
-      if (projection.widen != nullptr) product.upcoming = product.weights;
-    }
-    if (onednn != nullptr) {
-      onednn->multiply(product, projection.expand, tile.thread);
-    } else {
-      projection.tile.multiply(product);
-    }
-  }
-  finish_products(projection, group, rows, sums);
+const PackedProjection& ForwardJob::first_projection(int part) const {
+  return layer_.activation.gated() && part < kSlicePanels ? layer_.gate : layer_.up;
 }
 
-// A router weight on the input passes through the product, so tokens need no copy of their input for each expert.
-void ForwardJob::finish_products(const PackedProjection& projection, const RouteGroup& group, RowRange rows,
-                                 float* sums) const {
-  const bool weighted = layer_.router_weight_on_input && &projection != &layer_.down;
-  const float* row_scales = projection.at(projection.row_scales, group.expert, rows.first);
-  const float* bias = projection.at(projection.bias, group.expert, rows.first);
-  if (!weighted && projection.scales.empty() && row_scales == nullptr && bias == nullptr) return;
-  const float scale = projection.scales.empty() ? 1.0F : projection.scales[group.expert];
-  for (int i = 0; i < group.count; ++i) {
-    const float weight = weighted ? workspace_.plan().route(group.first + i).weight : 1.0F;
-    kernels_.scale_and_shift(sums + i * kTileStride, scale * weight, row_scales, bias, rows.count);
-  }
+std::span<const RouteGroup> ForwardJob::groups_of(int part) const {
+  const std::span<const RouteGroup> rest = workspace_.plan().groups().subspan(std::size_t{1} * part * part_groups_);
+  return rest.first(std::min<std::size_t>(part_groups_, rest.size()));
+}
+
+// Where the tile that the thread expects next begins to read.
+const std::byte* ForwardJob::upcoming(runtime::TileId tile) const {
+  if (!tile.next) return nullptr;
+  const auto [repeat, rows, part] = tiling(tile.partition)[*tile.next];
+  if (step_ == Step::down) return layer_.down.address(tile.partition, groups_of(part).front().expert, rows.first);
+  return first_projection(part).address(tile.partition, workspace_.plan().groups()[repeat].expert,
+                                        rows.first + part % kSlicePanels * kPanelRows);
 }
 
 void ForwardJob::gate_up(runtime::TileId tile) const {
-  const RoutingPlan& plan = workspace_.plan();
-  const RowTiling tiling = gate_up_tiling(tile.partition);
-  const RouteGroup& group = plan.groups()[tile.index / tiling.count()];
-  const RowRange rows = tiling[tile.index % tiling.count()];
+  const auto [repeat, rows, part] = tiling(tile.partition)[tile.index];
+  const RouteGroup& group = workspace_.plan().groups()[repeat];
   TileScratch& scratch = workspace_.scratch(tile.thread);
 
-  const std::byte* up_weights = layer_.up.address(tile.partition, group.expert, rows.first);
-  if (layer_.activation.gated()) multiply(layer_.gate, tile, group, rows, scratch.sums.data(), up_weights);
-  multiply(layer_.up, tile, group, rows, scratch.up_sums.data(), nullptr);
+  if (parts_ == 1) {
+    const std::byte* up_weights = layer_.up.address(tile.partition, group.expert, rows.first);
+    if (layer_.activation.gated()) products_.multiply(layer_.gate, tile, group, rows, scratch.sums.data(), up_weights);
+    products_.multiply(layer_.up, tile, group, rows, scratch.up_sums.data(), upcoming(tile));
+  } else {
+    HandOver& hand_over = workspace_.hand_over();
+    const int slice = rows.first / kSliceColumns;
+    const RowRange panel{rows.first + part % kSlicePanels * kPanelRows, kPanelRows};
+    products_.multiply(first_projection(part), tile, group, panel, scratch.sums.data(), upcoming(tile));
+    hand_over.put(slice * parts_ + part, group, scratch.sums.data());
+    if (!hand_over.arrive(repeat * slices() + slice, parts_)) return;
+    for (int each = 0; each < parts_; ++each) {
+      auto& sums = &first_projection(each) == &layer_.gate ? scratch.sums : scratch.up_sums;
+      hand_over.take(slice * parts_ + each, group, sums.data() + each % kSlicePanels * kPanelRows);
+    }
+  }
 
   const ActivationRows intermediates = workspace_.intermediates(layer_, group.count);
   for (int i = 0; i < group.count; ++i) {
@@ -178,25 +194,41 @@ void ForwardJob::gate_up(runtime::TileId tile) const {
 }
 
 void ForwardJob::down(runtime::TileId tile) const {
-  const RoutingPlan& plan = workspace_.plan();
-  const std::span<const RouteGroup> groups = plan.groups();
-  const RowRange rows = down_tiling(tile.partition)[tile.index];
+  const auto [repeat, rows, part] = tiling(tile.partition)[tile.index];
   TileScratch& scratch = workspace_.scratch(tile.thread);
+  float* sums = scratch.sums.data();
+  HandOver& hand_over = workspace_.hand_over();
+  const int panel = rows.first / kPanelRows;
 
-  std::fill_n(scratch.outputs.data(), tokens_ * rows.count, 0.0F);
-  for (std::size_t index = 0; index < groups.size(); ++index) {
-    const RouteGroup& group = groups[index];
-    const std::byte* upcoming =
-        index + 1 < groups.size() ? layer_.down.address(tile.partition, groups[index + 1].expert, rows.first) : nullptr;
-    multiply(layer_.down, tile, group, rows, scratch.sums.data(), upcoming);
-    for (int i = 0; i < group.count; ++i) {
-      const Route& route = plan.route(group.first + i);
-      const float weight = layer_.router_weight_on_input ? 1.0F : route.weight;
-      kernels_.add_scaled(scratch.sums.data() + i * kTileStride, weight, rows.count,
-                          scratch.outputs.data() + route.token * rows.count);
+  const std::span<const RouteGroup> own = groups_of(part);
+  if (parts_ == 1) std::fill_n(scratch.outputs.data(), tokens_ * rows.count, 0.0F);
+  for (const RouteGroup& group : own) {
+    const std::byte* next =
+        &group == &own.back() ? upcoming(tile) : layer_.down.address(tile.partition, (&group)[1].expert, rows.first);
+    products_.multiply(layer_.down, tile, group, rows, sums, next);
+    parts_ == 1 ? add_to_outputs(group, rows.count, scratch) : hand_over.put(panel, group, sums);
+  }
+  if (parts_ > 1) {
+    if (!hand_over.arrive(panel, parts_)) return;
+    std::fill_n(scratch.outputs.data(), tokens_ * rows.count, 0.0F);
+    for (const RouteGroup& group : workspace_.plan().groups()) {
+      hand_over.take(panel, group, sums);
+      add_to_outputs(group, rows.count, scratch);
     }
   }
+  write_outputs(rows, scratch);
+}
 
+void ForwardJob::add_to_outputs(const RouteGroup& group, int rows, TileScratch& scratch) const {
+  for (int i = 0; i < group.count; ++i) {
+    const Route& route = workspace_.plan().route(group.first + i);
+    const float weight = layer_.router_weight_on_input ? 1.0F : route.weight;
+    kernels_.add_scaled(scratch.sums.data() + i * kTileStride, weight, rows,
+                        scratch.outputs.data() + route.token * rows);
+  }
+}
+
+void ForwardJob::write_outputs(RowRange rows, TileScratch& scratch) const {
   const int real_rows = std::min(rows.count, layer_.hidden_size - rows.first);
   for (int token = 0; token < tokens_; ++token) {
     float* values = scratch.outputs.data() + token * rows.count;

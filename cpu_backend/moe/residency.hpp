@@ -24,9 +24,9 @@ class Residency {
   // Among those that are held.
   [[nodiscard]] int place(int expert) const { return places_[expert]; }
 
-  // Only the running job counts, so this needs no locked instruction.
-  void count_hit(int expert) const {
-    hits_[expert].store(hits_[expert].load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  // One thread at a time counts, so this needs no locked instruction.
+  void count_hits(int expert, int count) const {
+    hits_[expert].store(hits_[expert].load(std::memory_order_relaxed) + count, std::memory_order_relaxed);
   }
 
   [[nodiscard]] std::vector<std::uint64_t> hits() const { return {hits_.begin(), hits_.end()}; }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <functional>
 
 #include "cpu_backend/moe/arithmetic.hpp"
 #include "cpu_backend/moe/elements.hpp"
@@ -14,6 +15,14 @@ namespace hostmoe::moe {
 namespace {
 
 constexpr int kUnused = -1;
+
+// A few microseconds. A chunk of one block is sorted without a phase of its own.
+constexpr int kBlockSlots = 512;
+constexpr int kMostBlocks = kMaxChunkRoutes / kBlockSlots;
+
+void add_to(std::span<int> sums, std::span<const int> values) {
+  std::transform(sums.begin(), sums.end(), values.begin(), sums.begin(), std::plus<>());
+}
 
 template <class T>
 std::size_t bytes_of(const std::vector<T>& values) {
@@ -26,79 +35,98 @@ void RoutingPlan::reserve(int experts) {
   slot_experts_.resize(kMaxChunkRoutes);
   slot_weights_.resize(kMaxChunkRoutes);
   routes_.resize(kMaxChunkRoutes);
-  cursors_.resize(std::max<std::size_t>(cursors_.size(), experts));
+  tallies_.resize(std::max(tallies_.size(), (kMostBlocks + 1) * static_cast<std::size_t>(Tally::kinds) * experts));
   groups_.reserve(experts + kMaxChunkRoutes / kernels::kMaxTileTokens);
 }
 
-void RoutingPlan::build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
-                        const Residency& residency, SlotFilter filter) {
-  const int experts = residency.experts();
-  const std::int64_t first_slot = first_token * batch.top_k;
-  read_ids(batch, first_slot, tokens * batch.top_k, experts);
-  drop_absent(batch, tokens * batch.top_k, residency, !filter.keep_lightest);  // both sides see the same ids
-  read_floats(kernels, batch.router_weights, first_slot, tokens * batch.top_k, slot_weights_.data());
-  if (filter.lightest > 0) {
-    for (int token = 0; token < tokens; ++token) filter_token(token * batch.top_k, batch.top_k, filter);
+void RoutingPlan::begin(const Batch& batch, std::int64_t first_token, int tokens, const Residency& residency,
+                        SlotFilter filter) {
+  batch_ = &batch;
+  residency_ = &residency;
+  filter_ = filter;
+  first_slot_ = first_token * batch.top_k;
+  slots_ = tokens * batch.top_k;
+  block_slots_ = round_up(kBlockSlots, batch.top_k);
+  blocks_ = divide_up(slots_, block_slots_);
+}
+
+std::span<int> RoutingPlan::tally(int block, Tally kind) {
+  const std::size_t experts = residency_->experts();
+  return {&tallies_[(block * static_cast<int>(Tally::kinds) + static_cast<int>(kind)) * experts], experts};
+}
+
+std::span<int> RoutingPlan::slots_of(int block) {
+  const int first = block * block_slots_;
+  return std::span(slot_experts_).subspan(first, std::min(block_slots_, slots_ - first));
+}
+
+void RoutingPlan::count(const kernels::KernelTable& kernels, int block) {
+  const std::span<int> slots = slots_of(block);
+  read_ids(slots, tally(block, Tally::hits));
+  const int first = block * block_slots_;
+  read_floats(kernels, batch_->router_weights, first_slot_ + first, static_cast<int>(slots.size()),
+              &slot_weights_[first]);
+  for (std::size_t slot = 0; filter_.lightest > 0 && slot < slots.size(); slot += batch_->top_k) {
+    filter_token(&slots[slot], &slot_weights_[first + slot]);
   }
-  form_groups(tokens * batch.top_k, experts);
-  for (int token = 0; token < tokens; ++token) {
-    for (int slot = token * batch.top_k; slot < (token + 1) * batch.top_k; ++slot) {
-      const int expert = slot_experts_[slot];
-      if (expert != kUnused) routes_[cursors_[expert]++] = {token, slot_weights_[slot]};
-    }
+  const std::span<int> routes = tally(block, Tally::routes);
+  std::ranges::fill(routes, 0);
+  for (const int expert : slots) {
+    if (expert != kUnused) ++routes[expert];
   }
 }
 
-void RoutingPlan::read_ids(const Batch& batch, std::int64_t first_slot, int slots, int experts) {
-  for (int slot = 0; slot < slots; ++slot) {
-    const std::int64_t index = first_slot + slot;
-    const std::int64_t id = read_integer(batch.expert_ids, index);
+void RoutingPlan::read_ids(std::span<int> slots, std::span<int> hits) const {
+  const int experts = residency_->experts();
+  std::ranges::fill(hits, 0);
+  for (int& expert : slots) {
+    const std::int64_t index = first_slot_ + (&expert - slot_experts_.data());
+    const std::int64_t id = read_integer(batch_->expert_ids, index);
     if (id < kUnused || id > experts) {
       throw Error(fmt::format("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",
-                              index / batch.top_k, index % batch.top_k, id, experts, experts));
+                              index / batch_->top_k, index % batch_->top_k, id, experts, experts));
     }
-    slot_experts_[slot] = id == experts ? kUnused : static_cast<int>(id);
-  }
-}
-
-void RoutingPlan::drop_absent(const Batch& batch, int slots, const Residency& residency, bool count_hits) {
-  for (int& expert : std::span(slot_experts_).first(slots)) {
+    expert = id == experts ? kUnused : static_cast<int>(id);
     if (expert == kUnused) continue;
-    if (count_hits) residency.count_hit(expert);
-    if (!residency.holds(expert) || (batch.skipped_experts != nullptr && batch.skipped_experts[expert] != 0))
+    ++hits[expert];
+    if (!residency_->holds(expert) || (batch_->skipped_experts != nullptr && batch_->skipped_experts[expert] != 0))
       expert = kUnused;
   }
 }
 
-void RoutingPlan::filter_token(int first_slot, int top_k, SlotFilter filter) {
-  int* experts = &slot_experts_[first_slot];
-  const float* weights = &slot_weights_[first_slot];
+void RoutingPlan::filter_token(int* experts, const float* weights) const {
   std::bitset<kMaxTopK> light;
-  for (int round = 0; round < filter.lightest; ++round) {
+  for (int round = 0; round < filter_.lightest; ++round) {
     int lightest = -1;
-    for (int slot = 0; slot < top_k; ++slot) {
+    for (int slot = 0; slot < batch_->top_k; ++slot) {
       if (experts[slot] != kUnused && !light[slot] && (lightest < 0 || weights[slot] <= weights[lightest]))
         lightest = slot;
     }
     if (lightest >= 0) light.set(lightest);
   }
-  for (int slot = 0; slot < top_k; ++slot) {
-    if (light[slot] != filter.keep_lightest) experts[slot] = kUnused;
+  for (int slot = 0; slot < batch_->top_k; ++slot) {
+    if (light[slot] != filter_.keep_lightest) experts[slot] = kUnused;
   }
 }
 
-void RoutingPlan::form_groups(int slots, int experts) {
-  std::fill_n(cursors_.begin(), experts, 0);
-  for (int slot = 0; slot < slots; ++slot) {
-    if (slot_experts_[slot] != kUnused) ++cursors_[slot_experts_[slot]];
-  }
+void RoutingPlan::form_groups() {
+  const auto total = [&](Tally kind) {
+    const std::span<int> sums = tally(blocks_, kind);
+    std::ranges::copy(tally(0, kind), sums.begin());
+    for (int block = 1; block < blocks_; ++block) add_to(sums, tally(block, kind));
+    return sums;
+  };
+  const std::span<const int> hits = total(Tally::hits);
+  const std::span<const int> routes = total(Tally::routes);
+  const std::span<int> starts = tally(blocks_, Tally::cursors);
   groups_.clear();
   int next = 0;
-  for (int expert = 0; expert < experts; ++expert) {
-    int left = cursors_[expert];
-    cursors_[expert] = next;
+  for (int expert = 0; expert < std::ssize(hits); ++expert) {
+    if (hits[expert] == 0) continue;
+    if (!filter_.keep_lightest) residency_->count_hits(expert, hits[expert]);  // both sides see the same ids
+    starts[expert] = next;
     // Even groups: a last one with a single token would read all the weights for little.
-    for (int groups = divide_up(left, kernels::kMaxTileTokens); groups > 0; --groups) {
+    for (int left = routes[expert], groups = divide_up(left, kernels::kMaxTileTokens); groups > 0; --groups) {
       const int count = divide_up(left, groups);
       groups_.push_back({expert, next, count});
       next += count;
@@ -107,8 +135,18 @@ void RoutingPlan::form_groups(int slots, int experts) {
   }
 }
 
+void RoutingPlan::place(int block) {
+  const std::span<int> cursors = tally(block, Tally::cursors);
+  std::ranges::copy(tally(blocks_, Tally::cursors), cursors.begin());
+  for (int earlier = 0; earlier < block; ++earlier) add_to(cursors, tally(earlier, Tally::routes));
+  for (int slot = block * block_slots_; const int expert : slots_of(block)) {
+    if (expert != kUnused) routes_[cursors[expert]++] = {slot / batch_->top_k, slot_weights_[slot]};
+    ++slot;
+  }
+}
+
 std::size_t RoutingPlan::bytes() const {
-  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(cursors_) + bytes_of(routes_) + bytes_of(groups_);
+  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(tallies_) + bytes_of(routes_) + bytes_of(groups_);
 }
 
 }  // namespace hostmoe::moe

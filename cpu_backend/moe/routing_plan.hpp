@@ -36,28 +36,46 @@ struct SlotFilter {
   bool keep_lightest = false;
 };
 
+// Orders routes by expert, token and slot, so each output adds up its experts in an order that depends on nothing else
+// in the batch. It is a counting sort whose two passes run in parallel over blocks of tokens. It allocates nothing.
 class RoutingPlan {
  public:
   void reserve(int experts);
 
-  // Orders routes by expert, token and slot. Each output therefore adds up its experts in an order that depends on
-  // nothing else in the batch. Throws Error for an id out of range. Allocates nothing.
-  void build(const kernels::KernelTable& kernels, const Batch& batch, std::int64_t first_token, int tokens,
-             const Residency& residency, SlotFilter filter);
+  // The batch and the residency must outlast the passes.
+  void begin(const Batch& batch, std::int64_t first_token, int tokens, const Residency& residency, SlotFilter filter);
+  [[nodiscard]] int blocks() const { return blocks_; }
+
+  // In this order, each step once the one before is done for all blocks. `count` throws Error for an id out of range.
+  void count(const kernels::KernelTable& kernels, int block);
+  void form_groups();
+  void place(int block);
 
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
+  [[nodiscard]] int route_count() const { return groups_.empty() ? 0 : groups_.back().first + groups_.back().count; }
   [[nodiscard]] std::span<const RouteGroup> groups() const { return groups_; }
   [[nodiscard]] std::size_t bytes() const;
 
  private:
-  void read_ids(const Batch& batch, std::int64_t first_slot, int slots, int experts);
-  void drop_absent(const Batch& batch, int slots, const Residency& residency, bool count_hits);
-  void filter_token(int first_slot, int top_k, SlotFilter filter);
-  void form_groups(int slots, int experts);
+  // A number for each expert.
+  enum class Tally { hits, routes, cursors, kinds };
+  [[nodiscard]] std::span<int> tally(int block, Tally kind);
+  [[nodiscard]] std::span<int> slots_of(int block);
+
+  void read_ids(std::span<int> slots, std::span<int> hits) const;
+  void filter_token(int* experts, const float* weights) const;
+
+  const Batch* batch_ = nullptr;
+  const Residency* residency_ = nullptr;
+  SlotFilter filter_;
+  std::int64_t first_slot_ = 0;
+  int slots_ = 0;
+  int block_slots_ = 0;
+  int blocks_ = 0;
 
   std::vector<int> slot_experts_;  // the checked copy of the ids
   std::vector<float> slot_weights_;
-  std::vector<int> cursors_;  // for each expert: first its route count, then where its next route goes
+  std::vector<int> tallies_;  // for each block, and then for the whole chunk
   std::vector<Route> routes_;
   std::vector<RouteGroup> groups_;
 };

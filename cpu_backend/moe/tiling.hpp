@@ -1,4 +1,4 @@
-// Cuts a partition's rows into tiles. The cut decides who computes a row, never its value.
+// Cuts a phase's work into tiles. The cut decides who computes a row, never its value.
 #pragma once
 
 #include <algorithm>
@@ -9,25 +9,38 @@
 
 namespace hostmoe::moe {
 
-class RowTiling {
+// A phase ends with workers idle for half a tile on average: about 6% of it at this count.
+inline constexpr int kTilesPerWorker = 8;
+
+// One partition's tiles. The phase goes over its rows `repeats` times, and each run of rows may come in several parts.
+class Tiling {
  public:
-  // `repeats` is how often the phase goes over these rows. Tiles are as tall as leaves every worker its share.
-  RowTiling(RowRange rows, int unit, int repeats, int workers) : rows_(rows) {
-    // A phase ends with workers idle for half a tile on average: about 6% of it at this count.
-    constexpr int kTilesPerWorker = 8;
+  struct Tile {
+    int repeat;
+    RowRange rows;
+    int part;
+  };
+
+  // Tiles are as tall as leaves every worker its share. Those in parts are one unit tall.
+  Tiling(RowRange rows, int unit, int repeats, int parts, int workers) : rows_(rows), repeats_(repeats), parts_(parts) {
     const int wanted = divide_up(kTilesPerWorker * workers, std::max(repeats, 1));
-    height_ = std::clamp(rows.count / wanted / unit * unit, unit, kernels::kMaxTileRows);
+    height_ = parts > 1 ? unit : std::clamp(rows.count / wanted / unit * unit, unit, kernels::kMaxTileRows);
+    runs_ = divide_up(rows.count, height_);
   }
 
-  [[nodiscard]] int count() const { return divide_up(rows_.count, height_); }
+  [[nodiscard]] int count() const { return repeats_ * runs_ * parts_; }
 
-  [[nodiscard]] RowRange operator[](int index) const {
-    return {rows_.first + index * height_, std::min(height_, rows_.count - index * height_)};
+  [[nodiscard]] Tile operator[](int index) const {
+    const int first = index / parts_ % runs_ * height_;
+    return {index / parts_ / runs_, {rows_.first + first, std::min(height_, rows_.count - first)}, index % parts_};
   }
 
  private:
   RowRange rows_;
+  int repeats_;
+  int parts_;
   int height_;
+  int runs_;
 };
 
 }  // namespace hostmoe::moe

@@ -20,6 +20,7 @@ std::size_t intermediate_stride(const PackedProjection& down) {
 
 void Workspace::reserve_for(const PackedLayer& layer, const kernels::KernelTable& table, int thread_slots) {
   plan_.reserve(layer.experts);
+  hand_over_.reserve(thread_slots - 1);
   grow(scratch_, thread_slots * sizeof(TileScratch));
   for (std::size_t i = 0; i < layer.hidden_codecs.size(); ++i) {
     grow(inputs_.at(i), kMaxChunkTokens * ActivationRows::row_stride(*layer.hidden_codecs[i], layer.up.columns));
@@ -33,7 +34,7 @@ void Workspace::reserve_for(const PackedLayer& layer, const kernels::KernelTable
       onednn_.emplace_back(kind, kernels::make_onednn_tile(table, kind, thread_slots));
     }
   }
-  std::size_t bytes = plan_.bytes() + intermediates_.size() + scratch_.size() + panels_.size();
+  std::size_t bytes = plan_.bytes() + hand_over_.bytes() + intermediates_.size() + scratch_.size() + panels_.size();
   for (const topology::Pages& pages : inputs_) bytes += pages.size();
   for (const auto& [kind, tile] : onednn_) bytes += tile->buffer_bytes();
   bytes_.store(bytes);

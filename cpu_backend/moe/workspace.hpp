@@ -9,13 +9,12 @@
 #include <vector>
 
 #include "cpu_backend/moe/activations.hpp"
+#include "cpu_backend/moe/hand_over.hpp"
 #include "cpu_backend/moe/routing_plan.hpp"
 #include "kernels/onednn/onednn_tile.hpp"
 #include "topology/pages.hpp"
 
 namespace hostmoe::moe {
-
-struct PackedLayer;
 
 // What one thread needs inside a tile.
 struct alignas(4096) TileScratch {
@@ -29,6 +28,7 @@ class Workspace {
   void reserve_for(const PackedLayer& layer, const kernels::KernelTable& table, int thread_slots);
 
   [[nodiscard]] RoutingPlan& plan() { return plan_; }
+  [[nodiscard]] HandOver& hand_over() { return hand_over_; }
 
   // A row for each token of the chunk, in one of the layer's hidden_codecs.
   [[nodiscard]] ActivationRows inputs(const PackedLayer& layer, const kernels::InputCodec& codec) const;
@@ -51,6 +51,7 @@ class Workspace {
 
  private:
   RoutingPlan plan_;
+  HandOver hand_over_;
   std::array<topology::Pages, 4> inputs_;
   topology::Pages intermediates_;
   topology::Pages scratch_;

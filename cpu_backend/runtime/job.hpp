@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <optional>
 #include <span>
 
 #include "hostmoe/error.hpp"
@@ -26,9 +27,10 @@ struct Phase {
 };
 
 struct TileId {
-  int partition;
-  int index;
-  int thread;  // below WorkerPool::thread_slots(); tiles that run at the same time have different values
+  int partition = 0;
+  int index = 0;
+  int thread = 0;             // below WorkerPool::thread_slots(); tiles that run at the same time have different values
+  std::optional<int> next{};  // the index that this thread will probably run next
 };
 
 // The submitter owns the job and keeps it alive until it is done. It may then be submitted again.

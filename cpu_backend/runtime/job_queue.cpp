@@ -2,15 +2,11 @@
 
 #include <algorithm>
 #include <memory>
-#include <numeric>
 
 #include "cpu_backend/runtime/task.hpp"
 
 namespace hostmoe::runtime {
 namespace {
-
-// Returns how many tiles were unclaimed before this one, or 0. The load keeps idle threads from writing the line.
-int claim(std::atomic<int>& unclaimed) { return unclaimed.load() > 0 ? std::max(unclaimed.fetch_sub(1), 0) : 0; }
 
 // Keeps a task's place in the line. It is never asked for phases.
 class Placeholder final : public Job {
@@ -20,8 +16,8 @@ class Placeholder final : public Job {
 
 }  // namespace
 
-JobQueue::JobQueue(int partitions, Listener& listener)
-    : listener_(listener), counters_(partitions), tile_counts_(partitions) {}
+JobQueue::JobQueue(std::span<const topology::Partition> partitions, Listener& listener)
+    : listener_(listener), shares_(partitions), tile_counts_(partitions.size()) {}
 
 void JobQueue::reset(Job& job) {
   job.next_ = nullptr;
@@ -83,19 +79,14 @@ void JobQueue::end_turn() {
   if (retire(*placeholder)) advance();
 }
 
-bool JobQueue::run_one(int partition, bool is_home, int thread) {
-  Counter& counter = counters_[partition];
-  int unclaimed = claim(counter.shared);
-  if (unclaimed == 0 && is_home) unclaimed = claim(counter.local);
-  if (unclaimed == 0) return false;
+void JobQueue::run(TileId tile) {
   Job& job = *current_;
-  if (job.failed_.load(std::memory_order_relaxed)) return true;
+  if (job.failed_.load(std::memory_order_relaxed)) return;
   try {
-    job.run_tile({partition, tile_counts_[partition] - unclaimed, thread});
+    job.run_tile(tile);
   } catch (...) {
     record_failure(job);
   }
-  return true;
 }
 
 void JobQueue::record_failure(Job& job) {
@@ -127,15 +118,10 @@ bool JobQueue::begin_phase(Job& job) {
 }
 
 bool JobQueue::publish(const Phase& phase) {
-  // The publisher counts as one more tile, so the phase cannot end while its counters are being written.
-  unfinished_tiles_.store(std::accumulate(phase.tiles.begin(), phase.tiles.end(), 1));
-  for (std::size_t partition = 0; partition < counters_.size(); ++partition) {
-    Counter& counter = counters_[partition];
-    (phase.local_only ? counter.local : counter.shared).store(phase.tiles[partition]);
-  }
+  shares_.deal(phase);
   epoch_.fetch_add(1);
   listener_.tiles_published();
-  return report(1);
+  return shares_.report_dealt();
 }
 
 bool JobQueue::retire(Job& job) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cpu_backend/runtime/job.hpp"
+#include "cpu_backend/runtime/tile_shares.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
 
 namespace hostmoe::runtime {
@@ -28,7 +29,7 @@ class JobQueue {
 
   static constexpr std::uint64_t kUnbounded = std::numeric_limits<std::uint64_t>::max();
 
-  JobQueue(int partitions, Listener& listener);
+  JobQueue(std::span<const topology::Partition> partitions, Listener& listener);
 
   // Both return false if `capacity` turns are unfinished, and throw Error once the queue is closed to them.
   bool try_push(Job& job, std::uint64_t capacity = kUnbounded);
@@ -52,17 +53,18 @@ class JobQueue {
   // Changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return epoch_.load(); }
 
-  // Runs tiles of the current phase, the given partition's first, until none is left or `keep_going` says no.
-  // A phase ends with its tiles, not with its threads: one that sleeps or is pre-empted between tiles delays nobody.
+  // Runs tiles of the current phase, that worker's share first, until none is left, the epoch changes or `keep_going`
+  // says no. A phase ends with its tiles, not with its threads: one that sleeps or is pre-empted between tiles delays
+  // nobody.
   template <class KeepGoing>
-  void work(int home, int thread, KeepGoing keep_going) {
-    const int partitions = static_cast<int>(counters_.size());
-    int finished = 0;
-    for (int distance = 0; distance < partitions; ++distance) {
-      const int partition = (home + distance) % partitions;
-      while (keep_going() && run_one(partition, distance == 0, thread)) ++finished;
+  void work(int worker, int thread, KeepGoing keep_going) {
+    const std::uint64_t began = epoch();
+    for (int visit = 0; visit < shares_.teams() && epoch() == began; ++visit) {
+      const int team = shares_.team_to_visit(worker, visit);
+      int finished = 0;
+      for (TileId tile{.thread = thread}; keep_going() && shares_.claim(team, worker, tile); ++finished) run(tile);
+      if (finished > 0 && shares_.report(team, finished)) return advance();
     }
-    if (finished > 0 && report(finished)) advance();
   }
 
   [[nodiscard]] bool has_due_task(Turn last = kUnbounded) const {
@@ -75,14 +77,7 @@ class JobQueue {
   void end_turn();
 
  private:
-  // Unclaimed tiles. Whether others may take them is part of the same word, so a claim can never mix up two phases.
-  struct alignas(kContendedAlignment) Counter {
-    std::atomic<int> shared{0};
-    std::atomic<int> local{0};
-  };
-
-  bool run_one(int partition, bool is_home, int thread);
-  bool report(int finished) { return unfinished_tiles_.fetch_sub(finished) == finished; }
+  void run(TileId tile);
   void advance();
   bool begin_phase(Job& job);
   bool publish(const Phase& phase);
@@ -91,13 +86,12 @@ class JobQueue {
   static void record_failure(Job& job);
 
   Listener& listener_;
-  std::vector<Counter> counters_;
+  TileShares shares_;
 
   // Written only between phases. A thread that holds a tile may read them, since the phase cannot end without it.
   Job* current_ = nullptr;
   std::vector<int> tile_counts_;
 
-  alignas(kContendedAlignment) std::atomic<int> unfinished_tiles_{0};
   alignas(kContendedAlignment) std::atomic<std::uint64_t> epoch_{0};
   std::atomic<Turn> due_{0};
 

@@ -36,11 +36,10 @@ class WorkerPool::Guest {
  private:
   template <class Condition>
   void work_until(Condition done) {
-    const int partition = pool_.workers_[replaced_].partition;
     SpinBudget none;
     while (!done()) {
       const std::uint64_t seen = pool_.jobs_.epoch();
-      pool_.run_tiles(partition, pool_.thread_slots() - 1, [&] { return !done(); });
+      pool_.run_tiles(replaced_, pool_.thread_slots() - 1, [&] { return !done(); });
       // While the replaced worker is awake it needs this core, perhaps to finish a tile.
       const bool alone = pool_.idle_.asleep(replaced_);
       pool_.helpers_.wait(alone ? pool_.guest_budget_ : none, [&] {
@@ -109,7 +108,7 @@ void WorkerPool::await_turn(Worker& self, Turn turn, const std::function<bool()>
 void WorkerPool::work_until(Worker& self, Turn last_needed, const std::function<bool()>& done) {
   while (!done()) {
     const std::uint64_t seen = jobs_.epoch();
-    run_tiles(self.partition, self.index, [] { return true; });
+    run_tiles(self.index, self.index, [] { return true; });
     if (run_due_task(self, last_needed)) continue;
     SpinBudget none;
     helpers_.wait(benched_.load() == self.index ? none : self.budget,

@@ -49,7 +49,7 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
                        const BackendOptions& options)
     : workers_(placement.seats.size()),
       capacity_(options.queue_capacity),
-      jobs_(static_cast<int>(placement.partitions.size()), *this),
+      jobs_(placement.partitions, *this),
       tasks_(shard_count(options, thread_slots() - 1), options.queue_capacity, thread_slots() - 1),
       idle_(thread_slots() - 1) {
   try {
@@ -80,7 +80,6 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
   for (int index = 0; Worker & worker : workers_) {
     worker.pool = this;
     worker.index = index++;
-    worker.partition = placement.seats[worker.index].partition;
     try {
       worker.thread = std::thread(live, std::ref(worker), fmt::format("hostmoe-{}", worker.index));
     } catch (const std::system_error& error) {
@@ -133,7 +132,7 @@ void WorkerPool::serve(Worker& self) {
   for (std::uint64_t seen = 0; !stopping_.load();) {
     if (const std::uint64_t epoch = jobs_.epoch(); epoch != seen && on_duty()) {
       bool interrupted = false;
-      run_tiles(self.partition, self.index, [&] { return !(interrupted = interrupted || !on_duty()); });
+      run_tiles(self.index, self.index, [&] { return !(interrupted = interrupted || !on_duty()); });
       if (!interrupted) seen = epoch;
     }
     const auto called_away = [&] {

@@ -81,7 +81,6 @@ class WorkerPool final : JobQueue::Listener {
   struct alignas(kContendedAlignment) Worker {
     WorkerPool* pool = nullptr;
     int index = 0;
-    int partition = 0;
     bool holds_turn = false;            // it is inside a task that runs in order
     std::atomic<Turn> awaited_turn{0};  // by the task that it is in, unless that turn has finished
     SpinBudget budget;
@@ -100,7 +99,7 @@ class WorkerPool final : JobQueue::Listener {
   [[nodiscard]] int worker_on_this_core() const;
 
   template <class KeepGoing>
-  void run_tiles(int partition, int thread, KeepGoing keep_going);
+  void run_tiles(int worker, int thread, KeepGoing keep_going);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
   void await_turn(Worker& self, Turn turn, const std::function<bool()>& done);
@@ -152,9 +151,9 @@ class WorkerPool final : JobQueue::Listener {
 };
 
 template <class KeepGoing>
-void WorkerPool::run_tiles(int partition, int thread, KeepGoing keep_going) {
+void WorkerPool::run_tiles(int worker, int thread, KeepGoing keep_going) {
   const DefaultFloatMode float_mode;
-  jobs_.work(partition, thread, keep_going);
+  jobs_.work(worker, thread, keep_going);
 }
 
 template <class KeepWatching>
