@@ -1,6 +1,5 @@
 add_library(hostmoe_bench STATIC bandwidth.cpp estimate.cpp futex_counter.cpp layer_bench.cpp load_bench.cpp
-            queue_bench.cpp reference.cpp
-            rival_teams.cpp synthetic.cpp threads.cpp wait_bench.cpp)
+            phase_bench.cpp queue_bench.cpp reference.cpp rival_teams.cpp synthetic.cpp threads.cpp wait_bench.cpp)
 target_link_libraries(hostmoe_bench PUBLIC hostmoe_static)
 if(TARGET hostmoe::cuda_headers)
   target_sources(hostmoe_bench PRIVATE gpu.cpp handoff_bench.cpp)
@@ -14,3 +13,5 @@ if(OpenMP_CXX_FOUND AND NOT HOSTMOE_SANITIZE)
 else()
   message(STATUS "Building the comparison of waits without OpenMP")
 endif()
+
+add_subdirectory(compare)

@@ -1,0 +1,116 @@
+"""Times the contestants on one layer, in turns."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .engine import CannotRun, Entry
+from .problem import Problem
+from .process import Process
+
+Row = dict[str, Any]
+
+PROCESS_BYTES = 600e6  # an interpreter and an engine's workspace
+
+
+@dataclass
+class Settings:
+    threads: int
+    tokens: list[int]
+    rounds: int
+    seconds: float
+
+
+def available_bytes() -> int:
+    line = next(line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("MemAvailable"))
+    return 1024 * int(line.split()[1])
+
+
+class Contest:
+    """Those that fit the memory together form a heat, and alternate. Heats follow each other."""
+
+    def __init__(self, problem: Problem, settings: Settings, read_bandwidth: Callable[[], float]) -> None:
+        self.problem = problem
+        self.settings = settings
+        self.read_bandwidth = read_bandwidth
+        self.heat = 0
+        self.loaded: dict[Entry, Process] = {}
+        self.huge_page_shares: dict[Entry, float] = {}
+        self.rows: list[Row] = []
+
+    def run(self, entries: Iterator[Entry]) -> list[Row]:
+        weight_bytes = self.problem.expert_bytes * self.problem.shape.experts
+        try:
+            for entry in entries:
+                needed = entry.peak_memory * weight_bytes + PROCESS_BYTES
+                if needed > available_bytes():
+                    self.run_heat()
+                with self.recording_failure(entry):
+                    if needed > available_bytes():
+                        raise CannotRun(f"loading takes about {needed / 1e9:.0f} GB")
+                    self.load(entry)
+            self.run_heat()
+        finally:
+            self.unload()
+        return self.rows
+
+    def load(self, entry: Entry) -> None:
+        self.loaded[entry] = process = Process(entry.python, pin_openmp=entry.name not in ("hostmoe", "kt-kernel"))
+        arguments = entry, self.problem, self.settings.threads, max(self.settings.tokens)
+        self.huge_page_shares[entry] = process.ask("load", *arguments)
+
+    def unload(self) -> None:
+        while self.loaded:
+            self.loaded.popitem()[1].close()
+
+    def run_heat(self) -> None:
+        if self.loaded:
+            for tokens in self.settings.tokens:
+                self.time_all(tokens)
+            self.heat += 1
+        self.unload()
+
+    def time_all(self, tokens: int) -> None:
+        errors: dict[Entry, float] = {}
+        for entry, process in list(self.loaded.items()):
+            if tokens <= (entry.most_tokens or tokens):
+                with self.recording_failure(entry, tokens=tokens):
+                    errors[entry] = process.ask("prepare", tokens)
+        medians: dict[Entry, list[float]] = {entry: [] for entry in errors}
+        bandwidths = []
+        for turn in range(self.settings.rounds):
+            if turn == 0 or tokens == min(self.settings.tokens):
+                bandwidths.append(self.read_bandwidth())
+            for entry in [entry for entry in errors if entry in self.loaded][:: -1 if turn % 2 else 1]:
+                with self.recording_failure(entry, tokens=tokens):
+                    medians[entry].append(1e6 * self.loaded[entry].ask("time", 1 + turn, self.settings.seconds))
+
+        active = statistics.mean(len(set(ids.flat)) for ids in self.problem.routings(tokens, 1))
+        for entry in filter(self.loaded.__contains__, errors):
+            self.record(
+                entry,
+                tokens=tokens,
+                median_us=statistics.median(medians[entry]),
+                range_us=[min(medians[entry]), max(medians[entry])],
+                error=errors[entry],
+                weight_bytes=active * self.problem.expert_bytes,
+                read_gb_per_s=statistics.median(bandwidths) / 1e9,
+                huge_page_share=self.huge_page_shares[entry],
+                heat=self.heat,
+            )
+
+    @contextlib.contextmanager
+    def recording_failure(self, entry: Entry, **details: object) -> Iterator[None]:
+        try:
+            yield
+        except CannotRun as reason:
+            self.record(entry, **details, cannot_run=str(reason))
+            if entry in self.loaded:
+                self.loaded.pop(entry).close()
+
+    def record(self, entry: Entry, **results: object) -> None:
+        cell = {"shape": str(self.problem.shape), "format": self.problem.format, "threads": self.settings.threads}
+        self.rows.append(cell | {"name": entry.name, "configuration": entry.configuration} | results)

@@ -1,0 +1,36 @@
+// What a shared library exports to take part in the comparison. native.py is the other side.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#define HOSTMOE_ENGINE_API extern "C" __attribute__((visibility("default")))
+
+struct EngineMatrix {
+  const std::byte* rows;
+  std::size_t expert_stride;  // in bytes; experts may overlap
+  float scale;                // multiplies all of it
+};
+
+struct EngineLayer {
+  const char* format;
+  const char* configuration;
+  int hidden, intermediate, experts, top_k, threads;
+  EngineMatrix gate, up, down;
+};
+
+struct EngineCall {
+  int tokens;
+  const float* hidden_states;
+  const std::int32_t* expert_ids;
+  const float* router_weights;
+  float* output;
+};
+
+// A process holds one layer. Returns null, or why the engine cannot run it.
+HOSTMOE_ENGINE_API const char* engine_load(const EngineLayer* layer);
+
+// Not timed. The call's arrays stay where they are until the next; the ids change between runs.
+HOSTMOE_ENGINE_API void engine_prepare(const EngineCall* call);
+
+HOSTMOE_ENGINE_API void engine_run();

@@ -1,0 +1,76 @@
+// hostmoe as a contestant. A configuration is a layout.
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/bandwidth.hpp"
+#include "bench/compare/engine.hpp"
+#include "hostmoe/hostmoe.hpp"
+#include "kernels/row_source.hpp"
+
+namespace {
+
+using namespace hostmoe;
+
+class Contestant {
+ public:
+  explicit Contestant(const EngineLayer& from)
+      : backend_({.threads = from.threads}), layer_(load(from)), top_k_(from.top_k) {}
+
+  void prepare(const EngineCall& call) {
+    batch_ = {call.tokens, top_k_, call.hidden_states, call.expert_ids, call.router_weights, call.output};
+  }
+
+  void run() const { layer_.forward(batch_); }
+
+ private:
+  Layer load(const EngineLayer& from) {
+    const std::map<std::string, Layout> layouts = {
+        {"packed", Layout::packed}, {"widened", Layout::widened}, {"in_place", Layout::in_place}};
+    const std::optional<Format> format = find_format(from.format);
+    if (!format) throw Error("no such format");
+    const auto view = [&](const EngineMatrix& matrix, int rows, int columns, std::vector<float>& scales) {
+      if (matrix.scale != 1) scales.assign(from.experts, matrix.scale);
+      // As a checkpoint gives them, since Projection::data refuses experts that overlap.
+      const Projection overlapping{*format, {matrix.rows, matrix.expert_stride}, matrix.expert_stride};
+      return Projection{
+          .format = *format, .scales = scales, .source = kernels::rows_of(overlapping, from.experts, rows, columns)};
+    };
+    return backend_.load(
+        {from.experts, from.hidden, from.intermediate, view(from.gate, from.intermediate, from.hidden, scales_[0]),
+         view(from.up, from.intermediate, from.hidden, scales_[1]),
+         view(from.down, from.hidden, from.intermediate, scales_[2])},
+        {.layout = layouts.at(from.configuration)});
+  }
+
+  std::array<std::vector<float>, 3> scales_;
+  Backend backend_;
+  Layer layer_;
+  int top_k_;
+  Batch batch_;
+};
+
+std::unique_ptr<Contestant> contestant;
+
+}  // namespace
+
+const char* engine_load(const EngineLayer* layer) try {
+  contestant = std::make_unique<Contestant>(*layer);
+  return nullptr;
+} catch (const std::exception& error) {
+  static const std::string cause = error.what();
+  return cause.c_str();
+}
+
+void engine_prepare(const EngineCall* call) { contestant->prepare(*call); }
+
+void engine_run() { contestant->run(); }
+
+HOSTMOE_ENGINE_API int default_threads() { return static_cast<int>(Backend().info().workers.size()); }
+
+HOSTMOE_ENGINE_API double read_bytes_per_second(int threads) {
+  static const bench::BandwidthProbe probe(Backend({.threads = threads}).info().workers);
+  return probe.measure();
+}
