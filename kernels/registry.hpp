@@ -23,8 +23,9 @@ struct FormatInfo {
   // The scalar definition of the format.
   void (*decode_row)(const std::byte* source, int columns, float* out);
 
-  // Interleaves up to kPanelRows source rows, and gets one of them back.
-  void (*pack_panel)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel);
+  // Interleaves up to kPanelRows source rows, while it prefetches as much from `upcoming`; and gets one of them back.
+  void (*pack_panel)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
+                     const std::byte* upcoming);
   void (*unpack_row)(const std::byte* panel, int row, int columns, std::byte* out);
 
   [[nodiscard]] const FormatInfo& wide() const;

@@ -161,6 +161,13 @@ def test_bench_json_is_consistent():
     assert lines[0]["weight_gb_per_s"] * lines[0]["median_us"] * 1e3 == pytest.approx(4 * 3 * 512 * 210)
 
 
+def test_bench_times_phases():
+    result = hostmoe("bench", "--phases", "--shape", "256,256,8,4", "--tokens", "1,200", "--seconds", 0, "--json")
+    short, long = ([phase["name"] for phase in json.loads(line)["phases"]] for line in result.stdout.splitlines())
+    assert short == ["prepare", "gate_up", "down"]
+    assert long == ["count", *short]
+
+
 def test_bench_takes_a_checkpoint(model):
     table = hostmoe("bench", "--checkpoint", model[0], "--layer", 1, "--tokens", 3, "--seconds", 0).stdout
     for words in ["q8_0/bf16/mxfp4", "top-2", "copies", "p99", "of read bandwidth"]:

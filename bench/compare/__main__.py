@@ -55,8 +55,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=5)
     add("--seconds", type=float, default=0.2, help="for each contestant in a round, and at least one call")
     add("--without", nargs="+", choices=NAMES[1:], default=[], help="peers to leave out")
-    add("--engine", nargs="+", action="append", default=[], metavar="WORD",
-        help="one more peer: its name, a library that implements bench/compare/engine.hpp, and its configurations")  # fmt: skip
+    more = "one more peer: its name, a library that implements bench/compare/engine.hpp, and its configurations"
+    add("--engine", nargs="+", action="append", default=[], metavar="WORD", help=more)
     add("--build", type=Path, default=ROOT / "build", help="where the engines are built")
     add("--output", type=Path, default=ROOT / "build/comparison", help="gets the suffixes .json, .md and .svg")
     arguments = parser.parse_args()

@@ -41,7 +41,7 @@ def encode_gguf(values: Array, format: str, ggml: Path) -> Encoded:
     kind = GGUF_TYPES[format]
     encoded = np.empty(gguf.quants.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
     importance = np.ones(values.shape[1], np.float32)
-    quantize = ctypes.CDLL(ggml).ggml_quantize_chunk
+    quantize = ctypes.CDLL(str(ggml)).ggml_quantize_chunk
     quantize.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     quantize(kind, values.ctypes.data, encoded.ctypes.data, 0, *values.shape, importance.ctypes.data)
     return encoded, gguf.quants.dequantize(encoded, kind), 1.0

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .engine import CannotRun, Engine, Entry, Prepared
-from .problem import Call, Problem
+from .engine import CannotRun, Engine, Entry
+from .problem import Problem
 
 
 class Worker:

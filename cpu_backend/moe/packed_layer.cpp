@@ -117,7 +117,7 @@ const std::byte* PackedProjection::ready_panel(int partition, int expert, int ro
   if (source) {
     const int count = std::clamp(source_rows - row, 0, kernels::kPanelRows);
     const kernels::Rows found = count > 0 ? source->read(expert, row, count, packed + panel_bytes) : kernels::Rows{};
-    format->pack_panel(found.data, found.stride, count, source_columns, packed);
+    format->pack_panel(found.data, found.stride, count, source_columns, packed, upcoming);
   }
   if (widen != nullptr) widen(source ? packed : panel(partition, expert, row), columns, scratch, upcoming);
   return scratch;

@@ -16,6 +16,7 @@ struct ScalarBlock {
   [[nodiscard]] std::uint32_t word(int offset) const { return load<std::uint32_t>(block + offset); }
   [[nodiscard]] std::uint32_t half_word(int offset) const { return load<std::uint16_t>(block + offset); }
   static std::uint32_t entry(const std::uint32_t* codebook, std::uint32_t index) { return codebook[index]; }
+  static std::uint32_t repeat_byte(std::uint32_t word, int index) { return (word >> 8 * index & 0xFF) * 0x01010101; }
 };
 
 template <class F, class WideBlock>
@@ -43,18 +44,23 @@ struct CodebookBase {
     return block.word(offset + index / kInWord * 4) >> index % kInWord * Bits & ((1U << Bits) - 1);
   }
 
-  // Eight sign bits, each moved to the top of its column's nibble. The copies that the products make never meet.
-  HOSTMOE_INLINE static auto minus_signs(auto bits) {
-    constexpr std::uint32_t kSpread = 0x01020408;
-    return ((bits & 15) * kSpread & 0x08080808) | ((bits & 0xF0) * kSpread & 0x80808080);
+  // The eight sign bits in byte `index`, each moved to the top of its column's nibble by the carry of an addition.
+  HOSTMOE_INLINE static auto minus_signs(auto block, auto sign_bytes, int index) {
+    return ((block.repeat_byte(sign_bytes, index) & 0x88442211) + 0x00446677) & 0x88888888;
   }
 
-  // The same from seven bits: the eighth makes their number even.
-  HOSTMOE_INLINE static auto even_minus_signs(auto seven_bits) {
-    auto parity = seven_bits ^ seven_bits << 4;
+  // An eighth bit in each byte makes the number of minus signs even. It sums the seven bits below it and no others.
+  HOSTMOE_INLINE static auto with_parity(auto seven_bit_bytes) {
+    auto parity = seven_bit_bytes ^ seven_bit_bytes << 4;
     parity ^= parity << 2;
     parity ^= parity << 1;
-    return minus_signs(seven_bits | (parity & 0x80));
+    return seven_bit_bytes | (parity & 0x80808080);
+  }
+
+  // From four times seven bits in a row.
+  HOSTMOE_INLINE static auto even_sign_bytes(auto word) {
+    const auto halves = (word & 0x3FFF) | (word << 2 & 0x3FFF0000);
+    return with_parity(halves + (halves & 0x3F803F80));
   }
 };
 

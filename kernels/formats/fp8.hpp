@@ -18,9 +18,17 @@ struct Fp8Base {
     for (int i = 0; i < kBlockColumns; ++i) out[i] = e4m3_to_float(block[i]) * scale;
   }
 
+  // Through memory, since moving the bits of whole vectors and converting from a load is a fifth faster.
+  template <class Simd>
+  HOSTMOE_INLINE static void to_f16(const std::byte* block, std::byte* out) {
+    HOSTMOE_UNROLL
+    for (int i = 0; i < kPanelRows * kBlockColumns; i += 2 * Simd::kLanes)
+      store(out + 2 * i, Simd::small_e4m3_to_f16(block + i));
+  }
+
   template <class Simd>
   HOSTMOE_INLINE static auto column(PackedRows<Simd> rows, int index) {
-    return rows.small_e4m3(index);
+    return rows.f16(2 * index);
   }
 
   template <class Simd>

@@ -17,7 +17,7 @@ struct Iq2XxsFormat : CodebookBase<Iq2XxsFormat, Iq2WideFormat> {
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
     return block.entry(kIq2XxsCodebook, element<8>(block, kIndicesAt + 8 * slice, index)) |
-           even_minus_signs(block.word(kSignsAt + 8 * slice) >> 7 * index & 127);
+           minus_signs(block, even_sign_bytes(block.word(kSignsAt + 8 * slice)), index);
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) {
@@ -36,8 +36,9 @@ struct Iq2XsFormat : CodebookBase<Iq2XsFormat, Iq2WideFormat> {
   static constexpr int kMultipliersAt = 66;
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    const auto both = element<16>(block, kIndicesAt + 8 * slice, index);
-    return block.entry(kIq2XsCodebook, both & 511) | even_minus_signs(both >> 9);
+    const auto two = block.word(kIndicesAt + 8 * slice + index / 2 * 4);
+    return block.entry(kIq2XsCodebook, two >> index % 2 * 16 & 511) |
+           minus_signs(block, with_parity(two >> 9 & 0x007F007F), index % 2 * 2);
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return element<8>(block, kMultipliersAt, slice); }
@@ -58,7 +59,7 @@ struct Iq2SFormat : CodebookBase<Iq2SFormat, Iq2WideFormat> {
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
     const auto top_bits = element<8>(block, kTopBitsAt, slice) << (8 - 2 * index) & 0x300;
     return block.entry(kIq2SCodebook, element<8>(block, kIndicesAt + 4 * slice, index) | top_bits) |
-           minus_signs(element<8>(block, kSignsAt + 4 * slice, index));
+           minus_signs(block, block.word(kSignsAt + 4 * slice), index);
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return element<8>(block, kMultipliersAt, slice); }

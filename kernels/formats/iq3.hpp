@@ -17,7 +17,7 @@ struct Iq3XxsFormat : CodebookBase<Iq3XxsFormat, Iq3XxsWideFormat> {
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
     return pattern(block, slice, 2 * index) | pattern(block, slice, 2 * index + 1) << 4 |
-           even_minus_signs(block.word(kSignsAt + 4 * slice) >> 7 * index & 127);
+           minus_signs(block, even_sign_bytes(block.word(kSignsAt + 4 * slice)), index);
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return block.word(kSignsAt + 4 * slice) >> 28; }
@@ -41,7 +41,7 @@ struct Iq3SFormat : CodebookBase<Iq3SFormat, Iq3SWideFormat> {
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
     return pattern(block, slice, 2 * index) | pattern(block, slice, 2 * index + 1) << 4 |
-           minus_signs(element<8>(block, kSignsAt + 4 * slice, index));
+           minus_signs(block, block.word(kSignsAt + 4 * slice), index);
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return element<4>(block, kMultipliersAt, slice); }

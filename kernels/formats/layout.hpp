@@ -8,8 +8,8 @@
 //   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
 //   decode(block, out)           the definition of the format, in scalar code
 // A float format adds column(rows, c), and perhaps factor(rows) to multiply it, and bf16_pair(rows, p) if
-// its columns are exact in bf16. An integer format adds kCoding,
-// codes(rows, run, slice, step) and scales(rows, out), and means:
+// its columns are exact in bf16. With to_f16(block, out), column reads that copy of the block. An integer format adds
+// kCoding, codes(rows, run, slice, step) and scales(rows, out), and means:
 //   weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum
 // codebook.hpp has the third kind.
 #pragma once
@@ -23,6 +23,11 @@
 #include "kernels/tile.hpp"
 
 namespace hostmoe::kernels {
+
+inline constexpr int kCacheLine = 64;
+
+// Into L2. The address is an integer because it may lie outside any object.
+HOSTMOE_INLINE void request_line(std::uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
 
 // A step is the four columns whose codes fill one 32-bit lane.
 inline constexpr int kStepColumns = 4;
@@ -86,10 +91,15 @@ struct PackedRows {
   [[nodiscard]] HOSTMOE_INLINE auto bf16(int offset) const {
     return bits_as<typename Simd::F32>(half_word(offset) << 16);
   }
-  [[nodiscard]] HOSTMOE_INLINE auto small_e4m3(int offset) const { return Simd::load_small_e4m3(at(offset, 1)); }
 
-  HOSTMOE_INLINE static auto entry(const std::uint32_t* codebook, typename Simd::U32 indices) {
+  template <int Size>
+  HOSTMOE_INLINE static auto entry(const std::uint32_t (&codebook)[Size], typename Simd::U32 indices) {
     return Simd::gather(codebook, indices);
+  }
+
+  HOSTMOE_INLINE static auto repeat_byte(typename Simd::U32 words, int index) {
+    const auto twice = bits_as<typename Simd::U32>(Simd::spread_byte(words, index));
+    return twice | twice << 8;
   }
 
   [[nodiscard]] HOSTMOE_INLINE const std::byte* at(int offset, int width) const {

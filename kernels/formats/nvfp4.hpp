@@ -38,7 +38,8 @@ struct Nvfp4Format {
     out.unit = typename Simd::F32{} + kE4m3Factor / 2;
     HOSTMOE_UNROLL
     for (int index = 0; index < 4; ++index) {
-      const auto magnitude = bits_as<typename Simd::I32>(rows.small_e4m3(index)) & 0x7FFFFFFF;
+      const auto halves = Simd::small_e4m3_to_f16(rows.at(index, 1));  // twice as many as are used
+      const auto magnitude = bits_as<typename Simd::I32>(Simd::load_f16(&halves)) & 0x7FFFFFFF;
       out.factors[index / 2][index % 2] = bits_as<typename Simd::F32>(rows.byte(index) == kNotANumber ? 0 : magnitude);
     }
   }

@@ -24,9 +24,11 @@ constexpr std::size_t source_bytes(int columns) {
 }
 
 template <int Width, int Bytes>
-void interleave_field(const std::byte* field, std::size_t row_stride, std::byte* packed) {
+void interleave_field(const std::byte* field, std::size_t row_stride, std::byte* packed, std::uintptr_t upcoming) {
   constexpr int kWholeSquares = Bytes / 16 * 16;
   for (int offset = 0; offset < kWholeSquares; offset += 16) {
+    HOSTMOE_UNROLL
+    for (int line = 0; line < 16 * kPanelRows; line += kCacheLine) request_line(upcoming + offset * kPanelRows + line);
     HOSTMOE_UNROLL
     for (int row = 0; row < kPanelRows; row += 16 / Width) {
       transpose_square<Width>(field + row * row_stride + offset, row_stride, packed + offset * kPanelRows + row * Width,
@@ -34,6 +36,7 @@ void interleave_field(const std::byte* field, std::size_t row_stride, std::byte*
     }
   }
   for (int offset = kWholeSquares; offset < Bytes; offset += Width) {
+    request_line(upcoming + offset * kPanelRows);
     HOSTMOE_UNROLL
     for (int row = 0; row < kPanelRows; ++row) {
       std::memcpy(packed + offset * kPanelRows + row * Width, field + row * row_stride + offset, Width);
@@ -42,12 +45,13 @@ void interleave_field(const std::byte* field, std::size_t row_stride, std::byte*
 }
 
 template <class F>
-void interleave_block(const std::byte* blocks, std::size_t row_stride, std::byte* packed) {
+void interleave_block(const std::byte* blocks, std::size_t row_stride, std::byte* packed, std::uintptr_t upcoming) {
   constexpr int kRowBytes = field_offset<F>(std::size(F::kFields));
   static_assert(kRowBytes + kPanelWideBytes<F> == F::kBlockBytes, "the fields must cover the block");
   [&]<std::size_t... Index>(std::index_sequence<Index...>) {
     (interleave_field<F::kFields[Index].width, F::kFields[Index].width * F::kFields[Index].count>(
-         blocks + field_offset<F>(Index), row_stride, packed + field_offset<F>(Index) * kPanelRows),
+         blocks + field_offset<F>(Index), row_stride, packed + field_offset<F>(Index) * kPanelRows,
+         upcoming + field_offset<F>(Index) * kPanelRows),
      ...);
   }
   (std::make_index_sequence<std::size(F::kFields)>());
@@ -56,18 +60,20 @@ void interleave_block(const std::byte* blocks, std::size_t row_stride, std::byte
 
 // Missing rows and the rest of a last block are filled with zero bytes, which every format reads as 0.
 template <class F>
-void pack_panel(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel) {
+void pack_panel(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
+                const std::byte* upcoming) {
   const std::size_t row_size = source_bytes<F>(columns);
   for (std::size_t at = 0; at < row_size; at += F::kBlockBytes, panel += kPackedBlockBytes<F>) {
+    const std::uintptr_t ahead = bits_as<std::uintptr_t>(upcoming) + at * kPanelRows;
     const std::size_t present = std::min<std::size_t>(F::kBlockBytes, row_size - at);
     if (rows == kPanelRows && present == F::kBlockBytes) {
-      interleave_block<F>(source + at, row_stride, panel);
+      interleave_block<F>(source + at, row_stride, panel, ahead);
     } else {
       std::byte padded[kPanelRows * F::kBlockBytes] = {};
       for (int row = 0; row < rows; ++row) {
         std::memcpy(padded + row * F::kBlockBytes, source + row * row_stride + at, present);
       }
-      interleave_block<F>(padded, F::kBlockBytes, panel);
+      interleave_block<F>(padded, F::kBlockBytes, panel, ahead);
     }
   }
 }

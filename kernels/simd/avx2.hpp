@@ -83,9 +83,8 @@ struct Avx2Simd {
 
   HOSTMOE_INLINE static F32 load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
-  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
-    const __m128i sign_twice = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
-    return _mm256_cvtph_ps(_mm_and_si128(sign_twice, _mm_set1_epi16(~0x4000)));
+  HOSTMOE_INLINE static Pairs small_e4m3_to_f16(const void* from) {
+    return bits_as<Pairs>(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xBFFF;
   }
 
   HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {

@@ -18,7 +18,7 @@ struct Avx512Simd {
   // A panel is one vector. A token takes three of the 32 registers in the integer tile. Staged floats come in two
   // panels, which halves the broadcasts; the general registers for their inputs run out first.
   static constexpr TileShape kIntegerTile = {.vectors = 1, .tokens = 6, .direct_tokens = 6, .direct_passes = 3};
-  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 8, .direct_tokens = 8, .direct_passes = 2};
+  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 8, .direct_tokens = 8, .direct_passes = 1};
   static constexpr bool kWideSums = false;
   static constexpr int kSplatCopies = 1;
 
@@ -81,12 +81,14 @@ struct Avx512Simd {
 
   HOSTMOE_INLINE static F32 load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
-  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
-    const __m256i sign_twice = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
-    return _mm512_cvtph_ps(_mm256_and_si256(sign_twice, _mm256_set1_epi16(~0x4000)));
+  HOSTMOE_INLINE static Pairs small_e4m3_to_f16(const void* from) {
+    return bits_as<Pairs>(_mm512_cvtepi8_epi16(load<__m256i>(from))) << 7 & 0xBFFF;
   }
 
-  HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
+  // On Skylake-SP, permuting wins up to 256 entries.
+  template <int Size>
+  HOSTMOE_INLINE static U32 gather(const std::uint32_t (&table)[Size], U32 indices) {
+    if constexpr (Size <= 256) return bits_as<U32>(select<Size>(table, raw(indices)));
     return bits_as<U32>(_mm512_i32gather_epi32(raw(indices), table, 4));
   }
 
@@ -99,6 +101,16 @@ struct Avx512Simd {
   HOSTMOE_INLINE static std::int32_t max_lane(I32 values) { return _mm512_reduce_max_epi32(raw(values)); }
 
  protected:
+  template <int Size>
+  HOSTMOE_INLINE static __m512i select(const std::uint32_t* table, __m512i indices) {
+    if constexpr (Size == 2 * kLanes) {
+      return _mm512_permutex2var_epi32(load<__m512i>(table), indices, load<__m512i>(table + kLanes));
+    } else {
+      return _mm512_mask_blend_epi32(_mm512_test_epi32_mask(indices, _mm512_set1_epi32(Size / 2)),
+                                     select<Size / 2>(table, indices), select<Size / 2>(table + Size / 2, indices));
+    }
+  }
+
   template <class Vector>
   HOSTMOE_INLINE static __m512i raw(Vector vector) {
     return bits_as<__m512i>(vector);

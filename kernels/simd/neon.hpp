@@ -62,9 +62,8 @@ struct NeonDotSimd : PortableSimd {
 
   HOSTMOE_INLINE static F32 load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 
-  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
-    const uint16x4_t bits = four_bytes(from);
-    return vcvt_f32_f16(vreinterpret_f16_u16(vshl_n_u16(vadd_u16(bits, vand_u16(bits, vdup_n_u16(0x80))), 7)));
+  HOSTMOE_INLINE static Pairs small_e4m3_to_f16(const void* from) {
+    return bits_as<Pairs>(vshll_n_s8(load<int8x8_t>(from), 7)) & 0xBFFF;
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) { store(to, vcvt_f16_f32(values)); }

@@ -56,10 +56,11 @@ struct PlainDotSimd : PlainSimd<Lanes> {
     return sums + bits_as<F32>(weights << 16) * bits_as<F32>(inputs << 16);
   }
 
-  // The first or the last two of four columns that load_small_e4m3 could read one after the other.
+  // The first or the last two of four columns of E4M3 values, over kE4m3Factor.
   HOSTMOE_INLINE static U32 load_small_e4m3_pair(const void* four_columns, int pair) {
-    const auto* even = static_cast<const std::uint8_t*>(four_columns) + 2 * pair * Lanes;
-    return bits_as<U32>(Base::load_small_e4m3(even)) >> 16 | bits_as<U32>(Base::load_small_e4m3(even + Lanes));
+    std::uint16_t halves[2 * Lanes];
+    store(halves, Base::small_e4m3_to_f16(static_cast<const std::uint8_t*>(four_columns) + 2 * pair * Lanes));
+    return bits_as<U32>(Base::load_f16(halves)) >> 16 | bits_as<U32>(Base::load_f16(halves + Lanes));
   }
 };
 

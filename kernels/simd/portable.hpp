@@ -103,10 +103,11 @@ struct PlainSimd {
 
   HOSTMOE_INLINE static F32 load_f16(const void* from) { return from_f16_bits(load_u16(from)); }
 
-  // E4M3 values over kE4m3Factor. The code for NaN counts as the number 480: telling it apart would double the cost.
-  HOSTMOE_INLINE static F32 load_small_e4m3(const void* from) {
-    const auto bits = bits_as<U32>(load_u8(from));
-    return from_f16_bits((bits & 0x80) << 8 | (bits & 0x7F) << 7);
+  // Two for each lane, over kE4m3Factor. Extending the sign puts it into the exponent too, where the mask clears it.
+  // The code for NaN counts as the number 480: telling it apart would double the cost.
+  HOSTMOE_INLINE static Pairs small_e4m3_to_f16(const void* from) {
+    using I8 = Vector<std::int8_t, 2 * Lanes>;
+    return __builtin_convertvector(load<I8>(from), Pairs) << 7 & 0xBFFF;
   }
 
   HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {

@@ -31,6 +31,23 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
   }
 }
 
+// Where a float format's columns are read: in its block, or in a copy of that in fp16.
+template <class F, class Simd>
+class ColumnSource {
+  static constexpr bool kCopies = requires(std::byte * block) { F::template to_f16<Simd>(block, block); };
+
+ public:
+  static constexpr int kColumnBytes = kPanelRows * (kCopies ? 2 : F::kBlockBytes / F::kBlockColumns);
+
+  HOSTMOE_INLINE const std::byte* open(const std::byte* block) {
+    if constexpr (kCopies) F::template to_f16<Simd>(block, copy_);
+    return kCopies ? opaque(+copy_) : block;
+  }
+
+ private:
+  alignas(kCacheLine) std::byte copy_[kCopies ? kColumnBytes * F::kBlockColumns : 1];
+};
+
 // A vector of rows of a float format's block, which it reads a few columns at a time.
 template <class F, class Simd>
 class FloatColumns {
@@ -50,19 +67,27 @@ class FloatColumns {
   typename Simd::F32 factor_{};
 };
 
+template <IntegerFormat F, class Simd>
+HOSTMOE_INLINE void expand_block(const std::byte* block, float* out, int stride) {
+  for (int row = 0; row < kPanelRows; row += Simd::kLanes) expand_rows<F, Simd>({block, row}, out + row, stride);
+}
+
 template <class F, class Simd>
-HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
-  const FloatColumns<F, Simd> columns(rows);
-  HOSTMOE_UNROLL
-  for (int column = 0; column < F::kBlockColumns; ++column, out += stride) store(out, columns.at(rows, column));
+HOSTMOE_INLINE void expand_block(const std::byte* block, float* out, int stride) {
+  ColumnSource<F, Simd> source;
+  const std::byte* from = source.open(block);
+  for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
+    const FloatColumns<F, Simd> columns({block, row});
+    float* to = out + row;
+    HOSTMOE_UNROLL
+    for (int column = 0; column < F::kBlockColumns; ++column, to += stride) store(to, columns.at({from, row}, column));
+  }
 }
 
 template <class F, class Simd>
 [[gnu::noinline]] void expand(const std::byte* block, int columns, float* out, int stride) {
   for (int column = 0; column < columns; column += F::kBlockColumns, block += kPackedBlockBytes<F>) {
-    for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
-      expand_rows<F, Simd>({block, row}, out + column * stride + row, stride);
-    }
+    expand_block<F, Simd>(block, out + column * stride, stride);
   }
 }
 

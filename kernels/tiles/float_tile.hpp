@@ -102,10 +102,12 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
   using typename Base::Stage;
   static constexpr const InputCodec* kInput = &kFloatInputs<Simd>;
 
-  // Only floats are cheap to decode twice.
+  // Only floats are cheap to decode twice. A stage that is a mere copy pays only by sharing broadcasts between panels:
+  // on Skylake-SP from 20 tokens, and a quarter at 64.
   static constexpr int kDirectHeight = Base::kShape.direct_tokens;
+  static constexpr int kTokensWithoutCopy = Base::kShape.vectors > Base::kVectors ? 20 : kMaxTileTokens;
   static constexpr int kDirectTokens =
-      kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * (IntegerFormat<F> ? 1 : Base::kShape.direct_passes);
+      kNeedsNoStage<F> ? kTokensWithoutCopy : kDirectHeight * (IntegerFormat<F> ? 1 : Base::kShape.direct_passes);
 
   template <int Tokens>
   [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
@@ -121,7 +123,8 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
         stage(block, inputs.columns, decoded);
         Base::template staged<Tokens, 1>(&decoded, inputs, token, out);
       } else {
-        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher}, inputs, token, out);
+        ColumnSource<F, Simd> source;
+        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher, source}, inputs, token, out);
       }
       block += blocks * kPackedBlockBytes<F>;
     }
@@ -135,17 +138,18 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
  private:
   // A float format's block is one slice, and starts with its columns.
   struct PackedColumns {
-    static constexpr int kBodyBytes = F::kBlockBytes / kSliceColumns * kPanelRows * Base::kBodyColumns;
+    static constexpr int kBodyBytes = ColumnSource<F, Simd>::kColumnBytes * Base::kBodyColumns;
     const std::byte* next_block;
     Prefetcher<Simd>& prefetcher;
+    ColumnSource<F, Simd>& source;
     const std::byte* body = nullptr;
     FloatColumns<F, Simd> vectors[Base::kVectors] = {};
 
     HOSTMOE_INLINE void begin_slice() {
-      body = next_block;
-      next_block += kPackedBlockBytes<F>;
+      body = source.open(next_block);
       HOSTMOE_UNROLL
-      for (int v = 0; v < Base::kVectors; ++v) vectors[v] = FloatColumns<F, Simd>({body, v * Simd::kLanes});
+      for (int v = 0; v < Base::kVectors; ++v) vectors[v] = FloatColumns<F, Simd>({next_block, v * Simd::kLanes});
+      next_block += kPackedBlockBytes<F>;
     }
 
     HOSTMOE_INLINE void advance() {

@@ -5,11 +5,6 @@
 
 namespace hostmoe::kernels {
 
-inline constexpr int kCacheLine = 64;
-
-// Into L2. The address is an integer because it may lie outside any object.
-HOSTMOE_INLINE void request_line(std::uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
-
 // While one window of a few panels is multiplied, requests the next as several streams at once. A core gets a tenth
 // more from memory that way than by running ahead in a single stream.
 template <class Simd>

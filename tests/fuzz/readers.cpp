@@ -37,7 +37,7 @@ void read_rows(const Projection& projection, int experts, int rows, int columns)
     const kernels::Rows found = source.read(expert, 0, rows, buffer.data());
     for (int row = 0; row < rows; row += kernels::kPanelRows) {
       source.format.pack_panel(found[row], found.stride, std::min(kernels::kPanelRows, rows - row), columns,
-                               panel.data());
+                               panel.data(), found.data);
     }
   }
 }
