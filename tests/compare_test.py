@@ -11,9 +11,7 @@ from bench.compare import report
 
 
 def test_every_contestant_is_checked_or_has_a_reason(tmp_path):
-    options = (
-        "--shapes 256,256,8,2 --formats q4_k fp8 --tokens 3 --rounds 1 --seconds 0 --without kt-kernel"
-    )
+    options = "--shapes 256,256,8,2 --formats q4_k fp8 --tokens 3 --rounds 1 --seconds 0 --without kt-kernel"
     places = ["--build", os.environ["ENGINES"], "--output", tmp_path / "out"]
     absent = ["--engine", "absent", tmp_path / "absent.so", "plain"]
     subprocess.run([sys.executable, "-m", "bench.compare", *options.split(), *places, *absent], check=True)
@@ -22,7 +20,7 @@ def test_every_contestant_is_checked_or_has_a_reason(tmp_path):
     assert rows["fp8", "hostmoe", "packed"]["error"] < 0.006
     assert rows["fp8", "ggml", "CPU"]["cannot_run"] == "no such format"
     assert "absent.so" in rows["q4_k", "absent", "plain"]["cannot_run"]
-    assert "ggml, CPU: no such format (fp8)" in (tmp_path / "out.md").read_text()
+    assert "ggml, CPU: no such format (fp8 at 256/256/8/2)" in (tmp_path / "out.md").read_text()
     assert "ggml" in (tmp_path / "out.svg").read_text()
 
 

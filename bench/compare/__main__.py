@@ -5,8 +5,9 @@ from pathlib import Path
 
 from . import __doc__ as description
 from . import report
-from .contest import Contest, Row, Settings
+from .contest import TOO_LARGE, Contest, Row, Settings
 from .entries import entries
+from .machine import first_node_cores
 from .problem import Shape
 from .process import Process
 from .weights import GGUF_TYPES, OWN_BLOCKS, block_columns, draw_problem
@@ -47,10 +48,11 @@ def shape(text: str) -> Shape:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/compare", description=description)
     add = parser.add_argument
+    cores = first_node_cores()
     add("--shapes", nargs="+", type=shape, default=SHAPES, metavar="H,I,E,K")
     add("--formats", nargs="+", choices=[*GGUF_TYPES, *OWN_BLOCKS], default=FORMATS, metavar="FORMAT")
     add("--tokens", nargs="+", type=positive, default=[1, 4, 32, 512])
-    add("--threads", type=positive, default=0, help="default: as many as hostmoe takes")
+    add("--threads", type=positive, default=len(cores), help="default: the first NUMA node's cores")
     add("--skew", type=float, default=0, help="the n-th expert's popularity is n to the power of minus this")
     add("--rounds", type=positive, default=5)
     add("--seconds", type=float, default=0.2, help="for each contestant in a round, and at least one call")
@@ -62,13 +64,15 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if any(len(words) < 3 for words in arguments.engine):
         parser.error("--engine takes a name, a library and at least one configuration")
+    if arguments.threads > len(cores):
+        parser.error(f"the first NUMA node has only {len(cores)} cores")
+    arguments.cpus = cores[: arguments.threads]
     return arguments
 
 
 def compare(arguments: argparse.Namespace, probe: Process) -> list[Row]:
     library, deps = str(arguments.build / "hostmoe_engine.so"), ROOT / ".deps"
-    threads = arguments.threads or int(probe.ask("default_threads", library))
-    settings = Settings(threads, arguments.tokens, arguments.rounds, arguments.seconds)
+    settings = Settings(arguments.cpus, arguments.tokens, arguments.rounds, arguments.seconds)
     rows: list[Row] = []
     for layer in arguments.shapes:
         for format in arguments.formats:
@@ -77,7 +81,7 @@ def compare(arguments: argparse.Namespace, probe: Process) -> list[Row]:
                 continue
             print(f"{layer}, {format}", file=sys.stderr)
             problem = draw_problem(layer, format, arguments.skew, deps / "ggml/lib/libggml-base.so")
-            contest = Contest(problem, settings, lambda: probe.ask("read_bandwidth", library, threads))
+            contest = Contest(problem, settings, lambda: probe.ask("read_bandwidth", library, arguments.threads))
             everyone = entries(format, arguments.build, deps, arguments.engine)
             rows += contest.run(entry for entry in everyone if entry.name not in arguments.without)
             Path(f"{arguments.output}.json").write_text(json.dumps(rows, indent=1))  # an interruption loses little
@@ -86,7 +90,7 @@ def compare(arguments: argparse.Namespace, probe: Process) -> list[Row]:
 
 def main() -> int:
     arguments = parse_arguments()
-    probe = Process(sys.executable)
+    probe = Process(sys.executable, arguments.cpus)
     try:
         rows = compare(arguments, probe)
     finally:
@@ -96,7 +100,8 @@ def main() -> int:
     if not report.best_rows(rows):
         return 1
     report.plot(rows, Path(f"{arguments.output}.svg"))
-    return int(any(row["name"] == "hostmoe" and "error" in row and not report.is_right(row) for row in rows))
+    ours = [row for row in rows if row["name"] == "hostmoe" and row.get("cannot_run") != TOO_LARGE]
+    return 0 if all(map(report.is_right, ours)) else 1
 
 
 if __name__ == "__main__":

@@ -4,29 +4,25 @@ import contextlib
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from .engine import CannotRun, Entry
+from .machine import available_bytes, cache_bytes
 from .problem import Problem
 from .process import Process
 
 Row = dict[str, Any]
 
+TOO_LARGE = "too little memory"
 PROCESS_BYTES = 600e6  # an interpreter and an engine's workspace
 
 
 @dataclass
 class Settings:
-    threads: int
+    cpus: list[int]  # one for each thread
     tokens: list[int]
     rounds: int
     seconds: float
-
-
-def available_bytes() -> int:
-    line = next(line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("MemAvailable"))
-    return 1024 * int(line.split()[1])
 
 
 class Contest:
@@ -36,21 +32,21 @@ class Contest:
         self.problem = problem
         self.settings = settings
         self.read_bandwidth = read_bandwidth
+        self.weight_bytes = problem.expert_bytes * problem.shape.experts
         self.heat = 0
         self.loaded: dict[Entry, Process] = {}
         self.huge_page_shares: dict[Entry, float] = {}
         self.rows: list[Row] = []
 
     def run(self, entries: Iterator[Entry]) -> list[Row]:
-        weight_bytes = self.problem.expert_bytes * self.problem.shape.experts
         try:
             for entry in entries:
-                needed = entry.peak_memory * weight_bytes + PROCESS_BYTES
+                needed = entry.peak_memory * self.weight_bytes + PROCESS_BYTES
                 if needed > available_bytes():
                     self.run_heat()
                 with self.recording_failure(entry):
                     if needed > available_bytes():
-                        raise CannotRun(f"loading takes about {needed / 1e9:.0f} GB")
+                        raise CannotRun(TOO_LARGE)
                     self.load(entry)
             self.run_heat()
         finally:
@@ -58,8 +54,10 @@ class Contest:
         return self.rows
 
     def load(self, entry: Entry) -> None:
-        self.loaded[entry] = process = Process(entry.python, pin_openmp=entry.name not in ("hostmoe", "kt-kernel"))
-        arguments = entry, self.problem, self.settings.threads, max(self.settings.tokens)
+        cpus = None if entry.kind == "kt" else self.settings.cpus  # it pins itself to the same, and needs one more
+        process = Process(entry.python, cpus, pin_openmp=entry.name not in ("hostmoe", "kt-kernel"))
+        self.loaded[entry] = process
+        arguments = entry, self.problem, len(self.settings.cpus), max(self.settings.tokens)
         self.huge_page_shares[entry] = process.ask("load", *arguments)
 
     def unload(self) -> None:
@@ -100,6 +98,7 @@ class Contest:
                 read_gb_per_s=statistics.median(bandwidths) / 1e9,
                 huge_page_share=self.huge_page_shares[entry],
                 heat=self.heat,
+                times_the_cache=self.weight_bytes / max(cache_bytes(self.settings.cpus), 1),
             )
 
     @contextlib.contextmanager
@@ -112,5 +111,5 @@ class Contest:
                 self.loaded.pop(entry).close()
 
     def record(self, entry: Entry, **results: object) -> None:
-        cell = {"shape": str(self.problem.shape), "format": self.problem.format, "threads": self.settings.threads}
+        cell = {"shape": str(self.problem.shape), "format": self.problem.format, "threads": len(self.settings.cpus)}
         self.rows.append(cell | {"name": entry.name, "configuration": entry.configuration} | results)

@@ -68,8 +68,6 @@ void engine_prepare(const EngineCall* call) { contestant->prepare(*call); }
 
 void engine_run() { contestant->run(); }
 
-HOSTMOE_ENGINE_API int default_threads() { return static_cast<int>(Backend().info().workers.size()); }
-
 HOSTMOE_ENGINE_API double read_bytes_per_second(int threads) {
   static const bench::BandwidthProbe probe(Backend({.threads = threads}).info().workers);
   return probe.measure();

@@ -66,7 +66,7 @@ class Problem:
         return sum(matrix.rows * matrix.encoded[0].size for matrix in self.matrices)
 
     def routings(self, tokens: int, seed: int) -> Array:
-        """[calls, tokens, top_k] ids, for enough calls that none finds its weights in a cache."""
+        """[calls, tokens, top_k] ids, for enough calls to go round all experts."""
         popularity = -self.skew * np.log(np.arange(1, self.shape.experts + 1))
         noise = np.random.default_rng(seed).gumbel(size=(max(4, 512 // tokens), tokens, self.shape.experts))
         return np.argsort(-popularity - noise)[..., : self.shape.top_k].astype(np.int32)

@@ -15,7 +15,7 @@ TIME_LIMIT_SECONDS = 600
 
 
 class Process:
-    def __init__(self, python: str, pin_openmp: bool = False) -> None:
+    def __init__(self, python: str, cpus: list[int] | None, pin_openmp: bool = False) -> None:
         environment = os.environ | {
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for all, whether they ask or not
             "OPENBLAS_NUM_THREADS": "1",  # the reference must leave no thread spinning
@@ -30,6 +30,7 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=self.log,
             env=environment,
+            preexec_fn=lambda: os.sched_setaffinity(0, cpus or os.sched_getaffinity(0)),
         )
 
     def ask(self, method: str, *arguments: object) -> float:

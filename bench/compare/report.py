@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,13 @@ from .contest import Row
 
 # Twice what rounding the activations costs any engine. Beyond it, a configuration has not computed the same layer.
 ERROR_LIMIT = 0.05
+
+
+MARKS: dict[str, tuple[str, Callable[[Row, Row], bool]]] = {
+    "†": ("not alternated with hostmoe, for lack of memory", lambda row, ours: row["heat"] != ours["heat"]),
+    "‡": ("less than half of its memory is in huge pages", lambda row, _: row["huge_page_share"] < 0.5),
+    "§": ("the layer is less than 4 times the L3 caches", lambda row, _: row["times_the_cache"] < 4),
+}
 
 
 class Cell(NamedTuple):
@@ -63,19 +70,28 @@ def summary(rows: list[Row]) -> str:
     return table(["Speed-up over", "Cells", "Geometric mean", *[f"Tokens: {n}" for n in tokens], "Cells lost"], lines)
 
 
+def marks(row: Row, ours: Row) -> str:
+    return "".join(mark for mark, (_, applies) in MARKS.items() if applies(row, ours))
+
+
 def details(rows: list[Row]) -> str:
     cells = best_rows(rows)
     names = list(dict.fromkeys(name for best in cells.values() for name in best))
 
-    def describe(row: Row) -> str:
+    def describe(row: Row, ours: Row) -> str:
         low, high = row["range_us"]
-        return f"{row['median_us']:,.0f} ±{50 * (high - low) / row['median_us']:.0f}% ({row['error']:.2%})"
+        spread = 50 * (high - low) / row["median_us"]
+        return f"{row['median_us']:,.0f} ±{spread:.0f}% ({row['error']:.2%}){marks(row, ours)}"
 
     def share(row: Row) -> str:
         return f"{row['weight_bytes'] / row['median_us'] / 1e3 / row['read_gb_per_s']:.0%}"
 
     lines = [
-        [*map(str, cell), share(best["hostmoe"]), *[describe(best[name]) if name in best else "" for name in names]]
+        [
+            *map(str, cell),
+            share(best["hostmoe"]),
+            *[describe(best[name], best["hostmoe"]) if name in best else "" for name in names],
+        ]
         for cell, best in cells.items()
     ]
     return table(["Shape", "Format", "Tokens", "Of the read bandwidth", *names], lines)
@@ -86,12 +102,13 @@ def absences(rows: list[Row]) -> Iterator[str]:
     for row in rows:
         if not is_right(row):
             reason = row.get("cannot_run") or f"its error exceeds {ERROR_LIMIT:.0%}"
-            layers[f"{row['name']}, {row['configuration']}: {reason}"][row["format"]] = None
+            layers[f"{row['name']}, {row['configuration']}: {reason}"][f"{row['format']} at {row['shape']}"] = None
     return (f"- {what} ({', '.join(formats)})\n" for what, formats in layers.items())
 
 
 def markdown(rows: list[Row]) -> str:
     legend = "Microseconds: the median of the rounds, half their range, and the error.\n"
+    legend += "".join(f"{mark}: {meaning}.\n" for mark, (meaning, _) in MARKS.items())
     return "\n".join([legend, details(rows), summary(rows), "Not counted:\n", "".join(absences(rows))])
 
 

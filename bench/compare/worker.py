@@ -45,9 +45,6 @@ class Worker:
             durations.append(time.perf_counter() - start)
         return statistics.median(durations)
 
-    def default_threads(self, library: str) -> int:
-        return int(ctypes.CDLL(library).default_threads())
-
     def read_bandwidth(self, library: str, threads: int) -> float:
         measure = ctypes.CDLL(library).read_bytes_per_second
         measure.restype = ctypes.c_double
@@ -64,6 +61,7 @@ def main() -> None:
             answer: Any = getattr(worker, method)(*arguments)
         except Exception as error:
             answer = error if isinstance(error, CannotRun) else CannotRun(f"{type(error).__name__}: {error}")
+        time.sleep(0.005)  # stopped while they spin, hostmoe's workers would take it for a crowded CPU and back off
         pickle.dump(answer, answers)
         answers.flush()
 
