@@ -23,6 +23,11 @@ class Process:
         }
         if pin_openmp:
             environment |= {"OMP_PLACES": "cores", "OMP_PROC_BIND": "close"}
+
+        def settle() -> None:
+            os.sched_setaffinity(0, cpus or os.sched_getaffinity(0))
+            os.setpgid(0, 0)  # stopped in our group, it would be hung up when the shell that started us ends
+
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.child = subprocess.Popen(
             [python, "-m", f"{__package__}.worker"],
@@ -30,7 +35,7 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=self.log,
             env=environment,
-            preexec_fn=lambda: os.sched_setaffinity(0, cpus or os.sched_getaffinity(0)),
+            preexec_fn=settle,
         )
 
     def ask(self, method: str, *arguments: object) -> float:
