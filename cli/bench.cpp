@@ -217,6 +217,8 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
       ->excludes("--waits", "--idle", "--layer", "--top-k", "--tokens", "--seconds", "--format", "--down-format");
   command.add_flag("--phases", arguments.phases, "Time each phase of the layer instead")
       ->excludes("--cuda", "--waits", "--idle", "--queue", "--load");
+  command.add_option("--topology", arguments.backend.topology, "Plan for this hwloc XML file or synthetic description")
+      ->needs("--phases");
   command.add_option("--shards", arguments.shards, "Shard counts; 0 is one for each worker")
       ->delimiter(',')
       ->check(CLI::Range(0, 4096).description(""))
