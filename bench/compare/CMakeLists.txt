@@ -4,10 +4,10 @@ if(NOT ggml_FOUND OR HOSTMOE_SANITIZE)
   return()
 endif()
 
-add_library(hostmoe_engine MODULE hostmoe_engine.cpp)
+add_library(hostmoe_engine MODULE exports.cpp hostmoe_engine.cpp)
 target_link_libraries(hostmoe_engine PRIVATE hostmoe_bench)
 
-add_library(ggml_engine MODULE ggml_engine.cpp)
+add_library(ggml_engine MODULE exports.cpp ggml_engine.cpp)
 target_include_directories(ggml_engine PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml_engine PRIVATE ggml::ggml)
 

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "bench/compare/engine.hpp"
+#include "bench/compare/contestant.hpp"
 
 namespace {
 
@@ -40,9 +40,9 @@ ggml_context_ptr new_context(int top_k) {
   return ggml_context_ptr(ggml_init({tensors * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
 }
 
-class Contestant {
+class GgmlContestant final : public Contestant {
  public:
-  explicit Contestant(const EngineLayer& from) : top_k_(from.top_k), model_(new_context(0)) {
+  explicit GgmlContestant(const EngineLayer& from) : top_k_(from.top_k), model_(new_context(0)) {
     const ggml_type type = find_type(from.format);
     gate_ = ggml_new_tensor_3d(model_.get(), type, from.hidden, from.intermediate, from.experts);
     up_ = ggml_dup_tensor(model_.get(), gate_);
@@ -57,7 +57,7 @@ class Contestant {
     ggml_backend_cpu_set_n_threads(backend_.get(), from.threads);
   }
 
-  void prepare(const EngineCall& call) {
+  void prepare(const EngineCall& call) override {
     call_ = new_context(top_k_);
     ggml_context* context = call_.get();
     const std::int64_t hidden = gate_->ne[0];
@@ -82,7 +82,7 @@ class Contestant {
     ggml_gallocr_alloc_graph(allocator_.get(), graph_);
   }
 
-  void run() { ggml_backend_graph_compute(backend_.get(), graph_); }
+  void run() override { ggml_backend_graph_compute(backend_.get(), graph_); }
 
  private:
   // As llama.cpp decides where to put a tensor.
@@ -116,18 +116,8 @@ class Contestant {
   ggml_cgraph* graph_ = nullptr;
 };
 
-std::unique_ptr<Contestant> contestant;
-
 }  // namespace
 
-const char* engine_load(const EngineLayer* layer) try {
-  contestant = std::make_unique<Contestant>(*layer);
-  return nullptr;
-} catch (const std::exception& error) {
-  static const std::string cause = error.what();
-  return cause.c_str();
+std::unique_ptr<Contestant> make_contestant(const EngineLayer& layer) {
+  return std::make_unique<GgmlContestant>(layer);
 }
-
-void engine_prepare(const EngineCall* call) { contestant->prepare(*call); }
-
-void engine_run() { contestant->run(); }

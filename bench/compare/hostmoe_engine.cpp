@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/bandwidth.hpp"
-#include "bench/compare/engine.hpp"
+#include "bench/compare/contestant.hpp"
 #include "hostmoe/hostmoe.hpp"
 #include "kernels/row_source.hpp"
 
@@ -14,16 +14,16 @@ namespace {
 
 using namespace hostmoe;
 
-class Contestant {
+class OwnContestant final : public Contestant {
  public:
-  explicit Contestant(const EngineLayer& from)
+  explicit OwnContestant(const EngineLayer& from)
       : backend_({.threads = from.threads}), layer_(load(from)), top_k_(from.top_k) {}
 
-  void prepare(const EngineCall& call) {
+  void prepare(const EngineCall& call) override {
     batch_ = {call.tokens, top_k_, call.hidden_states, call.expert_ids, call.router_weights, call.output};
   }
 
-  void run() const { layer_.forward(batch_); }
+  void run() override { layer_.forward(batch_); }
 
  private:
   Layer load(const EngineLayer& from) {
@@ -52,21 +52,9 @@ class Contestant {
   Batch batch_;
 };
 
-std::unique_ptr<Contestant> contestant;
-
 }  // namespace
 
-const char* engine_load(const EngineLayer* layer) try {
-  contestant = std::make_unique<Contestant>(*layer);
-  return nullptr;
-} catch (const std::exception& error) {
-  static const std::string cause = error.what();
-  return cause.c_str();
-}
-
-void engine_prepare(const EngineCall* call) { contestant->prepare(*call); }
-
-void engine_run() { contestant->run(); }
+std::unique_ptr<Contestant> make_contestant(const EngineLayer& layer) { return std::make_unique<OwnContestant>(layer); }
 
 HOSTMOE_ENGINE_API double read_bytes_per_second(int threads) {
   static const bench::BandwidthProbe probe(Backend({.threads = threads}).info().workers);
