@@ -7,7 +7,7 @@
 
 #include "hostmoe/error.hpp"
 #include "kernels/formats/list.hpp"
-#include "kernels/formats/pack.hpp"
+#include "kernels/formats/rows.hpp"
 
 namespace hostmoe {
 namespace {
@@ -29,7 +29,6 @@ constexpr kernels::FormatInfo describe() {
                   !IntegerFormat<F> && !CodebookFormat<F>,
                   kFormatIndex<F>,
                   decode_row<F>,
-                  pack_panel<F>,
                   unpack_row<F>};
   if constexpr (CodebookFormat<F>) info.wide_index = kFormatIndex<typename F::Wide>;
   if constexpr (PublicFormat<F>) static_assert(static_cast<int>(F::kId) == kFormatIndex<F>, "listed out of order");

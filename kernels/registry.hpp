@@ -23,9 +23,7 @@ struct FormatInfo {
   // The scalar definition of the format.
   void (*decode_row)(const std::byte* source, int columns, float* out);
 
-  // Interleaves up to kPanelRows source rows, while it prefetches as much from `upcoming`; and gets one of them back.
-  void (*pack_panel)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
-                     const std::byte* upcoming);
+  // One source row back from a packed panel.
   void (*unpack_row)(const std::byte* panel, int row, int columns, std::byte* out);
 
   [[nodiscard]] const FormatInfo& wide() const;

@@ -1,4 +1,4 @@
-// Moving bytes within 128-bit vectors, which every CPU has.
+// Moving bytes within each 128 bits of a vector, which every CPU does in one instruction.
 #pragma once
 
 #include <bit>
@@ -12,29 +12,30 @@ namespace hostmoe::kernels {
 
 using Bytes16 = std::uint8_t __attribute__((vector_size(16)));
 
-// The elements of the first or second halves of `a` and `b`, in turns: one instruction on x86 and Arm.
-template <int Width, int Half, std::size_t... Byte>
-HOSTMOE_INLINE Bytes16 zip(Bytes16 a, Bytes16 b, std::index_sequence<Byte...> /*bytes*/) {
-  return __builtin_shufflevector(a, b, (Byte / Width % 2 * 16 + 8 * Half + Byte / Width / 2 * Width + Byte % Width)...);
+template <int Width, int Half, class Vector, std::size_t... Lane>
+HOSTMOE_INLINE Vector zip(Vector a, Vector b, std::index_sequence<Lane...> /*lanes*/) {
+  constexpr int kIn128Bits = 16 / sizeof(a[0]);
+  constexpr int kInElement = Width / sizeof(a[0]);
+  return __builtin_shufflevector(
+      a, b,
+      (Lane / kInElement % 2 * sizeof...(Lane) + Lane / kIn128Bits * kIn128Bits + Half * kIn128Bits / 2 +
+       Lane % kIn128Bits / kInElement / 2 * kInElement + Lane % kInElement)...);
 }
 
-template <int Width, int Half>
-HOSTMOE_INLINE Bytes16 zip(Bytes16 a, Bytes16 b) {
-  return zip<Width, Half>(a, b, std::make_index_sequence<16>());
+// The elements of the first or second halves of each 128 bits of `a` and `b`, in turns.
+template <int Width, int Half, class Vector>
+HOSTMOE_INLINE Vector zip(Vector a, Vector b) {
+  return zip<Width, Half>(a, b, std::make_index_sequence<sizeof(a) / sizeof(a[0])>());
 }
 
-// Transposes a square of elements that is 16 bytes wide.
-template <int Width>
-HOSTMOE_INLINE void transpose_square(const std::byte* from, std::size_t from_stride, std::byte* to,
-                                     std::size_t to_stride) {
+// Transposes the square of elements in each 128 bits of the rows, and stores them.
+template <int Width, class Vector>
+HOSTMOE_INLINE void transpose_squares(Vector (&rows)[16 / Width], std::byte* to, std::size_t to_stride) {
   constexpr int kSide = 16 / Width;
   constexpr int kRounds = std::countr_zero(unsigned{kSide});
-  Bytes16 rows[kSide];
-  HOSTMOE_UNROLL
-  for (int i = 0; i < kSide; ++i) rows[i] = load<Bytes16>(from + i * from_stride);
   HOSTMOE_UNROLL
   for (int round = 0; round < kRounds; ++round) {
-    Bytes16 zipped[kSide];
+    Vector zipped[kSide];
     HOSTMOE_UNROLL
     for (int i = 0; i < kSide / 2; ++i) {
       zipped[2 * i] = zip<Width, 0>(rows[i], rows[i + kSide / 2]);
@@ -45,6 +46,16 @@ HOSTMOE_INLINE void transpose_square(const std::byte* from, std::size_t from_str
   }
   HOSTMOE_UNROLL
   for (int i = 0; i < kSide; ++i) store(to + i * to_stride, rows[i]);
+}
+
+// Transposes a square of elements that is 16 bytes wide.
+template <int Width>
+HOSTMOE_INLINE void transpose_square(const std::byte* from, std::size_t from_stride, std::byte* to,
+                                     std::size_t to_stride) {
+  Bytes16 rows[16 / Width];
+  HOSTMOE_UNROLL
+  for (int i = 0; i < 16 / Width; ++i) rows[i] = load<Bytes16>(from + i * from_stride);
+  transpose_squares<Width>(rows, to, to_stride);
 }
 
 }  // namespace hostmoe::kernels

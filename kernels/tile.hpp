@@ -50,6 +50,10 @@ using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, 
 // Turns a panel of a codebook format into one of its wide form, while it prefetches as much from `upcoming`.
 using WidenKernel = void (*)(const std::byte* panel, int columns, std::byte* out, const std::byte* upcoming);
 
+// Interleaves up to kPanelRows source rows, while it prefetches half as much from `upcoming`.
+using PackKernel = void (*)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
+                            const std::byte* upcoming);
+
 struct Multiplier {
   TileKernel multiply;
   const InputCodec* input;
@@ -59,7 +63,8 @@ struct FormatKernels {
   Multiplier precise;  // on floats
   Multiplier usual;    // on rounded activations, where that is faster
   ExpandKernel expand;
-  WidenKernel widen;  // codebook formats have this alone, and the others lack it
+  WidenKernel widen;  // codebook formats have this in place of the above
+  PackKernel pack;
 };
 
 // What split_bytes adds to make its 16-bit integers unsigned.

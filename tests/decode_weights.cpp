@@ -20,8 +20,8 @@ void check_tiles(const kernels::RowSource& source, kernels::Rows rows, int count
   std::vector<std::byte> panel(format.panel_bytes(columns));
   std::vector<std::byte> wide(format.wide().panel_bytes(columns));
   std::vector<float> values(static_cast<std::size_t>(columns) * kPanelRows);
-  format.pack_panel(rows.data, rows.stride, count, source.columns, panel.data(), panel.data());
   for (const kernels::KernelTable* table : kernels::usable_tables()) {
+    table->format(format.index).pack(rows.data, rows.stride, count, source.columns, panel.data(), panel.data());
     const kernels::WidenKernel widen = table->format(format.index).widen;
     if (widen != nullptr) widen(panel.data(), columns, wide.data(), wide.data());
     table->format(format.wide_index)

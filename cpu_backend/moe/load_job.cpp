@@ -100,10 +100,10 @@ class LoadJob final : public runtime::Job {
             std::byte* panel) const {
     const kernels::FormatInfo& from = projection.source->format;
     const kernels::FormatInfo& to = *projection.format;
-    from.pack_panel(rows.data, rows.stride, count, projection.source_columns, &from == &to ? panel : spare,
-                    rows[count]);
-    if (&from == &to) return;
     const kernels::FormatKernels source_kernels = engine_.kernels().format(from.index);
+    source_kernels.pack(rows.data, rows.stride, count, projection.source_columns, &from == &to ? panel : spare,
+                        rows[count]);
+    if (&from == &to) return;
     if (&from.wide() == &to) return source_kernels.widen(spare, projection.columns, panel, spare);
 
     constexpr int kPieceColumns = 256;  // as floats, they stay in L1

@@ -19,6 +19,7 @@ void choose_kernels(const kernels::KernelTable& table, const LayerOptions& optio
                     PackedProjection& packed) {
   const kernels::FormatInfo& format = packed.format->wide();
   const kernels::FormatKernels tiles = table.format(format.index);
+  packed.pack = table.format(packed.format->index).pack;
   packed.widen = table.format(packed.format->index).widen;
   packed.expand = tiles.expand;
   packed.tile = options.precise ? tiles.precise : tiles.usual;
@@ -117,7 +118,7 @@ const std::byte* PackedProjection::ready_panel(int partition, int expert, int ro
   if (source) {
     const int count = std::clamp(source_rows - row, 0, kernels::kPanelRows);
     const kernels::Rows found = count > 0 ? source->read(expert, row, count, packed + panel_bytes) : kernels::Rows{};
-    format->pack_panel(found.data, found.stride, count, source_columns, packed, upcoming);
+    pack(found.data, found.stride, count, source_columns, packed, upcoming);
   }
   if (widen != nullptr) widen(source ? packed : panel(partition, expert, row), columns, scratch, upcoming);
   return scratch;

@@ -46,6 +46,7 @@ struct PackedProjection {
   std::vector<float> row_scales;  // [expert][padded_rows()], or empty
   std::vector<float> bias;        // likewise
 
+  kernels::PackKernel pack = nullptr;
   kernels::WidenKernel widen = nullptr;  // for a codebook format, whose wide form the rest are for
   kernels::Multiplier tile{};
   kernels::ExpandKernel expand = nullptr;

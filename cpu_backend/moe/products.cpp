@@ -41,7 +41,7 @@ void Products::multiply(const PackedProjection& projection, runtime::TileId tile
       product.weights = projection.ready_panel(tile.partition, group.expert, rows.first + done,
                                                workspace_.panel_scratch(tile.thread), next);
       product.panel_bytes = projection.format->wide().panel_bytes(projection.columns);
-      product.upcoming = product.weights;  // making it has prefetched the next
+      if (projection.widen != nullptr) product.upcoming = product.weights;  // widening has prefetched the next
     }
     if (onednn != nullptr) {
       onednn->multiply(product, projection.expand, tile.thread);

@@ -77,6 +77,11 @@ requires(F::kPanelWideBytes > 0) inline constexpr int kPanelWideBytes<F> = F::kP
 template <class F>
 inline constexpr int kPackedBlockBytes = (F::kBlockBytes - kPanelWideBytes<F>)*kPanelRows + kPanelWideBytes<F>;
 
+template <class F>
+HOSTMOE_INLINE std::size_t source_bytes(int columns) {
+  return static_cast<std::size_t>(columns) * F::kBlockBytes / F::kBlockColumns;
+}
+
 // One vector of rows of a packed block. Elements are named by their offset in the source block: packing moves the
 // element at offset o of row r to o * kPanelRows + r * width.
 template <class Simd>

@@ -73,6 +73,10 @@ struct Avx2Simd {
     return bits_as<U32>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), raw(indices)));
   }
 
+  HOSTMOE_INLINE static U32 load_quads(const std::byte* from, std::size_t stride) {
+    return bits_as<U32>(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
+  }
+
   HOSTMOE_INLINE static I32 load_u8(const void* from) {
     return bits_as<I32>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
   }

@@ -71,6 +71,15 @@ struct Avx512Simd {
     return bits_as<U32>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), raw(indices)));
   }
 
+  // Masked broadcasts leave the shuffle port free.
+  HOSTMOE_INLINE static U32 load_quads(const std::byte* from, std::size_t stride) {
+    __m512i quads = _mm512_castsi128_si512(load<__m128i>(from));
+    HOSTMOE_UNROLL
+    for (int i = 1; i < 4; ++i)
+      quads = _mm512_mask_broadcast_i32x4(quads, 15 << 4 * i, load<__m128i>(from + i * stride));
+    return bits_as<U32>(quads);
+  }
+
   HOSTMOE_INLINE static I32 load_u8(const void* from) {
     return bits_as<I32>(_mm512_cvtepu8_epi32(load<__m128i>(from)));
   }

@@ -90,6 +90,13 @@ struct PlainSimd {
     return bits_as<U32>(bytes);
   }
 
+  // Four words from each of several places.
+  HOSTMOE_INLINE static U32 load_quads(const std::byte* from, std::size_t stride) {
+    std::byte quads[sizeof(U32)];
+    for (int i = 0; i < kLanes / 4; ++i) __builtin_memcpy(quads + 16 * i, from + i * stride, 16);
+    return load<U32>(quads);
+  }
+
   HOSTMOE_INLINE static I32 load_u8(const void* from) {
     I32 values{};
     for (int lane = 0; lane < kLanes; ++lane) values[lane] = static_cast<const std::uint8_t*>(from)[lane];

@@ -8,6 +8,7 @@
 #include "kernels/tiles/float_tile.hpp"
 #include "kernels/tiles/integer_tile.hpp"
 #include "kernels/tiles/matmul_operands.hpp"
+#include "kernels/tiles/pack.hpp"
 #include "kernels/tiles/round_weights.hpp"
 #include "kernels/tiles/widen.hpp"
 
@@ -22,6 +23,7 @@ constexpr Multiplier kMultiplier = {TileWalk<F, Simd, Kernel>::run, Kernel::kInp
 template <class F, class Simd, Own Tiles>
 consteval FormatKernels format_kernels() {
   FormatKernels kernels{};
+  if constexpr (Tiles == Own::all) kernels.pack = Packer<F, Simd>::pack;
   if constexpr (Tiles == Own::all && CodebookFormat<F>) {
     kernels.widen = widen<F, Simd>;
   } else if constexpr (Tiles == Own::all) {

@@ -7,6 +7,7 @@
 
 #include "checkpoint/gguf/gguf_model.hpp"
 #include "checkpoint/hub/hub_model.hpp"
+#include "kernels/dispatch.hpp"
 #include "kernels/row_source.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -33,11 +34,12 @@ void read_rows(const Projection& projection, int experts, int rows, int columns)
   }
   std::vector<std::byte> buffer(rows * source.row_size);
   std::vector<std::byte> panel(source.format.panel_bytes(columns));
+  static const kernels::KernelTable& table = *kernels::usable_tables().back();
+  const kernels::PackKernel pack = table.format(source.format.index).pack;
   for (int expert = 0; expert < experts; ++expert) {
     const kernels::Rows found = source.read(expert, 0, rows, buffer.data());
     for (int row = 0; row < rows; row += kernels::kPanelRows) {
-      source.format.pack_panel(found[row], found.stride, std::min(kernels::kPanelRows, rows - row), columns,
-                               panel.data(), found.data);
+      pack(found[row], found.stride, std::min(kernels::kPanelRows, rows - row), columns, panel.data(), found.data);
     }
   }
 }
