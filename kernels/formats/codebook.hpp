@@ -15,8 +15,12 @@ struct ScalarBlock {
 
   [[nodiscard]] std::uint32_t word(int offset) const { return load<std::uint32_t>(block + offset); }
   [[nodiscard]] std::uint32_t half_word(int offset) const { return load<std::uint16_t>(block + offset); }
-  static std::uint32_t entry(const std::uint32_t* codebook, std::uint32_t index) { return codebook[index]; }
   static std::uint32_t repeat_byte(std::uint32_t word, int index) { return (word >> 8 * index & 0xFF) * 0x01010101; }
+
+  template <const auto& Codebook>
+  static std::uint32_t entry(std::uint32_t index) {
+    return Codebook[index];
+  }
 };
 
 template <class F, class WideBlock>

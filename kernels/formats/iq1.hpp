@@ -6,7 +6,7 @@
 namespace hostmoe::kernels {
 
 HOSTMOE_INLINE auto iq1_octet(auto block, auto low_bits, auto high_bits, auto shifted_down) {
-  return block.entry(kIq1Codebook, low_bits | high_bits << 8) | (-shifted_down & 0x88888888);
+  return block.template entry<kIq1Codebook>(low_bits | high_bits << 8) | (-shifted_down & 0x88888888);
 }
 
 // An fp16 scale; the low 8 bits of 32 indices; then 16 bits for each slice: the top 3 bits of its four indices, a 3-bit

@@ -16,7 +16,7 @@ struct Iq2XxsFormat : CodebookBase<Iq2XxsFormat, Iq2WideFormat> {
   static constexpr int kSignsAt = 6;
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    return block.entry(kIq2XxsCodebook, element<8>(block, kIndicesAt + 8 * slice, index)) |
+    return block.template entry<kIq2XxsCodebook>(element<8>(block, kIndicesAt + 8 * slice, index)) |
            minus_signs(block, even_sign_bytes(block.word(kSignsAt + 8 * slice)), index);
   }
 
@@ -37,7 +37,7 @@ struct Iq2XsFormat : CodebookBase<Iq2XsFormat, Iq2WideFormat> {
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
     const auto two = block.word(kIndicesAt + 8 * slice + index / 2 * 4);
-    return block.entry(kIq2XsCodebook, two >> index % 2 * 16 & 511) |
+    return block.template entry<kIq2XsCodebook>(two >> index % 2 * 16 & 511) |
            minus_signs(block, with_parity(two >> 9 & 0x007F007F), index % 2 * 2);
   }
 
@@ -58,7 +58,7 @@ struct Iq2SFormat : CodebookBase<Iq2SFormat, Iq2WideFormat> {
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
     const auto top_bits = element<8>(block, kTopBitsAt, slice) << (8 - 2 * index) & 0x300;
-    return block.entry(kIq2SCodebook, element<8>(block, kIndicesAt + 4 * slice, index) | top_bits) |
+    return block.template entry<kIq2SCodebook>(element<8>(block, kIndicesAt + 4 * slice, index) | top_bits) |
            minus_signs(block, block.word(kSignsAt + 4 * slice), index);
   }
 

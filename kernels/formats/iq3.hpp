@@ -23,7 +23,7 @@ struct Iq3XxsFormat : CodebookBase<Iq3XxsFormat, Iq3XxsWideFormat> {
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return block.word(kSignsAt + 4 * slice) >> 28; }
 
   HOSTMOE_INLINE static auto pattern(auto block, int slice, int step) {
-    return block.entry(kIq3XxsCodebook, element<8>(block, kIndicesAt + 8 * slice, step));
+    return block.template entry<kIq3XxsCodebook>(element<8>(block, kIndicesAt + 8 * slice, step));
   }
 };
 
@@ -48,7 +48,7 @@ struct Iq3SFormat : CodebookBase<Iq3SFormat, Iq3SWideFormat> {
 
   HOSTMOE_INLINE static auto pattern(auto block, int slice, int step) {
     const auto ninth_bit = element<8>(block, kNinthBitsAt, slice) << (8 - step) & 256;
-    return block.entry(kIq3SCodebook, element<8>(block, kIndicesAt + 8 * slice, step) | ninth_bit);
+    return block.template entry<kIq3SCodebook>(element<8>(block, kIndicesAt + 8 * slice, step) | ninth_bit);
   }
 };
 

@@ -97,9 +97,9 @@ struct PackedRows {
     return bits_as<typename Simd::F32>(half_word(offset) << 16);
   }
 
-  template <int Size>
-  HOSTMOE_INLINE static auto entry(const std::uint32_t (&codebook)[Size], typename Simd::U32 indices) {
-    return Simd::gather(codebook, indices);
+  template <const auto& Codebook>
+  HOSTMOE_INLINE static auto entry(typename Simd::U32 indices) {
+    return Simd::template gather<Codebook>(indices);
   }
 
   HOSTMOE_INLINE static auto repeat_byte(typename Simd::U32 words, int index) {

@@ -91,8 +91,9 @@ struct Avx2Simd {
     return bits_as<Pairs>(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xBFFF;
   }
 
-  HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
-    return bits_as<U32>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), raw(indices), 4));
+  template <const auto& Table>
+  HOSTMOE_INLINE static U32 gather(U32 indices) {
+    return bits_as<U32>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(Table), raw(indices), 4));
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {

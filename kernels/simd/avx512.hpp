@@ -11,6 +11,26 @@
 
 namespace hostmoe::kernels {
 
+// A table in half the words: the second half of its entries lies in the bits that the first leaves free.
+template <const auto& Table>
+struct FoldedTable {
+  static constexpr int kHalf = sizeof(Table) / sizeof(Table[0]) / 2;
+
+  // It does not compile for a table with too few free bits.
+  consteval FoldedTable() {
+    for (const std::uint32_t entry : Table) mask |= entry;
+    while ((mask << shift & mask) != 0 || mask << shift >> shift != mask) ++shift;
+    for (int i = 0; i < kHalf; ++i) words[i] = Table[i] | Table[kHalf + i] << shift;
+  }
+
+  alignas(64) std::uint32_t words[kHalf] = {};
+  std::uint32_t mask = 0;
+  int shift = 0;
+};
+
+template <const auto& Table>
+inline constexpr FoldedTable<Table> kFoldedTable;
+
 struct Avx512Simd {
   static constexpr const char* kName = "avx512";
   static constexpr int kLanes = 16;
@@ -94,11 +114,17 @@ struct Avx512Simd {
     return bits_as<Pairs>(_mm512_cvtepi8_epi16(load<__m256i>(from))) << 7 & 0xBFFF;
   }
 
-  // On Skylake-SP, permuting wins up to 256 entries.
-  template <int Size>
-  HOSTMOE_INLINE static U32 gather(const std::uint32_t (&table)[Size], U32 indices) {
-    if constexpr (Size <= 256) return bits_as<U32>(select<Size>(table, raw(indices)));
-    return bits_as<U32>(_mm512_i32gather_epi32(raw(indices), table, 4));
+  // On Skylake-SP, permuting wins up to 256 words.
+  template <const auto& Table>
+  HOSTMOE_INLINE static U32 gather(U32 indices) {
+    constexpr int kHalf = FoldedTable<Table>::kHalf;
+    if constexpr (kHalf <= 256) {
+      constexpr const auto& kFolded = kFoldedTable<Table>;
+      const auto both = bits_as<U32>(select<kHalf>(kFolded.words, raw(indices)));
+      return ((indices & kHalf) != 0 ? both >> kFolded.shift : both) & kFolded.mask;
+    } else {
+      return bits_as<U32>(_mm512_i32gather_epi32(raw(indices), Table, 4));
+    }
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {

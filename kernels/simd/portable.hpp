@@ -117,8 +117,9 @@ struct PlainSimd {
     return __builtin_convertvector(load<I8>(from), Pairs) << 7 & 0xBFFF;
   }
 
-  HOSTMOE_INLINE static U32 gather(const std::uint32_t* table, U32 indices) {
-    for (int lane = 0; lane < kLanes; ++lane) indices[lane] = table[indices[lane]];
+  template <const auto& Table>
+  HOSTMOE_INLINE static U32 gather(U32 indices) {
+    for (int lane = 0; lane < kLanes; ++lane) indices[lane] = Table[indices[lane]];
     return indices;
   }
 
