@@ -17,7 +17,7 @@ struct FoldedTable {
   static constexpr int kHalf = sizeof(Table) / sizeof(Table[0]) / 2;
 
   // It does not compile for a table with too few free bits.
-  consteval FoldedTable() {
+  constexpr FoldedTable() {
     for (const std::uint32_t entry : Table) mask |= entry;
     while ((mask << shift & mask) != 0 || mask << shift >> shift != mask) ++shift;
     for (int i = 0; i < kHalf; ++i) words[i] = Table[i] | Table[kHalf + i] << shift;

@@ -32,15 +32,16 @@ class Packer {
   // The tile that follows requests the other half, so that memory is busy during both: a sixth faster in place.
   static constexpr int kRequestedRows = kPanelRows / 2;
 
-  static consteval int field_offset(std::size_t index) {
+  template <std::size_t Index>
+  static constexpr int kFieldOffset = [] {
     int offset = 0;
-    for (std::size_t i = 0; i < index; ++i) offset += F::kFields[i].width * F::kFields[i].count;
+    for (std::size_t i = 0; i < Index; ++i) offset += F::kFields[i].width * F::kFields[i].count;
     return offset;
-  }
+  }();
 
   [[gnu::noinline]] static void interleave_blocks(const std::byte* from, std::size_t stride, std::size_t blocks,
                                                   std::byte* to, const std::byte* upcoming) {
-    constexpr int kRowBytes = field_offset(std::size(F::kFields));
+    constexpr int kRowBytes = kFieldOffset<std::size(F::kFields)>;
     static_assert(kRowBytes + kPanelWideBytes<F> == F::kBlockBytes, "the fields must cover the block");
     auto ahead = bits_as<std::uintptr_t>(upcoming);
     for (; blocks > 0; --blocks, from += F::kBlockBytes, to += kPackedBlockBytes<F>) {
@@ -54,8 +55,8 @@ class Packer {
   HOSTMOE_INLINE static void interleave_fields(const std::byte* from, std::size_t stride, std::byte* to,
                                                std::uintptr_t ahead, std::index_sequence<Index...> /*fields*/) {
     (interleave_field<F::kFields[Index].width, F::kFields[Index].width * F::kFields[Index].count>(
-         from + field_offset(Index), stride, to + field_offset(Index) * kPanelRows,
-         ahead + field_offset(Index) * kRequestedRows),
+         from + kFieldOffset<Index>, stride, to + kFieldOffset<Index> * kPanelRows,
+         ahead + kFieldOffset<Index> * kRequestedRows),
      ...);
   }
 
