@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(hostmoe VERSION 0.1.0 DESCRIPTION "CPU backend for the routed experts of MoE models" LANGUAGES CXX)
 
 option(HOSTMOE_BUILD_TESTS "Build the tests, if GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
+option(HOSTMOE_BUILD_PYTHON "Build the Python package, in python/ of the build folder" OFF)
 option(HOSTMOE_WERROR "Treat compiler warnings as errors" OFF)
 set(HOSTMOE_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
@@ -35,8 +36,13 @@ target_link_libraries(hostmoe_static PUBLIC ${parts})
 
 add_subdirectory(bench)
 add_subdirectory(cli)
-add_subdirectory(examples)
-include(cmake/Install.cmake)
+if(HOSTMOE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(NOT SKBUILD)
+  add_subdirectory(examples)
+  include(cmake/Install.cmake)
+endif()
 
 if(HOSTMOE_BUILD_TESTS)
   enable_testing()

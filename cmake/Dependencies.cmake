@@ -27,7 +27,7 @@ endif()
 option(HOSTMOE_CUDA "Build the hand-off to CUDA streams, if the CUDA Toolkit is found" ON)
 if(HOSTMOE_CUDA)
   find_path(HOSTMOE_CUDA_INCLUDE_DIR cudaTypedefs.h HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH
-            PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
+            PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include nvidia/cu13/include)
 endif()
 if(HOSTMOE_CUDA AND HOSTMOE_CUDA_INCLUDE_DIR)
   file(STRINGS ${HOSTMOE_CUDA_INCLUDE_DIR}/cuda.h cuda_12_or_later REGEX "define CUDA_VERSION (1[2-9]|[2-9][0-9])[0-9][0-9][0-9]$")

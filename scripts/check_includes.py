@@ -22,6 +22,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "bench": ("cpu_backend/moe", "cpu_backend/runtime", "kernels", "topology"),
     "cli": ("bench", "io", "topology"),
     "examples": (),
+    "python": (),
 }
 
 # Headers that only these paths may include.

@@ -100,6 +100,12 @@ else()
   leave_out("the comparison with transformers: scripts/test has not made its Python environment")
 endif()
 
+if(TARGET hostmoe_python AND TARGET simulated_driver AND HOSTMOE_OWNERS_PYTEST)
+  add_subdirectory(python)
+else()
+  leave_out("the tests of the Python package: they need it, the CUDA tests and the environment of scripts/test")
+endif()
+
 get_property(isas GLOBAL PROPERTY HOSTMOE_ISAS)
 foreach(isa IN LISTS isas)
   add_test(NAME isa_containment_${isa} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/isa_containment_test.sh

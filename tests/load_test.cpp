@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include "bench/reference.hpp"
 #include "kernels/registry.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/guarded.hpp"
@@ -44,6 +45,30 @@ TEST_P(HoldingTest, EveryLayoutGivesTheSameBits) {
   backend.load(experts, {.precise = true, .kernels = Kernels::onednn, .layout = Layout::in_place})
       .forward(work.batch());
   EXPECT_LE(work.error(experts), 1e-5);
+}
+
+TEST_P(HoldingTest, AMapRenumbersTheExperts) {
+  Experts scaled = experts;
+  std::vector<float> values(static_cast<std::size_t>(shape.experts) * shape.hidden);
+  std::iota(values.begin(), values.end(), 1.0F);
+  scaled.up.scales = std::span(values).first(shape.experts);
+  scaled.down.scales = scaled.down.bias = values;
+  std::vector<int> map(shape.experts + 2);
+  for (int i = 0; i < std::ssize(map); ++i) map[i] = (2 * shape.experts - 1 - i) % shape.experts;
+
+  Workload work({shape.hidden, shape.intermediate, shape.experts + 2, shape.top_k}, 20, random);
+  Workload unmapped = work;
+  for (std::int32_t& id : unmapped.expert_ids) id = id == shape.experts ? -1 : map[id];
+  const std::vector<float> output = output_of(backend.load(scaled, {.kernels = Kernels::builtin}), unmapped);
+  const std::vector<double> expected(output.begin(), output.end());
+  for (const Layout layout : {Layout::packed, Layout::in_place}) {
+    const Layer layer = backend.load(
+        scaled, {.kernels = Kernels::builtin, .layout = layout, .expert_map = map, .left_out = {shape.experts}});
+    EXPECT_EQ(layer.expert_count(), shape.experts + 2);
+    EXPECT_LE(bench::relative_error(output_of(layer, work), expected), 1e-6);  // the experts add up in another order
+  }
+  EXPECT_THROW((void)backend.load(experts, {.expert_map = {shape.experts}}), Error);
+  EXPECT_THROW((void)backend.load(experts, {.expert_map = {0}, .left_out = {1}}), Error);
 }
 
 TEST_P(HoldingTest, AnExpertComesBackAsItWent) {

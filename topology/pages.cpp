@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -37,6 +38,7 @@ Pages::Pages(std::size_t bytes) {
 void Pages::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
 
 bool huge_pages_available() {
+  if (prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) == 1) return false;  // a parent's choice is inherited
   std::string modes;
   std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
   return !modes.empty() && modes.find("[never]") == std::string::npos;

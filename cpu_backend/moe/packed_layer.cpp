@@ -6,6 +6,7 @@
 
 #include "cpu_backend/moe/arithmetic.hpp"
 #include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/expert_map.hpp"
 #include "cpu_backend/moe/holding.hpp"
 #include "cpu_backend/moe/load_job.hpp"
 #include "cpu_backend/moe/validate.hpp"
@@ -70,16 +71,17 @@ PackedProjection lay_out(const Engine& engine, const Residency& residency, const
   return packed;
 }
 
-// Returns the expert count. Errors start with the experts' name.
-int check(const Experts& source, const LayerOptions& options) {
+// Returns the experts that the layer has. Errors start with their name.
+Experts check(const Experts& source, const LayerOptions& options) {
   try {
     validate(source, options);
-    if (options.check_memory) check_free_memory(weight_bytes(source, options));
+    Experts experts = options.expert_map.empty() ? source : map_experts(source, options.expert_map);
+    if (options.check_memory) check_free_memory(weight_bytes(experts, options));
+    return experts;
   } catch (const Error& error) {
     if (source.name.empty()) throw;
     throw Error(source.name + ": " + error.what());
   }
-  return source.count;
 }
 
 constexpr std::size_t kCacheLine = 64;
@@ -130,7 +132,10 @@ std::size_t PackedProjection::scratch_bytes() const {
 }
 
 PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptions& options)
-    : experts(check(source, options)),
+    : PackedLayer(check(source, options), engine, options) {}
+
+PackedLayer::PackedLayer(const Experts& source, Engine& engine, const LayerOptions& options)
+    : experts(source.count),
       hidden_size(source.hidden_size),
       intermediate_size(source.intermediate_size),
       activation(with_real_limit(source.activation)),

@@ -117,6 +117,7 @@ struct PackedLayer {
   std::shared_ptr<const void> source_owner;  // in place
 
  private:
+  PackedLayer(const Experts& source, Engine& engine, const LayerOptions& options);  // once checked and mapped
   void allocate(Engine& engine);
 };
 

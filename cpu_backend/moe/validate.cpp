@@ -74,7 +74,10 @@ void check_options(const LayerOptions& options, int experts) {
   }
   if (options.quantize_bits != 0 && options.layout == Layout::in_place)
     throw Error("weights that stay in place cannot be quantized");
-  for (const int expert : options.left_out) check_range("an expert to leave out", expert, 0, experts - 1);
+  for (const int expert : options.expert_map) check_range("an entry of expert_map", expert, 0, experts - 1);
+  check_range("the length of expert_map", std::ssize(options.expert_map), 0, kMaxExperts);
+  const std::int64_t in_layer = options.expert_map.empty() ? experts : std::ssize(options.expert_map);
+  for (const int expert : options.left_out) check_range("an expert to leave out", expert, 0, in_layer - 1);
 }
 
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {

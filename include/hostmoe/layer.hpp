@@ -38,6 +38,10 @@ struct LayerOptions {
   /// 8 or 4 rounds float weights, FP8 included, to q8_0 or q4_0. Other formats stay as they are.
   int quantize_bits = 0;
 
+  /// If not empty, the layer's expert i is the description's expert_map[i]; it may repeat some and omit others. Ids in
+  /// batches, and `left_out`, then count the layer's.
+  std::vector<int> expert_map{};
+
   /// Experts that live elsewhere. Their weights are not read, and slots that name them add nothing.
   std::vector<int> left_out{};
 

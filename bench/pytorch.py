@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Times the Python package beside transformers: a call's overhead, one layer, and a whole model."""
+
+import argparse
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import hostmoe
+import hostmoe.transformers
+
+BUILT_IN = ("eager", "grouped_mm", "batched_mm")
+
+
+def alternate(contestants: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, float]:
+    """The median seconds of a call, after a round that warms up."""
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds + 1):
+        for name, call in contestants.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            seconds[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(each[1:]) for name, each in seconds.items()}
+
+
+def overhead(arguments: argparse.Namespace) -> None:
+    """Without tokens the library has nothing to do, so the whole time bounds that of the binding."""
+    weights = np.ones((2, 32, 32), np.float32)
+    layer = hostmoe.Backend().load(hostmoe.Experts(weights, weights, weights))
+    arrays = np.ones((0, 32), np.float32), np.ones((0, 2), np.int64), np.ones((0, 2), np.float32)
+    contestants = {}
+    for name, inputs in {"NumPy": arrays, "PyTorch": [torch.tensor(array) for array in arrays]}.items():
+        call: Any = functools.partial(layer.forward, *inputs)
+        contestants |= {f"{name}, given output": functools.partial(call, output=call()), f"{name}, new output": call}
+    for name, seconds in alternate(contestants, 3 * arguments.rounds, 5000).items():
+        print(f"{name:24}{seconds * 1e6:6.2f} µs")
+
+
+def one_layer(arguments: argparse.Namespace) -> None:
+    config = transformers.Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=128)
+    with torch.device("meta"):
+        module = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts(config)
+    for weights in module.bfloat16().to_empty(device="cpu").parameters():
+        weights.copy_(torch.randn(weights.shape[1:]) * 0.02)
+
+    def call(implementation: str, states: torch.Tensor) -> None:
+        config._experts_implementation = implementation
+        weights, ids = torch.rand(len(states), 128).topk(8)
+        module(states, ids, weights.bfloat16())
+
+    for tokens in (1, 512):
+        states = torch.randn(tokens, 2048).bfloat16()
+        # batched_mm copies an expert for each slot: 39 GB at 512 tokens.
+        names = ["hostmoe", *(BUILT_IN if tokens == 1 else BUILT_IN[:2])]
+        contestants = {name: functools.partial(call, name, states) for name in names}
+        seconds = alternate(contestants, arguments.rounds, 20 if tokens == 1 else 1)
+        for name, each in seconds.items():
+            print(f"{tokens:3} tokens, {name:11}{each * 1e3:10.2f} ms {each / seconds['hostmoe']:6.2f}")
+
+
+def perplexity(model: Any, windows: torch.Tensor) -> float:
+    return math.exp(statistics.mean(model(window, labels=window).loss.item() for window in windows.split(1)))
+
+
+def whole_model(arguments: argparse.Namespace) -> None:
+    dtype = getattr(torch, arguments.dtype)
+    load = functools.partial(hostmoe.transformers.from_pretrained, arguments.model, dtype=dtype)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+    models = {"hostmoe": load(), "hostmoe, 8 bits": load(quantize_bits=8)}
+    text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "class", "function", "import"))
+    tokens = transformers.AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids[0]
+    if arguments.windows:
+        windows = tokens.unfold(0, 512, 512)[: arguments.windows]
+        for name, model in ({"transformers": stock} | models).items():
+            print(f"{name:36} perplexity {perplexity(model, windows):.4f} over {windows.numel()} tokens")
+    models["hostmoe without share_cores"] = load(offload_options={"backend": hostmoe.Backend()})
+
+    def decode(model: Any, implementation: str) -> None:
+        model.set_experts_implementation(implementation)
+        model.generate(tokens[None, :1], max_new_tokens=16, min_new_tokens=16, do_sample=False)
+
+    contestants = {f"transformers, {name}": functools.partial(decode, stock, name) for name in BUILT_IN}
+    contestants |= {name: functools.partial(decode, model, "hostmoe") for name, model in models.items()}
+    for name, seconds in alternate(contestants, arguments.rounds).items():
+        print(f"{name:36}{16 / seconds:6.2f} tokens a second")
+
+
+def main() -> None:
+    benchmarks = {"overhead": overhead, "layer": one_layer, "model": whole_model}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of the model")
+    parser.add_argument("--windows", type=int, default=0, help="of 512 tokens of Python's reference, for perplexity")
+    arguments = parser.parse_args()
+    with torch.inference_mode():
+        benchmarks[arguments.benchmark](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
+nanobind_add_module(hostmoe_python NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp binding/call.cpp
+                    binding/layer.cpp binding/module.cpp binding/openmp.cpp binding/weights.cpp)
+target_compile_options(nanobind-static PRIVATE -w) # not our code
+target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})
+target_link_options(hostmoe_python PRIVATE LINKER:--exclude-libs,ALL)
+target_compile_definitions(hostmoe_python PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
+set_target_properties(hostmoe_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+
+if(SKBUILD)
+  install(TARGETS hostmoe_python DESTINATION hostmoe)
+  install(TARGETS hostmoe_cli DESTINATION hostmoe/bin)
+  return()
+endif()
+
+# Links make the build folder a package that follows the sources.
+file(MAKE_DIRECTORY ${package}/bin)
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/hostmoe ${package}/bin/hostmoe SYMBOLIC)
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/hostmoe hostmoe/*)
+list(REMOVE_ITEM entries __pycache__)
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/hostmoe/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()

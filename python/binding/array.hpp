@@ -1,0 +1,66 @@
+// An argument that came through DLPack, without a copy. Its checks raise exceptions that name it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "hostmoe/batch.hpp"
+
+namespace hostmoe::python {
+
+namespace nb = nanobind;
+
+constexpr nb::dlpack::dtype element_type(nb::dlpack::dtype_code code, std::uint8_t bits) {
+  return {static_cast<std::uint8_t>(code), bits, 1};
+}
+
+inline constexpr auto kBfloat16 = element_type(nb::dlpack::dtype_code::Bfloat, 16);
+inline constexpr auto kFloat16 = element_type(nb::dlpack::dtype_code::Float, 16);
+
+// Who will use the memory.
+enum class Reader { cpu, stream };
+
+// It keeps the memory alive, and must be destroyed with the GIL.
+class Array {
+ public:
+  static constexpr std::int64_t kAny = -1;
+
+  Array() = default;
+  Array(const char* name, nb::handle object, Reader reader, bool written = false);
+
+  [[nodiscard]] bool given() const { return array_.is_valid(); }
+  [[nodiscard]] const char* name() const { return name_; }
+  [[nodiscard]] nb::dlpack::dtype type() const { return array_.dtype(); }
+  [[nodiscard]] int dimensions() const { return static_cast<int>(array_.ndim()); }
+  [[nodiscard]] std::int64_t size(int dimension) const { return array_.shape_ptr()[dimension]; }
+  [[nodiscard]] std::int64_t stride_bytes(int dimension) const;
+
+  // From the first element to the end of the last. No stride may be negative.
+  [[nodiscard]] std::span<const std::byte> bytes() const;
+
+  [[nodiscard]] DType float_type() const;
+  [[nodiscard]] DType index_type() const;
+
+  // That shape, and row-major without gaps from dimension `first_dense` on.
+  void require_shape(std::initializer_list<std::int64_t> shape, int first_dense = 0) const;
+  void require_aligned() const;
+  [[noreturn]] void refuse_type(std::string_view wanted) const;
+
+ private:
+  void require_device(Reader reader) const;
+
+  const char* name_ = nullptr;
+  nb::ndarray<nb::ro> array_;
+};
+
+// An array of the same kind, type and device, in the given shape.
+nb::object new_matrix_like(nb::handle example, std::int64_t rows, std::int64_t columns);
+
+}  // namespace hostmoe::python

@@ -1,0 +1,115 @@
+// Backend and its loads.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "python/binding/binding.hpp"
+#include "python/binding/gil.hpp"
+
+namespace hostmoe::python {
+namespace {
+
+using namespace nb::literals;
+
+// Spans the wait for a phase's last tile, and leaves the cores to PyTorch soon after a call.
+constexpr std::chrono::microseconds kSharedSpinBudget{50};
+
+void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
+                  bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, std::string_view handoff,
+                  int staging_tokens) {
+  BackendOptions options{
+      .threads = threads,
+      .cpus = std::move(cpus),
+      .nodes = std::move(nodes),
+      .rank = rank,
+      .ranks = ranks,
+      .pin = pin,
+      .isa = std::move(isa),
+      .handoff = choice<Handoff>("handoff", handoff, {"automatic", "memory_operations", "host_functions"}),
+      .staging_tokens = staging_tokens};
+  if (share_cores) options.spin_budget = kSharedSpinBudget;
+  if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
+  new (self) PyBackend(std::move(options), share_cores);
+}
+
+nb::object load(PyBackend& self, const PyExperts& experts, bool precise, std::string_view kernels,
+                std::string_view layout, int quantize_bits, std::vector<int> expert_map, std::vector<int> left_out,
+                bool check_memory, nb::handle progress) {
+  LayerOptions options{.precise = precise,
+                       .kernels = choice<Kernels>("kernels", kernels, {"automatic", "builtin", "onednn"}),
+                       .layout = choice<Layout>("layout", layout, {"packed", "in_place", "widened"}),
+                       .quantize_bits = quantize_bits,
+                       .expert_map = std::move(expert_map),
+                       .left_out = std::move(left_out),
+                       .check_memory = check_memory};
+  Layer layer = [&] {
+    WithoutGil released;
+    options.progress = [&](int done, int total) {
+      released.with_gil([&] {
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        progress(done, total);
+      });
+    };
+    return self.backend->load(experts.experts, options);
+  }();
+  self.log_warnings();
+  return wrap_layer(self, std::move(layer), options.layout == Layout::in_place ? nb::find(experts) : nb::object());
+}
+
+void bind_info(nb::module_& module) {
+  nb::class_<BackendInfo>(module, "BackendInfo")
+      .def_ro("isa", &BackendInfo::isa)
+      .def_ro("pinned", &BackendInfo::pinned)
+      .def_ro("notes", &BackendInfo::notes)
+      .def_ro("warnings", &BackendInfo::warnings)
+      .def_prop_ro("cpus", [](const BackendInfo& self) {
+        std::vector<int> cpus(self.workers.size());
+        std::ranges::transform(self.workers, cpus.begin(), &WorkerInfo::cpu);
+        return cpus;
+      });
+}
+
+}  // namespace
+
+PyBackend::PyBackend(BackendOptions options, bool shares) : shares_cores(shares) {
+  options.log = [this](std::string_view warning) {
+    const std::lock_guard lock(warnings_mutex);
+    warnings.emplace_back(warning);
+  };
+  {
+    const WithoutGil released;
+    backend.emplace(options);
+  }
+  log_warnings();
+}
+
+void PyBackend::log_warnings() {
+  std::unique_lock lock(warnings_mutex);
+  const std::vector<std::string> taken = std::exchange(warnings, {});
+  lock.unlock();
+  for (const std::string& warning : taken) {
+    nb::module_::import_("logging").attr("getLogger")("hostmoe").attr("warning")(warning);
+  }
+}
+
+void bind_backend(nb::module_& module) {
+  bind_info(module);
+  nb::class_<PyBackend>(module, "Backend")
+      .def("__init__", make_backend, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(), "nodes"_a = nb::tuple(),
+           "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false, "spin_us"_a = nb::none(), "isa"_a = "",
+           "handoff"_a = "automatic", "staging_tokens"_a = BackendOptions{}.staging_tokens)
+      .def("_load", load, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a, "expert_map"_a,
+           "left_out"_a, "check_memory"_a, "progress"_a)
+      .def("info", [](const PyBackend& self) { return self.backend->info(); })
+      .def("check_streams", [](const PyBackend& self) { self.backend->check_streams(); })
+      .def("shut_down", [](PyBackend& self) {
+        const WithoutGil released;
+        self.backend->shut_down();
+      });
+}
+
+}  // namespace hostmoe::python

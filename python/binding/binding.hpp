@@ -1,0 +1,55 @@
+// What the parts of the extension share. _core.pyi documents what they define.
+#pragma once
+
+#include <fmt/format.h>
+#include <nanobind/nanobind.h>
+
+#include <initializer_list>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "hostmoe/hostmoe.hpp"
+#include "python/binding/array.hpp"
+
+namespace hostmoe::python {
+
+void bind_weights(nb::module_& module);
+void bind_backend(nb::module_& module);
+void bind_layer(nb::module_& module);
+
+// The library never holds a Python object, so that none of its threads needs the GIL.
+struct PyExperts {
+  Experts experts;
+  std::vector<Array> arrays{};
+};
+
+struct PyBackend {
+  PyBackend(BackendOptions options, bool shares);
+
+  // Hands what the library has warned of to `logging`.
+  void log_warnings();
+
+  std::mutex warnings_mutex;
+  std::vector<std::string> warnings;
+  std::optional<Backend> backend;  // unset only until it is constructed
+  bool shares_cores;
+};
+
+// `source` is kept as long as the layer.
+nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source);
+
+// The enumerator at the place that `value` has in `names`.
+template <class Enum, class Names = std::initializer_list<std::string_view>>
+Enum choice(std::string_view argument, std::string_view value, const Names& names) {
+  std::string offered;
+  for (int index = 0; const std::string_view name : names) {
+    if (name == value) return static_cast<Enum>(index);
+    offered += fmt::format("{}'{}'", index++ > 0 ? ", " : "", name);
+  }
+  throw nb::value_error(fmt::format("{} must be one of {}, not '{}'", argument, offered, value).c_str());
+}
+
+}  // namespace hostmoe::python

@@ -1,0 +1,195 @@
+// Activation, Projection, Experts and Checkpoint.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "python/binding/binding.hpp"
+#include "python/binding/gil.hpp"
+
+namespace hostmoe::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr std::array<std::string_view, 5> kActivations = {"swiglu", "swiglu_capped", "swiglu_oai", "geglu", "relu2"};
+
+std::string_view kind_name(const Activation& activation) { return kActivations.at(static_cast<int>(activation.kind)); }
+
+// Experts checks the arrays, since it knows which projection they are.
+struct PyProjection {
+  nb::object weights;
+  std::optional<Format> format{};
+  nb::object scales = nb::none();
+  nb::object bias = nb::none();
+};
+
+struct Names {
+  const char* weights;
+  const char* scales;
+  const char* bias;
+};
+
+class ProjectionArrays {
+ public:
+  ProjectionArrays(Names names, nb::handle argument)
+      : names_(names),
+        given_(nb::isinstance<PyProjection>(argument) ? nb::cast<PyProjection>(argument)
+                                                      : PyProjection{nb::borrow(argument)}),
+        weights_(names.weights, given_.weights, Reader::cpu) {
+    weights_.require_shape({Array::kAny, Array::kAny, Array::kAny}, 1);
+  }
+
+  [[nodiscard]] int size(int dimension) const {
+    return static_cast<int>(std::min<std::int64_t>(weights_.size(dimension), INT_MAX));
+  }
+
+  Projection describe(int experts, int rows, int columns, std::vector<Array>& kept) const {
+    const bool is_raw = weights_.type() == nb::dtype<std::uint8_t>() && given_.format;
+    const Format format = is_raw ? *given_.format : format_of_elements();
+    weights_.require_shape({experts, rows, is_raw ? raw_row_bytes(format, columns) : columns}, 1);
+    kept.push_back(weights_);
+    return {.format = format,
+            .data = weights_.bytes(),
+            .expert_stride = experts > 1 ? static_cast<std::size_t>(weights_.stride_bytes(0)) : 0,
+            .scales = floats(names_.scales, given_.scales, experts, rows, true, kept),
+            .bias = floats(names_.bias, given_.bias, experts, rows, false, kept)};
+  }
+
+ private:
+  [[nodiscard]] Format format_of_elements() const {
+    constexpr std::array<std::pair<nb::dlpack::dtype, Format>, 5> kFormats = {
+        {{nb::dtype<float>(), Format::f32},
+         {kFloat16, Format::f16},
+         {kBfloat16, Format::bf16},
+         {element_type(nb::dlpack::dtype_code::Float8_E4M3FN, 8), Format::fp8},
+         {nb::dtype<std::int8_t>(), Format::int8}}};
+    for (const auto& [type, format] : kFormats) {
+      if (weights_.type() == type && given_.format.value_or(format) == format) return format;
+    }
+    weights_.refuse_type(given_.format ? fmt::format("uint8 for the format {}", format_name(*given_.format))
+                                       : "float32, float16, bfloat16, float8_e4m3fn or int8, unless it has a format");
+  }
+
+  [[nodiscard]] std::int64_t raw_row_bytes(Format format, int columns) const {
+    try {
+      return static_cast<std::int64_t>(row_bytes(format, columns));
+    } catch (const Error& error) {
+      throw nb::value_error(fmt::format("{}: {}", names_.weights, error.what()).c_str());
+    }
+  }
+
+  static std::span<const float> floats(const char* name, nb::handle object, int experts, int rows, bool may_be_one_each,
+                                       std::vector<Array>& kept) {
+    if (object.is_none()) return {};
+    const Array& array = kept.emplace_back(name, object, Reader::cpu);
+    if (array.type() != nb::dtype<float>()) array.refuse_type("float32");
+    if (may_be_one_each && array.dimensions() == 1) {
+      array.require_shape({experts});
+    } else {
+      array.require_shape({experts, rows});
+    }
+    array.require_aligned();
+    return {reinterpret_cast<const float*>(array.bytes().data()), array.bytes().size() / sizeof(float)};
+  }
+
+  Names names_;
+  PyProjection given_;
+  Array weights_;
+};
+
+void describe_experts(PyExperts* self, nb::handle gate, nb::handle up, nb::handle down,
+                      const std::optional<Activation>& activation, bool router_weight_on_input) {
+  const ProjectionArrays ups({"up", "up's scales", "up's bias"}, up);
+  const ProjectionArrays downs({"down", "down's scales", "down's bias"}, down);
+  PyExperts made{{.count = ups.size(0),
+                  .hidden_size = downs.size(1),
+                  .intermediate_size = ups.size(1),
+                  .activation = activation.value_or(Activation{}),
+                  .router_weight_on_input = router_weight_on_input}};
+  Experts& experts = made.experts;
+  if (gate.is_none() == experts.activation.gated()) {
+    throw nb::value_error(fmt::format("gate {} for the activation {}", gate.is_none() ? "is needed" : "must be None",
+                                      kind_name(experts.activation))
+                              .c_str());
+  }
+  const auto first = [&](const ProjectionArrays& arrays) {
+    return arrays.describe(experts.count, experts.intermediate_size, experts.hidden_size, made.arrays);
+  };
+  experts.up = first(ups);
+  if (!gate.is_none()) experts.gate = first({{"gate", "gate's scales", "gate's bias"}, gate});
+  experts.down = downs.describe(experts.count, experts.hidden_size, experts.intermediate_size, made.arrays);
+  new (self) PyExperts(std::move(made));
+}
+
+void make_projection(PyProjection* self, nb::object weights, std::optional<std::string_view> name, nb::object scales,
+                     nb::object bias) {
+  std::optional<Format> format = name ? find_format(*name) : std::nullopt;
+  if (name && !format) {
+    std::vector<std::string_view> names;
+    for (const Format each : all_formats()) names.push_back(format_name(each));
+    format = choice<Format>("format", *name, names);
+  }
+  new (self) PyProjection{std::move(weights), format, std::move(scales), std::move(bias)};
+}
+
+void bind_activation(nb::module_& module) {
+  nb::class_<Activation>(module, "Activation")
+      .def(
+          "__init__",
+          [](Activation* self, std::string_view kind, float limit, float alpha) {
+            new (self) Activation{choice<ActivationKind>("kind", kind, kActivations), limit, alpha};
+          },
+          "kind"_a = "swiglu", nb::kw_only(), "limit"_a = 0.0, "alpha"_a = 1.702)
+      .def_prop_ro("kind", kind_name)
+      .def_ro("limit", &Activation::limit)
+      .def_ro("alpha", &Activation::alpha)
+      .def("__repr__", [](const Activation& self) {
+        return fmt::format("Activation('{}', limit={}, alpha={})", kind_name(self), self.limit, self.alpha);
+      });
+}
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def(
+          "__init__",
+          [](Checkpoint* self, const std::filesystem::path& path) {
+            const WithoutGil released;
+            new (self) Checkpoint(Checkpoint::open(path));
+          },
+          "path"_a)
+      .def_prop_ro("files", &Checkpoint::files)
+      .def_prop_ro("layers", &Checkpoint::layers)
+      .def_prop_ro("top_k", &Checkpoint::top_k)
+      .def(
+          "experts",
+          [](const Checkpoint& self, int layer, const std::optional<Activation>& activation) {
+            const WithoutGil released;
+            return PyExperts{self.experts(layer, activation)};
+          },
+          "layer"_a, "activation"_a = nb::none());
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& module) {
+  bind_activation(module);
+  nb::class_<PyProjection>(module, "Projection")
+      .def("__init__", make_projection, "weights"_a, "format"_a = nb::none(), nb::kw_only(), "scales"_a = nb::none(),
+           "bias"_a = nb::none());
+  nb::class_<PyExperts>(module, "Experts")
+      .def("__init__", describe_experts, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(), "activation"_a = nb::none(),
+           "router_weight_on_input"_a = false)
+      .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
+      .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
+      .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })
+      .def_prop_ro("activation", [](const PyExperts& self) { return self.experts.activation; });
+  bind_checkpoint(module);
+}
+
+}  // namespace hostmoe::python

@@ -1,0 +1,10 @@
+"""Runs the routed experts of Mixture-of-Experts models on the CPU.
+
+The modules `transformers`, `sglang` and `distributed` need PyTorch, and are imported on their own.
+"""
+
+from ._backend import Backend
+from ._core import Activation, BackendInfo, Checkpoint, Error, Experts, Future, Layer, Projection
+from ._core import __version__ as __version__
+
+__all__ = ["Activation", "Backend", "BackendInfo", "Checkpoint", "Error", "Experts", "Future", "Layer", "Projection"]

@@ -1,0 +1,62 @@
+"""What Backend does in Python: progress bars, and `with`."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Literal, TypeVar
+
+from tqdm import tqdm
+
+from . import _core
+
+Progress = Callable[[int, int], object]
+Self = TypeVar("Self", bound="Backend")
+
+
+class Bar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # its thread would wake an idle process for ever
+    _lock = threading.RLock()  # its own starts a helper process under multiprocessing's spawn
+
+
+@contextmanager
+def progress_bar(description: str, unit: str) -> Iterator[Progress]:
+    """Appears on a terminal after a second."""
+    with Bar(desc=description, unit=unit, delay=1, leave=False, disable=None) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield report
+
+
+class Backend(_core.Backend):
+    """Owns the workers. Its layers keep it alive; leaving a `with` block shuts it down."""
+
+    def load(
+        self,
+        experts: _core.Experts,
+        *,
+        precise: bool = False,
+        kernels: Literal["automatic", "builtin", "onednn"] = "automatic",
+        layout: Literal["packed", "in_place", "widened"] = "packed",
+        quantize_bits: int = 0,
+        expert_map: Iterable[int] = (),
+        left_out: Iterable[int] = (),
+        check_memory: bool = True,
+        progress: Progress | None = None,
+    ) -> _core.Layer:
+        """Packs the weights, after which the arrays can go, unless they stay in place. Ctrl-C ends it.
+
+        The options are those of the C++ LayerOptions. `progress(done, total)` replaces the progress bar.
+        """
+        with ExitStack() as stack:
+            report = progress or stack.enter_context(progress_bar("Packing experts", "expert"))
+            chosen = list(expert_map), list(left_out)
+            return self._load(experts, precise, kernels, layout, quantize_bits, *chosen, check_memory, report)
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shut_down()

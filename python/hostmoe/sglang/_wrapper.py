@@ -1,0 +1,168 @@
+"""kt-kernel's class for one layer, as upstream SGLang and the KTransformers fork call it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NoReturn
+
+import torch
+
+from .. import Activation, Backend, Error, Experts, Future, Layer
+from ._weights import check_method, open_checkpoint
+
+
+@functools.cache
+def shared_backend(threads: int, nodes: tuple[int, ...]) -> Backend:
+    """All layers must share one: it carries deferred sums from each to the next."""
+    return Backend(threads=threads, nodes=nodes)
+
+
+def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
+    """Marks that many of the most frequent experts in a [layers, experts] table."""
+    ranks = activation_freq.cpu().flatten().argsort(descending=True, stable=True).argsort()
+    return (ranks < num_gpu_experts).view(activation_freq.shape)
+
+
+class KTMoEWrapper:
+    """The GPU's experts are those below `num_gpu_experts`, or those in `gpu_experts_mask`.
+
+    The attribute of that name may be changed in place, so with a mask all experts are loaded. `threadpool_count`,
+    `chunked_prefill_size` and `cpu_save` have no effect.
+    """
+
+    _capture_batch_sizes: ClassVar[list[int]] = []
+
+    def __init__(
+        self,
+        layer_idx: int,
+        num_experts: int,
+        num_experts_per_tok: int,
+        hidden_size: int,
+        moe_intermediate_size: int,
+        gpu_experts_mask: torch.Tensor | None = None,
+        cpuinfer_threads: int | None = None,
+        threadpool_count: int | None = None,
+        weight_path: str = "",
+        chunked_prefill_size: int | None = None,
+        cpu_save: bool = False,
+        max_deferred_experts_per_token: int | None = None,
+        method: str = "AMXINT4",
+        numa_nodes: Sequence[int] | None = None,
+        mode: str = "inference",
+        num_gpu_experts: int | None = None,
+        *,
+        swiglu_limit: float = 0.0,
+        swiglu_alpha: float = 0.0,
+        **training_options: object,
+    ) -> None:
+        if mode != "inference":
+            raise ValueError(f"hostmoe has only the mode 'inference', not {mode!r}: use kt-kernel for LoRA on experts")
+        if training_options:
+            raise TypeError(f"KTMoEWrapper got unexpected keyword arguments: {', '.join(training_options)}")
+        check_method(method)
+        self.layer_idx = layer_idx
+        self.num_experts = num_experts
+        self.num_experts_per_tok = num_experts_per_tok
+        self.hidden_size = hidden_size
+        self.moe_intermediate_size = moe_intermediate_size
+        self.weight_path = weight_path
+        self.method = method
+        self.max_deferred_experts_per_token = max_deferred_experts_per_token or 0
+
+        self._left_out = range((num_gpu_experts or 0) if gpu_experts_mask is None else 0)
+        if not 0 <= self._left_out.stop <= num_experts:
+            raise ValueError(f"num_gpu_experts must be between 0 and {num_experts}, not {num_gpu_experts}")
+        if gpu_experts_mask is not None and gpu_experts_mask.shape != (num_experts,):
+            raise ValueError(f"gpu_experts_mask must have the shape [{num_experts}], not {[*gpu_experts_mask.shape]}")
+        pinned = torch.cuda.is_available()
+        self.gpu_experts_mask = torch.zeros(num_experts, dtype=torch.bool, device="cpu", pin_memory=pinned)
+        self.gpu_experts_mask[: self._left_out.stop] = True
+        if gpu_experts_mask is not None:
+            self.gpu_experts_mask.copy_(gpu_experts_mask)
+        self.num_gpu_experts = int(self.gpu_experts_mask.sum())
+
+        self._activation = Activation(limit=swiglu_limit) if swiglu_limit else None
+        if swiglu_alpha:
+            self._activation = Activation("swiglu_oai", limit=swiglu_limit or math.inf, alpha=swiglu_alpha)
+        self._backend = shared_backend(cpuinfer_threads or 0, tuple(numa_nodes or ()))
+        self._layer: Layer | None = None
+        self._future: Future | None = None
+
+    def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
+        checkpoint = open_checkpoint(str(self.weight_path), self.method)
+        try:
+            experts = checkpoint.experts(self.layer_idx, self._activation)
+        except Error:
+            # For an architecture that we do not know, SGLang has checked that it is SiLU. Other errors recur.
+            experts = checkpoint.experts(self.layer_idx, self._activation or Activation())
+        self._load(experts, physical_to_logical_map_cpu)
+
+    def load_weights_from_tensors(
+        self,
+        gate_proj: torch.Tensor,
+        up_proj: torch.Tensor,
+        down_proj: torch.Tensor,
+        physical_to_logical_map_cpu: torch.Tensor | None = None,
+    ) -> None:
+        weights = (tensor.detach().cpu().contiguous() for tensor in (gate_proj, up_proj, down_proj))
+        self._load(Experts(*weights, activation=self._activation), physical_to_logical_map_cpu)
+
+    def _load(self, experts: Experts, logical_ids: torch.Tensor | None) -> None:
+        expert_map = [] if logical_ids is None else logical_ids.tolist()
+        found = len(expert_map) or experts.count, experts.hidden_size, experts.intermediate_size
+        wanted = self.num_experts, self.hidden_size, self.moe_intermediate_size
+        if found != wanted:
+            raise Error(
+                f"layer {self.layer_idx} of {self.weight_path}: the expert count, hidden size and intermediate size "
+                f"are {found}, but the model's are {wanted}"
+            )
+        self._layer = self._backend.load(experts, expert_map=expert_map, left_out=self._left_out)
+
+    def _loaded_layer(self) -> Layer:
+        if self._layer is None:
+            raise Error(f"layer {self.layer_idx} is called before load_weights")
+        return self._layer
+
+    def submit_forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
+    ) -> None:
+        """The inputs may be overwritten afterwards. Without a stream, they are CPU tensors and nothing is deferred."""
+        layer = self._loaded_layer()
+        inputs = (tensor.reshape(-1, tensor.shape[-1]).contiguous() for tensor in (hidden_states, topk_ids, topk_weights))
+        mask, deferred = self.gpu_experts_mask, self.max_deferred_experts_per_token
+        if cuda_stream is None:
+            self._future = layer.submit(*(tensor.clone() for tensor in inputs), skipped_experts=mask.clone())
+        else:
+            layer.enqueue(cuda_stream, *inputs, skipped_experts=mask, deferred_experts=deferred)
+
+    def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:
+        if cuda_stream is not None:
+            output: torch.Tensor = self._loaded_layer().join(cuda_stream)
+        elif self._future is not None:
+            future, self._future = self._future, None
+            output = future.wait()
+        else:
+            raise Error("sync_forward is called before submit_forward")
+        return output.view(hidden_states.shape)
+
+    def forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
+    ) -> torch.Tensor:
+        self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
+        return self.sync_forward(hidden_states, cuda_stream)
+
+    def submit_write_weight_scale_to_buffer(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise Error("hostmoe does not stream experts to the GPU for prefill: leave out --kt-gpu-prefill-token-threshold")
+
+    @staticmethod
+    def set_capture_batch_sizes(capture_bs: Sequence[int]) -> None:
+        """Only remembered: hostmoe notices a capture itself, whatever its size."""
+        KTMoEWrapper._capture_batch_sizes = list(capture_bs)
+
+    @staticmethod
+    def get_capture_batch_sizes() -> list[int]:
+        return KTMoEWrapper._capture_batch_sizes
+
+    @staticmethod
+    def clear_buffer_cache() -> None:
+        """There is none: staging memory belongs to the backend and to each graph."""

@@ -1,0 +1,153 @@
+"""Moves a model's experts into hostmoe, so that their weights are held once."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+
+from .. import Backend, Checkpoint, Error, Experts
+from .._backend import progress_bar
+from ..distributed import ShardedLayer
+from ._activation import activation_of
+from ._hook import Offloaded, default_backend
+from ._weights import describe, is_experts_module, sizes_of, weight_names
+
+HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only", "proxies")
+
+
+def free_weights(module: Any) -> None:
+    """Leaves tensors on the meta device that are no parameters: models read their shapes, and .to() skips them."""
+    for name in weight_names(module):
+        placeholder = torch.empty_like(getattr(module, name), device="meta")
+        delattr(module, name)
+        setattr(module, name, placeholder)
+
+
+def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any]) -> dict[str, Experts]:
+    """Checks them all before anything is freed."""
+    found = {}
+    layers = {name: re.findall(r"\blayers\.(\d+)\.", name) for name in modules}
+    if any(len(numbers) != 1 for numbers in layers.values()) or len({*map(tuple, layers.values())}) < len(layers):
+        raise Error("the model's experts are not one to a numbered layer, so a checkpoint's cannot be matched to them")
+    for name, module in modules.items():
+        layer, sizes = int(layers[name][0]), sizes_of(module)
+        checkpoint.experts(layer)  # refuses an architecture whose tensors we could only guess at
+        experts = checkpoint.experts(layer, activation_of(module, sizes[2]))
+        if (stored := (experts.count, experts.hidden_size, experts.intermediate_size)) != sizes:
+            raise Error(
+                f"{checkpoint.files[0]}: the expert count, hidden size and intermediate size of layer {layer} are "
+                f"{stored}, but those of {name} are {sizes}"
+            )
+        found[name] = experts
+    return found
+
+
+def drop_router_scale(model: Any, experts_name: str) -> None:
+    """Gemma 4's router scales each expert. From a GGUF file, the layer does that itself."""
+    router = getattr(model.get_submodule(experts_name.rpartition(".")[0]), "router", None)
+    if hasattr(router, "per_expert_scale"):
+        router.per_expert_scale.data.fill_(1)  # type: ignore[union-attr]
+
+
+def require_hostmoe(module: Any, arguments: object) -> None:
+    if module.config._experts_implementation != "hostmoe":
+        raise Error("hostmoe holds this model's experts, so no other experts_implementation can run them")
+
+
+def refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
+    raise Error("hostmoe holds this model's experts, so the saved model would lack them")
+
+
+def offload(
+    model: Any,
+    checkpoint: str | os.PathLike[str] | None = None,
+    *,
+    backend: Backend | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
+    **options: Any,
+) -> None:
+    """Packs a model's experts, frees the originals, and selects hostmoe for them.
+
+    With `checkpoint`, a GGUF file or a folder, the weights come from there. With `group`, each rank holds a share.
+    `options` go to Backend.load, such as `quantize_bits=8`. If it is interrupted, the model still works.
+    """
+    modules = {name: module for name, module in model.named_modules() if is_experts_module(module)}
+    if not modules:
+        raise Error(f"{type(model).__name__} has no experts that use transformers' experts_implementation")
+    modules = {name: each for name, each in modules.items() if not isinstance(getattr(each, "_hostmoe", 0), Offloaded)}
+    if not modules:
+        raise Error("this model's experts are offloaded already")
+    for module in modules.values():
+        activation_of(module, sizes_of(module)[2])
+    source = None if checkpoint is None else Checkpoint(checkpoint)
+    stored = {} if source is None else stored_experts(source, modules)
+    backend = backend or default_backend()
+    options.setdefault("progress", lambda done, total: None)
+
+    with progress_bar("Packing experts", "layer") as report:
+        for done, (name, module) in enumerate(modules.items(), 1):
+            experts = describe(module) if source is None else stored.pop(name)
+            if group is None:
+                module._hostmoe = Offloaded(backend.load(experts, **options))
+            else:
+                module._hostmoe = Offloaded(ShardedLayer(backend, experts, group=group, **options))
+            del experts
+            module.config._experts_implementation = "hostmoe"
+            model.save_pretrained = refuse_to_save
+            module.register_forward_pre_hook(require_hostmoe)
+            free_weights(module)
+            if source is not None and is_gguf(source.files[0]):
+                drop_router_scale(model, name)
+            report(done, len(modules))
+    model.set_experts_implementation("hostmoe")
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+@contextlib.contextmanager
+def without_experts() -> Iterator[None]:
+    """Models that this thread builds meanwhile have no experts' weights, so that transformers reads none."""
+    thread = threading.get_ident()
+
+    def on_submodule(parent: Any, name: str, module: Any) -> None:
+        if threading.get_ident() != thread:
+            return
+        if is_experts_module(module):
+            free_weights(module)
+        if isinstance(parent, transformers.PreTrainedModel):
+            ignored = parent._keys_to_ignore_on_load_unexpected or ()
+            parent._keys_to_ignore_on_load_unexpected = {*ignored, r"\.experts\.", r"_moe\.(input|output)_linear\."}
+
+    with torch.nn.modules.module.register_module_module_registration_hook(on_submodule):
+        yield
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str] | None = None,
+    *,
+    model_class: Any = transformers.AutoModelForCausalLM,
+    offload_options: dict[str, Any] | None = None,
+    quantize_bits: int = 0,
+    **keywords: Any,
+) -> Any:
+    """Loads a model whose experts go straight from its files, or from `checkpoint`, into hostmoe.
+
+    `keywords` go to `model_class.from_pretrained`, and `offload_options` to offload().
+    """
+    with without_experts():
+        model = model_class.from_pretrained(name, experts_implementation="hostmoe", **keywords)
+    if checkpoint is None:
+        hub_options = {key: keywords[key] for key in HUB_OPTIONS if key in keywords}
+        checkpoint = Path(transformers.utils.cached_file(name, "config.json", **hub_options)).parent
+    offload(model, checkpoint, **{"quantize_bits": quantize_bits, **(offload_options or {})})
+    return model

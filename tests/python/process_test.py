@@ -1,0 +1,192 @@
+"""Whole programs: how they end, fork and are interrupted."""
+
+import subprocess
+import sys
+
+import pytest
+from support import run_program
+
+import hostmoe
+
+
+def test_the_command_comes_with_the_package():
+    command = [sys.executable, "-m", "hostmoe"]
+    assert subprocess.check_output([*command, "--version"], text=True).strip() == hostmoe.__version__
+    assert subprocess.run([*command, "nonsense"], capture_output=True, check=False).returncode == 2
+
+
+def test_it_needs_no_pytorch_and_leaves_no_thread_of_pythons(tmp_path):
+    program = """
+        import threading
+        sys.modules["torch"] = None
+        # support
+        assert error_of(small_layer(share_cores=True).forward(*random_call()), reference(random_weights(), *random_call())) < 1e-5
+        assert threading.active_count() == 1
+    """
+    assert run_program(tmp_path, program).stderr == ""
+
+
+@pytest.mark.parametrize("first", ["torch", "hostmoe"])
+def test_onednn_works_beside_pytorchs(tmp_path, first):
+    program = f"""
+        import {first}, torch
+        # support
+        threads = torch.get_num_threads()
+        for share_cores in (False, True):
+            backend = hostmoe.Backend(share_cores=share_cores)
+            layer = backend.load(hostmoe.Experts(*random_weights()), kernels="onednn", precise=True)
+            assert torch.conv2d(torch.ones(8, 8, 64, 64), torch.ones(8, 8, 3, 3)).eq(72).all()
+            assert error_of(layer.forward(*random_call(99)), reference(random_weights(), *random_call(99))) < 1e-5
+        assert torch.get_num_threads() == threads
+    """
+    run_program(tmp_path, program)
+
+
+def test_a_call_finishes_while_the_gil_is_held(tmp_path):
+    program = """
+        # support
+        layer, call = small_layer(), random_call(5000)
+        sys.setswitchinterval(1000)
+        future = layer.submit(*call)
+        while not future.ready():
+            pass
+    """
+    run_program(tmp_path, program)
+
+
+def test_ctrl_c_ends_a_load(tmp_path):
+    """The callback runs no Python code, which would look for signals itself."""
+    program = """
+        import os, signal, threading
+        # support
+        backend, steps = hostmoe.Backend(threads=1), {}
+        experts = hostmoe.Experts(*random_weights(experts=1, hidden=1024, intermediate=1024))
+
+        def interrupt():
+            while not steps:
+                pass
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        try:
+            backend.load(experts, expert_map=[0] * 200, quantize_bits=4, progress=steps.__setitem__)
+        except KeyboardInterrupt:
+            assert 0 < max(steps) < 200
+            print(backend.load(experts).expert_count)
+    """
+    assert run_program(tmp_path, program).stdout == "1\n"
+
+
+def test_a_slow_load_shows_a_bar_on_a_terminal(tmp_path):
+    program = """
+        import io, time
+        from hostmoe._backend import progress_bar
+
+        class Terminal(io.StringIO):
+            def isatty(self):
+                return True
+
+        for sys.stderr in (Terminal(), io.StringIO()):
+            with progress_bar("Packing", "expert") as report:
+                time.sleep(1.2)
+                report(3, 8)
+            print("3/8" in sys.stderr.getvalue())
+    """
+    assert run_program(tmp_path, program).stdout == "True\nFalse\n"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "futures = [layer.submit(*call) for _ in range(20)]",
+        "cycle = [layer.submit(*call)]; cycle.append(cycle)",
+        "in_daemons(lambda: layer.forward(*call))",
+        "in_daemons(lambda: layer.submit(*call).wait())",
+        "in_daemons(lambda: layer.submit(*call))",
+        "in_daemons(small_layer)",
+    ],
+)
+def test_the_interpreter_exits_cleanly(tmp_path, ending):
+    program = f"""
+        import threading, time
+        # support
+
+        def in_daemons(function):
+            def repeat():
+                while True:
+                    function()
+
+            for _ in range(3):
+                threading.Thread(target=repeat, daemon=True).start()
+            time.sleep(0.1)
+
+        layer, call = small_layer(), random_call(50)
+        {ending}
+        sys.exit(7)
+    """
+    for _ in range(3):
+        assert run_program(tmp_path, program, status=7).stderr == ""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_make_their_own_backends(tmp_path, method):
+    program = """
+        import multiprocessing
+        # support
+
+        def in_child(seed):
+            if sys.argv[1] == "fork":
+                for inherited in (lambda: layer.forward(*call), future.wait):
+                    try:
+                        inherited()
+                        return None
+                    except hostmoe.Error as error:
+                        assert "fork" in str(error)
+            return small_layer().forward(*random_call(seed=seed))
+
+        def fail(seed):
+            hostmoe.Checkpoint("/no/such/model")
+
+        if __name__ == "__main__":
+            layer, call = small_layer(), random_call(5000)
+            future = layer.submit(*call)
+            with multiprocessing.get_context(sys.argv[1]).Pool(2) as pool:
+                for seed, output in enumerate(pool.map(in_child, range(3))):
+                    assert np.array_equal(output, layer.forward(*random_call(seed=seed)))
+                try:
+                    pool.map(fail, [0])
+                except hostmoe.Error:
+                    print(future.wait().shape)
+    """
+    assert run_program(tmp_path, program, method).stdout == "(5000, 64)\n"
+
+
+def test_a_forked_child_does_not_enter_its_parents_openmp_team(tmp_path):
+    program = """
+        import os, torch
+        # support
+        torch.set_num_threads(2)
+        layer = small_layer(share_cores=True)
+        layer.forward(*random_call())
+        if os.fork() == 0:
+            try:
+                layer.forward(*random_call())
+            except hostmoe.Error:
+                os._exit(5)
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    run_program(tmp_path, program, status=5)
+
+
+def test_warnings_go_to_logging(tmp_path):
+    program = """
+        import ctypes
+        # support
+        PR_SET_THP_DISABLE = 41
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+        backend = hostmoe.Backend()
+        print(*backend.info().warnings, sep="\\n")
+    """
+    result = run_program(tmp_path, program)
+    assert "huge pages" in result.stderr
+    assert result.stderr == result.stdout

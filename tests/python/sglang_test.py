@@ -1,0 +1,222 @@
+"""KTMoEWrapper in the order of calls that SGLang makes, over the simulated driver."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from published import METHODS, write_checkpoint
+from simulated_gpu import Stream, pinned
+from support import EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, error_of, random_call, random_weights, reference, run_program
+from support import write_gguf
+
+import hostmoe
+from hostmoe.sglang import KTMoEWrapper, generate_gpu_experts_masks
+
+LAYERS = {layer: random_weights(layer) for layer in (1, 2)}
+IDENTITY = torch.arange(EXPERTS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_checkpoint(tmp_path, "F32", LAYERS)
+    return tmp_path
+
+
+def wrapper_of(folder, **changes):
+    sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "moe_intermediate_size": INTERMEDIATE}
+    threads = {"cpuinfer_threads": 2, "threadpool_count": 2, "chunked_prefill_size": 4096}
+    keywords = {"layer_idx": 1, "num_experts_per_tok": TOP_K, "weight_path": str(folder), "method": "BF16"}
+    wrapper = KTMoEWrapper(**sizes | threads | keywords | changes)
+    wrapper.gpu_experts_mask = pinned(wrapper.gpu_experts_mask)  # as it is with a GPU
+    return wrapper
+
+
+def run(wrapper, call, stream=None):
+    stream = stream or Stream()
+    output = wrapper.forward(*map(pinned, call), stream.cuda_stream)
+    stream.synchronize()
+    return output
+
+
+def test_upstream_eagerly_and_in_a_graph(folder):
+    wrapper = wrapper_of(folder, num_gpu_experts=2, max_deferred_experts_per_token=0)
+    wrapper.load_weights(IDENTITY)
+    stream, inputs = Stream(), [pinned(values) for values in random_call()]
+    masked = pinned(torch.full_like(inputs[1], -1))
+
+    def step():
+        wrapper.submit_forward(*inputs, stream.cuda_stream)
+        stream.copy(inputs[1], masked)  # SGLang masks the ids in place for the GPU's experts
+        return wrapper.sync_forward(inputs[0], stream.cuda_stream)
+
+    def refill(seed):
+        states, ids, weights = call = random_call(seed=seed)
+        for tensor, values in zip(inputs, call, strict=True):
+            tensor.copy_(torch.from_numpy(values))
+        return reference(LAYERS[1], states, ids, weights * (ids >= 2))
+
+    run(wrapper, random_call(), stream)
+    expected = refill(1)
+    with stream.held():
+        output = step()
+    assert error_of(output, expected) < 1e-5
+
+    KTMoEWrapper.set_capture_batch_sizes([1, 2])
+    assert KTMoEWrapper.get_capture_batch_sizes() == [1, 2]
+    output, replay = stream.capture(step)
+    for seed in range(2, 6):
+        expected = refill(seed)
+        replay()
+        assert error_of(output, expected) < 1e-5
+
+
+def test_the_forks_mask_can_change_under_a_graph(folder):
+    mask = IDENTITY % 2 == 0
+    wrapper = wrapper_of(folder, gpu_experts_mask=mask, numa_nodes=None, swiglu_limit=0.0, swiglu_alpha=0.0)
+    wrapper.load_weights(IDENTITY)
+    stream, (states, ids, weights) = Stream(), random_call(9)
+    inputs = [pinned(values) for values in (states, ids, weights)]
+    output, replay = stream.capture(lambda: wrapper.forward(*inputs, stream.cuda_stream))
+    for on_cpu in (1, 0):
+        replay()
+        assert error_of(output, reference(LAYERS[1], states, ids, weights * (ids % 2 == on_cpu))) < 1e-5
+        wrapper.gpu_experts_mask.copy_(~mask)
+
+
+def test_physical_experts_may_repeat_logical_ones(folder):
+    logical = np.array([4, 2, 0, 5, 1, 3, 4, 0])
+    wrapper = wrapper_of(folder, num_experts=8, num_gpu_experts=1)
+    wrapper.load_weights(torch.from_numpy(logical))
+    states, ids, weights = call = random_call(30, experts=8)
+    assert error_of(run(wrapper, call), reference(LAYERS[1], states, logical[ids], weights * (ids > 0))) < 1e-5
+
+
+def test_deferred_experts_join_the_next_layer(folder):
+    first, last = (wrapper_of(folder, layer_idx=n, max_deferred_experts_per_token=2 - n) for n in (1, 2))
+    first.load_weights(IDENTITY)
+    last.load_weights(IDENTITY)
+    stream, (states, ids, weights) = Stream(), random_call()
+    is_top = weights == weights.max(1, keepdims=True)
+    now, later = (reference(LAYERS[1], states, ids, weights * part) for part in (is_top, ~is_top))
+    assert error_of(run(first, random_call(), stream), now) < 1e-5
+    next_call = random_call(seed=1)
+    assert error_of(run(last, next_call, stream), reference(LAYERS[2], *next_call) + later) < 1e-5
+
+
+@pytest.mark.parametrize(("limit", "alpha"), [(0.5, 0), (0.5, 1.3), (0, 1.3)])
+def test_limit_and_alpha(folder, limit, alpha):
+    def activate(gate, up):
+        gate, up = np.minimum(gate, limit or np.inf), np.clip(up, -limit or -np.inf, limit or np.inf)
+        return gate / (1 + np.exp(-(alpha or 1) * gate)) * (up + (alpha != 0))
+
+    wrapper = wrapper_of(folder, swiglu_limit=limit, swiglu_alpha=alpha)
+    wrapper.load_weights(IDENTITY)
+    states, ids, weights = random_call()
+    call = states * 5, ids, weights
+    assert error_of(run(wrapper, call), reference(LAYERS[1], *call, activate)) < 1e-5
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_reads_its_published_checkpoint(tmp_path, method):
+    stored = write_checkpoint(tmp_path, method, {1: random_weights(hidden=256, intermediate=128)})
+    wrapper = wrapper_of(tmp_path, method=method, hidden_size=256, moe_intermediate_size=128)
+    wrapper.load_weights(IDENTITY)
+    states, ids, weights = map(torch.from_numpy, random_call(hidden=256))
+    output = run(wrapper, (states.bfloat16(), ids.int(), weights))
+    assert output.dtype == torch.bfloat16
+    assert error_of(output.float(), reference(stored[1], states.bfloat16().float(), ids.numpy(), weights)) < 0.02
+
+
+def test_every_accepted_method_is_tested():
+    assert set(METHODS) == set(hostmoe.sglang._weights.METHODS)
+
+
+def test_tensors_and_no_stream(folder):
+    wrapper = wrapper_of(folder)
+    wrapper.load_weights_from_tensors(*map(torch.from_numpy, LAYERS[2]), IDENTITY)
+    states, ids, weights = map(torch.from_numpy, random_call(300))
+    wrapper.submit_forward(states[None], ids, weights, None)
+    ids.fill_(-1)
+    assert error_of(wrapper.sync_forward(states[None], None)[0], reference(LAYERS[2], *random_call(300))) < 1e-5
+
+
+def test_an_unknown_architecture_is_silu(folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": "brand_new"}))
+    wrapper = wrapper_of(folder)
+    wrapper.load_weights(IDENTITY)
+    assert error_of(run(wrapper, random_call()), reference(LAYERS[1], *random_call())) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"method": "AMXINT4"}, "converted.*published checkpoint"),
+        ({"method": "MOE_INT8"}, "converted"),
+        ({"method": "SYCL_GPTQ_INT4"}, "use GPTQ_INT4"),
+        ({"method": "FP4"}, "must be one of BF16"),
+        ({"mode": "sft", "lora_rank": 8}, "only the mode 'inference'"),
+        ({"num_gpu_experts": 7}, "between 0 and 6"),
+        ({"gpu_experts_mask": torch.zeros(1, dtype=torch.bool)}, r"shape \[6\]"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_once(folder, changes, message):
+    with pytest.raises(ValueError, match=message):
+        wrapper_of(folder, **changes)
+
+
+def test_weights_of_another_model_are_refused(folder):
+    with pytest.raises(hostmoe.Error, match=r"\(6, 64, 96\), but the model's are \(6, 64, 48\)"):
+        wrapper_of(folder, moe_intermediate_size=48).load_weights(IDENTITY)
+    with pytest.raises(hostmoe.Error, match="before load_weights"):
+        run(wrapper_of(folder), random_call())
+    for name in ("a.gguf", "b.gguf", "mmproj-a.gguf"):
+        write_gguf(folder / name, LAYERS)
+    with pytest.raises(hostmoe.Error, match="holds 2 GGUF models"):
+        wrapper_of(folder, method="LLAMAFILE").load_weights(IDENTITY)
+
+
+def test_masks_take_the_most_frequent_of_all_layers():
+    counts = torch.tensor([[9, 1, 7], [0, 8, 2]])
+    assert generate_gpu_experts_masks(counts, 3).tolist() == [[True, False, True], [False, True, False]]
+    assert not generate_gpu_experts_masks(counts, -1).any()
+    assert generate_gpu_experts_masks(counts, 99).all()
+
+
+def test_the_launcher_hides_kt_kernel_only_when_told(tmp_path):
+    """The server stands for SGLang's: it imports kt_kernel in a spawned process."""
+    (tmp_path / "kt_kernel.py").write_text("")
+    (tmp_path / "sglang").mkdir()
+    (tmp_path / "sglang/launch_server.py").write_text(
+        "import multiprocessing, sys\n"
+        "def scheduler():\n"
+        "    from kt_kernel import KTMoEWrapper, generate_gpu_experts_masks\n"
+        "    print(KTMoEWrapper.__module__, sys.argv[1:])\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=scheduler).start()\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+
+    def launch(*arguments):
+        command = [sys.executable, "-m", "hostmoe.sglang", "--tp", "2", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+
+    refused = launch()
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "--replace-kt-kernel" in refused.stderr
+    assert launch("--replace-kt-kernel").stdout == "hostmoe.sglang._wrapper ['--tp', '2']\n"
+
+
+def test_only_stand_in_provides_the_name(tmp_path):
+    program = """
+        import importlib.util, hostmoe.sglang
+        assert importlib.util.find_spec("kt_kernel") is None
+        hostmoe.sglang.stand_in()
+        import kt_kernel
+        hostmoe.sglang.stand_in()
+        assert kt_kernel.KTMoEWrapper is hostmoe.sglang.KTMoEWrapper
+    """
+    run_program(tmp_path, program)
