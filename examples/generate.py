@@ -13,7 +13,9 @@ import hostmoe.transformers
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a name on the hub, such as ibm-granite/granite-3.1-1b-a400m-instruct, or a folder")
+    parser.add_argument(
+        "model", help="a name on the hub, such as ibm-granite/granite-3.1-1b-a400m-instruct, or a folder"
+    )
     parser.add_argument("prompt", nargs="?", default="Explain in two sentences why the sky is blue.")
     parser.add_argument("--experts", metavar="GGUF", help="take the experts from this file")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=0, help="quantize float experts")
@@ -35,7 +37,9 @@ def main() -> None:
         inputs = tokenizer(arguments.prompt, return_tensors="pt")
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
-    output = model.generate(**inputs.to(model.device), max_new_tokens=arguments.tokens, do_sample=False, streamer=streamer)
+    output = model.generate(
+        **inputs.to(model.device), max_new_tokens=arguments.tokens, do_sample=False, streamer=streamer
+    )
     tokens = output.shape[1] - inputs["input_ids"].shape[1]
     print(f"{tokens} tokens in {time.perf_counter() - start:.1f} s, the prompt included", file=sys.stderr)
 

@@ -97,13 +97,15 @@ class PyLayer {
   }
 
   nb::object join(void* stream) {
-    const auto call = enqueued_.extract(stream);
-    if (!call) throw Error("this layer has no batch on that stream");
+    const auto found = enqueued_.find(stream);
+    if (found == enqueued_.end()) throw Error("this layer has no batch on that stream");
+    nb::object result = found->second.result;
     {
       const WithoutGil released;
       layer_.join(Stream(stream));
     }
-    return call.mapped().result;
+    enqueued_.erase(stream);  // only now, so that a refused join can be repeated
+    return result;
   }
 
  private:

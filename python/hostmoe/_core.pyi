@@ -46,7 +46,7 @@ class Projection:
 
 @final
 class Experts:
-    """One layer's weights, not copied: gate and up [experts, intermediate, hidden], down [experts, hidden, intermediate].
+    """Weights, not copied: gate and up [experts, intermediate, hidden], down [experts, hidden, intermediate].
 
     A bare array is float32, float16, bfloat16, float8_e4m3fn or int8. Each expert's matrix must be contiguous.
     """
@@ -132,7 +132,11 @@ class Layer:
         skipped_experts: _Array | None = None,
         deferred_experts: int = 0,
     ) -> None:
-        """Puts a call on a CUDA stream. Its arrays are device or pinned memory, and are kept until the join."""
+        """Puts a call on a CUDA stream. Its arrays are device or pinned memory; with pinned states, give an output.
+
+        The layer keeps them until `join` returns. That is enough for device tensors that were made on this stream.
+        Keep any others, and the arrays of a graph, until the stream has passed the call.
+        """
     def join(self, stream: int | _TorchStream) -> Any:
         """Makes the stream wait for that call, and returns its output at once."""
     def expert_hits(self) -> list[int]:

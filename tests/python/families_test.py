@@ -23,8 +23,9 @@ REFUSED = {
 
 
 def results(model):
+    torch.manual_seed(0)  # diffusion starts from noise
     logits = model(input_ids=TOKENS)[0]
-    if not model.can_generate():
+    if not isinstance(model, transformers.GenerationMixin):
         return logits, logits.argmax(-1)
     return logits, model.generate(TOKENS, max_new_tokens=5, min_new_tokens=5, do_sample=False)
 

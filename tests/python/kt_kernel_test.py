@@ -1,7 +1,5 @@
 """The real kt-kernel and hostmoe through the same calls. scripts/test-kt runs it."""
 
-import os
-
 import pytest
 import torch
 from published import METHODS, write_checkpoint
@@ -12,7 +10,7 @@ from hostmoe.sglang import KTMoEWrapper
 # A process for each, since it keeps its first checkpoint open. It wants pinned memory, which needs a GPU.
 THEIRS = """
     import functools, os, torch
-    os.environ["KT_FORCE_SYNC_SUBMIT"] = "1"
+    os.environ |= {"KT_FORCE_SYNC_SUBMIT": "1", "KT_MXFP4_BACKEND": "avx2"}  # NVFP4 needs the latter
     sys.path.append(os.environ["KT_KERNEL"])
 
     def unpinned(function, *arguments, pin_memory=False, **keywords):
@@ -45,11 +43,12 @@ def test_both_give_the_same(tmp_path, method):
         "chunked_prefill_size": 64,
         "method": method,
     }
-    logical = torch.tensor([2, 0, 5, 1, 4, 3])
+    # kt-kernel 0.7.2 does not follow the map for these.
+    logical = torch.arange(EXPERTS) if method in ("GPTQ_INT4", "LLAMAFILE", "MXFP8") else torch.tensor([2, 0, 5, 1, 4, 3])
     states, ids, weights = map(torch.from_numpy, random_call(12, hidden=256))
     call = states.bfloat16(), ids, weights
     torch.save((keywords, logical, call), tmp_path / "call")
-    run_program(tmp_path, THEIRS, tmp_path / "call", env=os.environ)
+    run_program(tmp_path, THEIRS, tmp_path / "call")
 
     wrapper = KTMoEWrapper(**keywords)
     wrapper.load_weights(logical)

@@ -20,7 +20,8 @@ def test_it_needs_no_pytorch_and_leaves_no_thread_of_pythons(tmp_path):
         import threading
         sys.modules["torch"] = None
         # support
-        assert error_of(small_layer(share_cores=True).forward(*random_call()), reference(random_weights(), *random_call())) < 1e-5
+        output = small_layer(share_cores=True).forward(*random_call())
+        assert error_of(output, reference(random_weights(), *random_call())) < 1e-5
         assert threading.active_count() == 1
     """
     assert run_program(tmp_path, program).stderr == ""

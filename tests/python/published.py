@@ -86,6 +86,7 @@ ENCODINGS = {
     "MXFP4": (four_bits(32, E2M1, mxfp4), BY_BLOCK),
     "NVFP4": (four_bits(16, E2M1, nvfp4), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
 }
+PREFIXES = {"MXFP4": "layers.{}.ffn", "MXFP8": "model.layers.{}.block_sparse_moe"}  # DeepSeek's and MiniMax's
 METHODS = [*list(ENCODINGS)[1:], "LLAMAFILE"]
 
 
@@ -97,8 +98,8 @@ def write_checkpoint(folder, method, layers):
     make, quantization = ENCODINGS[method]
     tensors, stored = {}, {layer: [] for layer in layers}
     for layer, weights in layers.items():
-        names = ("w1", "w3", "w2") if method == "MXFP4" else ("gate_proj", "up_proj", "down_proj")
-        prefix = f"layers.{layer}.ffn" if method == "MXFP4" else f"model.layers.{layer}.mlp"
+        names = ("w1", "w3", "w2") if method in PREFIXES else ("gate_proj", "up_proj", "down_proj")
+        prefix = PREFIXES.get(method, "model.layers.{}.mlp").format(layer)
         for name, stack in zip(names, weights, strict=True):
             made = [make(torch.from_numpy(matrix)) for matrix in stack]
             stored[layer].append(np.stack([values for _, values in made]))

@@ -10,8 +10,18 @@ import pytest
 import torch
 from published import METHODS, write_checkpoint
 from simulated_gpu import Stream, pinned
-from support import EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, error_of, random_call, random_weights, reference, run_program
-from support import write_gguf
+from support import (
+    EXPERTS,
+    HIDDEN,
+    INTERMEDIATE,
+    TOP_K,
+    error_of,
+    random_call,
+    random_weights,
+    reference,
+    run_program,
+    write_gguf,
+)
 
 import hostmoe
 from hostmoe.sglang import KTMoEWrapper, generate_gpu_experts_masks
@@ -22,6 +32,7 @@ IDENTITY = torch.arange(EXPERTS)
 
 @pytest.fixture
 def folder(tmp_path):
+    hostmoe.sglang._wrapper.shared_backend.cache_clear()
     write_checkpoint(tmp_path, "F32", LAYERS)
     return tmp_path
 
@@ -95,8 +106,25 @@ def test_physical_experts_may_repeat_logical_ones(folder):
     assert error_of(run(wrapper, call), reference(LAYERS[1], states, logical[ids], weights * (ids > 0))) < 1e-5
 
 
-def test_deferred_experts_join_the_next_layer(folder):
-    first, last = (wrapper_of(folder, layer_idx=n, max_deferred_experts_per_token=2 - n) for n in (1, 2))
+class FakeTorchStream(Stream):
+    """The simulated driver has no waits between streams, so the host waits."""
+
+    def __init__(self, handle=None, device=None):
+        super().__init__()
+        if isinstance(handle, int):
+            self.handle.value = self.cuda_stream = handle
+
+    def wait_stream(self, other):
+        other.synchronize()
+
+
+@pytest.mark.parametrize("caller", ["upstream", "fork"])
+def test_deferred_experts_join_the_next_layer(folder, monkeypatch, caller):
+    """The fork has a stream for each layer."""
+    for name in ("Stream", "ExternalStream"):
+        monkeypatch.setattr(torch.cuda, name, FakeTorchStream)
+    keywords = {"gpu_experts_mask": IDENTITY < 0} if caller == "fork" else {}
+    first, last = (wrapper_of(folder, layer_idx=n, max_deferred_experts_per_token=2 - n, **keywords) for n in (1, 2))
     first.load_weights(IDENTITY)
     last.load_weights(IDENTITY)
     stream, (states, ids, weights) = Stream(), random_call()
@@ -104,6 +132,11 @@ def test_deferred_experts_join_the_next_layer(folder):
     now, later = (reference(LAYERS[1], states, ids, weights * part) for part in (is_top, ~is_top))
     assert error_of(run(first, random_call(), stream), now) < 1e-5
     next_call = random_call(seed=1)
+    if caller == "fork":
+        stream = Stream()
+    else:
+        with pytest.raises(hostmoe.Error, match="on another stream"):
+            run(last, next_call)
     assert error_of(run(last, next_call, stream), reference(LAYERS[2], *next_call) + later) < 1e-5
 
 
@@ -122,6 +155,7 @@ def test_limit_and_alpha(folder, limit, alpha):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_reads_its_published_checkpoint(tmp_path, method):
+    hostmoe.sglang._wrapper.shared_backend.cache_clear()
     stored = write_checkpoint(tmp_path, method, {1: random_weights(hidden=256, intermediate=128)})
     wrapper = wrapper_of(tmp_path, method=method, hidden_size=256, moe_intermediate_size=128)
     wrapper.load_weights(IDENTITY)
@@ -149,6 +183,13 @@ def test_an_unknown_architecture_is_silu(folder):
     wrapper = wrapper_of(folder)
     wrapper.load_weights(IDENTITY)
     assert error_of(run(wrapper, random_call()), reference(LAYERS[1], *random_call())) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["brand_new", "qwen3_moe"])
+def test_a_limit_that_sglang_does_not_pass_is_not_dropped(folder, model_type):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "swiglu_limit": 7}))
+    with pytest.raises(hostmoe.Error, match="activation"):
+        wrapper_of(folder).load_weights(IDENTITY)
 
 
 @pytest.mark.parametrize(

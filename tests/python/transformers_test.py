@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import gguf
 import pytest
 import torch
 import transformers
+from published import fp8
+from safetensors.torch import load_file, save_file
 from support import error_of, write_gguf
 from tiny_models import TOKENS, experts_of, tiny_model
 
@@ -60,6 +63,10 @@ def test_the_packed_copy_follows_the_weights(model):
         for module in experts_of(each).values():
             module.gate_up_proj.data = module.gate_up_proj.data * 2
     assert error_of(logits(ours), logits(model)) < 1e-4
+    for each in (model, ours):
+        for module in experts_of(each).values():
+            module.down_proj.data += 0.1  # as merging an adapter does, unseen by PyTorch's version counter
+    assert error_of(logits(ours), logits(model)) < 1e-4
     logits(ours)
     assert hits(ours) == [4 * TOKENS.numel()] * 2, "it packed unchanged weights again"
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
@@ -82,7 +89,9 @@ def test_backward_fails_rather_than_leaving_the_experts_out(model):
         total.backward()
 
 
-@pytest.mark.parametrize("function", [torch.nn.GELU(), torch.nn.ReLU(), lambda x: torch.nn.functional.silu(x).clamp(max=900)])
+@pytest.mark.parametrize(
+    "function", [torch.nn.GELU(), torch.nn.ReLU(), lambda x: torch.nn.functional.silu(x).clamp(max=900)]
+)
 def test_an_unknown_activation_is_refused(model, function):
     *_, last = experts_of(model).values()
     del last.act_fn
@@ -97,12 +106,21 @@ def test_an_unknown_activation_is_refused(model, function):
 
 def test_offloading_frees_the_originals(tmp_path, model):
     expected = logits(model)
-    originals = [weakref.ref(each.untyped_storage()) for module in experts_of(model).values() for each in module.parameters()]
+    originals = [
+        weakref.ref(each.untyped_storage()) for module in experts_of(model).values() for each in module.parameters()
+    ]
     offload(model, quantize_bits=8)
     assert [original() for original in originals] == [None] * 4
     assert 1e-4 < error_of(logits(model), expected) < 0.03
     assert error_of(logits(copy.deepcopy(model).to("cpu", torch.float16)), logits(model)) < 0.02
-    for lossy in (lambda: model.save_pretrained(tmp_path), lambda: pickle.dumps(model), lambda: offload(model)):
+    with pytest.warns(UserWarning, match="lacks the experts"):
+        model.state_dict()
+    for lossy in (
+        lambda: model.model.save_pretrained(tmp_path),
+        lambda: model.save_pretrained(tmp_path),
+        lambda: pickle.dumps(model),
+        lambda: offload(model),
+    ):
         with pytest.raises(hostmoe.Error):
             lossy()
     for implementation in ("eager", "grouped_mm", "batched_mm"):
@@ -168,7 +186,9 @@ def test_gemmas_expert_scale_is_applied_once(tmp_path):
     assert error_of(logits(model), expected) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "deepseek_v3", "gemma4"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "deepseek_v3", "gemma4"]
+)
 def test_from_pretrained_never_loads_the_experts(tmp_path, monkeypatch, capfd, family):
     model = tiny_model(family)
     model.save_pretrained(tmp_path)
@@ -181,6 +201,20 @@ def test_from_pretrained_never_loads_the_experts(tmp_path, monkeypatch, capfd, f
     assert error_of(logits(from_pretrained(tmp_path)), logits(model)) < 1e-4
     assert "UNEXPECTED" not in capfd.readouterr().err
     assert not any(each.is_meta for each in tiny_model(family).parameters())
+
+
+def test_from_pretrained_reads_an_fp8_checkpoint(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    tensors, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        parts, _ = fp8((32, 32), "weight_scale_inv")(tensors[name])
+        tensors |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    ours = from_pretrained(tmp_path, dtype=torch.float32, offload_options={"precise": True})
+    assert error_of(logits(ours), logits(stock)) < 1e-4
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -1,10 +1,11 @@
 """From kt-kernel's `method` and `weight_path` to a checkpoint."""
 
 import functools
+import logging
 import re
 from pathlib import Path
 
-from .. import Checkpoint, Error
+from .. import Activation, Checkpoint, Error, Experts
 
 # These read a checkpoint as it was published. Its files say how it is encoded, so the name decides nothing more.
 METHODS = ("BF16", "FP8", "FP8_PERCHANNEL", "GPTQ_INT4", "LLAMAFILE", "MXFP4", "MXFP8", "NVFP4", "RAWINT4")
@@ -36,3 +37,26 @@ def only_gguf_model(folder: Path) -> Path:
 def open_checkpoint(weight_path: str, method: str) -> Checkpoint:
     path = Path(weight_path)
     return Checkpoint(only_gguf_model(path) if method == "LLAMAFILE" and path.is_dir() else path)
+
+
+@functools.lru_cache(maxsize=1)
+def may_be_plain_silu(checkpoint: Checkpoint) -> bool:
+    """Whether its settings, which come first in a GGUF file, say nothing of a clamp."""
+    for path in checkpoint.files:
+        if path.name == "config.json" or path.suffix == ".gguf":
+            with path.open("rb") as file:
+                if b"swiglu_" in file.read(1 << 20):
+                    return False
+    logging.getLogger("hostmoe").warning("the architecture is unknown: its experts are taken to use plain SiLU")
+    return True
+
+
+def stored_experts(weight_path: str, method: str, layer: int, activation: Activation | None) -> Experts:
+    checkpoint = open_checkpoint(weight_path, method)
+    try:
+        return checkpoint.experts(layer, activation)
+    except Error as error:
+        # SGLang has checked that the function is SiLU, but does not always pass on a limit.
+        if "is unknown, so the experts' activation" not in str(error) or not may_be_plain_silu(checkpoint):
+            raise
+    return checkpoint.experts(layer, Activation())

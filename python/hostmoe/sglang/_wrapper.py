@@ -8,13 +8,14 @@ from typing import Any, ClassVar, NoReturn
 import torch
 
 from .. import Activation, Backend, Error, Experts, Future, Layer
-from ._weights import check_method, open_checkpoint
+from ._deferral import Deferral
+from ._weights import check_method, stored_experts
 
 
 @functools.cache
-def shared_backend(threads: int, nodes: tuple[int, ...]) -> Backend:
+def shared_backend(threads: int, nodes: tuple[int, ...]) -> tuple[Backend, Deferral]:
     """All layers must share one: it carries deferred sums from each to the next."""
-    return Backend(threads=threads, nodes=nodes)
+    return Backend(threads=threads, nodes=nodes), Deferral()
 
 
 def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
@@ -84,17 +85,14 @@ class KTMoEWrapper:
         self._activation = Activation(limit=swiglu_limit) if swiglu_limit else None
         if swiglu_alpha:
             self._activation = Activation("swiglu_oai", limit=swiglu_limit or math.inf, alpha=swiglu_alpha)
-        self._backend = shared_backend(cpuinfer_threads or 0, tuple(numa_nodes or ()))
+        self._backend, self._deferral = shared_backend(cpuinfer_threads or 0, tuple(numa_nodes or ()))
+        if gpu_experts_mask is not None and self.max_deferred_experts_per_token > 0:
+            self._deferral.relays = True
         self._layer: Layer | None = None
         self._future: Future | None = None
 
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
-        checkpoint = open_checkpoint(str(self.weight_path), self.method)
-        try:
-            experts = checkpoint.experts(self.layer_idx, self._activation)
-        except Error:
-            # For an architecture that we do not know, SGLang has checked that it is SiLU. Other errors recur.
-            experts = checkpoint.experts(self.layer_idx, self._activation or Activation())
+        experts = stored_experts(str(self.weight_path), self.method, self.layer_idx, self._activation)
         self._load(experts, physical_to_logical_map_cpu)
 
     def load_weights_from_tensors(
@@ -128,16 +126,19 @@ class KTMoEWrapper:
     ) -> None:
         """The inputs may be overwritten afterwards. Without a stream, they are CPU tensors and nothing is deferred."""
         layer = self._loaded_layer()
-        inputs = (tensor.reshape(-1, tensor.shape[-1]).contiguous() for tensor in (hidden_states, topk_ids, topk_weights))
+        inputs = [each.reshape(-1, each.shape[-1]).contiguous() for each in (hidden_states, topk_ids, topk_weights)]
         mask, deferred = self.gpu_experts_mask, self.max_deferred_experts_per_token
         if cuda_stream is None:
             self._future = layer.submit(*(tensor.clone() for tensor in inputs), skipped_experts=mask.clone())
-        else:
-            layer.enqueue(cuda_stream, *inputs, skipped_experts=mask, deferred_experts=deferred)
+            return
+        with self._deferral.stream_for(cuda_stream, hidden_states.device) as stream:
+            self._deferral.note_call(stream, deferred > 0)
+            layer.enqueue(stream, *inputs, skipped_experts=mask, deferred_experts=deferred)
 
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:
         if cuda_stream is not None:
-            output: torch.Tensor = self._loaded_layer().join(cuda_stream)
+            with self._deferral.stream_for(cuda_stream, hidden_states.device) as stream:
+                output: torch.Tensor = self._loaded_layer().join(stream)
         elif self._future is not None:
             future, self._future = self._future, None
             output = future.wait()
@@ -152,7 +153,9 @@ class KTMoEWrapper:
         return self.sync_forward(hidden_states, cuda_stream)
 
     def submit_write_weight_scale_to_buffer(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise Error("hostmoe does not stream experts to the GPU for prefill: leave out --kt-gpu-prefill-token-threshold")
+        raise Error(
+            "hostmoe does not stream experts to the GPU for prefill: leave out --kt-gpu-prefill-token-threshold"
+        )
 
     @staticmethod
     def set_capture_batch_sizes(capture_bs: Sequence[int]) -> None:

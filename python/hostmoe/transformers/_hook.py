@@ -1,5 +1,7 @@
 """The function that transformers calls for a layer's experts, and its custom operator."""
 
+import contextlib
+import ctypes
 import itertools
 import os
 import weakref
@@ -47,8 +49,13 @@ class Attachment:
             return layer.forward(*(tensor.cpu() for tensor in inputs)).to(states.device)
         with torch.cuda.device(states.device):
             stream = torch.cuda.current_stream()
-            layer.enqueue(stream, *inputs)
-            output: torch.Tensor = layer.join(stream)
+            try:
+                layer.enqueue(stream, *inputs)
+                output: torch.Tensor = layer.join(stream)
+            except KeyboardInterrupt:
+                with contextlib.suppress(Error):
+                    layer.join(stream)  # or the layer would refuse every later batch
+                raise
         return output
 
 
@@ -69,6 +76,14 @@ class Offloaded(Attachment):
         raise Error("a model whose experts hostmoe holds cannot be pickled: load it in each process")
 
 
+def fingerprint(weights: torch.Tensor) -> tuple[object, ...]:
+    """Writes through `.data` leave no trace, so it samples the first bytes too."""
+    address = weights.data_ptr()
+    sample = ctypes.string_at(address, min(weights.nbytes, 256)) if weights.is_cpu and weights.is_contiguous() else None
+    storage = weakref.ref(weights.untyped_storage())  # new weights may lie where freed ones were
+    return address, storage, weights.dtype, weights.is_inference() or weights._version, sample
+
+
 class Mirror(Attachment):
     """A packed copy of a module's weights, made when it is first needed and again after they change."""
 
@@ -81,10 +96,7 @@ class Mirror(Attachment):
 
     def layer(self) -> Layer:
         module = self._module()
-        tensors = [getattr(module, name) for name in self._names]
-        versions = [(each.data_ptr(), each.dtype, each.is_inference() or each._version) for each in tensors]
-        # An address alone could be that of new weights where freed ones were.
-        source = os.getpid(), versions, [weakref.ref(each.untyped_storage()) for each in tensors]
+        source = os.getpid(), [fingerprint(getattr(module, name)) for name in self._names]
         if self._layer is None or source != self._packed_from:
             backend, self._layer = default_backend(), None
             self._layer, self._packed_from = backend.load(describe(module)), source

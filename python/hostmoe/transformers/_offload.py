@@ -1,9 +1,11 @@
 """Moves a model's experts into hostmoe, so that their weights are held once."""
 
 import contextlib
+import json
 import os
 import re
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -64,6 +66,19 @@ def refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
     raise Error("hostmoe holds this model's experts, so the saved model would lack them")
 
 
+def warn_of_missing_weights(module: Any, *arguments: object) -> None:
+    warnings.warn("this state_dict lacks the experts, which hostmoe holds", stacklevel=1)
+
+
+def guard_against_saving(model: Any, experts_name: str) -> None:
+    path = experts_name.split(".")
+    for length in range(len(path)):
+        if hasattr(parent := model.get_submodule(".".join(path[:length])), "save_pretrained"):
+            parent.save_pretrained = refuse_to_save
+    # Not an error, since accelerate asks for one to place a model.
+    model.get_submodule(experts_name).register_state_dict_pre_hook(warn_of_missing_weights)
+
+
 def offload(
     model: Any,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -99,7 +114,7 @@ def offload(
                 module._hostmoe = Offloaded(ShardedLayer(backend, experts, group=group, **options))
             del experts
             module.config._experts_implementation = "hostmoe"
-            model.save_pretrained = refuse_to_save
+            guard_against_saving(model, name)
             module.register_forward_pre_hook(require_hostmoe)
             free_weights(module)
             if source is not None and is_gguf(source.files[0]):
@@ -144,10 +159,14 @@ def from_pretrained(
 
     `keywords` go to `model_class.from_pretrained`, and `offload_options` to offload().
     """
+    hub_options = {key: keywords[key] for key in HUB_OPTIONS if key in keywords}
+    config = Path(transformers.utils.cached_file(name, "config.json", **hub_options))
+    # With a GPU, these quantizers would replace the experts' modules. The few other weights become floats.
+    method = (json.loads(config.read_bytes()).get("quantization_config") or {}).get("quant_method")
+    if method in ("fp8", "mxfp4"):
+        quantizer = transformers.FineGrainedFP8Config if method == "fp8" else transformers.Mxfp4Config
+        keywords.setdefault("quantization_config", quantizer(dequantize=True))
     with without_experts():
         model = model_class.from_pretrained(name, experts_implementation="hostmoe", **keywords)
-    if checkpoint is None:
-        hub_options = {key: keywords[key] for key in HUB_OPTIONS if key in keywords}
-        checkpoint = Path(transformers.utils.cached_file(name, "config.json", **hub_options)).parent
-    offload(model, checkpoint, **{"quantize_bits": quantize_bits, **(offload_options or {})})
+    offload(model, checkpoint or config.parent, **{"quantize_bits": quantize_bits, **(offload_options or {})})
     return model
