@@ -37,7 +37,7 @@ def overhead(arguments: argparse.Namespace) -> None:
     weights = np.ones((2, 32, 32), np.float32)
     layer = hostmoe.Backend().load(hostmoe.Experts(weights, weights, weights))
     arrays = np.ones((0, 32), np.float32), np.ones((0, 2), np.int64), np.ones((0, 2), np.float32)
-    contestants = {}
+    contestants: dict[str, Callable[[], object]] = {}
     for name, inputs in {"NumPy": arrays, "PyTorch": [torch.tensor(array) for array in arrays]}.items():
         call: Any = functools.partial(layer.forward, *inputs)
         contestants |= {f"{name}, given output": functools.partial(call, output=call()), f"{name}, new output": call}
@@ -68,7 +68,7 @@ def one_layer(arguments: argparse.Namespace) -> None:
 
 
 def perplexity(model: Any, windows: torch.Tensor) -> float:
-    return math.exp(statistics.mean(model(window, labels=window).loss.item() for window in windows.split(1)))
+    return math.exp(statistics.mean(model(window, labels=window).loss.item() for window in windows[:, None]))
 
 
 def whole_model(arguments: argparse.Namespace) -> None:
