@@ -37,10 +37,15 @@ def overhead(arguments: argparse.Namespace) -> None:
     weights = np.ones((2, 32, 32), np.float32)
     layer = hostmoe.Backend().load(hostmoe.Experts(weights, weights, weights))
     arrays = np.ones((0, 32), np.float32), np.ones((0, 2), np.int64), np.ones((0, 2), np.float32)
-    contestants: dict[str, Callable[[], object]] = {}
-    for name, inputs in {"NumPy": arrays, "PyTorch": [torch.tensor(array) for array in arrays]}.items():
-        call: Any = functools.partial(layer.forward, *inputs)
-        contestants |= {f"{name}, given output": functools.partial(call, output=call()), f"{name}, new output": call}
+
+    def calls(name: str, states: Any, ids: Any, router_weights: Any) -> dict[str, Callable[[], object]]:
+        output = layer.forward(states, ids, router_weights)
+        return {
+            f"{name}, given output": lambda: layer.forward(states, ids, router_weights, output=output),
+            f"{name}, new output": lambda: layer.forward(states, ids, router_weights),
+        }
+
+    contestants = calls("NumPy", *arrays) | calls("PyTorch", *map(torch.tensor, arrays))
     for name, seconds in alternate(contestants, 3 * arguments.rounds, 5000).items():
         print(f"{name:24}{seconds * 1e6:6.2f} µs")
 

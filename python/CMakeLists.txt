@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
-nanobind_add_module(hostmoe_python NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp binding/call.cpp
+nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp binding/call.cpp
                     binding/layer.cpp binding/module.cpp binding/openmp.cpp binding/weights.cpp)
 target_compile_options(nanobind-static PRIVATE -w) # not our code
 target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})

@@ -8,31 +8,30 @@
 #include <vector>
 
 namespace hostmoe::python {
-namespace {
 
-using namespace nb::literals;
-
-// The beginnings of DLPack's DLManagedTensorVersioned and DLPackExchangeAPI, which nanobind does not declare.
+// DLPack's DLManagedTensorVersioned and DLPackExchangeAPI, which nanobind does not declare.
 struct ManagedTensor {
+  static constexpr std::uint64_t kReadOnly = 1;
+
   std::array<std::uint32_t, 2> version;
   void* context;
   void (*release)(ManagedTensor* self);
+  std::uint64_t flags;
+  nb::dlpack::dltensor tensor;
 };
 
 struct ExchangeApi {
   std::array<std::uint32_t, 2> version;
   void* previous;
   void* allocate;
-  int (*export_without_sync)(void* object, ManagedTensor** out);
+  int (*export_owned)(void* object, ManagedTensor** out);
+  void* import_owned;
+  int (*export_borrowed)(void* object, nb::dlpack::dltensor* out);  // may be null
 };
 
-constexpr const char* kUnusedCapsule = "dltensor_versioned";
+namespace {
 
-void release_if_unused(PyObject* capsule) {
-  if (PyCapsule_IsValid(capsule, kUnusedCapsule) == 0) return;
-  auto* tensor = static_cast<ManagedTensor*>(PyCapsule_GetPointer(capsule, kUnusedCapsule));
-  if (tensor->release != nullptr) tensor->release(tensor);
-}
+using namespace nb::literals;
 
 const ExchangeApi* exchange_api_of(nb::handle object) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
@@ -43,28 +42,13 @@ const ExchangeApi* exchange_api_of(nb::handle object) {
   return api->version[0] == nb::dlpack::major_version ? api : nullptr;
 }
 
-// Never synchronizes. By default, exporting a CUDA array makes the default stream wait, which would end a capture.
-nb::object exported(nb::handle object, Reader reader) {
-  if (const ExchangeApi* api = exchange_api_of(object)) {
-    ManagedTensor* tensor = nullptr;
-    if (api->export_without_sync(object.ptr(), &tensor) != 0) throw nb::python_error();
-    return nb::steal(PyCapsule_New(tensor, kUnusedCapsule, release_if_unused));
-  }
+// By default, exporting a CUDA array makes the default stream wait, which would end a capture.
+nb::object without_synchronizing(nb::handle object, Reader reader) {
   if (reader == Reader::stream && nb::hasattr(object, "__dlpack_device__") &&
       nb::cast<int>(object.attr("__dlpack_device__")()[0]) == nb::device::cuda::value) {
     return object.attr("__dlpack__")("stream"_a = -1);
   }
   return nb::borrow(object);
-}
-
-template <class NdArray>
-bool import_array(const char* name, nb::handle object, Reader reader, NdArray& out) {
-  try {
-    return !object.is_none() && nb::try_cast(exported(object, reader), out, false);
-  } catch (nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    nb::raise_from(error, PyExc_TypeError, "%s cannot be exported through DLPack", name);
-  }
 }
 
 std::string type_name(nb::dlpack::dtype type) {
@@ -82,38 +66,72 @@ std::string shape_name(std::span<const std::int64_t> shape) {
 }  // namespace
 
 Array::Array(const char* name, nb::handle object, Reader reader, bool written) : name_(name) {
-  if (nb::ndarray<> writable; written && import_array(name, object, reader, writable)) {
-    array_ = nb::ndarray<nb::ro>(writable);
-  } else if (!import_array(name, object, reader, array_)) {
-    nb::raise_type_error("%s must be an array that DLPack can export, and this %s is not", name,
-                         nb::inst_name(object).c_str());
-  } else if (written) {
-    throw nb::value_error(fmt::format("{} is read-only", name).c_str());
+  bool writable = false;
+  try {
+    const ExchangeApi* api = exchange_api_of(object);
+    writable = api != nullptr ? import_through_c(*api, object, reader == Reader::blocking_call && !written)
+                              : import_through_python(object, reader, written);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    nb::raise_from(error, PyExc_TypeError, "%s cannot be exported through DLPack", name);
   }
+  if (written && !writable) throw nb::value_error(fmt::format("{} is read-only", name).c_str());
   require_device(reader);
 }
 
+// It never synchronizes, and takes a fraction of the other way's time.
+bool Array::import_through_c(const ExchangeApi& api, nb::handle object, bool borrows) {
+  if (borrows && api.export_borrowed != nullptr) {
+    if (api.export_borrowed(object.ptr(), &tensor_) != 0) throw nb::python_error();
+    return false;
+  }
+  ManagedTensor* managed = nullptr;
+  if (api.export_owned(object.ptr(), &managed) != 0) throw nb::python_error();
+  if (managed->release != nullptr) owner_ = std::shared_ptr<ManagedTensor>(managed, managed->release);
+  tensor_ = managed->tensor;
+  return (managed->flags & ManagedTensor::kReadOnly) == 0;
+}
+
+bool Array::import_through_python(nb::handle object, Reader reader, bool written) {
+  const auto array = std::make_shared<nb::ndarray<nb::ro>>();
+  nb::ndarray<> writable;
+  if (written && nb::try_cast(without_synchronizing(object, reader), writable, false)) {
+    *array = nb::ndarray<nb::ro>(writable);
+  } else if (object.is_none() || !nb::try_cast(without_synchronizing(object, reader), *array, false)) {
+    nb::raise_type_error("%s must be an array that DLPack can export, and this %s is not", name_,
+                         nb::inst_name(object).c_str());
+  }
+  tensor_ = {.data = const_cast<void*>(array->data()),
+             .device = {array->device_type(), array->device_id()},
+             .ndim = static_cast<std::int32_t>(array->ndim()),
+             .dtype = array->dtype(),
+             .shape = const_cast<std::int64_t*>(array->shape_ptr()),
+             .strides = const_cast<std::int64_t*>(array->stride_ptr())};
+  owner_ = array;
+  return writable.is_valid();
+}
+
+bool Array::empty() const { return std::count(tensor_.shape, tensor_.shape + tensor_.ndim, 0) > 0; }
+
 // The library refuses pageable memory on a stream. PyTorch's pinned tensors do not always differ from that here.
 void Array::require_device(Reader reader) const {
-  const int device = array_.device_type();
+  const int device = tensor_.device.device_type;
   if (device == nb::device::cpu::value || device == nb::device::cuda_host::value) return;
   const bool is_cuda = device == nb::device::cuda::value || device == nb::device::cuda_managed::value;
   if (is_cuda && reader == Reader::stream) return;
   throw nb::value_error(fmt::format("{} is on {}, but must be in {} memory", name_,
                                     is_cuda ? "a CUDA device" : fmt::format("a device of DLPack's type {}", device),
-                                    reader == Reader::cpu ? "host" : "CUDA or pinned")
+                                    reader == Reader::stream ? "CUDA or pinned" : "host")
                             .c_str());
 }
 
-std::int64_t Array::stride_bytes(int dimension) const {
-  return array_.stride(dimension) * static_cast<std::int64_t>(array_.itemsize());
-}
+std::int64_t Array::stride_bytes(int dimension) const { return tensor_.strides[dimension] * element_size(); }
 
 std::span<const std::byte> Array::bytes() const {
-  if (array_.size() == 0) return {};
-  std::size_t extent = array_.itemsize();
+  if (empty()) return {};
+  std::size_t extent = element_size();
   for (int i = 0; i < dimensions(); ++i) extent += (size(i) - 1) * stride_bytes(i);
-  return {static_cast<const std::byte*>(array_.data()), extent};
+  return {data(), extent};
 }
 
 DType Array::float_type() const {
@@ -134,23 +152,23 @@ void Array::refuse_type(std::string_view wanted) const {
 }
 
 void Array::require_shape(std::initializer_list<std::int64_t> shape, int first_dense) const {
-  const std::span<const std::int64_t> actual(array_.shape_ptr(), array_.ndim());
+  const std::span<const std::int64_t> actual(tensor_.shape, tensor_.ndim);
   if (!std::ranges::equal(shape, actual, [](auto wanted, auto found) { return wanted == kAny || wanted == found; })) {
     throw nb::value_error(
         fmt::format("{} must have the shape {}, not {}", name_, shape_name(shape), shape_name(actual)).c_str());
   }
   std::int64_t dense_stride = 1;
-  for (int i = dimensions() - 1; i >= 0 && array_.size() > 0; dense_stride *= size(i--)) {
-    if (size(i) == 1 || (i < first_dense ? array_.stride(i) >= dense_stride : array_.stride(i) == dense_stride))
+  for (int i = dimensions() - 1; i >= 0 && !empty(); dense_stride *= size(i--)) {
+    if (size(i) == 1 || (i < first_dense ? tensor_.strides[i] >= dense_stride : tensor_.strides[i] == dense_stride))
       continue;
     throw nb::value_error(fmt::format("{} must be contiguous, but the stride of its dimension {} is {} and not {}",
-                                      name_, i, array_.stride(i), dense_stride)
+                                      name_, i, tensor_.strides[i], dense_stride)
                               .c_str());
   }
 }
 
 void Array::require_aligned() const {
-  if (reinterpret_cast<std::uintptr_t>(array_.data()) % array_.itemsize() == 0) return;
+  if (reinterpret_cast<std::uintptr_t>(data()) % element_size() == 0) return;
   throw nb::value_error(fmt::format("{} is not aligned to its elements", name_).c_str());
 }
 

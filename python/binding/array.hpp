@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -24,8 +25,10 @@ constexpr nb::dlpack::dtype element_type(nb::dlpack::dtype_code code, std::uint8
 inline constexpr auto kBfloat16 = element_type(nb::dlpack::dtype_code::Bfloat, 16);
 inline constexpr auto kFloat16 = element_type(nb::dlpack::dtype_code::Float, 16);
 
-// Who will use the memory.
-enum class Reader { cpu, stream };
+// Who will use the memory. For a blocking call, the arguments keep it alive.
+enum class Reader { blocking_call, cpu, stream };
+
+struct ExchangeApi;
 
 // It keeps the memory alive, and must be destroyed with the GIL.
 class Array {
@@ -35,11 +38,10 @@ class Array {
   Array() = default;
   Array(const char* name, nb::handle object, Reader reader, bool written = false);
 
-  [[nodiscard]] bool given() const { return array_.is_valid(); }
   [[nodiscard]] const char* name() const { return name_; }
-  [[nodiscard]] nb::dlpack::dtype type() const { return array_.dtype(); }
-  [[nodiscard]] int dimensions() const { return static_cast<int>(array_.ndim()); }
-  [[nodiscard]] std::int64_t size(int dimension) const { return array_.shape_ptr()[dimension]; }
+  [[nodiscard]] nb::dlpack::dtype type() const { return tensor_.dtype; }
+  [[nodiscard]] int dimensions() const { return tensor_.ndim; }
+  [[nodiscard]] std::int64_t size(int dimension) const { return tensor_.shape[dimension]; }
   [[nodiscard]] std::int64_t stride_bytes(int dimension) const;
 
   // From the first element to the end of the last. No stride may be negative.
@@ -54,10 +56,20 @@ class Array {
   [[noreturn]] void refuse_type(std::string_view wanted) const;
 
  private:
+  // Both return whether the memory is writable.
+  bool import_through_c(const ExchangeApi& api, nb::handle object, bool borrows);
+  bool import_through_python(nb::handle object, Reader reader, bool written);
+
   void require_device(Reader reader) const;
+  [[nodiscard]] bool empty() const;
+  [[nodiscard]] std::int64_t element_size() const { return tensor_.dtype.bits / 8; }
+  [[nodiscard]] const std::byte* data() const {
+    return static_cast<const std::byte*>(tensor_.data) + tensor_.byte_offset;
+  }
 
   const char* name_ = nullptr;
-  nb::ndarray<nb::ro> array_;
+  nb::dlpack::dltensor tensor_;
+  std::shared_ptr<void> owner_;
 };
 
 // An array of the same kind, type and device, in the given shape.

@@ -69,7 +69,7 @@ class PyLayer {
   [[nodiscard]] const Layer& layer() const { return layer_; }
 
   [[nodiscard]] nb::object forward(const CallArguments& arguments) const {
-    const Call call(layer_, arguments, Reader::cpu);
+    const Call call(layer_, arguments, Reader::blocking_call);
     {
       const WithoutGil released;
       if (backend_.shares_cores) {

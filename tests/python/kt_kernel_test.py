@@ -44,7 +44,9 @@ def test_both_give_the_same(tmp_path, method):
         "method": method,
     }
     # kt-kernel 0.7.2 does not follow the map for these.
-    logical = torch.arange(EXPERTS) if method in ("GPTQ_INT4", "LLAMAFILE", "MXFP8") else torch.tensor([2, 0, 5, 1, 4, 3])
+    logical = (
+        torch.arange(EXPERTS) if method in ("GPTQ_INT4", "LLAMAFILE", "MXFP8") else torch.tensor([2, 0, 5, 1, 4, 3])
+    )
     states, ids, weights = map(torch.from_numpy, random_call(12, hidden=256))
     call = states.bfloat16(), ids, weights
     torch.save((keywords, logical, call), tmp_path / "call")
