@@ -24,6 +24,13 @@ void detail::BackendState::shut_down() {
   bridge.shut_down_with_workers();
 }
 
+void detail::BackendState::run(const moe::PackedLayer& layer, const Batch& batch) {
+  bridge.report_failure();
+  moe::ForwardJob job(engine, layer, batch);
+  engine.pool().run(job);
+  job.rethrow();
+}
+
 Backend::Backend(const BackendOptions& options) : state_(new State(options), delete_unless_inherited) {}
 
 Backend::Backend(Backend&& other) noexcept = default;
@@ -49,6 +56,8 @@ void Backend::shut_down() {
   state_->shut_down();
 }
 
+void Backend::share_cores(bool shared) { state().engine.pool().share_cores(shared); }
+
 TaskQueue Backend::queue() const {
   (void)state();
   return TaskQueue(state_);
@@ -63,6 +72,14 @@ Backend::State& Backend::state() const {
 Layer Backend::load(const Experts& experts, const LayerOptions& options) {
   check_streams();
   return Layer(std::make_shared<Layer::State>(state_, experts, options));
+}
+
+Matrices Backend::pack(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
+  check_streams();
+  const std::shared_ptr<moe::Engine> engine(state_, &state_->engine);
+  auto rows = std::make_shared<moe::PackedRows>(
+      engine, projection.format, moe::PackedLayer::product(*engine, projection, count, outputs, inputs, options));
+  return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(rows)}));
 }
 
 BackendInfo Backend::info() const { return state().engine.info(); }

@@ -32,13 +32,7 @@ detail::BackendState& Layer::State::usable_backend() const {
   return *backend;
 }
 
-void Layer::forward(const Batch& batch) const {
-  state().usable_backend().bridge.report_failure();
-  moe::Engine& engine = state_->backend->engine;
-  moe::ForwardJob job(engine, *state_->packed, batch);
-  engine.pool().run(job);
-  job.rethrow();
-}
+void Layer::forward(const Batch& batch) const { state().usable_backend().run(*state_->packed, batch); }
 
 Future Layer::submit(const Batch& batch) const {
   state().usable_backend().bridge.report_failure();

@@ -10,6 +10,7 @@
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/forward_job.hpp"
 #include "cpu_backend/moe/packed_layer.hpp"
+#include "cpu_backend/moe/packed_rows.hpp"
 #include "cpu_backend/runtime/fork_guard.hpp"
 #include "hostmoe/backend.hpp"
 #include "hostmoe/layer.hpp"
@@ -23,6 +24,9 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
 
   // Any number of threads may call it, but not a worker.
   void shut_down();
+
+  // A blocking call.
+  void run(const moe::PackedLayer& layer, const Batch& batch);
 
   runtime::ForkGuard origin;
   moe::Engine engine;
@@ -55,6 +59,11 @@ struct __attribute__((visibility("hidden"))) Layer::State {
   std::mutex calls_mutex;
   std::forward_list<Future::Call> calls;
   Future::Call* free_calls = nullptr;
+};
+
+struct __attribute__((visibility("hidden"))) Matrices::State {
+  std::shared_ptr<detail::BackendState> backend;
+  std::shared_ptr<const moe::PackedRows> rows;
 };
 
 }  // namespace hostmoe

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
 nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp binding/call.cpp
-                    binding/layer.cpp binding/module.cpp binding/openmp.cpp binding/weights.cpp)
+                    binding/layer.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp)
 target_compile_options(nanobind-static PRIVATE -w) # not our code
 target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})
 target_link_options(hostmoe_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "bench/futex_counter.hpp"
+#include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
 #include "tests/support/system.hpp"
 
@@ -124,6 +125,19 @@ TEST_F(IdleWorkersTest, OneIsWokenAndNotOnTheCallersCore) {
   threads[1].join();
   EXPECT_EQ(sleepers().size(), kWorkers - 1);
   EXPECT_TRUE(idle.asleep(0));
+}
+
+TEST(Idle, SharingCoresShortensOnlyAnAdaptiveBudget) {
+  for (const std::optional<std::chrono::microseconds> asked : {std::optional(900us), {}}) {
+    moe::Engine engine({.threads = 1, .spin_budget = asked});
+    runtime::WorkerPool& pool = engine.pool();
+    const runtime::SpinBudget& own = pool.idle_budget(0);
+    pool.share_cores(true);
+    const auto expected = asked.value_or(pool.spins() ? 50us : 0us);
+    EXPECT_EQ(pool.idle_budget(0).at(runtime::Clock::now()), expected);
+    pool.share_cores(false);
+    EXPECT_EQ(&pool.idle_budget(0), &own);
+  }
 }
 
 TEST(Idle, WorkersFallSilentAfterCallsAndTasks) {

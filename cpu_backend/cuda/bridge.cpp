@@ -6,6 +6,7 @@
 #include <array>
 
 #include "cpu_backend/moe/arithmetic.hpp"
+#include "cpu_backend/moe/elements.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
 
@@ -27,13 +28,13 @@ DeviceAddress address_of(Driver& driver, const void* array, std::string_view nam
 // The bytes of the request's inputs, in the order of a Batch.
 std::array<std::uint64_t, 3> input_bytes(const Request& request) {
   const auto tokens = static_cast<std::uint64_t>(request.tokens);
-  return {tokens * request.hidden_size * element_bytes(request.hidden_type),
-          tokens * request.top_k * element_bytes(request.id_type),
-          tokens * request.top_k * element_bytes(request.weight_type)};
+  return {tokens * request.hidden_size * moe::element_bytes(request.hidden_type),
+          tokens * request.top_k * moe::element_bytes(request.id_type),
+          tokens * request.top_k * moe::element_bytes(request.weight_type)};
 }
 
 std::uint64_t output_bytes(const Request& request) {
-  return element_bytes(request.output_type) * request.tokens * request.hidden_size;
+  return moe::element_bytes(request.output_type) * request.tokens * request.hidden_size;
 }
 
 Booking* awaiting_join(Device& device, const Lane& lane, const Bridge::LayerPointer& layer) {

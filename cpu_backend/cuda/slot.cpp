@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "cpu_backend/moe/arithmetic.hpp"
+#include "cpu_backend/moe/elements.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::cuda {
@@ -37,10 +38,11 @@ std::size_t StagingLayout::half_bytes(const Request& request) {
 StagingLayout::StagingLayout(const Request& request, std::size_t half)
     : output(sizeof(Flags)),
       hidden_states(output + half),
-      expert_ids(hidden_states + array_bytes(request.tokens, request.hidden_size, element_bytes(request.hidden_type))),
-      router_weights(expert_ids + array_bytes(request.tokens, request.top_k, element_bytes(request.id_type))),
-      skipped_experts(router_weights + array_bytes(request.tokens, request.top_k, element_bytes(request.weight_type))) {
-}
+      expert_ids(hidden_states +
+                 array_bytes(request.tokens, request.hidden_size, moe::element_bytes(request.hidden_type))),
+      router_weights(expert_ids + array_bytes(request.tokens, request.top_k, moe::element_bytes(request.id_type))),
+      skipped_experts(router_weights +
+                      array_bytes(request.tokens, request.top_k, moe::element_bytes(request.weight_type))) {}
 
 Slot::Slot(Link& link, std::byte* memory, DeviceAddress address, std::size_t half)
     : link_(link), memory_(memory), address_(address), half_(half) {
@@ -136,7 +138,7 @@ void Slot::finish_round(std::exception_ptr error) noexcept {
   }
   if (error) {
     link_.record_failure(error);
-    spoil_output(array_bytes(request.tokens, request.hidden_size, element_bytes(request.output_type)));
+    spoil_output(array_bytes(request.tokens, request.hidden_size, moe::element_bytes(request.output_type)));
   }
   flags().done.store(1);
 }

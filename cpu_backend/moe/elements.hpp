@@ -13,6 +13,11 @@ namespace hostmoe::moe {
 constexpr bool is_float(DType type) { return type == DType::f32 || type == DType::bf16 || type == DType::f16; }
 constexpr bool is_integer(DType type) { return type == DType::i32 || type == DType::i64; }
 
+constexpr std::size_t element_bytes(DType type) {
+  if (type == DType::bf16 || type == DType::f16) return 2;
+  return type == DType::i64 ? 8 : 4;
+}
+
 inline std::int64_t read_integer(Input array, std::int64_t index) {
   return array.type == DType::i32 ? static_cast<const std::int32_t*>(array.data)[index]
                                   : static_cast<const std::int64_t*>(array.data)[index];

@@ -26,7 +26,8 @@ ForwardJob::ForwardJob(Engine& engine, const PackedLayer& layer, const Batch& ba
       batch_(batch),
       filter_(filter),
       addend_(addend) {
-  validate(batch);
+  validate(batch, !layer.is_product());
+  if (layer.is_product()) batch_.router_weights = {};
 }
 
 bool ForwardJob::next_phase(runtime::Phase& phase) {
@@ -37,7 +38,7 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
   } else if (step_ == Step::prepare) {
     step_ = Step::gate_up;
     cut_gate_up();
-  } else if (step_ == Step::gate_up) {
+  } else if (step_ == Step::gate_up && !layer_.is_product()) {
     step_ = Step::down;
     cut_down();
   } else if (next_chunk()) {
@@ -64,7 +65,7 @@ bool ForwardJob::next_chunk() {
   first_token_ += tokens_;
   const std::int64_t left = batch_.tokens - first_token_;
   if (left == 0) return false;
-  const std::int64_t most = std::min(kMaxChunkTokens, kMaxChunkRoutes / batch_.top_k);
+  const std::int64_t most = std::min(most_chunk_tokens(layer_.is_product()), kMaxChunkRoutes / batch_.top_k);
   tokens_ = static_cast<int>(divide_up(left, divide_up(left, most)));
   return true;
 }
@@ -110,7 +111,11 @@ int ForwardJob::tokens_per_prepare_tile() const {
 
 Tiling ForwardJob::tiling(int partition) const {
   const int workers = partitions_[partition].workers;
-  if (step_ == Step::down) return {layer_.down.rows[partition], kPanelRows, 1, parts_, workers};
+  if (step_ == Step::down) {
+    RowRange rows = layer_.down.rows[partition];  // borrowed ones may end with a panel of nothing but padding
+    rows.count = std::clamp(round_up(layer_.hidden_size, kPanelRows) - rows.first, 0, rows.count);
+    return {rows, kPanelRows, 1, parts_, workers};
+  }
   return {layer_.up.rows[partition], kSliceColumns, static_cast<int>(workspace_.plan().groups().size()), parts_,
           workers};
 }
@@ -128,6 +133,14 @@ void ForwardJob::prepare(int tile) const {
     plan.form_groups();
   }
   plan.place(tile);
+  if (layer_.is_product()) clear_unused_products(tile);
+}
+
+void ForwardJob::clear_unused_products(int block) const {
+  const std::size_t row_size = layer_.intermediate_size * element_bytes(batch_.output.type);
+  std::byte* chunk = static_cast<std::byte*>(batch_.output.data) + first_token_ * batch_.top_k * row_size;
+  workspace_.plan().for_unused_slots(block,
+                                     [&](int slot) { std::fill_n(chunk + slot * row_size, row_size, std::byte{}); });
 }
 
 void ForwardJob::encode_input(int token) const {
@@ -185,11 +198,21 @@ void ForwardJob::gate_up(runtime::TileId tile) const {
     }
   }
 
+  if (layer_.is_product()) return store_products(group, rows, scratch.up_sums.data());
   const ActivationRows intermediates = workspace_.intermediates(layer_, group.count);
   for (int i = 0; i < group.count; ++i) {
     float* values = scratch.sums.data() + i * kTileStride;
     kernels_.activate(layer_.activation, values, scratch.up_sums.data() + i * kTileStride, rows.count, values);
     intermediates.write(group.first + i, rows.first, values, rows.count);
+  }
+}
+
+void ForwardJob::store_products(const RouteGroup& group, RowRange rows, const float* sums) const {
+  const int outputs = layer_.intermediate_size;
+  for (int i = 0; i < group.count; ++i) {
+    const std::int64_t slot = first_token_ * batch_.top_k + workspace_.plan().route(group.first + i).slot;
+    write_floats(kernels_, sums + i * kTileStride, std::min(rows.count, outputs - rows.first), batch_.output,
+                 slot * outputs + rows.first);
   }
 }
 

@@ -3,6 +3,7 @@
 //   prepare   group the tokens by expert, and encode the hidden states
 //   gate_up   both projections for some rows of one expert, then the activation and its encoding
 //   down      some output rows through every active expert, weighted and summed
+// A layer that is a product alone stores what gate_up has multiplied, and ends there.
 #pragma once
 
 #include <cstdint>
@@ -43,8 +44,10 @@ class ForwardJob final : public runtime::Job {
   [[nodiscard]] const std::byte* upcoming(runtime::TileId tile) const;
 
   void prepare(int tile) const;
+  void clear_unused_products(int block) const;
   void encode_input(int token) const;
   void gate_up(runtime::TileId tile) const;
+  void store_products(const RouteGroup& group, RowRange rows, const float* sums) const;
   void down(runtime::TileId tile) const;
   void add_to_outputs(const RouteGroup& group, int rows, TileScratch& scratch) const;
   void write_outputs(RowRange rows, TileScratch& scratch) const;

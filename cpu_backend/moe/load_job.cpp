@@ -28,9 +28,15 @@ struct Share {
   RowRange rows;
 };
 
+std::vector<const PackedProjection*> unpacked(const PackedLayer& layer) {
+  std::vector<const PackedProjection*> projections = layer.projections();
+  std::erase_if(projections, [](const PackedProjection* projection) { return !projection->source; });
+  return projections;
+}
+
 std::vector<Share> shares_of(const PackedLayer& layer, int partition) {
   std::vector<Share> shares;
-  for (const PackedProjection* projection : layer.projections()) {
+  for (const PackedProjection* projection : unpacked(layer)) {
     const RowRange range = projection->rows[partition];
     const int end = std::min(range.first + range.count, projection->source_rows);
     const int height =
@@ -47,7 +53,7 @@ class LoadJob final : public runtime::Job {
     for (std::size_t partition = 0; partition < engine.partitions().size(); ++partition) {
       shares_.push_back(shares_of(layer, static_cast<int>(partition)));
     }
-    for (const PackedProjection* projection : layer.projections()) {
+    for (const PackedProjection* projection : unpacked(layer)) {
       strip_bytes_ = std::max(strip_bytes_, kStripRows * projection->source->row_size);
       panel_bytes_ = std::max(panel_bytes_, projection->source->format.panel_bytes(projection->columns));
     }
@@ -79,7 +85,7 @@ class LoadJob final : public runtime::Job {
 
   void run_tile(runtime::TileId tile) override {
     if (step_ == Step::release) {
-      for (const PackedProjection* projection : layer_.projections()) projection->source->release(experts_[tile.index]);
+      for (const PackedProjection* projection : unpacked(layer_)) projection->source->release(experts_[tile.index]);
       return;
     }
     const std::vector<Share>& shares = shares_[tile.partition];
@@ -130,11 +136,12 @@ class LoadJob final : public runtime::Job {
 
 void load_weights(Engine& engine, const PackedLayer& layer, const LayerOptions& options) {
   std::vector<int> experts;
-  for (int expert = 0; expert < layer.experts && options.layout != Layout::in_place; ++expert) {
+  const bool packs = options.layout != Layout::in_place && !unpacked(layer).empty();
+  for (int expert = 0; packs && expert < layer.experts; ++expert) {
     if (layer.residency.holds(expert)) experts.push_back(expert);
   }
   std::size_t expert_bytes = 1;
-  for (const PackedProjection* projection : layer.projections()) {
+  for (const PackedProjection* projection : unpacked(layer)) {
     expert_bytes += projection->source->row_size * projection->source_rows;
   }
   const std::size_t batch = divide_up(kBatchBytesPerWorker * engine.placement().seats.size(), expert_bytes);

@@ -9,6 +9,7 @@
 #include "cpu_backend/moe/expert_map.hpp"
 #include "cpu_backend/moe/holding.hpp"
 #include "cpu_backend/moe/load_job.hpp"
+#include "cpu_backend/moe/packed_rows.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/onednn/choice.hpp"
@@ -51,14 +52,22 @@ PackedProjection lay_out(const Engine& engine, const Residency& residency, const
                          int columns, bool is_down, const LayerOptions& options) {
   PackedProjection packed;
   packed.residency = &residency;
-  packed.source = kernels::rows_of(source, residency.experts(), rows, columns);
-  packed.format = &held_format(packed.source->format, options);
+  if (const PackedRows* lent = PackedRows::of(source)) {
+    if (lent->engine.lock().get() != &engine) throw Error("Matrices serve only the backend that packed them");
+    packed.lender = source.source;
+    packed.format = &lent->format;
+    packed.rows = lent->packed->up.rows;
+    packed.panels = lent->packed->up.panels;
+  } else {
+    packed.source = kernels::rows_of(source, residency.experts(), rows, columns);
+    packed.format = &held_format(packed.source->format, options);
+    // Gate and up rows become down's columns, so they come in whole slices.
+    packed.rows = split_rows(rows, is_down ? kernels::kPanelRows : kernels::kSliceColumns, engine.partitions());
+  }
   packed.source_rows = rows;
   packed.source_columns = columns;
   packed.columns = packed.format->packed_columns(columns);
   packed.panel_bytes = packed.format->panel_bytes(columns);
-  // Gate and up rows become down's columns, so they come in whole slices.
-  packed.rows = split_rows(rows, is_down ? kernels::kPanelRows : kernels::kSliceColumns, engine.partitions());
 
   if (std::ssize(source.scales) == residency.experts()) {
     packed.scales.assign(source.scales.begin(), source.scales.end());
@@ -113,6 +122,20 @@ std::vector<RowRange> split_rows(int rows, int unit, std::span<const topology::P
   return ranges;
 }
 
+int PackedProjection::partition_of(int row) const {
+  const auto holds_row = [&](RowRange range) { return row < range.first + range.count; };
+  return static_cast<int>(std::ranges::find_if(rows, holds_row) - rows.begin());
+}
+
+void PackedProjection::copy_row(int expert, int row, std::byte* out) const {
+  if (source) {
+    const std::byte* found = source->read(expert, row, 1, out).data;
+    if (found != out) std::copy_n(found, source->row_size, out);
+  } else {
+    format->unpack_row(panel(partition_of(row), expert, row), row % kernels::kPanelRows, source_columns, out);
+  }
+}
+
 // The scratch holds the wide panel, the packed one and the source's rows, as far as each is needed.
 const std::byte* PackedProjection::ready_panel(int partition, int expert, int row, std::byte* scratch,
                                                const std::byte* upcoming) const {
@@ -132,9 +155,21 @@ std::size_t PackedProjection::scratch_bytes() const {
 }
 
 PackedLayer::PackedLayer(Engine& engine, const Experts& source, const LayerOptions& options)
-    : PackedLayer(check(source, options), engine, options) {}
+    : PackedLayer(check(source, options), engine, options, true) {}
 
-PackedLayer::PackedLayer(const Experts& source, Engine& engine, const LayerOptions& options)
+std::unique_ptr<const PackedLayer> PackedLayer::product(Engine& engine, const Projection& source, int count,
+                                                        int outputs, int inputs, const LayerOptions& options) {
+  validate(source, count, outputs, inputs, options);
+  if (options.check_memory) check_free_memory(weight_bytes(source, count, outputs, inputs, options));
+  const Experts ungated{.count = count,
+                        .hidden_size = inputs,
+                        .intermediate_size = outputs,
+                        .up = source,
+                        .activation = {ActivationKind::relu2}};
+  return std::unique_ptr<const PackedLayer>(new PackedLayer(ungated, engine, options, false));
+}
+
+PackedLayer::PackedLayer(const Experts& source, Engine& engine, const LayerOptions& options, bool has_down)
     : experts(source.count),
       hidden_size(source.hidden_size),
       intermediate_size(source.intermediate_size),
@@ -146,7 +181,7 @@ PackedLayer::PackedLayer(const Experts& source, Engine& engine, const LayerOptio
   };
   if (activation.gated()) gate = first(source.gate);
   up = first(source.up);
-  down = lay_out(engine, residency, source.down, hidden_size, intermediate_size, true, options);
+  if (has_down) down = lay_out(engine, residency, source.down, hidden_size, intermediate_size, true, options);
   for (const kernels::InputCodec* codec : {up.tile.input, up.onednn_input, gate.tile.input, gate.onednn_input}) {
     if (codec != nullptr && std::ranges::count(hidden_codecs, codec) == 0) hidden_codecs.push_back(codec);
   }
@@ -163,18 +198,19 @@ PackedLayer::PackedLayer(const Experts& source, Engine& engine, const LayerOptio
 void PackedLayer::allocate(Engine& engine) {
   for (int partition = 0; partition < std::ssize(engine.partitions()); ++partition) {
     const auto bytes_of = [&](const PackedProjection& projection) {
-      return projection.rows.empty() ? 0 : round_up(projection.expert_bytes(partition) * residency.held(), kCacheLine);
+      return projection.source ? round_up(projection.expert_bytes(partition) * residency.held(), kCacheLine) : 0;
     };
     memory.push_back(engine.allocate(partition, bytes_of(gate) + bytes_of(up) + bytes_of(down)));
     std::byte* next = memory.back().data();
     for (PackedProjection* projection : {&gate, &up, &down}) {
-      projection->panels.push_back(next);
+      if (projection->source) projection->panels.push_back(next);
       next += bytes_of(*projection);
     }
   }
 }
 
 std::vector<const PackedProjection*> PackedLayer::projections() const {
+  if (is_product()) return {&up};
   if (activation.gated()) return {&gate, &up, &down};
   return {&up, &down};
 }

@@ -42,6 +42,9 @@ struct PackedProjection {
   // Once loaded, only in place: then there are no panels, and each is packed when it is used.
   std::shared_ptr<const kernels::RowSource> source;
 
+  // Holds the panels, if they are not the layer's own.
+  std::shared_ptr<const void> lender;
+
   std::vector<float> scales;      // for each expert, or empty
   std::vector<float> row_scales;  // [expert][padded_rows()], or empty
   std::vector<float> bias;        // likewise
@@ -77,6 +80,11 @@ struct PackedProjection {
            panel_bytes * ((row - rows[partition].first) / kernels::kPanelRows);
   }
 
+  [[nodiscard]] int partition_of(int row) const;
+
+  // In the blocks of `format`.
+  void copy_row(int expert, int row, std::byte* out) const;
+
   // Where reading those rows begins, for prefetching.
   [[nodiscard]] const std::byte* address(int partition, int expert, int row) const {
     return source ? source->address(expert, std::min(row, source_rows - 1)) : panel(partition, expert, row);
@@ -96,6 +104,11 @@ struct PackedLayer {
   PackedLayer(Engine& engine, const Experts& source, const LayerOptions& options);
   PackedLayer(const PackedLayer&) = delete;
   PackedLayer& operator=(const PackedLayer&) = delete;
+
+  // Likewise, a layer that has only `up`, and whose calls end with that product.
+  static std::unique_ptr<const PackedLayer> product(Engine& engine, const Projection& source, int count, int outputs,
+                                                    int inputs, const LayerOptions& options);
+  [[nodiscard]] bool is_product() const { return down.rows.empty(); }
 
   // Those that have rows.
   [[nodiscard]] std::vector<const PackedProjection*> projections() const;
@@ -117,7 +130,8 @@ struct PackedLayer {
   std::shared_ptr<const void> source_owner;  // in place
 
  private:
-  PackedLayer(const Experts& source, Engine& engine, const LayerOptions& options);  // once checked and mapped
+  // Once checked and mapped.
+  PackedLayer(const Experts& source, Engine& engine, const LayerOptions& options, bool has_down);
   void allocate(Engine& engine);
 };
 

@@ -14,8 +14,6 @@
 namespace hostmoe::moe {
 namespace {
 
-constexpr int kUnused = -1;
-
 // A few microseconds. A chunk of one block is sorted without a phase of its own.
 constexpr int kBlockSlots = 512;
 constexpr int kMostBlocks = kMaxChunkRoutes / kBlockSlots;
@@ -64,8 +62,10 @@ void RoutingPlan::count(const kernels::KernelTable& kernels, int block) {
   const std::span<int> slots = slots_of(block);
   read_ids(slots, tally(block, Tally::hits));
   const int first = block * block_slots_;
-  read_floats(kernels, batch_->router_weights, first_slot_ + first, static_cast<int>(slots.size()),
-              &slot_weights_[first]);
+  if (batch_->router_weights.data != nullptr) {
+    read_floats(kernels, batch_->router_weights, first_slot_ + first, static_cast<int>(slots.size()),
+                &slot_weights_[first]);
+  }
   for (std::size_t slot = 0; filter_.lightest > 0 && slot < slots.size(); slot += batch_->top_k) {
     filter_token(&slots[slot], &slot_weights_[first + slot]);
   }
@@ -140,7 +140,7 @@ void RoutingPlan::place(int block) {
   std::ranges::copy(tally(blocks_, Tally::cursors), cursors.begin());
   for (int earlier = 0; earlier < block; ++earlier) add_to(cursors, tally(earlier, Tally::routes));
   for (int slot = block * block_slots_; const int expert : slots_of(block)) {
-    if (expert != kUnused) routes_[cursors[expert]++] = {slot / batch_->top_k, slot_weights_[slot]};
+    if (expert != kUnused) routes_[cursors[expert]++] = {slot / batch_->top_k, slot, slot_weights_[slot]};
     ++slot;
   }
 }

@@ -16,9 +16,13 @@ namespace hostmoe::moe {
 inline constexpr int kMaxChunkTokens = 1024;
 inline constexpr int kMaxChunkRoutes = 8192;
 
+// A product's caller may give each route a token of its own.
+constexpr int most_chunk_tokens(bool is_product) { return is_product ? kMaxChunkRoutes : kMaxChunkTokens; }
+
 // One token on its way through one expert.
 struct Route {
   int token;  // within the chunk
+  int slot;   // likewise: token * top_k + its place among the token's
   float weight;
 };
 
@@ -51,12 +55,23 @@ class RoutingPlan {
   void form_groups();
   void place(int block);
 
+  // Once the block is counted: calls `visit` with each of its slots that gives no route.
+  template <class Visit>
+  void for_unused_slots(int block, Visit visit) {
+    for (int slot = block * block_slots_; const int expert : slots_of(block)) {
+      if (expert == kUnused) visit(slot);
+      ++slot;
+    }
+  }
+
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
   [[nodiscard]] int route_count() const { return groups_.empty() ? 0 : groups_.back().first + groups_.back().count; }
   [[nodiscard]] std::span<const RouteGroup> groups() const { return groups_; }
   [[nodiscard]] std::size_t bytes() const;
 
  private:
+  static constexpr int kUnused = -1;
+
   // A number for each expert.
   enum class Tally { hits, routes, cursors, kinds };
   [[nodiscard]] std::span<int> tally(int block, Tally kind);

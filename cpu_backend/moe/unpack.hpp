@@ -6,6 +6,7 @@
 namespace hostmoe::moe {
 
 // See Layer::unpack.
+std::vector<std::byte> unpack_rows(const PackedProjection& projection, int expert);
 Experts unpack(const PackedLayer& layer, int expert);
 
 }  // namespace hostmoe::moe

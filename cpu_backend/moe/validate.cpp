@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "cpu_backend/moe/elements.hpp"
+#include "cpu_backend/moe/packed_rows.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/row_source.hpp"
 
@@ -42,10 +43,10 @@ void check_projection(std::string_view name, const Projection& projection, int e
   if (const auto& source = projection.source; !source) {
     check_data(name, projection, experts, rows, columns);
   } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.format != source->nominal_format) {
-    throw Error(fmt::format(
-        "{} projection: with a checkpoint's source, its format, data and expert stride cannot be changed", name));
+    throw Error(
+        fmt::format("{} projection: with a source, its format, data and expert stride cannot be changed", name));
   } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
-    throw Error(fmt::format("{} projection: the checkpoint has {} matrices of {} x {}, not {} of {} x {}", name,
+    throw Error(fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name,
                             source->experts, source->rows, source->columns, experts, rows, columns));
   }
   const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
@@ -80,6 +81,11 @@ void check_options(const LayerOptions& options, int experts) {
   for (const int expert : options.left_out) check_range("an expert to leave out", expert, 0, in_layer - 1);
 }
 
+void check_shareable(const LayerOptions& options) {
+  if (options.expert_map.empty() && options.left_out.empty() && options.layout != Layout::in_place) return;
+  throw Error("Matrices, and layers that share them, cannot map experts, leave any out, or stay in place");
+}
+
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
   if (wants_float ? !is_float(type) : !is_integer(type)) {
     throw Error(fmt::format("{} must be {}", name, wants_float ? "f32, bf16 or f16" : "i32 or i64"));
@@ -106,15 +112,30 @@ void validate(const Experts& experts, const LayerOptions& options) {
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
+  if (PackedRows::of(experts.gate) || PackedRows::of(experts.up) || PackedRows::of(experts.down)) {
+    check_shareable(options);
+  }
 }
 
-void validate(const Batch& batch) {
+void validate(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
+  check_range("the expert count", count, 1, kMaxExperts);
+  check_range("outputs", outputs, 1, kMaxLayerWidth);
+  check_range("inputs", inputs, 1, kMaxLayerWidth);
+  check_options(options, count);
+  check_shareable(options);
+  if (!projection.scales.empty() || !projection.bias.empty()) {
+    throw Error("Matrices have no scales and no bias: give those to the layers that share them");
+  }
+  check_projection("the", projection, count, outputs, inputs);
+}
+
+void validate(const Batch& batch, bool has_router_weights) {
   check_range("tokens", batch.tokens, 0, kMaxTokens);
   if (batch.tokens == 0) return;
   check_range("top_k", batch.top_k, 1, kMaxTopK);
   check_array("hidden_states", batch.hidden_states.data, batch.hidden_states.type, true);
   check_array("expert_ids", batch.expert_ids.data, batch.expert_ids.type, false);
-  check_array("router_weights", batch.router_weights.data, batch.router_weights.type, true);
+  if (has_router_weights) check_array("router_weights", batch.router_weights.data, batch.router_weights.type, true);
   check_array("output", batch.output.data, batch.output.type, true);
 }
 

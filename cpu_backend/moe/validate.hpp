@@ -15,8 +15,9 @@ inline constexpr int kMaxTopK = 1 << 10;
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 40;
 
 void validate(const Experts& experts, const LayerOptions& options);
+void validate(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options);
 
 // The expert ids are checked later, as they are read.
-void validate(const Batch& batch);
+void validate(const Batch& batch, bool has_router_weights = true);
 
 }  // namespace hostmoe::moe

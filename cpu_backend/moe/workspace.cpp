@@ -23,9 +23,10 @@ void Workspace::reserve_for(const PackedLayer& layer, const kernels::KernelTable
   hand_over_.reserve(thread_slots - 1);
   grow(scratch_, thread_slots * sizeof(TileScratch));
   for (std::size_t i = 0; i < layer.hidden_codecs.size(); ++i) {
-    grow(inputs_.at(i), kMaxChunkTokens * ActivationRows::row_stride(*layer.hidden_codecs[i], layer.up.columns));
+    grow(inputs_.at(i),
+         most_chunk_tokens(layer.is_product()) * ActivationRows::row_stride(*layer.hidden_codecs[i], layer.up.columns));
   }
-  grow(intermediates_, kMaxChunkRoutes * intermediate_stride(layer.down));
+  if (!layer.is_product()) grow(intermediates_, kMaxChunkRoutes * intermediate_stride(layer.down));
   for (const PackedProjection* projection : layer.projections()) {
     grow(panels_, thread_slots * projection->scratch_bytes());
     panel_stride_ = std::max(panel_stride_, projection->scratch_bytes());

@@ -75,6 +75,15 @@ class WorkerPool final : JobQueue::Listener {
 
   [[nodiscard]] bool spins() const { return spins_; }
 
+  // See Backend::share_cores.
+  void share_cores(bool shared) {
+    if (shares_cores_.load() != shared) shares_cores_.store(shared);
+  }
+  [[nodiscard]] SpinBudget& idle_budget(int worker) {
+    SpinBudget& own = workers_[worker].budget;
+    return shares_cores_.load() && own.adaptive() ? shared_budget_ : own;
+  }
+
  private:
   class Guest;
 
@@ -132,6 +141,8 @@ class WorkerPool final : JobQueue::Listener {
   std::uint64_t capacity_;
   std::optional<nanoseconds> fixed_spin_;
   bool spins_ = false;
+  std::atomic<bool> shares_cores_{false};
+  SpinBudget shared_budget_{SpinBudget::kLeast};  // spans the wait for a phase's last tile, and little more
   std::atomic<int> started_{0};
   std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};

@@ -9,8 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "hostmoe/export.hpp"
+#include "hostmoe/export.h"
 #include "hostmoe/layer.hpp"
+#include "hostmoe/matrices.hpp"
 #include "hostmoe/task_queue.hpp"
 #include "hostmoe/weights.hpp"
 
@@ -92,10 +93,19 @@ class HOSTMOE_API Backend {
   /// CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context that the backend has used.
   void shut_down();
 
+  /// Says whether the caller's own threads need the workers' cores between calls. While they do, an adaptive spin
+  /// budget is held at 50 microseconds. It is cheap enough to say before each call.
+  void share_cores(bool shared);
+
   [[nodiscard]] TaskQueue queue() const;
 
   /// Copies the weights into the memory of the workers' nodes. Unless they stay in place, the source can go afterwards.
   [[nodiscard]] Layer load(const Experts& experts, const LayerOptions& options = {});
+
+  /// The same for one projection: `count` matrices of [outputs, inputs], without scales or a bias. The options may not
+  /// map experts, leave any out, keep them in place, or quantize rows that are no multiple of 32.
+  [[nodiscard]] Matrices pack(const Projection& projection, int count, int outputs, int inputs,
+                              const LayerOptions& options = {});
 
   [[nodiscard]] BackendInfo info() const;
 

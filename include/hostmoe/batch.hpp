@@ -1,17 +1,11 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 namespace hostmoe {
 
 /// The element type of an array in a Batch.
 enum class DType { f32, bf16, f16, i32, i64 };
-
-constexpr std::size_t element_bytes(DType type) {
-  if (type == DType::bf16 || type == DType::f16) return 2;
-  return type == DType::i64 ? 8 : 4;
-}
 
 /// A dense row-major array that a call reads, aligned to its element type.
 struct Input {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "hostmoe/export.hpp"
+#include "hostmoe/export.h"
 #include "hostmoe/weights.hpp"
 
 namespace hostmoe {

@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "hostmoe/export.hpp"
+#include "hostmoe/export.h"
 
 namespace hostmoe {
 

@@ -5,5 +5,7 @@
 #include "hostmoe/checkpoint.hpp"
 #include "hostmoe/error.hpp"
 #include "hostmoe/layer.hpp"
+#include "hostmoe/matrices.hpp"
+#include "hostmoe/stream.hpp"
 #include "hostmoe/task_queue.hpp"
 #include "hostmoe/weights.hpp"

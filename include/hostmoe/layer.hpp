@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "hostmoe/batch.hpp"
-#include "hostmoe/export.hpp"
+#include "hostmoe/export.h"
 #include "hostmoe/stream.hpp"
 #include "hostmoe/weights.hpp"
 
@@ -102,7 +102,7 @@ class HOSTMOE_API Layer {
   [[nodiscard]] int hidden_size() const;
   [[nodiscard]] int intermediate_size() const;
 
-  /// The memory that the packed weights take.
+  /// The memory that the packed weights take, without those that it shares with Matrices.
   [[nodiscard]] std::size_t weight_bytes() const;
 
   /// For each expert, how many slots have named it since the load, even where it was left out or skipped.

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "hostmoe/export.hpp"
+#include "hostmoe/export.h"
 
 namespace hostmoe {
 

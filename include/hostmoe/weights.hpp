@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "hostmoe/export.hpp"
+#include "hostmoe/export.h"
 
 namespace hostmoe {
 
@@ -69,8 +69,8 @@ struct Projection {
   std::span<const float> scales{};    ///< Optional, [count] or [count, outputs]: multiplies each expert's product.
   std::span<const float> bias{};      ///< Optional, [count, outputs]: added after that.
 
-  /// A Checkpoint sets this in place of `data`, since files hold weights in many arrangements. `format` then names
-  /// only the kind of encoding, and Checkpoint::tensors has the bytes.
+  /// Checkpoint and Matrices set this in place of `data`, since they hold weights in arrangements of their own.
+  /// `format` then names only the kind of encoding.
   std::shared_ptr<const detail::RowSource> source{};
 };
 

@@ -15,9 +15,6 @@ namespace {
 
 using namespace nb::literals;
 
-// Spans the wait for a phase's last tile, and leaves the cores to PyTorch soon after a call.
-constexpr std::chrono::microseconds kSharedSpinBudget{50};
-
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, std::string_view handoff,
                   int staging_tokens) {
@@ -31,9 +28,9 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
       .isa = std::move(isa),
       .handoff = choice<Handoff>("handoff", handoff, {"automatic", "memory_operations", "host_functions"}),
       .staging_tokens = staging_tokens};
-  if (share_cores) options.spin_budget = kSharedSpinBudget;
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
   new (self) PyBackend(std::move(options), share_cores);
+  self->backend->share_cores(share_cores);
 }
 
 nb::object load(PyBackend& self, const PyExperts& experts, bool precise, std::string_view kernels,

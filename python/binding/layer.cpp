@@ -1,20 +1,30 @@
 // Layer and Future.
+#include <dlfcn.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 
+#include "integrations/openmp.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/call.hpp"
 #include "python/binding/gil.hpp"
-#include "python/binding/openmp.hpp"
 
 namespace hostmoe::python {
 namespace {
 
 using namespace nb::literals;
+
+// The runtime in the global scope, where PyTorch puts its own once it is imported. A wheel carries another.
+integrations::OpenMp global_openmp() {
+  static void* const process = dlopen(nullptr, RTLD_NOW);
+  static std::atomic<integrations::OpenMp> runtime;
+  if (!runtime.load().found()) runtime = integrations::OpenMp(process);
+  return runtime;
+}
 
 class PyFuture {
  public:
@@ -74,7 +84,7 @@ class PyLayer {
       const WithoutGil released;
       if (backend_.shares_cores) {
         backend_.backend->check_streams();  // throws in a child of fork(), where OpenMP would hang
-        run_while_openmp_sleeps([&] { layer_.forward(call.batch); });
+        global_openmp().run_while_team_sleeps(0, [&] { layer_.forward(call.batch); });
       } else {
         layer_.forward(call.batch);
       }

@@ -1,0 +1,26 @@
+#include "hostmoe/matrices.hpp"
+
+#include "cpu_backend/moe/unpack.hpp"
+#include "cpu_backend/state.hpp"
+#include "hostmoe/error.hpp"
+
+namespace hostmoe {
+
+Matrices::Matrices(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Matrices::Matrices(Matrices&& other) noexcept = default;
+Matrices& Matrices::operator=(Matrices&& other) noexcept = default;
+Matrices::~Matrices() = default;
+
+const Matrices::State& Matrices::state() const {
+  if (!state_) throw Error("these Matrices have been moved from");
+  state_->backend->origin.check();
+  return *state_;
+}
+
+void Matrices::multiply(const Batch& batch) const { state().backend->run(*state_->rows->packed, batch); }
+
+Projection Matrices::projection() const { return {.format = state().rows->nominal_format, .source = state_->rows}; }
+
+std::vector<std::byte> Matrices::unpack(int expert) const { return moe::unpack_rows(state().rows->packed->up, expert); }
+
+}  // namespace hostmoe
