@@ -7,3 +7,11 @@ install(DIRECTORY include/hostmoe TYPE INCLUDE)
 install(EXPORT hostmoe NAMESPACE hostmoe:: FILE hostmoeConfig.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(hostmoeConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/hostmoeConfigVersion.cmake DESTINATION ${package_folder})
+
+# Its paths are relative to itself, so that it holds under any prefix.
+file(RELATIVE_PATH pc_prefix ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+string(REGEX REPLACE "/$" "" pc_prefix ${pc_prefix})
+file(RELATIVE_PATH pc_libdir ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_LIBDIR})
+file(RELATIVE_PATH pc_includedir ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/hostmoe.pc.in hostmoe.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/hostmoe.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

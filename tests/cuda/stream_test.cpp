@@ -6,6 +6,7 @@
 
 #include "kernels/scalar.hpp"
 #include "tests/cuda/fixture.hpp"
+#include "tests/support/c_api.hpp"
 #include "tests/support/system.hpp"
 
 namespace hostmoe::test {
@@ -280,6 +281,32 @@ TEST_P(SimulatedTest, AnOldDriverGetsHostFunctions) {
   expect_eager_call_works(call);
   EXPECT_NE(backend->info().warnings.back().find("host functions"), std::string::npos);
   unsetenv("HOSTMOE_SIMULATE_OLD_DRIVER");  // NOLINT(concurrency-mt-unsafe)
+}
+
+TEST_P(StreamTest, WorksThroughTheCInterface) {
+  auto options = blank<hostmoe_backend_options>();
+  options.handoff =
+      GetParam() == Handoff::host_functions ? HOSTMOE_HANDOFF_HOST_FUNCTIONS : HOSTMOE_HANDOFF_MEMORY_OPERATIONS;
+  const CBackend c_backend = make_c_backend(&options);
+  auto builtin = blank<hostmoe_layer_options>();
+  builtin.kernels = HOSTMOE_KERNELS_BUILTIN;
+  const CLayer c_layer = CExperts(experts).load(c_backend, &builtin);
+  hostmoe_error error{};
+  const auto round_trip = [&] {
+    const hostmoe_batch batch = c_batch(call.batch);
+    call.upload(stream);
+    EXPECT_EQ(hostmoe_layer_enqueue(c_layer.get(), &batch, stream.handle, &error), HOSTMOE_OK) << error.message;
+    const hostmoe_status joined = hostmoe_layer_join(c_layer.get(), stream.handle, &error);
+    const std::vector<float> output = call.download(stream);
+    return std::pair(output, joined != HOSTMOE_OK ? joined : hostmoe_backend_check_streams(c_backend.get(), &error));
+  };
+  EXPECT_EQ(round_trip(), std::pair(blocking(call.work), HOSTMOE_OK));
+
+  call.work.expert_ids[0] = 99;
+  const auto [output, status] = round_trip();
+  EXPECT_TRUE(all_nan(output));
+  EXPECT_EQ(status, HOSTMOE_FAILED);
+  EXPECT_NE(std::strstr(error.message, "is 99"), nullptr) << error.message;
 }
 
 INSTANTIATE_TEST_SUITE_P(, StreamTest, each_handoff(), name_handoff);

@@ -1,0 +1,143 @@
+#include "c_api/structs.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+namespace hostmoe::c_api {
+namespace {
+
+// Each struct has one size so far. When one grows, a program's shorter one must be padded with zeros here.
+template <class Struct>
+const Struct& sized(const Struct* given, const char* name) {
+  constexpr std::size_t kImplausible = 4096;
+  const std::size_t size = required(given, name)->size;
+  if (size < sizeof(Struct) || size > kImplausible) {
+    throw Error(fmt::format("{}: its size is {}; set it to the struct's sizeof", name, size));
+  }
+  const std::span unknown = std::span(reinterpret_cast<const std::byte*>(given), size).subspan(sizeof(Struct));
+  if (std::ranges::count(unknown, std::byte{}) != std::ssize(unknown)) {
+    throw Error(fmt::format("{}: it sets a field that hostmoe " HOSTMOE_VERSION " does not have", name));
+  }
+  return *given;
+}
+
+template <class T>
+std::span<const T> array(const T* first, std::size_t count, const char* name) {
+  return {count > 0 ? required(first, name) : nullptr, count};
+}
+
+std::vector<int> list(const std::int32_t* first, std::size_t count, const char* name) {
+  const std::span values = array(first, count, name);
+  return {values.begin(), values.end()};
+}
+
+// The C constants count through `choices`, whatever the values of the C++ enumerators.
+template <class Enum>
+Enum choose(std::int64_t constant, const char* name, std::initializer_list<Enum> choices) {
+  if (constant < 0 || constant >= std::ssize(choices)) {
+    throw Error(fmt::format("{} is {}, which is none of its constants", name, constant));
+  }
+  return choices.begin()[constant];
+}
+
+DType type(std::int32_t constant, const char* name, DType usual = DType::f32) {
+  return choose(constant, name, {usual, DType::f32, DType::bf16, DType::f16, DType::i32, DType::i64});
+}
+
+Projection read_projection(const hostmoe_projection* given, const char* name) {
+  const hostmoe_projection& projection = sized(given, name);
+  const std::optional<Format> format = find_format(required(projection.format, "a projection's format"));
+  if (!format) throw Error(fmt::format("{}: there is no format '{}'", name, projection.format));
+  return {.format = *format,
+          .data = array(static_cast<const std::byte*>(projection.data), projection.data_bytes, "a projection's data"),
+          .expert_stride = projection.expert_stride,
+          .scales = array(projection.scales, projection.scale_count, "scales"),
+          .bias = array(projection.bias, projection.bias_count, "bias")};
+}
+
+}  // namespace
+
+BackendOptions read(const hostmoe_backend_options* given) {
+  if (given == nullptr) return {};
+  const hostmoe_backend_options& from = sized(given, "options");
+  BackendOptions options{.threads = from.threads,
+                         .cpus = list(from.cpus, from.cpu_count, "cpus"),
+                         .nodes = list(from.nodes, from.node_count, "nodes"),
+                         .rank = from.rank,
+                         .ranks = from.ranks != 0 ? from.ranks : 1,
+                         .pin = from.unpinned == 0,
+                         .isa = from.isa != nullptr ? from.isa : "",
+                         .handoff = choose(from.handoff, "handoff",
+                                           {Handoff::automatic, Handoff::memory_operations, Handoff::host_functions})};
+  if (const std::int32_t spin = from.spin_microseconds; spin != 0) {
+    options.spin_budget = std::chrono::microseconds(spin == HOSTMOE_NEVER_SPIN ? 0 : spin);
+  }
+  if (from.log != nullptr) {
+    options.log = [log = from.log, context = from.log_context](std::string_view warning) {
+      log(context, std::string(warning).c_str());
+    };
+  }
+  return options;
+}
+
+LayerOptions read(const hostmoe_layer_options* given) {
+  if (given == nullptr) return {};
+  const hostmoe_layer_options& from = sized(given, "options");
+  LayerOptions options{
+      .precise = from.precise != 0,
+      .kernels = choose(from.kernels, "kernels", {Kernels::automatic, Kernels::builtin, Kernels::onednn}),
+      .layout = choose(from.layout, "layout", {Layout::packed, Layout::in_place, Layout::widened}),
+      .quantize_bits = from.quantize_bits,
+      .left_out = list(from.left_out, from.left_out_count, "left_out")};
+  if (from.progress != nullptr) {
+    options.progress = [progress = from.progress, context = from.progress_context](int done, int total) {
+      if (progress(context, done, total) != 0) throw Cancelled();
+    };
+  }
+  return options;
+}
+
+std::optional<Activation> read(const hostmoe_activation* given) {
+  if (given == nullptr) return std::nullopt;
+  const hostmoe_activation& from = sized(given, "activation");
+  using enum ActivationKind;
+  Activation activation{choose(from.kind, "the activation's kind", {swiglu, swiglu_capped, swiglu_oai, geglu, relu2}),
+                        from.limit};
+  if (from.alpha != 0) activation.alpha = from.alpha;
+  return activation;
+}
+
+Experts read(const hostmoe_experts* given) {
+  const hostmoe_experts& from = sized(given, "experts");
+  const Activation activation = read(from.activation).value_or(Activation{});
+  return {.count = from.count,
+          .hidden_size = from.hidden_size,
+          .intermediate_size = from.intermediate_size,
+          .gate = from.gate != nullptr || activation.gated() ? read_projection(from.gate, "gate") : Projection{},
+          .up = read_projection(from.up, "up"),
+          .down = read_projection(from.down, "down"),
+          .activation = activation,
+          .router_weight_on_input = from.router_weight_on_input != 0};
+}
+
+Batch read(const hostmoe_batch* given, StreamCallOptions* stream_options) {
+  const hostmoe_batch& from = sized(given, "batch");
+  if (stream_options != nullptr) {
+    stream_options->deferred_experts = from.deferred_experts;
+  } else if (from.deferred_experts != 0) {
+    throw Error("only a call on a CUDA stream can defer experts");
+  }
+  return {.tokens = from.tokens,
+          .top_k = from.top_k,
+          .hidden_states = {from.hidden_states, type(from.hidden_states_type, "hidden_states_type")},
+          .expert_ids = {from.expert_ids, type(from.expert_ids_type, "expert_ids_type", DType::i32)},
+          .router_weights = {from.router_weights, type(from.router_weights_type, "router_weights_type")},
+          .output = {from.output, type(from.output_type, "output_type")},
+          .skipped_experts = from.skipped_experts};
+}
+
+}  // namespace hostmoe::c_api
