@@ -3,6 +3,7 @@ project(hostmoe VERSION 0.1.0 DESCRIPTION "CPU backend for the routed experts of
 
 option(HOSTMOE_BUILD_TESTS "Build the tests, if GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
 option(HOSTMOE_BUILD_PYTHON "Build the Python package, in python/ of the build folder" OFF)
+set(HOSTMOE_LLAMA_CPP_DIR "" CACHE PATH "A source tree of llama.cpp, for which to build the plug-in")
 option(HOSTMOE_WERROR "Treat compiler warnings as errors" OFF)
 set(HOSTMOE_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
@@ -19,6 +20,7 @@ add_subdirectory(kernels)
 add_subdirectory(io)
 add_subdirectory(checkpoint)
 add_subdirectory(cpu_backend)
+add_subdirectory(c_api)
 
 # Users get the shared library, which exports the public headers alone. The command, the benchmarks and the tests link
 # the same objects statically.
@@ -29,7 +31,10 @@ target_link_libraries(hostmoe PRIVATE ${parts})
 target_compile_features(hostmoe PUBLIC cxx_std_20)
 target_include_directories(hostmoe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-set_target_properties(hostmoe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_link_options(hostmoe PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+# The C interface only grows, so the soname does not follow the release.
+set_target_properties(hostmoe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                                         LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 add_library(hostmoe_static STATIC)
 target_link_libraries(hostmoe_static PUBLIC ${parts})
@@ -38,6 +43,9 @@ add_subdirectory(bench)
 add_subdirectory(cli)
 if(HOSTMOE_BUILD_PYTHON)
   add_subdirectory(python)
+endif()
+if(HOSTMOE_LLAMA_CPP_DIR)
+  add_subdirectory(integrations/llama)
 endif()
 if(NOT SKBUILD)
   add_subdirectory(examples)

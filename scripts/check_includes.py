@@ -22,7 +22,9 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "bench": ("cpu_backend/moe", "cpu_backend/runtime", "kernels", "topology"),
     "cli": ("bench", "io", "topology"),
     "examples": (),
-    "python": (),
+    "c_api": (),
+    "integrations": (),
+    "python": ("integrations",),
 }
 
 # Headers that only these paths may include.
@@ -32,6 +34,7 @@ RESERVED: dict[str, tuple[str, ...]] = {
     r"(oneapi/)?dnnl.*": ("kernels/onednn/",),
     r"cuda\w*\.h": ("cpu_backend/cuda/driver.cpp", "bench/gpu.cpp", "examples/"),
     r"hwloc.*": ("topology/",),
+    r"ggml.*": ("bench/compare/", "integrations/llama/ggml.hpp"),
 }
 
 
@@ -52,7 +55,10 @@ def violations(path: str, text: str) -> Iterator[str]:
 
 def main() -> int:
     files = {
-        file for folder in MAY_USE for file in (ROOT / folder).rglob("*") if file.suffix in (".hpp", ".cpp", ".cu")
+        file
+        for folder in MAY_USE
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".h", ".hpp", ".c", ".cpp", ".cu")
     }
     found = [line for file in sorted(files) for line in violations(str(file.relative_to(ROOT)), file.read_text())]
     print("\n".join(found) or f"includes: {len(files)} files point the right way")

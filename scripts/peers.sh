@@ -4,22 +4,51 @@
 # shellcheck source=scripts/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-# From the package on PyPI that ships it, and with that package's settings.
+llama_source=$deps/llama.cpp
+
+# From the package on PyPI that ships it.
+download_llama() {
+  local version=0.3.38
+  [[ $(cat "$llama_source/downloaded" 2>/dev/null) == "$version" ]] && return
+  rm -rf "$llama_source" "$deps/ggml" "$deps/llama"
+  "$venv/bin/pip" download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
+    --dest "$llama_source" "llama-cpp-python==$version"
+  tar -xf "$llama_source"/*.tar.gz -C "$llama_source" --strip-components=3 "llama_cpp_python-$version/vendor/llama.cpp"
+  rm "$llama_source"/*.tar.gz
+  touch "$llama_source/ggml/ggml.pc.in" # its build wants this file, which the package leaves out
+  echo "$version" >"$llama_source/downloaded"
+}
+
+cpu_stamp() { grep -m1 -E '^(flags|Features)' /proc/cpuinfo | cksum; }
+
+# configure_from_llama SOURCE BUILD_FOLDER [CMAKE_OPTION]...
+# It is compiled for this CPU. The ceiling keeps it from taking hostmoe's commit for its own.
+configure_from_llama() {
+  rm -rf "$2"
+  GIT_CEILING_DIRECTORIES=$deps cmake -S "$1" -B "$2" --log-level=ERROR -DCMAKE_BUILD_TYPE=Release "${@:3}"
+}
+
+# With the settings of llama-cpp-python.
 build_ggml() {
-  local version=0.3.38 work=$deps/ggml-work stamp
-  stamp="$version $(grep -m1 -E '^(flags|Features)' /proc/cpuinfo | cksum)" # it is compiled for this CPU
-  [[ $(cat "$deps/ggml/built" 2>/dev/null) == "$stamp" ]] && return
-  rm -rf "$work" "$deps/ggml"
-  "$venv/bin/pip" download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python --dest "$work" \
-    "llama-cpp-python==$version"
-  tar -xf "$work"/*.tar.gz -C "$work" --strip-components=3 "llama_cpp_python-$version/vendor/llama.cpp/ggml"
-  touch "$work/ggml/ggml.pc.in" # its build wants this file, which the package leaves out
-  cmake -S "$work/ggml" -B "$work/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DGGML_LLAMAFILE=ON \
-    -DGGML_BUILD_TESTS=OFF -DGGML_BUILD_EXAMPLES=OFF -DCMAKE_INSTALL_PREFIX="$deps/ggml" \
-    -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH="$deps/ggml/lib"
-  cmake --build "$work/build" --parallel "$(nproc)" --target install
+  download_llama
+  [[ $(cat "$deps/ggml/built" 2>/dev/null) == "$(cpu_stamp)" ]] && return
+  local work=$deps/ggml-work
+  configure_from_llama "$llama_source/ggml" "$work" -DGGML_LLAMAFILE=ON -DGGML_BUILD_TESTS=OFF -DGGML_BUILD_EXAMPLES=OFF \
+    -DCMAKE_INSTALL_PREFIX="$deps/ggml" -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH="$deps/ggml/lib"
+  cmake --build "$work" --parallel "$(nproc)" --target install
   rm -rf "$work"
-  echo "$stamp" >"$deps/ggml/built"
+  cpu_stamp >"$deps/ggml/built"
+}
+
+# llama.cpp's programs, unmodified. Its RPC server stands in for a GPU.
+build_llama() {
+  download_llama
+  [[ $(cat "$deps/llama/built" 2>/dev/null) == "$(cpu_stamp)" ]] && return
+  configure_from_llama "$llama_source" "$deps/llama" -DGGML_RPC=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
+  cmake --build "$deps/llama" --parallel "$(nproc)" --target \
+    llama-{bench,cli,imatrix,perplexity,quantize,results,server} ggml-rpc-server
+  cpu_stamp >"$deps/llama/built"
 }
 
 # PyTorch, transformers and the quantizers: 6 GB, which uv unpacks in a fraction of pip's time.

@@ -29,8 +29,8 @@ function(hostmoe_suite label)
                        PROPERTIES ${properties})
 endfunction()
 
-hostmoe_suite(unit accuracy_test.cpp checkpoint_test.cpp dispatch_test.cpp elementwise_test.cpp
-              layer_test.cpp load_test.cpp plan_test.cpp tile_test.cpp
+hostmoe_suite(unit accuracy_test.cpp c_api_test.cpp checkpoint_test.cpp dispatch_test.cpp elementwise_test.cpp
+              layer_test.cpp load_test.cpp matrices_test.cpp plan_test.cpp tile_test.cpp
               fuzz/mutation_test.cpp fuzz/readers.cpp)
 # Other builds only know the target, so that clang-tidy does.
 add_library(plain_target OBJECT EXCLUDE_FROM_ALL plain_target.cpp)
@@ -89,6 +89,12 @@ if(HOSTMOE_PYTEST)
   endif()
 else()
   leave_out("the tests of the command: scripts/test has not made their Python environment")
+endif()
+
+if(ggml_FOUND AND TARGET hostmoe_ggml)
+  add_subdirectory(llama)
+else()
+  leave_out("the tests of the llama.cpp plug-in: they need it, and ggml")
 endif()
 
 find_program(HOSTMOE_OWNERS_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/owners/bin NO_DEFAULT_PATH)

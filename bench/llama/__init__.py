@@ -1,0 +1,1 @@
+"""Times llama.cpp with and without the plug-in."""

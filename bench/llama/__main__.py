@@ -1,0 +1,96 @@
+"""Times llama-bench with and without the plug-in, on a random Q4_K model with the shapes of Qwen3-30B-A3B.
+
+The experts' time is the model's less that of a twin with next to no experts, so it includes every cost of the hand-over.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from gguf import GGMLQuantizationType
+
+from . import random_model
+
+PROMPT, GENERATED = 512, 64
+MEASURES = {"prompt": "Prompt, ms a token", "generation": "Generation, ms a token", "peak": "Peak resident memory, MB"}
+
+
+def bench(program: Path, model: Path, plugin: Path | None, flags: list[str]) -> dict[str, float]:
+    environment = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
+    if plugin:
+        environment["GGML_BACKEND_PATH"] = str(plugin)
+    command = [str(program), "-m", str(model), "-p", str(PROMPT), "-n", str(GENERATED), "-r", "2", "-o", "json", *flags]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"{' '.join(command)} failed")
+    prompt, generation = json.loads(output)
+    if ("HOSTMOE" in prompt["backends"]) != bool(plugin):
+        sys.exit("llama-bench did not load the plug-in")
+    return {
+        "prompt": prompt["avg_ns"] / 1e6 / PROMPT,
+        "generation": generation["avg_ns"] / 1e6 / GENERATED,
+        "peak": usage.ru_maxrss * 1024 / 1e6,
+    }
+
+
+def layers_that_fit() -> int:
+    """With a fifth of the memory to spare."""
+    model = random_model.Model()
+    whole = sum(tensor.size for tensor in random_model.tensors(model))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(model.layers, int(model.layers * 0.8 * memory / whole)))
+
+
+def report(runs: dict[str, list[dict[str, float]]]) -> None:
+    print("| | Stock | Plug-in | Twin | Experts' time, plug-in over stock |\n|---|---|---|---|---|")
+    for measure, title in MEASURES.items():
+        columns = [[run[measure] for run in each] for each in runs.values()]
+        stock, plugin, twin = map(statistics.median, columns)
+        digits = 0 if measure == "peak" else 1
+        cells = [f"{statistics.median(c):,.{digits}f} ({min(c):,.{digits}f} to {max(c):,.{digits}f})" for c in columns]
+        share = "" if measure == "peak" else f"{(plugin - twin) / (stock - twin):.2f}"
+        print(f"| {title} | {' | '.join(cells)} | {share} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench-llama", description=__doc__, epilog="Other flags go to llama-bench.", allow_abbrev=False
+    )
+    parser.add_argument("--program", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--plugin", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--layers", type=int, default=layers_that_fit(), help="default: as many as fit")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, flags = parser.parse_known_args()
+    if arguments.layers < 1 or arguments.rounds < 1:
+        parser.error("--layers and --rounds must be 1 or more")
+    if not {"-lm", "--load-mode"} & set(flags):
+        flags += ["--load-mode", "none"]  # a mapped file would stay resident beside stock's repacked copy
+
+    model = random_model.Model(layers=arguments.layers)
+    twin = replace(model, intermediate=32, top_k=1, expert_type=GGMLQuantizationType.Q8_0)
+    with tempfile.TemporaryDirectory(dir=arguments.plugin.parent) as folder:  # /tmp may be in memory
+        files = Path(folder, "model.gguf"), Path(folder, "twin.gguf")
+        random_model.write(model, files[0])
+        random_model.write(twin, files[1])
+        os.sync()
+        contestants = {"stock": (files[0], None), "plug-in": (files[0], arguments.plugin), "twin": (files[1], None)}
+        runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
+        for _ in range(arguments.rounds):
+            for name, (file, plugin) in contestants.items():
+                runs[name].append(bench(arguments.program, file, plugin, flags))
+                print(name, runs[name][-1], file=sys.stderr)
+    print(f"{model.layers} layers; medians of {arguments.rounds} rounds, with their range\n")
+    report(runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+#include "integrations/llama/chain.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <string_view>
+#include <vector>
+
+#include "integrations/llama/buffer.hpp"
+
+namespace hostmoe::llama {
+namespace {
+
+using Node = const ggml_tensor*;
+
+bool has_shape(Node node, std::int64_t ne0, std::int64_t ne1, std::int64_t ne2) {
+  return node->type == GGML_TYPE_F32 && node->ne[0] == ne0 && node->ne[1] == ne1 && node->ne[2] == ne2 &&
+         node->ne[3] == 1;
+}
+
+// A chain's steps are never written out, so its views must stay within the step that they name.
+bool is_plain_view(Node node, std::size_t offset) {
+  Node whole = node->src[0];
+  return node->op == GGML_OP_VIEW && ggml_is_contiguous(whole) && node->view_offs == whole->view_offs + offset;
+}
+
+// Walks back from the sum. Each function takes a node, and says whether it is the step that the function names.
+class Matcher {
+ public:
+  bool layer(Node last) {
+    Node slots = sum(last);
+    if (slots == nullptr) return false;
+    if (slots->op == GGML_OP_MUL && !is_scale(slots->src[1])) {
+      chain.router_weights = take(slots)->src[1];
+      slots = slots->src[0];
+      if (!has_shape(chain.router_weights, 1, slots->ne[1], slots->ne[2])) return false;
+    }
+    Recipe& recipe = chain.recipe;
+    Node down = product(slots, recipe.down);
+    if (down == nullptr || recipe.down.weights->part_count() != 1) return false;
+    chain.down = down->src[0];
+    recipe.intermediate_size = static_cast<int>(chain.down->ne[0]);
+    recipe.hidden_size = static_cast<int>(chain.down->ne[1]);
+    recipe.count = static_cast<int>(chain.down->ne[2]);
+    return activation(down->src[1]);
+  }
+
+  Chain chain;
+  std::vector<Node> members;
+
+ private:
+  Node take(Node node) {
+    if (std::ranges::count(members, node) == 0) members.push_back(node);
+    return node;
+  }
+
+  // The first to be seen is the chain's.
+  static bool agrees(Node& known, Node seen) {
+    if (known == nullptr) known = seen;
+    return known == seen;
+  }
+
+  // ((slot 0 + slot 1) + slot 2) ..., or a copy of slot 0. Returns the tensor that has the slots.
+  Node sum(Node node) {
+    if (!ggml_is_contiguous(node)) return nullptr;
+    std::vector<Node> terms;
+    if (node->op == GGML_OP_CONT && ggml_are_same_shape(node, node->src[0])) {
+      node = take(node)->src[0];
+    } else if (node->op != GGML_OP_ADD) {
+      return nullptr;
+    }
+    for (; node->op == GGML_OP_ADD; node = node->src[0]) terms.push_back(take(node)->src[1]);
+    terms.push_back(node);
+
+    Node slots = nullptr;
+    for (auto term = terms.rbegin(); term != terms.rend(); ++term, ++chain.summed_slots) {
+      if ((*term)->op != GGML_OP_VIEW || !agrees(slots, take(*term)->src[0])) return nullptr;
+      if (!is_plain_view(*term, chain.summed_slots * slots->nb[1]) || (*term)->nb[1] != slots->nb[2] ||
+          !has_shape(*term, slots->ne[0], slots->ne[2], 1) || chain.summed_slots >= slots->ne[1]) {
+        return nullptr;
+      }
+    }
+    return slots;
+  }
+
+  bool activation(Node node) {
+    Recipe& recipe = chain.recipe;
+    if (take(node)->op == GGML_OP_GLU && node->src[1] != nullptr) {
+      return gated_unit(node) && first_product(node->src[0], recipe.gate) && first_product(node->src[1], recipe.up);
+    }
+    if (node->op == GGML_OP_SQR && is_unary(node->src[0], GGML_UNARY_OP_RELU)) {
+      recipe.activation = ActivationKind::relu2;
+      return first_product(take(node->src[0])->src[0], recipe.up);
+    }
+    if (node->op != GGML_OP_MUL || node->src[0]->op != GGML_OP_CLAMP || node->src[1]->op != GGML_OP_CLAMP) return false;
+    Node gate = take(node->src[0]);
+    Node up = take(node->src[1]);
+    recipe.activation = ActivationKind::swiglu_capped;
+    recipe.limit = ggml_get_op_params_f32(up, 1);
+    return recipe.limit > 0 && ggml_get_op_params_f32(up, 0) == -recipe.limit &&
+           ggml_get_op_params_f32(gate, 0) == -INFINITY && ggml_get_op_params_f32(gate, 1) == recipe.limit &&
+           is_unary(gate->src[0], GGML_UNARY_OP_SILU) && first_product(take(gate->src[0])->src[0], recipe.gate) &&
+           first_product(up->src[0], recipe.up);
+  }
+
+  static bool is_unary(Node node, ggml_unary_op op) {
+    return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
+  }
+
+  // By name, since not every ggml has them all.
+  bool gated_unit(Node node) {
+    Recipe& recipe = chain.recipe;
+    const std::string_view name = ggml_glu_op_name(ggml_get_glu_op(node));
+    if (name == "GEGLU") recipe.activation = ActivationKind::geglu;
+    if (name == "GEGLU" || name == "SWIGLU") return true;
+    if (name == "SWIGLU_OAI") recipe.activation = ActivationKind::swiglu_oai;
+    recipe.alpha = ggml_get_op_params_f32(node, 2);
+    recipe.limit = ggml_get_op_params_f32(node, 3);
+    return (name == "SWIGLU_OAI" || name == "SWIGLU_CLAMP") && recipe.limit > 0;
+  }
+
+  // Gate or up, also as one half of a merged product.
+  bool first_product(Node node, Recipe::Step& step) {
+    const Recipe& recipe = chain.recipe;
+    const int parts = node->op == GGML_OP_VIEW ? 2 : 1;
+    if (parts == 2) {
+      Node whole = take(node)->src[0];
+      step.part = is_plain_view(node, 0) ? 0 : 1;
+      if (!is_plain_view(node, step.part * whole->nb[1] / 2) || node->nb[1] != whole->nb[1] ||
+          node->nb[2] != whole->nb[2] || !has_shape(node, recipe.intermediate_size, whole->ne[1], whole->ne[2])) {
+        return false;
+      }
+      node = whole;
+    }
+    node = product(node, step);
+    return node != nullptr && step.weights->part_count() == parts && agrees(chain.input, node->src[1]) &&
+           has_shape(chain.input, recipe.hidden_size, 1, node->ne[2]) &&
+           node->ne[0] == std::int64_t{parts} * recipe.intermediate_size && node->src[0]->ne[2] == recipe.count;
+  }
+
+  // A value for each expert, repeated for each token and picked by the ids.
+  static bool is_scale(Node node) { return node->op == GGML_OP_GET_ROWS && node->src[0]->op == GGML_OP_REPEAT; }
+
+  // Perhaps scaled, and then perhaps biased. Returns the product itself.
+  Node product(Node node, Recipe::Step& step) {
+    Node bias = nullptr;
+    if (node->op == GGML_OP_ADD_ID && agrees(chain.ids, node->src[2])) {
+      bias = take(node)->src[1];
+      node = node->src[0];
+    }
+    Node scales = nullptr;
+    if (node->op == GGML_OP_MUL && is_scale(node->src[1]) && agrees(chain.ids, node->src[1]->src[1])) {
+      Node picked = take(take(node)->src[1]);
+      scales = take(picked->src[0])->src[0];
+      node = node->src[0];
+      if (!has_shape(picked, 1, node->ne[1], node->ne[2])) return nullptr;
+    }
+    if (take(node)->op != GGML_OP_MUL_MAT_ID || !agrees(chain.ids, node->src[2])) return nullptr;
+    step.weights = weights_of(*node->src[0]);
+    if (step.weights == nullptr) return nullptr;
+
+    const std::int64_t count = node->src[0]->ne[2];
+    if (bias != nullptr) {
+      if (!is_constant(*bias) || !has_shape(bias, node->ne[0], count, 1) || !ggml_is_contiguous(bias)) return nullptr;
+      step.bias = static_cast<const float*>(bias->data);
+    }
+    if (scales != nullptr) {
+      // They are read now, before any node of the graph has run.
+      Node stored = scales->view_src != nullptr ? scales->view_src : scales;
+      if (stored->op != GGML_OP_NONE || !has_shape(scales, 1, count, 1)) return nullptr;
+      for (int expert = 0; expert < count; ++expert) step.scales.push_back(*element<float>(*scales, 0, expert));
+    }
+    return node;
+  }
+};
+
+bool is_read_only_by(const std::vector<Node>& members, const ggml_cgraph& graph, int index) {
+  Node node = graph.nodes[index];
+  std::ptrdiff_t reads = 0;
+  for (Node member : members) reads += std::ranges::count(member->src, node);
+  return (node->flags & GGML_TENSOR_FLAG_OUTPUT) == 0 && reads == ggml_node_get_use_count(&graph, index);
+}
+
+}  // namespace
+
+std::optional<Chain> chain_ending_at(const ggml_cgraph& graph, int node) {
+  Matcher matcher;
+  if (!matcher.layer(graph.nodes[node])) return std::nullopt;
+  int first = node;
+  for (std::size_t missing = matcher.members.size() - 1; missing > 0;) {
+    if (--first < 0) return std::nullopt;  // the rest ran earlier, or elsewhere
+    if (std::ranges::count(matcher.members, graph.nodes[first]) > 0) {
+      if (!is_read_only_by(matcher.members, graph, first)) return std::nullopt;
+      --missing;
+    } else if (!computes_nothing(*graph.nodes[first])) {
+      return std::nullopt;  // it may reuse the memory of the chain's input
+    }
+  }
+  matcher.chain.first_node = first;
+  matcher.chain.last_node = node;
+  matcher.chain.recipe.constants_version = constants_version();
+  return std::move(matcher.chain);
+}
+
+}  // namespace hostmoe::llama

@@ -1,0 +1,54 @@
+// Only a graph says how a layer's weights combine, so its Layer is made when one first does. It shares their memory.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "hostmoe/hostmoe.hpp"
+#include "integrations/llama/weights.hpp"
+
+namespace hostmoe::llama {
+
+// All that a Layer depends on.
+struct Recipe {
+  struct Step {
+    Weights* weights = nullptr;
+    int part = 0;
+    std::vector<float> scales{};  // by value, since they need not lie in our buffers
+    const float* bias = nullptr;  // for the rows of all parts
+
+    bool operator==(const Step&) const = default;
+  };
+
+  std::uint64_t constants_version = 0;
+  int count = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  Step gate{};
+  Step up{};
+  Step down{};
+  ActivationKind activation = ActivationKind::swiglu;
+  float limit = 0;
+  float alpha = 0;
+
+  bool operator==(const Recipe&) const = default;
+};
+
+class LayerCache {
+ public:
+  std::shared_ptr<const Layer> find_or_load(const Recipe& recipe);
+
+ private:
+  struct Entry {
+    Recipe recipe;
+    std::shared_ptr<const Layer> layer;
+  };
+
+  std::mutex mutex_;
+  std::map<const Weights*, Entry> by_down_;
+};
+
+}  // namespace hostmoe::llama

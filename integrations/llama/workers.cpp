@@ -1,0 +1,51 @@
+#include "integrations/llama/workers.hpp"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <cstdlib>
+#include <mutex>
+
+#include "integrations/llama/ggml.hpp"
+
+namespace hostmoe::llama {
+namespace {
+
+std::string_view setting(const char* name) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets any
+  return text != nullptr ? text : "";
+}
+
+int thread_count() {
+  const std::string_view text = setting("HOSTMOE_THREADS");
+  int count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (text.empty() || (error == std::errc() && end == text.data() + text.size())) return count;
+  throw Error(fmt::format("HOSTMOE_THREADS must be a whole number, not '{}'", text));
+}
+
+void warn(std::string_view warning) { GGML_LOG_WARN("hostmoe: %s\n", std::string(warning).c_str()); }
+
+LayerOptions packing_options() {
+  const std::string_view layout = setting("HOSTMOE_LAYOUT");
+  if (layout.empty() || layout == "packed") return {};
+  if (layout == "widened") return {.layout = Layout::widened};
+  throw Error(fmt::format("HOSTMOE_LAYOUT must be packed or widened, not '{}'", layout));
+}
+
+}  // namespace
+
+std::shared_ptr<Workers> Workers::shared() {
+  static std::mutex mutex;
+  static std::weak_ptr<Workers> running;
+  const std::lock_guard lock(mutex);
+  if (std::shared_ptr<Workers> workers = running.lock()) return workers;
+  auto workers =
+      std::make_shared<Workers>(Workers{Backend({.threads = thread_count(), .log = warn}), packing_options()});
+  const BackendInfo info = workers->backend.info();
+  GGML_LOG_INFO("hostmoe: %zu workers, on %s\n", info.workers.size(), info.isa.c_str());
+  running = workers;
+  return workers;
+}
+
+}  // namespace hostmoe::llama

@@ -1,0 +1,70 @@
+// Builds a layer's graph as llama.cpp does, with variations, and runs it through ggml's scheduler.
+#pragma once
+
+#include <ggml-backend.h>
+#include <ggml-cpp.h>
+#include <ggml.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace hostmoe::test {
+
+inline constexpr int kHidden = 256;
+inline constexpr int kIntermediate = 512;
+inline constexpr int kExperts = 6;
+
+using Tensor = ggml_tensor*;
+
+struct Design {
+  ggml_type type = GGML_TYPE_F32;
+  bool gated = true;
+  bool merged = false;
+  bool scaled = false;
+  bool biased = false;
+  bool lora = false;
+  bool weight_on_input = false;
+  int slots = 3;
+  int summed_slots = 3;
+  std::function<Tensor(ggml_context*, Tensor gate, Tensor up)> activation = ggml_swiglu_split;
+
+  // Gets the layer's sum, and may add to it. Steps are named "up", "activated", "down" and "weighted".
+  std::function<Tensor(ggml_context*, Tensor sum)> epilogue{};
+};
+
+struct Outcome {
+  std::vector<float> values;
+  int whole_layers = 0;  // as the plug-in's log counts them
+  int single_products = 0;
+  std::string log{};
+  std::string residual_backend{};
+  ggml_status status = GGML_STATUS_SUCCESS;
+};
+
+// Loads the plug-in, once.
+ggml_backend_dev_t plugin_device();
+
+// The same weights for the same design, each in the first buffer type that takes it.
+class Model {
+ public:
+  Model(Design chosen, bool with_plugin);
+
+  [[nodiscard]] Tensor tensor(const std::string& name) const;
+
+  // `observed` names a node at which the scheduler stops, as for llama.cpp's evaluation callback.
+  [[nodiscard]] Outcome run(int tokens, const std::string& observed = "", int first_id = 0) const;
+
+  Design design;
+
+ private:
+  void add(const std::string& name, ggml_type type, int columns, int rows, int count);
+  Tensor product(ggml_context* context, const std::string& name, Tensor input, Tensor ids) const;
+  Tensor layer(ggml_context* context, ggml_cgraph* graph, Tensor input, Tensor ids, Tensor weights) const;
+
+  bool with_plugin_;
+  std::vector<ggml_context_ptr> contexts_;  // the plug-in's, and then the CPU's
+  std::vector<ggml_backend_buffer_ptr> buffers_;
+};
+
+}  // namespace hostmoe::test
