@@ -127,17 +127,29 @@ TEST_F(IdleWorkersTest, OneIsWokenAndNotOnTheCallersCore) {
   EXPECT_TRUE(idle.asleep(0));
 }
 
-TEST(Idle, SharingCoresShortensOnlyAnAdaptiveBudget) {
-  for (const std::optional<std::chrono::microseconds> asked : {std::optional(900us), {}}) {
-    moe::Engine engine({.threads = 1, .spin_budget = asked});
-    runtime::WorkerPool& pool = engine.pool();
-    const runtime::SpinBudget& own = pool.idle_budget(0);
-    pool.share_cores(true);
-    const auto expected = asked.value_or(pool.spins() ? 50us : 0us);
-    EXPECT_EQ(pool.idle_budget(0).at(runtime::Clock::now()), expected);
-    pool.share_cores(false);
-    EXPECT_EQ(&pool.idle_budget(0), &own);
-  }
+TEST(Idle, WorkersYieldSharedCoresOnlyBetweenCalls) {
+  struct Probe : runtime::Job {
+    bool next_phase(runtime::Phase& /*phase*/) override {
+      yielded = pool->yields_cores();
+      return false;
+    }
+    void run_tile(runtime::TileId /*tile*/) override {}
+    runtime::WorkerPool* pool = nullptr;
+    bool yielded = true;
+  } probe;
+  moe::Engine engine({});
+  probe.pool = &engine.pool();
+  EXPECT_FALSE(probe.pool->yields_cores());
+  probe.pool->share_cores(true);
+  probe.pool->run(probe);
+  probe.pool->wait_for_jobs();
+  EXPECT_FALSE(probe.yielded);
+  EXPECT_TRUE(probe.pool->yields_cores());
+  expect_workers_to_fall_silent();
+
+  moe::Engine fixed({.spin_budget = 900us});
+  fixed.pool().share_cores(true);
+  EXPECT_FALSE(fixed.pool().yields_cores());
 }
 
 TEST(Idle, WorkersFallSilentAfterCallsAndTasks) {

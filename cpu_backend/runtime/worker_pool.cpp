@@ -145,8 +145,11 @@ void WorkerPool::serve(Worker& self) {
       run_any_task(self);
     } else if (!run_any_task(self)) {
       if (self.crowded.load() && self.crowded.exchange(false)) self.budget.give_way(Clock::now());
-      idle_.wait(self.index, idle_budget(self.index),
-                 [&] { return called_away() || doorbell_.unwatched() || self.crowded.load(); });
+      const bool yielding = yields_cores();
+      SpinBudget none;
+      idle_.wait(self.index, yielding ? none : self.budget, [&] {
+        return called_away() || doorbell_.unwatched() || self.crowded.load() || (!yielding && yields_cores());
+      });
     }
   }
 }

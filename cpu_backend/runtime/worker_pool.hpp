@@ -79,9 +79,11 @@ class WorkerPool final : JobQueue::Listener {
   void share_cores(bool shared) {
     if (shares_cores_.load() != shared) shares_cores_.store(shared);
   }
-  [[nodiscard]] SpinBudget& idle_budget(int worker) {
-    SpinBudget& own = workers_[worker].budget;
-    return shares_cores_.load() && own.adaptive() ? shared_budget_ : own;
+
+  // Whether an idle worker should sleep at once. Even 50 us of spinning after a call would keep the caller's threads
+  // from waking on their cores.
+  [[nodiscard]] bool yields_cores() const {
+    return shares_cores_.load() && !fixed_spin_ && jobs_.unfinished() == 0 && !doorbell_.expecting();
   }
 
  private:
@@ -142,7 +144,6 @@ class WorkerPool final : JobQueue::Listener {
   std::optional<nanoseconds> fixed_spin_;
   bool spins_ = false;
   std::atomic<bool> shares_cores_{false};
-  SpinBudget shared_budget_{SpinBudget::kLeast};  // spans the wait for a phase's last tile, and little more
   std::atomic<int> started_{0};
   std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};

@@ -93,8 +93,8 @@ class HOSTMOE_API Backend {
   /// CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context that the backend has used.
   void shut_down();
 
-  /// Says whether the caller's own threads need the workers' cores between calls. While they do, an adaptive spin
-  /// budget is held at 50 microseconds. It is cheap enough to say before each call.
+  /// Says whether the caller's own threads need the workers' cores between calls. While they do, workers sleep as
+  /// soon as a call ends, unless the spin budget is fixed. It is cheap enough to say before each call.
   void share_cores(bool shared);
 
   [[nodiscard]] TaskQueue queue() const;
