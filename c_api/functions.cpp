@@ -61,7 +61,7 @@ template <class Handle, class Make>
 hostmoe_status create(Handle** handle, hostmoe_error* error, Make make) noexcept {
   return attempt(error, [&] {
     *required(handle, "the place for the new handle") = nullptr;
-    *handle = new Handle{make()};
+    *handle = new Handle{make()};  // NOLINT(bugprone-unhandled-exception-at-new): attempt handles it
   });
 }
 

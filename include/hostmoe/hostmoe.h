@@ -17,12 +17,9 @@ extern "C" {
 
 /* Errors */
 
-/** Later releases may add more failures. */
-typedef enum hostmoe_status {
-  HOSTMOE_OK = 0,
-  HOSTMOE_FAILED = 1,   /**< A bad argument, a bad file, too little memory, or anything that hostmoe cannot do. */
-  HOSTMOE_CANCELLED = 2 /**< By a progress callback. */
-} hostmoe_status;
+/** Test it against HOSTMOE_OK: a later release may give a failure a more specific status. */
+typedef int32_t hostmoe_status;
+enum { HOSTMOE_OK = 0, HOSTMOE_FAILED = 1, HOSTMOE_CANCELLED = 2 /**< By a progress callback. */ };
 
 /** Any call that returns a status takes one, or NULL. A failure fills it in, and sets the handle to be made to NULL. */
 typedef struct hostmoe_error {
@@ -42,8 +39,8 @@ enum { HOSTMOE_NEVER_SPIN = -1 };
 
 typedef struct hostmoe_backend_options {
   size_t size;
-  int32_t threads; /**< 0 gives one for each physical core that is left to the backend. */
-  int32_t unpinned;
+  int32_t threads;     /**< 0 gives one for each physical core that is left to the backend. */
+  int32_t unpinned;    /**< Lets the scheduler move the workers. */
   const int32_t* cpus; /**< Leaves it only these CPUs, */
   size_t cpu_count;
   const int32_t* nodes; /**< only the CPUs of these NUMA nodes, */
@@ -52,7 +49,7 @@ typedef struct hostmoe_backend_options {
   int32_t ranks;
   int32_t spin_microseconds; /**< 0 adapts to the gaps between calls. May be HOSTMOE_NEVER_SPIN. */
   int32_t handoff;           /**< A HOSTMOE_HANDOFF_ value, for calls on CUDA streams. */
-  const char* isa;
+  const char* isa;           /**< An instruction set such as "avx2", in place of the best. */
   void (*log)(void* context, const char* warning); /**< Gets each warning once, for as long as the backend lives. */
   void* log_context;
 } hostmoe_backend_options;
@@ -88,7 +85,7 @@ typedef struct hostmoe_layer hostmoe_layer;
 /** One projection of all experts: a row-major [outputs, inputs] matrix for each. */
 typedef struct hostmoe_projection {
   size_t size;
-  const char* format; /**< Such as "q4_k" or "bf16". */
+  const char* format; /**< As in weights.hpp: "q4_k", "bf16" and so on. */
   const void* data;
   size_t data_bytes;
   size_t expert_stride; /**< In bytes; 0 if the matrices lie back to back. */
@@ -113,7 +110,7 @@ typedef struct hostmoe_experts {
   int32_t count;
   int32_t hidden_size;
   int32_t intermediate_size;
-  int32_t router_weight_on_input;
+  int32_t router_weight_on_input;       /**< It multiplies an expert's input, as in Llama 4. */
   const hostmoe_projection* gate;       /**< [count, intermediate_size, hidden_size]; NULL for HOSTMOE_RELU2 */
   const hostmoe_projection* up;         /**< [count, intermediate_size, hidden_size] */
   const hostmoe_projection* down;       /**< [count, hidden_size, intermediate_size] */
@@ -181,7 +178,8 @@ HOSTMOE_API hostmoe_status hostmoe_layer_forward(const hostmoe_layer* layer, con
 
 typedef struct hostmoe_future hostmoe_future;
 
-/** Starts the batch. Its arrays must stay valid, and its inputs unchanged, until the future is ready. */
+/** Starts the batch, once the queue has room. Its arrays must stay valid, and its inputs unchanged, until the future is
+ * ready. */
 HOSTMOE_API hostmoe_status hostmoe_layer_submit(const hostmoe_layer* layer, const hostmoe_batch* batch,
                                                 hostmoe_future** future, hostmoe_error* error);
 

@@ -36,21 +36,19 @@ ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
   return GGML_STATUS_SUCCESS;
 }
 
-const ggml_tensor& viewed(const ggml_tensor& tensor) { return tensor.view_src != nullptr ? *tensor.view_src : tensor; }
-
 // ggml gives these two no way to fail. An exception reaches llama.cpp's loader, which reports it.
 void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, std::size_t offset,
                 std::size_t size) {
   note_write(buffer);
   const std::span bytes(static_cast<const std::byte*>(data), size);
-  if (Weights* weights = weights_of(viewed(*tensor))) return weights->write(tensor->view_offs + offset, bytes);
+  if (Weights* weights = weights_of(owner_of(tensor))) return weights->write(tensor->view_offs + offset, bytes);
   std::ranges::copy(bytes, static_cast<std::byte*>(tensor->data) + offset);
 }
 
 void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, std::size_t offset,
                 std::size_t size) {
   const std::span bytes(static_cast<std::byte*>(data), size);
-  if (Weights* weights = weights_of(viewed(*tensor))) return weights->read(tensor->view_offs + offset, bytes);
+  if (Weights* weights = weights_of(owner_of(tensor))) return weights->read(tensor->view_offs + offset, bytes);
   std::copy_n(static_cast<const std::byte*>(tensor->data) + offset, size, bytes.begin());
 }
 

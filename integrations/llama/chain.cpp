@@ -165,8 +165,7 @@ class Matcher {
     }
     if (scales != nullptr) {
       // They are read now, before any node of the graph has run.
-      Node stored = scales->view_src != nullptr ? scales->view_src : scales;
-      if (stored->op != GGML_OP_NONE || !has_shape(scales, 1, count, 1)) return nullptr;
+      if (owner_of(scales).op != GGML_OP_NONE || !has_shape(scales, 1, count, 1)) return nullptr;
       for (int expert = 0; expert < count; ++expert) step.scales.push_back(*element<float>(*scales, 0, expert));
     }
     return node;

@@ -16,6 +16,11 @@ T* element(const ggml_tensor& tensor, std::int64_t i0, std::int64_t i1, std::int
                               i2 * tensor.nb[2]);
 }
 
+// The tensor itself, unless it is a view.
+inline const ggml_tensor& owner_of(const ggml_tensor* tensor) {
+  return tensor->view_src != nullptr ? *tensor->view_src : *tensor;
+}
+
 // Views and the like.
 inline bool computes_nothing(const ggml_tensor& node) { return ggml_op_is_empty(node.op) || ggml_is_empty(&node); }
 

@@ -1,9 +1,9 @@
 #include "integrations/llama/runner.hpp"
 
 #include <dlfcn.h>
+#include <fmt/format.h>
 
 #include <algorithm>
-#include <cinttypes>
 
 #include "integrations/llama/buffer.hpp"
 
@@ -44,7 +44,7 @@ Runner::Runner() : cpu_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, 
 
 Runner::~Runner() {
   if (chains_run_ + products_run_ == 0) return;
-  GGML_LOG_INFO("hostmoe: ran %" PRIu64 " whole layers and %" PRIu64 " single products\n", chains_run_, products_run_);
+  inform(fmt::format("ran {} whole layers and {} single products", chains_run_, products_run_));
 }
 
 void Runner::compute(ggml_cgraph& graph) {

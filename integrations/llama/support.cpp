@@ -31,7 +31,7 @@ bool follows_product(const ggml_tensor& node, int steps = kMostSteps) {
 bool is_slot(const ggml_tensor& node) { return node.op == GGML_OP_VIEW && follows_product(*node.src[0]); }
 
 bool is_named(const ggml_tensor& tensor, std::string_view ending) {
-  return std::string_view(tensor.view_src != nullptr ? tensor.view_src->name : tensor.name).ends_with(ending);
+  return std::string_view(owner_of(&tensor).name).ends_with(ending);
 }
 
 bool repeats_scales(const ggml_tensor& node) {
@@ -56,7 +56,7 @@ bool supports(const ggml_tensor& node) {
   if (ggml_op_is_empty(node.op) || is_our_product(node)) return true;
   // Outside a whole chain, ggml's own code runs the steps, and it cannot read packed weights.
   const auto is_packed = [](const ggml_tensor* source) {
-    return source != nullptr && weights_of(source->view_src != nullptr ? *source->view_src : *source) != nullptr;
+    return source != nullptr && weights_of(owner_of(source)) != nullptr;
   };
   if (!is_step(node) || std::ranges::any_of(node.src, is_packed)) return false;
   ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 
@@ -35,6 +36,14 @@ LayerOptions packing_options() {
 
 }  // namespace
 
+void inform(const std::string& message) {
+  if (const std::string_view verbose = setting("HOSTMOE_VERBOSE"); verbose.empty() || verbose == "0") {
+    GGML_LOG_INFO("hostmoe: %s\n", message.c_str());
+  } else {
+    std::fprintf(stderr, "hostmoe: %s\n", message.c_str());
+  }
+}
+
 std::shared_ptr<Workers> Workers::shared() {
   static std::mutex mutex;
   static std::weak_ptr<Workers> running;
@@ -43,7 +52,7 @@ std::shared_ptr<Workers> Workers::shared() {
   auto workers =
       std::make_shared<Workers>(Workers{Backend({.threads = thread_count(), .log = warn}), packing_options()});
   const BackendInfo info = workers->backend.info();
-  GGML_LOG_INFO("hostmoe: %zu workers, on %s\n", info.workers.size(), info.isa.c_str());
+  inform(fmt::format("{} workers, on {}", info.workers.size(), info.isa));
   running = workers;
   return workers;
 }

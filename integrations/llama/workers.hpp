@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "hostmoe/hostmoe.hpp"
 
@@ -14,5 +15,8 @@ struct Workers {
   // They start with the first weights, and stop when the last are freed. Throws Error for a bad setting.
   static std::shared_ptr<Workers> shared();
 };
+
+// To ggml's log, or with HOSTMOE_VERBOSE to stderr: llama.cpp hides such lines, and may lose its last ones at exit.
+void inform(const std::string& message);
 
 }  // namespace hostmoe::llama

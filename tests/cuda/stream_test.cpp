@@ -300,7 +300,7 @@ TEST_P(StreamTest, WorksThroughTheCInterface) {
     const std::vector<float> output = call.download(stream);
     return std::pair(output, joined != HOSTMOE_OK ? joined : hostmoe_backend_check_streams(c_backend.get(), &error));
   };
-  EXPECT_EQ(round_trip(), std::pair(blocking(call.work), HOSTMOE_OK));
+  EXPECT_EQ(round_trip(), std::pair(blocking(call.work), hostmoe_status{HOSTMOE_OK}));
 
   call.work.expert_ids[0] = 99;
   const auto [output, status] = round_trip();

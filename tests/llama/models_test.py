@@ -27,7 +27,10 @@ MODELS = {
     "gpt-oss": replace(QWEN, architecture="gpt-oss", expert_type=Type.MXFP4),
     "float": replace(QWEN, layers=2, architecture="gpt-oss", dense_type=Type.F32, expert_type=Type.F32),
 }
+# With its prefix it has 304 tokens. llama-results aborts unless that is a multiple of 4.
 PROMPT = "".join(chr(code) for code in np.random.default_rng(0).integers(ord("A"), ord("z"), 300))
+# Either makes the programs look for plug-ins. Only llama-cli and llama-server have the second.
+LOOK, LOOK_WITHOUT_OVERRIDE = ["-ot", "nothing=CPU"], ["-otd", "nothing=CPU"]
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 
 
@@ -41,8 +44,9 @@ def models(tmp_path_factory):
 
 def environment(plugin, **settings):
     others = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
-    others["LLAMA_ARG_OVERRIDE_TENSOR"] = "nothing=CPU"  # any -ot makes these programs look for plug-ins
-    return others | settings | ({"GGML_BACKEND_PATH": os.environ["PLUGIN"]} if plugin else {})
+    return (
+        others | {"HOSTMOE_VERBOSE": "1"} | settings | ({"GGML_BACKEND_PATH": os.environ["PLUGIN"]} if plugin else {})
+    )
 
 
 def run(program, *arguments, plugin=True, succeeds=True, **settings):
@@ -66,7 +70,7 @@ def calls(log):
 
 def logits(model, *flags, **settings):
     output = model.with_name("logits.gguf")
-    result = run("llama-results", "-m", model, "-p", PROMPT, "-o", output, "-c", 512, "-v", *flags, **settings)
+    result = run("llama-results", "-m", model, "-p", PROMPT, "-o", output, "-c", 512, "-v", *LOOK, *flags, **settings)
     values = next(tensor.data for tensor in gguf.GGUFReader(output).tensors if tensor.name == "logits")
     return values.astype(np.float64).ravel(), result.stderr
 
@@ -172,30 +176,19 @@ def test_llama_imatrix_sees_each_product(models, tmp_path):
 
     def sums(plugin):
         output = tmp_path / f"{plugin}.gguf"
-        run(
-            "llama-imatrix",
-            "-m",
-            models["float"],
-            "-f",
-            tmp_path / "text",
-            "-o",
-            output,
-            "-c",
-            128,
-            *EXACT,
-            plugin=plugin,
-        )
+        flags = ["-f", tmp_path / "text", "-o", output, "-c", 128, *EXACT, *LOOK]
+        assert bool(calls(run("llama-imatrix", "-m", models["float"], *flags, plugin=plugin).stderr)[1]) == plugin
         return np.concatenate(
             [each.data.ravel() for each in gguf.GGUFReader(output).tensors if each.name.endswith("exps.weight.in_sum2")]
         )
 
-    assert 0 < difference(sums(True), sums(False)) < 1e-5
+    assert difference(sums(True), sums(False)) < 1e-5
 
 
 def test_llama_cli_says_the_same(models):
     def answer(plugin):
         flags = ["--single-turn", "--no-show-timings", "--temp", 0, "-n", 24, "-l", "2-inf", *EXACT]
-        return run("llama-cli", "-m", models["float"], "-p", "Hello", "-v", *flags, plugin=plugin)
+        return run("llama-cli", "-m", models["float"], "-p", "Hello", *LOOK_WITHOUT_OVERRIDE, *flags, plugin=plugin)
 
     ours = answer(True)
     assert calls(ours.stderr)[0] >= 24
@@ -204,10 +197,11 @@ def test_llama_cli_says_the_same(models):
 
 def test_llama_server_says_the_same(models, tmp_path):
     def tokens(plugin):
+        flags = ["-m", models["float"], *EXACT, *LOOK_WITHOUT_OVERRIDE]
         body = {"prompt": PROMPT, "n_predict": 24, "temperature": 0, "ignore_eos": True, "return_tokens": True}
         with (
             open(tmp_path / "log", "w") as log,
-            serving("llama-server", "-m", models["float"], "-v", *EXACT, plugin=plugin, log=log) as (address, server),
+            serving("llama-server", *flags, plugin=plugin, log=log) as (address, server),
         ):
             request = urllib.request.Request(f"http://{address}/completion", json.dumps(body).encode())
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -234,6 +228,8 @@ def test_settings_come_from_the_environment(models):
     assert "hostmoe: 3 workers" in log
     assert np.array_equal(changed, usual)
     for name in ("HOSTMOE_THREADS", "HOSTMOE_LAYOUT"):
-        failed = run("llama-results", "-m", models["qwen3moe"], "-o", os.devnull, succeeds=False, **{name: "many"})
+        failed = run(
+            "llama-results", "-m", models["qwen3moe"], "-o", os.devnull, *LOOK, succeeds=False, **{name: "many"}
+        )
         assert failed.returncode == 1
         assert f"{name} must be" in failed.stderr
