@@ -26,8 +26,11 @@ namespace hostmoe::kernels {
 
 inline constexpr int kCacheLine = 64;
 
-// Into L2. The address is an integer because it may lie outside any object.
-HOSTMOE_INLINE void request_line(std::uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
+// By default into L2. The address is an integer because it may lie outside any object.
+template <bool IntoL1 = false>
+HOSTMOE_INLINE void request_line(std::uintptr_t address) {
+  __builtin_prefetch(bits_as<const void*>(address), 0, IntoL1 ? 3 : 2);
+}
 
 // A step is the four columns whose codes fill one 32-bit lane.
 inline constexpr int kStepColumns = 4;

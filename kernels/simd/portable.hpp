@@ -26,6 +26,7 @@ struct PlainSimd {
   static constexpr TileShape kIntegerTile = {
       .vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
   static constexpr TileShape kFloatTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
+  static constexpr PrefetchShape kPrefetch = {};
 
   // Whether it has the members of plain_dots.hpp, which then replace kIntegerTile, dot, dot_signed and widen.
   static constexpr bool kWideSums = false;

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "kernels/formats/layout.hpp"
+#include "kernels/simd/shape.hpp"
 
 namespace hostmoe::kernels {
 
 // While one window of a few panels is multiplied, requests the next as several streams at once. A core gets a tenth
-// more from memory that way than by running ahead in a single stream.
+// more from memory that way than by running ahead in a single stream. Only two advance at a time, which keeps the
+// bursts short.
 template <class Simd>
 class Prefetcher {
  public:
@@ -21,17 +23,23 @@ class Prefetcher {
   HOSTMOE_INLINE void begin_panel(int panel) {
     if ((panel & (window_panels_ - 1)) != 0) return;
     const int next = panel + window_panels_;
+    pair_offset_ = 0;
     at_ = bits_as<std::uintptr_t>(next < tile_->panels ? tile_->weights + next * tile_->panel_bytes : tile_->upcoming);
   }
 
   // To be called for each `Bytes` of weights that are used.
   template <int Bytes>
   HOSTMOE_INLINE void advance() {
-    constexpr int kShare = (Bytes + kStreams - 1) / kStreams;
+    constexpr int kShare = (Bytes + 1) / 2;
+    const std::size_t half_window = kShape.stream_pairs * stream_bytes_;
     HOSTMOE_UNROLL
     for (int offset = 0; offset < kShare; offset += kCacheLine) {
-      HOSTMOE_UNROLL
-      for (int stream = 0; stream < kStreams; ++stream) request_line(at_ + stream * stream_bytes_ + offset);
+      request_line<kShape.into_l1>(at_ + pair_offset_ + offset);
+      request_line<kShape.into_l1>(at_ + pair_offset_ + half_window + offset);
+    }
+    if constexpr (kShape.stream_pairs > 1) {
+      if ((pair_offset_ += stream_bytes_) != half_window) return;
+      pair_offset_ = 0;
     }
     at_ += (kShare * pace_ + kFullPace - 1) / kFullPace;
   }
@@ -44,7 +52,8 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kStreams = 2;
+  static constexpr PrefetchShape kShape = Simd::kPrefetch;
+  static constexpr int kStreams = 2 * kShape.stream_pairs;
   static constexpr std::size_t kShortestStream = 8192;  // with shorter ones, a single stream is faster
   static constexpr std::size_t kFullPace = 1024;
 
@@ -52,7 +61,8 @@ class Prefetcher {
   std::size_t pace_;
   int window_panels_ = 1;
   std::size_t stream_bytes_;
-  std::uintptr_t at_ = 0;
+  std::uintptr_t at_ = 0;  // in the first stream
+  std::size_t pair_offset_ = 0;
 };
 
 }  // namespace hostmoe::kernels
