@@ -16,8 +16,12 @@ HOSTMOE_INLINE void widen_rows(PackedRows<Simd> rows, std::byte* __restrict out)
     for (int i = 0; i < 4; ++i) {
       const int slice = 4 * four + i;
       multipliers |= F::multipliers(rows, slice) << 8 * i;
+      // All four before any store, after which GCC would decode the signs that they share again.
+      typename Simd::U32 octets[4];
       HOSTMOE_UNROLL
-      for (int index = 0; index < 4; ++index) store(place(16 * slice + 4 * index, 4), F::octet(rows, slice, index));
+      for (int index = 0; index < 4; ++index) octets[index] = F::octet(rows, slice, index);
+      HOSTMOE_UNROLL
+      for (int index = 0; index < 4; ++index) store(place(16 * slice + 4 * index, 4), octets[index]);
     }
     store(place(Wide::kMultipliersAt + 4 * four, 4), multipliers);
   }
