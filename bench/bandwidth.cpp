@@ -12,14 +12,17 @@ namespace hostmoe::bench {
 namespace {
 
 // One load for each cache line moves all of it, and keeps more lines in flight than reading every byte would.
-template <int Streams>
+template <int Streams, int LinesAhead = 0>
 void read_lines(const topology::Pages& buffer) {
   constexpr std::size_t kCacheLine = 64;
-  const std::size_t lines = (buffer.size() / kCacheLine / Streams - 1) | 1U;  // odd: streams in different cache sets
+  const std::size_t most = (buffer.size() / kCacheLine - LinesAhead) / Streams;
+  const std::size_t lines = (most - 1) | 1U;  // odd: streams in different cache sets
   const auto* words = reinterpret_cast<const volatile std::uint64_t*>(buffer.data());
   for (std::size_t line = 0; line < lines; ++line) {
     for (int stream = 0; stream < Streams; ++stream) {
-      [[maybe_unused]] const std::uint64_t word = words[(stream * lines + line) * (kCacheLine / sizeof *words)];
+      const std::size_t at = (stream * lines + line) * kCacheLine;
+      if constexpr (LinesAhead > 0) __builtin_prefetch(buffer.data() + at + LinesAhead * kCacheLine);
+      [[maybe_unused]] const std::uint64_t word = words[at / sizeof *words];
     }
   }
 }
@@ -64,7 +67,8 @@ std::size_t BandwidthProbe::uncached_bytes(const topology::Topology& topology) {
 double BandwidthProbe::measure() const {
   constexpr int kPasses = 5;
   double best = 0;
-  for (const auto read : {read_lines<1>, read_lines<2>, read_lines<4>, read_lines<8>}) {
+  // Without the last, the tiles read faster than this ceiling on Ice Lake.
+  for (const auto read : {read_lines<1>, read_lines<2>, read_lines<4>, read_lines<8>, read_lines<16, 16>}) {
     std::vector<double> seconds(kPasses);
     for (double& pass : seconds) pass = on_all_workers(read);
     best = std::max(best, static_cast<double>(buffers_.size() * buffers_[0].size()) / median(seconds));
