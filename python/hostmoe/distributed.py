@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,9 @@ import torch.distributed as dist
 from . import Backend, Error, Experts
 
 __all__ = ["ShardedLayer"]
+
+# Otherwise Gloo's thread may be the one to free the tensor. That takes the GIL, and aborts a process that is exiting.
+_last_reductions: WeakKeyDictionary[dist.ProcessGroup, dist.Work] = WeakKeyDictionary()
 
 
 class ShardedLayer:
@@ -45,7 +49,8 @@ class ShardedLayer:
         total = torch.empty(hidden_states.shape, dtype=torch.float32, device="cpu")
         self.local.forward(hidden_states, expert_ids, router_weights, output=total)
         try:
-            self._group.allreduce([total], self._reduction).wait()
+            work = _last_reductions[self._group] = self._group.allreduce([total], self._reduction)
+            work.wait()
         except RuntimeError as cause:
             raise Error(f"the ranks could not add up their experts' outputs: {cause}") from cause
         return total.to(hidden_states.dtype)

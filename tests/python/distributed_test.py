@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from support import write_program
+from support import run_program, write_program
 
 PREAMBLE = """
     import datetime, os, signal, time, torch, torch.distributed as dist
@@ -68,3 +68,40 @@ def test_a_silent_rank_and_a_dead_one_are_errors(tmp_path):
     silent, dead = (text for text in torchrun(tmp_path, program).split("the ranks could not add up")[1:])
     assert "Timed out" in silent
     assert "Connection" in dead
+
+
+def test_exit_straight_after_a_sum_does_not_abort(tmp_path):
+    """Holds Gloo's threads back, so that they most likely get the GIL only once the interpreter is finalizing."""
+    program = """
+    import atexit, os, time
+
+    @atexit.register  # first, so that it runs last
+    def sum_and_hold_the_gil():
+        layer.forward(*inputs)
+        end = time.time() + 0.05
+        while time.time() < end:
+            pass
+
+    import torch, torch.distributed as dist
+    from hostmoe.distributed import ShardedLayer
+    # support
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    layer = ShardedLayer(hostmoe.Backend(threads=1), hostmoe.Experts(*random_weights(hidden=256, intermediate=256)))
+    cpu = min(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cpu})
+    threads = [int(task.name) for task in Path("/proc/self/task").iterdir() if "gloo" in (task / "comm").read_text()]
+    assert threads
+    for thread in threads:
+        os.sched_setaffinity(thread, {cpu})
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    sys.setswitchinterval(100)
+
+    class SlowToFinalize:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.1)
+
+    last = SlowToFinalize()
+    inputs = [torch.from_numpy(values) for values in random_call(4, hidden=256)]
+    """
+    assert run_program(tmp_path, program, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}).stderr == ""
