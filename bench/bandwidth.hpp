@@ -17,7 +17,7 @@ class BandwidthProbe {
   [[nodiscard]] static std::size_t uncached_bytes(const topology::Topology& topology);
   [[nodiscard]] std::size_t uncached_bytes() const { return uncached_bytes(topology_); }
 
-  // Bytes a second: the median of several passes, with the number of streams a thread that suits the machine best.
+  // Bytes a second: the median of several passes, of the way of reading that suits the machine best.
   [[nodiscard]] double measure() const;
 
  private:

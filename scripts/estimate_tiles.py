@@ -15,7 +15,7 @@ KERNELS = {
     "with a minimum": r"Staged\w+<.*Target, 1, true>",
     "two multipliers": r"Staged\w+<.*Target, 2, false>",
     "two, with minimums": r"Staged\w+<.*Target, 2, true>",
-    "float": r"FloatProducts<.*, 32>",
+    "float": r"FloatProducts<.*, 32, false>",
 }
 PRODUCT = re.compile(r"(\{vex\}\s+)?(vpdpbusd|sdot|smmla)\b")
 FLOAT_PRODUCT = re.compile(r"(vfmadd|fmla)")

@@ -155,6 +155,7 @@ using TileTest = TileFixture;
 
 class ExpandTileTest : public TileFixture {};
 class OneDnnTileTest : public TileFixture {};
+class Mxfp8TileTest : public TileFixture {};
 
 TEST_P(ExpandTileTest, ExpandEqualsTheScalarDecoder) {
   const Guarded<float> out(static_cast<std::size_t>(columns) * kPanelRows);
@@ -174,6 +175,19 @@ TEST_P(TileTest, ExtremeCodesDoNotOverflow) {
   use_extremes();
   for (const Multiplier tile : own_tiles()) {
     for (const int tokens : {1, 3, 13}) check(tile.multiply, *tile.input, tokens);
+  }
+}
+
+TEST_P(Mxfp8TileTest, NanScaleSpoilsItsRowAndNoOther) {
+  std::vector<std::byte> source = bench::random_rows(info, kRows, columns, random);
+  source[info.row_bytes(info.block_columns) - 1] = std::byte{0xFF};
+  use_weights(source);
+  for (const Multiplier tile : own_tiles()) {
+    use_inputs(*tile.input, kMaxTileTokens);
+    for (const int tokens : {1, kMaxTileTokens}) {
+      const std::vector<float> sums = run(tile.multiply, tokens);
+      for (int i = 0; i < tokens * kRows; ++i) ASSERT_EQ(std::isnan(sums[i]), i % kRows == 0) << i;
+    }
   }
 }
 
@@ -222,6 +236,10 @@ bool has_own_tile(const FormatInfo& info, const KernelTable& table) {
   return table.own_formats[info.wide_index].usual.multiply != nullptr;
 }
 
+bool has_own_mxfp8(const FormatInfo& info, const KernelTable& table) {
+  return info.name == "mxfp8" && has_own_tile(info, table);
+}
+
 bool has_own_expand(const FormatInfo& /*info*/, const KernelTable& table) { return table.below == nullptr; }
 
 bool has_own_matmul(const FormatInfo& /*info*/, const KernelTable& table) {
@@ -229,6 +247,7 @@ bool has_own_matmul(const FormatInfo& /*info*/, const KernelTable& table) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, TileTest, formats_and_tables(has_own_tile), name_of);
+INSTANTIATE_TEST_SUITE_P(, Mxfp8TileTest, formats_and_tables(has_own_mxfp8), name_of);
 INSTANTIATE_TEST_SUITE_P(, ExpandTileTest, formats_and_tables(has_own_expand), name_of);
 INSTANTIATE_TEST_SUITE_P(, OneDnnTileTest, formats_and_tables(has_own_matmul), name_of);
 

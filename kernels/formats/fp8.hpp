@@ -62,7 +62,8 @@ struct Mxfp8Format : Fp8Base<Mxfp8Format, 1> {
   template <class Simd>
   HOSTMOE_INLINE static auto factor(PackedRows<Simd> rows) {
     const auto exponent = rows.byte(kScaleAt) + kE4m3Shift;
-    return bits_as<typename Simd::F32>((exponent < 255 ? exponent : 255) << 23);
+    // NaN beyond the floats, since an activation's limit would hide an infinity.
+    return bits_as<typename Simd::F32>(exponent < 255 ? exponent << 23 : 0x7FC00000);
   }
 };
 

@@ -7,7 +7,7 @@
 //   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves
 //   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
 //   decode(block, out)           the definition of the format, in scalar code
-// A float format adds column(rows, c), and perhaps factor(rows) to multiply it, and bf16_pair(rows, p) if
+// A float format adds column(rows, c), and perhaps factor(rows) for all columns of a block, and bf16_pair(rows, p) if
 // its columns are exact in bf16. With to_f16(block, out), column reads that copy of the block. An integer format adds
 // kCoding, codes(rows, run, slice, step) and scales(rows, out), and means:
 //   weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum

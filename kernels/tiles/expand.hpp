@@ -48,46 +48,37 @@ class ColumnSource {
   alignas(kCacheLine) std::byte copy_[kCopies ? kColumnBytes * F::kBlockColumns : 1];
 };
 
-// A vector of rows of a float format's block, which it reads a few columns at a time.
+// Whether a float format's columns lack a factor, which a block has for each row.
 template <class F, class Simd>
-class FloatColumns {
- public:
-  FloatColumns() = default;
-
-  HOSTMOE_INLINE explicit FloatColumns(PackedRows<Simd> block) {
-    if constexpr (kHasFactor) factor_ = F::factor(block);
-  }
-
-  [[nodiscard]] HOSTMOE_INLINE typename Simd::F32 at(PackedRows<Simd> rows, int column) const {
-    return kHasFactor ? F::column(rows, column) * factor_ : F::column(rows, column);
-  }
-
- private:
-  static constexpr bool kHasFactor = requires(PackedRows<Simd> rows) { F::factor(rows); };
-  typename Simd::F32 factor_{};
+concept NeedsFactor = requires(PackedRows<Simd> rows) {
+  F::factor(rows);
 };
 
-template <IntegerFormat F, class Simd>
-HOSTMOE_INLINE void expand_block(const std::byte* block, float* out, int stride) {
-  for (int row = 0; row < kPanelRows; row += Simd::kLanes) expand_rows<F, Simd>({block, row}, out + row, stride);
-}
-
-template <class F, class Simd>
-HOSTMOE_INLINE void expand_block(const std::byte* block, float* out, int stride) {
+template <class F, class Simd, bool WithFactor = NeedsFactor<F, Simd>>
+HOSTMOE_INLINE void expand_floats(const std::byte* block, float* out, int stride) {
   ColumnSource<F, Simd> source;
   const std::byte* from = source.open(block);
   for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
-    const FloatColumns<F, Simd> columns({block, row});
+    typename Simd::F32 factor{};
+    if constexpr (WithFactor) factor = F::factor(PackedRows<Simd>{block, row});
     float* to = out + row;
     HOSTMOE_UNROLL
-    for (int column = 0; column < F::kBlockColumns; ++column, to += stride) store(to, columns.at({from, row}, column));
+    for (int column = 0; column < F::kBlockColumns; ++column, to += stride) {
+      const auto weights = F::column(PackedRows<Simd>{from, row}, column);
+      store(to, WithFactor ? weights * factor : weights);
+    }
   }
 }
 
 template <class F, class Simd>
 [[gnu::noinline]] void expand(const std::byte* block, int columns, float* out, int stride) {
   for (int column = 0; column < columns; column += F::kBlockColumns, block += kPackedBlockBytes<F>) {
-    expand_block<F, Simd>(block, out + column * stride, stride);
+    float* to = out + column * stride;
+    if constexpr (IntegerFormat<F>) {
+      for (int row = 0; row < kPanelRows; row += Simd::kLanes) expand_rows<F, Simd>({block, row}, to + row, stride);
+    } else {
+      expand_floats<F, Simd>(block, to, stride);
+    }
   }
 }
 

@@ -8,15 +8,21 @@
 namespace hostmoe::kernels {
 
 // The part that does not depend on the format. `Chain` columns are summed from zero, and so are stages: short chains
-// round less than a long one, and the core overlaps them.
-template <class Simd, int Chain>
+// round less than a long one, and the core overlaps them. If `Scaled`, a chain is a slice, and its sums take the
+// weights' factor in the addition that they need anyway.
+template <class Simd, int Chain, bool Scaled>
 class FloatProducts {
  public:
   using Inputs = StageInputs;
   static constexpr TileShape kShape = Simd::kFloatTile;
 
+  static_assert(!Scaled || Chain == kSliceColumns);
+
+  // A slice's factors follow it like one more column.
+  static constexpr int kSliceFloats = (kSliceColumns + (Scaled ? 1 : 0)) * kPanelRows;
+
   struct Stage {
-    alignas(kCacheLine) float weights[kStageColumns * kPanelRows];
+    alignas(kCacheLine) float weights[kStageSlices * kSliceFloats];
   };
 
   template <int Tokens, int Panels>
@@ -39,6 +45,8 @@ class FloatProducts {
 
     HOSTMOE_INLINE void begin_slice() const {}
     HOSTMOE_INLINE void advance() { body += sizeof(F32) * kVectors * kBodyColumns; }
+    [[nodiscard]] HOSTMOE_INLINE F32 factor(int vector) const { return at(0, vector); }
+    HOSTMOE_INLINE void end_factors() { body += sizeof(F32) * kVectors; }
 
     [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
       return load<F32>(body + vector / kVectors * sizeof(Stage) +
@@ -82,7 +90,17 @@ class FloatProducts {
       columns.advance();
     } while ((body += kBodyColumns) < end);
     advance(inputs, Chain);
-    HOSTMOE_EACH(t, v, Tokens, Vectors) out.at[t][v] += sums.at[t][v];
+    if constexpr (Scaled) {
+      HOSTMOE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const F32 factor = columns.factor(v);
+        HOSTMOE_UNROLL
+        for (int t = 0; t < Tokens; ++t) out.at[t][v] = Simd::fma(sums.at[t][v], factor, out.at[t][v]);
+      }
+      columns.end_factors();
+    } else {
+      HOSTMOE_EACH(t, v, Tokens, Vectors) out.at[t][v] += sums.at[t][v];
+    }
   }
 };
 
@@ -95,8 +113,8 @@ inline constexpr int kChainColumns = requires {
 ? 16 : kSliceColumns;
 
 template <class F, class Simd>
-class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
-  using Base = FloatProducts<Simd, kChainColumns<F>>;
+class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, Simd>> {
+  using Base = FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, Simd>>;
 
  public:
   using typename Base::Stage;
@@ -132,10 +150,23 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
   }
 
   static void stage(const std::byte* blocks, int columns, Stage& out) {
-    expand<F, Simd>(blocks, columns, out.weights, kPanelRows);
+    if constexpr (NeedsFactor<F, Simd>) {
+      stage_with_factors(blocks, columns / kSliceColumns, out.weights);
+    } else {
+      expand<F, Simd>(blocks, columns, out.weights, kPanelRows);
+    }
   }
 
  private:
+  [[gnu::noinline]] static void stage_with_factors(const std::byte* block, int slices, float* out) {
+    static_assert(F::kBlockColumns == kSliceColumns);
+    for (; slices > 0; --slices, block += kPackedBlockBytes<F>, out += Base::kSliceFloats) {
+      expand_floats<F, Simd, false>(block, out, kPanelRows);
+      for (int row = 0; row < kPanelRows; row += Simd::kLanes)
+        store(out + kSliceColumns * kPanelRows + row, F::factor(PackedRows<Simd>{block, row}));
+    }
+  }
+
   // A float format's block is one slice, and starts with its columns.
   struct PackedColumns {
     static constexpr int kBodyBytes = ColumnSource<F, Simd>::kColumnBytes * Base::kBodyColumns;
@@ -143,12 +174,9 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
     Prefetcher<Simd>& prefetcher;
     ColumnSource<F, Simd>& source;
     const std::byte* body = nullptr;
-    FloatColumns<F, Simd> vectors[Base::kVectors] = {};
 
     HOSTMOE_INLINE void begin_slice() {
       body = source.open(next_block);
-      HOSTMOE_UNROLL
-      for (int v = 0; v < Base::kVectors; ++v) vectors[v] = FloatColumns<F, Simd>({next_block, v * Simd::kLanes});
       next_block += kPackedBlockBytes<F>;
     }
 
@@ -158,8 +186,14 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>> {
     }
 
     [[nodiscard]] HOSTMOE_INLINE auto at(int column, int vector) const {
-      return vectors[vector].at({body, vector * Simd::kLanes}, column);
+      return F::column(PackedRows<Simd>{body, vector * Simd::kLanes}, column);
     }
+
+    [[nodiscard]] HOSTMOE_INLINE auto factor(int vector) const {
+      return F::factor(PackedRows<Simd>{next_block - kPackedBlockBytes<F>, vector * Simd::kLanes});
+    }
+
+    HOSTMOE_INLINE void end_factors() const {}
   };
 };
 
