@@ -94,7 +94,13 @@ struct Avx2Simd {
 
   template <const auto& Table>
   HOSTMOE_INLINE static U32 gather(U32 indices) {
-    return bits_as<U32>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(Table), raw(indices), 4));
+    // The mask takes ymm4 so that the indices cannot: qemu 7.2 reads them as zeros there.
+    U32 entries{};
+    asm("vpcmpeqd %%ymm4, %%ymm4, %%ymm4; vpgatherdd %%ymm4, (%[table], %[indices], 4), %[entries]"
+        : [entries] "+&x"(entries)
+        : [table] "r"(Table), [indices] "x"(indices)
+        : "xmm4");
+    return entries;
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
