@@ -21,6 +21,11 @@ struct ScalarBlock {
   static std::uint32_t entry(std::uint32_t index) {
     return Codebook[index];
   }
+
+  template <const auto& Codebook>
+  [[nodiscard]] std::uint32_t entry_at(int offset, int index) const {
+    return Codebook[block[offset + index]];
+  }
 };
 
 template <class F, class WideBlock>

@@ -16,7 +16,7 @@ struct Iq2XxsFormat : CodebookBase<Iq2XxsFormat, Iq2WideFormat> {
   static constexpr int kSignsAt = 6;
 
   HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    return block.template entry<kIq2XxsCodebook>(element<8>(block, kIndicesAt + 8 * slice, index)) |
+    return block.template entry_at<kIq2XxsCodebook>(kIndicesAt + 8 * slice, index) |
            minus_signs(block, even_sign_bytes(block.word(kSignsAt + 8 * slice)), index);
   }
 

@@ -23,7 +23,7 @@ struct Iq3XxsFormat : CodebookBase<Iq3XxsFormat, Iq3XxsWideFormat> {
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return block.word(kSignsAt + 4 * slice) >> 28; }
 
   HOSTMOE_INLINE static auto pattern(auto block, int slice, int step) {
-    return block.template entry<kIq3XxsCodebook>(element<8>(block, kIndicesAt + 8 * slice, step));
+    return block.template entry_at<kIq3XxsCodebook>(kIndicesAt + 8 * slice, step);
   }
 };
 

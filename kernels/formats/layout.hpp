@@ -105,6 +105,17 @@ struct PackedRows {
     return Simd::template gather<Codebook>(indices);
   }
 
+  // The entry that byte `index` of the words at `offset` names.
+  template <const auto& Codebook>
+  [[nodiscard]] HOSTMOE_INLINE auto entry_at(int offset, int index) const {
+    const int word_at = offset + index / 4 * 4;
+    if constexpr (requires { Simd::template gather_by_bytes<Codebook>(nullptr); }) {
+      return Simd::template gather_by_bytes<Codebook>(at(word_at, 4) + index % 4);
+    } else {
+      return entry<Codebook>(word(word_at) >> index % 4 * 8 & 0xFF);
+    }
+  }
+
   HOSTMOE_INLINE static auto repeat_byte(typename Simd::U32 words, int index) {
     const auto twice = bits_as<typename Simd::U32>(Simd::spread_byte(words, index));
     return twice | twice << 8;
