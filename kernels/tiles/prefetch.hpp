@@ -38,7 +38,8 @@ class Prefetcher {
       request_line<kShape.into_l1>(at_ + pair_offset_ + half_window + offset);
     }
     if constexpr (kShape.stream_pairs > 1) {
-      if ((pair_offset_ += stream_bytes_) != half_window) return;
+      pair_offset_ += stream_bytes_;
+      if (pair_offset_ != half_window) return;
       pair_offset_ = 0;
     }
     at_ += (kShare * pace_ + kFullPace - 1) / kFullPace;
