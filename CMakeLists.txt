@@ -11,12 +11,17 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
+if(HOSTMOE_BUILD_TESTS)
+  enable_language(C) # One test is a C program.
+endif()
+
 include(GNUInstallDirs)
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 
+add_subdirectory(kernels) # It comes first because it takes longest to compile.
 add_subdirectory(topology)
-add_subdirectory(kernels)
+add_subdirectory(sources)
 add_subdirectory(io)
 add_subdirectory(checkpoint)
 add_subdirectory(cpu_backend)
@@ -24,10 +29,10 @@ add_subdirectory(c_api)
 
 # Users get the shared library, which exports the public headers alone. The command, the benchmarks and the tests link
 # the same objects statically.
-get_property(parts GLOBAL PROPERTY HOSTMOE_PARTS)
+get_property(components GLOBAL PROPERTY HOSTMOE_COMPONENTS)
 add_library(hostmoe SHARED)
 add_library(hostmoe::hostmoe ALIAS hostmoe)
-target_link_libraries(hostmoe PRIVATE ${parts})
+target_link_libraries(hostmoe PRIVATE ${components})
 target_compile_features(hostmoe PUBLIC cxx_std_20)
 target_include_directories(hostmoe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -37,8 +42,9 @@ set_target_properties(hostmoe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                                          LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 add_library(hostmoe_static STATIC)
-target_link_libraries(hostmoe_static PUBLIC ${parts})
+target_link_libraries(hostmoe_static PUBLIC ${components})
 
+add_subdirectory(fixtures)
 add_subdirectory(bench)
 add_subdirectory(cli)
 if(HOSTMOE_BUILD_PYTHON)

@@ -1,10 +1,11 @@
-add_library(hostmoe_bench STATIC bandwidth.cpp estimate.cpp futex_counter.cpp layer_bench.cpp load_bench.cpp
-            phase_bench.cpp queue_bench.cpp reference.cpp rival_teams.cpp synthetic.cpp threads.cpp wait_bench.cpp)
-target_link_libraries(hostmoe_bench PUBLIC hostmoe_static)
+add_library(hostmoe_bench STATIC
+  layer/bandwidth.cpp layer/estimate.cpp layer/layer_bench.cpp layer/load_bench.cpp layer/phase_bench.cpp
+  runtime/futex_counter.cpp runtime/queue_bench.cpp runtime/rival_pools.cpp runtime/threads.cpp runtime/wait_bench.cpp)
+target_link_libraries(hostmoe_bench PUBLIC hostmoe_fixtures)
 if(TARGET hostmoe::cuda_headers)
-  target_sources(hostmoe_bench PRIVATE gpu.cpp handoff_bench.cpp)
+  target_sources(hostmoe_bench PRIVATE cuda/handoff_bench.cpp)
 else()
-  target_sources(hostmoe_bench PRIVATE no_handoff_bench.cpp)
+  target_sources(hostmoe_bench PRIVATE cuda/no_handoff_bench.cpp)
 endif()
 
 find_package(OpenMP QUIET COMPONENTS CXX)

@@ -41,6 +41,20 @@ hostmoe_status fail(hostmoe_status status, std::string_view message, hostmoe_err
   return status;
 }
 
+hostmoe_status status_of(hostmoe::ErrorKind kind) {
+  using enum hostmoe::ErrorKind;
+  switch (kind) {
+    case invalid_argument: return HOSTMOE_INVALID_ARGUMENT;
+    case bad_file: return HOSTMOE_BAD_FILE;
+    case unsupported: return HOSTMOE_UNSUPPORTED;
+    case unknown_architecture: return HOSTMOE_UNKNOWN_ARCHITECTURE;
+    case out_of_memory: return HOSTMOE_OUT_OF_MEMORY;
+    case shut_down: return HOSTMOE_SHUT_DOWN;
+    case other: break;
+  }
+  return HOSTMOE_FAILED;
+}
+
 template <class Action>
 hostmoe_status attempt(hostmoe_error* error, Action action) noexcept {
   try {
@@ -48,8 +62,10 @@ hostmoe_status attempt(hostmoe_error* error, Action action) noexcept {
     return HOSTMOE_OK;
   } catch (const hostmoe::c_api::Cancelled& cancelled) {
     return fail(HOSTMOE_CANCELLED, cancelled.what(), error);
+  } catch (const hostmoe::Error& thrown) {
+    return fail(status_of(thrown.kind()), thrown.what(), error);
   } catch (const std::bad_alloc&) {
-    return fail(HOSTMOE_FAILED, "out of memory", error);
+    return fail(HOSTMOE_OUT_OF_MEMORY, "out of memory", error);
   } catch (const std::exception& exception) {
     return fail(HOSTMOE_FAILED, exception.what(), error);
   } catch (...) {
@@ -141,7 +157,7 @@ hostmoe_status hostmoe_layer_enqueue(const hostmoe_layer* layer, const hostmoe_b
   return attempt(error, [&] {
     hostmoe::StreamCallOptions options;
     const hostmoe::Batch arrays = read(batch, &options);
-    required(layer, "layer")->layer.submit(arrays, hostmoe::Stream(stream), options);
+    required(layer, "layer")->layer.enqueue(arrays, hostmoe::Stream(stream), options);
   });
 }
 

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <initializer_list>
 #include <span>
 #include <vector>
@@ -10,19 +12,39 @@
 namespace hostmoe::c_api {
 namespace {
 
-// Each struct has one size so far. When one grows, a program's shorter one must be padded with zeros here.
+// Where each struct ended when it was first released. No program has a shorter one.
+#define HOSTMOE_FIRST_SIZE(Struct, last_field) \
+  constexpr std::size_t first_size(const Struct*) { return offsetof(Struct, last_field) + sizeof(Struct::last_field); }
+// NOLINTBEGIN(bugprone-sizeof-expression): the size of a pointer is what is meant
+HOSTMOE_FIRST_SIZE(hostmoe_backend_options, log_context)
+HOSTMOE_FIRST_SIZE(hostmoe_projection, bias_count)
+HOSTMOE_FIRST_SIZE(hostmoe_activation, alpha)
+HOSTMOE_FIRST_SIZE(hostmoe_experts, activation)
+HOSTMOE_FIRST_SIZE(hostmoe_layer_options, progress_context)
+HOSTMOE_FIRST_SIZE(hostmoe_batch, skipped_experts)
+// NOLINTEND(bugprone-sizeof-expression)
+#undef HOSTMOE_FIRST_SIZE
+
+// Copies a struct of any release into one of this release. The fields that an older program lacks become zero, which is
+// their default. A newer program's struct is taken unless it sets a field that we would have to ignore.
 template <class Struct>
-const Struct& sized(const Struct* given, const char* name) {
+Struct sized(const Struct* given, const char* name) {
   constexpr std::size_t kImplausible = 4096;
-  const std::size_t size = required(given, name)->size;
-  if (size < sizeof(Struct) || size > kImplausible) {
-    throw Error(fmt::format("{}: its size is {}; set it to the struct's sizeof", name, size));
+  std::size_t size = 0;
+  std::memcpy(&size, required(given, name), sizeof size);
+  if (size < first_size(given) || size > kImplausible) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{}: its size is {}; set it to the struct's sizeof", name, size));
   }
-  const std::span unknown = std::span(reinterpret_cast<const std::byte*>(given), size).subspan(sizeof(Struct));
+  const std::size_t known = std::min(size, sizeof(Struct));
+  const std::span unknown = std::span(reinterpret_cast<const std::byte*>(given), size).subspan(known);
   if (std::ranges::count(unknown, std::byte{}) != std::ssize(unknown)) {
-    throw Error(fmt::format("{}: it sets a field that hostmoe " HOSTMOE_VERSION " does not have", name));
+    throw Error(ErrorKind::unsupported,
+                fmt::format("{}: it sets a field that hostmoe " HOSTMOE_VERSION " does not have", name));
   }
-  return *given;
+  Struct copy{};
+  std::memcpy(&copy, given, known);
+  return copy;
 }
 
 template <class T>
@@ -39,7 +61,7 @@ std::vector<int> list(const std::int32_t* first, std::size_t count, const char* 
 template <class Enum>
 Enum choose(std::int64_t constant, const char* name, std::initializer_list<Enum> choices) {
   if (constant < 0 || constant >= std::ssize(choices)) {
-    throw Error(fmt::format("{} is {}, which is none of its constants", name, constant));
+    throw Error(ErrorKind::invalid_argument, fmt::format("{} is {}, which is none of its constants", name, constant));
   }
   return choices.begin()[constant];
 }
@@ -49,9 +71,10 @@ DType type(std::int32_t constant, const char* name, DType usual = DType::f32) {
 }
 
 Projection read_projection(const hostmoe_projection* given, const char* name) {
-  const hostmoe_projection& projection = sized(given, name);
+  const hostmoe_projection projection = sized(given, name);
   const std::optional<Format> format = find_format(required(projection.format, "a projection's format"));
-  if (!format) throw Error(fmt::format("{}: there is no format '{}'", name, projection.format));
+  if (!format)
+    throw Error(ErrorKind::invalid_argument, fmt::format("{}: there is no format '{}'", name, projection.format));
   return {.format = *format,
           .data = array(static_cast<const std::byte*>(projection.data), projection.data_bytes, "a projection's data"),
           .expert_stride = projection.expert_stride,
@@ -63,7 +86,7 @@ Projection read_projection(const hostmoe_projection* given, const char* name) {
 
 BackendOptions read(const hostmoe_backend_options* given) {
   if (given == nullptr) return {};
-  const hostmoe_backend_options& from = sized(given, "options");
+  const hostmoe_backend_options from = sized(given, "options");
   BackendOptions options{.threads = from.threads,
                          .cpus = list(from.cpus, from.cpu_count, "cpus"),
                          .nodes = list(from.nodes, from.node_count, "nodes"),
@@ -86,7 +109,7 @@ BackendOptions read(const hostmoe_backend_options* given) {
 
 LayerOptions read(const hostmoe_layer_options* given) {
   if (given == nullptr) return {};
-  const hostmoe_layer_options& from = sized(given, "options");
+  const hostmoe_layer_options from = sized(given, "options");
   LayerOptions options{
       .precise = from.precise != 0,
       .kernels = choose(from.kernels, "kernels", {Kernels::automatic, Kernels::builtin, Kernels::onednn}),
@@ -103,7 +126,7 @@ LayerOptions read(const hostmoe_layer_options* given) {
 
 std::optional<Activation> read(const hostmoe_activation* given) {
   if (given == nullptr) return std::nullopt;
-  const hostmoe_activation& from = sized(given, "activation");
+  const hostmoe_activation from = sized(given, "activation");
   using enum ActivationKind;
   Activation activation{choose(from.kind, "the activation's kind", {swiglu, swiglu_capped, swiglu_oai, geglu, relu2}),
                         from.limit};
@@ -112,7 +135,7 @@ std::optional<Activation> read(const hostmoe_activation* given) {
 }
 
 Experts read(const hostmoe_experts* given) {
-  const hostmoe_experts& from = sized(given, "experts");
+  const hostmoe_experts from = sized(given, "experts");
   const Activation activation = read(from.activation).value_or(Activation{});
   return {.count = from.count,
           .hidden_size = from.hidden_size,
@@ -125,11 +148,11 @@ Experts read(const hostmoe_experts* given) {
 }
 
 Batch read(const hostmoe_batch* given, StreamCallOptions* stream_options) {
-  const hostmoe_batch& from = sized(given, "batch");
+  const hostmoe_batch from = sized(given, "batch");
   if (stream_options != nullptr) {
     stream_options->deferred_experts = from.deferred_experts;
   } else if (from.deferred_experts != 0) {
-    throw Error("only a call on a CUDA stream can defer experts");
+    throw Error(ErrorKind::invalid_argument, "only a call on a CUDA stream can defer experts");
   }
   return {.tokens = from.tokens,
           .top_k = from.top_k,

@@ -16,7 +16,7 @@ struct Cancelled : Error {
 
 template <class T>
 T* required(T* pointer, const char* name) {
-  if (pointer == nullptr) throw Error(std::string(name) + " is NULL");
+  if (pointer == nullptr) throw Error(ErrorKind::invalid_argument, std::string(name) + " is NULL");
   return pointer;
 }
 

@@ -37,7 +37,7 @@ Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(st
 Checkpoint Checkpoint::open(const std::filesystem::path& path) { return Checkpoint(std::make_shared<State>(path)); }
 
 const Checkpoint::State& Checkpoint::state() const {
-  if (!state_) throw Error("this Checkpoint has been moved from");
+  if (!state_) throw Error(ErrorKind::invalid_argument, "this Checkpoint has been moved from");
   return *state_;
 }
 

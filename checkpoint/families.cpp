@@ -22,11 +22,12 @@ void refuse_architecture(FamilyNames names, std::string_view key, std::string_vi
   for (const Family& family : kFamilies) {
     if (!(family.*names).empty()) known += fmt::format(" {}", family.*names);
   }
-  throw Error(fmt::format("{}, so the experts' activation must be stated (known:{})",
-                          architecture.empty()
-                              ? fmt::format("{} is missing", key)
-                              : fmt::format("architecture '{}' is unknown", io::printable(architecture)),
-                          known));
+  throw Error(
+      architecture.empty() ? ErrorKind::unsupported : ErrorKind::unknown_architecture,
+      fmt::format("{}, so the experts' activation must be stated (known:{})",
+                  architecture.empty() ? fmt::format("{} is missing", key)
+                                       : fmt::format("architecture '{}' is unknown", io::printable(architecture)),
+                  known));
 }
 
 }  // namespace hostmoe::checkpoint

@@ -6,22 +6,24 @@
 
 namespace hostmoe::checkpoint {
 
-Part Part::open(const std::filesystem::path& path) {
+ModelFile ModelFile::open(const std::filesystem::path& path) {
   return {path, [file = std::make_shared<io::InputFile>(path)] { return file->map(); }};
 }
 
 void refuse_unknown_tensor(std::string_view name) {
-  throw Error(fmt::format("tensor '{}' has no place in this layer's experts, and ignoring it could give wrong results",
+  throw Error(ErrorKind::unsupported,
+              fmt::format("tensor '{}' has no place in this layer's experts, and ignoring it could give wrong results",
                           io::printable(name)));
 }
 
-std::span<const std::byte> LayerStorage::bytes(const Part& part, std::uint64_t offset, std::uint64_t size) {
-  if (!mappings_.contains(&part)) mappings_.emplace(&part, part.map());
-  const std::span<const std::byte> file = mappings_.at(&part).bytes;
-  if (offset > file.size() || size > file.size() - offset) {
-    throw Error(fmt::format("its data ends beyond the file's {} bytes: the file is truncated", file.size()));
+std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size) {
+  if (!mappings_.contains(&file)) mappings_.emplace(&file, file.map());
+  const std::span<const std::byte> whole = mappings_.at(&file).bytes;
+  if (offset > whole.size() || size > whole.size() - offset) {
+    throw Error(ErrorKind::bad_file,
+                fmt::format("its data ends beyond the file's {} bytes: the file is truncated", whole.size()));
   }
-  return file.subspan(offset, size);
+  return whole.subspan(offset, size);
 }
 
 std::vector<StoredTensor> LayerStorage::tensors_of(int expert) const {

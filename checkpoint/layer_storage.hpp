@@ -15,11 +15,11 @@
 namespace hostmoe::checkpoint {
 
 // One file of a model.
-struct Part {
+struct ModelFile {
   std::filesystem::path path;
   std::function<io::Mapping()> map;
 
-  static Part open(const std::filesystem::path& path);
+  static ModelFile open(const std::filesystem::path& path);
 };
 
 // A tensor that is one expert's, or has a slice for each, or serves them all.
@@ -38,8 +38,8 @@ struct TensorUse {
 
 class LayerStorage {
  public:
-  // Maps the part if need be. Throws Error if the file ends too soon.
-  std::span<const std::byte> bytes(const Part& part, std::uint64_t offset, std::uint64_t size);
+  // Maps the file if need be. Throws Error if the file ends too soon.
+  std::span<const std::byte> bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size);
 
   std::span<const float> keep(std::vector<float> values) { return floats_.emplace_back(std::move(values)); }
 
@@ -51,11 +51,11 @@ class LayerStorage {
   // The tensors are noted only for that, and a model has hundreds of thousands.
   void forget_tensors() { uses_ = std::vector<TensorUse>(); }
 
-  // Takes bytes of any part out of the resident set.
+  // Takes bytes of any file out of the resident set.
   void release(std::span<const std::byte> bytes) const;
 
  private:
-  std::map<const Part*, io::Mapping> mappings_;
+  std::map<const ModelFile*, io::Mapping> mappings_;
   std::deque<std::vector<float>> floats_;
   std::vector<TensorUse> uses_;
 };

@@ -11,9 +11,12 @@ namespace {
 
 void check_layer_exists(const Model& model, int layer) {
   const std::vector<int> layers = model.layers();
-  if (layers.empty()) throw Error("no layer has routed experts: the model is dense, or names them in an unknown way");
+  if (layers.empty())
+    throw Error(ErrorKind::unsupported,
+                "no layer has routed experts: the model is dense, or names them in an unknown way");
   if (!std::binary_search(layers.begin(), layers.end(), layer)) {
-    throw Error(fmt::format("layer {} has no routed experts; {} layers between {} and {} do", layer, layers.size(),
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("layer {} has no routed experts; {} layers between {} and {} do", layer, layers.size(),
                             layers.front(), layers.back()));
   }
 }
@@ -28,6 +31,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   Experts experts = model.weights(layer, storage);
   if (chosen.gated() != (experts.gate.source != nullptr)) {
     throw Error(
+        ErrorKind::invalid_argument,
         fmt::format(fmt::runtime(chosen.gated() ? "the activation needs a gate, but layer {}'s gate tensors are missing"
                                                 : "the activation has no gate, but layer {} has gate tensors"),
                     layer));
@@ -43,7 +47,8 @@ std::vector<StoredTensor> copy_tensors(const Model& model, int layer, int expert
   check_layer_exists(model, layer);
   const auto storage = std::make_shared<LayerStorage>();
   if (const int count = model.weights(layer, storage).count; expert < 0 || expert >= count) {
-    throw Error(fmt::format("there is no expert {} among the {} of layer {}", expert, count, layer));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("there is no expert {} among the {} of layer {}", expert, count, layer));
   }
   return storage->tensors_of(expert);
 }

@@ -11,8 +11,8 @@
 
 namespace hostmoe::checkpoint {
 
-// Parts stay open, and 1,024 descriptors are a common limit. Published models have under 200.
-inline constexpr int kMaxParts = 512;
+// Files stay open, and 1,024 descriptors are a common limit. Published models have under 200.
+inline constexpr int kMaxFiles = 512;
 
 // Real models have about a hundred. Describing each may go through all the tensors.
 inline constexpr std::size_t kMaxLayers = 1024;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/row_source.hpp"
 #include "kernels/shuffle.hpp"
+#include "sources/row_source.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -34,7 +34,7 @@ void transpose(const std::byte* from, std::size_t from_stride, int step, int row
   }
 }
 
-class StoredRows final : public kernels::RowSource {
+class StoredRows final : public sources::RowSource {
  public:
   StoredRows(std::vector<StoredMatrix> matrices, RowSelection selection, std::shared_ptr<const LayerStorage> storage)
       : RowSource(matrices[0].encoding.format, *matrices[0].encoding.blocks, static_cast<int>(matrices.size()),
@@ -43,7 +43,7 @@ class StoredRows final : public kernels::RowSource {
         selection_(selection),
         storage_(std::move(storage)) {}
 
-  kernels::Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
+  sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
     const StoredMatrix& matrix = matrices_[expert];
     if (matrix.codes.column_stride != static_cast<std::size_t>(matrix.element_bytes)) {
       for (int row = 0; row < count; row += kPatchRows) {

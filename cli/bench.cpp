@@ -1,14 +1,14 @@
 #include <fmt/format.h>
 
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <thread>
 
-#include "bench/layer_bench.hpp"
-#include "bench/presets.hpp"
-#include "bench/threads.hpp"
+#include "bench/layer/layer_bench.hpp"
+#include "bench/layer/presets.hpp"
+#include "bench/runtime/threads.hpp"
 #include "cli/bench_reports.hpp"
 #include "cli/commands.hpp"
+#include "cli/json.hpp"
 
 namespace hostmoe::cli {
 namespace {
@@ -25,6 +25,7 @@ struct BenchArguments {
   std::vector<int> tokens = {1, 32, 512};
   double seconds = 2;
   bool phases = false;
+  bool plan = false;
   bool load = false;
   bool cuda = false;
   bool waits = false;
@@ -68,11 +69,13 @@ bench::Preset chosen_preset(const BenchArguments& arguments) {
 
 Subject synthetic_subject(const BenchArguments& arguments) {
   const bench::Preset preset = chosen_preset(arguments);
-  const bench::Formats formats{preset.format, preset.format, preset.down_format};
+  const fixtures::Formats formats{preset.format, preset.format, preset.down_format};
+  const int top_k = arguments.top_k.value_or(preset.shape.top_k);
+  if (arguments.plan)
+    return {std::string(preset.name), fixtures::experts_without_weights(preset.shape, formats), top_k};
   bench::check_fits_memory(preset.shape, formats);
-  bench::Random random(1);
-  return {std::string(preset.name), bench::random_experts(preset.shape, formats, random),
-          arguments.top_k.value_or(preset.shape.top_k)};
+  fixtures::Random random(1);
+  return {std::string(preset.name), fixtures::random_experts(preset.shape, formats, random), top_k};
 }
 
 Subject chosen_subject(const BenchArguments& arguments) {
@@ -104,9 +107,9 @@ void print_row(const bench::LayerTiming& timing) {
              timing.operations_per_second / 1e9, share, timing.error, timing.calls);
 }
 
-void print_json(const Subject& subject, const BackendInfo& info, const bench::LayerTiming& timing) {
+void print_row_json(const Subject& subject, const BackendInfo& info, const bench::LayerTiming& timing) {
   const Experts& experts = subject.experts;
-  const nlohmann::ordered_json line = {
+  const Json line = {
       {"tokens", timing.tokens},
       {"median_us", timing.median_seconds * 1e6},
       {"p99_us", timing.p99_seconds * 1e6},
@@ -124,7 +127,7 @@ void print_json(const Subject& subject, const BackendInfo& info, const bench::La
 }
 
 void run_handoff_bench(const BenchArguments& arguments) {
-  const bench::Shape shape = chosen_preset(arguments).shape;
+  const fixtures::Shape shape = chosen_preset(arguments).shape;
   const int top_k = arguments.top_k.value_or(shape.top_k);
   print_handoffs(bench::time_handoffs(arguments.backend, shape.hidden, top_k, arguments.seconds), shape.hidden,
                  arguments.json);
@@ -138,8 +141,14 @@ void run_load_bench(const BenchArguments& arguments) {
 
 void run_phase_bench(const BenchArguments& arguments) {
   const Subject subject = chosen_subject(arguments);
-  bench::PhaseBench phases(arguments.backend, subject.experts, subject.top_k, arguments.options);
-  for (const int tokens : arguments.tokens) print_phases(phases.run(tokens, arguments.seconds), arguments.json);
+  std::optional<bench::PhaseBench> timer;
+  if (!arguments.plan) timer.emplace(arguments.backend, subject.experts, subject.top_k, arguments.options);
+  for (const int tokens : arguments.tokens) {
+    bench::CallReport report =
+        bench::plan_phases(arguments.backend, subject.experts, subject.top_k, arguments.options, tokens);
+    if (timer) timer->time(report, arguments.seconds);
+    print_phases(report, arguments.json);
+  }
 }
 
 void run_wait_bench(const BenchArguments& arguments) {
@@ -162,8 +171,9 @@ void run_once_and_idle(const BenchArguments& arguments, double seconds) {
   const Subject subject = chosen_subject(arguments);
   const Experts& experts = subject.experts;
   const Layer layer = backend.load(experts, arguments.options);
-  bench::Random random(1);
-  bench::Workload workload({experts.hidden_size, experts.intermediate_size, experts.count, subject.top_k}, 1, random);
+  fixtures::Random random(1);
+  fixtures::Workload workload({experts.hidden_size, experts.intermediate_size, experts.count, subject.top_k}, 1,
+                              random);
   layer.forward(workload.batch());
   bench::let_others_fall_asleep();
   fmt::print("idle\n");
@@ -179,7 +189,7 @@ void run_layer_bench(const BenchArguments& arguments) {
   if (!arguments.json) print_heading(subject, info, layer);
   for (const int tokens : arguments.tokens) {
     const bench::LayerTiming timing = layer.run(tokens, arguments.seconds);
-    arguments.json ? print_json(subject, info, timing) : print_row(timing);
+    arguments.json ? print_row_json(subject, info, timing) : print_row(timing);
     std::fflush(stdout);
   }
 }
@@ -217,6 +227,9 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
       ->excludes("--waits", "--idle", "--layer", "--top-k", "--tokens", "--seconds", "--format", "--down-format");
   command.add_flag("--phases", arguments.phases, "Time each phase of the layer instead")
       ->excludes("--cuda", "--waits", "--idle", "--queue", "--load");
+  command.add_flag("--plan", arguments.plan, "Only show how the phases are cut, without weights or threads")
+      ->needs("--phases")
+      ->excludes("--seconds");
   command.add_option("--topology", arguments.backend.topology, "Plan for this hwloc XML file or synthetic description")
       ->needs("--phases");
   command.add_option("--shards", arguments.shards, "Shard counts; 0 is one for each worker")

@@ -2,19 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
-
 #include "cli/commands.hpp"
+#include "cli/json.hpp"
 
 namespace hostmoe::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
 
 Json to_json(const bench::WaitTiming& timing) {
   Json dispatch = Json::array();
@@ -62,27 +54,32 @@ void print_handoffs(std::span<const bench::HandoffTiming> timings, int hidden_si
   }
 }
 
-void print_phases(const bench::PhaseTimings& timings, bool json) {
+void print_phases(const bench::CallReport& report, bool json) {
   if (json) {
-    Json line = {{"tokens", timings.tokens}, {"least_share", timings.least_share}, {"most_share", timings.most_share}};
-    for (const bench::PhaseTiming& phase : timings.phases) {
-      line["phases"].push_back({{"name", phase.name},
-                                {"tiles", phase.tiles},
-                                {"median_us", phase.median_seconds * 1e6},
-                                {"serial_us", phase.serial_seconds * 1e6},
-                                {"busy_share", phase.busy_share}});
+    Json line = {{"tokens", report.tokens}, {"least_share", report.least_share}, {"most_share", report.most_share}};
+    for (const bench::PhaseReport& phase : report.phases) {
+      Json entry = {{"name", phase.name()}, {"tiles", phase.tiles}};
+      if (phase.timing) {
+        entry["median_us"] = phase.timing->median_seconds * 1e6;
+        entry["serial_us"] = phase.timing->serial_seconds * 1e6;
+        entry["busy_share"] = phase.timing->busy_share;
+      }
+      line["phases"].push_back(entry);
     }
     fmt::print("{}\n", line.dump());
     return;
   }
-  fmt::print("{} tokens: a worker is dealt {:.0f}% to {:.0f}% of the mean\n{:<8} {:>7} {:>11} {:>10} {:>5}\n",
-             timings.tokens, 100 * timings.least_share, 100 * timings.most_share, "phase", "tiles", "p50 us",
-             "serial us", "busy");
-  for (const bench::PhaseTiming& phase : timings.phases) {
-    fmt::print("{:<8} {:>7} {:>11.1f} {:>10.1f} {:>4.0f}%\n", phase.name, phase.tiles, phase.median_seconds * 1e6,
-               phase.serial_seconds * 1e6, 100 * phase.busy_share);
+  fmt::print("{} tokens: a worker is dealt {:.0f}% to {:.0f}% of the mean\n{:<8} {:>7}", report.tokens,
+             100 * report.least_share, 100 * report.most_share, "phase", "tiles");
+  if (report.phases.front().timing) fmt::print(" {:>11} {:>10} {:>5}", "p50 us", "serial us", "busy");
+  for (const bench::PhaseReport& phase : report.phases) {
+    fmt::print("\n{:<8} {:>7}", phase.name(), phase.tiles);
+    if (const auto& timing = phase.timing) {
+      fmt::print(" {:>11.1f} {:>10.1f} {:>4.0f}%", timing->median_seconds * 1e6, timing->serial_seconds * 1e6,
+                 100 * timing->busy_share);
+    }
   }
-  fmt::print("\n");
+  fmt::print("\n\n");
 }
 
 void print_waits(std::span<const bench::WaitTiming> timings, bool json) {
@@ -136,12 +133,12 @@ void print_load(const bench::LoadTiming& timing, std::size_t threads, bool json)
   const auto gigabytes = [](std::size_t bytes) { return static_cast<double>(bytes) / 1e9; };
   const double rate = gigabytes(timing.source_bytes) / timing.seconds;
   if (json) {
-    const nlohmann::ordered_json line = {{"layers", timing.layers},
-                                         {"seconds", timing.seconds},
-                                         {"source_gb_per_s", rate},
-                                         {"weight_bytes", timing.weight_bytes},
-                                         {"peak_resident_bytes", timing.peak_resident_bytes},
-                                         {"threads", threads}};
+    const Json line = {{"layers", timing.layers},
+                       {"seconds", timing.seconds},
+                       {"source_gb_per_s", rate},
+                       {"weight_bytes", timing.weight_bytes},
+                       {"peak_resident_bytes", timing.peak_resident_bytes},
+                       {"threads", threads}};
     fmt::print("{}\n", line.dump());
   } else {
     fmt::print(

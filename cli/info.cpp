@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <nlohmann/json.hpp>
 
 #include "cli/commands.hpp"
+#include "cli/json.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
@@ -28,7 +28,7 @@ struct CudaStatus {
   std::string obstacle;
 };
 
-void print_text(const BackendInfo& info, const CudaStatus& cuda) {
+void print_info_text(const BackendInfo& info, const CudaStatus& cuda) {
   fmt::print("ISA      {}\noneDNN   {}\nStreams  {}\nWorkers  {}, {}\n", info.isa, info.onednn_version,
              cuda.handoff.empty() ? cuda.obstacle : "hand-off by " + cuda.handoff, info.workers.size(),
              info.pinned ? "pinned" : "not pinned");
@@ -43,11 +43,10 @@ void print_text(const BackendInfo& info, const CudaStatus& cuda) {
   for (const std::string& warning : info.warnings) fmt::print("  {}\n", warning);
 }
 
-void print_json(const BackendInfo& info, const CudaStatus& cuda) {
-  using Json = nlohmann::ordered_json;
+void print_info_json(const BackendInfo& info, const CudaStatus& cuda) {
   Json workers = Json::array();
   for (const WorkerInfo& worker : info.workers) {
-    workers.push_back({{"cpu", worker.cpu}, {"node", worker.node ? Json(*worker.node) : Json()}});
+    workers.push_back({{"cpu", worker.cpu}, {"node", or_null(worker.node)}});
   }
   const Json all = {{"isa", info.isa},
                     {"onednn", info.onednn_version},
@@ -72,7 +71,7 @@ void add_info_command(CLI::App& app) {
   command.add_flag("--json", arguments->json, "Print one JSON object");
   command.callback([arguments] {
     const Backend backend(arguments->backend);
-    (arguments->json ? print_json : print_text)(backend.info(), CudaStatus(backend));
+    (arguments->json ? print_info_json : print_info_text)(backend.info(), CudaStatus(backend));
   });
 }
 

@@ -1,15 +1,12 @@
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
-
-#include "bench/estimate.hpp"
+#include "bench/layer/estimate.hpp"
 #include "cli/commands.hpp"
+#include "cli/json.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct InspectArguments {
   std::string checkpoint;
@@ -75,12 +72,7 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
   return result;
 }
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
-void print_json(const Survey& result, const BackendInfo& info) {
+void print_survey_json(const Survey& result, const BackendInfo& info) {
   Json groups = Json::array();
   for (const Group& group : result.groups) {
     groups.push_back({{"layers", group.layers}});
@@ -102,7 +94,7 @@ std::string size_text(std::size_t bytes) {
   return size < 1e9 ? fmt::format("{:.1f} MB", size / 1e6) : fmt::format("{:.2f} GB", size / 1e9);
 }
 
-void print_text(const Survey& result, const BackendInfo& info) {
+void print_survey_text(const Survey& result, const BackendInfo& info) {
   constexpr const char* kRow = "{:>7} {:>7} {:>12}  {:<23} {:<24} {:>10}  {}\n";
   fmt::print(kRow, "experts", "hidden", "intermediate", "format", "activation", "each layer", "layers");
   for (const auto& [traits, layers] : result.groups) {
@@ -132,9 +124,9 @@ void inspect(const InspectArguments& arguments) {
   Backend backend(arguments.backend);
   const Survey result = survey(checkpoint, arguments, backend);
   if (arguments.json) {
-    print_json(result, backend.info());
+    print_survey_json(result, backend.info());
   } else if (!result.groups.empty()) {
-    print_text(result, backend.info());
+    print_survey_text(result, backend.info());
   }
   if (!result.refused.empty()) {
     throw Error(fmt::format("{} of {} layers cannot run; layer {}: {}", result.refused.size(),

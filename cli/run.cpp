@@ -60,7 +60,7 @@ void refuse_to_overwrite(const std::string& output, const std::string& source) {
 
 void run(const RunArguments& arguments) {
   const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
-  for (const std::filesystem::path& part : checkpoint.files()) refuse_to_overwrite(arguments.output, part);
+  for (const std::filesystem::path& file : checkpoint.files()) refuse_to_overwrite(arguments.output, file);
   refuse_to_overwrite(arguments.output, arguments.input);
   const Experts experts = checkpoint.experts(arguments.layer, arguments.activation);
 

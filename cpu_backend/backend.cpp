@@ -3,6 +3,7 @@
 #include <thread>
 #include <utility>
 
+#include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -20,13 +21,16 @@ void delete_unless_inherited(const detail::BackendState* state) {
 void detail::BackendState::shut_down() {
   const std::lock_guard lock(shutdown_mutex);
   if (std::exchange(is_shut_down, true)) return;
-  engine.pool().finish_tasks();
+  engine.tasks().finish();
   bridge.shut_down_with_workers();
 }
 
-void detail::BackendState::run(const moe::PackedLayer& layer, const Batch& batch) {
+void detail::BackendState::run(const moe::LoadedLayer& layer, Batch batch) {
   bridge.report_failure();
-  moe::ForwardJob job(engine, layer, batch);
+  const bool has_router_weights = layer.computation().down.has_value();
+  moe::validate(batch, has_router_weights);
+  if (!has_router_weights) batch.router_weights = {};
+  moe::ForwardJob job(engine.workspace(), layer.computation(), batch);
   engine.pool().run(job);
   job.rethrow();
 }
@@ -52,7 +56,8 @@ Backend::~Backend() {
 }
 
 void Backend::shut_down() {
-  if (state().engine.pool().is_own_thread()) throw Error("a task cannot shut down its own backend");
+  if (state().engine.pool().is_own_thread())
+    throw Error(ErrorKind::invalid_argument, "a task cannot shut down its own backend");
   state_->shut_down();
 }
 
@@ -64,7 +69,7 @@ TaskQueue Backend::queue() const {
 }
 
 Backend::State& Backend::state() const {
-  if (!state_) throw Error("this Backend has been moved from");
+  if (!state_) throw Error(ErrorKind::invalid_argument, "this Backend has been moved from");
   state_->origin.check();
   return *state_;
 }
@@ -76,10 +81,13 @@ Layer Backend::load(const Experts& experts, const LayerOptions& options) {
 
 Matrices Backend::pack(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
   check_streams();
-  const std::shared_ptr<moe::Engine> engine(state_, &state_->engine);
-  auto rows = std::make_shared<moe::PackedRows>(
-      engine, projection.format, moe::PackedLayer::product(*engine, projection, count, outputs, inputs, options));
-  return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(rows)}));
+  auto loaded = std::make_shared<const moe::LoadedLayer>(
+      state_->engine, moe::lone_projection(projection, count, outputs, inputs), options);
+  // The layers that share the store keep all of `loaded` alive through it.
+  std::shared_ptr<const moe::Store> lent(loaded, loaded->weights().projections().front().store.get());
+  auto rows = std::make_shared<moe::SharedRows>(
+      std::make_shared<moe::SharedStore>(std::move(lent), state_->engine.identity), projection.format, count);
+  return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded), std::move(rows)}));
 }
 
 BackendInfo Backend::info() const { return state().engine.info(); }
@@ -88,6 +96,6 @@ Handoff Backend::probe_cuda(int device) const { return state().bridge.probe(devi
 
 void Backend::check_streams() const { state().bridge.report_failure(); }
 
-std::size_t Backend::workspace_bytes() const { return state().engine.workspace().bytes(); }
+std::size_t Backend::workspace_bytes() const { return state().engine.workspace_bytes(); }
 
 }  // namespace hostmoe

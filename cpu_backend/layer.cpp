@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "cpu_backend/moe/unpack.hpp"
+#include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -14,16 +14,16 @@ Layer& Layer::operator=(Layer&& other) noexcept = default;
 Layer::~Layer() = default;
 
 Layer::State& Layer::state() const {
-  if (!state_) throw Error("this Layer has been moved from");
+  if (!state_) throw Error(ErrorKind::invalid_argument, "this Layer has been moved from");
   return *state_;
 }
 
 // A stream's round may still read a source in place. Its owner must outlast that, and be released here, not on a
 // worker.
 Layer::State::~State() {
-  if (!packed->up.source || backend->origin.inherited() || backend->engine.pool().is_own_thread()) return;
-  const std::shared_ptr<const void> owner = packed->source_owner;
-  const std::weak_ptr<const moe::PackedLayer> in_use = std::exchange(packed, nullptr);
+  if (!loaded->weights().is_in_place() || backend->origin.inherited() || backend->engine.pool().is_own_thread()) return;
+  const std::shared_ptr<const void> owner = loaded->weights().source_owner();
+  const std::weak_ptr<const moe::LoadedLayer> in_use = std::exchange(loaded, nullptr);
   while (!in_use.expired()) backend->engine.pool().wait_for_jobs();
 }
 
@@ -32,10 +32,11 @@ detail::BackendState& Layer::State::usable_backend() const {
   return *backend;
 }
 
-void Layer::forward(const Batch& batch) const { state().usable_backend().run(*state_->packed, batch); }
+void Layer::forward(const Batch& batch) const { state().usable_backend().run(*state_->loaded, batch); }
 
 Future Layer::submit(const Batch& batch) const {
   state().usable_backend().bridge.report_failure();
+  moe::validate(batch);
   moe::Engine& engine = state_->backend->engine;
   Future::Call* call = nullptr;
   {
@@ -44,26 +45,30 @@ Future Layer::submit(const Batch& batch) const {
     state_->free_calls = call->next_free;
   }
   call->layer = state_;
-  Future future(call);  // gives the call back if the batch is refused
-  engine.pool().submit(call->job.emplace(engine, *state_->packed, batch));
+  Future future(call);  // It gives the call back if the pool refuses the job.
+  engine.pool().submit(call->job.emplace(engine.workspace(), state_->loaded->computation(), batch));
   return future;
 }
 
 void Layer::submit(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
-  state().usable_backend().bridge.submit(state_->packed, batch, stream.handle, options);
+  enqueue(batch, stream, options);
 }
 
-void Layer::join(Stream stream) const { state().usable_backend().bridge.join(state_->packed, stream.handle); }
+void Layer::enqueue(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
+  state().usable_backend().bridge.enqueue(state_->loaded, batch, stream.handle, options);
+}
 
-int Layer::expert_count() const { return state().packed->experts; }
-int Layer::hidden_size() const { return state().packed->hidden_size; }
-int Layer::intermediate_size() const { return state().packed->intermediate_size; }
-std::size_t Layer::weight_bytes() const { return state().packed->bytes(); }
-std::vector<std::uint64_t> Layer::expert_hits() const { return state().packed->residency.hits(); }
+void Layer::join(Stream stream) const { state().usable_backend().bridge.join(state_->loaded, stream.handle); }
+
+int Layer::expert_count() const { return state().loaded->experts(); }
+int Layer::hidden_size() const { return state().loaded->hidden_size(); }
+int Layer::intermediate_size() const { return state().loaded->intermediate_size(); }
+std::size_t Layer::weight_bytes() const { return state().loaded->weights().bytes(); }
+std::vector<std::uint64_t> Layer::expert_hits() const { return state().loaded->weights().residency().hits(); }
 
 Experts Layer::unpack(int expert) const {
-  (void)state().usable_backend();  // a child of fork() sees zeros in place of the weights
-  return moe::unpack(*state_->packed, expert);
+  (void)state().usable_backend();  // A child of fork() would see zeros in place of the weights.
+  return state_->loaded->unpack(expert);
 }
 
 Future::Future() noexcept = default;

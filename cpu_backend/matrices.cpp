@@ -1,6 +1,6 @@
 #include "hostmoe/matrices.hpp"
 
-#include "cpu_backend/moe/unpack.hpp"
+#include "cpu_backend/moe/store/unpack.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -12,15 +12,18 @@ Matrices& Matrices::operator=(Matrices&& other) noexcept = default;
 Matrices::~Matrices() = default;
 
 const Matrices::State& Matrices::state() const {
-  if (!state_) throw Error("these Matrices have been moved from");
+  if (!state_) throw Error(ErrorKind::invalid_argument, "these Matrices have been moved from");
   state_->backend->origin.check();
   return *state_;
 }
 
-void Matrices::multiply(const Batch& batch) const { state().backend->run(*state_->rows->packed, batch); }
+void Matrices::multiply(const Batch& batch) const { state().backend->run(*state_->loaded, batch); }
 
 Projection Matrices::projection() const { return {.format = state().rows->nominal_format, .source = state_->rows}; }
 
-std::vector<std::byte> Matrices::unpack(int expert) const { return moe::unpack_rows(state().rows->packed->up, expert); }
+std::vector<std::byte> Matrices::unpack(int expert) const {
+  const moe::LayerWeights& weights = state().loaded->weights();
+  return moe::unpack_rows(*weights.projections().front().store, weights.residency(), expert);
+}
 
 }  // namespace hostmoe

@@ -7,26 +7,26 @@
 #include <optional>
 
 #include "cpu_backend/cuda/bridge.hpp"
+#include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/engine.hpp"
-#include "cpu_backend/moe/forward_job.hpp"
-#include "cpu_backend/moe/packed_layer.hpp"
-#include "cpu_backend/moe/packed_rows.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
+#include "cpu_backend/moe/store/shared_store.hpp"
 #include "cpu_backend/runtime/fork_guard.hpp"
 #include "hostmoe/backend.hpp"
 #include "hostmoe/layer.hpp"
 
 namespace hostmoe {
 
-// Shared with the backend's layers and queues, so that one which outlives it gets an error rather than a dangling
-// pointer.
+// The backend shares this with its layers and queues, so that one which outlives the backend gets an error rather than
+// a dangling pointer.
 struct __attribute__((visibility("hidden"))) detail::BackendState {
   explicit BackendState(const BackendOptions& options) : engine(options), bridge(engine, options) {}
 
   // Any number of threads may call it, but not a worker.
   void shut_down();
 
-  // A blocking call.
-  void run(const moe::PackedLayer& layer, const Batch& batch);
+  // Makes a blocking call.
+  void run(const moe::LoadedLayer& layer, Batch batch);
 
   runtime::ForkGuard origin;
   moe::Engine engine;
@@ -36,14 +36,14 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
 };
 
 struct __attribute__((visibility("hidden"))) Future::Call {
-  std::shared_ptr<Layer::State> layer;  // keeps the weights while the job runs; null while the call is free
+  std::shared_ptr<Layer::State> layer;  // It keeps the weights while the job runs, and is null otherwise.
   std::optional<moe::ForwardJob> job;
   Call* next_free = nullptr;
 };
 
 struct __attribute__((visibility("hidden"))) Layer::State {
   State(std::shared_ptr<detail::BackendState> owner, const Experts& experts, const LayerOptions& options)
-      : backend(std::move(owner)), packed(std::make_shared<moe::PackedLayer>(backend->engine, experts, options)) {}
+      : backend(std::move(owner)), loaded(std::make_shared<moe::LoadedLayer>(backend->engine, experts, options)) {}
 
   State(const State&) = delete;
   State& operator=(const State&) = delete;
@@ -53,7 +53,7 @@ struct __attribute__((visibility("hidden"))) Layer::State {
   [[nodiscard]] detail::BackendState& usable_backend() const;
 
   std::shared_ptr<detail::BackendState> backend;
-  std::shared_ptr<const moe::PackedLayer> packed;  // streams and graphs refer to it weakly
+  std::shared_ptr<const moe::LoadedLayer> loaded;  // Streams and graphs refer to it weakly.
 
   // Calls are reused, so that submitting allocates only when more are in flight than ever before.
   std::mutex calls_mutex;
@@ -63,7 +63,8 @@ struct __attribute__((visibility("hidden"))) Layer::State {
 
 struct __attribute__((visibility("hidden"))) Matrices::State {
   std::shared_ptr<detail::BackendState> backend;
-  std::shared_ptr<const moe::PackedRows> rows;
+  std::shared_ptr<const moe::LoadedLayer> loaded;
+  std::shared_ptr<const moe::SharedRows> rows;
 };
 
 }  // namespace hostmoe

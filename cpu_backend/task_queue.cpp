@@ -6,22 +6,23 @@
 namespace hostmoe {
 namespace {
 
-runtime::WorkerPool& pool_of(const std::shared_ptr<detail::BackendState>& state) {
-  if (!state) throw Error("this TaskQueue has been moved from");
+tasks::TaskRunner& runner_of(const std::shared_ptr<detail::BackendState>& state) {
+  if (!state) throw Error(ErrorKind::invalid_argument, "this TaskQueue has been moved from");
   state->origin.check();
-  return state->engine.pool();
+  return state->engine.tasks();
 }
 
-runtime::Task& as_task(void* task) { return *static_cast<runtime::Task*>(task); }
+tasks::Task& as_task(void* task) { return *static_cast<tasks::Task*>(task); }
 
 }  // namespace
 
 detail::TaskHandle TaskQueue::push(std::unique_ptr<detail::Callable> callable, bool in_order) const {
-  runtime::WorkerPool& pool = pool_of(state_);
-  return detail::TaskHandle(in_order ? pool.enqueue_in_order(std::move(callable)) : pool.enqueue(std::move(callable)));
+  tasks::TaskRunner& runner = runner_of(state_);
+  return detail::TaskHandle(in_order ? runner.enqueue_in_order(std::move(callable))
+                                     : runner.enqueue(std::move(callable)));
 }
 
-void TaskQueue::wait(std::size_t leave_pending) const { pool_of(state_).wait_for_all_but(leave_pending); }
+void TaskQueue::wait(std::size_t leave_pending) const { runner_of(state_).wait_for_all_but(leave_pending); }
 
 detail::TaskHandle::~TaskHandle() {
   if (task_ != nullptr && !as_task(task_).origin().inherited()) as_task(task_).release();
@@ -34,11 +35,11 @@ bool detail::TaskHandle::ready() const {
 void detail::TaskHandle::wait() const {
   if (task_ == nullptr || as_task(task_).done()) return;
   as_task(task_).origin().check();
-  runtime::WorkerPool::wait(as_task(task_));
+  tasks::TaskRunner::wait(as_task(task_));
 }
 
 detail::Callable& detail::TaskHandle::outcome() const {
-  if (task_ == nullptr) throw Error("this TaskFuture is empty");
+  if (task_ == nullptr) throw Error(ErrorKind::invalid_argument, "this TaskFuture is empty");
   as_task(task_).rethrow();
   return as_task(task_).callable();
 }

@@ -82,7 +82,7 @@ class Model {
   void enqueue_step(cudaStream_t stream) const {
     for (int layer = 0; layer < kLayers; ++layer) {
       route_kernel<<<1, kTopK, 0, stream>>>(layer, x, ids_, weights_);
-      experts_[layer].submit({1, kTopK, x, ids_, weights_, routed_}, hostmoe::Stream(stream));
+      experts_[layer].enqueue({1, kTopK, x, ids_, weights_, routed_}, hostmoe::Stream(stream));
       dense_kernel<<<1, kHidden, 0, stream>>>(device_matrix_, x, dense_out_);  // while the CPU computes
       experts_[layer].join(hostmoe::Stream(stream));
       combine_kernel<<<1, kHidden, 0, stream>>>(dense_out_, routed_, x);

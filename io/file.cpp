@@ -56,12 +56,15 @@ Mapping InputFile::map() const {
   if (status.st_size == 0) fail("the file is empty");
   const auto size = static_cast<std::size_t>(status.st_size);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor_, 0);
-  if (data == MAP_FAILED) fail(fmt::format("cannot map: {}", last_error()));
+  if (data == MAP_FAILED) {
+    const ErrorKind kind = errno == ENOMEM ? ErrorKind::out_of_memory : ErrorKind::bad_file;
+    io::fail(path_, fmt::format("cannot map: {}", last_error()), kind);
+  }
   return {{static_cast<const std::byte*>(data), size}, {data, [size](void* start) { munmap(start, size); }}};
 }
 
-void fail(const std::filesystem::path& path, std::string_view cause) {
-  throw Error(fmt::format("{}: {}", path.string(), cause));
+void fail(const std::filesystem::path& path, std::string_view cause, ErrorKind kind) {
+  throw Error(kind, fmt::format("{}: {}", path.string(), cause));
 }
 
 // The pages are the file's and read-only, so dropping a neighbour's share of one loses nothing.
@@ -77,7 +80,7 @@ void Mapping::release(std::span<const std::byte> some) const {
 void refuse_lfs_pointer(std::span<const std::byte> file) {
   if (std::string_view(reinterpret_cast<const char*>(file.data()), file.size())
           .starts_with("version https://git-lfs")) {
-    throw Error("this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
+    throw Error(ErrorKind::bad_file, "this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
   }
 }
 
@@ -97,7 +100,7 @@ void replace_file(const std::filesystem::path& path, std::initializer_list<std::
     if (!error) fs::rename(temporary, target, error);
     if (error) fs::remove(temporary, ignored);
   }
-  if (error) throw Error(fmt::format("{}: cannot write: {}", path.string(), error.message()));
+  if (error) throw Error(ErrorKind::bad_file, fmt::format("{}: cannot write: {}", path.string(), error.message()));
 }
 
 std::string printable(std::string_view text) {

@@ -14,14 +14,14 @@
 namespace hostmoe::io {
 
 // Throws an Error that starts with the path.
-[[noreturn]] void fail(const std::filesystem::path& path, std::string_view cause);
+[[noreturn]] void fail(const std::filesystem::path& path, std::string_view cause, ErrorKind kind = ErrorKind::bad_file);
 
 template <class Action>
 auto naming_errors(const std::filesystem::path& path, Action action) {
   try {
     return action();
   } catch (const Error& error) {
-    fail(path, error.what());
+    fail(path, error.what(), error.kind());
   }
 }
 

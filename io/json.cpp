@@ -47,9 +47,10 @@ std::string checked_standard_json(std::string_view text) {
     out += rest[0] != '"' && end > at + 1 ? "null" : text.substr(at, end - at);
     const bool opens = rest[0] == '[' || rest[0] == '{';
     depth += opens ? 1 : rest[0] == ']' || rest[0] == '}' ? -1 : 0;
-    if (depth > kMaxNesting) throw Error(fmt::format("its JSON is nested deeper than the limit of {}", kMaxNesting));
+    if (depth > kMaxNesting)
+      throw Error(ErrorKind::bad_file, fmt::format("its JSON is nested deeper than the limit of {}", kMaxNesting));
     if ((opens || rest[0] == ',') && ++values > kMaxValues)
-      throw Error(fmt::format("its JSON has more values than the limit of {}", kMaxValues));
+      throw Error(ErrorKind::bad_file, fmt::format("its JSON has more values than the limit of {}", kMaxValues));
   }
   return out;
 }
@@ -59,15 +60,15 @@ std::string checked_standard_json(std::string_view text) {
 nlohmann::json parse_json_object(std::span<const std::byte> bytes) {
   refuse_lfs_pointer(bytes);
   if (bytes.size() > kMaxBytes)
-    throw Error(fmt::format("its JSON has {} bytes; the limit is {}", bytes.size(), kMaxBytes));
+    throw Error(ErrorKind::bad_file, fmt::format("its JSON has {} bytes; the limit is {}", bytes.size(), kMaxBytes));
   try {
     auto parsed = nlohmann::json::parse(
         checked_standard_json(text_of({reinterpret_cast<const char*>(bytes.data()), bytes.size()})));
-    if (!parsed.is_object()) throw Error("it is not a JSON object");
+    if (!parsed.is_object()) throw Error(ErrorKind::bad_file, "it is not a JSON object");
     return parsed;
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();
-    throw Error("its JSON is malformed: " + printable(message.substr(message.find(']') + 2)));
+    throw Error(ErrorKind::bad_file, "its JSON is malformed: " + printable(message.substr(message.find(']') + 2)));
   }
 }
 

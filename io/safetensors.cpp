@@ -16,11 +16,12 @@ constexpr std::size_t kMaxDimensions = 32;
 
 std::vector<std::int64_t> read_sizes(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) throw Error(fmt::format("it has no list '{}'", key));
+  if (list == entry.end() || !list->is_array())
+    throw Error(ErrorKind::bad_file, fmt::format("it has no list '{}'", key));
   std::vector<std::int64_t> sizes;
   for (const json& size : *list) {
     if (!size.is_number_unsigned() || size.get<std::uint64_t>() > INT64_MAX) {
-      throw Error(fmt::format("'{}' must hold whole numbers, 0 or more", key));
+      throw Error(ErrorKind::bad_file, fmt::format("'{}' must hold whole numbers, 0 or more", key));
     }
     sizes.push_back(size.get<std::int64_t>());
   }
@@ -29,22 +30,23 @@ std::vector<std::int64_t> read_sizes(const json& entry, const char* key) {
 
 TensorEntry read_entry(const json& entry, std::uint64_t data_start, std::uint64_t file_size) {
   const auto dtype = entry.find("dtype");
-  if (dtype == entry.end() || !dtype->is_string()) throw Error("it has no 'dtype'");
+  if (dtype == entry.end() || !dtype->is_string()) throw Error(ErrorKind::bad_file, "it has no 'dtype'");
   const std::vector<std::int64_t> offsets = read_sizes(entry, "data_offsets");
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) throw Error("'data_offsets' is not a range");
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) throw Error(ErrorKind::bad_file, "'data_offsets' is not a range");
   if (static_cast<std::uint64_t>(offsets[1]) > file_size - data_start)
-    throw Error("its data ends beyond the file, which is truncated");
+    throw Error(ErrorKind::bad_file, "its data ends beyond the file, which is truncated");
   TensorEntry tensor{dtype->get<std::string>(), read_sizes(entry, "shape"), data_start + offsets[0],
                      static_cast<std::uint64_t>(offsets[1] - offsets[0])};
-  if (tensor.shape.size() > kMaxDimensions) throw Error(fmt::format("it has more than {} dimensions", kMaxDimensions));
+  if (tensor.shape.size() > kMaxDimensions)
+    throw Error(ErrorKind::bad_file, fmt::format("it has more than {} dimensions", kMaxDimensions));
 
   std::uint64_t bits = dtype_bits(tensor.dtype);
   if (bits == 0) return tensor;
   for (const std::int64_t size : tensor.shape) {
-    if (__builtin_mul_overflow(bits, size, &bits)) throw Error("its shape is impossibly large");
+    if (__builtin_mul_overflow(bits, size, &bits)) throw Error(ErrorKind::bad_file, "its shape is impossibly large");
   }
   if (bits % 8 != 0 || bits / 8 != tensor.size)
-    throw Error(fmt::format("its shape needs {} bytes, but it has {}", bits / 8, tensor.size));
+    throw Error(ErrorKind::bad_file, fmt::format("its shape needs {} bytes, but it has {}", bits / 8, tensor.size));
   return tensor;
 }
 
@@ -60,10 +62,11 @@ int dtype_bits(std::string_view dtype) {
 std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> file) {
   refuse_lfs_pointer(file);
   std::uint64_t length = 0;
-  if (file.size() <= sizeof length) throw Error("not a safetensors file, or a truncated one");
+  if (file.size() <= sizeof length) throw Error(ErrorKind::bad_file, "not a safetensors file, or a truncated one");
   std::memcpy(&length, file.data(), sizeof length);
-  if (length == 0 || length > kMaxHeaderBytes) throw Error("not a safetensors file");
-  if (length > file.size() - sizeof length) throw Error("the file is truncated within its safetensors header");
+  if (length == 0 || length > kMaxHeaderBytes) throw Error(ErrorKind::bad_file, "not a safetensors file");
+  if (length > file.size() - sizeof length)
+    throw Error(ErrorKind::bad_file, "the file is truncated within its safetensors header");
 
   const json header = parse_json_object(file.subspan(sizeof length, length));
   std::map<std::string, TensorEntry> tensors;
@@ -72,7 +75,7 @@ std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> 
     try {
       tensors.emplace(name, read_entry(entry, sizeof length + length, file.size()));
     } catch (const Error& error) {
-      throw Error(fmt::format("tensor '{}': {}", printable(name), error.what()));
+      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}': {}", printable(name), error.what()));
     }
   }
   return tensors;

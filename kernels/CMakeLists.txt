@@ -1,10 +1,11 @@
-hostmoe_part(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp row_source.cpp onednn/choice.cpp
+hostmoe_component(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp onednn/choice.cpp
              onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl)
 
 # The only objects that get instruction-set flags.
 function(hostmoe_target isa)
-  hostmoe_part(hostmoe_target_${isa} targets/${isa}.cpp)
-  target_compile_options(hostmoe_target_${isa} PRIVATE ${HOSTMOE_TILE_FLAGS} ${ARGN})
+  hostmoe_component(hostmoe_target_${isa} targets/${isa}.cpp)
+  target_compile_options(hostmoe_target_${isa} PRIVATE ${HOSTMOE_KERNEL_FLAGS} ${ARGN})
+  set_target_properties(hostmoe_target_${isa} PROPERTIES UNITY_BUILD OFF) # It is one file, and keeps its name.
   string(TOUPPER ${isa} name)
   target_compile_definitions(hostmoe_kernels PRIVATE HOSTMOE_HAS_${name})
   if(ARGN)

@@ -5,7 +5,7 @@
 #define HOSTMOE_INLINE [[gnu::always_inline]] inline
 
 // Unrolls a loop of a constant length fully, so that the arrays it indexes can live in registers.
-// Instrumented, the unrolled tiles would take minutes to compile.
+// Instrumented, the unrolled kernels would take minutes to compile.
 #ifdef HOSTMOE_SANITIZED
 #define HOSTMOE_UNROLL
 #else

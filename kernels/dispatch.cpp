@@ -85,8 +85,8 @@ SelectedTier select_tier(std::string_view isa, const CpuFeatures& has) {
   if (from_environment != nullptr) isa = from_environment;
   if (isa.empty()) return best_tier(has);
   const auto unavailable = [&](std::string_view cause) {
-    return Error(fmt::format("instruction set '{}'{} is not available; {}", isa,
-                             from_environment != nullptr ? " in HOSTMOE_ISA" : "", cause));
+    return Error(ErrorKind::unsupported, fmt::format("instruction set '{}'{} is not available; {}", isa,
+                                                     from_environment != nullptr ? " in HOSTMOE_ISA" : "", cause));
   };
   std::vector<std::string_view> names;
   for (const Tier& tier : kTiers) {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/contract.hpp"
 #include "kernels/cpu_features.hpp"
-#include "kernels/tile.hpp"
 
 namespace hostmoe::kernels {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "hostmoe/weights.hpp"
-#include "kernels/tile.hpp"
+#include "kernels/contract.hpp"
 
 namespace hostmoe::kernels {
 
@@ -18,7 +18,7 @@ struct FormatInfo {
   int packed_block_bytes;
   int row_multiple;  // what a source row's length must be a multiple of
   bool is_float;
-  int wide_index;  // of the format that the tiles read: another one for a codebook format
+  int wide_index;  // of the format that the kernels read: another one for a codebook format
 
   // The scalar definition of the format.
   void (*decode_row)(const std::byte* source, int columns, float* out);

@@ -3,10 +3,18 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
+# DLPack's makers publish its header in this package. Debian's copy is too old to have the C exchange interface.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').origin)"
+                OUTPUT_VARIABLE tvm_ffi_module OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+get_filename_component(tvm_ffi_folder "${tvm_ffi_module}" DIRECTORY)
+find_path(dlpack_folder dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE REQUIRED)
+
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
 nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp binding/call.cpp
-                    binding/layer.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp)
+                    binding/gil.cpp binding/layer.cpp binding/module.cpp binding/weights.cpp
+                    ../integrations/openmp.cpp)
 target_compile_options(nanobind-static PRIVATE -w) # not our code
+target_include_directories(hostmoe_python SYSTEM PRIVATE ${dlpack_folder})
 target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})
 target_link_options(hostmoe_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(hostmoe_python PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")

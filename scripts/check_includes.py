@@ -8,18 +8,27 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
+RUNTIME, TASKS, MOE, CUDA = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda"))
+STORE, SCHEDULE, CALL = (f"{MOE}/{name}" for name in ("store", "schedule", "call"))
+
 # Beside these, every folder may use itself and the public headers.
 MAY_USE: dict[str, tuple[str, ...]] = {
     "include": (),
     "topology": (),
     "kernels": (),
     "io": (),
-    "checkpoint": ("io", "kernels"),
-    "cpu_backend/runtime": ("topology",),
-    "cpu_backend/moe": ("cpu_backend/runtime", "kernels", "topology"),
-    "cpu_backend/cuda": ("cpu_backend/moe", "cpu_backend/runtime"),
-    "cpu_backend": ("cpu_backend/cuda", "cpu_backend/moe", "cpu_backend/runtime"),
-    "bench": ("cpu_backend/moe", "cpu_backend/runtime", "kernels", "topology"),
+    "sources": ("kernels",),
+    "checkpoint": ("io", "kernels", "sources"),
+    RUNTIME: ("topology",),
+    TASKS: (RUNTIME,),
+    STORE: (RUNTIME, "kernels", "sources", "topology"),
+    SCHEDULE: ("kernels", "topology"),
+    CALL: (STORE, SCHEDULE, RUNTIME, "kernels", "topology"),
+    MOE: (STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "sources", "topology"),
+    CUDA: (MOE, CALL, RUNTIME, "kernels"),
+    "cpu_backend": (CUDA, MOE, STORE, CALL, RUNTIME),
+    "fixtures": (CUDA, "kernels", "sources"),
+    "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "sources", "topology"),
     "cli": ("bench", "io", "topology"),
     "examples": (),
     "c_api": (),
@@ -30,9 +39,15 @@ MAY_USE: dict[str, tuple[str, ...]] = {
 # Headers that only these paths may include.
 RESERVED: dict[str, tuple[str, ...]] = {
     r"\w*intrin\.h|arm_\w+\.h": ("kernels/simd/",),
-    r"kernels/(simd|tiles)/.*": ("kernels/simd/", "kernels/tiles/", "kernels/targets/"),
+    r"kernels/(simd|generic)/.*": ("kernels/simd/", "kernels/generic/", "kernels/targets/"),
     r"(oneapi/)?dnnl.*": ("kernels/onednn/",),
-    r"cuda\w*\.h": ("cpu_backend/cuda/driver.cpp", "bench/gpu.cpp", "examples/"),
+    r"cuda\w*\.h": ("cpu_backend/cuda/library.hpp", "examples/"),
+    r"cpu_backend/cuda/library\.hpp": (
+        "cpu_backend/cuda/library.cpp",
+        "cpu_backend/cuda/driver.cpp",
+        "fixtures/gpu.cpp",
+    ),
+    r"cpu_backend/moe/store/(packed|in_place)_store\.hpp": (f"{STORE}/",),
     r"hwloc.*": ("topology/",),
     r"ggml.*": ("bench/compare/", "integrations/llama/ggml.hpp"),
 }

@@ -2,8 +2,17 @@
 # What the other scripts share: installing packages, the Python environment and building.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-deps=$root/.deps
+# What the scripts download and cache is outside the checkout, so that a second clone need not do it again.
+deps=${XDG_CACHE_HOME:-$HOME/.cache}/hostmoe
 venv=$deps/venv
+
+if [[ -z ${CMAKE_GENERATOR:-} ]] && { command -v apt-get || command -v ninja; } >/dev/null; then
+  export CMAKE_GENERATOR=Ninja # It keeps the cores busy across targets, which Make does not.
+fi
+export CCACHE_DIR=${CCACHE_DIR:-$deps/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+# Without cached bytecode, every import of PyTorch or transformers compiles them anew, which takes many seconds.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$deps/bytecode
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -27,24 +36,32 @@ install_packages() {
 }
 
 install_build_packages() {
-  install_packages g++ make cmake libhwloc-dev libdnnl-dev libfmt-dev libcli11-dev nlohmann-json3-dev
+  install_packages g++ make ninja-build cmake ccache libhwloc-dev libdnnl-dev libfmt-dev libcli11-dev nlohmann-json3-dev
   if [[ -z ${CXX:-} ]] && (($(g++ -dumpversion | cut -d. -f1) < 12)); then
     install_packages g++-12
     export CXX=g++-12
   fi
 }
 
+# install_requirements ENVIRONMENT FILE
+# uv takes a fraction of pip's time, but only pip reads pip's settings, which may name a mirror.
+install_requirements() {
+  "$venv/bin/uv" pip install --quiet --no-cache --python "$1/bin/python" --requirement "$2" ||
+    "$venv/bin/pip" --python "$1/bin/python" install --quiet --requirement "$2"
+}
+
 make_venv() {
   cmp -s "$root/scripts/requirements.txt" "$venv/requirements.txt" && return
   install_packages python3 python3-venv
   python3 -m venv "$venv"
-  "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$root/scripts/requirements.txt"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check uv
+  install_requirements "$venv" "$root/scripts/requirements.txt"
   cp "$root/scripts/requirements.txt" "$venv/"
 }
 
 # configure FOLDER [CMAKE_OPTION]...
 configure() {
-  cmake -S "$root" -B "$root/$1" --log-level=WARNING "${@:2}"
+  CMAKE_CXX_COMPILER_LAUNCHER=$(command -v ccache) cmake -S "$root" -B "$root/$1" --log-level=WARNING "${@:2}"
 }
 
 # build FOLDER [TARGET]...

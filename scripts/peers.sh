@@ -51,13 +51,12 @@ build_llama() {
   cpu_stamp >"$deps/llama/built"
 }
 
-# PyTorch, transformers and the quantizers: 6 GB, which uv unpacks in a fraction of pip's time.
-install_owners() {
-  local wanted=$root/tests/owners/requirements.txt folder=$deps/owners
+# PyTorch, transformers and the quantizers, which take 6 GB.
+install_pytorch() {
+  local wanted=$root/tests/pytorch-requirements.txt folder=$deps/pytorch
   cmp -s "$wanted" "$folder/requirements.txt" && return
   python3 -m venv --clear --without-pip "$folder"
-  "$venv/bin/uv" pip install --quiet --no-cache --python "$folder/bin/python" --requirement "$wanted" ||
-    "$venv/bin/pip" --python "$folder/bin/python" install --quiet --requirement "$wanted" # which may know a mirror
+  install_requirements "$folder" "$wanted"
   cp "$wanted" "$folder/"
 }
 

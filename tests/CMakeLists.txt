@@ -1,5 +1,10 @@
+# The folders here mirror those of the source. A program may take its files from several.
+
 # scripts/test sets this, so that a suite whose dependency is missing fails instead of being left out.
 option(HOSTMOE_REQUIRE_ALL_TESTS "Fail unless every test suite can be built" OFF)
+set(HOSTMOE_PYTEST "" CACHE FILEPATH "The pytest of an environment with scripts/requirements.txt")
+set(HOSTMOE_PYTORCH_PYTEST "" CACHE FILEPATH "The pytest of an environment with tests/pytorch-requirements.txt")
+
 macro(leave_out what)
   if(HOSTMOE_REQUIRE_ALL_TESTS)
     message(FATAL_ERROR "Cannot build ${what}")
@@ -7,7 +12,7 @@ macro(leave_out what)
   message(STATUS "Leaving out ${what}")
 endmacro()
 
-add_compile_options($<$<CONFIG:Release>:-O1>) # the tests take longer to compile than to run
+add_compile_options($<$<CONFIG:Release>:-O1>) # The tests take longer to compile than to run.
 
 find_package(GTest)
 if(NOT GTest_FOUND)
@@ -20,7 +25,7 @@ include(GoogleTest)
 function(hostmoe_suite label)
   cmake_parse_arguments(PARSE_ARGV 1 suite "" ENVIRONMENT "")
   add_executable(${label}_tests ${suite_UNPARSED_ARGUMENTS})
-  target_link_libraries(${label}_tests PRIVATE hostmoe_bench GTest::gtest_main)
+  target_link_libraries(${label}_tests PRIVATE hostmoe_fixtures GTest::gtest_main)
   set(properties LABELS ${label} TIMEOUT 300)
   if(suite_ENVIRONMENT)
     list(APPEND properties ENVIRONMENT ${suite_ENVIRONMENT})
@@ -29,28 +34,57 @@ function(hostmoe_suite label)
                        PROPERTIES ${properties})
 endfunction()
 
-hostmoe_suite(unit accuracy_test.cpp c_api_test.cpp checkpoint_test.cpp dispatch_test.cpp elementwise_test.cpp
-              layer_test.cpp load_test.cpp matrices_test.cpp plan_test.cpp tile_test.cpp
-              fuzz/mutation_test.cpp fuzz/readers.cpp)
-# Other builds only know the target, so that clang-tidy does.
-add_library(plain_target OBJECT EXCLUDE_FROM_ALL plain_target.cpp)
+# hostmoe_pytest(<name> <file>... LABEL <label> [PYTORCH] [ENVIRONMENT <setting>...]) runs the files in one process.
+# Those that need PyTorch exist only if its environment is named.
+function(hostmoe_pytest name)
+  cmake_parse_arguments(PARSE_ARGV 1 test PYTORCH LABEL ENVIRONMENT)
+  set(pytest ${HOSTMOE_PYTEST})
+  set(cost 10) # CTest starts the costliest first, so that no long test is left to run alone at the end.
+  if(test_PYTORCH)
+    set(pytest ${HOSTMOE_PYTORCH_PYTEST})
+    set(cost 100)
+    list(APPEND test_LABEL pytorch)
+    list(APPEND test_ENVIRONMENT OMP_NUM_THREADS=1)
+  endif()
+  if(NOT pytest)
+    return()
+  endif()
+  add_test(NAME ${name} COMMAND ${pytest} -q -p no:cacheprovider ${test_UNPARSED_ARGUMENTS}
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES LABELS "${test_LABEL}" COST ${cost}
+                                          ENVIRONMENT "HOSTMOE=$<TARGET_FILE:hostmoe_cli>;${test_ENVIRONMENT}")
+endfunction()
+
+hostmoe_suite(unit
+  kernels/dispatch_test.cpp kernels/elementwise_test.cpp kernels/kernel_test.cpp
+  c_api/c_api_test.cpp
+  checkpoint/checkpoint_test.cpp checkpoint/fuzz/mutation_test.cpp checkpoint/fuzz/readers.cpp
+  cpu_backend/accuracy_test.cpp cpu_backend/error_test.cpp cpu_backend/layer_test.cpp cpu_backend/matrices_test.cpp
+  cpu_backend/moe/schedule_test.cpp cpu_backend/moe/store_test.cpp)
+
+# Only the build for AddressSanitizer compiles it. The others know the target, so that clang-tidy does.
+add_library(plain_target OBJECT EXCLUDE_FROM_ALL kernels/plain_target.cpp)
 target_include_directories(plain_target PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(plain_target PRIVATE ${HOSTMOE_TILE_FLAGS} -Wno-psabi) # its wide vectors stay inside it
+target_compile_options(plain_target PRIVATE ${HOSTMOE_KERNEL_FLAGS} -Wno-psabi) # Its wide vectors stay inside it.
 if(HOSTMOE_SANITIZE MATCHES address)
   target_link_libraries(unit_tests PRIVATE plain_target)
   target_compile_definitions(unit_tests PRIVATE HOSTMOE_PLAIN_TABLES)
 endif()
-hostmoe_suite(runtime container_test.cpp job_test.cpp lifetime_test.cpp placement_test.cpp task_queue_test.cpp
-              wait_test.cpp)
+
+hostmoe_suite(runtime
+  topology/container_test.cpp topology/placement_test.cpp
+  cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
+  cpu_backend/tasks/task_queue_test.cpp)
+target_link_libraries(runtime_tests PRIVATE hostmoe_bench)
 
 if(TARGET hostmoe::cuda_headers)
-  add_subdirectory(cuda)
+  add_subdirectory(cpu_backend/cuda)
 elseif(HOSTMOE_CUDA)
   leave_out("the CUDA tests: the Toolkit's headers were not found")
 endif()
 
-# For scripts/fuzz. Other builds only know the target, so that clang-tidy does.
-add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp fuzz/readers.cpp)
+# Only scripts/fuzz builds it.
+add_executable(fuzzer EXCLUDE_FROM_ALL checkpoint/fuzz/fuzzer.cpp checkpoint/fuzz/readers.cpp)
 target_link_libraries(fuzzer PRIVATE hostmoe_static)
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 
@@ -59,62 +93,56 @@ if(HOSTMOE_SANITIZE)
   return()
 endif()
 
-hostmoe_suite(memory memory_test.cpp)
-add_subdirectory(model)
+hostmoe_suite(memory cpu_backend/memory_test.cpp)
+target_link_libraries(memory_tests PRIVATE hostmoe_bench)
+add_subdirectory(cpu_backend/runtime/model)
+add_subdirectory(c_api)
 
-# For scripts/test-numa.
-add_executable(numa_tests numa_test.cpp)
-target_link_libraries(numa_tests PRIVATE hostmoe_bench GTest::gtest_main)
+# scripts/test-numa runs it.
+add_executable(numa_tests topology/numa_test.cpp)
+target_link_libraries(numa_tests PRIVATE hostmoe_fixtures GTest::gtest_main)
 
 find_package(ggml QUIET)
 if(ggml_FOUND)
-  hostmoe_suite(ggml ggml_test.cpp)
+  hostmoe_suite(ggml kernels/ggml_test.cpp)
   target_link_libraries(ggml_tests PRIVATE ggml::ggml)
 else()
   leave_out("the comparison with ggml: it was not found")
 endif()
 
-add_executable(decode_weights decode_weights.cpp)
-target_link_libraries(decode_weights PRIVATE hostmoe_static)
-
-find_program(HOSTMOE_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/venv/bin NO_DEFAULT_PATH)
-if(HOSTMOE_PYTEST)
-  foreach(name cli families hub waiting)
-    add_test(NAME ${name} COMMAND ${HOSTMOE_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
-  endforeach()
-  set_tests_properties(cli families hub waiting PROPERTIES ENVIRONMENT HOSTMOE=$<TARGET_FILE:hostmoe_cli> LABELS cli)
-  if(TARGET ggml_engine)
-    add_test(NAME compare COMMAND ${HOSTMOE_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py)
-    set_tests_properties(compare PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR};ENGINES=${PROJECT_BINARY_DIR}")
-  endif()
-else()
-  leave_out("the tests of the command: scripts/test has not made their Python environment")
+if(NOT HOSTMOE_PYTEST)
+  leave_out("the tests in Python: HOSTMOE_PYTEST is not set")
+endif()
+set(command_helpers PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/cli)
+hostmoe_pytest(cli cli/cli_test.py LABEL cli)
+hostmoe_pytest(families checkpoint/families_test.py LABEL cli ENVIRONMENT ${command_helpers})
+hostmoe_pytest(hub checkpoint/hub_test.py LABEL cli ENVIRONMENT ${command_helpers})
+hostmoe_pytest(waiting bench/waiting_test.py LABEL cli ENVIRONMENT ${command_helpers})
+if(TARGET ggml_engine)
+  hostmoe_pytest(compare bench/compare_test.py LABEL cli
+                 ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR} ENGINES=${PROJECT_BINARY_DIR})
 endif()
 
+add_executable(decode_weights checkpoint/owners/decode_weights.cpp)
+target_link_libraries(decode_weights PRIVATE hostmoe_static)
+hostmoe_pytest(owners checkpoint/owners LABEL cli PYTORCH ENVIRONMENT HOSTMOE_DECODE=$<TARGET_FILE:decode_weights>)
+
 if(ggml_FOUND AND TARGET hostmoe_ggml)
-  add_subdirectory(llama)
+  add_subdirectory(integrations/llama)
 else()
   leave_out("the tests of the llama.cpp plug-in: they need it, and ggml")
 endif()
 
-find_program(HOSTMOE_OWNERS_PYTEST pytest PATHS ${PROJECT_SOURCE_DIR}/.deps/owners/bin NO_DEFAULT_PATH)
-if(HOSTMOE_OWNERS_PYTEST)
-  add_test(NAME owners COMMAND ${HOSTMOE_OWNERS_PYTEST} -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/owners)
-  set_tests_properties(owners PROPERTIES COST 100 ENVIRONMENT
-    "HOSTMOE=$<TARGET_FILE:hostmoe_cli>;HOSTMOE_DECODE=$<TARGET_FILE:decode_weights>;OMP_NUM_THREADS=1")
-else()
-  leave_out("the comparison with transformers: scripts/test has not made its Python environment")
-endif()
-
-if(TARGET hostmoe_python AND TARGET simulated_driver AND HOSTMOE_OWNERS_PYTEST)
+if(TARGET hostmoe_python AND TARGET simulated_driver)
   add_subdirectory(python)
 else()
-  leave_out("the tests of the Python package: they need it, the CUDA tests and the environment of scripts/test")
+  leave_out("the tests of the Python package: they need it, and the CUDA tests")
 endif()
 
 get_property(isas GLOBAL PROPERTY HOSTMOE_ISAS)
 foreach(isa IN LISTS isas)
-  add_test(NAME isa_containment_${isa} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/isa_containment_test.sh
+  add_test(NAME isa_containment_${isa} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/isa_containment_test.sh
                                                $<TARGET_OBJECTS:hostmoe_target_${isa}>)
 endforeach()
-add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cmake/package_test.sh ${PROJECT_SOURCE_DIR}
+                              ${PROJECT_BINARY_DIR})

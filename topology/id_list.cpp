@@ -1,10 +1,12 @@
 #include "topology/id_list.hpp"
 
 #include <fmt/format.h>
+#include <hwloc.h>
 
-#include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <memory>
+#include <new>
 #include <optional>
 
 #include "hostmoe/error.hpp"
@@ -24,17 +26,20 @@ std::optional<int> parse_id(std::string_view text) {
 
 }  // namespace
 
-std::string format_ids(std::vector<int> ids) {
-  std::sort(ids.begin(), ids.end());
-  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-  std::vector<std::string> runs;
-  for (std::size_t first = 0, last = 0; first < ids.size(); first = ++last) {
-    while (last + 1 < ids.size() && ids[last + 1] == ids[last] + 1) ++last;
-    runs.push_back(first == last ? fmt::format("{}", ids[first]) : fmt::format("{}-{}", ids[first], ids[last]));
+std::string format_ids(const std::vector<int>& ids) {
+  const std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)> set(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  if (!set) throw std::bad_alloc();
+  for (const int id : ids) {
+    if (id < 0 || id > UINT16_MAX)
+      throw Error(ErrorKind::invalid_argument, fmt::format("no CPU or node has the id {}", id));
+    if (hwloc_bitmap_set(set.get(), id) != 0) throw std::bad_alloc();
   }
-  return fmt::format("{}", fmt::join(runs, ","));
+  std::string text(hwloc_bitmap_list_snprintf(nullptr, 0, set.get()), ' ');
+  hwloc_bitmap_list_snprintf(text.data(), text.size() + 1, set.get());
+  return text;
 }
 
+// hwloc's parser would read 010 as 8, and 08 or 3-1 as an empty list without an error.
 std::vector<int> parse_ids(std::string_view text) {
   std::vector<int> ids;
   for (std::size_t start = 0; start <= text.size();) {
@@ -42,7 +47,8 @@ std::vector<int> parse_ids(std::string_view text) {
     const std::size_t dash = run.find('-');
     const std::optional<int> first = parse_id(run.substr(0, dash));
     const std::optional<int> last = dash == std::string_view::npos ? first : parse_id(run.substr(dash + 1));
-    if (!first || !last || *last < *first) throw Error(fmt::format("'{}' is not a list such as 0-3,8", text));
+    if (!first || !last || *last < *first)
+      throw Error(ErrorKind::invalid_argument, fmt::format("'{}' is not a list such as 0-3,8", text));
     for (int id = *first; id <= *last; ++id) ids.push_back(id);
     start += run.size() + 1;
   }

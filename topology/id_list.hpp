@@ -7,8 +7,8 @@
 
 namespace hostmoe::topology {
 
-// In rising order, each id once.
-std::string format_ids(std::vector<int> ids);
+// Lists each id once, in rising order. Throws Error for a number that cannot be an id.
+std::string format_ids(const std::vector<int>& ids);
 
 // Throws Error if the text is not such a list.
 std::vector<int> parse_ids(std::string_view text);

@@ -23,7 +23,8 @@ Pages::Pages(std::size_t bytes) {
   const std::size_t size = (bytes + page - 1) / page * page;
   void* mapping = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) {
-    throw Error(fmt::format("cannot allocate {} bytes: {}", bytes, std::generic_category().message(errno)));
+    throw Error(ErrorKind::out_of_memory,
+                fmt::format("cannot allocate {} bytes: {}", bytes, std::generic_category().message(errno)));
   }
   const std::size_t lead = -reinterpret_cast<std::uintptr_t>(mapping) % kHugePage;
   std::byte* start = static_cast<std::byte*>(mapping) + lead;

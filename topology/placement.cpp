@@ -109,7 +109,8 @@ void float_within_nodes(Placement& placement, std::span<const Slot> slots) {
 
 Placement place_workers(std::span<const Core> allowed, const PlacementRequest& request) {
   if (request.threads < 0 || request.threads > kMaxThreads) {
-    throw Error(fmt::format("the thread count must be between 0 and {}, not {}", kMaxThreads, request.threads));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("the thread count must be between 0 and {}, not {}", kMaxThreads, request.threads));
   }
   const Selection& selection = request.selection;
   const std::vector<Core> cores = select_cores(allowed, selection);

@@ -21,7 +21,7 @@ struct PlacementRequest {
   std::optional<double> cpu_quota{};  // in CPUs, for all ranks together
 };
 
-// The workers of one node, which share one part of every matrix.
+// The workers of one node, which hold and multiply the same rows of every matrix.
 struct Partition {
   std::optional<int> node;
   int workers = 0;

@@ -51,13 +51,14 @@ void load(hwloc_topology_t handle, const std::string& description) {
     }
   } else if (std::filesystem::exists(description, ignored)) {
     if (hwloc_topology_set_xml(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
-      throw Error(fmt::format("{}: not an XML topology that this hwloc can read", description));
+      throw Error(ErrorKind::invalid_argument,
+                  fmt::format("{}: not an XML topology that this hwloc can read", description));
     }
   } else if (hwloc_topology_set_synthetic(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
-    throw Error(
-        fmt::format("topology '{}' is neither a file nor a synthetic description such as "
-                    "'pack:2 [numa] core:8 pu:2'",
-                    description));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("topology '{}' is neither a file nor a synthetic description such as "
+                            "'pack:2 [numa] core:8 pu:2'",
+                            description));
   }
 }
 

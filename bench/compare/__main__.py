@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def compare(arguments: argparse.Namespace, probe: Process) -> list[Row]:
-    library, deps = str(arguments.build / "hostmoe_engine.so"), ROOT / ".deps"
+    library, deps = str(arguments.build / "hostmoe_engine.so"), Path(sys.prefix).parent  # beside our own environment
     settings = Settings(arguments.cpus, arguments.tokens, arguments.rounds, arguments.seconds)
     rows: list[Row] = []
     for layer in arguments.shapes:

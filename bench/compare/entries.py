@@ -39,6 +39,6 @@ def entries(format: str, build: Path, deps: Path, others: list[list[str]]) -> It
         peak = KT_PEAK_MEMORY.get(method, 2.3 if "GPTQ" in method else 1.2)
         yield Entry("kt-kernel", method, "kt", str(deps / "kt/kt_kernel"), python, peak_memory=peak)
     if format == "bf16":
-        owners = str(deps / "owners/bin/python")
+        pytorch = str(deps / "pytorch/bin/python")
         for implementation in ("eager", "grouped_mm"):
-            yield Entry("transformers", implementation, "torch_experts", "", owners, peak_memory=1.1)
+            yield Entry("transformers", implementation, "torch_experts", "", pytorch, peak_memory=1.1)

@@ -21,8 +21,8 @@ std::vector<StoredMatrix> first_matrices(Stack stack, const Stack& down, int hal
   };
   const std::array implied = {shape(down)[1], halves * shape(down)[0], shape(down)[2]};
   if (shape(stack) != implied) {
-    throw Error(fmt::format("tensor '{}' has shape [{}], but '{}' implies [{}]", stack.name,
-                            fmt::join(shape(stack), ", "), down.name, fmt::join(implied, ", ")));
+    throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has shape [{}], but '{}' implies [{}]", stack.name,
+                                                 fmt::join(shape(stack), ", "), down.name, fmt::join(implied, ", ")));
   }
   return std::move(stack.matrices);
 }
@@ -36,7 +36,7 @@ class GgufModel final : public Model {
 
   [[nodiscard]] std::vector<std::filesystem::path> files() const override {
     std::vector<std::filesystem::path> paths;
-    for (const Part& part : parts_.files) paths.push_back(part.path);
+    for (const ModelFile& part : parts_.files) paths.push_back(part.path);
     return paths;
   }
 
@@ -60,11 +60,12 @@ class GgufModel final : public Model {
     if (known == nullptr) refuse_architecture(&Family::gguf, kArchitectureKey, architecture_);
     const std::string key = architecture_ + ".swiglu_clamp_exp";
     if (known->limit == Limit::always && !header_.numbers.contains(key)) {
-      throw Error(fmt::format("{} is missing, so the experts' activation must be stated", key));
+      throw Error(ErrorKind::unsupported, fmt::format("{} is missing, so the experts' activation must be stated", key));
     }
     const float limit = limit_under(key, layer);
     if ((limit != 0 && known->limit == Limit::never) || limit_under(architecture_ + ".swiglu_clamp", layer) != 0) {
-      throw Error(fmt::format("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
+      throw Error(ErrorKind::unsupported,
+                  fmt::format("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
                               architecture_));
     }
     return {known->activation, limit};
@@ -72,7 +73,8 @@ class GgufModel final : public Model {
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
     if (header_.numbers.contains("prism.hadamard.version")) {
-      throw Error("prism.hadamard.version says that the weights expect rotated inputs, which is not supported");
+      throw Error(ErrorKind::unsupported,
+                  "prism.hadamard.version says that the weights expect rotated inputs, which is not supported");
     }
     GgufTensors tensors(parts_, layer, *storage);
     const Stack down = tensors.stack("down");
@@ -92,7 +94,8 @@ class GgufModel final : public Model {
     // Only the metadata shows that the last of separate experts are missing.
     if (const double stated = header_.number(architecture_ + ".expert_count").value_or(experts.count);
         stated > experts.count && down.name.find("_exps") == std::string::npos) {
-      throw Error(fmt::format("layer {} has tensors for {} of its {} experts", layer, experts.count, stated));
+      throw Error(ErrorKind::bad_file,
+                  fmt::format("layer {} has tensors for {} of its {} experts", layer, experts.count, stated));
     }
     return experts;
   }
@@ -105,7 +108,7 @@ class GgufModel final : public Model {
     const std::vector<double>& limits = found->second;
     const std::size_t index = limits.size() == 1 ? 0 : layer;
     if (index >= limits.size() || !(limits[index] >= 0 && limits[index] <= std::numeric_limits<float>::max())) {
-      throw Error(fmt::format("{} has no usable limit for layer {}", key, layer));
+      throw Error(ErrorKind::bad_file, fmt::format("{} has no usable limit for layer {}", key, layer));
     }
     return static_cast<float>(limits[index]);
   }

@@ -31,7 +31,8 @@ class Reader {
   [[nodiscard]] std::size_t position() const { return position_; }
 
   std::string_view take(std::uint64_t count) {
-    if (count > file_.size() - position_) throw Error("the file is truncated within its GGUF header");
+    if (count > file_.size() - position_)
+      throw Error(ErrorKind::bad_file, "the file is truncated within its GGUF header");
     const std::string_view bytes(reinterpret_cast<const char*>(file_.data()) + position_, count);
     position_ += count;
     return bytes;
@@ -48,7 +49,8 @@ class Reader {
 
   std::string name() {
     const std::string_view name = text();
-    if (name.size() > kMaxKeptText) throw Error(fmt::format("a name in the header is {} bytes long", name.size()));
+    if (name.size() > kMaxKeptText)
+      throw Error(ErrorKind::bad_file, fmt::format("a name in the header is {} bytes long", name.size()));
     return std::string(name);
   }
 
@@ -65,7 +67,9 @@ class Reader {
       case ValueType::u64: return static_cast<double>(read<std::uint64_t>());
       case ValueType::i64: return static_cast<double>(read<std::int64_t>());
       case ValueType::f64: return read<double>();
-      default: throw Error(fmt::format("the metadata has a value of unknown type {}", static_cast<unsigned>(type)));
+      default:
+        throw Error(ErrorKind::bad_file,
+                    fmt::format("the metadata has a value of unknown type {}", static_cast<unsigned>(type)));
     }
   }
 
@@ -76,7 +80,7 @@ class Reader {
 
 // Every element takes at least a byte, so a false length runs into the end of the file.
 std::vector<double> read_array(Reader& reader, int depth) {
-  if (depth > kMaxNesting) throw Error("the metadata has arrays nested too deeply");
+  if (depth > kMaxNesting) throw Error(ErrorKind::bad_file, "the metadata has arrays nested too deeply");
   const auto type = reader.read<ValueType>();
   const auto length = reader.read<std::uint64_t>();
   std::vector<double> numbers;
@@ -106,29 +110,32 @@ void read_tensor_entry(Reader& reader, GgufHeader& header) {
   const std::string name = reader.name();
   const auto dimensions = reader.read<std::uint32_t>();
   if (dimensions > kMaxDimensions)
-    throw Error(fmt::format("tensor '{}' has {} dimensions", io::printable(name), dimensions));
+    throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has {} dimensions", io::printable(name), dimensions));
   GgufTensor tensor;
   for (std::uint32_t i = 0; i < dimensions; ++i) tensor.shape.push_back(reader.read<std::uint64_t>());
   tensor.type = reader.read<std::uint32_t>();
   tensor.offset = reader.read<std::uint64_t>();
   if (!header.tensors.emplace(name, tensor).second)
-    throw Error(fmt::format("tensor '{}' appears twice", io::printable(name)));
+    throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' appears twice", io::printable(name)));
 }
 
 void check_signature(Reader& reader, std::span<const std::byte> file) {
   const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
   io::refuse_lfs_pointer(file);
-  if (!text.starts_with("GGUF")) throw Error("not a GGUF file");
+  if (!text.starts_with("GGUF")) throw Error(ErrorKind::bad_file, "not a GGUF file");
   reader.take(4);
   const auto version = reader.read<std::uint32_t>();
-  if (version != 0 && version % 65536 == 0) throw Error("big-endian GGUF files are not supported");
-  if (version != 2 && version != 3) throw Error(fmt::format("GGUF version {} is not supported (2 and 3 are)", version));
+  if (version != 0 && version % 65536 == 0)
+    throw Error(ErrorKind::unsupported, "big-endian GGUF files are not supported");
+  if (version != 2 && version != 3)
+    throw Error(ErrorKind::unsupported, fmt::format("GGUF version {} is not supported (2 and 3 are)", version));
 }
 
 std::uint64_t data_start(const GgufHeader& header, std::size_t header_end) {
   const double stated = header.number("general.alignment").value_or(kDefaultAlignment);
   const auto alignment = stated >= 1 && stated <= UINT32_MAX ? static_cast<std::uint64_t>(stated) : 0;
-  if (!std::has_single_bit(alignment)) throw Error(fmt::format("general.alignment is {}, not a power of two", stated));
+  if (!std::has_single_bit(alignment))
+    throw Error(ErrorKind::bad_file, fmt::format("general.alignment is {}, not a power of two", stated));
   return (header_end + alignment - 1) & ~(alignment - 1);
 }
 
@@ -145,8 +152,8 @@ GgufHeader parse_gguf(std::span<const std::byte> file) {
   const auto tensors = reader.read<std::uint64_t>();
   const auto keys = reader.read<std::uint64_t>();
   if (tensors > kMaxEntries || keys > kMaxEntries) {
-    throw Error(
-        fmt::format("the header claims {} tensors and {} metadata keys; the limit is {}", tensors, keys, kMaxEntries));
+    throw Error(ErrorKind::bad_file, fmt::format("the header claims {} tensors and {} metadata keys; the limit is {}",
+                                                 tensors, keys, kMaxEntries));
   }
   GgufHeader header;
   for (std::uint64_t i = 0; i < keys; ++i) read_metadata_entry(reader, header);
@@ -154,7 +161,7 @@ GgufHeader parse_gguf(std::span<const std::byte> file) {
   const std::uint64_t start = data_start(header, reader.position());
   for (auto& [name, tensor] : header.tensors) {
     if (__builtin_add_overflow(tensor.offset, start, &tensor.offset)) {
-      throw Error(fmt::format("tensor '{}' has an impossible offset", io::printable(name)));
+      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has an impossible offset", io::printable(name)));
     }
   }
   return header;

@@ -10,7 +10,7 @@
 namespace hostmoe::checkpoint {
 namespace {
 
-GgufHeader read_header(const Part& file) {
+GgufHeader read_header(const ModelFile& file) {
   const io::Mapping mapping = file.map();
   return io::naming_errors(file.path, [&] { return parse_gguf(mapping.bytes); });
 }
@@ -24,13 +24,13 @@ struct Position {
 };
 
 // Merging parts leaves a count of 0.
-Position position_of(const Part& file, const GgufHeader& header) {
+Position position_of(const ModelFile& file, const GgufHeader& header) {
   const double count = header.number("split.count").value_or(0);
   const double index = header.number("split.no").value_or(0);
   if (count == 0 || count == 1) return {0, 1};
-  if (!(count <= kMaxParts && index >= 0 && index < count) || count != std::floor(count)) {
+  if (!(count <= kMaxFiles && index >= 0 && index < count) || count != std::floor(count)) {
     io::fail(file.path,
-             fmt::format("split.no is {} and split.count is {}; the limit is {} parts", index, count, kMaxParts));
+             fmt::format("split.no is {} and split.count is {}; the limit is {} parts", index, count, kMaxFiles));
   }
   return {static_cast<int>(index), static_cast<int>(count)};
 }
@@ -39,9 +39,9 @@ Position position_of(const Part& file, const GgufHeader& header) {
 
 GgufParts open_gguf_parts(const std::filesystem::path& path) {
   GgufParts parts;
-  std::vector<Part>& files = parts.files;
+  std::vector<ModelFile>& files = parts.files;
   GgufHeader& header = parts.header;
-  header = read_header(files.emplace_back(Part::open(path)));
+  header = read_header(files.emplace_back(ModelFile::open(path)));
   const Position given = position_of(files.front(), header);
   if (given.count == 1) return parts;
   // Links are not followed: in a hub's cache they lead to files named by their hashes.
@@ -56,7 +56,7 @@ GgufParts open_gguf_parts(const std::filesystem::path& path) {
   files.clear();
   std::map<std::string, GgufTensor> tensors;
   for (Position wanted{0, given.count}; wanted.index < wanted.count; ++wanted.index) {
-    const Part& file = files.emplace_back(Part::open(stem + wanted.suffix()));
+    const ModelFile& file = files.emplace_back(ModelFile::open(stem + wanted.suffix()));
     GgufHeader part = read_header(file);
     if (const Position found = position_of(file, part); found != wanted) {
       io::fail(file.path, fmt::format("despite its name, it is part {} of {}", found.index + 1, found.count));

@@ -10,7 +10,7 @@
 namespace hostmoe::checkpoint {
 
 struct GgufParts {
-  std::vector<Part> files;
+  std::vector<ModelFile> files;
   GgufHeader header;  // the first part's metadata, and the tensors of all
 };
 

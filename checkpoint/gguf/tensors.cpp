@@ -13,7 +13,7 @@
 namespace hostmoe::checkpoint {
 namespace {
 
-using Shape = std::vector<std::uint64_t>;
+using GgufShape = std::vector<std::uint64_t>;
 
 Format format_of(const GgufTensor& tensor) {
   if (const std::optional<Format> format = find_format(ggml_type_name(tensor.type))) return *format;
@@ -21,12 +21,12 @@ Format format_of(const GgufTensor& tensor) {
   for (std::uint32_t type = 0; type < kGgmlTypes; ++type) {
     if (find_format(ggml_type_name(type))) supported.push_back(ggml_type_name(type));
   }
-  throw Error(
-      fmt::format("type {} is not supported (supported: {})", ggml_type_name(tensor.type), fmt::join(supported, ", ")));
+  throw Error(ErrorKind::unsupported, fmt::format("type {} is not supported (supported: {})",
+                                                  ggml_type_name(tensor.type), fmt::join(supported, ", ")));
 }
 
 // Writers differ in which dimensions of 1 they keep.
-Shape without_ones(Shape shape) {
+GgufShape without_ones(GgufShape shape) {
   std::erase(shape, 1);
   return shape;
 }
@@ -67,37 +67,40 @@ bool GgufTensors::has_stack(std::string_view kind) const {
 
 template <class Read>
 void GgufTensors::read(const std::string& name, Read read_tensor) {
-  if (!has(name)) throw Error(fmt::format("tensor '{}' is missing", name));
+  if (!has(name)) throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' is missing", name));
   const GgufTensor& tensor = parts_.header.tensors.at(name);
-  const Part& part = parts_.files[tensor.part];
+  const ModelFile& part = parts_.files[tensor.part];
   used_.insert(name);
   try {
     read_tensor(tensor, part);
   } catch (const Error& error) {
     const std::string where = parts_.files.size() > 1 ? " in " + part.path.filename().string() : "";
-    throw Error(fmt::format("tensor '{}'{}: {}", name, where, error.what()));
+    // A size that the file states is the file's fault, even where it was refused as an argument.
+    throw Error(error.kind() == ErrorKind::invalid_argument ? ErrorKind::bad_file : error.kind(),
+                fmt::format("tensor '{}'{}: {}", name, where, error.what()));
   }
 }
 
 void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<StoredMatrix>& matrices) {
-  read(name, [&](const GgufTensor& tensor, const Part& part) {
-    Shape shape = tensor.shape;
+  read(name, [&](const GgufTensor& tensor, const ModelFile& part) {
+    GgufShape shape = tensor.shape;
     if (shape.size() == 2) shape.push_back(1);  // writers drop trailing dimensions of 1
     if (shape.size() == 4 && shape[3] == 1) shape.pop_back();
     if (shape.size() != 3 || std::ranges::count(shape, 0) > 0 || (expert >= 0 && shape[2] != 1)) {
-      throw Error(fmt::format("shape [{}] is not {}", fmt::join(tensor.shape, ", "),
-                              expert >= 0 ? "a matrix" : "a stack of matrices"));
+      throw Error(ErrorKind::bad_file, fmt::format("shape [{}] is not {}", fmt::join(tensor.shape, ", "),
+                                                   expert >= 0 ? "a matrix" : "a stack of matrices"));
     }
     if (shape[0] > kernels::kMaxLayerWidth || shape[1] > kernels::kMaxLayerWidth ||
         shape[2] + matrices.size() > kernels::kMaxExperts || shape[2] > kernels::kMaxExperts) {
-      throw Error(fmt::format("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
+      throw Error(ErrorKind::unsupported,
+                  fmt::format("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
                               kernels::kMaxExperts, kernels::kMaxLayerWidth));
     }
     const StoredMatrix like{.encoding = plain_encoding(format_of(tensor)),
                             .rows = static_cast<int>(shape[1]),
                             .columns = static_cast<int>(shape[0])};
     if (!matrices.empty() && !like.agrees_with(matrices[0]))
-      throw Error("its type or shape differs from that of expert 0");
+      throw Error(ErrorKind::bad_file, "its type or shape differs from that of expert 0");
     const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);
     const std::size_t size = row_size * like.rows;
     const auto bytes = storage_.bytes(part, tensor.offset, size * shape[2]);
@@ -111,14 +114,15 @@ void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<
 void GgufTensors::add_floats(const std::string& name, int width, std::vector<StoredMatrix>& matrices,
                              std::vector<float> StoredMatrix::*member) {
   if (!has(name)) return;
-  read(name, [&](const GgufTensor& tensor, const Part& part) {
-    const Shape wanted = without_ones({static_cast<std::uint64_t>(width), matrices.size()});
+  read(name, [&](const GgufTensor& tensor, const ModelFile& part) {
+    const GgufShape wanted = without_ones({static_cast<std::uint64_t>(width), matrices.size()});
     if (without_ones(tensor.shape) != wanted) {
-      throw Error(fmt::format("its shape is [{}], but the weights imply [{}]", fmt::join(tensor.shape, ", "),
+      throw Error(ErrorKind::bad_file,
+                  fmt::format("its shape is [{}], but the weights imply [{}]", fmt::join(tensor.shape, ", "),
                               wanted.empty() ? "1" : fmt::format("{}", fmt::join(wanted, ", "))));
     }
     if (const std::string type = ggml_type_name(tensor.type); type != "F32")
-      throw Error(fmt::format("its type is {}, not F32", type));
+      throw Error(ErrorKind::bad_file, fmt::format("its type is {}, not F32", type));
     const std::size_t size = sizeof(float) * width;
     const auto bytes = storage_.bytes(part, tensor.offset, size * matrices.size());
     for (std::size_t expert = 0; member != nullptr && expert < matrices.size(); ++expert) {

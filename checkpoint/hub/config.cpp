@@ -38,7 +38,7 @@ class Settings {
   [[nodiscard]] std::optional<std::string> text(std::string_view key) const {
     const json* value = find(key);
     if (value == nullptr || value->is_null()) return std::nullopt;
-    if (!value->is_string()) throw Error(fmt::format("{} must be a string", key));
+    if (!value->is_string()) throw Error(ErrorKind::bad_file, fmt::format("{} must be a string", key));
     return value->get<std::string>();
   }
 
@@ -70,7 +70,7 @@ void read_block(const json& sizes, Quantization& quantization) {
   if (sizes.is_null()) return;
   if (!sizes.is_array() || sizes.size() != 2 || Settings::as_count(sizes[0]) == 0 ||
       Settings::as_count(sizes[1]) == 0) {
-    throw Error("the block size in quantization_config must be two whole numbers");
+    throw Error(ErrorKind::bad_file, "the block size in quantization_config must be two whole numbers");
   }
   quantization.block = {Settings::as_count(sizes[0]), Settings::as_count(sizes[1])};
 }
@@ -114,7 +114,8 @@ bool names_function_of(ActivationKind kind, std::string_view function) {
 }
 
 float checked(const char* key, double value) {
-  if (!(value >= 0 && value <= FLT_MAX)) throw Error(fmt::format("{} in config.json must be a number, 0 or more", key));
+  if (!(value >= 0 && value <= FLT_MAX))
+    throw Error(ErrorKind::bad_file, fmt::format("{} in config.json must be a number, 0 or more", key));
   return static_cast<float>(value);
 }
 
@@ -123,13 +124,16 @@ float checked(const char* key, double value) {
 Activation HubConfig::activation() const {
   if (family == nullptr) refuse_architecture(&Family::hub, "model_type in config.json", model_type);
   if (function && !names_function_of(family->activation, *function)) {
-    throw Error(fmt::format("{} in config.json is '{}', which '{}' is not known to have: state the experts' activation",
+    throw Error(ErrorKind::unsupported,
+                fmt::format("{} in config.json is '{}', which '{}' is not known to have: state the experts' activation",
                             family->hub_function, io::printable(*function), model_type));
   }
   Activation activation{family->activation, checked("swiglu_limit", limit.value_or(family->hub_limit))};
   if (activation.limit != 0 && family->hub_limit == 0) {
-    throw Error(fmt::format(
-        "config.json has a swiglu_limit, which '{}' is not known to have: state the experts' activation", model_type));
+    throw Error(
+        ErrorKind::unsupported,
+        fmt::format("config.json has a swiglu_limit, which '{}' is not known to have: state the experts' activation",
+                    model_type));
   }
   if (activation.kind == ActivationKind::swiglu_oai) {
     if (activation.limit == 0) activation.limit = INFINITY;

@@ -36,7 +36,7 @@ auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
     if (at->path().filename() == "snapshots") advice = "; in the hub's cache, name a folder under snapshots";
     if (at->path().filename().string().starts_with("pytorch_model")) advice = "; PyTorch's own files are not read";
   }
-  throw Error(fmt::format("{}: the folder has no {}{}", folder.string(), missing, advice));
+  throw Error(ErrorKind::bad_file, fmt::format("{}: the folder has no {}{}", folder.string(), missing, advice));
 }
 
 // Within the folder, and safe to print. Accented letters are; the UTF-8 of control codes and direction marks starts so.
@@ -52,16 +52,17 @@ bool is_plain_name(const std::string& name) {
 std::map<std::string, std::size_t> parse_index(std::span<const std::byte> file) {
   const nlohmann::json index = io::parse_json_object(file);
   const auto map = index.find("weight_map");
-  if (map == index.end() || !map->is_object()) throw Error("it has no weight_map");
+  if (map == index.end() || !map->is_object()) throw Error(ErrorKind::bad_file, "it has no weight_map");
   std::map<std::string, std::size_t> shards;
   for (const auto& [tensor, shard] : map->items()) {
     const std::string name = shard.is_string() ? shard.get<std::string>() : "";
     if (!shards.contains(name) && !is_plain_name(name)) {
-      throw Error(fmt::format("tensor '{}' is said to be in '{}', which is no file of the folder",
-                              io::printable(tensor), io::printable(name)));
+      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' is said to be in '{}', which is no file of the folder",
+                                                   io::printable(tensor), io::printable(name)));
     }
     shards[name] += parse_hub_name(tensor) ? 1 : 0;
-    if (shards.size() > kMaxParts) throw Error(fmt::format("it lists more than the limit of {} shards", kMaxParts));
+    if (shards.size() > kMaxFiles)
+      throw Error(ErrorKind::bad_file, fmt::format("it lists more than the limit of {} shards", kMaxFiles));
   }
   return shards;
 }
@@ -74,29 +75,30 @@ std::size_t tensor_count(const HubFiles& files) {
 
 void add_shard(HubFiles& files, const fs::path& path, std::size_t expected) {
   const std::size_t before = tensor_count(files);
-  const Part part = Part::open(path);
-  (void)part.map();  // its errors have the name already
+  const ModelFile file = ModelFile::open(path);
+  (void)file.map();  // its errors have the name already
   files.paths.push_back(path);
   io::naming_errors(path, [&] {
-    files.add(part);
+    files.add(file);
     if (const std::size_t found = tensor_count(files) - before; found < expected) {
-      throw Error(fmt::format("it has {} of the {} expert tensors that the index lists for it", found, expected));
+      throw Error(ErrorKind::bad_file,
+                  fmt::format("it has {} of the {} expert tensors that the index lists for it", found, expected));
     }
   });
 }
 
 }  // namespace
 
-void HubFiles::add(Part part) {
-  const auto index = static_cast<int>(parts.size());
+void HubFiles::add(ModelFile file) {
+  const auto index = static_cast<int>(shards.size());
   bool has_experts = false;
-  for (auto& [name, entry] : io::parse_safetensors(part.map().bytes)) {
+  for (auto& [name, entry] : io::parse_safetensors(file.map().bytes)) {
     const std::optional<HubName> parsed = parse_hub_name(name);
     if (!parsed) continue;
     layers[parsed->layer].push_back({name, std::move(entry), index});
     has_experts = true;
   }
-  if (has_experts) parts.push_back(std::move(part));
+  if (has_experts) shards.push_back(std::move(file));
 }
 
 // Links are not followed: in a hub's cache they lead to files named by their hashes.

@@ -16,17 +16,17 @@ namespace hostmoe::checkpoint {
 struct HubTensor {
   std::string name;
   io::TensorEntry entry;
-  int part;
+  int shard;
 };
 
 struct HubFiles {
   HubConfig config;
   std::vector<std::filesystem::path> paths;
-  std::vector<Part> parts;                       // those with experts
+  std::vector<ModelFile> shards;                 // those with experts
   std::map<int, std::vector<HubTensor>> layers;  // their experts' tensors
 
   // Throws Error, without the file's name, if its header is malformed.
-  void add(Part part);
+  void add(ModelFile file);
 };
 
 // The folder, if the path is one, or is a JSON or safetensors file in one.

@@ -54,7 +54,7 @@ class LayerReader {
   bool is_interleaved(const StoredMatrix& merged) {
     if (config_.family == nullptr && !merged.bias.empty()) {
       codes(Kind::gate_up)
-          .fail("in an unknown architecture with biases, its gate and up rows could be halves or alternate");
+          .refuse("in an unknown architecture with biases, its gate and up rows could be halves or alternate");
     }
     return config_.family != nullptr && config_.family->interleaved;
   }
@@ -63,7 +63,7 @@ class LayerReader {
   void check_halves_are_separate() {
     if (config_.family != nullptr && config_.family->interleaved &&
         config_.quantization.method != "compressed-tensors") {
-      codes(Kind::up).fail("this architecture alternates gate and up rows, and tools differ in how they split them");
+      codes(Kind::up).refuse("this architecture alternates gate and up rows, and tools differ in how they split them");
     }
   }
 
@@ -123,6 +123,7 @@ class HubModel final : public Model {
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
     if (files_.config.quantization.transforms_activations) {
       throw Error(
+          ErrorKind::unsupported,
           "transform_config in config.json says that the weights expect rotated inputs, which is not supported");
     }
     return LayerReader(files_, layer, storage).read();

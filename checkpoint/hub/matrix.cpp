@@ -36,7 +36,7 @@ ScaleType scale_type_of(const Slice& slice) {
   if (slice.dtype() == "F16") return ScaleType::f16;
   if (slice.dtype() == "BF16") return ScaleType::bf16;
   if (is_e8m0(slice)) return ScaleType::e8m0;
-  slice.fail(
+  slice.refuse(
       fmt::format("type {} is not supported here (supported: F32, F16, BF16, F8_E8M0)", io::printable(slice.dtype())));
 }
 
@@ -91,31 +91,31 @@ class MatrixReader {
       matrix_.bias = floats_of(*bias, matrix_.rows);
     }
     if (const kernels::FormatInfo& blocks = *matrix_.encoding.blocks; matrix_.columns % blocks.row_multiple != 0) {
-      codes_.fail(fmt::format("its rows have {} weights, and this encoding needs a multiple of {}", matrix_.columns,
-                              blocks.row_multiple));
+      codes_.refuse(fmt::format("its rows have {} weights, and this encoding needs a multiple of {}", matrix_.columns,
+                                blocks.row_multiple));
     }
     return std::move(matrix_);
   }
 
  private:
-  std::optional<Slice> find(std::initializer_list<std::string_view> parts) {
-    return tensors_.find(kind_, expert_, parts);
+  std::optional<Slice> find(std::initializer_list<std::string_view> suffixes) {
+    return tensors_.find(kind_, expert_, suffixes);
   }
 
   void read_quantized() {
     if (std::ranges::count(kMethods, quantization_.method) == 0) {
-      codes_.fail(fmt::format("quant_method '{}' is not supported (supported:{})", io::printable(quantization_.method),
-                              fmt::join(kMethods, " ")));
+      codes_.refuse(fmt::format("quant_method '{}' is not supported (supported:{})",
+                                io::printable(quantization_.method), fmt::join(kMethods, " ")));
     }
     const std::string& type = codes_.dtype();
     if (type != "F8_E4M3" && type != "I8" && type != "U8" && type != "F4" && type != "I32") {
-      codes_.fail(fmt::format("type {} is not supported", io::printable(type)));
+      codes_.refuse(fmt::format("type {} is not supported", io::printable(type)));
     }
     const Slice scales =
         tensors_.require(kind_, expert_, {"weight_scale", "weight_scale_inv", "scale_inv", "scales", "scale"});
     // These serve runtimes that round activations with a fixed scale.
-    for (const std::string_view part : {"input_scale", "input_zero_point", "input_global_scale", "activation_scale"})
-      find({part});
+    for (const std::string_view suffix : {"input_scale", "input_zero_point", "input_global_scale", "activation_scale"})
+      find({suffix});
 
     if (type == "I32") {
       codes_.tensor->name.ends_with("qweight") ? read_gptq(scales) : read_compressed_int4(scales);
@@ -178,13 +178,13 @@ class MatrixReader {
   void check_no_zero_point() {
     const auto zero_points = find({"weight_zero_point"});
     if (zero_points && std::ranges::any_of(zero_points->bytes, [](std::byte byte) { return byte != std::byte{}; })) {
-      zero_points->fail("zero points are supported only for 4-bit integers");
+      zero_points->refuse("zero points are supported only for 4-bit integers");
     }
   }
 
   void read_fp8(Slice scales) {
     if (quantization_.divides_by_scales)
-      scales.fail("weight_scale_semantics in the config says to divide by it, which is not supported");
+      scales.refuse("weight_scale_semantics in the config says to divide by it, which is not supported");
     set_codes(plain_encoding(Format::fp8));
     check_no_zero_point();
     if (set_product_scales(scales)) return;
@@ -201,8 +201,8 @@ class MatrixReader {
     const int unit = kernels::kPanelRows * (kind_ == Kind::gate_up ? 2 : 1);
     if (rows % unit != 0 || columns % kernels::kSliceColumns != 0 ||
         (kind_ == Kind::gate_up && matrix_.rows % unit != 0)) {
-      scales.fail(fmt::format("blocks of {} x {} in {} rows are not supported: they must be multiples of {} x {}", rows,
-                              columns, matrix_.rows, unit, kernels::kSliceColumns));
+      scales.refuse(fmt::format("blocks of {} x {} in {} rows are not supported: they must be multiples of {} x {}",
+                                rows, columns, matrix_.rows, unit, kernels::kSliceColumns));
     }
   }
 
@@ -245,7 +245,7 @@ class MatrixReader {
     if (std::ranges::count(groups, -1) == matrix_.columns) return;
     for (std::int64_t column = 0, group = 0; column < matrix_.columns; ++group) {
       for (; column < std::min<std::int64_t>((group + 1) * size, matrix_.columns); ++column) {
-        if (groups[column] != group) order.fail("groups in activation order (desc_act, actorder) are not supported");
+        if (groups[column] != group) order.refuse("groups in activation order (desc_act, actorder) are not supported");
       }
     }
   }
@@ -259,12 +259,12 @@ class MatrixReader {
 
   void read_compressed_int4(const Slice& scales) {
     if (transposed_ || !codes_.tensor->name.ends_with("weight_packed"))
-      codes_.fail("I32 is supported only as weight_packed and qweight");
+      codes_.refuse("I32 is supported only as weight_packed and qweight");
     const auto shape = find({"weight_shape"});
     const std::vector<std::int64_t> sizes = shape ? integers_of(*shape) : Shape();
     if (shape ? sizes.empty() || codes_.shape.empty() || sizes.back() != codes_.shape.back() * kNibblesInWord
               : quantization_.bits != 4) {
-      codes_.fail("its codes do not have 4 bits, or do not fill their words; nothing else is supported");
+      codes_.refuse("its codes do not have 4 bits, or do not fill their words; nothing else is supported");
     }
     set_int4(scales, find({"weight_g_idx"}));
     if (const auto zero_points = find({"weight_zero_point"})) set_zero_points(*zero_points, 0);
@@ -275,7 +275,7 @@ class MatrixReader {
   void read_gptq(const Slice& scales) {
     const std::string& format = quantization_.gptq_format;
     if (quantization_.method != "gptq" || (format != "gptq" && format != "gptq_v2") || quantization_.bits != 4) {
-      codes_.fail("the config must say quant_method gptq, with 4 bits and the checkpoint_format gptq or gptq_v2");
+      codes_.refuse("the config must say quant_method gptq, with 4 bits and the checkpoint_format gptq or gptq_v2");
     }
     transposed_ = true;
     set_int4(scales, find({"g_idx"}));

@@ -78,13 +78,19 @@ std::string Slice::label() const {
   return fmt::format("tensor '{}' in {}", io::printable(tensor->name), file->path.filename().string());
 }
 
-void Slice::fail(std::string_view cause) const { throw Error(fmt::format("{}: {}", label(), cause)); }
+void Slice::refuse(std::string_view cause) const {
+  throw Error(ErrorKind::unsupported, fmt::format("{}: {}", label(), cause));
+}
+
+void Slice::fail(std::string_view cause) const {
+  throw Error(ErrorKind::bad_file, fmt::format("{}: {}", label(), cause));
+}
 
 HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) : layer_(layer), storage_(storage) {
   for (const HubTensor& tensor : files.layers.at(layer)) {
     const HubName name = parse_hub_name(tensor.name).value();
     if (name.kind == Kind::unknown) refuse_unknown_tensor(tensor.name);
-    Slice whole{&tensor, &files.parts[tensor.part], tensor.entry.shape};
+    Slice whole{&tensor, &files.shards[tensor.shard], tensor.entry.shape};
     if (name.expert >= kernels::kMaxExperts ||
         std::ranges::any_of(whole.shape, [](auto size) { return size < 1 || size > kernels::kMaxLayerWidth; })) {
       whole.fail(fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kernels::kMaxExperts,
@@ -95,7 +101,7 @@ HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) 
     } catch (const Error& error) {
       whole.fail(error.what());
     }
-    const auto [earlier, is_new] = tensors_.try_emplace({name.kind, name.expert, name.part}, Known{whole});
+    const auto [earlier, is_new] = tensors_.try_emplace({name.kind, name.expert, name.suffix}, Known{whole});
     if (!is_new) whole.fail(fmt::format("{} is for the same thing", earlier->second.whole.label()));
   }
   count_experts();
@@ -118,14 +124,14 @@ bool HubTensors::has(Kind kind) const {
   return std::ranges::any_of(tensors_, [kind](const auto& entry) { return std::get<Kind>(entry.first) == kind; });
 }
 
-std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_list<std::string_view> parts) {
-  for (const std::string_view part : parts) {
-    const auto found = tensors_.find({kind, stacked_ ? TensorUse::kStacked : expert, part});
+std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
+  for (const std::string_view suffix : suffixes) {
+    const auto found = tensors_.find({kind, stacked_ ? TensorUse::kStacked : expert, suffix});
     if (found == tensors_.end()) continue;
     Slice slice = found->second.whole;
     // A stack may have one number for all experts, and the sizes of its matrices.
     const bool shared =
-        stacked_ && (part == "weight_shape"
+        stacked_ && (suffix == "weight_shape"
                          ? slice.shape.size() == 1
                          : slice.shape.size() < 2 && std::ranges::count(slice.shape, 1) == std::ssize(slice.shape));
     if (stacked_ && !shared && (slice.shape.empty() || slice.shape[0] != experts_)) {
@@ -145,9 +151,10 @@ std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_li
   return std::nullopt;
 }
 
-Slice HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> parts) {
-  if (std::optional<Slice> found = find(kind, expert, parts)) return std::move(*found);
-  throw Error(fmt::format("layer {}: the tensor {} of {}{} is missing", layer_, fmt::join(parts, " or "),
+Slice HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
+  if (std::optional<Slice> found = find(kind, expert, suffixes)) return std::move(*found);
+  throw Error(ErrorKind::bad_file,
+              fmt::format("layer {}: the tensor {} of {}{} is missing", layer_, fmt::join(suffixes, " or "),
                           stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind)));
 }
 

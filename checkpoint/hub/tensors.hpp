@@ -16,7 +16,7 @@ struct HubName {
   int layer = 0;
   int expert = TensorUse::kStacked;
   Kind kind = Kind::unknown;
-  std::string_view part{};  // what follows the projection's name, such as "weight" or "weight_scale_inv"
+  std::string_view suffix{};  // what follows the projection's name, such as "weight" or "weight_scale_inv"
 };
 
 // Nothing unless the tensor belongs to the language model's routed experts.
@@ -25,13 +25,16 @@ std::optional<HubName> parse_hub_name(std::string_view name);
 // One expert's tensor, or its slice of a stacked one.
 struct Slice {
   const HubTensor* tensor = nullptr;
-  const Part* file = nullptr;
+  const ModelFile* file = nullptr;
   std::vector<std::int64_t> shape{};
   std::span<const std::byte> bytes{};
 
   [[nodiscard]] const std::string& dtype() const { return tensor->entry.dtype; }
   [[nodiscard]] std::string label() const;
+
+  // Both throw an Error that names the tensor. The second is for one that may be sound, but that we cannot read.
   [[noreturn]] void fail(std::string_view cause) const;
+  [[noreturn]] void refuse(std::string_view cause) const;
 };
 
 class HubTensors {
@@ -43,11 +46,11 @@ class HubTensors {
   [[nodiscard]] bool is_stacked() const { return stacked_; }
   [[nodiscard]] bool has(Kind kind) const;
 
-  // The first of these parts that the projection has.
-  std::optional<Slice> find(Kind kind, int expert, std::initializer_list<std::string_view> parts);
+  // The first of these suffixes that the projection has.
+  std::optional<Slice> find(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
 
   // The same, but it throws Error if there is none.
-  Slice require(Kind kind, int expert, std::initializer_list<std::string_view> parts);
+  Slice require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
 
   void refuse_unused() const;
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu_backend/moe/arithmetic.hpp"
-#include "cpu_backend/moe/elements.hpp"
+#include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
+#include "kernels/rounding.hpp"
 
 // Present in programs that run under LeakSanitizer.
 extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_ignore_object(const void* object);  // NOLINT
@@ -21,7 +21,8 @@ constexpr int kMaxStagingTokens = 1 << 20;
 DeviceAddress address_of(Driver& driver, const void* array, std::string_view name) {
   const DeviceAddress address = driver.device_address(array);
   if (address == 0)
-    throw Error(fmt::format("{} must be device or pinned memory that the stream's GPU can reach", name));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} must be device or pinned memory that the stream's GPU can reach", name));
   return address;
 }
 
@@ -37,27 +38,30 @@ std::uint64_t output_bytes(const Request& request) {
   return moe::element_bytes(request.output_type) * request.tokens * request.hidden_size;
 }
 
-Booking* awaiting_join(Device& device, const Lane& lane, const Bridge::LayerPointer& layer) {
-  return device.find(lane, [&](const Booking& booking) {
-    return booking.state == Booking::State::submitted && !booking.request->layer.owner_before(layer) &&
+Booking* awaiting_join(Device& device, const Destination& destination, const Bridge::LayerPointer& layer) {
+  return device.find(destination, [&](const Booking& booking) {
+    return booking.state == Booking::State::enqueued && !booking.request->layer.owner_before(layer) &&
            !layer.owner_before(booking.request->layer);
   });
 }
 
 // A deferred sum goes to the call that follows its join, in the same graph if any. Anything else would misplace it.
-void check_deferral_order(Device& device, const Lane& lane, Handle stream) {
+void check_deferral_order(Device& device, const Destination& destination, Handle stream) {
   const auto defers_unjoined = [](const Booking& held) {
-    return held.state == Booking::State::submitted && held.request->deferred_experts > 0;
+    return held.state == Booking::State::enqueued && held.request->deferred_experts > 0;
   };
-  if (device.find(lane, defers_unjoined) != nullptr) {
-    throw Error("the stream's previous call defers experts: join it before submitting another");
+  if (device.find(destination, defers_unjoined) != nullptr) {
+    throw Error(ErrorKind::invalid_argument,
+                "the stream's previous call defers experts: join it before submitting another");
   }
   Booking* stranded = device.find([&](const Booking& held) {
-    return held.state == Booking::State::deferring && held.stream == stream && held.lane.capture != lane.capture;
+    return held.state == Booking::State::deferring && held.stream == stream &&
+           held.destination.capture != destination.capture;
   });
   if (stranded != nullptr) {
     stranded->state = Booking::State::free;
     throw Error(
+        ErrorKind::invalid_argument,
         "the stream's previous call deferred experts across the start or end of a capture, and they are dropped; "
         "the last layer before either must defer none");
   }
@@ -71,7 +75,8 @@ Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
       staging_tokens_(options.staging_tokens),
       shared_(std::make_unique<Shared>(engine)) {
   if (staging_tokens_ < 1 || staging_tokens_ > kMaxStagingTokens) {
-    throw Error(fmt::format("staging_tokens must be between 1 and {}, not {}", kMaxStagingTokens, staging_tokens_));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("staging_tokens must be between 1 and {}, not {}", kMaxStagingTokens, staging_tokens_));
   }
 }
 
@@ -123,44 +128,49 @@ void Bridge::report_failure() {
   try {
     std::rethrow_exception(failure);
   } catch (const std::exception& error) {
-    throw Error(fmt::format("a batch on a CUDA stream failed, and its output is NaN: {}", error.what()));
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    throw Error(ours != nullptr ? ours->kind() : ErrorKind::other,
+                fmt::format("a batch on a CUDA stream failed, and its output is NaN: {}", error.what()));
   }
 }
 
-Booking& Bridge::booking_for(Device& device, const Lane& lane, Handle stream, Request& request,
+Booking& Bridge::booking_for(Device& device, const Destination& destination, Handle stream, Request& request,
                              std::int64_t all_tokens) {
-  Booking* deferring = device.find(lane, [](const Booking& held) { return held.state == Booking::State::deferring; });
-  if (deferring == nullptr) return device.book(lane, stream, StagingLayout::half_bytes(request));
+  Booking* deferring =
+      device.find(destination, [](const Booking& held) { return held.state == Booking::State::deferring; });
+  if (deferring == nullptr) return device.book(destination, stream, StagingLayout::half_bytes(request));
   deferring->state = Booking::State::free;
   const Request& before = *deferring->request;
   if (before.tokens != all_tokens || before.top_k != request.top_k || before.hidden_size != request.hidden_size ||
-      StagingLayout::half_bytes(request) > deferring->slot.half()) {
-    throw Error(fmt::format(
-        "the stream's previous call deferred experts for {} tokens (top-{} of {}, hidden size {}), which do "
-        "not fit this call and are now dropped; a model's last layer must defer none",
-        before.tokens, before.top_k, before.experts, before.hidden_size));
+      StagingLayout::half_bytes(request) > deferring->area.half()) {
+    throw Error(
+        ErrorKind::invalid_argument,
+        fmt::format(
+            "the stream's previous call deferred experts for {} tokens (top-{} of {}, hidden size {}), which do "
+            "not fit this call and are now dropped; a model's last layer must defer none",
+            before.tokens, before.top_k, before.experts, before.hidden_size));
   }
   request.adds_deferred = true;
   return *deferring;
 }
 
-void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream, const StreamCallOptions& options) {
+void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle stream, const StreamCallOptions& options) {
   report_failure();
   moe::validate(batch);
   if (batch.tokens > 0 && (options.deferred_experts < 0 || options.deferred_experts > batch.top_k)) {
-    throw Error(fmt::format("deferred_experts must be between 0 and top_k ({}), not {}", batch.top_k,
-                            options.deferred_experts));
+    throw Error(ErrorKind::invalid_argument, fmt::format("deferred_experts must be between 0 and top_k ({}), not {}",
+                                                         batch.top_k, options.deferred_experts));
   }
   const std::lock_guard lock(mutex_);
   if (shut_down_) runtime::throw_shut_down();
   Handle context = driver().context_of(stream);
   const ContextScope scope(*driver_, context);
-  const Lane lane = driver_->lane_of(context, stream);
+  const Destination destination = driver_->destination_of(context, stream);
   Device& device = device_of(context);
-  if (awaiting_join(device, lane, layer) != nullptr)
-    throw Error("this layer already has a batch on the stream: join it first");
+  if (awaiting_join(device, destination, layer) != nullptr)
+    throw Error(ErrorKind::invalid_argument, "this layer already has a batch on the stream: join it first");
 
-  check_deferral_order(device, lane, stream);
+  check_deferral_order(device, destination, stream);
 
   std::array<DeviceAddress, 3> inputs{};
   DeviceAddress mask = 0;
@@ -172,26 +182,26 @@ void Bridge::submit(const LayerPointer& layer, const Batch& batch, Handle stream
     if (batch.skipped_experts != nullptr) mask = address_of(*driver_, batch.skipped_experts, "skipped_experts");
     output = address_of(*driver_, batch.output.data, "output");
   }
-  const std::int64_t chunks = std::max<std::int64_t>(moe::divide_up<std::int64_t>(batch.tokens, staging_tokens_), 1);
+  const std::int64_t chunks = std::max<std::int64_t>(divide_up<std::int64_t>(batch.tokens, staging_tokens_), 1);
   Request request{.layer = layer,
-                  .tokens = static_cast<int>(moe::divide_up(batch.tokens, chunks)),
+                  .tokens = static_cast<int>(divide_up(batch.tokens, chunks)),
                   .top_k = batch.top_k,
-                  .hidden_size = layer->hidden_size,
-                  .experts = layer->experts,
+                  .hidden_size = layer->hidden_size(),
+                  .experts = layer->experts(),
                   .has_mask = mask != 0,
                   .hidden_type = batch.hidden_states.type,
                   .id_type = batch.expert_ids.type,
                   .weight_type = batch.router_weights.type,
                   .output_type = batch.output.type,
                   .deferred_experts = chunks == 1 && batch.tokens > 0 ? options.deferred_experts : 0};
-  Booking& booking = booking_for(device, lane, stream, request, batch.tokens);
-  request.slot = &booking.slot;
+  Booking& booking = booking_for(device, destination, stream, request, batch.tokens);
+  request.area = &booking.area;
   booking.output = output;
 
   // Every input must be read before this returns in stream order, so all chunks but the last also finish here.
   for (std::int64_t left = batch.tokens; true; left -= request.tokens) {
     request.tokens = static_cast<int>(std::min<std::int64_t>(request.tokens, left));
-    enqueue_start(device, booking, stream, booking.slot.remember(request), inputs, mask);
+    enqueue_start(device, booking, stream, booking.area.remember(request), inputs, mask);
     if (left == request.tokens) return;
     enqueue_finish(device, booking, stream);
     std::ranges::transform(inputs, input_bytes(request), inputs.begin(), std::plus<>());
@@ -204,16 +214,16 @@ void Bridge::enqueue_start(Device& device, Booking& booking, Handle stream, cons
   booking.request = &request;
   booking.joined = false;
   if (request.tokens > 0) {
-    const DeviceAddress area = booking.slot.address();
-    const StagingLayout layout(request, booking.slot.half());
+    const DeviceAddress base = booking.area.address();
+    const StagingLayout layout(request, booking.area.half());
     const std::array<std::uint64_t, 3> bytes = input_bytes(request);
-    const std::array copies = {Copy{area + layout.hidden_states, inputs[0], bytes[0]},
-                               Copy{area + layout.expert_ids, inputs[1], bytes[1]},
-                               Copy{area + layout.router_weights, inputs[2], bytes[2]},
-                               Copy{area + layout.skipped_experts, mask, static_cast<std::uint64_t>(request.experts)}};
+    const std::array copies = {Copy{base + layout.hidden_states, inputs[0], bytes[0]},
+                               Copy{base + layout.expert_ids, inputs[1], bytes[1]},
+                               Copy{base + layout.router_weights, inputs[2], bytes[2]},
+                               Copy{base + layout.skipped_experts, mask, static_cast<std::uint64_t>(request.experts)}};
     driver_->enqueue_copies(stream, device.copy_kernel(), std::span(copies).first(mask != 0 ? 4 : 3));
     device.signalling().enqueue_signal(*driver_, stream, request);
-    // Announced before the wait is enqueued, so a waiting stream never depends on this thread.
+    // The round is announced before the wait is enqueued, so a waiting stream never depends on this thread.
     if (booking.graph != nullptr) {
       booking.graph->rounds.fetch_add(1);
     } else {
@@ -221,14 +231,14 @@ void Bridge::enqueue_start(Device& device, Booking& booking, Handle stream, cons
       if (device.signalling().needs_watcher) engine_.pool().expect(*this, 1);
     }
   }
-  booking.state = Booking::State::submitted;
+  booking.state = Booking::State::enqueued;
 }
 
 void Bridge::enqueue_finish(Device& device, Booking& booking, Handle stream) {
   const Request& request = *booking.request;
   if (request.tokens == 0) return;
-  const DeviceAddress staged = booking.slot.address() + StagingLayout(request, booking.slot.half()).output;
-  device.signalling().enqueue_wait(*driver_, stream, booking.slot);
+  const DeviceAddress staged = booking.area.address() + StagingLayout(request, booking.area.half()).output;
+  device.signalling().enqueue_wait(*driver_, stream, booking.area);
   driver_->enqueue_copies(stream, device.copy_kernel(),
                           std::array{Copy{booking.output, staged, output_bytes(request)}});
 }
@@ -239,10 +249,10 @@ void Bridge::join(const LayerPointer& layer, Handle stream) {
     const std::lock_guard lock(mutex_);
     Handle context = driver().context_of(stream);
     const ContextScope scope(*driver_, context);
-    const Lane lane = driver_->lane_of(context, stream);
+    const Destination destination = driver_->destination_of(context, stream);
     const auto known =
         std::ranges::find(shared_->contexts, context, [](const Context& each) { return each.device.context(); });
-    Booking* booking = known != shared_->contexts.end() ? awaiting_join(known->device, lane, layer) : nullptr;
+    Booking* booking = known != shared_->contexts.end() ? awaiting_join(known->device, destination, layer) : nullptr;
     if (booking != nullptr) {
       enqueue_finish(known->device, *booking, stream);
       booking->state = booking->request->deferred_experts > 0 ? Booking::State::deferring : Booking::State::free;
@@ -252,6 +262,7 @@ void Bridge::join(const LayerPointer& layer, Handle stream) {
     if (shut_down_) runtime::throw_shut_down();
     if (booking == nullptr) {
       throw Error(
+          ErrorKind::invalid_argument,
           "this layer has no batch to join: submit and join must use the same stream, and the same capture if any");
     }
   }

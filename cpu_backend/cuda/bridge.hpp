@@ -13,14 +13,14 @@ namespace hostmoe::cuda {
 
 class Bridge final : runtime::Doorbell {
  public:
-  using LayerPointer = std::shared_ptr<const moe::PackedLayer>;
+  using LayerPointer = std::shared_ptr<const moe::LoadedLayer>;
 
   Bridge(moe::Engine& engine, const BackendOptions& options);
   Bridge(const Bridge&) = delete;
   Bridge& operator=(const Bridge&) = delete;
   ~Bridge();
 
-  void submit(const LayerPointer& layer, const Batch& batch, Handle stream, const StreamCallOptions& options);
+  void enqueue(const LayerPointer& layer, const Batch& batch, Handle stream, const StreamCallOptions& options);
   void join(const LayerPointer& layer, Handle stream);
   Handoff probe(int device);
 
@@ -50,7 +50,8 @@ class Bridge final : runtime::Doorbell {
   int answer() noexcept override;
   Driver& driver();
   Device& device_of(Handle context);
-  Booking& booking_for(Device& device, const Lane& lane, Handle stream, Request& request, std::int64_t all_tokens);
+  Booking& booking_for(Device& device, const Destination& destination, Handle stream, Request& request,
+                       std::int64_t all_tokens);
   void enqueue_start(Device& device, Booking& booking, Handle stream, const Request& request,
                      std::span<const DeviceAddress, 3> inputs, DeviceAddress mask);
   void enqueue_finish(Device& device, Booking& booking, Handle stream);
@@ -59,9 +60,9 @@ class Bridge final : runtime::Doorbell {
   Handoff wanted_;
   int staging_tokens_;
   std::unique_ptr<Shared> shared_;
-  std::atomic<Context*> newest_context_{nullptr};  // for the watcher, which takes no lock
+  std::atomic<Context*> newest_context_{nullptr};  // The watcher takes no lock, so it follows this list.
 
-  std::mutex mutex_;  // among the threads that enqueue; workers and callbacks never take it
+  std::mutex mutex_;  // Only the threads that enqueue take it, and never a worker or a callback.
   std::unique_ptr<Driver> driver_;
   bool shut_down_ = false;
   bool still_referenced_ = false;

@@ -8,12 +8,13 @@
 namespace hostmoe::cuda {
 namespace {
 
-// A replay runs none of our host code, and a flag wakes nobody. So this one host node precedes a lane's first round.
+// A replay runs none of our host code, and a flag wakes nobody. So this one host node precedes a destination's first
+// round.
 void announce_replay(void* argument) noexcept {
   const auto& use = *static_cast<const GraphUse*>(argument);
   use.link->with_engine([&](moe::Engine* engine) {
     if (engine != nullptr) return engine->pool().expect(*use.doorbell, use.rounds.load());
-    use.link->record_failure(std::make_exception_ptr(Error("the backend has been shut down")));
+    use.link->record_failure(std::make_exception_ptr(Error(ErrorKind::shut_down, "the backend has been shut down")));
   });
 }
 
@@ -29,9 +30,9 @@ Device::Device(Driver& driver, Link& link, runtime::Doorbell& doorbell, Handle c
       signalling_(choose_signalling(driver, wanted)),
       kernel_(driver.load_copy_kernel()) {}
 
-GraphUse& Device::graph_use(const Lane& lane, Handle stream) {
+GraphUse& Device::graph_use(const Destination& destination, Handle stream) {
   for (GraphUse& use : graphs_) {
-    if (use.lane == lane) return use;
+    if (use.destination == destination) return use;
   }
   graphs_.remove_if([this](const GraphUse& use) {
     return use.released.load() &&
@@ -40,9 +41,9 @@ GraphUse& Device::graph_use(const Lane& lane, Handle stream) {
   GraphUse& use = graphs_.emplace_back();
   use.link = &link_;
   use.doorbell = &doorbell_;
-  driver_.tie_to_graph(lane.graph, mark_released, &use);
+  driver_.tie_to_graph(destination.graph, mark_released, &use);
   if (signalling_.needs_watcher) driver_.enqueue_call(stream, announce_replay, &use);
-  use.lane = lane;
+  use.destination = destination;
   return use;
 }
 
@@ -51,31 +52,32 @@ bool Device::device_is_done_with(const Booking& booking) const {
   return booking.joined && driver_.has_passed(booking.last_join);
 }
 
-Booking& Device::book(const Lane& lane, Handle stream, std::size_t half) {
-  half = std::bit_ceil(half);  // so that all sizes together take at most twice the largest
+Booking& Device::book(const Destination& destination, Handle stream, std::size_t half) {
+  half = std::bit_ceil(half);  // In powers of two, all sizes together take at most twice the largest.
   const auto suits = [&](const Booking& booking) {
-    // A graph would keep a large slot from everyone else for good.
-    return lane.graph != nullptr ? booking.slot.half() >= half && booking.slot.half() <= 4 * half
-                                 : booking.slot.half() >= half;
+    // A graph would keep a large area from everyone else for good.
+    return destination.graph != nullptr ? booking.area.half() >= half && booking.area.half() <= 4 * half
+                                        : booking.area.half() >= half;
   };
-  if (Booking* own =
-          find(lane, [&](const Booking& booking) { return booking.state == Booking::State::free && suits(booking); })) {
+  if (Booking* own = find(destination, [&](const Booking& booking) {
+        return booking.state == Booking::State::free && suits(booking);
+      })) {
     return *own;
   }
 
-  GraphUse* graph = lane.graph != nullptr ? &graph_use(lane, stream) : nullptr;
+  GraphUse* graph = destination.graph != nullptr ? &graph_use(destination, stream) : nullptr;
   const auto unused = std::ranges::find_if(bookings_, [&](const Booking& booking) {
     const bool wanted_back = booking.graph == nullptr && booking.state != Booking::State::free;
-    return suits(booking) && !wanted_back && device_is_done_with(booking) && booking.slot.at_rest();
+    return suits(booking) && !wanted_back && device_is_done_with(booking) && booking.area.at_rest();
   });
   Booking& booking = unused != bookings_.end() ? *unused : add_booking(half);
-  booking.slot.forget_requests();
+  booking.area.forget_requests();
   booking.state = Booking::State::free;
-  booking.lane = lane;
+  booking.destination = destination;
   booking.stream = stream;
   booking.graph = graph;
   booking.joined = true;
-  booking.rounds_enqueued = booking.slot.rounds_started();
+  booking.rounds_enqueued = booking.area.rounds_started();
   booking.request = nullptr;
   return booking;
 }
@@ -101,7 +103,7 @@ Booking& Device::add_booking(std::size_t half) {
 int Device::answer(moe::Engine& engine) noexcept {
   int started = 0;
   for (Booking* booking = newest_.load(); booking != nullptr; booking = booking->older.load()) {
-    if (booking->slot.answer(engine)) ++started;
+    if (booking->area.answer(engine)) ++started;
   }
   return started;
 }
@@ -109,8 +111,8 @@ int Device::answer(moe::Engine& engine) noexcept {
 void Device::release_streams() noexcept {
   for (Booking& booking : bookings_) {
     const bool rounds_to_come = booking.graph != nullptr ? !booking.graph->released.load()
-                                                         : booking.rounds_enqueued > booking.slot.rounds_started();
-    if (signalling_.needs_watcher) booking.slot.close(rounds_to_come);
+                                                         : booking.rounds_enqueued > booking.area.rounds_started();
+    if (signalling_.needs_watcher) booking.area.close(rounds_to_come);
   }
 }
 
@@ -121,7 +123,7 @@ bool Device::try_to_free() noexcept {
     bookings_.remove_if([this](const Booking& booking) {
       if (!device_is_done_with(booking)) return false;
       driver_.destroy_event(booking.last_join);
-      driver_.free_pinned(booking.slot.memory());
+      driver_.free_pinned(booking.area.memory());
       return true;
     });
     if (!bookings_.empty() || !std::ranges::all_of(graphs_, [](const GraphUse& use) { return use.released.load(); })) {
@@ -130,7 +132,7 @@ bool Device::try_to_free() noexcept {
     driver_.unload(kernel_);
     return true;
   } catch (const Error&) {
-    return false;  // the driver itself is going, as at exit
+    return false;  // The driver itself is going, as it does at exit.
   }
 }
 

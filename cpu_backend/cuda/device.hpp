@@ -1,7 +1,7 @@
-// What hostmoe keeps for one CUDA context: the copy kernel, the hand-off, and the slots with who is using each.
+// What hostmoe keeps for one CUDA context: the copy kernel, the hand-off, and the areas with who is using each.
 //
-// Stream order keeps a stream's rounds apart, so its layers take turns in the same slots. A graph can be launched on
-// any stream at any time, so it keeps its slots to itself until it is destroyed. No slot is ever freed or moved before
+// Stream order keeps a stream's rounds apart, so its layers take turns in the same areas. A graph can be launched on
+// any stream at any time, so it keeps its areas to itself until it is destroyed. No area is ever freed or moved before
 // shutdown. One thread at a time may call, with the context current.
 #pragma once
 
@@ -13,34 +13,34 @@
 
 namespace hostmoe::cuda {
 
-// One stream's part in a captured graph.
+// What one stream has captured into one graph.
 struct GraphUse {
-  Lane lane;
+  Destination destination;
   Link* link = nullptr;
   runtime::Doorbell* doorbell = nullptr;
-  std::atomic<int> rounds{0};  // in one replay
+  std::atomic<int> rounds{0};  // So many come in each replay.
   std::atomic<bool> released{false};
 };
 
-// The enqueuing side's record of a slot.
+// What the threads that enqueue know of a staging area.
 struct Booking {
   enum class State {
-    free,       // for the lane's next call; for other lanes once the device is done with it
-    submitted,  // awaits its join
-    deferring,  // holds a deferred sum for the lane's next call
+    free,       // Its destination may use it at once, and others when the device is done with it.
+    enqueued,   // It awaits its join.
+    deferring,  // It holds a deferred sum for the destination's next call.
   };
 
-  Booking(Link& link, std::byte* memory, DeviceAddress address, std::size_t half) : slot(link, memory, address, half) {}
+  Booking(Link& link, std::byte* memory, DeviceAddress address, std::size_t half) : area(link, memory, address, half) {}
 
-  Slot slot;
+  StagingArea area;
   State state = State::free;
-  Lane lane;
+  Destination destination;
   Handle stream = nullptr;
   GraphUse* graph = nullptr;
-  Handle last_join = nullptr;         // an event
-  bool joined = true;                 // whether that event follows all that was enqueued
-  std::uint64_t rounds_enqueued = 0;  // outside graphs, counted on from the slot's own count
-  const Request* request = nullptr;   // the latest
+  Handle last_join = nullptr;         // This is a CUDA event.
+  bool joined = true;                 // Whether that event follows all that was enqueued.
+  std::uint64_t rounds_enqueued = 0;  // Outside graphs, this counts on from the area's rounds_started.
+  const Request* request = nullptr;   // This is the latest.
   DeviceAddress output = 0;
   std::atomic<Booking*> older{nullptr};
 };
@@ -62,17 +62,17 @@ class Device {
   }
 
   template <class Predicate>
-  Booking* find(const Lane& lane, Predicate matches) {
-    return find([&](const Booking& booking) { return booking.lane == lane && matches(booking); });
+  Booking* find(const Destination& destination, Predicate matches) {
+    return find([&](const Booking& booking) { return booking.destination == destination && matches(booking); });
   }
 
-  // A free slot with halves of at least that size, now the lane's.
-  Booking& book(const Lane& lane, Handle stream, std::size_t half);
+  // Gives the destination a free area whose halves have at least that size.
+  Booking& book(const Destination& destination, Handle stream, std::size_t half);
 
   // Starts the rounds whose flags are up. Any thread may call this at any time.
   int answer(moe::Engine& engine) noexcept;
 
-  // After the workers have stopped: lets every stream pass, now and later. It makes no CUDA call.
+  // Lets every stream pass, now and later, once the workers have stopped. It makes no CUDA call.
   void release_streams() noexcept;
 
   // Gives back the CUDA resources that no stream or graph can still use, and returns whether that was all of them.
@@ -80,7 +80,7 @@ class Device {
   bool try_to_free() noexcept;
 
  private:
-  GraphUse& graph_use(const Lane& lane, Handle stream);
+  GraphUse& graph_use(const Destination& destination, Handle stream);
   [[nodiscard]] bool device_is_done_with(const Booking& booking) const;
   Booking& add_booking(std::size_t half);
 
@@ -92,7 +92,7 @@ class Device {
   Driver::Kernel kernel_;
   std::list<GraphUse> graphs_;
   std::list<Booking> bookings_;
-  std::atomic<Booking*> newest_{nullptr};  // the same, for the watcher, which takes no lock
+  std::atomic<Booking*> newest_{nullptr};  // The watcher takes no lock, so it follows this list of the bookings.
 };
 
 }  // namespace hostmoe::cuda

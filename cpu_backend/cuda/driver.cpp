@@ -1,13 +1,9 @@
 #include "cpu_backend/cuda/driver.hpp"
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
-#include <dlfcn.h>
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
+#include "cpu_backend/cuda/library.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::cuda {
@@ -17,22 +13,8 @@ constexpr const char* kCopyPtx =
 #include "copy.ptx.inc"
     ;
 
-// The library is never closed: its threads may outlive every backend.
-PFN_cuGetProcAddress_v12000 open_library() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (library == nullptr) {
-    throw Error(
-        fmt::format("CUDA is not available: {}", dlerror()));  // NOLINT(concurrency-mt-unsafe): it is per thread
-  }
-  void* entry = dlsym(library, "cuGetProcAddress_v2");
-  if (entry == nullptr) throw Error("CUDA is not available: the driver is older than CUDA 12");
-  return reinterpret_cast<PFN_cuGetProcAddress_v12000>(entry);
-}
-
 class LoadedDriver final : public Driver {
  public:
-  LoadedDriver() { check(init_(0), "CUDA is not available: cuInit"); }
-
   Handle retain_primary_context(int device) override {
     CUdevice handle = 0;
     CUcontext context = nullptr;
@@ -52,12 +34,13 @@ class LoadedDriver final : public Driver {
     return context;
   }
 
-  Lane lane_of(Handle context, Handle stream) override {
+  Destination destination_of(Handle context, Handle stream) override {
     CUstreamCaptureStatus status{};
     cuuint64_t capture = 0;
     CUgraph graph = nullptr;
     check(capture_info_(as_stream(stream), &status, &capture, &graph, nullptr, nullptr), "cuStreamGetCaptureInfo");
-    if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) throw Error("the stream's capture has been invalidated");
+    if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+      throw Error(ErrorKind::invalid_argument, "the stream's capture has been invalidated");
     if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
       return {context, reinterpret_cast<std::uintptr_t>(stream), capture, graph};
     unsigned long long id = 0;
@@ -134,8 +117,8 @@ class LoadedDriver final : public Driver {
   void enqueue_copies(Handle stream, Kernel kernel, std::span<const Copy> copies) override {
     constexpr unsigned kThreads = 256;
     constexpr std::uint64_t kBytesPerBlock = std::uint64_t{16} * kThreads;
-    constexpr std::uint64_t kMostBlocks =
-        64;  // 256 KB in flight covers the bus's latency, and leaves the GPU mostly free
+    // So many blocks keep 256 KB in flight, which covers the bus's latency and leaves the GPU mostly free.
+    constexpr std::uint64_t kMostBlocks = 64;
     std::array<Copy, 4> argument{};
     std::uint64_t longest = 1;
     for (std::size_t i = 0; i < copies.size(); ++i) {
@@ -192,61 +175,38 @@ class LoadedDriver final : public Driver {
     return batch_operations_(stream, static_cast<unsigned>(operations.size()), batch.data(), 0);
   }
 
-  void check(CUresult result, const char* call) const {
-    if (result == CUDA_SUCCESS) return;
-    const char* text = nullptr;
-    error_string_(result, &text);
-    throw Error(fmt::format("{} failed: {} (CUDA error {})", call, text != nullptr ? text : "unknown",
-                            static_cast<int>(result)));
-  }
+  void check(CUresult result, const char* call) const { library_.check(result, call); }
 
-  void* find(const char* name, int version) const {
-    void* entry = nullptr;
-    if (get_entry_(name, &entry, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr) != CUDA_SUCCESS ||
-        entry == nullptr) {
-      throw Error(fmt::format("CUDA is not available: the driver lacks {}", name));
-    }
-    return entry;
-  }
+  Library library_;
 
-  PFN_cuGetProcAddress_v12000 get_entry_ = open_library();
-
-// The version selects the signature, so each entry point is asked for at the version of its type.
-#define HOSTMOE_ENTRY(member, name, version) \
-  PFN_##name##_v##version member = reinterpret_cast<PFN_##name##_v##version>(find(#name, version))
-
-  HOSTMOE_ENTRY(error_string_, cuGetErrorString, 6000);
-  HOSTMOE_ENTRY(init_, cuInit, 2000);
-  HOSTMOE_ENTRY(device_get_, cuDeviceGet, 2000);
-  HOSTMOE_ENTRY(primary_retain_, cuDevicePrimaryCtxRetain, 7000);
-  HOSTMOE_ENTRY(primary_release_, cuDevicePrimaryCtxRelease, 11000);
-  HOSTMOE_ENTRY(context_push_, cuCtxPushCurrent, 4000);
-  HOSTMOE_ENTRY(context_pop_, cuCtxPopCurrent, 4000);
-  HOSTMOE_ENTRY(exchange_capture_mode_, cuThreadExchangeStreamCaptureMode, 10010);
-  HOSTMOE_ENTRY(module_load_, cuModuleLoadData, 2000);
-  HOSTMOE_ENTRY(module_function_, cuModuleGetFunction, 2000);
-  HOSTMOE_ENTRY(module_unload_, cuModuleUnload, 2000);
-  HOSTMOE_ENTRY(host_allocate_, cuMemHostAlloc, 2020);
-  HOSTMOE_ENTRY(host_free_, cuMemFreeHost, 2000);
-  HOSTMOE_ENTRY(pointer_attribute_, cuPointerGetAttribute, 4000);
-  HOSTMOE_ENTRY(event_create_, cuEventCreate, 2000);
-  HOSTMOE_ENTRY(event_destroy_, cuEventDestroy, 4000);
-  HOSTMOE_ENTRY(event_record_, cuEventRecord, 2000);
-  HOSTMOE_ENTRY(event_query_, cuEventQuery, 2000);
-  HOSTMOE_ENTRY(stream_create_, cuStreamCreate, 2000);
-  HOSTMOE_ENTRY(stream_destroy_, cuStreamDestroy, 4000);
-  HOSTMOE_ENTRY(stream_synchronize_, cuStreamSynchronize, 2000);
-  HOSTMOE_ENTRY(stream_context_, cuStreamGetCtx, 9020);
-  HOSTMOE_ENTRY(stream_id_, cuStreamGetId, 12000);
-  HOSTMOE_ENTRY(capture_info_, cuStreamGetCaptureInfo, 11030);
-  HOSTMOE_ENTRY(object_create_, cuUserObjectCreate, 11030);
-  HOSTMOE_ENTRY(object_release_, cuUserObjectRelease, 11030);
-  HOSTMOE_ENTRY(graph_retain_, cuGraphRetainUserObject, 11030);
-  HOSTMOE_ENTRY(launch_kernel_, cuLaunchKernel, 4000);
-  HOSTMOE_ENTRY(launch_host_function_, cuLaunchHostFunc, 10000);
-  HOSTMOE_ENTRY(batch_operations_, cuStreamBatchMemOp, 11070);
-
-#undef HOSTMOE_ENTRY
+  HOSTMOE_CUDA_FUNCTION(device_get_, cuDeviceGet, 2000);
+  HOSTMOE_CUDA_FUNCTION(primary_retain_, cuDevicePrimaryCtxRetain, 7000);
+  HOSTMOE_CUDA_FUNCTION(primary_release_, cuDevicePrimaryCtxRelease, 11000);
+  HOSTMOE_CUDA_FUNCTION(context_push_, cuCtxPushCurrent, 4000);
+  HOSTMOE_CUDA_FUNCTION(context_pop_, cuCtxPopCurrent, 4000);
+  HOSTMOE_CUDA_FUNCTION(exchange_capture_mode_, cuThreadExchangeStreamCaptureMode, 10010);
+  HOSTMOE_CUDA_FUNCTION(module_load_, cuModuleLoadData, 2000);
+  HOSTMOE_CUDA_FUNCTION(module_function_, cuModuleGetFunction, 2000);
+  HOSTMOE_CUDA_FUNCTION(module_unload_, cuModuleUnload, 2000);
+  HOSTMOE_CUDA_FUNCTION(host_allocate_, cuMemHostAlloc, 2020);
+  HOSTMOE_CUDA_FUNCTION(host_free_, cuMemFreeHost, 2000);
+  HOSTMOE_CUDA_FUNCTION(pointer_attribute_, cuPointerGetAttribute, 4000);
+  HOSTMOE_CUDA_FUNCTION(event_create_, cuEventCreate, 2000);
+  HOSTMOE_CUDA_FUNCTION(event_destroy_, cuEventDestroy, 4000);
+  HOSTMOE_CUDA_FUNCTION(event_record_, cuEventRecord, 2000);
+  HOSTMOE_CUDA_FUNCTION(event_query_, cuEventQuery, 2000);
+  HOSTMOE_CUDA_FUNCTION(stream_create_, cuStreamCreate, 2000);
+  HOSTMOE_CUDA_FUNCTION(stream_destroy_, cuStreamDestroy, 4000);
+  HOSTMOE_CUDA_FUNCTION(stream_synchronize_, cuStreamSynchronize, 2000);
+  HOSTMOE_CUDA_FUNCTION(stream_context_, cuStreamGetCtx, 9020);
+  HOSTMOE_CUDA_FUNCTION(stream_id_, cuStreamGetId, 12000);
+  HOSTMOE_CUDA_FUNCTION(capture_info_, cuStreamGetCaptureInfo, 11030);
+  HOSTMOE_CUDA_FUNCTION(object_create_, cuUserObjectCreate, 11030);
+  HOSTMOE_CUDA_FUNCTION(object_release_, cuUserObjectRelease, 11030);
+  HOSTMOE_CUDA_FUNCTION(graph_retain_, cuGraphRetainUserObject, 11030);
+  HOSTMOE_CUDA_FUNCTION(launch_kernel_, cuLaunchKernel, 4000);
+  HOSTMOE_CUDA_FUNCTION(launch_host_function_, cuLaunchHostFunc, 10000);
+  HOSTMOE_CUDA_FUNCTION(batch_operations_, cuStreamBatchMemOp, 11070);
 };
 
 }  // namespace

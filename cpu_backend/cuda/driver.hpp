@@ -27,13 +27,13 @@ struct MemoryOperation {
 };
 
 // Where work that is enqueued on a stream goes: to the stream itself, or into a graph under capture.
-struct Lane {
+struct Destination {
   Handle context = nullptr;
   std::uint64_t stream = 0;  // the stream's unique id, or under capture its handle
   std::uint64_t capture = 0;
   Handle graph = nullptr;  // null unless under capture
 
-  bool operator==(const Lane&) const = default;
+  bool operator==(const Destination&) const = default;
 };
 
 class Driver {
@@ -44,7 +44,7 @@ class Driver {
   virtual Handle retain_primary_context(int device) = 0;
   virtual void release_primary_context(int device) noexcept = 0;
   virtual Handle context_of(Handle stream) = 0;
-  virtual Lane lane_of(Handle context, Handle stream) = 0;
+  virtual Destination destination_of(Handle context, Handle stream) = 0;
 
   // See ContextScope.
   virtual int enter(Handle context) = 0;

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "cpu_backend/cuda/driver.hpp"
-#include "cpu_backend/cuda/slot.hpp"
+#include "cpu_backend/cuda/staging.hpp"
 #include "hostmoe/stream.hpp"
 
 namespace hostmoe::cuda {
 
 struct Signalling {
   Handoff kind;
-  bool needs_watcher;  // its signal wakes nobody, so each must be announced to the workers
+  bool needs_watcher;  // Its signals wake nobody, so each must be announced to the workers.
   void (*enqueue_signal)(Driver& driver, Handle stream, const Request& request);
-  void (*enqueue_wait)(Driver& driver, Handle stream, Slot& slot);
+  void (*enqueue_wait)(Driver& driver, Handle stream, StagingArea& area);
 };
 
 // Tries memory operations on the current context, unless host functions are asked for. No attribute tells reliably

@@ -15,7 +15,8 @@ class Link {
  public:
   explicit Link(moe::Engine& engine) : engine_(&engine) {}
 
-  // For callbacks, which can come after the backend has gone: `action` gets null then. Shutdown waits for it.
+  // A driver's callback can come after the backend has gone, and `action` then gets null. Shutdown waits for an action
+  // that has begun.
   template <class Action>
   void with_engine(Action action) {
     const std::shared_lock lock(engine_mutex_);

@@ -4,7 +4,7 @@
 namespace hostmoe::cuda {
 
 std::unique_ptr<Driver> Driver::open() {
-  throw Error("CUDA is not available: this hostmoe was built without the CUDA Toolkit");
+  throw Error(ErrorKind::unsupported, "CUDA is not available: this hostmoe was built without the CUDA Toolkit");
 }
 
 }  // namespace hostmoe::cuda

@@ -1,2 +1,6 @@
-hostmoe_part(hostmoe_moe engine.cpp expert_map.cpp forward_job.cpp holding.cpp load_job.cpp packed_layer.cpp
-             products.cpp routing_plan.cpp unpack.cpp validate.cpp workspace.cpp USES hostmoe_kernels hostmoe_runtime)
+hostmoe_component(hostmoe_moe engine.cpp loaded_layer.cpp validate.cpp
+                  store/holding.cpp store/layer_weights.cpp store/load_job.cpp store/unpack.cpp
+                  schedule/cut.cpp schedule/plan.cpp
+                  call/down.cpp call/forward_job.cpp call/gate_up.cpp call/kernel_chooser.cpp call/prepare.cpp
+                  call/products.cpp call/routing.cpp call/workspace.cpp
+                  USES hostmoe_kernels hostmoe_sources hostmoe_tasks)

@@ -14,7 +14,34 @@ topology::Selection selection_of(const BackendOptions& options) {
   return {options.cpus, options.nodes, options.rank, options.ranks};
 }
 
-topology::Placement place(const topology::Topology& machine, const BackendOptions& options) {
+std::string explain_waiting(const BackendOptions& options, bool spins) {
+  if (options.spin_budget) return fmt::format("waiting threads spin for {} us, as asked", options.spin_budget->count());
+  return spins ? "waiting threads spin for up to 2.5 ms, depending on the gaps between calls, and then sleep"
+               : "waiting threads sleep at once, since spinning could take CPU time from others";
+}
+
+// A job is the only way to be sure that no call is using the workspace.
+class WorkspaceGrowth final : public runtime::Job {
+ public:
+  WorkspaceGrowth(Workspace& workspace, const Computation& computation, int threads)
+      : workspace_(workspace), computation_(computation), threads_(threads) {}
+
+ private:
+  bool next_phase(runtime::Phase& /*phase*/) override {
+    workspace_.reserve_for(computation_, threads_);
+    return false;
+  }
+
+  void run_tile(runtime::TileId /*tile*/) override {}
+
+  Workspace& workspace_;
+  const Computation& computation_;
+  int threads_;
+};
+
+}  // namespace
+
+topology::Placement placement_for(const topology::Topology& machine, const BackendOptions& options) {
   return topology::place_workers(machine.cores(),
                                  {.threads = options.threads,
                                   .selection = selection_of(options),
@@ -22,20 +49,14 @@ topology::Placement place(const topology::Topology& machine, const BackendOption
                                   .cpu_quota = machine.is_this_machine() ? topology::read_cpu_quota() : std::nullopt});
 }
 
-std::string explain_waiting(const BackendOptions& options, bool spins) {
-  if (options.spin_budget) return fmt::format("waiting threads spin for {} us, as asked", options.spin_budget->count());
-  return spins ? "waiting threads spin for up to 2.5 ms, depending on the gaps between calls, and then sleep"
-               : "waiting threads sleep at once, since spinning could take CPU time from others";
-}
-
-}  // namespace
-
 Engine::Engine(const BackendOptions& options, const kernels::SelectedTier& tier)
     : kernels_(tier.table),
       topology_(options.topology),
-      placement_(place(topology_, options)),
+      placement_(placement_for(topology_, options)),
       log_(options.log),
-      pool_(topology_, placement_, options) {
+      tasks_(pool_, static_cast<int>(placement_.seats.size()), options),
+      pool_(topology_, placement_, options, tasks_),
+      kernel_chooser_(kernels_, pool_.max_threads()) {
   if (!tier.warning.empty()) warn(tier.warning);
   if (!topology_.is_this_machine()) {
     placement_.pinned = false;
@@ -51,7 +72,7 @@ Engine::Engine(const BackendOptions& options, const kernels::SelectedTier& tier)
   if (!topology::huge_pages_available()) {
     warn("transparent huge pages are off: weights are read through small pages, which is slower");
   }
-  // A trial, so that a refusal shows before the first layer is loaded.
+  // This is a trial, so that a refusal to bind shows before the first layer is loaded.
   for (std::size_t partition = 0; partition < partitions().size(); ++partition) {
     (void)allocate(static_cast<int>(partition), 1);
   }
@@ -67,6 +88,12 @@ topology::Pages Engine::allocate(int partition, std::size_t bytes) {
     }
   }
   return pages;
+}
+
+void Engine::make_room_for(const Computation& computation) {
+  WorkspaceGrowth job(workspace_, computation, pool_.max_threads());
+  pool_.run(job);
+  job.rethrow();
 }
 
 BackendInfo Engine::info() const {

@@ -1,13 +1,15 @@
 // What all layers of one backend share: the machine, the workers, the kernels and the workspace.
 #pragma once
 
-#include <atomic>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include "cpu_backend/moe/workspace.hpp"
+#include "cpu_backend/moe/call/kernel_chooser.hpp"
+#include "cpu_backend/moe/call/workspace.hpp"
+#include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
+#include "cpu_backend/tasks/task_runner.hpp"
 #include "hostmoe/backend.hpp"
 #include "kernels/dispatch.hpp"
 #include "topology/pages.hpp"
@@ -15,22 +17,32 @@
 
 namespace hostmoe::moe {
 
-class Engine {
+// Where an engine with these options would put its workers. It starts none.
+topology::Placement placement_for(const topology::Topology& machine, const BackendOptions& options);
+
+class Engine final : public StoreHost {
  public:
   explicit Engine(const BackendOptions& options) : Engine(options, kernels::select_tier(options.isa)) {}
   Engine(const BackendOptions& options, const kernels::SelectedTier& tier);
 
-  [[nodiscard]] const kernels::KernelTable& kernels() const { return kernels_; }
+  [[nodiscard]] const kernels::KernelTable& kernels() const override { return kernels_; }
+  [[nodiscard]] std::span<const topology::Partition> partitions() const override { return placement_.partitions; }
+  [[nodiscard]] runtime::WorkerPool& pool() override { return pool_; }
+  [[nodiscard]] topology::Pages allocate(int partition, std::size_t bytes) override;
+
   [[nodiscard]] const topology::Topology& topology() const { return topology_; }
   [[nodiscard]] const topology::Placement& placement() const { return placement_; }
-  [[nodiscard]] std::span<const topology::Partition> partitions() const { return placement_.partitions; }
-  [[nodiscard]] runtime::WorkerPool& pool() { return pool_; }
+  [[nodiscard]] tasks::TaskRunner& tasks() { return tasks_; }
+  [[nodiscard]] KernelChooser& kernel_chooser() { return kernel_chooser_; }
 
-  // Belongs to the running job.
+  // Only the running job may touch the workspace's memory.
   [[nodiscard]] Workspace& workspace() { return workspace_; }
 
-  // Untouched memory, bound to the partition's node if the system allows it.
-  [[nodiscard]] topology::Pages allocate(int partition, std::size_t bytes);
+  // Grows the workspace for a new layer's calls, after the jobs that have been accepted so far.
+  void make_room_for(const Computation& computation);
+
+  // See Backend::workspace_bytes.
+  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes() + kernel_chooser_.buffer_bytes(); }
 
   [[nodiscard]] BackendInfo info() const;
 
@@ -45,7 +57,9 @@ class Engine {
   mutable std::mutex warnings_mutex_;
   std::vector<std::string> warnings_;
   Workspace workspace_;
-  runtime::WorkerPool pool_;  // last, so that its jobs end before the rest goes
+  tasks::TaskRunner tasks_;
+  runtime::WorkerPool pool_;  // Its jobs use the members above, so it must be destroyed before them.
+  KernelChooser kernel_chooser_;
 };
 
 }  // namespace hostmoe::moe

@@ -5,17 +5,24 @@
 #include <cmath>
 #include <string_view>
 
-#include "cpu_backend/moe/elements.hpp"
-#include "cpu_backend/moe/packed_rows.hpp"
+#include "cpu_backend/moe/call/elements.hpp"
+#include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
-#include "kernels/row_source.hpp"
+#include "kernels/limits.hpp"
+#include "sources/row_source.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
+using kernels::kMaxExperts;
+using kernels::kMaxLayerWidth;
+using kernels::kMaxTokens;
+using kernels::kMaxTopK;
+
 void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
   if (value < lowest || value > highest) {
-    throw Error(fmt::format("{} must be between {} and {}, not {}", name, lowest, highest, value));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} must be between {} and {}, not {}", name, lowest, highest, value));
   }
 }
 
@@ -24,17 +31,19 @@ void check_data(std::string_view name, const Projection& projection, int experts
   try {
     matrix = row_bytes(projection.format, columns) * rows;
   } catch (const Error& error) {
-    throw Error(fmt::format("{} projection: {}", name, error.what()));
+    throw Error(ErrorKind::invalid_argument, fmt::format("{} projection: {}", name, error.what()));
   }
   const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : matrix;
   if (stride < matrix) {
-    throw Error(fmt::format("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
                             matrix));
   }
   const std::size_t size = projection.data.data() != nullptr ? projection.data.size() : 0;
   std::size_t last_matrix = 0;
   if (__builtin_mul_overflow(stride, experts - 1, &last_matrix) || size < matrix || size - matrix < last_matrix) {
-    throw Error(fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
                             size, experts, format_name(projection.format), rows, columns, stride));
   }
 }
@@ -44,14 +53,17 @@ void check_projection(std::string_view name, const Projection& projection, int e
     check_data(name, projection, experts, rows, columns);
   } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.format != source->nominal_format) {
     throw Error(
+        ErrorKind::invalid_argument,
         fmt::format("{} projection: with a source, its format, data and expert stride cannot be changed", name));
   } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
-    throw Error(fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name,
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name,
                             source->experts, source->rows, source->columns, experts, rows, columns));
   }
   const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
     if (values.empty() || values.size() == wanted) return;
-    throw Error(fmt::format("{} projection: {} has {} values, not {}", name, what, values.size(), wanted));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} projection: {} has {} values, not {}", name, what, values.size(), wanted));
   };
   if (projection.scales.size() != static_cast<std::size_t>(experts) * rows)
     check_size("scales", projection.scales, experts);
@@ -61,20 +73,26 @@ void check_projection(std::string_view name, const Projection& projection, int e
 void check_activation(const Activation& activation) {
   check_range("the activation's kind", static_cast<int>(activation.kind), 0, static_cast<int>(ActivationKind::relu2));
   if (!(activation.limit >= 0))
-    throw Error(fmt::format("the activation's limit must be 0 or more, not {}", activation.limit));
-  if (!std::isfinite(activation.alpha)) throw Error("the activation's alpha must be finite");
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("the activation's limit must be 0 or more, not {}", activation.limit));
+  if (!std::isfinite(activation.alpha))
+    throw Error(ErrorKind::invalid_argument, "the activation's alpha must be finite");
   if (activation.limit != 0 && (activation.kind == ActivationKind::geglu || activation.kind == ActivationKind::relu2)) {
-    throw Error("geglu and relu2 take no limit");
+    throw Error(ErrorKind::invalid_argument, "geglu and relu2 take no limit");
   }
 }
 
 void check_options(const LayerOptions& options, int experts) {
   check_range("the layout", static_cast<int>(options.layout), 0, static_cast<int>(Layout::widened));
+  if (options.kernels < Kernels::automatic || options.kernels > Kernels::onednn) {
+    throw Error(ErrorKind::invalid_argument, "LayerOptions::kernels is not one of the choices");
+  }
   if (options.quantize_bits != 0 && options.quantize_bits != 4 && options.quantize_bits != 8) {
-    throw Error(fmt::format("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits));
   }
   if (options.quantize_bits != 0 && options.layout == Layout::in_place)
-    throw Error("weights that stay in place cannot be quantized");
+    throw Error(ErrorKind::invalid_argument, "weights that stay in place cannot be quantized");
   for (const int expert : options.expert_map) check_range("an entry of expert_map", expert, 0, experts - 1);
   check_range("the length of expert_map", std::ssize(options.expert_map), 0, kMaxExperts);
   const std::int64_t in_layer = options.expert_map.empty() ? experts : std::ssize(options.expert_map);
@@ -83,16 +101,19 @@ void check_options(const LayerOptions& options, int experts) {
 
 void check_shareable(const LayerOptions& options) {
   if (options.expert_map.empty() && options.left_out.empty() && options.layout != Layout::in_place) return;
-  throw Error("Matrices, and layers that share them, cannot map experts, leave any out, or stay in place");
+  throw Error(ErrorKind::invalid_argument,
+              "Matrices, and layers that share them, cannot map experts, leave any out, or stay in place");
 }
 
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
   if (wants_float ? !is_float(type) : !is_integer(type)) {
-    throw Error(fmt::format("{} must be {}", name, wants_float ? "f32, bf16 or f16" : "i32 or i64"));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} must be {}", name, wants_float ? "f32, bf16 or f16" : "i32 or i64"));
   }
-  if (data == nullptr) throw Error(fmt::format("{} is null", name));
+  if (data == nullptr) throw Error(ErrorKind::invalid_argument, fmt::format("{} is null", name));
   if (reinterpret_cast<std::uintptr_t>(data) % element_bytes(type) != 0) {
-    throw Error(fmt::format("{} is not aligned to its {}-byte elements", name, element_bytes(type)));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} is not aligned to its {}-byte elements", name, element_bytes(type)));
   }
 }
 
@@ -108,11 +129,11 @@ void validate(const Experts& experts, const LayerOptions& options) {
     check_projection("gate", experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
   } else if (!experts.gate.data.empty() || experts.gate.source || !experts.gate.scales.empty() ||
              !experts.gate.bias.empty()) {
-    throw Error("gate projection: the activation has no gate, so it must be empty");
+    throw Error(ErrorKind::invalid_argument, "gate projection: the activation has no gate, so it must be empty");
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
-  if (PackedRows::of(experts.gate) || PackedRows::of(experts.up) || PackedRows::of(experts.down)) {
+  if (shared_store_of(experts.gate) || shared_store_of(experts.up) || shared_store_of(experts.down)) {
     check_shareable(options);
   }
 }
@@ -124,7 +145,8 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
   check_options(options, count);
   check_shareable(options);
   if (!projection.scales.empty() || !projection.bias.empty()) {
-    throw Error("Matrices have no scales and no bias: give those to the layers that share them");
+    throw Error(ErrorKind::invalid_argument,
+                "Matrices have no scales and no bias: give those to the layers that share them");
   }
   check_projection("the", projection, count, outputs, inputs);
 }

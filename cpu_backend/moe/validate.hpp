@@ -3,16 +3,8 @@
 
 #include "hostmoe/batch.hpp"
 #include "hostmoe/layer.hpp"
-#include "kernels/limits.hpp"
 
 namespace hostmoe::moe {
-
-using kernels::kMaxExperts;
-using kernels::kMaxLayerWidth;
-
-// Like those, far above what runtimes ask for.
-inline constexpr int kMaxTopK = 1 << 10;
-inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 40;
 
 void validate(const Experts& experts, const LayerOptions& options);
 void validate(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options);

@@ -1,5 +1,5 @@
-// Jobs announced by a flag that a device writes. A flag cannot wake anybody, so while one is expected, one thread
-// polls.
+// A GPU signals that a job is ready by writing a flag in memory, which we call the doorbell. Writing memory wakes no
+// thread, so every signal is announced beforehand, and one thread polls for as long as any is expected.
 #pragma once
 
 #include <atomic>
@@ -29,11 +29,12 @@ class alignas(kContendedAlignment) DoorbellWatch {
   [[nodiscard]] bool expecting() const { return expected_.load() > 0; }
   [[nodiscard]] bool unwatched() const { return expecting() && !watching_.load(); }
 
-  // Polls at least once, unless there is no need or another thread is polling; then it returns false.
+  // Polls once, and then until no signal is expected or `keep_watching` says no. Returns false without polling if no
+  // signal is expected or another thread is polling.
   template <class KeepWatching>
   bool watch(bool cpu_to_itself, KeepWatching keep_watching) {
     if (!unwatched() || watching_.exchange(true)) return false;
-    // The signal may depend on a thread that needs this very core, so it is offered up every ten microseconds or so.
+    // The signal may depend on a thread that needs this very core, so the watcher yields about every ten microseconds.
     const int checks_between_yields = cpu_to_itself ? 256 : 1;
     Doorbell& doorbell = *doorbell_.load();
     unsigned checks = 0;

@@ -26,7 +26,8 @@ bool IdleWorkers::wake(int worker) {
   return true;
 }
 
-// Whoever is free takes the next sleepers, so one that is slow to wake holds up no branch of the tree.
+// The tree of wake-ups is not fixed: each thread takes the next sleepers that are still owed one. So a worker that is
+// slow to wake holds up nobody else.
 void IdleWorkers::relay(int near) {
   constexpr int kFanOut = 2;
   int woken = 0;

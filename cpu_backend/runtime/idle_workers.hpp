@@ -1,4 +1,7 @@
-// Where workers wait for work, and who wakes whom. Each has a WaitPoint of its own, so that a waker can choose.
+// Where workers wait for work, and who wakes whom. Each worker has a WaitPoint of its own, so that a waker can choose.
+//
+// Waking a thread is a system call, and one thread that woke 191 others would start its own work very late. So all are
+// woken by a relay: the waker notes who is owed a wake-up and wakes two of them, and each of those does the same.
 #pragma once
 
 #include <atomic>
@@ -19,10 +22,10 @@ class WorkerSet {
   [[nodiscard]] bool empty() const;
   void insert(int worker) { words_[worker / kBits].bits.fetch_or(bit(worker)); }
 
-  // Returns whether there was anyone to insert.
+  // Inserts the members of another set, but for one. Returns whether there were any.
   bool insert_all(const WorkerSet& others, int except);
 
-  // Of several threads that try at once, one gets true.
+  // Returns whether the worker was a member. Of several threads that try at once, one gets true.
   bool erase(int worker) {
     return contains(worker) && (words_[worker / kBits].bits.fetch_and(~bit(worker)) & bit(worker)) != 0;
   }
@@ -37,8 +40,8 @@ class WorkerSet {
   std::vector<Word> words_;
 };
 
-// Throughout, `near` is the worker on the calling thread's core, or kNobody. It is the last choice, since it cannot run
-// without pushing that thread aside.
+// Throughout, `near` is the worker on the calling thread's core, or kNobody. That worker is woken last, since it cannot
+// run without pushing the calling thread aside.
 class IdleWorkers {
  public:
   explicit IdleWorkers(int workers) : beds_(workers), asleep_(workers), owed_(workers) {}
@@ -60,15 +63,16 @@ class IdleWorkers {
     if (woken) relay(worker);
   }
 
-  // Wakes two sleepers, who each wake two more, and so on. No thread makes more than two system calls.
+  // Starts a relay that reaches every sleeper but `except`.
   void wake_all(int near, int except = kNobody) {
     if (owed_.insert_all(asleep_, except)) relay(near);
   }
 
-  // Makes sure that some worker will look for work, unless all are busy. One that is spinning or waking will do.
+  // Makes sure that some worker will look for work, unless all are busy. A worker that is spinning, or already waking,
+  // is enough.
   void wake_one(int near);
 
-  // Returns whether it was asleep.
+  // Returns whether the worker was asleep.
   bool wake(int worker);
 
   [[nodiscard]] bool asleep(int worker) const { return asleep_.contains(worker); }
@@ -77,7 +81,9 @@ class IdleWorkers {
  private:
   struct Bed {
     WaitPoint point;
-    alignas(kContendedAlignment) std::atomic<bool> looking{false};  // it will check for work before it does any
+
+    // While this is set, the worker will check for all kinds of work before it begins any.
+    alignas(kContendedAlignment) std::atomic<bool> looking{false};
   };
 
   void relay(int near);
@@ -85,8 +91,8 @@ class IdleWorkers {
   [[nodiscard]] bool awake_and_looking(int worker) const { return !asleep(worker) && beds_[worker].looking.load(); }
 
   std::vector<Bed> beds_;
-  WorkerSet asleep_;  // whoever takes a worker out of it wakes that worker
-  WorkerSet owed_;    // sleepers that the relay has yet to reach
+  WorkerSet asleep_;  // The thread that takes a worker out of this set must wake it.
+  WorkerSet owed_;    // These are the sleepers that the relay has yet to reach.
 };
 
 }  // namespace hostmoe::runtime

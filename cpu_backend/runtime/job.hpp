@@ -1,4 +1,5 @@
-// Work for the JobQueue: phases that follow each other, each a number of tiles that run in parallel.
+// A job is the unit of work in the JobQueue. It is a series of phases, and a phase is a number of tiles that may run in
+// parallel. The runtime knows nothing else about it.
 #pragma once
 
 #include <atomic>
@@ -11,26 +12,30 @@
 
 namespace hostmoe::runtime {
 
-class Task;
-
-// In place of a worker's index.
+// Stands for a worker's index where there is no such worker.
 inline constexpr int kNobody = -1;
 
-// A place in the order of a JobQueue.
+// A place in the order of a JobQueue. Turns count from 1.
 using Turn = std::uint64_t;
+inline constexpr Turn kNoTurn = 0;
 
-[[noreturn]] inline void throw_shut_down() { throw Error("the backend has been shut down"); }
+[[noreturn]] inline void throw_shut_down() { throw Error(ErrorKind::shut_down, "the backend has been shut down"); }
 
 struct Phase {
-  std::span<int> tiles;     // for each partition; all 0 until the job sets them
-  bool local_only = false;  // forbids workers that have run out of tiles to take another partition's
+  std::span<int> tiles;     // The number of tiles for each partition. All are 0 until the job sets them.
+  bool local_only = false;  // Forbids a worker that has run out of tiles to take those of another partition.
 };
 
 struct TileId {
   int partition = 0;
   int index = 0;
-  int thread = 0;             // below WorkerPool::thread_slots(); tiles that run at the same time have different values
-  std::optional<int> next{};  // the index that this thread will probably run next
+
+  // Tiles that run at the same time have different values here, all below WorkerPool::max_threads(). A job uses it to
+  // pick scratch memory.
+  int thread = 0;
+
+  // The index of the tile that this thread will probably run next, so that a job can prefetch for it.
+  std::optional<int> next{};
 };
 
 // The submitter owns the job and keeps it alive until it is done. It may then be submitted again.
@@ -42,14 +47,16 @@ class Job {
   virtual ~Job() = default;
 
   [[nodiscard]] bool done() const { return done_.load(); }
+
+  // A job that a task runs within its own turn has kNoTurn.
   [[nodiscard]] Turn turn() const { return turn_; }
 
-  // Once done: throws the first exception of its phases or tiles, if there was one.
+  // Throws the first exception of the job's phases or tiles, if there was one. The job must be done.
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
   }
 
-  // The rest is called by the queue, or by a job that wraps this one.
+  // The functions below are called by the queue, or by a job that wraps this one.
 
   // Describes the next phase, or returns false to end the job. No tile of any job runs meanwhile.
   virtual bool next_phase(Phase& phase) = 0;
@@ -62,13 +69,25 @@ class Job {
 
  private:
   friend class JobQueue;
+  friend class Reservation;
 
   Job* next_ = nullptr;
-  Task* task_ = nullptr;  // if the job only keeps that task's place
-  Turn turn_ = 0;
+  bool is_reservation_ = false;
+  Turn turn_ = kNoTurn;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
   std::atomic<bool> done_{true};
+};
+
+// A turn without phases. When it comes, the queue stands still until a worker has taken the reservation, done whatever
+// it was for, and ended the turn. This is how a task runs in order among the jobs.
+class Reservation : public Job {
+ public:
+  Reservation() { is_reservation_ = true; }
+
+ private:
+  bool next_phase(Phase& /*phase*/) final { return false; }
+  void run_tile(TileId /*tile*/) final {}
 };
 
 }  // namespace hostmoe::runtime

@@ -1,20 +1,9 @@
 #include "cpu_backend/runtime/job_queue.hpp"
 
 #include <algorithm>
-#include <memory>
-
-#include "cpu_backend/runtime/task.hpp"
+#include <utility>
 
 namespace hostmoe::runtime {
-namespace {
-
-// Keeps a task's place in the line. It is never asked for phases.
-class Placeholder final : public Job {
-  bool next_phase(Phase& /*phase*/) override { return false; }
-  void run_tile(TileId /*tile*/) override {}
-};
-
-}  // namespace
 
 JobQueue::JobQueue(std::span<const topology::Partition> partitions, Listener& listener)
     : listener_(listener), shares_(partitions), tile_counts_(partitions.size()) {}
@@ -22,35 +11,27 @@ JobQueue::JobQueue(std::span<const topology::Partition> partitions, Listener& li
 void JobQueue::reset(Job& job) {
   job.next_ = nullptr;
   job.error_ = nullptr;
-  job.turn_ = 0;
+  job.turn_ = kNoTurn;
   job.failed_.store(false, std::memory_order_relaxed);
   job.done_.store(false, std::memory_order_relaxed);
 }
 
-bool JobQueue::try_push(Job& job, std::uint64_t capacity) {
+Turn JobQueue::try_push(Job& job, std::uint64_t capacity) {
+  Turn turn = kNoTurn;
   {
     const std::lock_guard lock(mutex_);
-    if (closed_ || (closed_to_tasks_ && job.task_ != nullptr)) throw_shut_down();
-    if (unfinished() >= capacity) return false;
+    if (closed_ || (closed_to_reservations_ && job.is_reservation_)) throw_shut_down();
+    if (unfinished() >= capacity) return kNoTurn;
     reset(job);
-    job.turn_ = accepted_.fetch_add(1) + 1;
-    if (job.task_ != nullptr) job.task_->set_turn(job.turn_);
+    turn = job.turn_ = accepted_.fetch_add(1) + 1;
     if (newest_ != nullptr) {
       newest_ = newest_->next_ = &job;
-      return true;
+      return turn;
     }
     newest_ = current_ = &job;
   }
   advance();
-  return true;
-}
-
-bool JobQueue::try_push(Task& task, std::uint64_t capacity) {
-  std::unique_ptr<Job> job = std::make_unique<Placeholder>();
-  job->task_ = &task;
-  if (!try_push(*job, capacity)) return false;
-  (void)job.release();  // NOLINT(bugprone-unused-return-value): end_turn deletes it
-  return true;
+  return turn;
 }
 
 void JobQueue::push_within_turn(Job& job) {
@@ -59,9 +40,9 @@ void JobQueue::push_within_turn(Job& job) {
   advance();
 }
 
-void JobQueue::close_to_tasks() {
+void JobQueue::close_to_reservations() {
   const std::lock_guard lock(mutex_);
-  closed_to_tasks_ = true;
+  closed_to_reservations_ = true;
 }
 
 void JobQueue::close() {
@@ -69,14 +50,14 @@ void JobQueue::close() {
   closed_ = true;
 }
 
-Task* JobQueue::take_due_task(Turn last) {
+Reservation* JobQueue::take_due_reservation(Turn last) {
   Turn due = due_.load();
-  return due != 0 && due <= last && due_.compare_exchange_strong(due, 0) ? current_->task_ : nullptr;
+  const bool taken = due != kNoTurn && due <= last && due_.compare_exchange_strong(due, kNoTurn);
+  return taken ? static_cast<Reservation*>(current_) : nullptr;
 }
 
 void JobQueue::end_turn() {
-  const std::unique_ptr<Job> placeholder(current_);
-  if (retire(*placeholder)) advance();
+  if (retire(*current_)) advance();
 }
 
 void JobQueue::run(TileId tile) {
@@ -99,11 +80,11 @@ void JobQueue::advance() {
   }
 }
 
-// Returns whether it is still this thread's turn to advance.
+// Returns whether this thread must go on advancing, which it must if it has published nothing for others to finish.
 bool JobQueue::begin_phase(Job& job) {
-  if (job.task_ != nullptr) {
+  if (job.is_reservation_) {
     due_.store(job.turn_);
-    listener_.task_due();
+    listener_.reservation_due();
     return false;
   }
   std::fill(tile_counts_.begin(), tile_counts_.end(), 0);
@@ -124,17 +105,19 @@ bool JobQueue::publish(const Phase& phase) {
   return shares_.report_dealt();
 }
 
+// Returns whether another job is waiting, which this thread must then start.
 bool JobQueue::retire(Job& job) {
   job.on_end(job.error_);
   bool has_next = false;
   {
     const std::lock_guard lock(mutex_);
     current_ = job.next_;
-    const Turn turn = job.turn_;  // 0 within a task's turn, which goes on
-    has_next = turn != 0 && current_ != nullptr;
+    // A job without a turn ran within a reservation, which is current again and goes on.
+    const Turn turn = job.turn_;
+    has_next = turn != kNoTurn && current_ != nullptr;
     if (current_ == nullptr) newest_ = nullptr;
-    job.done_.store(true);  // the owner may destroy the job from here on
-    if (turn != 0) finished_.store(turn);
+    job.done_.store(true);  // The owner may destroy the job from here on.
+    if (turn != kNoTurn) finished_.store(turn);
   }
   listener_.job_done();
   return has_next;

@@ -1,5 +1,5 @@
-// Runs jobs one after another, in order of submission, on whichever threads ask for tiles. It has no thread of its
-// own: whoever finishes a phase's last tile starts the next phase or job. A task can take a turn among the jobs.
+// Runs jobs one after another, in order of submission, on whichever threads ask for tiles. The queue has no thread of
+// its own: the thread that finishes a phase's last tile starts the next phase, or the next job.
 #pragma once
 
 #include <atomic>
@@ -16,11 +16,12 @@ namespace hostmoe::runtime {
 
 class JobQueue {
  public:
-  // Told of each change after the queue's state shows it, so that it can wake those who wait for it.
+  // The queue tells its listener of each change after its own state shows it, so a thread that the listener wakes will
+  // see the change.
   class Listener {
    public:
     virtual void tiles_published() = 0;
-    virtual void task_due() = 0;
+    virtual void reservation_due() = 0;
     virtual void job_done() = 0;
 
    protected:
@@ -31,18 +32,18 @@ class JobQueue {
 
   JobQueue(std::span<const topology::Partition> partitions, Listener& listener);
 
-  // Both return false if `capacity` turns are unfinished, and throw Error once the queue is closed to them.
-  bool try_push(Job& job, std::uint64_t capacity = kUnbounded);
-  bool try_push(Task& task, std::uint64_t capacity);
+  // Returns the job's turn, or kNoTurn if `capacity` turns are unfinished. Throws Error once the queue is closed.
+  Turn try_push(Job& job, std::uint64_t capacity = kUnbounded);
 
-  // For the task whose turn it is: starts a job within that turn, which must be done before the task goes on.
+  // Starts a job at once. Only the worker that holds a reservation may call this, and it must see the job done before
+  // it ends the turn.
   void push_within_turn(Job& job);
 
-  // What was accepted still runs.
-  void close_to_tasks();
+  // Both refuse later pushes. What was accepted still runs.
+  void close_to_reservations();
   void close();
 
-  // Turns count from 1.
+  // The latest turn that was given out, and the latest that has ended.
   [[nodiscard]] Turn accepted() const { return accepted_.load(); }
   [[nodiscard]] Turn finished() const { return finished_.load(); }
   [[nodiscard]] std::uint64_t unfinished() const {
@@ -50,12 +51,15 @@ class JobQueue {
     return accepted() - done;
   }
 
-  // Changes whenever there are new tiles.
+  // This number changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return epoch_.load(); }
 
-  // Runs tiles of the current phase, that worker's share first, until none is left, the epoch changes or `keep_going`
-  // says no. A phase ends with its tiles, not with its threads: one that sleeps or is pre-empted between tiles delays
-  // nobody.
+  // Runs tiles of the current phase, beginning with that worker's own, until none is left, the epoch changes or
+  // `keep_going` says no.
+  //
+  // A phase ends with its tiles, not with its threads, so a worker that has not begun delays nobody. One that has begun
+  // reports its tiles only when it leaves a team, which saves a contended write for each tile. If it is pre-empted
+  // before that, the phase waits for it.
   template <class KeepGoing>
   void work(int worker, int thread, KeepGoing keep_going) {
     const std::uint64_t began = epoch();
@@ -67,13 +71,15 @@ class JobQueue {
     }
   }
 
-  [[nodiscard]] bool has_due_task(Turn last = kUnbounded) const {
+  // Whether a reservation's turn has come and nobody has taken it. Turns after `last` do not count.
+  [[nodiscard]] bool has_due_reservation(Turn last = kUnbounded) const {
     const Turn due = due_.load();
-    return due != 0 && due <= last;
+    return due != kNoTurn && due <= last;
   }
 
-  // The task whose turn has come, unless that turn is after `last`. Whoever gets it runs it and calls end_turn.
-  Task* take_due_task(Turn last);
+  // Of several threads that try at once, one gets that reservation and the others get null. That thread must call
+  // end_turn when it is finished.
+  Reservation* take_due_reservation(Turn last);
   void end_turn();
 
  private:
@@ -88,19 +94,20 @@ class JobQueue {
   Listener& listener_;
   TileShares shares_;
 
-  // Written only between phases. A thread that holds a tile may read them, since the phase cannot end without it.
+  // These are written only between phases. A thread that holds a tile may read them, since the phase cannot end without
+  // that thread.
   Job* current_ = nullptr;
   std::vector<int> tile_counts_;
 
   alignas(kContendedAlignment) std::atomic<std::uint64_t> epoch_{0};
-  std::atomic<Turn> due_{0};
+  std::atomic<Turn> due_{kNoTurn};
 
   alignas(kContendedAlignment) std::mutex mutex_;
   Job* newest_ = nullptr;
-  bool closed_to_tasks_ = false;
+  bool closed_to_reservations_ = false;
   bool closed_ = false;
-  std::atomic<Turn> accepted_{0};
-  std::atomic<Turn> finished_{0};
+  std::atomic<Turn> accepted_{kNoTurn};
+  std::atomic<Turn> finished_{kNoTurn};
 };
 
 }  // namespace hostmoe::runtime

@@ -10,7 +10,8 @@ namespace hostmoe::runtime {
 using Clock = std::chrono::steady_clock;
 using std::chrono::nanoseconds;
 
-// Fixed, or learnt from the waits that it has seen. Threads may share one: a lost update costs only a poorer guess.
+// A budget is fixed, or learnt from the waits that it has seen. Threads may share one: a lost update costs only a
+// poorer guess.
 class SpinBudget {
  public:
   // About what it costs to hand the CPU to another thread, so a spin this short takes nothing from it.
@@ -22,7 +23,7 @@ class SpinBudget {
   // After a longer gap the wake-up is under 2% of it. At ten calls a second, spinning can then cost 2.5% of a core.
   static constexpr nanoseconds kMost = std::chrono::microseconds(2500);
 
-  // Spans the GPU's work between two layers in most models.
+  // An adaptive budget starts at this length, which spans the GPU's work between two layers in most models.
   static constexpr nanoseconds kFirst = std::chrono::milliseconds(1);
 
   // A spinner that stalls for this long has been pre-empted. Interrupts are shorter, and scheduler slices longer.
@@ -30,7 +31,7 @@ class SpinBudget {
 
   explicit SpinBudget(nanoseconds fixed = {}) : length_(fixed) {}
 
-  // Before any wait.
+  // Call either of these before the first wait.
   void fix(nanoseconds length) { length_ = length; }
   void make_adaptive() {
     adaptive_ = true;
@@ -52,12 +53,12 @@ class SpinBudget {
     if (next != length) length_.store(next, kRelaxed);
   }
 
-  // Another thread took the CPU. One that is only passing costs a short pause; each time that it is still there when
-  // spinning resumes, the pause grows.
+  // Another thread took the CPU. Spinning pauses for a short time, in case that thread was only passing. The
+  // pause grows each time that the thread is still there when spinning resumes.
   void back_off(Clock::time_point now, nanoseconds stall) {
     constexpr int kGrowth = 4;
     constexpr int kStallsUntilForgotten = 8;
-    constexpr nanoseconds kLongestPause = std::chrono::milliseconds(250);  // a lasting rival then loses about 1%
+    constexpr nanoseconds kLongestPause = std::chrono::milliseconds(250);  // A lasting rival loses about 1%.
     const bool still_there = now - resumes_at_.load(kRelaxed) < kStallsUntilForgotten * stall;
     const nanoseconds pause =
         std::min(std::max(still_there ? kGrowth * pause_.load(kRelaxed) : stall, stall), kLongestPause);

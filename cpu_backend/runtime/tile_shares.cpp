@@ -19,10 +19,11 @@ TileShares::TileShares(std::span<const topology::Partition> partitions) {
   counters_ = std::vector<Counters>(teams_.size());
 }
 
-// Release stores, so that the misses on the teams' lines overlap. The epoch's increment orders them for those who wait.
+// The stores are only releases, so that the cache misses on the teams' lines overlap. The increment of the epoch that
+// follows is sequentially consistent, which is what waiting threads need.
 void TileShares::deal(const Phase& phase) {
   const auto first_tile = [&](const Team& team, int place) {
-    return first_tile_of(team.first_rank + place, team.partition_workers, phase.tiles[team.partition]);
+    return topology::first_tile_of(team.first_rank + place, team.partition_workers, phase.tiles[team.partition]);
   };
   const auto tiles = [&](const Team& team) { return first_tile(team, team.size) - first_tile(team, 0); };
   const auto busy_teams = std::ranges::count_if(teams_, [&](const Team& team) { return tiles(team) > 0; });
@@ -43,9 +44,10 @@ void TileShares::deal(const Phase& phase) {
 int TileShares::team_to_visit(int worker, int visit) const {
   const int own = members_[worker].team;
   const Team& team = teams_[own];
-  if (visit < team.partition_teams) return team.first_team + (own - team.first_team + visit) % team.partition_teams;
+  if (visit < team.partition_teams)
+    return team.partition_first_team + (own - team.partition_first_team + visit) % team.partition_teams;
   const int strangers = teams() - team.partition_teams;
-  return (team.first_team + team.partition_teams + (own + visit) % strangers) % teams();
+  return (team.partition_first_team + team.partition_teams + (own + visit) % strangers) % teams();
 }
 
 bool TileShares::claim(int team, int worker, TileId& tile) {

@@ -1,4 +1,4 @@
-// The one way in which any thread of hostmoe waits. tests/model/ has the protocol for the Spin model checker.
+// The one way in which any thread of hostmoe waits. The Spin model checker has its protocol as wait_point.pml.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,8 @@
 
 namespace hostmoe::runtime {
 
-// Keeps a variable that several cores write away from its neighbours. Two lines, as cores fetch them in pairs.
+// Keeps a variable that several cores write away from its neighbours. It is two cache lines, because cores fetch
+// lines in pairs.
 inline constexpr std::size_t kContendedAlignment = 128;
 
 inline void relax_cpu() {
@@ -61,7 +62,7 @@ class alignas(kContendedAlignment) WaitPoint {
   // The budget is time, not iterations: a pause takes from 0 to 140 cycles, depending on the CPU.
   template <class Condition>
   static bool spin(SpinBudget& budget, Clock::time_point start, const Condition& holds) {
-    constexpr int kChecksPerClockRead = 16;  // a clock read costs about as much as one pause
+    constexpr int kChecksPerClockRead = 16;  // Reading the clock costs about as much as one pause.
     const nanoseconds length = budget.at(start);
     for (Clock::time_point now = start; now - start < length;) {
       bool held = false;

@@ -11,22 +11,6 @@
 namespace hostmoe::runtime {
 namespace {
 
-// Shards are allocated whole, at 16 bytes a task.
-constexpr std::int64_t kMostQueuedTasks = 1 << 24;
-
-int shard_count(const BackendOptions& options, int workers) {
-  if (options.queue_shards < 0 || options.queue_shards > topology::kMaxThreads) {
-    throw Error(
-        fmt::format("queue_shards must be between 0 and {}, not {}", topology::kMaxThreads, options.queue_shards));
-  }
-  const int shards = options.queue_shards == 0 ? workers : options.queue_shards;
-  if (options.queue_capacity < 1 || options.queue_capacity > kMostQueuedTasks / shards) {
-    throw Error(fmt::format("queue_capacity must be between 1 and {}, not {}", kMostQueuedTasks / shards,
-                            options.queue_capacity));
-  }
-  return shards;
-}
-
 // A CPU belongs to the worker that is pinned to it, or else to one on the same core.
 std::vector<int> map_cpus_to_workers(std::span<const topology::Seat> seats) {
   std::vector<int> worker_of_cpu;
@@ -43,15 +27,15 @@ std::vector<int> map_cpus_to_workers(std::span<const topology::Seat> seats) {
 
 }  // namespace
 
-thread_local WorkerPool::Worker* WorkerPool::current_worker_ = nullptr;
+thread_local const WorkerPool::Worker* WorkerPool::current_worker_ = nullptr;
 
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
-                       const BackendOptions& options)
-    : workers_(placement.seats.size()),
+                       const BackendOptions& options, TaskSource& tasks)
+    : tasks_(tasks),
+      workers_(placement.seats.size()),
       capacity_(options.queue_capacity),
       jobs_(placement.partitions, *this),
-      tasks_(shard_count(options, thread_slots() - 1), options.queue_capacity, thread_slots() - 1),
-      idle_(thread_slots() - 1) {
+      idle_(worker_count()) {
   try {
     start_workers(topology, placement, options);
   } catch (...) {
@@ -62,6 +46,7 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
 
 WorkerPool::~WorkerPool() { shut_down(); }
 
+// The budgets depend on whether pinning worked, so every worker reports its start and then waits for the decision.
 void WorkerPool::start_workers(const topology::Topology& topology, const topology::Placement& placement,
                                const BackendOptions& options) {
   const auto live = [&](Worker& self, const std::string& name) {
@@ -73,7 +58,7 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
     } catch (...) {
       self.start_error = std::current_exception();
     }
-    if (started_.fetch_add(1) + 1 == thread_slots() - 1) onlookers_.notify_all();
+    if (started_.fetch_add(1) + 1 == worker_count()) onlookers_.notify_all();
     helpers_.sleep([this] { return ready_.load() || stopping_.load(); });
     serve(self);
   };
@@ -86,7 +71,7 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
       throw Error(fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
     }
   }
-  onlookers_.sleep([this] { return started_.load() == thread_slots() - 1; });
+  onlookers_.sleep([this] { return started_.load() == worker_count(); });
 
   for (const Worker& worker : workers_) {
     if (worker.start_error) std::rethrow_exception(worker.start_error);
@@ -101,20 +86,21 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
 
 void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin) {
   if (!asked && !may_spin) return;
-  constexpr std::chrono::microseconds kLongest = std::chrono::hours(24);  // far from overflowing as nanoseconds
+  constexpr std::chrono::microseconds kLongest = std::chrono::hours(24);  // It must not overflow as nanoseconds.
   if (asked && asked->count() < 0) {
-    throw Error(fmt::format("spin_budget must be 0 or more, not {} microseconds", asked->count()));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("spin_budget must be 0 or more, not {} microseconds", asked->count()));
   }
   if (asked) fixed_spin_ = std::min(*asked, kLongest);
   spins_ = !asked || asked->count() > 0;
   const auto choose = [&](SpinBudget& budget) { asked ? budget.fix(*fixed_spin_) : budget.make_adaptive(); };
   for (Worker& worker : workers_) choose(worker.budget);
-  choose(guest_budget_);
+  choose(caller_budget_);
   choose(onlooker_budget_);
 }
 
 void WorkerPool::shut_down() {
-  finish_tasks();
+  tasks_.finish();
   jobs_.close();
   onlookers_.sleep([this] { return jobs_.unfinished() == 0; });
   stopping_.store(true);
@@ -123,57 +109,97 @@ void WorkerPool::shut_down() {
   for (Worker& worker : workers_) {
     if (worker.thread.joinable()) worker.thread.join();
   }
-  doorbell_.close();  // a departing caller may still be at it
+  doorbell_.close();  // A caller that is leaving may still be looking at the doorbell.
 }
 
-// A phase's tiles and one task take turns, so that neither kind can starve the other.
+// A worker's whole life. It alternates between a phase's tiles and a task, so that neither kind starves the other.
 void WorkerPool::serve(Worker& self) {
-  const auto on_duty = [&] { return benched_.load() != self.index; };
-  for (std::uint64_t seen = 0; !stopping_.load();) {
-    if (const std::uint64_t epoch = jobs_.epoch(); epoch != seen && on_duty()) {
-      bool interrupted = false;
-      run_tiles(self.index, self.index, [&] { return !(interrupted = interrupted || !on_duty()); });
-      if (!interrupted) seen = epoch;
-    }
-    const auto called_away = [&] {
-      return jobs_.epoch() != seen || !on_duty() || stopping_.load() || jobs_.has_due_task() || tasks_.has_task();
-    };
-    if (!on_duty()) {
-      rest_on_bench(self);
+  std::uint64_t served_epoch = 0;
+  const auto has_news = [&] {
+    return jobs_.epoch() != served_epoch || is_replaced(self) || stopping_.load() || tasks_.has_task();
+  };
+  while (!stopping_.load()) {
+    const std::uint64_t epoch = jobs_.epoch();
+    if (epoch != served_epoch && !is_replaced(self) && run_phase(self)) served_epoch = epoch;
+
+    if (is_replaced(self)) {
+      stand_by(self);
     } else if (doorbell_.unwatched()) {
-      watch_doorbell([&] { return !called_away(); });
-      run_any_task(self);
-    } else if (!run_any_task(self)) {
+      watch_doorbell([&] { return !has_news(); });
+      tasks_.run_some(self.index);
+    } else if (!tasks_.run_some(self.index)) {
       if (self.crowded.load() && self.crowded.exchange(false)) self.budget.give_way(Clock::now());
       const bool yielding = yields_cores();
       SpinBudget none;
       idle_.wait(self.index, yielding ? none : self.budget, [&] {
-        return called_away() || doorbell_.unwatched() || self.crowded.load() || (!yielding && yields_cores());
+        return has_news() || doorbell_.unwatched() || self.crowded.load() || (!yielding && yields_cores());
       });
     }
   }
 }
 
-// A caller runs no tasks in a worker's place, so they are still this one's duty.
-void WorkerPool::rest_on_bench(Worker& self) {
+// Returns false if a caller replaced the worker meanwhile. Tiles may be left then, so the worker must look at this
+// phase again when it is recalled.
+bool WorkerPool::run_phase(Worker& self) {
+  bool was_replaced = false;
+  run_tiles(self.index, self.index, [&] {
+    if (is_replaced(self)) was_replaced = true;
+    return !was_replaced;
+  });
+  return !was_replaced;
+}
+
+// What a replaced worker does. The caller runs only tiles in its place, so the worker still runs tasks.
+void WorkerPool::stand_by(Worker& self) {
   if (int index = self.index; needs_every_worker()) {
-    benched_.compare_exchange_strong(index, kNobody);
-  } else if (!run_any_task(self)) {
+    replaced_.compare_exchange_strong(index, kNobody);
+  } else if (!tasks_.run_some(self.index)) {
     pass_on_need(self.index);
     SpinBudget none;
-    idle_.wait(self.index, none, [&] {
-      return benched_.load() != self.index || stopping_.load() || needs_every_worker() || jobs_.has_due_task() ||
-             tasks_.has_task();
-    });
+    idle_.wait(self.index, none,
+               [&] { return !is_replaced(self) || stopping_.load() || needs_every_worker() || tasks_.has_task(); });
   }
 }
 
-WorkerPool::Worker* WorkerPool::this_worker() const {
-  return current_worker_ != nullptr && current_worker_->pool == this ? current_worker_ : nullptr;
+void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds) {
+  Worker& self = workers_[worker];
+  while (!holds()) {
+    const std::uint64_t seen = jobs_.epoch();
+    run_tiles(worker, worker, [] { return true; });
+    SpinBudget none;
+    helpers_.wait(is_replaced(self) ? none : self.budget, [&] { return holds() || jobs_.epoch() != seen; });
+  }
+}
+
+void WorkerPool::pass_on_need(int worker) {
+  if (idle_.any_asleep() && (tasks_.has_task() || doorbell_.unwatched())) idle_.wake_one(worker);
+}
+
+void WorkerPool::wake_for_tiles() {
+  if (idle_.any_asleep()) idle_.wake_all(worker_on_this_core(), replaced_.load());
+}
+
+void WorkerPool::tiles_published() {
+  wake_for_tiles();
+  helpers_.notify_all();
+}
+
+void WorkerPool::reservation_due() {
+  idle_.wake_one(worker_on_this_core());
+  helpers_.notify_all();
+}
+
+void WorkerPool::job_done() {
+  helpers_.notify_all();
+  onlookers_.notify_all();
+}
+
+int WorkerPool::this_worker() const {
+  return current_worker_ != nullptr && current_worker_->pool == this ? current_worker_->index : kNobody;
 }
 
 int WorkerPool::worker_on_this_core() const {
-  if (worker_of_cpu_.empty()) return 0;  // unpinned workers are all alike
+  if (worker_of_cpu_.empty()) return 0;  // Unpinned workers are all alike, so a caller may replace any of them.
   const auto cpu = static_cast<std::size_t>(sched_getcpu());
   return cpu < worker_of_cpu_.size() ? worker_of_cpu_[cpu] : kNobody;
 }

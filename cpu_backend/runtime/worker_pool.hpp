@@ -1,10 +1,9 @@
-// The threads that run jobs and tasks, and the callers who wait for them. Three files implement it:
-//   worker_pool.cpp   the workers: their start, their loop and their end
-//   pool_jobs.cpp     submitting jobs, and working while waiting for them
-//   pool_tasks.cpp    submitting and running tasks
+// The threads that run jobs and tasks. worker_pool.cpp has the workers' side, and callers.cpp has the side of the
+// threads that submit jobs and wait for them.
 //
-// A waiting caller that runs on a worker's core takes that worker's place, and the worker sleeps on "the bench". It
-// stays there between calls, since the caller is still using the core, and returns when there is a job and no caller.
+// A waiting caller that runs on a worker's core would compete with that worker, so it replaces it: the caller runs the
+// worker's tiles, and the worker sleeps. The worker stays replaced between calls, since the caller is still using the
+// core. It is recalled when there is a job and no such caller.
 #pragma once
 
 #include <atomic>
@@ -19,8 +18,7 @@
 #include "cpu_backend/runtime/float_mode.hpp"
 #include "cpu_backend/runtime/idle_workers.hpp"
 #include "cpu_backend/runtime/job_queue.hpp"
-#include "cpu_backend/runtime/task.hpp"
-#include "cpu_backend/runtime/task_shards.hpp"
+#include "cpu_backend/runtime/task_source.hpp"
 #include "hostmoe/backend.hpp"
 #include "topology/placement.hpp"
 
@@ -28,47 +26,38 @@ namespace hostmoe::runtime {
 
 class WorkerPool final : JobQueue::Listener {
  public:
-  // Of the options, it reads those for waiting and for the queue. The topology must outlive the constructor only.
-  WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
-             const BackendOptions& options = {});
+  // The pool reads the options for waiting and the queue's capacity. The topology must outlive only the constructor,
+  // and the tasks must outlive the pool.
+  WorkerPool(const topology::Topology& topology, const topology::Placement& placement, const BackendOptions& options,
+             TaskSource& tasks);
   WorkerPool(const WorkerPool&) = delete;
   WorkerPool& operator=(const WorkerPool&) = delete;
   ~WorkerPool();
 
   // All three throw Error after shutdown. None throws the job's own error: see Job::rethrow.
-  void run(Job& job);
-  void submit(Job& job);  // waits while the queue is full
-  void post(Job& job);    // never waits, so the caller must bound its jobs itself
+  void run(Job& job);     // Returns when the job is done.
+  void submit(Job& job);  // Waits only while the queue is full.
+  void post(Job& job);    // Never waits, so the caller must bound the number of its jobs itself.
 
   void wait(const Job& job);
 
-  // Waits for every turn accepted so far. Not for a worker.
+  // These wait for the turns up to that one, or for all that have been accepted. A worker must not call them.
+  void wait_for_turn(Turn turn);
   void wait_for_jobs() { wait_for_turn(jobs_.accepted()); }
 
-  // Both wait while the queue is full, and throw Error after shutdown. The caller must release the result.
-  Task* enqueue(std::unique_ptr<detail::Callable> callable);
-  Task* enqueue_in_order(std::unique_ptr<detail::Callable> callable);
-
-  // The task's pool may be gone.
-  static void wait(Task& task);
-
-  // Waits for all that has been accepted, except for so many of the newest turns.
-  void wait_for_all_but(std::size_t newest);
-
-  // Announces more signals. Until all have come, one idle worker watches the doorbell instead of sleeping. A pool has
-  // one doorbell, which must stay valid until shutdown.
+  // Announces that so many more signals will come. Until all have, one idle worker watches the doorbell instead of
+  // sleeping. A pool has one doorbell, which must stay valid until shutdown.
   void expect(Doorbell& doorbell, int signals);
-
-  // The first half of shutting down: refuses further tasks and finishes the others, which may still submit jobs.
-  void finish_tasks();
 
   // Finishes all that was accepted, then ends the threads. One thread at a time may call it, and never a worker.
   void shut_down();
 
-  [[nodiscard]] bool is_own_thread() const { return this_worker() != nullptr; }
+  [[nodiscard]] bool is_own_thread() const { return this_worker() != kNobody; }
+  [[nodiscard]] int worker_count() const { return static_cast<int>(workers_.size()); }
 
-  // One for each worker, and one for a caller who works in a worker's place.
-  [[nodiscard]] int thread_slots() const { return static_cast<int>(workers_.size()) + 1; }
+  // How many threads can be inside tiles at once: the workers, and a caller while the worker that it has replaced
+  // finishes a tile.
+  [[nodiscard]] int max_threads() const { return worker_count() + 1; }
 
   // Why a worker could not be confined to its CPUs, if one could not.
   [[nodiscard]] std::error_code pinning_error() const { return pinning_error_; }
@@ -86,59 +75,86 @@ class WorkerPool final : JobQueue::Listener {
     return shares_cores_.load() && !fixed_spin_ && jobs_.unfinished() == 0 && !doorbell_.expecting();
   }
 
+  // The rest of the public functions are for the TaskSource.
+
+  [[nodiscard]] JobQueue& jobs() { return jobs_; }
+
+  // The index of the calling thread, or kNobody if it is not one of this pool's workers.
+  [[nodiscard]] int this_worker() const;
+
+  // The worker that is pinned to the calling thread's core, or kNobody.
+  [[nodiscard]] int worker_on_this_core() const;
+
+  // Queues a reservation and returns its turn. Any thread but a worker first waits while the queue is full.
+  Turn reserve_turn(Reservation& reservation);
+
+  // Makes sure that some worker will look for tasks, unless all are busy. `near` is the calling thread's
+  // worker_on_this_core, here and below.
+  void wake_for_task(int near) { idle_.wake_one(near); }
+
+  // A submitter wakes nobody while some worker is looking for work. That worker may be about to spend an hour in a
+  // task, so it calls this first, to wake another for whatever is left.
+  void pass_on_need(int worker);
+
+  // Keeps the worker on the calling thread's core from spinning for a while. A thread that enqueues tasks runs in
+  // bursts that are too short for that worker to notice as pre-emption.
+  void keep_from_spinning(int near);
+
+  // How long a thread should spin when it waits for a task. It may share a core with the worker that runs the task, in
+  // which case spinning only delays the task, so the length is short and is not learnt.
+  [[nodiscard]] nanoseconds spin_for_task(int near) const;
+
+  // Has a worker that waits inside a task run tiles until the condition holds. Whoever changes what the condition reads
+  // must call notify_helpers; the pool does so itself when a job ends or a reservation is due.
+  void run_tiles_until(int worker, const std::function<bool()>& holds);
+  void notify_helpers() { helpers_.notify_all(); }
+
+  // Unlike wait_for_turn, this runs no tiles and never spins.
+  void sleep_until_finished(Turn turn) {
+    onlookers_.sleep([&] { return jobs_.finished() >= turn; });
+  }
+
  private:
-  class Guest;
+  class WaitingCaller;
 
   struct alignas(kContendedAlignment) Worker {
-    WorkerPool* pool = nullptr;
+    const WorkerPool* pool = nullptr;
     int index = 0;
-    bool holds_turn = false;            // it is inside a task that runs in order
-    std::atomic<Turn> awaited_turn{0};  // by the task that it is in, unless that turn has finished
     SpinBudget budget;
     std::error_code pinning_error;
     std::exception_ptr start_error;
     std::thread thread;
-    alignas(kContendedAlignment) std::atomic<bool> crowded{false};  // a submitter has used its core since its last wait
+
+    // Set by keep_from_spinning, and cleared by the worker before it next waits.
+    alignas(kContendedAlignment) std::atomic<bool> crowded{false};
   };
 
   void start_workers(const topology::Topology& topology, const topology::Placement& placement,
                      const BackendOptions& options);
   void choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin);
   void serve(Worker& self);
-  void rest_on_bench(Worker& self);
-  [[nodiscard]] Worker* this_worker() const;
-  [[nodiscard]] int worker_on_this_core() const;
+  bool run_phase(Worker& self);
+  void stand_by(Worker& self);
+  [[nodiscard]] bool is_replaced(const Worker& worker) const { return replaced_.load() == worker.index; }
 
   template <class KeepGoing>
   void run_tiles(int worker, int thread, KeepGoing keep_going);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
-  void await_turn(Worker& self, Turn turn, const std::function<bool()>& done);
-  void work_until(Worker& self, Turn last_needed, const std::function<bool()>& done);
-  void wait_for_turn(Turn turn);
-  void wait_for_room();
+  Turn push_when_there_is_room(Job& job);
   void wake_for_tiles();
   [[nodiscard]] bool needs_every_worker() const;
   void recall_if_needed();
 
-  [[nodiscard]] nanoseconds brief_spin(int near) const;
-  std::unique_ptr<Task> make_task(std::unique_ptr<detail::Callable> callable, int near);
-  bool run_any_task(Worker& self);
-  bool run_due_task(Worker& self, Turn last);
-  void run_unless_begun(Worker& self, Task& task);
-  void await_unordered(Worker& self, Task& task);
-  [[nodiscard]] Turn turn_holding_up(const Task& task) const;
-  void announce_awaited(Worker& self, Turn turn);
-  void pass_on_need(int near);
-
   void tiles_published() override;
-  void task_due() override;
+  void reservation_due() override;
   void job_done() override;
 
-  static thread_local Worker* current_worker_;
+  static thread_local const Worker* current_worker_;
 
+  TaskSource& tasks_;
   std::vector<Worker> workers_;
-  std::vector<int> worker_of_cpu_;  // empty if the workers are not pinned
+  std::vector<int> worker_of_cpu_;  // This is empty if the workers are not pinned.
   std::error_code pinning_error_;
   std::uint64_t capacity_;
   std::optional<nanoseconds> fixed_spin_;
@@ -147,19 +163,18 @@ class WorkerPool final : JobQueue::Listener {
   std::atomic<int> started_{0};
   std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};
-  std::atomic<int> benched_{kNobody};
-  std::atomic<int> awaiting_tasks_{0};  // workers that wait, inside a task, for another's task
+  std::atomic<int> replaced_{kNobody};
 
   JobQueue jobs_;
-  TaskShards tasks_;
   IdleWorkers idle_;
   DoorbellWatch doorbell_;
 
-  alignas(kContendedAlignment) std::atomic<bool> guest_present_{false};
-  SpinBudget guest_budget_;
+  // Whether a caller is running the replaced worker's tiles right now.
+  alignas(kContendedAlignment) std::atomic<bool> caller_at_work_{false};
+  SpinBudget caller_budget_;
   SpinBudget onlooker_budget_;
-  WaitPoint helpers_;    // those who run tiles while they wait: the guest, and workers inside a task
-  WaitPoint onlookers_;  // those who only wait
+  WaitPoint helpers_;    // Helpers run tiles while they wait: that caller, and workers inside a task.
+  WaitPoint onlookers_;  // Onlookers only wait, so new tiles do not wake them.
 };
 
 template <class KeepGoing>
@@ -168,6 +183,7 @@ void WorkerPool::run_tiles(int worker, int thread, KeepGoing keep_going) {
   jobs_.work(worker, thread, keep_going);
 }
 
+// A watcher that leaves while signals are still expected wakes another worker to take over.
 template <class KeepWatching>
 void WorkerPool::watch_doorbell(KeepWatching keep_watching) {
   if (doorbell_.watch(spins(), keep_watching) && doorbell_.unwatched()) idle_.wake_one(worker_on_this_core());

@@ -17,9 +17,20 @@ extern "C" {
 
 /* Errors */
 
-/** Test it against HOSTMOE_OK: a later release may give a failure a more specific status. */
+/** Test it against HOSTMOE_OK: a later release may give a failure a more specific status. error.hpp describes the
+ * kinds of failure. */
 typedef int32_t hostmoe_status;
-enum { HOSTMOE_OK = 0, HOSTMOE_FAILED = 1, HOSTMOE_CANCELLED = 2 /**< By a progress callback. */ };
+enum {
+  HOSTMOE_OK = 0,
+  HOSTMOE_FAILED = 1,    /**< Of none of the kinds below. */
+  HOSTMOE_CANCELLED = 2, /**< By a progress callback. */
+  HOSTMOE_INVALID_ARGUMENT = 3,
+  HOSTMOE_BAD_FILE = 4,
+  HOSTMOE_UNSUPPORTED = 5,
+  HOSTMOE_UNKNOWN_ARCHITECTURE = 6,
+  HOSTMOE_OUT_OF_MEMORY = 7,
+  HOSTMOE_SHUT_DOWN = 8
+};
 
 /** Any call that returns a status takes one, or NULL. A failure fills it in, and sets the handle to be made to NULL. */
 typedef struct hostmoe_error {

@@ -15,12 +15,12 @@ namespace hostmoe {
 
 /// Who multiplies the matrices.
 enum class Kernels {
-  automatic,  ///< The built-in tiles, and oneDNN where it is faster: above all for experts with many tokens, on AMX.
-  builtin,    ///< The built-in tiles alone: the same bits for any thread count, node split and batch size.
+  automatic,  ///< The built-in kernels, and oneDNN where it is faster: above all for experts with many tokens, on AMX.
+  builtin,    ///< The built-in kernels alone: the same bits for any thread count, node split and batch size.
   onednn,     ///< oneDNN for every format: in bf16 or int8 where the CPU has them, and otherwise on floats.
 };
 
-/// How a layer holds its weights. On the built-in tiles, all three give the same bits.
+/// How a layer holds its weights. On the built-in kernels, all three give the same bits.
 enum class Layout {
   packed,    ///< A copy of the source's size, on the workers' nodes.
   in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
@@ -92,9 +92,12 @@ class HOSTMOE_API Layer {
 
   /// Enqueues the batch on a CUDA stream and returns. Its arrays are device or pinned host memory. The inputs are read
   /// in stream order, so later work on the stream may overwrite them; the output is hostmoe's until the join.
+  void enqueue(const Batch& batch, Stream stream, const StreamCallOptions& options = {}) const;
+
+  /// Another name for `enqueue`.
   void submit(const Batch& batch, Stream stream, const StreamCallOptions& options = {}) const;
 
-  /// Makes the stream wait for this layer's submitted batch and deliver its output, and returns. If the batch fails,
+  /// Makes the stream wait for this layer's enqueued batch and deliver its output, and returns. If the batch fails,
   /// the stream goes on with an output of NaN, and the next call on this backend or its layers throws the cause.
   void join(Stream stream) const;
 

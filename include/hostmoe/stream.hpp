@@ -18,7 +18,7 @@ enum class Handoff {
 
 struct StreamCallOptions {
   /// Of each token's experts that the call computes, this many with the lowest router weights run behind the others.
-  /// Their sum is left out of this call's output and added to that of the call submitted after its join, which must be
+  /// Their sum is left out of this call's output and added to that of the call enqueued after its join, which must be
   /// on the same stream and in the same capture, if any. This changes the model's results.
   int deferred_experts = 0;
 };

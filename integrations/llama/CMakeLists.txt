@@ -25,16 +25,16 @@ if(GIT_FOUND AND EXISTS ${HOSTMOE_LLAMA_CPP_DIR}/.git)
 endif()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${watched})
 
-add_library(hostmoe_ggml_parts OBJECT buffer.cpp chain.cpp layer_cache.cpp pages.cpp plugin.cpp runner.cpp support.cpp
+add_library(hostmoe_ggml_objects OBJECT buffer.cpp chain.cpp layer_cache.cpp pages.cpp plugin.cpp runner.cpp support.cpp
             weights.cpp workers.cpp ../openmp.cpp)
-target_include_directories(hostmoe_ggml_parts SYSTEM PUBLIC ${ggml_folder}/include ${ggml_folder}/src)
-target_compile_definitions(hostmoe_ggml_parts PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(hostmoe_ggml_parts PUBLIC hostmoe_static ${CMAKE_DL_LIBS})
+target_include_directories(hostmoe_ggml_objects SYSTEM PUBLIC ${ggml_folder}/include ${ggml_folder}/src)
+target_compile_definitions(hostmoe_ggml_objects PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(hostmoe_ggml_objects PUBLIC hostmoe_static ${CMAKE_DL_LIBS})
 # No ggml is linked: its functions come from the program that loads the plug-in.
-target_link_options(hostmoe_ggml_parts INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(hostmoe_ggml_objects INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 add_library(hostmoe_ggml MODULE abi.cpp)
-target_link_libraries(hostmoe_ggml PRIVATE hostmoe_ggml_parts)
+target_link_libraries(hostmoe_ggml PRIVATE hostmoe_ggml_objects)
 target_compile_definitions(hostmoe_ggml PRIVATE HOSTMOE_GGML_VERSION="${ggml_version}"
                                                 HOSTMOE_GGML_COMMIT="${ggml_commit}")
 set_target_properties(hostmoe_ggml PROPERTIES OUTPUT_NAME hostmoe-ggml LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

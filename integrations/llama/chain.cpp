@@ -36,7 +36,7 @@ class Matcher {
     }
     Recipe& recipe = chain.recipe;
     Node down = product(slots, recipe.down);
-    if (down == nullptr || recipe.down.weights->part_count() != 1) return false;
+    if (down == nullptr || recipe.down.weights->projection_count() != 1) return false;
     chain.down = down->src[0];
     recipe.intermediate_size = static_cast<int>(chain.down->ne[0]);
     recipe.hidden_size = static_cast<int>(chain.down->ne[1]);
@@ -121,20 +121,20 @@ class Matcher {
   // Gate or up, also as one half of a merged product.
   bool first_product(Node node, Recipe::Step& step) {
     const Recipe& recipe = chain.recipe;
-    const int parts = node->op == GGML_OP_VIEW ? 2 : 1;
-    if (parts == 2) {
+    const int projections = node->op == GGML_OP_VIEW ? 2 : 1;
+    if (projections == 2) {
       Node whole = take(node)->src[0];
-      step.part = is_plain_view(node, 0) ? 0 : 1;
-      if (!is_plain_view(node, step.part * whole->nb[1] / 2) || node->nb[1] != whole->nb[1] ||
+      step.index = is_plain_view(node, 0) ? 0 : 1;
+      if (!is_plain_view(node, step.index * whole->nb[1] / 2) || node->nb[1] != whole->nb[1] ||
           node->nb[2] != whole->nb[2] || !has_shape(node, recipe.intermediate_size, whole->ne[1], whole->ne[2])) {
         return false;
       }
       node = whole;
     }
     node = product(node, step);
-    return node != nullptr && step.weights->part_count() == parts && agrees(chain.input, node->src[1]) &&
+    return node != nullptr && step.weights->projection_count() == projections && agrees(chain.input, node->src[1]) &&
            has_shape(chain.input, recipe.hidden_size, 1, node->ne[2]) &&
-           node->ne[0] == std::int64_t{parts} * recipe.intermediate_size && node->src[0]->ne[2] == recipe.count;
+           node->ne[0] == std::int64_t{projections} * recipe.intermediate_size && node->src[0]->ne[2] == recipe.count;
   }
 
   // A value for each expert, repeated for each token and picked by the ids.

@@ -8,10 +8,10 @@ namespace {
 Projection describe(const Recipe::Step& step, int count, int rows, std::vector<float>& bias) {
   if (step.weights == nullptr) return {};
   for (int expert = 0; step.bias != nullptr && expert < count; ++expert) {
-    const float* first = step.bias + (std::size_t{1} * expert * step.weights->part_count() + step.part) * rows;
+    const float* first = step.bias + (std::size_t{1} * expert * step.weights->projection_count() + step.index) * rows;
     bias.insert(bias.end(), first, first + rows);
   }
-  Projection projection = step.weights->part(step.part).projection();
+  Projection projection = step.weights->matrices(step.index).projection();
   projection.scales = step.scales;
   projection.bias = bias;
   return projection;

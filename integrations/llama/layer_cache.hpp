@@ -16,9 +16,9 @@ namespace hostmoe::llama {
 struct Recipe {
   struct Step {
     Weights* weights = nullptr;
-    int part = 0;
+    int index = 0;                // among the projections of a merged tensor
     std::vector<float> scales{};  // by value, since they need not lie in our buffers
-    const float* bias = nullptr;  // for the rows of all parts
+    const float* bias = nullptr;  // for the rows of all projections
 
     bool operator==(const Step&) const = default;
   };

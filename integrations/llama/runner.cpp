@@ -121,19 +121,19 @@ void Runner::run_product(const ggml_tensor& node) {
               .expert_ids = gather_ids(*node.src[2], slots),
               .output = static_cast<float*>(node.data)};
 
-  const int parts = weights->part_count();
-  const std::int64_t width = node.ne[0] / parts;
-  if (parts > 1) {
-    part_output_.resize(width * ggml_nrows(&node));
-    batch.output = part_output_.data();
+  const int projections = weights->projection_count();
+  const std::int64_t width = node.ne[0] / projections;
+  if (projections > 1) {
+    one_output_.resize(width * ggml_nrows(&node));
+    batch.output = one_output_.data();
   }
   openmp_.run_while_team_sleeps(threads_, [&] {
-    for (int part = 0; part < parts; ++part) {
-      const Matrices& matrices = weights->part(part);
+    for (int index = 0; index < projections; ++index) {
+      const Matrices& matrices = weights->matrices(index);
       weights->backend().share_cores(true);
       matrices.multiply(batch);
-      for (std::int64_t row = 0; parts > 1 && row < ggml_nrows(&node); ++row) {
-        std::copy_n(&part_output_[row * width], width, element<float>(node, part * width, row));
+      for (std::int64_t row = 0; projections > 1 && row < ggml_nrows(&node); ++row) {
+        std::copy_n(&one_output_[row * width], width, element<float>(node, index * width, row));
       }
     }
   });

@@ -45,7 +45,7 @@ class Runner {
   std::vector<float> rows_;
   std::vector<std::int32_t> ids_;
   std::vector<float> router_weights_;
-  std::vector<float> part_output_;
+  std::vector<float> one_output_;
 
   std::uint64_t chains_run_ = 0;
   std::uint64_t products_run_ = 0;

@@ -22,12 +22,12 @@ class Weights {
   explicit Weights(const ggml_tensor& tensor);
 
   // 2 for a tensor with gate's rows and then up's, and otherwise 1.
-  [[nodiscard]] int part_count() const { return part_count_; }
+  [[nodiscard]] int projection_count() const { return projection_count_; }
 
   // Packs what has been written in pieces, if anything has.
-  [[nodiscard]] const Matrices& part(int index);
+  [[nodiscard]] const Matrices& matrices(int index);
 
-  // Once a part has been asked for.
+  // Once a projection has been asked for.
   [[nodiscard]] Backend& backend() const { return workers_->backend; }
 
   // In ggml's layout.
@@ -40,18 +40,18 @@ class Weights {
  private:
   void pack(std::span<const std::byte> bytes);
   void unpack(std::size_t offset, std::span<std::byte> bytes) const;
-  [[nodiscard]] std::size_t matrix_bytes() const { return plain_.size() / count_ / part_count_; }
+  [[nodiscard]] std::size_t matrix_bytes() const { return plain_.size() / count_ / projection_count_; }
 
   std::string name_;
   Format format_;
-  int part_count_;
+  int projection_count_;
   int count_;
-  int outputs_;  // of one part
+  int outputs_;  // of one projection
   int inputs_;
   std::span<std::byte> plain_;
   std::mutex mutex_;  // contexts on several threads may share a model
   std::shared_ptr<Workers> workers_;
-  std::vector<Matrices> parts_;
+  std::vector<Matrices> projections_;
 };
 
 }  // namespace hostmoe::llama

@@ -1,4 +1,4 @@
-// What the codebook formats share. They have no tiles: each says how its block becomes one of a WideFormat, through
+// What the codebook formats share. They have no kernels: each says how its block becomes one of a WideFormat, through
 //   octet(block, slice, index)   the wide word for 8 columns
 //   multipliers(block, slice)    the wide byte for a slice
 //   scale_bits(block)            the fp16 scale

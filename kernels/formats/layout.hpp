@@ -19,8 +19,8 @@
 
 #include "hostmoe/weights.hpp"
 #include "kernels/compiler.hpp"
+#include "kernels/contract.hpp"
 #include "kernels/scalar.hpp"
-#include "kernels/tile.hpp"
 
 namespace hostmoe::kernels {
 

@@ -5,7 +5,7 @@
 namespace hostmoe::kernels {
 
 // A power-of-two scale (E8M0), then 16 bytes: byte j holds the E2M1 values of columns j (low nibble) and j + 16.
-// Doubled, those values are the integers that the tiles multiply; the scale is halved to match.
+// Doubled, those values are the integers that the kernels multiply; the scale is halved to match.
 struct Mxfp4Format {
   static constexpr Format kId = Format::mxfp4;
   static constexpr const char* kName = "mxfp4";

@@ -46,17 +46,17 @@ const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& forma
 
 std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind) {
   // Measured in docs/performance.md: on floats, oneDNN wins only with wider vectors than ours, and then only against
-  // the portable tiles, once enough tokens share the decoding and the cost of each call.
+  // the portable kernels, once enough tokens share the decoding and the cost of each call.
   if (kind.operands == Operands::floats) {
     return format.is_float && table.lanes < 8 && onednn_runs(dnnl::cpu_isa::avx) ? std::optional(16) : std::nullopt;
   }
-  // Estimated in docs/cpus.md, and not measured. Without AMX, oneDNN has the instructions that the tiles have.
+  // Estimated in docs/cpus.md, and not measured. Without AMX, oneDNN has the instructions that the kernels have.
   if (!table.matmul.has_amx) return std::nullopt;
   if (format.is_float) return 8;
   return kind.operands == Operands::packed_int8 ? 16 : 48;
 }
 
-std::unique_ptr<OneDnnTile> make_onednn_tile(const KernelTable& table, OneDnnKind kind, int threads) {
+std::unique_ptr<Multiplier> make_onednn_multiplier(const KernelTable& table, OneDnnKind kind, int threads) {
   return kind.operands == Operands::floats ? make_float_matmul(threads) : make_narrow_matmul(table, kind, threads);
 }
 

@@ -1,10 +1,10 @@
-// When oneDNN multiplies in place of the built-in tiles, and on which operands.
+// When oneDNN multiplies in place of the built-in kernels, and on which operands.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "kernels/onednn/onednn_tile.hpp"
+#include "kernels/onednn/kind.hpp"
 #include "kernels/registry.hpp"
 
 namespace hostmoe::kernels {
@@ -14,13 +14,13 @@ std::string onednn_version();
 // oneDNN can be built without it, or capped by ONEDNN_MAX_CPU_ISA.
 bool onednn_runs_amx();
 
-// For rows of a format that the tiles read: floats wherever nothing narrower is fast and exact enough. Only tall tiles
-// repay splitting their inputs into bytes.
+// For rows of a format that the kernels read: floats wherever nothing narrower is fast and exact enough. Only tall
+// tiles repay splitting their inputs into bytes.
 OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int columns, bool tall_tiles);
 
 const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);
 
-// The tokens in a tile from which oneDNN beats the table's own tile, if it ever does.
+// The tokens in a tile from which oneDNN beats the table's own kernel, if it ever does.
 std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);
 
 }  // namespace hostmoe::kernels

@@ -10,7 +10,7 @@
 namespace hostmoe::kernels {
 namespace {
 
-// A few fixed shapes serve every layer, and tiles are padded to them.
+// A few fixed shapes serve every layer, and products are padded to them.
 // A piece of 256 columns holds whole blocks of every format and, decoded, stays in L2.
 constexpr int kPieceColumns = 256;
 // A primitive sums this many columns in one chain. With longer ones, float rounding errs more than in ggml.
@@ -28,7 +28,7 @@ dnnl::memory::desc matrix(int rows, int columns) {
 }
 
 // [kPieceTokens][kPieceRows]
-std::vector<MatmulShape> all_shapes() {
+std::vector<MatmulShape> float_shapes() {
   std::vector<MatmulShape> shapes;
   for (const int tokens : kPieceTokens) {
     for (const int rows : kPieceRows) {
@@ -38,9 +38,9 @@ std::vector<MatmulShape> all_shapes() {
   return shapes;
 }
 
-class FloatMatmul final : public OneDnnTile {
+class FloatMatmul final : public Multiplier {
  public:
-  explicit FloatMatmul(int threads) : primitives_(all_shapes(), threads), buffers_(threads) {
+  explicit FloatMatmul(int threads) : primitives_(float_shapes(), threads), buffers_(threads) {
     // Some implementations generate their code on first use.
     const SingleThreaded limit;
     for (std::size_t shape = 0; shape < kPieceTokens.size() * kPieceRows.size(); ++shape) {
@@ -51,32 +51,32 @@ class FloatMatmul final : public OneDnnTile {
   bool take_inputs(std::span<const void* const> /*inputs*/, int /*thread*/) override { return true; }
 
   // Padding tokens and rows hold stale values, which only reach sums that nobody reads.
-  void multiply(const Tile& tile, ExpandKernel expand, int thread) override {
+  void multiply(const Product& product, int thread) override {
     const SingleThreaded limit;
     Buffers& own = buffers_[thread];
-    const int rows = tile.panels * kPanelRows;
+    const int rows = product.panels * kPanelRows;
     const std::size_t row_class = first_that_holds(kPieceRows, rows);
-    const std::size_t token_class = first_that_holds(kPieceTokens, tile.tokens);
+    const std::size_t token_class = first_that_holds(kPieceTokens, product.tokens);
     const std::size_t shape = token_class * kPieceRows.size() + row_class;
     const int stride = kPieceRows[row_class];
 
-    for (int token = 0; token < tile.tokens; ++token) std::fill_n(tile.sums + token * kTileStride, rows, 0.0F);
-    for (int first = 0; first < tile.columns; first += kPieceColumns) {
-      const int columns = std::min(kPieceColumns, tile.columns - first);
-      const std::byte* blocks = tile.weights + tile.panel_bytes * first / tile.columns;
-      for (int panel = 0; panel < tile.panels; ++panel) {
-        expand(blocks + panel * tile.panel_bytes, columns, own.weights.data() + panel * kPanelRows, stride);
+    for (int token = 0; token < product.tokens; ++token) std::fill_n(product.sums + token * kSumsStride, rows, 0.0F);
+    for (int first = 0; first < product.columns; first += kPieceColumns) {
+      const int columns = std::min(kPieceColumns, product.columns - first);
+      const std::byte* blocks = product.weights + product.panel_bytes * first / product.columns;
+      for (int panel = 0; panel < product.panels; ++panel) {
+        product.expand(blocks + panel * product.panel_bytes, columns, own.weights.data() + panel * kPanelRows, stride);
       }
       std::fill_n(own.sums.data(), kPieceTokens[token_class] * stride, 0.0F);
       for (int column = 0; column < columns; column += kChainColumns) {
-        for (int token = 0; token < tile.tokens; ++token) {
-          std::copy_n(static_cast<const float*>(tile.inputs[token]) + first + column, kChainColumns,
+        for (int token = 0; token < product.tokens; ++token) {
+          std::copy_n(static_cast<const float*>(product.inputs[token]) + first + column, kChainColumns,
                       own.inputs.data() + token * kChainColumns);
         }
         primitives_.run(shape, own.inputs.data(), own.weights.data() + column * stride, own.sums.data(), thread);
       }
-      for (int token = 0; token < tile.tokens; ++token) {
-        float* sums = tile.sums + token * kTileStride;
+      for (int token = 0; token < product.tokens; ++token) {
+        float* sums = product.sums + token * kSumsStride;
         std::transform(sums, sums + rows, own.sums.data() + token * stride, sums, std::plus<>());
       }
     }
@@ -99,6 +99,6 @@ class FloatMatmul final : public OneDnnTile {
 
 }  // namespace
 
-std::unique_ptr<OneDnnTile> make_float_matmul(int threads) { return std::make_unique<FloatMatmul>(threads); }
+std::unique_ptr<Multiplier> make_float_matmul(int threads) { return std::make_unique<FloatMatmul>(threads); }
 
 }  // namespace hostmoe::kernels

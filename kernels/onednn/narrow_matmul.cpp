@@ -16,9 +16,9 @@ namespace {
 using Type = dnnl::memory::data_type;
 using Tag = dnnl::memory::format_tag;
 
-constexpr int kRowStep = 16;        // the height of an AMX register; inputs are padded to a multiple of it
-constexpr int kCallPanels = 2;      // decoded, they stay in L2 even at 8,192 columns
-constexpr int kPieceColumns = 256;  // whole blocks of every format; as floats they stay in L1
+constexpr int kRowStep = 16;          // the height of an AMX register; inputs are padded to a multiple of it
+constexpr int kCallPanels = 2;        // decoded, they stay in L2 even at 8,192 columns
+constexpr int kDecodedColumns = 256;  // whole blocks of every format; as floats they stay in L1
 
 // The int8 primitive gets unsigned inputs: for signed ones, CPUs without AMX would take reference code. The first row
 // is a constant, whose product is what the offset of the high bytes adds. Each token's high and low bytes follow.
@@ -27,7 +27,7 @@ int input_rows(Operands operands, int tokens) { return operands == Operands::pac
 int row_steps(Operands operands, int tokens) { return (input_rows(operands, tokens) + kRowStep - 1) / kRowStep; }
 
 // [row steps][panels]
-std::vector<MatmulShape> all_shapes(OneDnnKind kind) {
+std::vector<MatmulShape> narrow_shapes(OneDnnKind kind) {
   const bool bytes = kind.operands == Operands::packed_int8;
   std::vector<MatmulShape> shapes;
   for (int height = kRowStep; height <= kRowStep * row_steps(kind.operands, kMaxTileTokens); height += kRowStep) {
@@ -62,14 +62,14 @@ class Buffer {
   std::unique_ptr<T, Free> data_;
 };
 
-class NarrowMatmul final : public OneDnnTile {
+class NarrowMatmul final : public Multiplier {
  public:
   NarrowMatmul(const KernelTable& table, OneDnnKind kind, int threads)
-      : table_(table), operands_(kind.operands), columns_(kind.columns), primitives_(all_shapes(kind), threads) {
+      : table_(table), operands_(kind.operands), columns_(kind.columns), primitives_(narrow_shapes(kind), threads) {
     const std::size_t columns = columns_;
     const std::size_t height = std::size_t{kRowStep} * row_steps(operands_, kMaxTileTokens);
     for (int thread = 0; thread < threads; ++thread) {
-      buffers_.push_back({.floats = Buffer<float>(std::size_t{kPieceColumns} * kPanelRows),
+      buffers_.push_back({.floats = Buffer<float>(std::size_t{kDecodedColumns} * kPanelRows),
                           .inputs = Buffer<std::uint8_t>(height * input_row_bytes()),
                           .weights = Buffer<std::uint32_t>(is_decoded() ? kCallPanels * kPanelRows * columns / 2 : 0),
                           .sums = Buffer<std::byte>(height * kCallPanels * kPanelRows * sizeof(float))});
@@ -92,19 +92,19 @@ class NarrowMatmul final : public OneDnnTile {
   }
 
   // Padding rows hold stale values, which only reach sums that nobody reads.
-  void multiply(const Tile& tile, ExpandKernel expand, int thread) override {
+  void multiply(const Product& product, int thread) override {
     const SingleThreaded limit;
     const Buffers& own = buffers_[thread];
-    for (int first = 0; first < tile.panels; first += kCallPanels) {
-      const int panels = std::min(kCallPanels, tile.panels - first);
-      const std::byte* packed = tile.weights + first * tile.panel_bytes;
+    for (int first = 0; first < product.panels; first += kCallPanels) {
+      const int panels = std::min(kCallPanels, product.panels - first);
+      const std::byte* packed = product.weights + first * product.panel_bytes;
       for (int i = 0; i < panels && is_decoded(); ++i) {
-        decode(packed + i * tile.panel_bytes, tile.panel_bytes, expand, own, i);
+        decode(packed + i * product.panel_bytes, product.panel_bytes, product.expand, own, i);
       }
-      primitives_.run((row_steps(operands_, tile.tokens) - 1) * kCallPanels + panels - 1, own.inputs.data(),
+      primitives_.run((row_steps(operands_, product.tokens) - 1) * kCallPanels + panels - 1, own.inputs.data(),
                       is_decoded() ? static_cast<const void*>(own.weights.data()) : packed, own.sums.data(), thread);
-      for (int token = 0; token < tile.tokens; ++token) {
-        give_sums(own, token, panels * kPanelRows, tile.sums + token * kTileStride + first * kPanelRows);
+      for (int token = 0; token < product.tokens; ++token) {
+        give_sums(own, token, panels * kPanelRows, product.sums + token * kSumsStride + first * kPanelRows);
       }
     }
   }
@@ -130,8 +130,8 @@ class NarrowMatmul final : public OneDnnTile {
 
   void decode(const std::byte* panel, std::size_t panel_bytes, ExpandKernel expand, const Buffers& own,
               int place) const {
-    for (int first = 0; first < columns_; first += kPieceColumns) {
-      const int columns = std::min(kPieceColumns, columns_ - first);
+    for (int first = 0; first < columns_; first += kDecodedColumns) {
+      const int columns = std::min(kDecodedColumns, columns_ - first);
       expand(panel + panel_bytes * first / columns_, columns, own.floats.data(), kPanelRows);
       table_.matmul.pair_columns(own.floats.data(), columns,
                                  own.weights.data() + (place * columns_ + first) / 2 * kPanelRows);
@@ -161,14 +161,14 @@ class NarrowMatmul final : public OneDnnTile {
 
 }  // namespace
 
-std::unique_ptr<OneDnnTile> make_narrow_matmul(const KernelTable& table, OneDnnKind kind, int threads) {
+std::unique_ptr<Multiplier> make_narrow_matmul(const KernelTable& table, OneDnnKind kind, int threads) {
   return std::make_unique<NarrowMatmul>(table, kind, threads);
 }
 
 bool has_narrow_matmul(OneDnnKind kind) {
   // The blocked layout has 64 int8 columns to a block, and 255 * 128 times the columns must fit 32 bits.
   if (kind.operands == Operands::packed_int8 && (kind.columns % 64 != 0 || kind.columns > 65536)) return false;
-  return std::ranges::all_of(all_shapes(kind), [](const MatmulShape& shape) { return is_optimized(shape); });
+  return std::ranges::all_of(narrow_shapes(kind), [](const MatmulShape& shape) { return is_optimized(shape); });
 }
 
 }  // namespace hostmoe::kernels

@@ -1,4 +1,4 @@
-// What both oneDNN tiles need: matmul primitives that run on the calling thread alone.
+// What both oneDNN kernels need: matmul primitives that run on the calling thread alone.
 #pragma once
 
 #include <cstddef>

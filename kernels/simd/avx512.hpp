@@ -35,10 +35,10 @@ struct Avx512Simd {
   static constexpr const char* kName = "avx512";
   static constexpr int kLanes = 16;
 
-  // A panel is one vector. A token takes three of the 32 registers in the integer tile. Staged floats come in two
+  // A panel is one vector. A token takes three of the 32 registers in the integer kernel. Staged floats come in two
   // panels, which halves the broadcasts; the general registers for their inputs run out first.
-  static constexpr TileShape kIntegerTile = {.vectors = 1, .tokens = 6, .direct_tokens = 6, .direct_passes = 3};
-  static constexpr TileShape kFloatTile = {.vectors = 2, .tokens = 8, .direct_tokens = 8, .direct_passes = 1};
+  static constexpr RegisterShape kIntegerShape = {.vectors = 1, .tokens = 6, .direct_tokens = 6, .direct_passes = 3};
+  static constexpr RegisterShape kFloatShape = {.vectors = 2, .tokens = 8, .direct_tokens = 8, .direct_passes = 1};
   static constexpr bool kWideSums = false;
   static constexpr int kSplatCopies = 1;
 
@@ -168,9 +168,9 @@ struct Avx512VnniSimd : Avx512Simd {
 
   // Of 32 registers, 12 hold a slice's sums and 12 the totals. Staging loses more to waiting for memory than it saves,
   // until there are some 20 tokens.
-  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 6, .direct_tokens = 6, .direct_passes = 3};
+  static constexpr RegisterShape kDotShape = {.vectors = 2, .tokens = 6, .direct_tokens = 6, .direct_passes = 3};
 
-  // On Zen 4, vbroadcastss in its place costs the tile a third of its speed.
+  // On Zen 4, vbroadcastss in its place costs the kernel a third of its speed.
   HOSTMOE_INLINE static U32 load_splat(const void* copies) {
     U32 splat;
     asm volatile("vpbroadcastd %1, %0" : "=v"(splat) : "m"(*static_cast<const char(*)[4]>(copies)));

@@ -11,7 +11,7 @@ struct AvxVnniSimd : Avx2Simd {
   static constexpr int kSignedBias = 128;
 
   // Of 16 registers, 6 hold a slice's sums and 6 the totals.
-  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 3, .direct_tokens = 2, .direct_passes = 2};
+  static constexpr RegisterShape kDotShape = {.vectors = 2, .tokens = 3, .direct_tokens = 2, .direct_passes = 2};
 
   HOSTMOE_INLINE static U32 load_splat(const void* copies) {
     U32 splat;

@@ -11,8 +11,8 @@ struct NeonDotSimd : PortableSimd {
   static constexpr const char* kName = "neon_dot";
 
   // A panel is four vectors. Of 32 registers, 16 or 20 hold sums, and each token's inputs take one.
-  static constexpr TileShape kDotTile = {.vectors = 2, .tokens = 4, .direct_tokens = 2, .direct_passes = 1};
-  static constexpr TileShape kFloatTile = {.vectors = 4, .tokens = 5, .direct_tokens = 5, .direct_passes = 2};
+  static constexpr RegisterShape kDotShape = {.vectors = 2, .tokens = 4, .direct_tokens = 2, .direct_passes = 1};
+  static constexpr RegisterShape kFloatShape = {.vectors = 4, .tokens = 5, .direct_tokens = 5, .direct_passes = 2};
   static constexpr PrefetchShape kPrefetch = {};
   static constexpr bool kWideSums = true;
   static constexpr int kSignedBias = 0;

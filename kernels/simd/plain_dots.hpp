@@ -1,5 +1,5 @@
 // The traits of CPUs with dot products, in plain C++. They define what those members must do, and let the tests take
-// the tiles down those paths on any machine.
+// the kernels down those paths on any machine.
 #pragma once
 
 #include "kernels/simd/portable.hpp"
@@ -42,7 +42,7 @@ struct PlainDotSimd : PlainSimd<Lanes> {
            Base::widen((pairs >> 8) * Base::odd_bytes(four));
   }
 
-  // With a kMatrixTile: both hold two rows of 8 signed bytes, and lane 2i + j gets input i times row j.
+  // With a kMatrixShape: both hold two rows of 8 signed bytes, and lane 2i + j gets input i times row j.
   HOSTMOE_INLINE static I32 multiply_matrices(I32 sums, U32 inputs, U32 codes) {
     sums = Base::dot_signed(sums, __builtin_shufflevector(codes, codes, 0, 2, 0, 2),
                             __builtin_shufflevector(inputs, inputs, 0, 0, 2, 2));
@@ -50,7 +50,7 @@ struct PlainDotSimd : PlainSimd<Lanes> {
                             __builtin_shufflevector(inputs, inputs, 1, 1, 3, 3));
   }
 
-  // For the bf16 tiles: adds the products of each lane's two values.
+  // For the bf16 kernels: adds the products of each lane's two values.
   HOSTMOE_INLINE static F32 dot_bf16(F32 sums, U32 weights, U32 inputs) {
     sums += bits_as<F32>(weights & 0xFFFF0000) * bits_as<F32>(inputs & 0xFFFF0000);
     return sums + bits_as<F32>(weights << 16) * bits_as<F32>(inputs << 16);

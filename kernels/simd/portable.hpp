@@ -23,12 +23,13 @@ struct PlainSimd {
   static constexpr int kLanes = Lanes;
 
   // x86-64 has 16 registers, and a panel takes four.
-  static constexpr TileShape kIntegerTile = {
+  static constexpr RegisterShape kIntegerShape = {
       .vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
-  static constexpr TileShape kFloatTile = {.vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
+  static constexpr RegisterShape kFloatShape = {
+      .vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
   static constexpr PrefetchShape kPrefetch = {};
 
-  // Whether it has the members of plain_dots.hpp, which then replace kIntegerTile, dot, dot_signed and widen.
+  // Whether it has the members of plain_dots.hpp, which then replace kIntegerShape, dot, dot_signed and widen.
   static constexpr bool kWideSums = false;
 
   // How often activations repeat a word that load_splat reads.

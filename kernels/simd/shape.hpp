@@ -2,15 +2,15 @@
 
 namespace hostmoe::kernels {
 
-// How a tile fills the registers.
-struct TileShape {
+// How a kernel fills the registers.
+struct RegisterShape {
   int vectors;        // of rows that share a broadcast of an input; a part of a panel, or several panels
   int tokens;         // that share a load of weights
   int direct_tokens;  // that share the decoding of a panel in registers
   int direct_passes;  // up to this many over a panel beat decoding it once into memory
 };
 
-// How a tile asks for the weights that come next.
+// How a kernel asks for the weights that come next.
 struct PrefetchShape {
   int stream_pairs = 1;  // which take turns
   bool into_l1 = false;

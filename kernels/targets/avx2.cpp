@@ -1,5 +1,5 @@
 #include "kernels/simd/avx2.hpp"
-#include "kernels/tiles/table.hpp"
+#include "kernels/generic/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {

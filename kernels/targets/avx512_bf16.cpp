@@ -1,5 +1,5 @@
 #include "kernels/simd/avx512_bf16.hpp"
-#include "kernels/tiles/table.hpp"
+#include "kernels/generic/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {
@@ -7,6 +7,6 @@ struct Target : Avx512Bf16Simd {};
 }  // namespace
 
 extern const KernelTable kAvx512VnniTable;
-extern const KernelTable kAvx512Bf16Table = make_table<Target, Own::bf16_tiles>(AllFormats{}, &kAvx512VnniTable);
+extern const KernelTable kAvx512Bf16Table = make_table<Target, Own::bf16_kernels>(AllFormats{}, &kAvx512VnniTable);
 
 }  // namespace hostmoe::kernels

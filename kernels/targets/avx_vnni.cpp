@@ -1,5 +1,5 @@
 #include "kernels/simd/avx_vnni.hpp"
-#include "kernels/tiles/table.hpp"
+#include "kernels/generic/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {
@@ -7,6 +7,6 @@ struct Target : AvxVnniSimd {};
 }  // namespace
 
 extern const KernelTable kAvx2Table;
-extern const KernelTable kAvxVnniTable = make_table<Target, Own::integer_tiles>(AllFormats{}, &kAvx2Table);
+extern const KernelTable kAvxVnniTable = make_table<Target, Own::integer_kernels>(AllFormats{}, &kAvx2Table);
 
 }  // namespace hostmoe::kernels

@@ -1,5 +1,5 @@
 #include "kernels/simd/neon_i8mm.hpp"
-#include "kernels/tiles/table.hpp"
+#include "kernels/generic/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {
@@ -7,6 +7,6 @@ struct Target : NeonI8mmSimd {};
 }  // namespace
 
 extern const KernelTable kNeonDotTable;
-extern const KernelTable kNeonI8mmTable = make_table<Target, Own::integer_tiles>(AllFormats{}, &kNeonDotTable);
+extern const KernelTable kNeonI8mmTable = make_table<Target, Own::integer_kernels>(AllFormats{}, &kNeonDotTable);
 
 }  // namespace hostmoe::kernels

@@ -5,42 +5,26 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <vector>
 
 namespace hostmoe::python {
-
-// DLPack's DLManagedTensorVersioned and DLPackExchangeAPI, which nanobind does not declare.
-struct ManagedTensor {
-  static constexpr std::uint64_t kReadOnly = 1;
-
-  std::array<std::uint32_t, 2> version;
-  void* context;
-  void (*release)(ManagedTensor* self);
-  std::uint64_t flags;
-  nb::dlpack::dltensor tensor;
-};
-
-struct ExchangeApi {
-  std::array<std::uint32_t, 2> version;
-  void* previous;
-  void* allocate;
-  int (*export_owned)(void* object, ManagedTensor** out);
-  void* import_owned;
-  int (*export_borrowed)(void* object, nb::dlpack::dltensor* out);  // may be null
-};
 
 namespace {
 
 using namespace nb::literals;
 
-const ExchangeApi* exchange_api_of(nb::handle object) {
+const DLPackExchangeAPI* exchange_api_of(nb::handle object) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
   // Unlike getattr, it makes no exception for a type without one, which would cost a microsecond.
   PyObject* capsule = _PyType_Lookup(Py_TYPE(object.ptr()), attribute);
   if (capsule == nullptr || PyCapsule_IsValid(capsule, "dlpack_exchange_api") == 0) return nullptr;
-  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
-  return api->version[0] == nb::dlpack::major_version ? api : nullptr;
+  const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  return api->header.version.major == DLPACK_MAJOR_VERSION ? api : nullptr;
 }
+
+// nanobind has a declaration of its own for the same struct.
+nb::dlpack::dltensor as_nanobind(const DLTensor& tensor) { return std::bit_cast<nb::dlpack::dltensor>(tensor); }
 
 // By default, exporting a CUDA array makes the default stream wait, which would end a capture.
 nb::object without_synchronizing(nb::handle object, Reader reader) {
@@ -68,7 +52,7 @@ std::string shape_name(std::span<const std::int64_t> shape) {
 Array::Array(const char* name, nb::handle object, Reader reader, bool written) : name_(name) {
   bool writable = false;
   try {
-    const ExchangeApi* api = exchange_api_of(object);
+    const DLPackExchangeAPI* api = exchange_api_of(object);
     writable = api != nullptr ? import_through_c(*api, object, reader == Reader::blocking_call && !written)
                               : import_through_python(object, reader, written);
   } catch (nb::python_error& error) {
@@ -80,16 +64,18 @@ Array::Array(const char* name, nb::handle object, Reader reader, bool written) :
 }
 
 // It never synchronizes, and takes a fraction of the other way's time.
-bool Array::import_through_c(const ExchangeApi& api, nb::handle object, bool borrows) {
-  if (borrows && api.export_borrowed != nullptr) {
-    if (api.export_borrowed(object.ptr(), &tensor_) != 0) throw nb::python_error();
+bool Array::import_through_c(const DLPackExchangeAPI& api, nb::handle object, bool borrows) {
+  if (borrows && api.dltensor_from_py_object_no_sync != nullptr) {
+    DLTensor borrowed{};
+    if (api.dltensor_from_py_object_no_sync(object.ptr(), &borrowed) != 0) throw nb::python_error();
+    tensor_ = as_nanobind(borrowed);
     return false;
   }
-  ManagedTensor* managed = nullptr;
-  if (api.export_owned(object.ptr(), &managed) != 0) throw nb::python_error();
-  if (managed->release != nullptr) owner_ = std::shared_ptr<ManagedTensor>(managed, managed->release);
-  tensor_ = managed->tensor;
-  return (managed->flags & ManagedTensor::kReadOnly) == 0;
+  DLManagedTensorVersioned* managed = nullptr;
+  if (api.managed_tensor_from_py_object_no_sync(object.ptr(), &managed) != 0) throw nb::python_error();
+  if (managed->deleter != nullptr) owner_ = std::shared_ptr<DLManagedTensorVersioned>(managed, managed->deleter);
+  tensor_ = as_nanobind(managed->dl_tensor);
+  return (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0;
 }
 
 bool Array::import_through_python(nb::handle object, Reader reader, bool written) {

@@ -1,6 +1,7 @@
 // An argument that came through DLPack, without a copy. Its checks raise exceptions that name it.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
@@ -27,8 +28,6 @@ inline constexpr auto kFloat16 = element_type(nb::dlpack::dtype_code::Float, 16)
 
 // Who will use the memory. For a blocking call, the arguments keep it alive.
 enum class Reader { blocking_call, cpu, stream };
-
-struct ExchangeApi;
 
 // It keeps the memory alive, and must be destroyed with the GIL.
 class Array {
@@ -57,7 +56,7 @@ class Array {
 
  private:
   // Both return whether the memory is writable.
-  bool import_through_c(const ExchangeApi& api, nb::handle object, bool borrows);
+  bool import_through_c(const DLPackExchangeAPI& api, nb::handle object, bool borrows);
   bool import_through_python(nb::handle object, Reader reader, bool written);
 
   void require_device(Reader reader) const;

@@ -44,12 +44,11 @@ nb::object load(PyBackend& self, const PyExperts& experts, bool precise, std::st
                        .left_out = std::move(left_out),
                        .check_memory = check_memory};
   Layer layer = [&] {
-    WithoutGil released;
+    const WithoutGil released;
     options.progress = [&](int done, int total) {
-      released.with_gil([&] {
-        if (PyErr_CheckSignals() != 0) throw nb::python_error();
-        progress(done, total);
-      });
+      const WithGil held;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      progress(done, total);
     };
     return self.backend->load(experts.experts, options);
   }();
@@ -96,11 +95,12 @@ void PyBackend::log_warnings() {
 void bind_backend(nb::module_& module) {
   bind_info(module);
   nb::class_<PyBackend>(module, "Backend")
-      .def("__init__", make_backend, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(), "nodes"_a = nb::tuple(),
-           "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false, "spin_us"_a = nb::none(), "isa"_a = "",
-           "handoff"_a = "automatic", "staging_tokens"_a = BackendOptions{}.staging_tokens)
-      .def("_load", load, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a, "expert_map"_a,
-           "left_out"_a, "check_memory"_a, "progress"_a)
+      .def("__init__", make_backend, kGuarded, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(),
+           "nodes"_a = nb::tuple(), "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false,
+           "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
+           "staging_tokens"_a = BackendOptions{}.staging_tokens)
+      .def("_load", load, kGuarded, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a,
+           "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
       .def("info", [](const PyBackend& self) { return self.backend->info(); })
       .def("check_streams", [](const PyBackend& self) { self.backend->check_streams(); })
       .def("shut_down", [](PyBackend& self) {

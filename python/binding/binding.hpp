@@ -1,4 +1,4 @@
-// What the parts of the extension share. _core.pyi documents what they define.
+// What the files of the extension share. _core.pyi documents what they define.
 #pragma once
 
 #include <fmt/format.h>
@@ -13,6 +13,7 @@
 
 #include "hostmoe/hostmoe.hpp"
 #include "python/binding/array.hpp"
+#include "python/binding/gil.hpp"
 
 namespace hostmoe::python {
 
@@ -24,6 +25,7 @@ void bind_layer(nb::module_& module);
 struct PyExperts {
   Experts experts;
   std::vector<Array> arrays{};
+  GuardedDestruction guard{};
 };
 
 struct PyBackend {

@@ -1,51 +1,62 @@
-// Releasing the GIL in a way that survives the interpreter's exit.
+// Keeps daemon threads from aborting the process while the interpreter exits.
+//
+// A finalizing interpreter ends any other thread that wants the GIL with pthread_exit, which unwinds its stack. That
+// aborts the process at the first noexcept frame, and runs destructors without the GIL. It can begin in any code that
+// gives the GIL up: ours, nanobind's conversions, a DLPack deleter, or whatever Python code those call. No try block of
+// ours can be inside all of them, so the thread is stopped before the unwinding starts, and sleeps until the process
+// ends. Python does the same by itself from version 3.14 on.
 #pragma once
 
-#include <cxxabi.h>
 #include <nanobind/nanobind.h>
-#include <unistd.h>
+
+#include <cstddef>
 
 namespace hostmoe::python {
 
 namespace nb = nanobind;
 
-// Before 3.14, a finalizing interpreter ends a daemon thread that wants the GIL by unwinding it, which aborts the
-// process at the first noexcept frame. Such a thread sleeps here instead, as it does in later versions.
-template <class Function>
-void sleep_if_finalizing(Function function) {
-  try {
-    function();
-  } catch (abi::__forced_unwind&) {
-    while (true) pause();
+// From now on, the calling thread sleeps where a finalizing interpreter would end it. This takes a few nanoseconds.
+void guard_thread_at_exit() noexcept;
+
+struct GuardPolicy {
+  static void precall(PyObject** /*arguments*/, std::size_t /*count*/, nb::detail::cleanup_list* /*cleanup*/) {
+    guard_thread_at_exit();
   }
-}
+  static void postcall(PyObject** /*arguments*/, std::size_t /*count*/, nb::handle /*result*/) {}
+};
+
+// Give this to every bound function that releases the GIL, calls Python, or converts a path or a sequence. It acts
+// before the arguments are converted.
+inline constexpr nb::call_policy<GuardPolicy> kGuarded{};
+
+// Make this the last member of every bound class that holds Python objects, so that it is destroyed first. The garbage
+// collector may destroy such an object on a thread that has never called us.
+struct GuardedDestruction {
+  GuardedDestruction() = default;
+  GuardedDestruction(const GuardedDestruction&) = default;
+  GuardedDestruction& operator=(const GuardedDestruction&) = default;
+  ~GuardedDestruction() { guard_thread_at_exit(); }
+};
 
 class WithoutGil {
  public:
-  WithoutGil() = default;
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil() { acquire(); }
-
-  // For callbacks on this thread.
-  template <class Function>
-  void with_gil(Function function) {
-    acquire();
-    try {
-      sleep_if_finalizing(function);
-    } catch (...) {
-      state_ = PyEval_SaveThread();
-      throw;
-    }
-    state_ = PyEval_SaveThread();
-  }
+  WithoutGil() { guard_thread_at_exit(); }
 
  private:
-  void acquire() {
-    sleep_if_finalizing([this] { PyEval_RestoreThread(state_); });
-  }
+  nb::gil_scoped_release released_;
+};
 
-  PyThreadState* state_ = PyEval_SaveThread();
+// For a callback that the library makes on a thread that is WithoutGil. nanobind's own class may return without the
+// GIL.
+class WithGil {
+ public:
+  WithGil() = default;
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_Ensure();
 };
 
 }  // namespace hostmoe::python

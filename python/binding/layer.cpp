@@ -48,7 +48,7 @@ class PyFuture {
   }
 
   nb::object wait() {
-    if (getpid() != process_) throw Error("a child of fork() cannot wait for its parent's call");
+    if (getpid() != process_) throw Error(ErrorKind::shut_down, "a child of fork() cannot wait for its parent's call");
     {
       const WithoutGil released;
       const std::lock_guard lock(mutex_);
@@ -69,6 +69,7 @@ class PyFuture {
   std::mutex mutex_;  // several threads may wait
   std::exception_ptr error_;
   Future future_;
+  GuardedDestruction guard_;
 };
 
 class PyLayer {
@@ -100,7 +101,7 @@ class PyLayer {
     Call call(layer_, arguments, Reader::stream);
     {
       const WithoutGil released;
-      layer_.submit(call.batch, Stream(stream), {deferred_experts});
+      layer_.enqueue(call.batch, Stream(stream), {deferred_experts});
     }
     enqueued_.insert_or_assign(stream, std::move(call));
     backend_.log_warnings();
@@ -108,7 +109,7 @@ class PyLayer {
 
   nb::object join(void* stream) {
     const auto found = enqueued_.find(stream);
-    if (found == enqueued_.end()) throw Error("this layer has no batch on that stream");
+    if (found == enqueued_.end()) throw Error(ErrorKind::invalid_argument, "this layer has no batch on that stream");
     nb::object result = found->second.result;
     {
       const WithoutGil released;
@@ -123,7 +124,8 @@ class PyLayer {
   nb::object backend_object_;
   nb::object source_;
   std::map<void*, Call> enqueued_;
-  Layer layer_;  // last, so that it goes before what it reads
+  Layer layer_;  // It must be destroyed before the members that it reads.
+  GuardedDestruction guard_;
 };
 
 void* stream_handle(nb::handle stream) {
@@ -162,13 +164,15 @@ void bind_layer(nb::module_& module) {
   const auto output = "output"_a = nb::none();
   const auto skipped = "skipped_experts"_a = nb::none();
   nb::class_<PyLayer>(module, "Layer", nb::is_weak_referenceable())
-      .def("forward", host_call<nb::object, &PyLayer::forward>, states, ids, weights, nb::kw_only(), output, skipped)
-      .def("submit", host_call<std::unique_ptr<PyFuture>, &PyLayer::submit>, states, ids, weights, nb::kw_only(),
-           output, skipped)
-      .def("enqueue", enqueue, "stream"_a, states, ids, weights, nb::kw_only(), output, skipped,
+      .def("forward", host_call<nb::object, &PyLayer::forward>, kGuarded, states, ids, weights, nb::kw_only(), output,
+           skipped)
+      .def("submit", host_call<std::unique_ptr<PyFuture>, &PyLayer::submit>, kGuarded, states, ids, weights,
+           nb::kw_only(), output, skipped)
+      .def("enqueue", enqueue, kGuarded, "stream"_a, states, ids, weights, nb::kw_only(), output, skipped,
            "deferred_experts"_a = 0)
       .def(
-          "join", [](PyLayer& self, nb::handle stream) { return self.join(stream_handle(stream)); }, "stream"_a)
+          "join", [](PyLayer& self, nb::handle stream) { return self.join(stream_handle(stream)); }, kGuarded,
+          "stream"_a)
       .def("expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); })
       .def_prop_ro("expert_count", [](const PyLayer& self) { return self.layer().expert_count(); })
       .def_prop_ro("hidden_size", [](const PyLayer& self) { return self.layer().hidden_size(); })

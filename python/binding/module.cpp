@@ -1,21 +1,39 @@
 #include "python/binding/binding.hpp"
 
+namespace {
+
+const char* name_of(hostmoe::ErrorKind kind) {
+  using enum hostmoe::ErrorKind;
+  switch (kind) {
+    case invalid_argument: return "invalid_argument";
+    case bad_file: return "bad_file";
+    case unsupported: return "unsupported";
+    case unknown_architecture: return "unknown_architecture";
+    case out_of_memory: return "out_of_memory";
+    case shut_down: return "shut_down";
+    case other: break;
+  }
+  return "other";
+}
+
+}  // namespace
+
 // NOLINTNEXTLINE: the macro's own code
 NB_MODULE(_core, module) {
   using namespace hostmoe::python;
   nb::set_leak_warnings(false);  // daemon threads and PyTorch keep objects beyond the interpreter's end
   module.attr("__version__") = HOSTMOE_VERSION;
 
-  // A message may quote bytes of a file or a path that are no UTF-8.
-  static const nb::handle error_type = PyErr_NewException("hostmoe.Error", PyExc_RuntimeError, nullptr);
-  module.attr("Error") = error_type;
+  static const nb::handle error_type = nb::object(nb::module_::import_("hostmoe._error").attr("Error")).release();
   nb::register_exception_translator([](const std::exception_ptr& exception, void* /*payload*/) {
+    guard_thread_at_exit();
     try {
       std::rethrow_exception(exception);
     } catch (const hostmoe::Error& error) {
+      // A message may quote bytes of a file or a path that are no UTF-8.
       const std::string_view text = error.what();
       const nb::object message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
-      PyErr_SetObject(error_type.ptr(), message.ptr());
+      PyErr_SetObject(error_type.ptr(), error_type(message, nb::arg("kind") = name_of(error.kind())).ptr());
     }
   });
 

@@ -27,6 +27,7 @@ struct PyProjection {
   std::optional<Format> format{};
   nb::object scales = nb::none();
   nb::object bias = nb::none();
+  GuardedDestruction guard{};
 };
 
 struct Names {
@@ -145,7 +146,7 @@ void bind_activation(nb::module_& module) {
           [](Activation* self, std::string_view kind, float limit, float alpha) {
             new (self) Activation{choice<ActivationKind>("kind", kind, kActivations), limit, alpha};
           },
-          "kind"_a = "swiglu", nb::kw_only(), "limit"_a = 0.0, "alpha"_a = 1.702)
+          kGuarded, "kind"_a = "swiglu", nb::kw_only(), "limit"_a = 0.0, "alpha"_a = 1.702)
       .def_prop_ro("kind", kind_name)
       .def_ro("limit", &Activation::limit)
       .def_ro("alpha", &Activation::alpha)
@@ -162,8 +163,8 @@ void bind_checkpoint(nb::module_& module) {
             const WithoutGil released;
             new (self) Checkpoint(Checkpoint::open(path));
           },
-          "path"_a)
-      .def_prop_ro("files", &Checkpoint::files)
+          kGuarded, "path"_a)
+      .def_prop_ro("files", &Checkpoint::files, kGuarded)
       .def_prop_ro("layers", &Checkpoint::layers)
       .def_prop_ro("top_k", &Checkpoint::top_k)
       .def(
@@ -172,7 +173,7 @@ void bind_checkpoint(nb::module_& module) {
             const WithoutGil released;
             return PyExperts{self.experts(layer, activation)};
           },
-          "layer"_a, "activation"_a = nb::none());
+          kGuarded, "layer"_a, "activation"_a = nb::none());
 }
 
 }  // namespace
@@ -183,8 +184,8 @@ void bind_weights(nb::module_& module) {
       .def("__init__", make_projection, "weights"_a, "format"_a = nb::none(), nb::kw_only(), "scales"_a = nb::none(),
            "bias"_a = nb::none());
   nb::class_<PyExperts>(module, "Experts")
-      .def("__init__", describe_experts, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(), "activation"_a = nb::none(),
-           "router_weight_on_input"_a = false)
+      .def("__init__", describe_experts, kGuarded, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(),
+           "activation"_a = nb::none(), "router_weight_on_input"_a = false)
       .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
       .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
       .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })

@@ -4,7 +4,8 @@ The modules `transformers`, `sglang` and `distributed` need PyTorch, and are imp
 """
 
 from ._backend import Backend
-from ._core import Activation, BackendInfo, Checkpoint, Error, Experts, Future, Layer, Projection
+from ._core import Activation, BackendInfo, Checkpoint, Experts, Future, Layer, Projection
 from ._core import __version__ as __version__
+from ._error import Error
 
 __all__ = ["Activation", "Backend", "BackendInfo", "Checkpoint", "Error", "Experts", "Future", "Layer", "Projection"]

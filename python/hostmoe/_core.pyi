@@ -17,9 +17,6 @@ class _TorchStream(Protocol):
 _A = TypeVar("_A", bound=_Array)
 _Kind: TypeAlias = Literal["swiglu", "swiglu_capped", "swiglu_oai", "geglu", "relu2"]
 
-class Error(RuntimeError):
-    """A bad file, a bad expert id, or anything else that hostmoe cannot do."""
-
 @final
 class Activation:
     """What turns the products of gate and up into the input of down. A limit of 0 means 7 for swiglu_oai, else none."""

@@ -1,17 +1,14 @@
-"""The classes of the package, over NumPy and PyTorch."""
+"""The classes of the package, over NumPy."""
 
-import ast
 import gc
-import re
+import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-import torch
 from support import EXPERTS, HIDDEN, INTERMEDIATE, error_of, random_call, random_weights, reference, write_gguf
 
 import hostmoe
@@ -19,40 +16,18 @@ import hostmoe
 WEIGHTS = random_weights()
 
 
-@pytest.fixture(scope="module")
-def backend():
-    with hostmoe.Backend() as made:
-        yield made
-
-
-@pytest.fixture(scope="module")
-def layer(backend):
-    return backend.load(hostmoe.Experts(*WEIGHTS), precise=True, kernels="builtin")
-
-
-@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("tokens", [0, 1, 70])
-def test_a_call_returns_an_array_of_its_inputs_kind(layer, kind, tokens):
-    call = random_call(tokens)
-    inputs = [kind(array) for array in call]
+def test_a_call_returns_an_array_of_its_inputs_kind(layer, tokens):
+    inputs = random_call(tokens)
     for output in (layer.forward(*inputs), layer.submit(*inputs).wait()):
         assert (type(output), output.dtype, output.shape) == (type(inputs[0]), inputs[0].dtype, inputs[0].shape)
-        np.testing.assert_allclose(np.asarray(output), reference(WEIGHTS, *call), atol=1e-5)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_types_are_rounded_once(layer, dtype):
-    states, ids, weights = map(torch.from_numpy, random_call())
-    states, weights = states.to(dtype), weights.to(dtype)
-    wide = layer.forward(states.float(), ids, weights.float())
-    assert torch.equal(layer.forward(states, ids.int(), weights), wide.to(dtype))
-    assert torch.equal(layer.forward(states, ids, weights, output=torch.empty_like(wide)), wide)
+        np.testing.assert_allclose(output, reference(WEIGHTS, *inputs), atol=1e-5)
 
 
 def test_the_output_is_written_where_it_lies(layer):
     states, ids, weights = random_call()
     expected = layer.forward(states, ids, weights)
-    memory = torch.zeros(9, HIDDEN)
+    memory = np.zeros((9, HIDDEN), "f4")
     view = memory[2:7]
     assert layer.forward(states, ids, weights, output=view) is view
     assert np.array_equal(memory, np.pad(expected, [(2, 2), (0, 0)]))
@@ -64,11 +39,9 @@ def read_only(array):
     return array
 
 
-def test_inputs_may_be_read_only_or_require_gradients(layer):
+def test_inputs_may_be_read_only(layer):
     expected = layer.forward(*random_call())
     assert np.array_equal(layer.forward(*map(read_only, random_call())), expected)
-    states, ids, weights = random_call()
-    assert np.array_equal(layer.forward(torch.from_numpy(states).requires_grad_(), ids, weights), expected)
 
 
 def test_skipped_and_unused_slots_add_nothing(backend):
@@ -89,9 +62,6 @@ def test_skipped_and_unused_slots_add_nothing(backend):
         ("hidden_states", np.zeros(HIDDEN, "f4"), ValueError, r"must have the shape \[any, 64\], not \[64\]"),
         ("hidden_states", np.zeros((HIDDEN, 5), "f4").T, ValueError, "must be contiguous"),
         ("hidden_states", np.zeros((5, HIDDEN), "f4")[::-1], ValueError, "must be contiguous"),
-        ("hidden_states", torch.zeros(HIDDEN).expand(5, -1), ValueError, "must be contiguous"),
-        ("hidden_states", torch.zeros(5, HIDDEN, device="meta"), TypeError, "cannot be exported"),
-        ("hidden_states", torch.zeros(5, HIDDEN).to_sparse(), TypeError, "cannot be exported"),
         ("expert_ids", np.zeros((5, 2), "u4"), TypeError, "must be int32 or int64, not uint32"),
         ("expert_ids", np.zeros((4, 2), "i4"), ValueError, r"must have the shape \[5, any\]"),
         ("router_weights", np.zeros((5, 3), "f4"), ValueError, r"must have the shape \[5, 2\], not \[5, 3\]"),
@@ -123,15 +93,6 @@ def test_a_bad_id_raises_from_every_wait(layer):
         with pytest.raises(hostmoe.Error, match="77"):
             call()
     assert future.ready()
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8])
-def test_weights_take_their_format_from_their_type(backend, dtype):
-    stored = [(torch.from_numpy(matrix) * 64).to(dtype) for matrix in WEIGHTS]
-    scales = np.linspace(0.01, 0.02, EXPERTS, dtype="f4")
-    layer = backend.load(hostmoe.Experts(*(hostmoe.Projection(each, scales=scales) for each in stored)), precise=True)
-    decoded = [each.float().numpy() * scales[:, None, None] for each in stored]
-    assert error_of(layer.forward(*random_call()), reference(decoded, *random_call())) < 1e-5
 
 
 def test_blocks_merged_tensors_and_biases(backend):
@@ -210,15 +171,6 @@ def test_a_future_keeps_its_arrays_and_its_layer(backend):
     assert all(array() is None for array in alive)
 
 
-def test_tensors_are_let_go_after_good_and_bad_calls(layer):
-    states, ids, weights = map(torch.from_numpy, random_call())
-    before = states._use_count()
-    layer.forward(states, ids, weights)
-    with pytest.raises(TypeError):
-        layer.forward(states, weights, weights)
-    assert states._use_count() == before
-
-
 def test_dropping_a_future_waits_for_it(layer):
     call, output = random_call(2000), np.zeros((2000, HIDDEN), "f4")
     layer.submit(*call, output=output)
@@ -262,29 +214,28 @@ def test_a_layer_raises_after_its_backend_is_shut_down():
         layer.forward(*random_call())
 
 
+def test_an_error_has_a_kind_that_survives_pickling(backend, tmp_path):
+    write_gguf(tmp_path / "novel.gguf", {0: WEIGHTS}, architecture="novel")
+    with hostmoe.Backend(threads=1) as gone:
+        pass
+    failures = {
+        "bad_file": lambda: hostmoe.Checkpoint(tmp_path / "missing.gguf"),
+        "unknown_architecture": lambda: hostmoe.Checkpoint(tmp_path / "novel.gguf").experts(0),
+        "invalid_argument": lambda: backend.load(hostmoe.Experts(*WEIGHTS), quantize_bits=3),
+        "unsupported": lambda: hostmoe.Backend(isa="z80"),
+        "shut_down": lambda: gone.load(hostmoe.Experts(*WEIGHTS)),
+    }
+    for kind, fail in failures.items():
+        with pytest.raises(hostmoe.Error) as raised:
+            fail()
+        copy = pickle.loads(pickle.dumps(raised.value))
+        assert (type(copy), copy.kind, copy.args) == (hostmoe.Error, kind, raised.value.args)
+    assert hostmoe.Error("made by a program").kind == "other"
+
+
 def test_sharing_cores_changes_no_result_and_no_error(layer):
     shared = hostmoe.Backend(share_cores=True).load(hostmoe.Experts(*WEIGHTS), precise=True, kernels="builtin")
     states, ids, weights = random_call()
     assert np.array_equal(shared.forward(states, ids, weights), layer.forward(states, ids, weights))
     with pytest.raises(hostmoe.Error, match="100"):
         shared.forward(states, ids * 0 + 100, weights)
-
-
-def test_the_stubs_describe_the_extension():
-    stubs = ast.parse((Path(hostmoe.__file__).parent / "_core.pyi").read_text())
-    classes = {node.name: node for node in stubs.body if isinstance(node, ast.ClassDef) and node.name[0] != "_"}
-    assert set(classes) == set(hostmoe.__all__) == {name for name in dir(hostmoe._core) if name[0] != "_"}
-    for name, node in classes.items():
-        actual = vars(getattr(hostmoe._core, name))
-        members = {member.name: member for member in node.body if isinstance(member, ast.FunctionDef)}
-        assert {key for key in actual if key[:2] != "__"} == set(members) - {"__init__"}
-        for member in members.values():
-            if not member.decorator_list:
-                signature = actual[member.name].__nb_signature__[0][0]
-                parsed = ast.parse(re.sub(r"\\=?\d+", "...", signature) + ": ...").body[0].args
-                assert parameters(parsed) == parameters(member.args), signature
-
-
-def parameters(arguments):
-    positional = [each.arg for each in arguments.posonlyargs + arguments.args]
-    return positional, len(arguments.defaults), [each.arg for each in arguments.kwonlyargs]

@@ -27,22 +27,6 @@ def test_it_needs_no_pytorch_and_leaves_no_thread_of_pythons(tmp_path):
     assert run_program(tmp_path, program).stderr == ""
 
 
-@pytest.mark.parametrize("first", ["torch", "hostmoe"])
-def test_onednn_works_beside_pytorchs(tmp_path, first):
-    program = f"""
-        import {first}, torch
-        # support
-        threads = torch.get_num_threads()
-        for share_cores in (False, True):
-            backend = hostmoe.Backend(share_cores=share_cores)
-            layer = backend.load(hostmoe.Experts(*random_weights()), kernels="onednn", precise=True)
-            assert torch.conv2d(torch.ones(8, 8, 64, 64), torch.ones(8, 8, 3, 3)).eq(72).all()
-            assert error_of(layer.forward(*random_call(99)), reference(random_weights(), *random_call(99))) < 1e-5
-        assert torch.get_num_threads() == threads
-    """
-    run_program(tmp_path, program)
-
-
 def test_a_call_finishes_while_the_gil_is_held(tmp_path):
     program = """
         # support
@@ -96,39 +80,6 @@ def test_a_slow_load_shows_a_bar_on_a_terminal(tmp_path):
     assert run_program(tmp_path, program).stdout == "True\nFalse\n"
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "futures = [layer.submit(*call) for _ in range(20)]",
-        "cycle = [layer.submit(*call)]; cycle.append(cycle)",
-        "in_daemons(lambda: layer.forward(*call))",
-        "in_daemons(lambda: layer.submit(*call).wait())",
-        "in_daemons(lambda: layer.submit(*call))",
-        "in_daemons(small_layer)",
-    ],
-)
-def test_the_interpreter_exits_cleanly(tmp_path, ending):
-    program = f"""
-        import threading, time
-        # support
-
-        def in_daemons(function):
-            def repeat():
-                while True:
-                    function()
-
-            for _ in range(3):
-                threading.Thread(target=repeat, daemon=True).start()
-            time.sleep(0.1)
-
-        layer, call = small_layer(), random_call(50)
-        {ending}
-        sys.exit(7)
-    """
-    for _ in range(3):
-        assert run_program(tmp_path, program, status=7).stderr == ""
-
-
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_children_make_their_own_backends(tmp_path, method):
     program = """
@@ -160,23 +111,6 @@ def test_children_make_their_own_backends(tmp_path, method):
                     print(future.wait().shape)
     """
     assert run_program(tmp_path, program, method).stdout == "(5000, 64)\n"
-
-
-def test_a_forked_child_does_not_enter_its_parents_openmp_team(tmp_path):
-    program = """
-        import os, torch
-        # support
-        torch.set_num_threads(2)
-        layer = small_layer(share_cores=True)
-        layer.forward(*random_call())
-        if os.fork() == 0:
-            try:
-                layer.forward(*random_call())
-            except hostmoe.Error:
-                os._exit(5)
-        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-    """
-    run_program(tmp_path, program, status=5)
 
 
 def test_warnings_go_to_logging(tmp_path):

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "bench/synthetic.hpp"
+#include "fixtures/synthetic.hpp"
 #include "hostmoe/hostmoe.hpp"
 #include "kernels/dispatch.hpp"
 
@@ -21,13 +21,15 @@ inline void PrintTo(Format format, std::ostream* out) { *out << format_name(form
 
 namespace test {
 
-using bench::Random;
-using bench::Shape;
-using bench::Workload;
+using fixtures::Random;
+using fixtures::Shape;
+using fixtures::Workload;
 
 inline Experts random_experts(Shape shape, Format format, Random& random) {
-  return bench::random_experts(shape, {format, format, format}, random);
+  return fixtures::random_experts(shape, {format, format, format}, random);
 }
+
+inline constexpr const char* kThreeNodes = "pack:3 [numa] core:1 pu:1";
 
 // As odd as the format allows.
 inline Shape odd_shape(Format format) {

@@ -15,11 +15,14 @@ def stand_in(*, replace: bool = False) -> None:
     found = importlib.util.find_spec("kt_kernel")
     if found is not None and found.origin != str(FOLDER / "kt_kernel/__init__.py"):
         if "kt_kernel" in sys.modules:
-            raise Error("kt_kernel is already imported: call stand_in() before importing it or SGLang")
+            raise Error(
+                "kt_kernel is already imported: call stand_in() before importing it or SGLang", kind="invalid_argument"
+            )
         if not replace:
             raise Error(
                 f"kt-kernel is installed at {found.origin}: uninstall it, or hide it with replace=True "
-                "(--replace-kt-kernel on the command line)"
+                "(--replace-kt-kernel on the command line)",
+                kind="invalid_argument",
             )
     # By path, and not in sys.modules, since SGLang's schedulers are fresh interpreters.
     sys.path[:] = [str(FOLDER), *(entry for entry in sys.path if entry != str(FOLDER))]

@@ -29,7 +29,9 @@ def only_gguf_model(folder: Path) -> Path:
     files = sorted(folder.glob("*.gguf"))
     models = [file for file in files if not later_part.search(file.name) and "mmproj" not in file.name]
     if len(models) != 1:
-        raise Error(f"{folder} holds {len(models)} GGUF models: name one file in --kt-weight-path")
+        raise Error(
+            f"{folder} holds {len(models)} GGUF models: name one file in --kt-weight-path", kind="invalid_argument"
+        )
     return models[0]
 
 
@@ -57,6 +59,6 @@ def stored_experts(weight_path: str, method: str, layer: int, activation: Activa
         return checkpoint.experts(layer, activation)
     except Error as error:
         # SGLang has checked that the function is SiLU, but does not always pass on a limit.
-        if "is unknown, so the experts' activation" not in str(error) or not may_be_plain_silu(checkpoint):
+        if error.kind != "unknown_architecture" or not may_be_plain_silu(checkpoint):
             raise
     return checkpoint.experts(layer, Activation())

@@ -87,7 +87,7 @@ class KTMoEWrapper:
             self._activation = Activation("swiglu_oai", limit=swiglu_limit or math.inf, alpha=swiglu_alpha)
         self._backend, self._deferral = shared_backend(cpuinfer_threads or 0, tuple(numa_nodes or ()))
         if gpu_experts_mask is not None and self.max_deferred_experts_per_token > 0:
-            self._deferral.relays = True
+            self._deferral.uses_side_stream = True
         self._layer: Layer | None = None
         self._future: Future | None = None
 
@@ -112,13 +112,14 @@ class KTMoEWrapper:
         if found != wanted:
             raise Error(
                 f"layer {self.layer_idx} of {self.weight_path}: the expert count, hidden size and intermediate size "
-                f"are {found}, but the model's are {wanted}"
+                f"are {found}, but the model's are {wanted}",
+                kind="invalid_argument",
             )
         self._layer = self._backend.load(experts, expert_map=expert_map, left_out=self._left_out)
 
     def _loaded_layer(self) -> Layer:
         if self._layer is None:
-            raise Error(f"layer {self.layer_idx} is called before load_weights")
+            raise Error(f"layer {self.layer_idx} is called before load_weights", kind="invalid_argument")
         return self._layer
 
     def submit_forward(
@@ -143,7 +144,7 @@ class KTMoEWrapper:
             future, self._future = self._future, None
             output = future.wait()
         else:
-            raise Error("sync_forward is called before submit_forward")
+            raise Error("sync_forward is called before submit_forward", kind="invalid_argument")
         return output.view(hidden_states.shape)
 
     def forward(
@@ -154,7 +155,8 @@ class KTMoEWrapper:
 
     def submit_write_weight_scale_to_buffer(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise Error(
-            "hostmoe does not stream experts to the GPU for prefill: leave out --kt-gpu-prefill-token-threshold"
+            "hostmoe does not stream experts to the GPU for prefill: leave out --kt-gpu-prefill-token-threshold",
+            kind="invalid_argument",
         )
 
     @staticmethod

@@ -33,7 +33,7 @@ def candidates(module: Any, gate: torch.Tensor, up: torch.Tensor) -> Iterator[tu
 def activation_of(module: Any, width: int) -> Activation:
     name = type(module).__name__
     if getattr(module, "has_post_expert_norm", False):
-        raise Error(f"{name} normalizes each expert's output, which hostmoe does not compute")
+        raise Error(f"{name} normalizes each expert's output, which hostmoe does not compute", kind="unsupported")
     # Dense where the curves bend, and far beyond any clamp.
     axis = torch.linspace(-11, 11, 89, dtype=torch.float32, device="cpu").sinh()
     pairs = torch.cartesian_prod(axis, axis)
@@ -52,5 +52,6 @@ def activation_of(module: Any, width: int) -> Activation:
                 return activation
     raise Error(
         f"{name} has an activation that hostmoe does not compute ({getattr(module, 'act_fn', 'its own')}): "
-        "use another experts_implementation"
+        "use another experts_implementation",
+        kind="unsupported",
     )

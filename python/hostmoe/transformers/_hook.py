@@ -73,7 +73,9 @@ class Offloaded(Attachment):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise Error("a model whose experts hostmoe holds cannot be pickled: load it in each process")
+        raise Error(
+            "a model whose experts hostmoe holds cannot be pickled: load it in each process", kind="invalid_argument"
+        )
 
 
 def fingerprint(weights: torch.Tensor) -> tuple[object, ...]:

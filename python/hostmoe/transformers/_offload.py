@@ -36,7 +36,10 @@ def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any]) -> dict[str,
     found = {}
     layers = {name: re.findall(r"\blayers\.(\d+)\.", name) for name in modules}
     if any(len(numbers) != 1 for numbers in layers.values()) or len({*map(tuple, layers.values())}) < len(layers):
-        raise Error("the model's experts are not one to a numbered layer, so a checkpoint's cannot be matched to them")
+        raise Error(
+            "the model's experts are not one to a numbered layer, so a checkpoint's cannot be matched to them",
+            kind="unsupported",
+        )
     for name, module in modules.items():
         layer, sizes = int(layers[name][0]), sizes_of(module)
         checkpoint.experts(layer)  # refuses an architecture whose tensors we could only guess at
@@ -44,7 +47,8 @@ def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any]) -> dict[str,
         if (stored := (experts.count, experts.hidden_size, experts.intermediate_size)) != sizes:
             raise Error(
                 f"{checkpoint.files[0]}: the expert count, hidden size and intermediate size of layer {layer} are "
-                f"{stored}, but those of {name} are {sizes}"
+                f"{stored}, but those of {name} are {sizes}",
+                kind="invalid_argument",
             )
         found[name] = experts
     return found
@@ -59,11 +63,14 @@ def drop_router_scale(model: Any, experts_name: str) -> None:
 
 def require_hostmoe(module: Any, arguments: object) -> None:
     if module.config._experts_implementation != "hostmoe":
-        raise Error("hostmoe holds this model's experts, so no other experts_implementation can run them")
+        raise Error(
+            "hostmoe holds this model's experts, so no other experts_implementation can run them",
+            kind="invalid_argument",
+        )
 
 
 def refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
-    raise Error("hostmoe holds this model's experts, so the saved model would lack them")
+    raise Error("hostmoe holds this model's experts, so the saved model would lack them", kind="invalid_argument")
 
 
 def warn_of_missing_weights(module: Any, *arguments: object) -> None:
@@ -94,10 +101,12 @@ def offload(
     """
     modules = {name: module for name, module in model.named_modules() if is_experts_module(module)}
     if not modules:
-        raise Error(f"{type(model).__name__} has no experts that use transformers' experts_implementation")
+        raise Error(
+            f"{type(model).__name__} has no experts that use transformers' experts_implementation", kind="unsupported"
+        )
     modules = {name: each for name, each in modules.items() if not isinstance(getattr(each, "_hostmoe", 0), Offloaded)}
     if not modules:
-        raise Error("this model's experts are offloaded already")
+        raise Error("this model's experts are offloaded already", kind="invalid_argument")
     for module in modules.values():
         activation_of(module, sizes_of(module)[2])
     source = None if checkpoint is None else Checkpoint(checkpoint)

@@ -30,12 +30,14 @@ def describe(module: Any) -> Experts:
     def tensor(name: str) -> torch.Tensor:
         found: torch.Tensor = getattr(module, name).detach()
         if found.is_meta or found.numel() == 0:
-            raise Error(f"{type(module).__name__}.{name} holds no weights")
+            raise Error(f"{type(module).__name__}.{name} holds no weights", kind="invalid_argument")
         if found.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise Error(f"{type(module).__name__}.{name} is {found.dtype}, not float32, float16 or bfloat16")
+            raise Error(
+                f"{type(module).__name__}.{name} is {found.dtype}, not float32, float16 or bfloat16", kind="unsupported"
+            )
         return found.cpu()
 
-    def projections(name: str, *parts: slice) -> list[Projection]:
+    def projections(name: str, *row_ranges: slice) -> list[Projection]:
         weights = tensor(name).mT if module.is_transposed else tensor(name)
         bias = tensor(f"{name}_bias").float() if module.has_bias else None
         return [
@@ -43,7 +45,7 @@ def describe(module: Any) -> Experts:
                 weights[:, rows] if weights[0, rows].is_contiguous() else weights[:, rows].contiguous(),
                 bias=None if bias is None else bias[:, rows].contiguous(),
             )
-            for rows in parts
+            for rows in row_ranges
         ]
 
     width = sizes_of(module)[2]

@@ -1,0 +1,79 @@
+#include "bench/layer/bandwidth.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <utility>
+
+#include "bench/statistics.hpp"
+
+namespace hostmoe::bench {
+namespace {
+
+// One load for each cache line moves all of it, and keeps more lines in flight than reading every byte would.
+template <int Streams, int LinesAhead = 0>
+void read_lines(const topology::Pages& buffer) {
+  constexpr std::size_t kCacheLine = 64;
+  const std::size_t most = (buffer.size() / kCacheLine - LinesAhead) / Streams;
+  const std::size_t lines = (most - 1) | 1U;  // odd: streams in different cache sets
+  const auto* words = reinterpret_cast<const volatile std::uint64_t*>(buffer.data());
+  for (std::size_t line = 0; line < lines; ++line) {
+    for (int stream = 0; stream < Streams; ++stream) {
+      const std::size_t at = (stream * lines + line) * kCacheLine;
+      if constexpr (LinesAhead > 0) __builtin_prefetch(buffer.data() + at + LinesAhead * kCacheLine);
+      [[maybe_unused]] const std::uint64_t word = words[at / sizeof *words];
+    }
+  }
+}
+
+}  // namespace
+
+template <class Action>
+double BandwidthProbe::on_all_workers(Action action) const {
+  std::vector<Clock::time_point> starts(workers_.size());
+  std::vector<Clock::time_point> ends(workers_.size());
+  std::atomic<std::size_t> ready{0};
+  {
+    std::vector<std::jthread> threads;
+    for (std::size_t index = 0; index < workers_.size(); ++index) {
+      threads.emplace_back([&, index](const std::stop_token& stop) {
+        (void)topology_.confine_this_thread({workers_[index].cpu});  // the backend has reported a refusal already
+        ready.fetch_add(1);
+        while (ready.load() < workers_.size() && !stop.stop_requested()) std::this_thread::yield();
+        starts[index] = Clock::now();
+        action(buffers_[index]);
+        ends[index] = Clock::now();
+      });
+    }
+    for (std::jthread& thread : threads) thread.join();
+  }
+  return std::chrono::duration<double>(*std::max_element(ends.begin(), ends.end()) -
+                                       *std::min_element(starts.begin(), starts.end()))
+      .count();
+}
+
+BandwidthProbe::BandwidthProbe(std::vector<WorkerInfo> workers) : workers_(std::move(workers)) {
+  for (std::size_t i = 0; i < workers_.size(); ++i) buffers_.emplace_back(2 * uncached_bytes() / workers_.size());
+  on_all_workers([](const topology::Pages& buffer) { std::fill_n(buffer.data(), buffer.size(), std::byte{1}); });
+}
+
+std::size_t BandwidthProbe::uncached_bytes(const topology::Topology& topology) {
+  constexpr std::size_t kTimesTheCache = 8;               // at most an eighth of the reads can then hit
+  constexpr std::size_t kLeast = std::size_t{256} << 20;  // virtual machines misreport their caches
+  return std::max(kTimesTheCache * topology.cache_bytes(), kLeast);
+}
+
+double BandwidthProbe::measure() const {
+  constexpr int kPasses = 5;
+  double best = 0;
+  // Without the last, the kernels read faster than this ceiling on Ice Lake.
+  for (const auto read : {read_lines<1>, read_lines<2>, read_lines<4>, read_lines<8>, read_lines<16, 16>}) {
+    std::vector<double> seconds(kPasses);
+    for (double& pass : seconds) pass = on_all_workers(read);
+    best = std::max(best, static_cast<double>(buffers_.size() * buffers_[0].size()) / median(seconds));
+  }
+  return best;
+}
+
+}  // namespace hostmoe::bench

@@ -1,0 +1,107 @@
+#include "bench/layer/layer_bench.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "bench/statistics.hpp"
+#include "cpu_backend/moe/store/holding.hpp"
+#include "hostmoe/error.hpp"
+#include "topology/free_memory.hpp"
+
+namespace hostmoe::bench {
+namespace {
+
+double expert_bytes(fixtures::Shape shape, fixtures::Formats formats) {
+  const auto matrix = [](Format format, int rows, int columns) {
+    return static_cast<double>(row_bytes(format, columns)) * rows;
+  };
+  return matrix(formats.gate, shape.intermediate, shape.hidden) + matrix(formats.up, shape.intermediate, shape.hidden) +
+         matrix(formats.down, shape.hidden, shape.intermediate);
+}
+
+void check_available(double bytes, std::string_view what, std::string_view advice) {
+  if (const auto available = static_cast<double>(topology::read_free_memory().value_or(UINT64_MAX));
+      bytes > available) {
+    throw Error(fmt::format("{} {:.1f} GB and {:.1f} GB are free: {}", what, bytes / 1e9, available / 1e9, advice));
+  }
+}
+
+// Rounding activations twice costs 0.003 in bf16 and about 0.01 in 8 bits, and so does rounding weights to 8 bits; to 4
+// bits, 0.15.
+double tolerance_of(const Experts& experts, const LayerOptions& options) {
+  const auto is_float = [](const Projection& projection) { return kernels::format_info(projection.format).is_float; };
+  const Projection& gate = experts.activation.gated() ? experts.gate : experts.up;
+  if (options.quantize_bits != 0 && (is_float(gate) || is_float(experts.up) || is_float(experts.down)))
+    return options.quantize_bits == 8 ? 0.04 : 0.3;
+  const auto is_exact = [](const Projection& projection) {
+    return projection.format == Format::f32 || projection.format == Format::f16;
+  };
+  if (options.precise || (is_exact(gate) && is_exact(experts.up) && is_exact(experts.down))) return 1e-4;
+  return is_float(gate) && is_float(experts.up) && is_float(experts.down) ? 0.01 : 0.03;
+}
+
+}  // namespace
+
+void check_fits_memory(fixtures::Shape shape, fixtures::Formats formats) {
+  check_available(2 * expert_bytes(shape, formats) * shape.experts, "the weights and their packed copy need",
+                  "use --shape with fewer experts");
+}
+
+LayerBench::LayerBench(Backend& backend, Experts experts, int top_k, const LayerOptions& options)
+    : experts_(std::move(experts)),
+      shape_{experts_.hidden_size, experts_.intermediate_size, experts_.count, top_k},
+      tolerance_(tolerance_of(experts_, options)),
+      probe_(backend.info().workers) {
+  constexpr std::size_t kMostCopies = 16384;  // each is a mapping, and Linux allows 65,530 by default
+  layer_bytes_ = moe::packed_expert_bytes(moe::projections_of(experts_), options) * experts_.count;
+  do {
+    layers_.push_back(backend.load(experts_, options));
+  } while (options.layout != Layout::in_place && copies() * layers_.front().weight_bytes() < probe_.uncached_bytes() &&
+           copies() < kMostCopies);
+}
+
+double LayerBench::check(fixtures::Workload& workload) const {
+  constexpr int kCheckedTokens = 4;  // the reference takes a tenth of a second for each
+  layers_.front().forward(workload.batch());
+  const double error = workload.error(experts_, (workload.tokens + kCheckedTokens - 1) / kCheckedTokens);
+  if (error > tolerance_) {
+    throw Error(fmt::format("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
+                            error, tolerance_));
+  }
+  return error;
+}
+
+LayerTiming LayerBench::run(int tokens, double seconds) {
+  check_available(2.0 * sizeof(float) * tokens * (shape_.hidden + shape_.top_k), "the batch needs", "use fewer tokens");
+  fixtures::Workload workload(shape_, tokens, random_);
+  LayerTiming timing{.tokens = tokens, .error = check(workload)};
+  timing.read_bytes_per_second = probe_.measure();
+
+  constexpr std::size_t kFewestCalls = 3;
+  std::vector<double> durations;
+  double active_experts = 0;
+  const Clock::time_point begin = Clock::now();
+  while (durations.size() < kFewestCalls || seconds_since(begin) < seconds) {
+    workload.reroute(random_);
+    active_experts += workload.active_experts();
+    const Layer& layer = layers_[durations.size() % copies()];
+    const Clock::time_point start = Clock::now();
+    layer.forward(workload.batch());
+    durations.push_back(seconds_since(start));
+  }
+
+  const bool gated = experts_.activation.gated();
+  const double bytes = static_cast<double>(layer_bytes_) / shape_.experts;
+  timing.calls = static_cast<int>(durations.size());
+  timing.median_seconds = median(durations);
+  timing.p99_seconds = percentile(durations, 99);
+  timing.weight_bytes_per_second = active_experts / timing.calls * bytes / timing.median_seconds;
+  timing.operations_per_second =
+      (gated ? 6.0 : 4.0) * shape_.hidden * shape_.intermediate * shape_.top_k * tokens / timing.median_seconds;
+  return timing;
+}
+
+}  // namespace hostmoe::bench

@@ -1,0 +1,125 @@
+#include "bench/layer/phase_bench.hpp"
+
+#include <array>
+#include <numeric>
+
+#include "bench/statistics.hpp"
+#include "cpu_backend/moe/call/forward_job.hpp"
+#include "cpu_backend/moe/schedule/plan.hpp"
+#include "cpu_backend/moe/validate.hpp"
+
+namespace hostmoe::bench {
+namespace {
+
+// The seconds that one call has spent in one kind of phase.
+struct PhaseRecord {
+  double seconds = 0;
+  double serial_seconds = 0;
+  double busy_seconds = 0;
+};
+
+using CallRecord = std::array<PhaseRecord, moe::kPhaseNames.size()>;
+
+class TimedJob final : public runtime::Job {
+ public:
+  TimedJob(moe::Engine& engine, const moe::LoadedLayer& layer, const Batch& batch)
+      : job_(engine.workspace(), layer.computation(), batch), threads_(engine.pool().max_threads()) {}
+
+  bool next_phase(runtime::Phase& phase) override {
+    const Clock::time_point now = Clock::now();
+    if (current_ != nullptr) current_->seconds += std::chrono::duration<double>(now - began_).count();
+    began_ = now;
+    if (!job_.next_phase(phase)) return false;
+    current_ = &record_[kind()];
+    current_->serial_seconds += seconds_since(now);
+    return true;
+  }
+
+  void run_tile(runtime::TileId tile) override {
+    const Clock::time_point start = Clock::now();
+    job_.run_tile(tile);
+    threads_[tile.thread].busy_seconds[kind()] += seconds_since(start);
+  }
+
+  [[nodiscard]] CallRecord record() const {
+    CallRecord total = record_;
+    for (const Thread& thread : threads_) {
+      for (std::size_t each = 0; each < total.size(); ++each) total[each].busy_seconds += thread.busy_seconds[each];
+    }
+    return total;
+  }
+
+ private:
+  struct alignas(runtime::kContendedAlignment) Thread {
+    std::array<double, moe::kPhaseNames.size()> busy_seconds{};
+  };
+
+  [[nodiscard]] std::size_t kind() const { return static_cast<std::size_t>(job_.phase_kind()); }
+
+  moe::ForwardJob job_;
+  std::vector<Thread> threads_;
+  CallRecord record_{};
+  PhaseRecord* current_ = nullptr;
+  Clock::time_point began_;
+};
+
+}  // namespace
+
+CallReport plan_phases(const BackendOptions& backend, const Experts& experts, int top_k, const LayerOptions& options,
+                       int tokens) {
+  const topology::Placement placement = moe::placement_for(topology::Topology(backend.topology), backend);
+  const moe::Outline outline = moe::outline_of(experts, options, placement.partitions);
+  fixtures::Random random(1);
+  fixtures::Workload routing({1, 1, experts.count, top_k}, tokens, random);
+  moe::validate(routing.batch());
+
+  CallReport report{tokens};
+  for (const moe::PhaseKind kind : outline.phases) report.phases.push_back({kind});
+  std::vector<double> weights(outline.workers());
+  for (const moe::PlannedPhase& phase : moe::plan_call(outline, routing.expert_ids, top_k)) {
+    std::ranges::find(report.phases, phase.kind, &PhaseReport::kind)->tiles +=
+        std::accumulate(phase.tiles.begin(), phase.tiles.end(), 0);
+    for (std::size_t worker = 0; worker < weights.size(); ++worker) weights[worker] += phase.dealt[worker].weights;
+  }
+  std::erase_if(report.phases, [](const PhaseReport& phase) { return phase.tiles == 0; });
+
+  const double mean = std::accumulate(weights.begin(), weights.end(), 0.0) / outline.workers();
+  report.least_share = std::ranges::min(weights) / mean;
+  report.most_share = std::ranges::max(weights) / mean;
+  return report;
+}
+
+PhaseBench::PhaseBench(const BackendOptions& backend, const Experts& experts, int top_k, const LayerOptions& options)
+    : engine_(backend), layer_(engine_, experts, options), top_k_(top_k) {}
+
+void PhaseBench::time(CallReport& report, double seconds) {
+  fixtures::Workload workload({layer_.hidden_size(), layer_.intermediate_size(), layer_.experts(), top_k_},
+                              report.tokens, random_);
+  moe::validate(workload.batch());
+  const auto timed_call = [&] {
+    workload.reroute(random_);
+    TimedJob job(engine_, layer_, workload.batch());
+    engine_.pool().run(job);
+    job.rethrow();
+    return job.record();
+  };
+  timed_call();  // The first call is slow, since it touches the workspace's pages.
+  std::vector<CallRecord> calls;
+  for (const Clock::time_point begin = Clock::now(); calls.empty() || seconds_since(begin) < seconds;) {
+    calls.push_back(timed_call());
+  }
+
+  const int workers = engine_.pool().worker_count();
+  for (PhaseReport& phase : report.phases) {
+    const auto median_of = [&](auto measure) {
+      std::vector<double> values;
+      for (const CallRecord& call : calls) values.push_back(measure(call[static_cast<std::size_t>(phase.kind)]));
+      return median(values);
+    };
+    phase.timing = {median_of([](const PhaseRecord& each) { return each.seconds; }),
+                    median_of([](const PhaseRecord& each) { return each.serial_seconds; }),
+                    median_of([&](const PhaseRecord& each) { return each.busy_seconds / each.seconds / workers; })};
+  }
+}
+
+}  // namespace hostmoe::bench

@@ -1,0 +1,155 @@
+#include "bench/runtime/rival_pools.hpp"
+
+#include <algorithm>
+#include <thread>
+#include <vector>
+
+#include "cpu_backend/runtime/wait_point.hpp"
+
+namespace hostmoe::bench {
+namespace {
+
+using namespace std::chrono_literals;
+using runtime::kContendedAlignment;
+
+constexpr std::chrono::nanoseconds kLongSpin = 50ms;
+
+// Tiles are claimed as in the library, so that only the waiting differs.
+class ForkJoinPool : public Pool {
+ public:
+  explicit ForkJoinPool(Seating seating)
+      : seating_(seating), tiles_(seating.placement.partitions.size()), claimed_(tiles_.size()) {}
+
+  void run(runtime::Job& job) final {
+    job_ = &job;
+    while (true) {
+      std::ranges::fill(tiles_, 0);
+      if (runtime::Phase phase{tiles_}; !job.next_phase(phase)) return;
+      for (Counter& counter : claimed_) counter.value.store(0, std::memory_order_relaxed);
+      fork_and_join();
+    }
+  }
+
+ protected:
+  virtual void fork_and_join() = 0;
+
+  void run_tiles(int thread) {
+    const int partitions = static_cast<int>(tiles_.size());
+    for (int distance = 0; distance < partitions; ++distance) {
+      const int partition = (seating_.placement.seats[thread].partition + distance) % partitions;
+      for (int tile = 0; (tile = claimed_[partition].value.fetch_add(1)) < tiles_[partition];) {
+        job_->run_tile({partition, tile, thread});
+      }
+    }
+  }
+
+  [[nodiscard]] int size() const { return static_cast<int>(seating_.placement.seats.size()); }
+  void take_seat(int thread) const { seating_.take_seat(thread); }
+
+ private:
+  struct alignas(kContendedAlignment) Counter {
+    std::atomic<int> value{0};
+  };
+
+  Seating seating_;
+  runtime::Job* job_ = nullptr;
+  std::vector<int> tiles_;
+  std::vector<Counter> claimed_;
+};
+
+class ThreadPool final : public ForkJoinPool {
+ public:
+  enum class AfterSpin { poll, block };
+
+  ThreadPool(Seating seating, std::chrono::nanoseconds spin, AfterSpin after_spin)
+      : ForkJoinPool(seating), budget_(spin), after_spin_(after_spin) {
+    for (int thread = 1; thread < size(); ++thread) {
+      threads_.emplace_back([this, thread](const std::stop_token& stop) { serve(thread, stop); });
+    }
+  }
+
+ private:
+  template <class Condition>
+  void wait(runtime::WaitPoint& point, Condition holds) {
+    if (after_spin_ == AfterSpin::block) return point.wait(budget_, holds);
+    point.wait(budget_, holds, [&] {
+      while (!holds()) std::this_thread::sleep_for(1ms);
+    });
+  }
+
+  void serve(int thread, const std::stop_token& stop) {
+    take_seat(thread);
+    std::atomic<bool> stopping{false};
+    const std::stop_callback wake_up(stop, [&] {
+      stopping.store(true);
+      forked_.notify_all();
+    });
+    for (std::uint64_t seen = 0; true; ++seen) {
+      wait(forked_, [&] { return forks_.load() != seen || stopping.load(); });
+      if (stopping.load()) return;
+      run_tiles(thread);
+      if (working_.fetch_sub(1) == 1) joined_.notify_all();
+    }
+  }
+
+  void fork_and_join() override {
+    working_.store(size() - 1);
+    forks_.fetch_add(1);
+    forked_.notify_all();
+    run_tiles(0);
+    wait(joined_, [this] { return working_.load() == 0; });
+  }
+
+  runtime::SpinBudget budget_;
+  AfterSpin after_spin_;
+  alignas(kContendedAlignment) std::atomic<std::uint64_t> forks_{0};
+  alignas(kContendedAlignment) std::atomic<int> working_{0};
+  runtime::WaitPoint forked_;
+  runtime::WaitPoint joined_;
+  std::vector<std::jthread> threads_;
+};
+
+#ifdef _OPENMP
+// Its threads wait as the OpenMP runtime sees fit, and belong to the thread that calls it.
+class OpenMpPool final : public ForkJoinPool {
+ public:
+  explicit OpenMpPool(Seating seating) : ForkJoinPool(seating) {
+#pragma omp parallel for schedule(static, 1) num_threads(size())
+    for (int thread = 0; thread < size(); ++thread) take_seat(thread);
+  }
+
+ private:
+  void fork_and_join() override {
+#pragma omp parallel for schedule(static, 1) num_threads(size())
+    for (int thread = 0; thread < size(); ++thread) run_tiles(thread);
+  }
+};
+#endif
+
+}  // namespace
+
+void Seating::take_seat(int index) const {
+  (void)machine.confine_this_thread(placement.seats[index].affinity);  // the backend has reported a refusal already
+}
+
+std::unique_ptr<Pool> spin_then_poll_pool(Seating seating) {
+  return std::make_unique<ThreadPool>(seating, kLongSpin, ThreadPool::AfterSpin::poll);
+}
+
+std::unique_ptr<Pool> condition_variable_pool(Seating seating) {
+  return std::make_unique<ThreadPool>(seating, 0ns, ThreadPool::AfterSpin::block);
+}
+
+std::unique_ptr<Pool> spin_then_block_pool(Seating seating) {
+  return std::make_unique<ThreadPool>(seating, kLongSpin, ThreadPool::AfterSpin::block);
+}
+
+std::unique_ptr<Pool> openmp_pool([[maybe_unused]] Seating seating) {
+#ifdef _OPENMP
+  return std::make_unique<OpenMpPool>(seating);
+#else
+  return nullptr;
+#endif
+}
+
+}  // namespace hostmoe::bench

@@ -1,0 +1,143 @@
+// A staging area is pinned memory through which a stream and the workers exchange a batch. A round is one use of it:
+// the stream copies inputs in and signals, the workers compute, and the stream copies the output back. An area has one
+// round at a time. This file is the CPU's side. It makes no CUDA call, so no lock of the driver's can keep it from
+// releasing a stream.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "cpu_backend/cuda/driver.hpp"
+#include "cpu_backend/cuda/link.hpp"
+#include "cpu_backend/moe/call/forward_job.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
+
+namespace hostmoe::cuda {
+
+class StagingArea;
+
+// What a round computes. A graph replays a fixed pointer to it, so it never changes or moves.
+struct Request {
+  StagingArea* area = nullptr;
+  std::weak_ptr<const moe::LoadedLayer> layer;
+  int tokens = 0;
+  int top_k = 0;
+  int hidden_size = 0;
+  int experts = 0;
+  bool has_mask = false;  // The mask is Batch::skipped_experts.
+  DType hidden_type{};
+  DType id_type{};
+  DType weight_type{};
+  DType output_type{};
+  int deferred_experts = 0;
+  bool adds_deferred = false;  // It adds the sum that the area's previous round deferred.
+
+  bool operator<(const Request& other) const;
+};
+
+// The head of a staging area. The stream writes only constants, so that a graph can replay it.
+struct Flags {
+  // The stream sets it to a Request's address once the inputs are staged; the CPU takes it and leaves 0.
+  alignas(runtime::kContendedAlignment) std::atomic<std::uint64_t> ready{0};
+
+  // The stream clears `done` before it sets `ready`, and waits until these two, as one 64-bit word, are not 0. It never
+  // writes `closed`, so a backend that is gone can leave the way open for every later replay.
+  alignas(runtime::kContendedAlignment) std::atomic<std::uint32_t> done{0};
+  std::atomic<std::uint32_t> closed{0};
+};
+
+// Offsets in a staging area. The output has a half to itself, so NaN that is left there stays.
+struct StagingLayout {
+  // The bytes of a half that fits the request, whatever its element types and with or without a mask.
+  static std::size_t half_bytes(const Request& request);
+
+  StagingLayout(const Request& request, std::size_t half);
+
+  std::size_t output;
+  std::size_t hidden_states;
+  std::size_t expert_ids;
+  std::size_t router_weights;
+  std::size_t skipped_experts;
+};
+
+class StagingArea {
+ public:
+  // `memory` has room for the flags and two halves. The area does not own it.
+  StagingArea(Link& link, std::byte* memory, DeviceAddress address, std::size_t half);
+
+  // These functions are for the threads that enqueue, one at a time.
+
+  // Returns a copy of the request that never moves. It allocates only for a request that it has not seen before.
+  const Request& remember(const Request& request);
+
+  // No stream or graph may still refer to the area.
+  void forget_requests() { requests_.clear(); }
+
+  [[nodiscard]] std::byte* memory() const { return memory_; }
+  [[nodiscard]] DeviceAddress address() const { return address_; }
+  [[nodiscard]] std::size_t half() const { return half_; }
+
+  // These are for the workers and the driver's threads. A null engine is one that has been shut down.
+
+  [[nodiscard]] Link& link() const { return link_; }
+
+  // Starts the round whose flag is up, if there is one.
+  bool answer(moe::Engine& engine) noexcept;
+
+  void start(moe::Engine* engine, const Request& request) noexcept;
+  void wait(moe::Engine* engine) const noexcept;
+
+  // Lets every wait on the flags pass, now and later, after the backend has shut down. `spoil` fills the output with
+  // NaN, for a stream that may still expect a result.
+  void close(bool spoil) noexcept;
+
+  [[nodiscard]] std::uint64_t rounds_started() const { return rounds_started_.load(); }
+  [[nodiscard]] bool at_rest() const { return round_.done() && deferred_.done(); }
+
+ private:
+  // Computes a request's deferred experts, or else all its others. It sets itself up in its first phase, because only
+  // then are the area's earlier jobs over.
+  class RoundJob final : public runtime::Job {
+   public:
+    RoundJob(StagingArea& area, bool is_deferred) : area_(area), is_deferred_(is_deferred) {}
+
+    bool next_phase(runtime::Phase& phase) override;
+    void run_tile(runtime::TileId tile) override { forward_->run_tile(tile); }
+    void on_end(const std::exception_ptr& error) noexcept override;
+
+    moe::Engine* engine = nullptr;
+    Request request;
+    std::shared_ptr<const moe::LoadedLayer> layer;
+
+   private:
+    StagingArea& area_;
+    bool is_deferred_;
+    std::optional<moe::ForwardJob> forward_;
+  };
+
+  [[nodiscard]] Flags& flags() const { return *reinterpret_cast<Flags*>(memory_); }
+  [[nodiscard]] Batch batch_in(std::byte* base, const Request& request) const;
+  [[nodiscard]] float* deferred_sum() { return reinterpret_cast<float*>(deferred_copy_.data() + sizeof(Flags)); }
+  void defer();
+  void finish_round(std::exception_ptr error) noexcept;
+  void spoil_output(std::size_t bytes) noexcept;
+
+  Link& link_;
+  std::byte* memory_;
+  DeviceAddress address_;
+  std::size_t half_;
+  std::set<Request> requests_;
+  std::atomic<std::uint64_t> rounds_started_{0};
+
+  RoundJob round_{*this, false};
+  RoundJob deferred_{*this, true};
+  std::vector<std::byte> deferred_copy_;  // The deferred job reads this, since the stream reuses the area meanwhile.
+  bool has_deferred_sum_ = false;
+};
+
+}  // namespace hostmoe::cuda

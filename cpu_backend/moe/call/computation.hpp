@@ -1,0 +1,65 @@
+// What the calls of one layer compute, and with which kernels. It is fixed when the layer is loaded.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "cpu_backend/moe/schedule/outline.hpp"
+#include "cpu_backend/moe/store/layer_weights.hpp"
+#include "kernels/multiplier.hpp"
+
+namespace hostmoe::moe {
+
+struct KernelChoice {
+  int from_tokens;  // Groups with fewer tokens pass this choice over.
+  const kernels::InputCodec* input;
+  std::shared_ptr<kernels::Multiplier> multiplier;
+};
+
+// One projection, with the kernels that multiply by it.
+struct Operator {
+  const HeldProjection* weights;
+
+  // A group takes the first choice that accepts it. The last accepts all.
+  std::vector<KernelChoice> choices;
+
+  kernels::ExpandKernel expand;
+
+  // This is set for a codebook format, whose panels must be turned into its wide form before they are multiplied.
+  kernels::WidenKernel widen;
+
+  // These describe a panel as the multipliers get it.
+  int columns;
+  std::size_t panel_bytes;
+
+  // What each thread needs to ready one panel: room for the wide form if there is one, and then the store's.
+  std::size_t wide_scratch_bytes;
+  std::size_t scratch_bytes;
+
+  [[nodiscard]] const Store& store() const { return *weights->store; }
+
+  [[nodiscard]] const KernelChoice* first_choice(int tokens) const {
+    const KernelChoice* choice = choices.data();
+    while (tokens < choice->from_tokens) ++choice;
+    return choice;
+  }
+};
+
+struct Computation {
+  const kernels::KernelTable* kernels;
+  const Residency* residency;
+  Outline outline;
+
+  // These match the outline's matrices. Gate comes before up.
+  std::vector<Operator> first{};
+  std::optional<Operator> down{};
+
+  // Every encoding in which one of the first operators may want the hidden states.
+  std::vector<const kernels::InputCodec*> input_codecs{};
+
+  Activation activation{};  // Its limit is a real one, or infinite.
+  bool router_weight_on_input = false;
+};
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,54 @@
+#include "cpu_backend/moe/call/forward_job.hpp"
+
+namespace hostmoe::moe {
+
+// The job starts as if at the end of an empty chunk.
+ForwardJob::ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, SlotFilter filter,
+                       const float* addend)
+    : call_{computation, *computation.kernels, workspace, batch, addend, {.top_k = batch.top_k}},
+      filter_(filter),
+      phases_begun_(computation.outline.phases.size()) {}
+
+bool ForwardJob::next_phase(runtime::Phase& phase) {
+  const std::vector<PhaseKind>& kinds = call_.computation.outline.phases;
+  while (phases_begun_ < kinds.size() || begin_next_chunk()) {
+    if (begin_phase(kinds[phases_begun_++], phase)) return true;
+  }
+  return false;
+}
+
+bool ForwardJob::begin_next_chunk() {
+  call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline.most_chunk_tokens);
+  if (call_.chunk.tokens == 0) return false;
+  call_.workspace.routing().begin(call_.batch, call_.chunk, *call_.computation.residency, filter_);
+  phases_begun_ = 0;
+  return true;
+}
+
+// This is all the serial work between two phases. It returns whether the phase has any tile.
+bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
+  Routing& routing = call_.workspace.routing();
+  if (kind == PhaseKind::prepare && call_.chunk.sections() > 1) routing.form_groups();
+  call_.chunk.groups = routing.groups();
+
+  const Cut& cut = cut_.emplace(kind, call_.computation.outline, call_.chunk);
+  if (cut.fragments() > 1) call_.workspace.fragment_sums().begin_phase(call_.chunk.routes());
+  int total = 0;
+  for (int partition = 0; int& tiles : phase.tiles) {
+    tiles = cut.tile_count(partition++);
+    total += tiles;
+  }
+  return total > 0;
+}
+
+void ForwardJob::run_tile(runtime::TileId id) {
+  switch (cut_->kind()) {
+    case PhaseKind::count: return run_count_tile(call_, *cut_, id);
+    case PhaseKind::prepare: return run_prepare_tile(call_, *cut_, id);
+    case PhaseKind::gate_up: return run_gate_up_tile(call_, *cut_, id);
+    case PhaseKind::multiply: return run_multiply_tile(call_, *cut_, id);
+    case PhaseKind::down: return run_down_tile(call_, *cut_, id);
+  }
+}
+
+}  // namespace hostmoe::moe

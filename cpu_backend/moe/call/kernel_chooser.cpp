@@ -1,0 +1,51 @@
+#include "cpu_backend/moe/call/kernel_chooser.hpp"
+
+#include "kernels/onednn/choice.hpp"
+#include "kernels/rounding.hpp"
+
+namespace hostmoe::moe {
+
+Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_down, const LayerOptions& options) {
+  const StoredShape& shape = weights.store->shape;
+  const kernels::FormatInfo& format = shape.format->wide();
+  const kernels::FormatKernels own = table_.format(format.index);
+  std::vector<KernelChoice> choices;
+
+  if (options.kernels != Kernels::builtin) {
+    const bool always = options.kernels == Kernels::onednn;
+    // oneDNN gets operands narrower than floats only if it is asked for, or if they can go to AMX.
+    const kernels::OneDnnKind kind = !options.precise && (always || table_.matmul.has_amx)
+                                         ? kernels::onednn_kind(table_, format, shape.padded_columns(), !is_down)
+                                         : kernels::OneDnnKind{};
+    if (const std::optional<int> tokens = always ? 1 : kernels::onednn_break_even(table_, format, kind)) {
+      choices.push_back({*tokens, kernels::onednn_input(table_, format, kind), onednn_multiplier(kind)});
+    }
+  }
+  const kernels::BuiltinKernel builtin = options.precise ? own.precise : own.usual;
+  choices.push_back({0, builtin.input, std::make_shared<kernels::BuiltinMultiplier>(builtin.multiply)});
+
+  const kernels::WidenKernel widen = table_.format(shape.format->index).widen;
+  const std::size_t panel_bytes = format.panel_bytes(shape.padded_columns());
+  const std::size_t wide_bytes = widen != nullptr ? round_up(panel_bytes, kCacheLineBytes) : 0;
+  return {.weights = &weights,
+          .choices = std::move(choices),
+          .expand = own.expand,
+          .widen = widen,
+          .columns = shape.padded_columns(),
+          .panel_bytes = panel_bytes,
+          .wide_scratch_bytes = wide_bytes,
+          .scratch_bytes = wide_bytes + round_up(weights.store->scratch_bytes(), kCacheLineBytes)};
+}
+
+// Calls run one at a time, so all layers can use the same primitives and buffers.
+std::shared_ptr<kernels::Multiplier> KernelChooser::onednn_multiplier(kernels::OneDnnKind kind) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [built_for, multiplier] : onednn_) {
+    if (built_for == kind) return multiplier;
+  }
+  const auto& added = onednn_.emplace_back(kind, kernels::make_onednn_multiplier(table_, kind, threads_)).second;
+  buffer_bytes_ += added->buffer_bytes();
+  return added;
+}
+
+}  // namespace hostmoe::moe

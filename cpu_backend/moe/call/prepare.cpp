@@ -1,0 +1,57 @@
+// The phases that read no weights: they sort the routes by expert, and encode the hidden states.
+#include <algorithm>
+#include <array>
+
+#include "cpu_backend/moe/call/elements.hpp"
+#include "cpu_backend/moe/call/phases.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+void encode_token(const Call& call, int token) {
+  constexpr int kPieceColumns = 1024;  // As floats, so many stay in L1 while each codec reads them.
+  alignas(64) std::array<float, kPieceColumns> values;
+  const int inputs = call.computation.outline.inputs;
+  const std::int64_t start = (call.chunk.first_token + token) * inputs;
+  for (int column = 0; column < inputs; column += kPieceColumns) {
+    const int count = std::min(kPieceColumns, inputs - column);
+    const int padded = round_up(count, kernels::kSliceColumns);
+    read_floats(call.kernels, call.batch.hidden_states, start + column, count, values.data());
+    std::fill(values.begin() + count, values.begin() + padded, 0.0F);
+    for (const kernels::InputCodec* codec : call.computation.input_codecs) {
+      call.workspace.inputs(call.computation, *codec).write(token, column, values.data(), padded);
+    }
+  }
+}
+
+// Without down, the output has a row for each slot, and no later tile writes the rows of the unused ones.
+void clear_unused_slots(const Call& call, int section) {
+  const std::size_t row_size = call.computation.outline.first.rows * element_bytes(call.batch.output.type);
+  std::byte* rows =
+      static_cast<std::byte*>(call.batch.output.data) + call.chunk.first_token * call.chunk.top_k * row_size;
+  call.workspace.routing().for_unused_slots(
+      section, [&](int slot) { std::fill_n(rows + slot * row_size, row_size, std::byte{}); });
+}
+
+}  // namespace
+
+void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id) {
+  call.workspace.routing().count(call.kernels, *cut.token_tile(id.partition, id.index).section);
+}
+
+void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id) {
+  const TokenTile tile = cut.token_tile(id.partition, id.index);
+  for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token) encode_token(call, token);
+  if (!tile.section) return;
+
+  Routing& routing = call.workspace.routing();
+  // A chunk of one section has had no count phase, which saves short calls a barrier.
+  if (call.chunk.sections() == 1) {
+    routing.count(call.kernels, 0);
+    routing.form_groups();
+  }
+  routing.place(*tile.section);
+  if (!call.computation.down) clear_unused_slots(call, *tile.section);
+}
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,144 @@
+#include "cpu_backend/moe/call/routing.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bitset>
+#include <functional>
+
+#include "cpu_backend/moe/call/elements.hpp"
+#include "hostmoe/error.hpp"
+#include "kernels/limits.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+constexpr int kMostSections = kMaxChunkRoutes / kSectionSlots;
+
+void add_to(std::span<int> sums, std::span<const int> values) {
+  std::transform(sums.begin(), sums.end(), values.begin(), sums.begin(), std::plus<>());
+}
+
+template <class T>
+std::size_t bytes_of(const std::vector<T>& values) {
+  return values.capacity() * sizeof(T);
+}
+
+}  // namespace
+
+void Routing::reserve(int experts) {
+  slot_experts_.resize(kMaxChunkRoutes);
+  slot_weights_.resize(kMaxChunkRoutes);
+  routes_.resize(kMaxChunkRoutes);
+  tallies_.resize(std::max(tallies_.size(), (kMostSections + 1) * static_cast<std::size_t>(Tally::kinds) * experts));
+  groups_.reserve(experts + kMaxChunkRoutes / kernels::kMaxTileTokens);
+}
+
+void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter) {
+  batch_ = &batch;
+  residency_ = &residency;
+  filter_ = filter;
+  first_slot_ = chunk.first_token * batch.top_k;
+  slots_ = chunk.slots();
+  section_slots_ = chunk.section_slots();
+  sections_ = chunk.sections();
+}
+
+std::span<int> Routing::tally(int section, Tally kind) {
+  const std::size_t experts = residency_->experts();
+  return {&tallies_[(section * static_cast<int>(Tally::kinds) + static_cast<int>(kind)) * experts], experts};
+}
+
+std::span<int> Routing::slots_of(int section) {
+  const int first = section * section_slots_;
+  return std::span(slot_experts_).subspan(first, std::min(section_slots_, slots_ - first));
+}
+
+void Routing::count(const kernels::KernelTable& kernels, int section) {
+  const std::span<int> slots = slots_of(section);
+  read_ids(slots, tally(section, Tally::hits));
+  const int first = section * section_slots_;
+  if (batch_->router_weights.data != nullptr) {
+    read_floats(kernels, batch_->router_weights, first_slot_ + first, static_cast<int>(slots.size()),
+                &slot_weights_[first]);
+  }
+  for (std::size_t slot = 0; filter_.lightest > 0 && slot < slots.size(); slot += batch_->top_k) {
+    filter_token(&slots[slot], &slot_weights_[first + slot]);
+  }
+  const std::span<int> routes = tally(section, Tally::routes);
+  std::ranges::fill(routes, 0);
+  for (const int expert : slots) {
+    if (expert != kUnused) ++routes[expert];
+  }
+}
+
+void Routing::read_ids(std::span<int> slots, std::span<int> hits) const {
+  const int experts = residency_->experts();
+  std::ranges::fill(hits, 0);
+  for (int& expert : slots) {
+    const std::int64_t index = first_slot_ + (&expert - slot_experts_.data());
+    const std::int64_t id = read_integer(batch_->expert_ids, index);
+    if (id < kUnused || id > experts) {
+      throw Error(ErrorKind::invalid_argument,
+                  fmt::format("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",
+                              index / batch_->top_k, index % batch_->top_k, id, experts, experts));
+    }
+    expert = id == experts ? kUnused : static_cast<int>(id);
+    if (expert == kUnused) continue;
+    ++hits[expert];
+    if (!residency_->holds(expert) || (batch_->skipped_experts != nullptr && batch_->skipped_experts[expert] != 0))
+      expert = kUnused;
+  }
+}
+
+void Routing::filter_token(int* experts, const float* weights) const {
+  std::bitset<kernels::kMaxTopK> light;
+  for (int chosen = 0; chosen < filter_.lightest; ++chosen) {
+    int lightest = -1;
+    for (int slot = 0; slot < batch_->top_k; ++slot) {
+      if (experts[slot] != kUnused && !light[slot] && (lightest < 0 || weights[slot] <= weights[lightest]))
+        lightest = slot;
+    }
+    if (lightest >= 0) light.set(lightest);
+  }
+  for (int slot = 0; slot < batch_->top_k; ++slot) {
+    if (light[slot] != filter_.keep_lightest) experts[slot] = kUnused;
+  }
+}
+
+void Routing::form_groups() {
+  const auto total = [&](Tally kind) {
+    const std::span<int> sums = tally(sections_, kind);
+    std::ranges::copy(tally(0, kind), sums.begin());
+    for (int section = 1; section < sections_; ++section) add_to(sums, tally(section, kind));
+    return sums;
+  };
+  const std::span<const int> hits = total(Tally::hits);
+  const std::span<const int> routes = total(Tally::routes);
+  const std::span<int> starts = tally(sections_, Tally::cursors);
+  int next = 0;
+  for (int expert = 0; expert < std::ssize(hits); ++expert) {
+    if (hits[expert] == 0) continue;
+    // Both sides of a filter see the same ids, so only one of them counts the hits.
+    if (!filter_.keep_lightest) residency_->count_hits(expert, hits[expert]);
+    starts[expert] = next;
+    next += routes[expert];
+  }
+  moe::form_groups(routes, groups_);
+}
+
+void Routing::place(int section) {
+  const std::span<int> cursors = tally(section, Tally::cursors);
+  std::ranges::copy(tally(sections_, Tally::cursors), cursors.begin());
+  for (int earlier = 0; earlier < section; ++earlier) add_to(cursors, tally(earlier, Tally::routes));
+  for (int slot = section * section_slots_; const int expert : slots_of(section)) {
+    if (expert != kUnused) routes_[cursors[expert]++] = {slot / batch_->top_k, slot, slot_weights_[slot]};
+    ++slot;
+  }
+}
+
+std::size_t Routing::bytes() const {
+  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(tallies_) + bytes_of(routes_) + bytes_of(groups_);
+}
+
+}  // namespace hostmoe::moe

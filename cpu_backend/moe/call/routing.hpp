@@ -1,0 +1,85 @@
+// Reads a chunk's expert ids, and sorts its routes by expert.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu_backend/moe/schedule/chunk.hpp"
+#include "cpu_backend/moe/store/residency.hpp"
+#include "hostmoe/batch.hpp"
+#include "kernels/contract.hpp"
+
+namespace hostmoe::moe {
+
+// One token on its way through one expert. Every slot that is computed here gives one route.
+struct Route {
+  int token;  // This and the slot count from the chunk's start.
+  int slot;
+  float weight;
+};
+
+// Splits each token's used slots in two: so many `lightest` with the lowest router weights, and the rest. It keeps one
+// of the two sides. Among equal weights, later slots count as lighter.
+struct SlotFilter {
+  int lightest = 0;
+  bool keep_lightest = false;
+};
+
+// Routes are ordered by expert, token and slot, so each output adds up its experts in an order that depends on nothing
+// else in the batch. This is a counting sort, whose two passes each run in parallel over the chunk's sections. Only
+// `reserve` allocates.
+class Routing {
+ public:
+  void reserve(int experts);
+
+  // The batch and the residency must outlast the passes.
+  void begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter);
+
+  // Call these in this order, each once the one before is done for all sections. `count` throws Error for an id that is
+  // out of range.
+  void count(const kernels::KernelTable& kernels, int section);
+  void form_groups();
+  void place(int section);
+
+  // Calls `visit` with each slot of a counted section that gives no route.
+  template <class Visit>
+  void for_unused_slots(int section, Visit visit) {
+    for (int slot = section * section_slots_; const int expert : slots_of(section)) {
+      if (expert == kUnused) visit(slot);
+      ++slot;
+    }
+  }
+
+  [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
+  [[nodiscard]] std::span<const RouteGroup> groups() const { return groups_; }
+  [[nodiscard]] std::size_t bytes() const;
+
+ private:
+  static constexpr int kUnused = -1;
+
+  // A tally has a number for each expert: the slots that name it, those of them that give routes, or where its next
+  // route goes.
+  enum class Tally { hits, routes, cursors, kinds };
+  [[nodiscard]] std::span<int> tally(int section, Tally kind);
+  [[nodiscard]] std::span<int> slots_of(int section);
+
+  void read_ids(std::span<int> slots, std::span<int> hits) const;
+  void filter_token(int* experts, const float* weights) const;
+
+  const Batch* batch_ = nullptr;
+  const Residency* residency_ = nullptr;
+  SlotFilter filter_;
+  std::int64_t first_slot_ = 0;
+  int slots_ = 0;
+  int section_slots_ = 0;
+  int sections_ = 0;
+
+  std::vector<int> slot_experts_;  // This is the checked copy of the ids.
+  std::vector<float> slot_weights_;
+  std::vector<int> tallies_;  // Each section's come first, and then those of the whole chunk.
+  std::vector<Route> routes_;
+  std::vector<RouteGroup> groups_;
+};
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,130 @@
+#include "cpu_backend/moe/loaded_layer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu_backend/moe/store/unpack.hpp"
+#include "cpu_backend/moe/validate.hpp"
+#include "hostmoe/error.hpp"
+#include "sources/expert_map.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+// Returns the experts that the layer will have. Its errors start with their name.
+Experts checked_and_mapped(const Experts& source, const LayerOptions& options) {
+  try {
+    validate(source, options);
+    Experts experts = options.expert_map.empty() ? source : sources::map_experts(source, options.expert_map);
+    if (options.check_memory) check_free_memory(weight_bytes(projections_of(experts), options));
+    return experts;
+  } catch (const Error& error) {
+    if (source.name.empty()) throw;
+    throw Error(error.kind(), source.name + ": " + error.what());
+  }
+}
+
+std::span<const GivenProjection> checked(const GivenProjection& given, const LayerOptions& options) {
+  validate(given.projection, given.experts, given.rows, given.columns, options);
+  if (options.check_memory) check_free_memory(weight_bytes({&given, 1}, options));
+  return {&given, 1};
+}
+
+Activation with_real_limit(Activation activation) {
+  constexpr float kOaiLimit = 7;
+  if (activation.limit != 0) return activation;
+  activation.limit = activation.kind == ActivationKind::swiglu_oai ? kOaiLimit : std::numeric_limits<float>::infinity();
+  return activation;
+}
+
+MatrixOutline outline_of(std::span<const GivenProjection> matrices, const LayerOptions& options,
+                         std::span<const topology::Partition> partitions) {
+  MatrixOutline outline;
+  for (const GivenProjection& given : matrices) {
+    const StoredShape shape = stored_shape(given, options, partitions);
+    outline = {outline.matrices + 1, shape.rows, std::max(outline.columns, shape.padded_columns()),
+               outline.row_bytes + static_cast<double>(shape.panel_bytes()) / kernels::kPanelRows, shape.split};
+  }
+  return outline;
+}
+
+// The caller of Matrices may give each route a token of its own, so a chunk may have as many tokens as routes.
+Outline outline_of_matrices(const GivenProjection& given, const LayerOptions& options,
+                            std::span<const topology::Partition> partitions) {
+  return {.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::multiply},
+          .partitions = {partitions.begin(), partitions.end()},
+          .experts = given.experts,
+          .inputs = given.columns,
+          .most_chunk_tokens = kMaxChunkRoutes,
+          .first = outline_of({&given, 1}, options, partitions)};
+}
+
+}  // namespace
+
+Outline outline_of(const Experts& experts, const LayerOptions& options,
+                   std::span<const topology::Partition> partitions) {
+  const std::vector<GivenProjection> given = projections_of(experts);
+  return {.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::gate_up, PhaseKind::down},
+          .partitions = {partitions.begin(), partitions.end()},
+          .experts = experts.count,
+          .inputs = experts.hidden_size,
+          .most_chunk_tokens = kMaxChunkTokens,
+          .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
+          .down = outline_of(std::span(given).last(1), options, partitions)};
+}
+
+LoadedLayer::LoadedLayer(Engine& engine, const Experts& experts, const LayerOptions& options)
+    : LoadedLayer(checked_and_mapped(experts, options), engine, options) {}
+
+LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options)
+    : weights_(engine, projections_of(experts), options, experts.owner),
+      computation_{.kernels = &engine.kernels(),
+                   .residency = &weights_.residency(),
+                   .outline = outline_of(experts, options, engine.partitions()),
+                   .activation = with_real_limit(experts.activation),
+                   .router_weight_on_input = experts.router_weight_on_input} {
+  finish_loading(engine, options);
+}
+
+LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options)
+    : weights_(engine, checked(projection, options), options, nullptr),
+      computation_{.kernels = &engine.kernels(),
+                   .residency = &weights_.residency(),
+                   .outline = outline_of_matrices(projection, options, engine.partitions())} {
+  finish_loading(engine, options);
+}
+
+void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
+  std::vector<const kernels::InputCodec*>& codecs = computation_.input_codecs;
+  for (const HeldProjection& held : weights_.projections()) {
+    const bool is_down = std::ssize(computation_.first) == computation_.outline.first.matrices;
+    Operator made = engine.kernel_chooser().make_operator(held, is_down, options);
+    if (is_down) {
+      computation_.down = std::move(made);
+      continue;
+    }
+    for (const KernelChoice& choice : computation_.first.emplace_back(std::move(made)).choices) {
+      if (std::ranges::count(codecs, choice.input) == 0) codecs.push_back(choice.input);
+    }
+  }
+  engine.make_room_for(computation_);
+}
+
+Experts LoadedLayer::unpack(int expert) const {
+  const auto copies = std::make_shared<std::vector<UnpackedProjection>>();
+  for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, weights_.residency(), expert);
+  Activation activation = computation_.activation;
+  if (activation.kind != ActivationKind::swiglu_oai && std::isinf(activation.limit)) activation.limit = 0;
+  return {.count = 1,
+          .hidden_size = hidden_size(),
+          .intermediate_size = intermediate_size(),
+          .gate = activation.gated() ? copies->front().view() : Projection{},
+          .up = (*copies)[copies->size() - 2].view(),
+          .down = copies->back().view(),
+          .activation = activation,
+          .router_weight_on_input = computation_.router_weight_on_input,
+          .owner = copies};
+}
+
+}  // namespace hostmoe::moe

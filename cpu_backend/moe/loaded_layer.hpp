@@ -1,0 +1,45 @@
+// A layer, or a Matrices, that is ready for calls. This is where the store, the schedule and the call are put together.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "cpu_backend/moe/call/computation.hpp"
+#include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/store/layer_weights.hpp"
+
+namespace hostmoe::moe {
+
+class LoadedLayer {
+ public:
+  // Both check the description, load the weights on the engine's workers, and make room in its workspace. They throw
+  // Error, naming the cause. The second is for Matrices.
+  LoadedLayer(Engine& engine, const Experts& experts, const LayerOptions& options);
+  LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options);
+  LoadedLayer(const LoadedLayer&) = delete;
+  LoadedLayer& operator=(const LoadedLayer&) = delete;
+
+  [[nodiscard]] const LayerWeights& weights() const { return weights_; }
+  [[nodiscard]] const Computation& computation() const { return computation_; }
+
+  [[nodiscard]] int experts() const { return computation_.outline.experts; }
+  [[nodiscard]] int hidden_size() const { return computation_.outline.inputs; }
+  [[nodiscard]] int intermediate_size() const { return computation_.outline.first.rows; }
+
+  // See Layer::unpack. It is not for Matrices.
+  [[nodiscard]] Experts unpack(int expert) const;
+
+ private:
+  // These experts have been checked and mapped.
+  LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options);
+  void finish_loading(Engine& engine, const LayerOptions& options);
+
+  LayerWeights weights_;
+  Computation computation_;
+};
+
+// What the schedule would know of the layer if it were loaded. Only the description's sizes and formats are read.
+Outline outline_of(const Experts& experts, const LayerOptions& options,
+                   std::span<const topology::Partition> partitions);
+
+}  // namespace hostmoe::moe

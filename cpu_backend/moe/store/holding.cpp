@@ -1,0 +1,73 @@
+#include "cpu_backend/moe/store/holding.hpp"
+
+#include <fmt/format.h>
+
+#include "cpu_backend/moe/store/residency.hpp"
+#include "cpu_backend/moe/store/shared_store.hpp"
+#include "hostmoe/error.hpp"
+#include "kernels/rounding.hpp"
+#include "topology/free_memory.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+const kernels::FormatInfo& held_format(const Projection& projection, const LayerOptions& options) {
+  const kernels::FormatInfo& source =
+      projection.source ? projection.source->format : kernels::format_info(projection.format);
+  if (source.is_float && options.quantize_bits != 0) {
+    return kernels::format_info(options.quantize_bits == 8 ? Format::q8_0 : Format::q4_0);
+  }
+  return options.layout == Layout::widened ? source.wide() : source;
+}
+
+}  // namespace
+
+// The rows of gate and up become the columns of down, so they come in whole slices.
+std::vector<GivenProjection> projections_of(const Experts& experts) {
+  const auto first = [&](const Projection& projection) {
+    return lone_projection(projection, experts.count, experts.intermediate_size, experts.hidden_size);
+  };
+  const GivenProjection down{experts.down, experts.count, experts.hidden_size, experts.intermediate_size,
+                             kernels::kPanelRows};
+  if (experts.activation.gated()) return {first(experts.gate), first(experts.up), down};
+  return {first(experts.up), down};
+}
+
+GivenProjection lone_projection(const Projection& projection, int experts, int rows, int columns) {
+  return {projection, experts, rows, columns, kernels::kSliceColumns};
+}
+
+StoredShape stored_shape(const GivenProjection& given, const LayerOptions& options,
+                         std::span<const topology::Partition> partitions) {
+  if (const auto shared = shared_store_of(given.projection)) return shared->shape;
+  return {&held_format(given.projection, options), given.rows, given.columns,
+          topology::split_rows(given.rows, given.row_unit, partitions)};
+}
+
+std::size_t packed_expert_bytes(std::span<const GivenProjection> projections, const LayerOptions& options) {
+  std::size_t bytes = 0;
+  for (const GivenProjection& given : projections) {
+    if (shared_store_of(given.projection)) continue;
+    const int panels = round_up(given.rows, given.row_unit) / kernels::kPanelRows;
+    bytes += panels * held_format(given.projection, options).panel_bytes(given.columns);
+  }
+  return bytes;
+}
+
+std::size_t weight_bytes(std::span<const GivenProjection> projections, const LayerOptions& options) {
+  if (options.layout == Layout::in_place) return 0;
+  return packed_expert_bytes(projections, options) * Residency(projections.front().experts, options.left_out).held();
+}
+
+void check_free_memory(std::size_t bytes) {
+  constexpr std::size_t kNegligible = std::size_t{16} << 20;  // Asking would take longer than packing so little.
+  if (bytes < kNegligible) return;
+  if (const auto free = topology::read_free_memory(); free && bytes > *free) {
+    throw Error(ErrorKind::out_of_memory,
+                fmt::format("the experts need {:.2f} GB, but only {:.2f} GB of memory are free: leave some out, or "
+                            "compute them in place",
+                            static_cast<double>(bytes) / 1e9, static_cast<double>(*free) / 1e9));
+  }
+}
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,40 @@
+// Decides in which format and shape a projection will be held, and what memory that takes. It reads no weights.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "cpu_backend/moe/store/store.hpp"
+#include "hostmoe/layer.hpp"
+
+namespace hostmoe::moe {
+
+// A projection as the user describes it, with the sizes that the description leaves to its context.
+struct GivenProjection {
+  const Projection& projection;
+  int experts;
+  int rows;
+  int columns;
+  int row_unit;  // A partition's rows, and a tile's, are a multiple of this.
+};
+
+// Lists gate if there is one, then up, then down.
+std::vector<GivenProjection> projections_of(const Experts& experts);
+
+// Describes the one projection of a Matrices, which may later serve a layer as any of the three.
+GivenProjection lone_projection(const Projection& projection, int experts, int rows, int columns);
+
+StoredShape stored_shape(const GivenProjection& given, const LayerOptions& options,
+                         std::span<const topology::Partition> partitions);
+
+// The packed size of one expert, even if the options leave it in place. Shared weights do not count.
+std::size_t packed_expert_bytes(std::span<const GivenProjection> projections, const LayerOptions& options);
+
+// The new memory that loading these projections will take.
+std::size_t weight_bytes(std::span<const GivenProjection> projections, const LayerOptions& options);
+
+// Throws Error if loading so many more bytes would get the process killed.
+void check_free_memory(std::size_t bytes);
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,63 @@
+// All of a layer's weights: a store for each projection, the scales and biases, and which experts are present.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cpu_backend/moe/store/holding.hpp"
+#include "cpu_backend/moe/store/host.hpp"
+#include "cpu_backend/moe/store/residency.hpp"
+#include "cpu_backend/moe/store/store.hpp"
+
+namespace hostmoe::moe {
+
+struct HeldProjection {
+  std::shared_ptr<const Store> store;
+
+  // Each of these is empty if the projection has none. The last two are [expert][padded rows].
+  std::vector<float> expert_scales;
+  std::vector<float> row_scales;
+  std::vector<float> bias;
+
+  // Finds a row in row_scales or bias, or returns null if that is empty.
+  [[nodiscard]] const float* at(const std::vector<float>& values, int expert, int row) const {
+    return values.empty() ? nullptr : &values[std::size_t{1} * expert * store->shape.padded_rows() + row];
+  }
+};
+
+class LayerWeights {
+ public:
+  // Chooses each projection's store, and packs on the host's workers those that need it. The descriptions must have
+  // been validated. `source_owner` is kept if the weights stay in place.
+  LayerWeights(StoreHost& host, std::span<const GivenProjection> given, const LayerOptions& options,
+               std::shared_ptr<const void> source_owner);
+  LayerWeights(const LayerWeights&) = delete;
+  LayerWeights& operator=(const LayerWeights&) = delete;
+
+  [[nodiscard]] const Residency& residency() const { return residency_; }
+
+  // They are in the order in which they were given.
+  [[nodiscard]] std::span<const HeldProjection> projections() const { return projections_; }
+
+  // One mapping for each partition holds all the packed stores, so that little is lost to partly used huge pages.
+  [[nodiscard]] std::span<const topology::Pages> memory() const { return memory_; }
+
+  [[nodiscard]] bool is_in_place() const { return is_in_place_; }
+  [[nodiscard]] const std::shared_ptr<const void>& source_owner() const { return source_owner_; }
+
+  // The memory that the layer owns, which leaves out shared weights and those in place.
+  [[nodiscard]] std::size_t bytes() const;
+
+ private:
+  std::vector<std::byte*> allocate(StoreHost& host, std::span<const GivenProjection> given,
+                                   const LayerOptions& options);
+
+  Residency residency_;
+  bool is_in_place_;
+  std::shared_ptr<const void> source_owner_;
+  std::vector<topology::Pages> memory_;
+  std::vector<HeldProjection> projections_;
+};
+
+}  // namespace hostmoe::moe

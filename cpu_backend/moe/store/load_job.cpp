@@ -1,0 +1,154 @@
+#include "cpu_backend/moe/store/load_job.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "cpu_backend/runtime/job.hpp"
+#include "kernels/rounding.hpp"
+
+namespace hostmoe::moe {
+namespace {
+
+using kernels::kPanelRows;
+
+// A strip is the rows that are read from a source at once. A transposed source gives whole cache lines from this many
+// rows on, and the strip still fits L2.
+constexpr int kStripRows = 64;
+
+// A tile writes about one huge page, so that few threads fault on the same one.
+constexpr std::size_t kLoadTileBytes = std::size_t{2} << 20;
+
+// A job ends with workers idle for half a tile, which is 3% of it at this size.
+constexpr std::size_t kLoadJobBytesPerWorker = 16 * kLoadTileBytes;
+
+// Every expert is cut into the same tiles.
+struct LoadTile {
+  const PackingOrder* order;
+  topology::RowRange rows;
+};
+
+std::vector<LoadTile> tiles_of_an_expert(std::span<const PackingOrder> orders, int partition) {
+  std::vector<LoadTile> tiles;
+  for (const PackingOrder& order : orders) {
+    const StoredShape& shape = order.store->shape;
+    const int end = std::min(shape.split[partition].end(), shape.rows);
+    const int height =
+        round_up(static_cast<int>(divide_up(kLoadTileBytes, shape.panel_bytes())) * kPanelRows, kStripRows);
+    for (int row = shape.split[partition].first; row < end; row += height) {
+      tiles.push_back({&order, {row, std::min(height, end - row)}});
+    }
+  }
+  return tiles;
+}
+
+// Its first phase packs some experts, and its second lets their source's pages go.
+class LoadJob final : public runtime::Job {
+ public:
+  LoadJob(StoreHost& host, std::span<const PackingOrder> orders)
+      : table_(host.kernels()), pool_(host.pool()), orders_(orders) {
+    for (int partition = 0; partition < std::ssize(host.partitions()); ++partition) {
+      tiles_.push_back(tiles_of_an_expert(orders, partition));
+    }
+    for (const PackingOrder& order : orders) {
+      strip_bytes_ = std::max(strip_bytes_, kStripRows * order.source->row_size);
+      panel_bytes_ = std::max(panel_bytes_, order.source->format.panel_bytes(order.store->shape.padded_columns()));
+    }
+    scratch_ = topology::Pages(pool_.max_threads() * (strip_bytes_ + panel_bytes_));
+  }
+
+  void run(std::span<const int> experts) {
+    experts_ = experts;
+    step_ = Step::start;
+    pool_.run(*this);
+    rethrow();
+  }
+
+ private:
+  enum class Step { start, pack, release };
+
+  bool next_phase(runtime::Phase& phase) override {
+    if (step_ == Step::release) return false;
+    step_ = step_ == Step::start ? Step::pack : Step::release;
+    for (std::size_t partition = 0; partition < tiles_.size(); ++partition) {
+      const std::size_t each = step_ == Step::pack ? tiles_[partition].size() : partition == 0;
+      phase.tiles[partition] = static_cast<int>(each * experts_.size());
+    }
+    // Where the system refuses to bind memory, a page goes to the node of the thread that first writes it.
+    phase.local_only = step_ == Step::pack;
+    return true;
+  }
+
+  void run_tile(runtime::TileId id) override {
+    if (step_ == Step::release) {
+      for (const PackingOrder& order : orders_) order.source->release(experts_[id.index]);
+      return;
+    }
+    const std::vector<LoadTile>& tiles = tiles_[id.partition];
+    const int expert = experts_[id.index / tiles.size()];
+    const auto [order, rows] = tiles[id.index % tiles.size()];
+    std::byte* buffer = scratch_.data() + id.thread * (strip_bytes_ + panel_bytes_);
+    for (int first = rows.first; first < rows.end(); first += kStripRows) {
+      const int count = std::min(kStripRows, rows.end() - first);
+      const sources::Rows strip = order->source->read(expert, first, count, buffer);
+      for (int row = 0; row < count; row += kPanelRows) {
+        write_panel(*order, {strip[row], strip.stride}, std::min(kPanelRows, count - row), buffer + strip_bytes_,
+                    order->store->locate({id.partition, expert, first + row}));
+      }
+    }
+  }
+
+  // Rows that change their format are first packed into `spare`, since the conversions work on panels.
+  void write_panel(const PackingOrder& order, sources::Rows rows, int count, std::byte* spare, std::byte* panel) const {
+    const StoredShape& shape = order.store->shape;
+    const kernels::FormatInfo& from = order.source->format;
+    const kernels::FormatInfo& to = *shape.format;
+    const kernels::FormatKernels source_kernels = table_.format(from.index);
+    source_kernels.pack(rows.data, rows.stride, count, shape.columns, &from == &to ? panel : spare, rows[count]);
+    if (&from == &to) return;
+    const int padded_columns = shape.padded_columns();
+    if (&from.wide() == &to) return source_kernels.widen(spare, padded_columns, panel, spare);
+
+    constexpr int kPieceColumns = 256;  // As floats, so many columns of a panel stay in L1.
+    alignas(64) std::array<float, std::size_t{kPieceColumns} * kPanelRows> values;
+    for (int first = 0; first < padded_columns; first += kPieceColumns) {
+      const int columns = std::min(kPieceColumns, padded_columns - first);
+      source_kernels.expand(spare + from.panel_bytes(first), columns, values.data(), kPanelRows);
+      table_.round_weights(values.data(), columns, static_cast<Format>(to.index), panel + to.panel_bytes(first));
+    }
+  }
+
+  const kernels::KernelTable& table_;
+  runtime::WorkerPool& pool_;
+  std::span<const PackingOrder> orders_;
+  std::vector<std::vector<LoadTile>> tiles_;  // This has one expert's tiles for each partition.
+  std::size_t strip_bytes_ = 0;
+  std::size_t panel_bytes_ = 0;
+  topology::Pages scratch_;  // This has a strip and a spare panel for each thread.
+  std::span<const int> experts_;
+  Step step_ = Step::start;
+};
+
+}  // namespace
+
+void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, const Residency& residency,
+                  const std::function<void(int done, int total)>& progress) {
+  std::size_t expert_bytes = 0;
+  for (const PackingOrder& order : orders) expert_bytes += order.source->row_size * order.source->rows;
+  if (expert_bytes == 0) return;
+  std::vector<int> experts;
+  for (int expert = 0; expert < residency.experts(); ++expert) {
+    if (residency.holds(expert)) experts.push_back(expert);
+  }
+  const std::size_t at_a_time = divide_up(kLoadJobBytesPerWorker * host.pool().worker_count(), expert_bytes);
+
+  LoadJob job(host, orders);
+  for (std::size_t done = 0; done < experts.size();) {
+    const std::size_t count = std::min(at_a_time, experts.size() - done);
+    job.run(std::span(experts).subspan(done, count));
+    done += count;
+    if (progress) progress(static_cast<int>(done), static_cast<int>(experts.size()));
+  }
+}
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,25 @@
+// Fills packed stores from their sources, on the workers.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "cpu_backend/moe/store/host.hpp"
+#include "cpu_backend/moe/store/packed_store.hpp"
+#include "sources/row_source.hpp"
+
+namespace hostmoe::moe {
+
+// If the two formats differ, the rows are widened or quantized on the way.
+struct PackingOrder {
+  std::shared_ptr<const sources::RowSource> source;
+  const PackedStore* store;
+};
+
+// Packs the experts that are held, a few at a time. After each few, other calls can run, the source's pages are let go,
+// and `progress` is called if it is set.
+void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, const Residency& residency,
+                  const std::function<void(int done, int total)>& progress);
+
+}  // namespace hostmoe::moe

@@ -1,0 +1,39 @@
+#include "cpu_backend/moe/store/unpack.hpp"
+
+#include <fmt/format.h>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::moe {
+
+std::vector<std::byte> unpack_rows(const Store& store, const Residency& residency, int expert) {
+  if (expert < 0 || expert >= residency.experts()) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("there is no expert {} among {}", expert, residency.experts()));
+  }
+  if (!residency.holds(expert)) {
+    throw Error(ErrorKind::invalid_argument, fmt::format("expert {} was left out of the layer", expert));
+  }
+  const StoredShape& shape = store.shape;
+  if (!shape.format->public_id()) {
+    throw Error(ErrorKind::unsupported,
+                fmt::format("the layer holds its weights in a private form ({}): take them from their source instead",
+                            shape.format->name));
+  }
+  const std::size_t row_size = shape.format->row_bytes(shape.columns);
+  std::vector<std::byte> rows(row_size * shape.rows);
+  for (int row = 0; row < shape.rows; ++row) store.copy_row(expert, row, &rows[row * row_size]);
+  return rows;
+}
+
+UnpackedProjection::UnpackedProjection(const HeldProjection& held, const Residency& residency, int expert)
+    : rows(unpack_rows(*held.store, residency, expert)), format(*held.store->shape.format->public_id()) {
+  const auto copy_of = [&](const std::vector<float>& values) {
+    const float* first = held.at(values, expert, 0);
+    return first != nullptr ? std::vector(first, first + held.store->shape.rows) : std::vector<float>();
+  };
+  scales = held.expert_scales.empty() ? copy_of(held.row_scales) : std::vector{held.expert_scales[expert]};
+  bias = copy_of(held.bias);
+}
+
+}  // namespace hostmoe::moe

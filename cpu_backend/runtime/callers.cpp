@@ -1,0 +1,134 @@
+// The callers' side of WorkerPool: submitting jobs, and working while waiting for them.
+#include "cpu_backend/runtime/worker_pool.hpp"
+
+namespace hostmoe::runtime {
+
+// A thread that is not a worker, for as long as it waits for a job. If it is on a worker's core and no other caller is
+// at work, it replaces that worker. Otherwise it only looks on.
+class WorkerPool::WaitingCaller {
+ public:
+  explicit WaitingCaller(WorkerPool& pool) : pool_(pool), near_(pool.worker_on_this_core()) {
+    at_work_ = near_ != kNobody && !pool_.caller_at_work_.exchange(true);
+    if (at_work_ && pool_.replaced_.load() != near_) {
+      if (const int released = pool_.replaced_.exchange(near_); released != kNobody) pool_.idle_.wake(released);
+    }
+  }
+
+  WaitingCaller(const WaitingCaller&) = delete;
+  WaitingCaller& operator=(const WaitingCaller&) = delete;
+
+  ~WaitingCaller() {
+    if (at_work_) {
+      // The replaced worker would have looked at the doorbell. Without this look, blocking calls that follow each other
+      // could keep a stream waiting for ever.
+      pool_.watch_doorbell([] { return false; });
+      pool_.caller_at_work_.store(false);
+    }
+    pool_.recall_if_needed();
+  }
+
+  template <class Condition>
+  void stay_until(Condition done) {
+    if (at_work_) return work_until(done);
+    pool_.recall_if_needed();
+    SpinBudget none;
+    pool_.onlookers_.wait(near_ == kNobody ? pool_.onlooker_budget_ : none, done);
+  }
+
+ private:
+  template <class Condition>
+  void work_until(Condition done) {
+    SpinBudget none;
+    while (!done()) {
+      const std::uint64_t seen = pool_.jobs_.epoch();
+      pool_.run_tiles(near_, pool_.max_threads() - 1, [&] { return !done(); });
+      // While the replaced worker is awake it needs this core, perhaps to finish a tile, so the caller must not spin.
+      const bool alone = pool_.idle_.asleep(near_);
+      pool_.helpers_.wait(alone ? pool_.caller_budget_ : none, [&] {
+        return done() || pool_.jobs_.epoch() != seen || (alone && !pool_.idle_.asleep(near_));
+      });
+    }
+  }
+
+  WorkerPool& pool_;
+  int near_;
+  bool at_work_ = false;
+};
+
+void WorkerPool::run(Job& job) {
+  const int worker = this_worker();
+  if (worker == kNobody) {
+    WaitingCaller caller(*this);
+    jobs_.try_push(job);
+    return caller.stay_until([&job] { return job.done(); });
+  }
+  if (tasks_.holds_turn(worker)) {
+    jobs_.push_within_turn(job);
+    return run_tiles_until(worker, [&job] { return job.done(); });
+  }
+  post(job);
+  tasks_.await_job(worker, job);
+}
+
+void WorkerPool::submit(Job& job) {
+  if (const int worker = this_worker(); worker != kNobody && tasks_.holds_turn(worker)) return run(job);
+  push_when_there_is_room(job);
+}
+
+Turn WorkerPool::reserve_turn(Reservation& reservation) { return push_when_there_is_room(reservation); }
+
+// A worker does not wait for room, since it may be the only thread that can make any.
+Turn WorkerPool::push_when_there_is_room(Job& job) {
+  const std::uint64_t capacity = is_own_thread() ? JobQueue::kUnbounded : capacity_;
+  Turn turn = jobs_.try_push(job, capacity);
+  for (; turn == kNoTurn; turn = jobs_.try_push(job, capacity)) {
+    if (const Turn accepted = jobs_.accepted(); accepted >= capacity) wait_for_turn(accepted - capacity + 1);
+  }
+  recall_if_needed();
+  return turn;
+}
+
+void WorkerPool::post(Job& job) {
+  jobs_.try_push(job);
+  recall_if_needed();
+}
+
+void WorkerPool::wait(const Job& job) {
+  if (job.done()) return;
+  if (const int worker = this_worker(); worker != kNobody) return tasks_.await_job(worker, job);
+  WaitingCaller(*this).stay_until([&job] { return job.done(); });
+}
+
+void WorkerPool::wait_for_turn(Turn turn) {
+  const auto done = [&] { return jobs_.finished() >= turn; };
+  if (!done()) WaitingCaller(*this).stay_until(done);
+}
+
+void WorkerPool::expect(Doorbell& doorbell, int signals) {
+  doorbell_.expect(doorbell, signals);
+  // One worker would be enough to watch, but all should be awake when the signal comes.
+  if (doorbell_.unwatched()) wake_for_tiles();
+  recall_if_needed();
+}
+
+bool WorkerPool::needs_every_worker() const {
+  return (jobs_.unfinished() > 0 || doorbell_.expecting()) && !caller_at_work_.load();
+}
+
+// Every change that can make needs_every_worker true must be followed by this call.
+void WorkerPool::recall_if_needed() {
+  if (const int replaced = replaced_.load(); replaced != kNobody && needs_every_worker()) idle_.wake(replaced);
+}
+
+void WorkerPool::keep_from_spinning(int near) {
+  if (near != kNobody && spins_ && !fixed_spin_ && !workers_[near].crowded.load() && !is_own_thread()) {
+    workers_[near].crowded.store(true);
+  }
+}
+
+nanoseconds WorkerPool::spin_for_task(int near) const {
+  if (fixed_spin_ || !spins_) return fixed_spin_.value_or(nanoseconds());
+  return near == kNobody ? SpinBudget::kLeast : SpinBudget::kContextSwitch;
+}
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,181 @@
+#include "cpu_backend/tasks/task_runner.hpp"
+
+#include <fmt/format.h>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe::tasks {
+namespace {
+
+// A task records this instead of its worker if it runs within a turn. No turn can hold such a task up, whatever the
+// tasks further down its worker's stack are waiting for.
+constexpr int kWithinTurn = kNobody - 1;
+
+// Shards are allocated whole, at 16 bytes a task.
+constexpr std::int64_t kMostQueuedTasks = 1 << 24;
+
+// The runner that the calling thread works for, if it has run a task.
+thread_local TaskRunner* current_runner = nullptr;
+
+struct TaskReservation final : runtime::Reservation {
+  explicit TaskReservation(Task& reserved_for) : task(reserved_for) {}
+
+  Task& task;
+};
+
+int shard_count(const BackendOptions& options, int workers) {
+  if (options.queue_shards < 0 || options.queue_shards > topology::kMaxThreads) {
+    throw Error(ErrorKind::invalid_argument, fmt::format("queue_shards must be between 0 and {}, not {}",
+                                                         topology::kMaxThreads, options.queue_shards));
+  }
+  const int shards = options.queue_shards == 0 ? workers : options.queue_shards;
+  if (options.queue_capacity < 1 || options.queue_capacity > kMostQueuedTasks / shards) {
+    throw Error(ErrorKind::invalid_argument, fmt::format("queue_capacity must be between 1 and {}, not {}",
+                                                         kMostQueuedTasks / shards, options.queue_capacity));
+  }
+  return shards;
+}
+
+}  // namespace
+
+TaskRunner::TaskRunner(runtime::WorkerPool& pool, int workers, const BackendOptions& options)
+    : pool_(pool), workers_(workers), unordered_(shard_count(options, workers), options.queue_capacity, workers) {}
+
+std::unique_ptr<Task> TaskRunner::make_task(std::unique_ptr<detail::Callable> callable, int near) {
+  pool_.keep_from_spinning(near);
+  return std::make_unique<Task>(std::move(callable), this, pool_.spin_for_task(near));
+}
+
+Task* TaskRunner::enqueue(std::unique_ptr<detail::Callable> callable) {
+  const int near = pool_.worker_on_this_core();
+  std::unique_ptr<Task> task = make_task(std::move(callable), near);
+  // A worker does not wait for room, since it may be the only thread that can make any.
+  unordered_.push(*task, !pool_.is_own_thread());
+  pool_.wake_for_task(near);
+  return task.release();
+}
+
+Task* TaskRunner::enqueue_in_order(std::unique_ptr<detail::Callable> callable) {
+  std::unique_ptr<Task> task = make_task(std::move(callable), pool_.worker_on_this_core());
+  auto reservation = std::make_unique<TaskReservation>(*task);
+  task->set_turn(pool_.reserve_turn(*reservation));
+  (void)reservation.release();  // NOLINT(bugprone-unused-return-value): run_due_task deletes it
+  return task.release();
+}
+
+bool TaskRunner::has_task() const { return pool_.jobs().has_due_reservation() || unordered_.has_task(); }
+
+// It runs one task of each kind, so that neither kind can starve the other.
+bool TaskRunner::run_some(int worker) {
+  current_runner = this;
+  const bool ran_in_order = run_due_task(worker, runtime::JobQueue::kUnbounded);
+  const bool ran_unordered = unordered_.run_one(worker, [&](Task& task) {
+    pool_.pass_on_need(worker);
+    run_unless_begun(worker, task);
+    task.release();
+  });
+  return ran_in_order || ran_unordered;
+}
+
+bool TaskRunner::run_due_task(int worker, Turn last) {
+  const std::unique_ptr<TaskReservation> reservation(
+      static_cast<TaskReservation*>(pool_.jobs().take_due_reservation(last)));
+  if (!reservation) return false;
+  pool_.pass_on_need(worker);
+  workers_[worker].holds_turn = true;
+  run_unless_begun(worker, reservation->task);
+  reservation->task.release();
+  workers_[worker].holds_turn = false;
+  pool_.jobs().end_turn();
+  return true;
+}
+
+void TaskRunner::run_unless_begun(int worker, Task& task) {
+  if (task.try_run(holds_turn(worker) ? kWithinTurn : worker) && awaiting_tasks_.load() > 0) pool_.notify_helpers();
+}
+
+void TaskRunner::wait(Task& task) {
+  if (task.done()) return;
+  TaskRunner* runner = current_runner;
+  if (!task.belongs_to(runner)) return task.wait();
+  const int worker = runner->pool_.this_worker();
+  if (task.turn() == kNoTurn) return runner->await_unordered(worker, task);
+  runner->await_turn(worker, task.turn(), [&task] { return task.done(); });
+}
+
+void TaskRunner::await_job(int worker, const runtime::Job& job) {
+  await_turn(worker, job.turn(), [&job] { return job.done(); });
+}
+
+void TaskRunner::await_turn(int worker, Turn turn, const std::function<bool()>& done) {
+  if (holds_turn(worker)) {
+    throw Error(ErrorKind::invalid_argument, "a task that runs in order cannot wait for what comes after it");
+  }
+  announce_awaited(worker, turn);
+  work_until(worker, turn, done);
+}
+
+// A worker that waits inside a task may be the only worker, so it runs every turn up to the one that it needs. It takes
+// no other task, because that one might wait for the task beneath it on the stack.
+void TaskRunner::work_until(int worker, Turn last_needed, const std::function<bool()>& done) {
+  while (!done()) {
+    pool_.run_tiles_until(worker, [&] { return done() || pool_.jobs().has_due_reservation(last_needed); });
+    run_due_task(worker, last_needed);
+  }
+}
+
+// The worker runs the task itself if nobody has begun it. Otherwise all workers could end up waiting for queued tasks.
+void TaskRunner::await_unordered(int worker, Task& task) {
+  unordered_.list(task.name());
+  run_unless_begun(worker, task);
+  unordered_.unlist(task.name());
+
+  // Waiting for a task means waiting for the turn that the task waits for, so this worker announces that turn as its
+  // own. If this worker holds a turn, the other can only come later, and the wait would never end.
+  awaiting_tasks_.fetch_add(1);
+  for (Turn known = kNoTurn; true;) {
+    work_until(worker, kNoTurn, [&] { return task.done() || turn_holding_up(task) != known; });
+    known = turn_holding_up(task);
+    if (task.done() || (holds_turn(worker) && known != kNoTurn)) break;
+    if (!holds_turn(worker)) announce_awaited(worker, known);
+  }
+  awaiting_tasks_.fetch_sub(1);
+  if (!task.done()) {
+    throw Error(ErrorKind::invalid_argument,
+                "a task that runs in order cannot wait for one whose layer call comes after it");
+  }
+}
+
+// The unfinished turn that a task is waiting for, or kNoTurn. The task must have begun.
+Turn TaskRunner::turn_holding_up(const Task& task) const {
+  if (task.worker() == kWithinTurn) return kNoTurn;
+  const Turn turn = workers_[task.worker()].awaited_turn.load();
+  return turn > pool_.jobs().finished() && !task.done() ? turn : kNoTurn;
+}
+
+void TaskRunner::announce_awaited(int worker, Turn turn) {
+  workers_[worker].awaited_turn.store(turn);
+  if (awaiting_tasks_.load() > 0) pool_.notify_helpers();
+}
+
+void TaskRunner::wait_for_all_but(std::size_t newest) {
+  if (pool_.is_own_thread()) {
+    throw Error(ErrorKind::invalid_argument, "a task cannot wait for its own queue: wait for futures instead");
+  }
+  const TaskShards::Mark mark = unordered_.mark();
+  const Turn accepted = pool_.jobs().accepted();
+  if (accepted > newest) pool_.wait_for_turn(accepted - newest);
+  SpinBudget budget(pool_.spin_for_task(pool_.worker_on_this_core()));
+  unordered_.wait_for(mark, budget);
+}
+
+void TaskRunner::finish() {
+  unordered_.close();
+  pool_.jobs().close_to_reservations();
+  const Turn accepted = pool_.jobs().accepted();
+  SpinBudget none;
+  unordered_.wait_for(unordered_.mark(), none);
+  pool_.sleep_until_finished(accepted);
+}
+
+}  // namespace hostmoe::tasks

@@ -1,0 +1,123 @@
+// The contract between the forward loop and the kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "hostmoe/weights.hpp"
+
+namespace hostmoe::kernels {
+
+// A panel is this many rows with their 32-bit words interleaved: a cache line holds one word of each row, so SIMD
+// lanes are outputs and no sum ever crosses lanes.
+inline constexpr int kPanelRows = 16;
+
+// A slice is the run of columns that shares an activation scale. It is the smallest block of the weight formats, so
+// one quantized input serves them all, and a tile of this many rows can requantize its own outputs.
+inline constexpr int kSliceColumns = 32;
+
+// A tile's sums (36 KB at most) stay in L2, and decoding a weight is shared by enough tokens to cost a few percent.
+inline constexpr int kMaxTileRows = 128;
+inline constexpr int kMaxTileTokens = 64;
+
+// Floats between two tokens' sums. The extra cache line keeps a panel's sums from sharing a few L1 sets.
+inline constexpr int kSumsStride = kMaxTileRows + 16;
+
+// How a kernel wants its activations. Counts are multiples of kSliceColumns. Kernels with the same codec can share
+// them.
+struct InputCodec {
+  std::size_t slice_bytes;
+  void (*encode)(const float* values, int count, void* out);
+  void (*decode)(const void* encoded, int count, float* out);
+};
+
+// Decodes `columns` columns of one panel, from a block boundary, to out[column * stride + row].
+using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, int stride);
+
+// What a kernel is asked to multiply: sums[t * kSumsStride + r] = the dot product of input t and row r.
+struct Product {
+  const std::byte* weights;  // the first panel; the others follow it
+  std::size_t panel_bytes;
+  int panels;
+  int columns;                // a multiple of the format's packed block
+  const void* const* inputs;  // for each token, `columns` encoded activations
+  int tokens;                 // 1 to kMaxTileTokens
+  float* sums;
+  const std::byte* upcoming;      // the weights that this thread reads next, for prefetching; never dereferenced
+  ExpandKernel expand = nullptr;  // decodes the weights, for a Multiplier that does not know their format
+};
+
+using MultiplyKernel = void (*)(const Product& product);
+
+// Turns a panel of a codebook format into one of its wide form, while it prefetches as much from `upcoming`.
+using WidenKernel = void (*)(const std::byte* panel, int columns, std::byte* out, const std::byte* upcoming);
+
+// Interleaves up to kPanelRows source rows, while it prefetches half as much from `upcoming`.
+using PackKernel = void (*)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
+                            const std::byte* upcoming);
+
+struct BuiltinKernel {
+  MultiplyKernel multiply;
+  const InputCodec* input;
+};
+
+struct FormatKernels {
+  BuiltinKernel precise;  // on floats
+  BuiltinKernel usual;    // on rounded activations, where that is faster
+  ExpandKernel expand;
+  WidenKernel widen;  // codebook formats have this in place of the above
+  PackKernel pack;
+};
+
+// What split_bytes adds to make its 16-bit integers unsigned.
+inline constexpr int kSplitOffset = 32768;
+
+// For oneDNN's bf16 and int8 primitives. Only tiers with bf16 and VNNI have these: without VNNI, its int8 sums
+// saturate.
+struct MatmulKernels {
+  bool has_amx;
+
+  const InputCodec* bf16_inputs;
+
+  // From what an ExpandKernel gives with a stride of kPanelRows to a packed bf16 panel.
+  void (*pair_columns)(const float* values, int columns, std::uint32_t* out);
+
+  // Rounds to 16-bit integers under one scale, and gives their high and their low bytes. Returns false if an outlier
+  // leaves most other values fewer than four bits.
+  bool (*split_bytes)(const float* values, int count, float& scale, std::uint8_t* high, std::uint8_t* low);
+};
+
+// All that one instruction set offers.
+struct KernelTable {
+  const char* isa;
+  int lanes;
+  const FormatKernels* own_formats;
+  const KernelTable* below;  // if not null, it has what own_formats lack
+
+  // By FormatInfo::index.
+  [[nodiscard]] FormatKernels format(int index) const {
+    if (below == nullptr) return own_formats[index];
+    FormatKernels kernels = below->format(index);
+    if (own_formats[index].usual.multiply != nullptr) kernels.usual = own_formats[index].usual;
+    return kernels;
+  }
+
+  // Counts are multiples of kPanelRows. The activation's limit is a real one, or infinite.
+  void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* out);
+  void (*scale_and_shift)(float* values, float scale, const float* row_scales, const float* bias,
+                          int count);  // either array may be null
+  void (*add_scaled)(const float* values, float weight, int count, float* sums);
+
+  // From what an ExpandKernel gives with a stride of kPanelRows to packed blocks of q8_0 or q4_0.
+  void (*round_weights)(const float* values, int columns, Format format, std::byte* blocks);
+
+  // Conversions of any count. Narrowing rounds to nearest, ties to even.
+  void (*from_f16)(const std::uint16_t* values, int count, float* out);
+  void (*from_bf16)(const std::uint16_t* values, int count, float* out);
+  void (*to_f16)(const float* values, int count, std::uint16_t* out);
+  void (*to_bf16)(const float* values, int count, std::uint16_t* out);
+
+  MatmulKernels matmul{};
+};
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,165 @@
+// The kernel for CPUs with a dot product of bytes or of bf16: it feeds a format's blocks to dot_products.hpp.
+#pragma once
+
+#include "kernels/generic/dot_products.hpp"
+#include "kernels/generic/matrix_products.hpp"
+
+namespace hostmoe::kernels {
+
+// One vector of rows of an integer format's block.
+template <IntegerFormat F, class Simd>
+class ByteBlock {
+  static constexpr Coding kCoding = F::kCoding;
+
+  // Where the instruction wants unsigned codes, signed ones get a zero point.
+  static constexpr int kBias = kCoding.signed_bytes ? Simd::kSignedBias : 0;
+
+  static auto choose_staged() {
+    if constexpr (requires { Simd::kMatrixShape; }) {
+      return StagedMatrices<Simd, kCoding.groups(), kCoding.has_minimum>{};
+    } else {
+      return StagedDots<ByteDots<Simd, kCoding.groups(), kCoding.has_minimum>, Simd>{};
+    }
+  }
+
+ public:
+  using Dots = ByteDots<Simd, kCoding.groups(), kCoding.has_minimum>;
+  using Staged = decltype(choose_staged());
+  static constexpr int kRunSlices = kCoding.run_slices;
+  static constexpr const InputCodec* kInput = &kByteInputs<Simd, kCoding.zero_point + kBias, kCoding.groups()>;
+
+  HOSTMOE_INLINE void read_scales(PackedRows<Simd> rows) { F::scales(rows, scales_); }
+
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
+    return F::codes(rows, run, slice, step) ^ kBias * 0x01010101U;
+  }
+
+  [[nodiscard]] HOSTMOE_INLINE auto factor(int slice, int group) const { return scales_.factor(slice, group); }
+
+  [[nodiscard]] HOSTMOE_INLINE auto minimum(int slice, int group) const {
+    return -scales_.minimum_unit * scales_.minimums[slice][group];
+  }
+
+ private:
+  BlockScales<F, Simd> scales_;
+};
+
+// The same for a float format whose values are exact in bf16.
+template <class F, class Simd>
+class Bf16Block {
+ public:
+  using Dots = Bf16Dots<Simd>;
+  using Staged = StagedDots<Dots, Simd>;
+  static constexpr int kRunSlices = 1;
+  static constexpr const InputCodec* kInput = &kBf16Inputs<Simd>;
+
+  HOSTMOE_INLINE void read_scales(PackedRows<Simd> rows) {
+    if constexpr (requires { F::factor(rows); }) factor_ = F::factor(rows);
+  }
+
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+    return F::bf16_pair(rows, step);
+  }
+
+  [[nodiscard]] HOSTMOE_INLINE auto factor(int /*slice*/, int /*group*/) const { return factor_; }
+
+ private:
+  typename Simd::F32 factor_ = typename Simd::F32{} + 1.0F;
+};
+
+template <class F, class Simd, class Block>
+class DotKernel : public Block::Staged {
+  using Dots = typename Block::Dots;
+  static constexpr int kVectors = kPanelVectors<Simd>;
+  static constexpr int kSlices = kBlockSlices<F>;
+  static constexpr int kRunSlices = Block::kRunSlices;
+  static constexpr int kRuns = kSlices / kRunSlices;
+
+ public:
+  using typename Block::Staged::Stage;
+  static constexpr const InputCodec* kInput = Block::kInput;
+
+  // A long run, unrolled for many tokens, overflows the decoded-instruction cache.
+  static constexpr int kDirectHeight = lesser(Simd::kDotShape.direct_tokens, kRunSlices > 2 ? 4 : kMaxTileTokens);
+  static constexpr int kDirectTokens =
+      kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * Simd::kDotShape.direct_passes;
+
+  template <int Tokens>
+  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
+                                       Prefetcher<Simd>* ahead) {
+    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+    const typename Dots::Slice* inputs[Tokens];
+    from.point(token, inputs);
+    Sums<Simd, Tokens> sums{};
+    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
+      Block scales[kVectors];
+      HOSTMOE_UNROLL
+      for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(block, v));
+      const int runs = kRuns == 1 ? 1 : opaque(kRuns);
+      int run = 0;
+      do {
+        HOSTMOE_UNROLL
+        for (int slice = 0; slice < kRunSlices; ++slice) {
+          prefetcher.template begin_slice<F, kRunSlices>(slice);
+          // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
+          const bool shared = kRunSlices > 1;
+          const PackedSlice weights{shared ? opaque(block) : block, scales, shared ? opaque(run) : run, slice};
+          add_slice<Dots, Simd>(weights, inputs, slice, sums.at);
+        }
+        advance(inputs, kRunSlices);
+      } while (++run < runs);
+    }
+    sums.write(out);
+    *ahead = prefetcher;
+  }
+
+  [[gnu::noinline]] static void stage(const std::byte* __restrict block, int columns, Stage& __restrict stage) {
+    for (int first = 0; first < columns / kSliceColumns; first += kSlices, block += kPackedBlockBytes<F>) {
+      for (int v = 0; v < (kVectors == 1 ? 1 : opaque(kVectors)); ++v) {
+        stage_factors(rows(block, v), first, v, stage);
+        for (int run = 0; run < kRuns; ++run) stage_run(rows(block, v), first + run * kRunSlices, run, v, stage);
+      }
+    }
+  }
+
+ private:
+  struct PackedSlice {
+    const std::byte* block;
+    const Block* scales;
+    int run;
+    int slice;
+
+    [[nodiscard]] HOSTMOE_INLINE auto codes(int step, int v) const {
+      return Block::codes(rows(block, v), run, slice, step);
+    }
+    [[nodiscard]] HOSTMOE_INLINE auto factor(int group, int v) const {
+      return scales[v].factor(run * kRunSlices + slice, group);
+    }
+    [[nodiscard]] HOSTMOE_INLINE auto minimum(int group, int v) const {
+      return scales[v].minimum(run * kRunSlices + slice, group);
+    }
+  };
+
+  HOSTMOE_INLINE static PackedRows<Simd> rows(const std::byte* block, int vector) {
+    return {block, vector * Simd::kLanes};
+  }
+
+  HOSTMOE_INLINE static void stage_factors(PackedRows<Simd> rows, int first_slice, int vector, Stage& stage) {
+    Block scales;
+    scales.read_scales(rows);
+    HOSTMOE_EACH(slice, group, kSlices, Dots::kGroups) {
+      stage.put_factor(first_slice + slice, 0, group, vector, scales.factor(slice, group));
+      if constexpr (Dots::kHasMinimum)
+        stage.put_factor(first_slice + slice, 1, group, vector, scales.minimum(slice, group));
+    }
+  }
+
+  HOSTMOE_INLINE static void stage_run(PackedRows<Simd> rows, int first_slice, int run, int vector, Stage& stage) {
+    HOSTMOE_EACH(pair, slice, Dots::kSteps / 2, kRunSlices) {
+      stage.put_codes(first_slice + slice, 2 * pair, vector, Block::codes(rows, run, slice, 2 * pair),
+                      Block::codes(rows, run, slice, 2 * pair + 1));
+    }
+  }
+};
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,77 @@
+// What happens to a kernel's sums: scale and bias, the activation after gate and up, the router weight after down.
+#pragma once
+
+#include "kernels/formats/layout.hpp"
+
+namespace hostmoe::kernels {
+
+template <class Simd>
+HOSTMOE_INLINE typename Simd::F32 splat(float value) {
+  return bits_as<typename Simd::F32>(Simd::broadcast(&value));
+}
+
+// e^x within 3e-7, as 2^n * e^r with |r| <= ln(2) / 2. It is infinite from 88.4 and never below e^-80.
+template <class Simd>
+HOSTMOE_INLINE typename Simd::F32 exponential(typename Simd::F32 x) {
+  using F32 = typename Simd::F32;
+  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLn2High = 0.693359375F;  // 9 bits, so that n times it is exact
+  constexpr float kLn2Low = -2.12194440e-4F;
+  constexpr float kTaylor[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2, 1.0F, 1.0F};
+
+  x = x < -80.0F ? -80.0F : x;
+  x = x > 89.0F ? 89.0F : x;
+  const F32 shifted = Simd::fma(x, splat<Simd>(kLog2E), splat<Simd>(kRoundingShift));
+  const F32 n = shifted - kRoundingShift;
+  const F32 r = Simd::fma(n, splat<Simd>(-kLn2Low), Simd::fma(n, splat<Simd>(-kLn2High), x));
+  F32 series = splat<Simd>(1.0F / 720);
+  HOSTMOE_UNROLL
+  for (const float coefficient : kTaylor) series = Simd::fma(series, r, splat<Simd>(coefficient));
+  return series * bits_as<F32>((bits_as<typename Simd::U32>(shifted) + 127) << 23);
+}
+
+// Every comparison lets NaN through. An activation without a gate ignores that array's values.
+template <class Simd>
+void activate(const Activation& activation, const float* gate, const float* up, int count, float* out) {
+  using F32 = typename Simd::F32;
+  const F32 limit = splat<Simd>(activation.limit);
+  const auto capped = [&](F32 x) { return x > limit ? limit : x; };
+  const auto times_sigmoid = [](F32 x, F32 argument) { return x / (1.0F + exponential<Simd>(-argument)); };
+  const auto each = [&](auto formula) {
+    for (int i = 0; i < count; i += Simd::kLanes) {
+      store(out + i, formula(load<F32>(gate + i), -capped(-capped(load<F32>(up + i)))));
+    }
+  };
+  // 1 + tanh(y) is twice sigmoid(2y), so these are twice sqrt(2 / pi), and that times 0.044715.
+  constexpr float kGeluLinear = 1.59576912F;
+  constexpr float kGeluCubic = 0.0713548163F;
+  const float alpha = activation.alpha;
+  switch (activation.kind) {
+    case ActivationKind::swiglu: return each([&](F32 g, F32 u) { return times_sigmoid(capped(g), capped(g)) * u; });
+    case ActivationKind::swiglu_capped: return each([&](F32 g, F32 u) { return capped(times_sigmoid(g, g)) * u; });
+    case ActivationKind::swiglu_oai:
+      return each([&](F32 g, F32 u) { return times_sigmoid(capped(g), alpha * capped(g)) * (u + 1.0F); });
+    case ActivationKind::geglu:
+      return each([&](F32 g, F32 u) { return times_sigmoid(g, g * (kGeluLinear + kGeluCubic * g * g)) * u; });
+    case ActivationKind::relu2: return each([](F32 /*g*/, F32 u) { return u < 0.0F ? F32{} : u * u; });
+  }
+}
+
+template <class Simd>
+void scale_and_shift(float* values, float scale, const float* row_scales, const float* bias, int count) {
+  using F32 = typename Simd::F32;
+  for (int i = 0; i < count; i += Simd::kLanes) {
+    const F32 factor = row_scales != nullptr ? load<F32>(row_scales + i) * scale : splat<Simd>(scale);
+    store(values + i, Simd::fma(load<F32>(values + i), factor, bias != nullptr ? load<F32>(bias + i) : F32{}));
+  }
+}
+
+template <class Simd>
+void add_scaled(const float* values, float weight, int count, float* sums) {
+  using F32 = typename Simd::F32;
+  for (int i = 0; i < count; i += Simd::kLanes) {
+    store(sums + i, Simd::fma(load<F32>(values + i), splat<Simd>(weight), load<F32>(sums + i)));
+  }
+}
+
+}  // namespace hostmoe::kernels

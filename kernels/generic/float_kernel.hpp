@@ -1,0 +1,200 @@
+// Weights of any format times float activations.
+#pragma once
+
+#include "kernels/generic/expand.hpp"
+#include "kernels/generic/inputs.hpp"
+#include "kernels/generic/walk.hpp"
+
+namespace hostmoe::kernels {
+
+// The part that does not depend on the format. `Chain` columns are summed from zero, and so are stages: short chains
+// round less than a long one, and the core overlaps them. If `Scaled`, a chain is a slice, and its sums take the
+// weights' factor in the addition that they need anyway.
+template <class Simd, int Chain, bool Scaled>
+class FloatProducts {
+ public:
+  using Inputs = StageInputs;
+  static constexpr RegisterShape kShape = Simd::kFloatShape;
+
+  static_assert(!Scaled || Chain == kSliceColumns);
+
+  // A slice's factors follow it like one more column.
+  static constexpr int kSliceFloats = (kSliceColumns + (Scaled ? 1 : 0)) * kPanelRows;
+
+  struct Stage {
+    alignas(kCacheLine) float weights[kStageSlices * kSliceFloats];
+  };
+
+  template <int Tokens, int Panels>
+  [[gnu::noinline]] static void staged(const Stage* stages, const Inputs& from, int token, float* out) {
+    add_stage<Tokens, Panels * kVectors>(StagedColumns{stages}, from, token, out);
+  }
+
+ protected:
+  using F32 = typename Simd::F32;
+  static constexpr int kVectors = kPanelVectors<Simd>;
+  static_assert(kShape.vectors >= kVectors);
+
+  // Columns in the unrolled body. More would overflow the decoded-instruction cache when two threads share a core.
+  static constexpr int kBodyColumns = 8;
+
+  struct StagedColumns {
+    const std::byte* body;
+
+    HOSTMOE_INLINE explicit StagedColumns(const Stage* stages) : body(reinterpret_cast<const std::byte*>(stages)) {}
+
+    HOSTMOE_INLINE void begin_slice() const {}
+    HOSTMOE_INLINE void advance() { body += sizeof(F32) * kVectors * kBodyColumns; }
+    [[nodiscard]] HOSTMOE_INLINE F32 factor(int vector) const { return at(0, vector); }
+    HOSTMOE_INLINE void end_factors() { body += sizeof(F32) * kVectors; }
+
+    [[nodiscard]] HOSTMOE_INLINE F32 at(int column, int vector) const {
+      return load<F32>(body + vector / kVectors * sizeof(Stage) +
+                       (column * kVectors + vector % kVectors) * sizeof(F32));
+    }
+  };
+
+  template <int Tokens, int Vectors>
+  HOSTMOE_INLINE static void add_stage(auto source, const Inputs& from, int token, float* out) {
+    Sums<Simd, Tokens, Vectors> stage_sums{};
+    auto& in_memory = *opaque(&stage_sums);  // the registers are for the chain's sums
+    const float* inputs[Tokens];
+    HOSTMOE_UNROLL
+    for (int t = 0; t < Tokens; ++t) inputs[t] = static_cast<const float*>(from.tokens[token + t]) + from.first_column;
+    for (int column = 0, end = from.columns; column < end; column += Chain) {
+      if (column % kSliceColumns == 0) source.begin_slice();
+      add_chain(source, inputs, in_memory);
+    }
+    in_memory.add_to(out);
+  }
+
+  template <int Tokens, int Vectors>
+  HOSTMOE_INLINE static void add_chain(auto& columns, const float* (&inputs)[Tokens],
+                                       Sums<Simd, Tokens, Vectors>& out) {
+    Sums<Simd, Tokens, Vectors> sums{};
+    const std::ptrdiff_t end = opaque(Chain);
+    std::ptrdiff_t body = 0;
+    do {
+      HOSTMOE_UNROLL
+      for (int column = 0; column < kBodyColumns; ++column) {
+        F32 weights[Vectors];
+        HOSTMOE_UNROLL
+        for (int v = 0; v < Vectors; ++v) weights[v] = columns.at(column, v);
+        HOSTMOE_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+          const auto input = Simd::load_operand(inputs[t] + body, column);
+          HOSTMOE_UNROLL
+          for (int v = 0; v < Vectors; ++v) Simd::add_product(sums.at[t][v], weights[v], input, column);
+        }
+      }
+      columns.advance();
+    } while ((body += kBodyColumns) < end);
+    advance(inputs, Chain);
+    if constexpr (Scaled) {
+      HOSTMOE_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const F32 factor = columns.factor(v);
+        HOSTMOE_UNROLL
+        for (int t = 0; t < Tokens; ++t) out.at[t][v] = Simd::fma(sums.at[t][v], factor, out.at[t][v]);
+      }
+      columns.end_factors();
+    } else {
+      HOSTMOE_EACH(t, v, Tokens, Vectors) out.at[t][v] += sums.at[t][v];
+    }
+  }
+};
+
+// Where the weights are as exact as the sums, the sums' rounding is the whole error. Chains of 16 keep it near that of
+// a dot product over 16 lanes.
+template <class F>
+inline constexpr int kChainColumns = requires {
+  F::kShortChains;
+}
+? 16 : kSliceColumns;
+
+template <class F, class Simd>
+class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, Simd>> {
+  using Base = FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, Simd>>;
+
+ public:
+  using typename Base::Stage;
+  static constexpr const InputCodec* kInput = &kFloatInputs<Simd>;
+
+  // Only floats are cheap to decode twice. A stage that is a mere copy pays only by sharing broadcasts between panels:
+  // on Skylake-SP from 20 tokens, and a quarter at 64.
+  static constexpr int kDirectHeight = Base::kShape.direct_tokens;
+  static constexpr int kTokensWithoutCopy = Base::kShape.vectors > Base::kVectors ? 20 : kMaxTileTokens;
+  static constexpr int kDirectTokens =
+      kNeedsNoStage<F> ? kTokensWithoutCopy : kDirectHeight * (IntegerFormat<F> ? 1 : Base::kShape.direct_passes);
+
+  template <int Tokens>
+  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
+                                       Prefetcher<Simd>* ahead) {
+    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+    Sums<Simd, Tokens>{}.write(out);
+    for (StageInputs inputs = from; inputs.first_column < from.columns; inputs.first_column += kStageColumns) {
+      inputs.columns = stage_columns(from.columns, inputs.first_column);
+      const int blocks = inputs.columns / F::kBlockColumns;
+      if constexpr (IntegerFormat<F>) {
+        for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
+        Stage decoded;
+        stage(block, inputs.columns, decoded);
+        Base::template staged<Tokens, 1>(&decoded, inputs, token, out);
+      } else {
+        ColumnSource<F, Simd> source;
+        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher, source}, inputs, token, out);
+      }
+      block += blocks * kPackedBlockBytes<F>;
+    }
+    *ahead = prefetcher;
+  }
+
+  static void stage(const std::byte* blocks, int columns, Stage& out) {
+    if constexpr (NeedsFactor<F, Simd>) {
+      stage_with_factors(blocks, columns / kSliceColumns, out.weights);
+    } else {
+      expand<F, Simd>(blocks, columns, out.weights, kPanelRows);
+    }
+  }
+
+ private:
+  [[gnu::noinline]] static void stage_with_factors(const std::byte* block, int slices, float* out) {
+    static_assert(F::kBlockColumns == kSliceColumns);
+    for (; slices > 0; --slices, block += kPackedBlockBytes<F>, out += Base::kSliceFloats) {
+      expand_floats<F, Simd, false>(block, out, kPanelRows);
+      for (int row = 0; row < kPanelRows; row += Simd::kLanes)
+        store(out + kSliceColumns * kPanelRows + row, F::factor(PackedRows<Simd>{block, row}));
+    }
+  }
+
+  // A float format's block is one slice, and starts with its columns.
+  struct PackedColumns {
+    static constexpr int kBodyBytes = ColumnSource<F, Simd>::kColumnBytes * Base::kBodyColumns;
+    const std::byte* next_block;
+    Prefetcher<Simd>& prefetcher;
+    ColumnSource<F, Simd>& source;
+    const std::byte* body = nullptr;
+
+    HOSTMOE_INLINE void begin_slice() {
+      body = source.open(next_block);
+      next_block += kPackedBlockBytes<F>;
+    }
+
+    HOSTMOE_INLINE void advance() {
+      prefetcher.template advance<kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
+      body += kBodyBytes;
+    }
+
+    [[nodiscard]] HOSTMOE_INLINE auto at(int column, int vector) const {
+      return F::column(PackedRows<Simd>{body, vector * Simd::kLanes}, column);
+    }
+
+    [[nodiscard]] HOSTMOE_INLINE auto factor(int vector) const {
+      return F::factor(PackedRows<Simd>{next_block - kPackedBlockBytes<F>, vector * Simd::kLanes});
+    }
+
+    HOSTMOE_INLINE void end_factors() const {}
+  };
+};
+
+}  // namespace hostmoe::kernels

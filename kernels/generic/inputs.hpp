@@ -1,0 +1,108 @@
+// The encodings in which kernels read activations: floats, bf16, or bytes with a scale for each slice.
+#pragma once
+
+#include "kernels/formats/layout.hpp"
+#include "kernels/generic/convert.hpp"
+
+namespace hostmoe::kernels {
+
+// A group is the part of a slice that has one multiplier in the weights: all of it, or a half.
+// Scale and sums are floats because fp16 overflows on real models.
+template <class Simd>
+struct alignas(4 * Simd::kSplatCopies) ByteSlice {
+  std::int8_t codes[kSliceColumns];  // -127 to 127
+
+  // Where each group's integer sum starts: at minus the weights' zero point times the sum of the codes, which turns
+  // unsigned codes into signed weights at no cost per step. With 16-bit sums it is a pair, as Simd::dot pairs bytes.
+  // 32-bit sums start from kRoundingShift's bits as well, so that they end as a float and need no conversion.
+  std::uint32_t starts[2][Simd::kSplatCopies];
+  float unshift[Simd::kSplatCopies];  // -kRoundingShift * scale, exactly
+
+  // The scale; then the scale times the sum of each group's codes, which multiplies a format's minimum.
+  float factors[3];
+
+  [[nodiscard]] HOSTMOE_INLINE const float& scale() const { return factors[0]; }
+  [[nodiscard]] HOSTMOE_INLINE const float& sum(int group) const { return factors[1 + group]; }
+};
+
+template <class Simd>
+HOSTMOE_INLINE void round_codes(const float* values, ByteSlice<Simd>& slice) {
+  using I32 = typename Simd::I32;
+  // Compared as integers, NaN is the largest magnitude. It becomes the scale, and so reaches the output.
+  I32 magnitudes{};
+  HOSTMOE_UNROLL
+  for (int i = 0; i < kSliceColumns; i += Simd::kLanes) {
+    const I32 magnitude = load<I32>(values + i) & 0x7FFFFFFF;
+    magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+  }
+  const auto largest = bits_as<float>(Simd::max_lane(magnitudes));
+  constexpr float kSmallestInvertible = 0x1p-120F;
+  const float inverse = largest >= kSmallestInvertible ? 127.0F / largest : 0.0F;
+  constexpr std::uint32_t kRoomForShift = 3;  // kRoundingShift has two significant bits
+  slice.factors[0] = bits_as<float>(bits_as<std::uint32_t>(largest * (1.0F / 127.0F)) & ~kRoomForShift);
+  HOSTMOE_UNROLL
+  for (int i = 0; i < kSliceColumns; i += Simd::kLanes) {
+    Simd::store_i8(slice.codes + i, bits_as<I32>(load<typename Simd::F32>(values + i) * inverse + kRoundingShift));
+  }
+}
+
+template <class Simd, int ZeroPoint, int Groups>
+HOSTMOE_INLINE void sum_codes(ByteSlice<Simd>& slice) {
+  using I16 = std::int16_t __attribute__((vector_size(16)));
+  using U16 = std::uint16_t __attribute__((vector_size(16)));
+  HOSTMOE_UNROLL
+  for (int group = 0; group < Groups; ++group) {
+    I16 pairs{};
+    HOSTMOE_UNROLL
+    for (int half = group; half < 2; half += Groups) {
+      const auto bytes = load<I16>(slice.codes + 16 * half);
+      pairs += (bytes >> 8) + (bits_as<I16>(bits_as<U16>(bytes) << 8) >> 8);
+    }
+    pairs += __builtin_shufflevector(pairs, pairs, 4, 5, 6, 7, 0, 1, 2, 3);
+    pairs += __builtin_shufflevector(pairs, pairs, 2, 3, 0, 1, 6, 7, 4, 5);
+    const int sum = pairs[0] + pairs[1];
+    const U16 narrow_start = bits_as<U16>(pairs) * static_cast<std::uint16_t>(-ZeroPoint);
+    for (std::uint32_t& start : slice.starts[group]) {
+      start = Simd::kWideSums ? bits_as<std::int32_t>(kRoundingShift) - ZeroPoint * sum : load<int>(&narrow_start);
+    }
+    slice.factors[1 + group] = slice.scale() * static_cast<float>(sum);
+  }
+  if constexpr (Simd::kWideSums) {
+    for (float& unshift : slice.unshift) unshift = -kRoundingShift * slice.scale();
+  }
+}
+
+template <class Simd, int ZeroPoint, int Groups>
+void encode_bytes(const float* values, int count, void* out) {
+  auto* slices = static_cast<ByteSlice<Simd>*>(out);
+  // Two loops, so that the wide loads of the second do not wait for the narrow stores of the first.
+  for (int i = 0; i < count / kSliceColumns; ++i) round_codes(values + i * kSliceColumns, slices[i]);
+  for (int i = 0; i < count / kSliceColumns; ++i) sum_codes<Simd, ZeroPoint, Groups>(slices[i]);
+}
+
+template <class Simd>
+void decode_bytes(const void* encoded, int count, float* __restrict out) {
+  const auto* slice = static_cast<const ByteSlice<Simd>*>(encoded);
+  for (int first = 0; first < count; first += kSliceColumns, ++slice) {
+    for (int i = 0; i < kSliceColumns; ++i) out[first + i] = slice->scale() * static_cast<float>(slice->codes[i]);
+  }
+}
+
+template <class Simd, int ZeroPoint, int Groups>
+constexpr InputCodec kByteInputs = {sizeof(ByteSlice<Simd>), encode_bytes<Simd, ZeroPoint, Groups>, decode_bytes<Simd>};
+
+template <class Simd>
+constexpr InputCodec kBf16Inputs = {
+    sizeof(std::uint16_t) * kSliceColumns,
+    [](const float* values, int count, void* out) { to_bf16<Simd>(values, count, static_cast<std::uint16_t*>(out)); },
+    [](const void* from, int count, float* out) {
+      from_bf16<Simd>(static_cast<const std::uint16_t*>(from), count, out);
+    }};
+
+template <class Simd>
+constexpr InputCodec kFloatInputs = {
+    sizeof(float) * kSliceColumns,
+    [](const float* values, int count, void* out) { __builtin_memcpy(out, values, sizeof(float) * count); },
+    [](const void* from, int count, float* out) { __builtin_memcpy(out, from, sizeof(float) * count); }};
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,233 @@
+// Integer weights times 8-bit activations, for CPUs without a dot product: exact 16-bit sums within a slice, floats
+// across slices.
+#pragma once
+
+#include "kernels/generic/inputs.hpp"
+#include "kernels/generic/walk.hpp"
+
+namespace hostmoe::kernels {
+
+template <IntegerFormat F, class Simd>
+class IntegerKernel {
+  using F32 = typename Simd::F32;
+  using I32 = typename Simd::I32;
+  using U32 = typename Simd::U32;
+  using Pairs = typename Simd::Pairs;
+  using Slice = ByteSlice<Simd>;
+
+  static constexpr Coding kCoding = F::kCoding;
+  static constexpr int kVectors = kPanelVectors<Simd>;
+  static constexpr int kSlices = kBlockSlices<F>;
+  static constexpr int kRuns = kSlices / kCoding.run_slices;
+
+  // A group is the part of a slice that is summed in 16 bits.
+  static constexpr int kGroups = kCoding.groups();
+  static constexpr int kGroupSteps = kSliceSteps / kGroups;
+  static constexpr int kGroupLimit = INT16_MAX / (kGroupSteps * 2 * 127);
+
+  // Codes without a zero point that are too large for that are summed as if they had one, which is then taken back.
+  static constexpr bool kRecentred = kCoding.zero_point == 0 && kCoding.max_code > kGroupLimit;
+  static constexpr int kCentre = kRecentred ? kGroupLimit : kCoding.zero_point;
+  static_assert(kCentre <= kGroupLimit && kCoding.max_code - kCentre <= kGroupLimit);
+
+  using Scales = BlockScales<F, Simd>[kVectors];
+
+  // The current block of each token.
+  template <int Tokens>
+  using Slices = const Slice* [Tokens];
+
+  // A block's codes can be read from two places: here they are decoded from the packed weights on the fly,
+  struct PackedCodes {
+    static constexpr int kRunSlices = kCoding.run_slices;
+    const std::byte* block;
+    Prefetcher<Simd>& prefetcher;
+
+    HOSTMOE_INLINE void begin_slice(int slice) {
+      prefetcher.template begin_slice<F, kRunSlices>(slice);
+      // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
+      if constexpr (kRunSlices > 1) block = opaque(block);
+    }
+
+    [[nodiscard]] HOSTMOE_INLINE U32 at(int run, int slice, int step, int vector) const {
+      return F::codes(rows(block, vector), run, slice, step);
+    }
+  };
+
+  // and here they have been decoded before, a byte each.
+  struct StagedCodes {
+    static constexpr int kRunSlices = 1;
+    U32 bytes[kSlices][kSliceSteps][kVectors];
+
+    HOSTMOE_INLINE void begin_slice(int /*slice*/) const {}
+
+    [[nodiscard]] HOSTMOE_INLINE U32 at(int run, int /*slice*/, int step, int vector) const {
+      return bytes[run][step][vector];
+    }
+  };
+
+  struct StagedBlock {
+    StagedCodes codes;
+    Scales scales;
+  };
+
+ public:
+  using Inputs = StageInputs;
+  static constexpr RegisterShape kShape = Simd::kIntegerShape;
+  static_assert(kShape.vectors == kVectors);
+  static constexpr const InputCodec* kInput = &kByteInputs<Simd, kCentre, kGroups>;
+
+  // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
+  static constexpr int kDirectHeight = kCoding.run_slices <= 2 ? kShape.direct_tokens : 2;
+  static constexpr int kDirectTokens = kDirectHeight * (kCoding.run_slices <= 2 ? kShape.direct_passes : 1);
+
+  struct Stage {
+    StagedBlock blocks[kStageColumns / F::kBlockColumns];
+  };
+
+  template <int Tokens>
+  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
+                                       Prefetcher<Simd>* ahead) {
+    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+    Slices<Tokens> inputs;
+    from.point(token, inputs);
+    Sums<Simd, Tokens> sums{};
+    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
+      Scales scales;
+      decode_scales(block, scales);
+      PackedCodes codes{block, prefetcher};
+      add_block(codes, scales, inputs, sums);
+    }
+    sums.write(out);
+    *ahead = prefetcher;
+  }
+
+  [[gnu::noinline]] static void stage(const std::byte* block, int columns, Stage& stage) {
+    for (int index = 0; index < columns / F::kBlockColumns; ++index, block += kPackedBlockBytes<F>) {
+      StagedBlock& out = stage.blocks[index];
+      decode_scales(block, out.scales);
+      for (int run = 0; run < kRuns; ++run) {
+        HOSTMOE_UNROLL
+        for (int i = 0; i < kSliceSteps * kVectors; ++i) {
+          U32 codes[kCoding.run_slices];
+          HOSTMOE_UNROLL
+          for (int slice = 0; slice < kCoding.run_slices; ++slice) {
+            codes[slice] = F::codes(rows(block, i % kVectors), run, slice, i / kVectors);
+          }
+          HOSTMOE_UNROLL
+          for (int slice = 0; slice < kCoding.run_slices; ++slice) {
+            out.codes.bytes[run * kCoding.run_slices + slice][i / kVectors][i % kVectors] = codes[slice];
+          }
+        }
+      }
+    }
+  }
+
+  template <int Tokens, int Panels>
+  [[gnu::noinline]] static void staged(const Stage* stage, const Inputs& from, int token, float* out) {
+    Slices<Tokens> inputs;
+    from.point(token, inputs);
+    Sums<Simd, Tokens> sums;
+    sums.read(out);
+    const int blocks = F::kBlockColumns == kStageColumns ? 1 : from.columns / F::kBlockColumns;
+    for (int index = 0; index < blocks; ++index) {
+      add_block(stage->blocks[index].codes, stage->blocks[index].scales, inputs, sums);
+    }
+    sums.write(out);
+  }
+
+ private:
+  HOSTMOE_INLINE static PackedRows<Simd> rows(const std::byte* block, int vector) {
+    return {block, vector * Simd::kLanes};
+  }
+
+  HOSTMOE_INLINE static void decode_scales(const std::byte* block, Scales& scales) {
+    HOSTMOE_UNROLL
+    for (int v = 0; v < kVectors; ++v) F::scales(rows(block, v), scales[v]);
+  }
+
+  HOSTMOE_INLINE static auto start(const Slice& input, int group) {
+    if constexpr (kCoding.signed_bytes) {
+      return I32{};
+    } else if constexpr (kCentre == 0) {
+      return Pairs{};
+    } else {
+      return bits_as<Pairs>(Simd::broadcast(input.starts[group]));
+    }
+  }
+
+  HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, U32 inputs) { return Simd::dot_signed(sums, codes, inputs); }
+  HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) { return Simd::dot(sums, codes, inputs); }
+
+  HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& multiplier) {
+    return kCoding.integer_multipliers() ? sums * paired_value<Simd>(multiplier) : sums;
+  }
+  HOSTMOE_INLINE static I32 finish(Pairs sums, const Pairs& multiplier) {
+    return kCoding.integer_multipliers() ? Simd::widen(sums, multiplier) : Simd::widen(sums);
+  }
+
+  // The inner loop: a broadcast of four inputs for each token, and a multiply and an add for each vector of rows.
+  template <int Tokens, class Codes>
+  HOSTMOE_INLINE static void add_group(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs, int run,
+                                       int slice_in_run, int group, F32 (&in_units)[Tokens][kVectors]) {
+    const int slice = run * Codes::kRunSlices + slice_in_run;
+    decltype(start(*inputs[0], 0)) partial[Tokens][kVectors];
+    HOSTMOE_EACH(t, v, Tokens, kVectors) partial[t][v] = start(inputs[t][slice], group);
+    HOSTMOE_UNROLL
+    for (int i = 0; i < kGroupSteps; ++i) {
+      const int step = group * kGroupSteps + i;
+      U32 weights[kVectors];
+      HOSTMOE_UNROLL
+      for (int v = 0; v < kVectors; ++v) weights[v] = codes.at(run, slice_in_run, step, v);
+      HOSTMOE_UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const U32 four_inputs = Simd::broadcast(inputs[t][slice].codes + step * kStepColumns);
+        HOSTMOE_UNROLL
+        for (int v = 0; v < kVectors; ++v) partial[t][v] = dot(partial[t][v], weights[v], four_inputs);
+      }
+    }
+    HOSTMOE_EACH(t, v, Tokens, kVectors) {
+      const Pairs& multiplier = scales[v].multipliers[slice][group];
+      I32 exact = finish(partial[t][v], multiplier);
+      if constexpr (kRecentred) exact -= finish(start(inputs[t][slice], group), multiplier);
+      F32 total = to_float<Simd>(exact);
+      if constexpr (kCoding.float_multipliers) total *= scales[v].factors[slice][group];
+      const F32 scale = broadcast_float<Simd>(&inputs[t][slice].scale());
+      in_units[t][v] = kSlices * kGroups == 1 ? total * scale : Simd::fma(total, scale, in_units[t][v]);
+    }
+  }
+
+  template <int Tokens, class Codes>
+  HOSTMOE_INLINE static void add_block(Codes& codes, const Scales& scales, Slices<Tokens>& inputs,
+                                       Sums<Simd, Tokens>& sums) {
+    F32 in_units[Tokens][kVectors] = {};
+    const int runs = kSlices == Codes::kRunSlices ? 1 : opaque(kSlices / Codes::kRunSlices);
+    int run = 0;
+    do {
+      HOSTMOE_UNROLL
+      for (int slice = 0; slice < Codes::kRunSlices; ++slice) {
+        codes.begin_slice(slice);
+        HOSTMOE_UNROLL
+        for (int group = 0; group < kGroups; ++group) add_group(codes, scales, inputs, run, slice, group, in_units);
+      }
+    } while (++run < runs);
+    HOSTMOE_EACH(t, v, Tokens, kVectors) sums.at[t][v] = Simd::fma(in_units[t][v], scales[v].unit, sums.at[t][v]);
+    if constexpr (kCoding.has_minimum) subtract_minimums(scales, inputs, sums);
+    advance(inputs, kSlices);
+  }
+
+  template <int Tokens>
+  HOSTMOE_INLINE static void subtract_minimums(const Scales& scales, const Slices<Tokens>& inputs,
+                                               Sums<Simd, Tokens>& sums) {
+    F32 in_units[Tokens][kVectors] = {};
+    HOSTMOE_EACH(slice, group, kSlices, kGroups) {
+      HOSTMOE_EACH(t, v, Tokens, kVectors) {
+        const F32 input_sum = broadcast_float<Simd>(&inputs[t][slice].sum(group));
+        in_units[t][v] = Simd::fma(scales[v].minimums[slice][group], input_sum, in_units[t][v]);
+      }
+    }
+    HOSTMOE_EACH(t, v, Tokens, kVectors)
+      sums.at[t][v] = Simd::fma(in_units[t][v], -scales[v].minimum_unit, sums.at[t][v]);
+  }
+};
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,68 @@
+// Instantiates the kernels of one target.
+#pragma once
+
+#include "kernels/formats/list.hpp"
+#include "kernels/generic/convert.hpp"
+#include "kernels/generic/dot_kernel.hpp"
+#include "kernels/generic/epilogue.hpp"
+#include "kernels/generic/float_kernel.hpp"
+#include "kernels/generic/integer_kernel.hpp"
+#include "kernels/generic/matmul_operands.hpp"
+#include "kernels/generic/pack.hpp"
+#include "kernels/generic/round_weights.hpp"
+#include "kernels/generic/widen.hpp"
+
+namespace hostmoe::kernels {
+
+// Which kernels a target has of its own. It takes the rest from the tier below it.
+enum class Own { all, integer_kernels, bf16_kernels, nothing };
+
+template <class F, class Simd, class Kernel>
+constexpr BuiltinKernel kBuiltinKernel = {ProductWalk<F, Simd, Kernel>::run, Kernel::kInput};
+
+template <class F, class Simd, Own Owned>
+consteval FormatKernels format_kernels() {
+  FormatKernels kernels{};
+  if constexpr (Owned == Own::all) kernels.pack = Packer<F, Simd>::pack;
+  if constexpr (Owned == Own::all && CodebookFormat<F>) {
+    kernels.widen = widen<F, Simd>;
+  } else if constexpr (Owned == Own::all) {
+    kernels.precise = kernels.usual = kBuiltinKernel<F, Simd, FloatKernel<F, Simd>>;
+    kernels.expand = expand<F, Simd>;
+  }
+  if constexpr (IntegerFormat<F> && (Owned == Own::all || Owned == Own::integer_kernels)) {
+    if constexpr (Simd::kWideSums) {
+      kernels.usual = kBuiltinKernel<F, Simd, DotKernel<F, Simd, ByteBlock<F, Simd>>>;
+    } else {
+      kernels.usual = kBuiltinKernel<F, Simd, IntegerKernel<F, Simd>>;
+    }
+  } else if constexpr (Bf16Values<F> && Owned == Own::bf16_kernels) {
+    kernels.usual = kBuiltinKernel<F, Simd, DotKernel<F, Simd, Bf16Block<F, Simd>>>;
+  }
+  return kernels;
+}
+
+template <class Simd, Own Owned, class... F>
+constexpr FormatKernels kFormatKernels[] = {format_kernels<F, Simd, Owned>()...};
+
+// `Simd` must be a type with internal linkage, which all that is instantiated for it then shares.
+template <class Simd, Own Owned = Own::all, class... F>
+consteval KernelTable make_table(FormatList<F...> /*formats*/, const KernelTable* below = nullptr) {
+  KernelTable table = {.isa = Simd::kName,
+                       .lanes = Simd::kLanes,
+                       .own_formats = kFormatKernels<Simd, Owned, F...>,
+                       .below = below,
+                       .activate = activate<Simd>,
+                       .scale_and_shift = scale_and_shift<Simd>,
+                       .add_scaled = add_scaled<Simd>,
+                       .round_weights = round_weights<Simd>,
+                       .from_f16 = from_f16<Simd>,
+                       .from_bf16 = from_bf16<Simd>,
+                       .to_f16 = to_f16<Simd>,
+                       .to_bf16 = to_bf16<Simd>};
+  if constexpr (requires { Simd::kHasAmx; })
+    table.matmul = {Simd::kHasAmx, &kBf16Inputs<Simd>, pair_columns<Simd>, split_bytes<Simd>};
+  return table;
+}
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,47 @@
+// Looks up a codebook format's patterns. That costs more than multiplying, so it is a pass of its own that all tokens
+// share.
+#pragma once
+
+#include "kernels/generic/walk.hpp"
+
+namespace hostmoe::kernels {
+
+template <CodebookFormat F, class Simd>
+HOSTMOE_INLINE void widen_rows(PackedRows<Simd> rows, std::byte* __restrict out) {
+  using Wide = typename F::Wide;
+  const auto place = [&](int offset, int width) { return out + offset * kPanelRows + rows.first_row * width; };
+  for (int four = 0; four < 2; ++four) {
+    typename Simd::U32 multipliers{};
+    HOSTMOE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int slice = 4 * four + i;
+      multipliers |= F::multipliers(rows, slice) << 8 * i;
+      // All four before any store, after which GCC would decode the signs that they share again.
+      typename Simd::U32 octets[4];
+      HOSTMOE_UNROLL
+      for (int index = 0; index < 4; ++index) octets[index] = F::octet(rows, slice, index);
+      HOSTMOE_UNROLL
+      for (int index = 0; index < 4; ++index) store(place(16 * slice + 4 * index, 4), octets[index]);
+    }
+    store(place(Wide::kMultipliersAt + 4 * four, 4), multipliers);
+  }
+  const auto scales = F::scale_bits(rows);
+  for (int lane = 0; lane < Simd::kLanes; ++lane)
+    store<std::uint16_t>(place(Wide::kScaleAt, 2) + 2 * lane, scales[lane]);
+}
+
+template <CodebookFormat F, class Simd>
+void widen(const std::byte* block, int columns, std::byte* out, const std::byte* upcoming) {
+  constexpr int kShare = kPackedBlockBytes<F> / kPanelVectors<Simd>;
+  auto ahead = bits_as<std::uintptr_t>(upcoming);
+  for (int column = 0; column < columns; column += F::kBlockColumns) {
+    for (int row = 0; row < opaque(kPanelRows); row += Simd::kLanes, ahead += kShare) {
+      for (int offset = 0; offset < kShare; offset += kCacheLine) request_line(ahead + offset);
+      widen_rows<F, Simd>({block, row}, out);
+    }
+    block += kPackedBlockBytes<F>;
+    out += kPackedBlockBytes<typename F::Wide>;
+  }
+}
+
+}  // namespace hostmoe::kernels

@@ -1,0 +1,66 @@
+#include "sources/expert_map.hpp"
+
+#include <algorithm>
+#include <forward_list>
+#include <vector>
+
+#include "sources/row_source.hpp"
+
+namespace hostmoe::sources {
+namespace {
+
+class MappedRows final : public RowSource {
+ public:
+  MappedRows(std::shared_ptr<const RowSource> source, std::span<const int> map)
+      : RowSource(source->nominal_format, source->format, static_cast<int>(map.size()), source->rows, source->columns),
+        source_(std::move(source)),
+        map_(map.begin(), map.end()) {}
+
+  Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
+    return source_->read(map_[expert], first_row, count, buffer);
+  }
+
+  [[nodiscard]] const std::byte* address(int expert, int row) const override {
+    return source_->address(map_[expert], row);
+  }
+
+  void release(int expert) const override { source_->release(map_[expert]); }
+
+ private:
+  std::shared_ptr<const RowSource> source_;
+  std::vector<int> map_;
+};
+
+struct Owner {
+  std::shared_ptr<const void> source;
+  std::forward_list<std::vector<float>> scales_and_biases;
+};
+
+}  // namespace
+
+Experts map_experts(const Experts& source, std::span<const int> map) {
+  const auto owner = std::make_shared<Owner>();
+  owner->source = source.owner;
+  const auto map_values = [&](std::span<const float> values) -> std::span<const float> {
+    const std::size_t each = values.size() / source.count;
+    std::vector<float>& mapped = owner->scales_and_biases.emplace_front();
+    for (const int expert : map) std::ranges::copy(values.subspan(expert * each, each), std::back_inserter(mapped));
+    return mapped;
+  };
+  const auto map_projection = [&](const Projection& projection, int rows, int columns) {
+    return Projection{.format = projection.format,
+                      .scales = map_values(projection.scales),
+                      .bias = map_values(projection.bias),
+                      .source = std::make_shared<MappedRows>(rows_of(projection, source.count, rows, columns), map)};
+  };
+  Experts experts = source;
+  experts.count = static_cast<int>(map.size());
+  if (source.activation.gated())
+    experts.gate = map_projection(source.gate, source.intermediate_size, source.hidden_size);
+  experts.up = map_projection(source.up, source.intermediate_size, source.hidden_size);
+  experts.down = map_projection(source.down, source.hidden_size, source.intermediate_size);
+  experts.owner = owner;
+  return experts;
+}
+
+}  // namespace hostmoe::sources

@@ -1,0 +1,207 @@
+/* hostmoe's C interface. A program built against it runs with every later release of the library.
+ *
+ * Zero is the default of every field. A struct that begins with `size` may gain fields: zero all of it, then set `size`
+ * to its sizeof. The library copies what it needs from structs and strings before a call returns.
+ * The C++ headers beside this one say more about each option. */
+#ifndef HOSTMOE_H
+#define HOSTMOE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "hostmoe/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Errors */
+
+/** Test it against HOSTMOE_OK: a later release may give a failure a more specific status. */
+typedef int32_t hostmoe_status;
+enum { HOSTMOE_OK = 0, HOSTMOE_FAILED = 1, HOSTMOE_CANCELLED = 2 /**< By a progress callback. */ };
+
+/** Any call that returns a status takes one, or NULL. A failure fills it in, and sets the handle to be made to NULL. */
+typedef struct hostmoe_error {
+  char message[2048]; /**< Names the cause, and ends with a zero. */
+} hostmoe_error;
+
+/** The library's release, such as "0.1.0". */
+HOSTMOE_API const char* hostmoe_version(void);
+
+/* Backends */
+
+/** Owns the workers. Any thread may use any handle, and the functions that destroy one accept NULL. */
+typedef struct hostmoe_backend hostmoe_backend;
+
+enum { HOSTMOE_HANDOFF_AUTOMATIC = 0, HOSTMOE_HANDOFF_MEMORY_OPERATIONS = 1, HOSTMOE_HANDOFF_HOST_FUNCTIONS = 2 };
+enum { HOSTMOE_NEVER_SPIN = -1 };
+
+typedef struct hostmoe_backend_options {
+  size_t size;
+  int32_t threads;     /**< 0 gives one for each physical core that is left to the backend. */
+  int32_t unpinned;    /**< Lets the scheduler move the workers. */
+  const int32_t* cpus; /**< Leaves it only these CPUs, */
+  size_t cpu_count;
+  const int32_t* nodes; /**< only the CPUs of these NUMA nodes, */
+  size_t node_count;
+  int32_t rank; /**< and only one of `ranks` disjoint shares of those. */
+  int32_t ranks;
+  int32_t spin_microseconds; /**< 0 adapts to the gaps between calls. May be HOSTMOE_NEVER_SPIN. */
+  int32_t handoff;           /**< A HOSTMOE_HANDOFF_ value, for calls on CUDA streams. */
+  const char* isa;           /**< An instruction set such as "avx2", in place of the best. */
+  void (*log)(void* context, const char* warning); /**< Gets each warning once, for as long as the backend lives. */
+  void* log_context;
+} hostmoe_backend_options;
+
+/** `options` may be NULL. */
+HOSTMOE_API hostmoe_status hostmoe_backend_create(const hostmoe_backend_options* options, hostmoe_backend** backend,
+                                                  hostmoe_error* error);
+
+/** Finishes the calls already submitted. Layers and futures may outlive the backend, but new calls then fail. */
+HOSTMOE_API void hostmoe_backend_destroy(hostmoe_backend* backend);
+
+/* Checkpoints */
+
+typedef struct hostmoe_checkpoint hostmoe_checkpoint;
+
+/** Reads the headers of a GGUF model or a Hugging Face folder. */
+HOSTMOE_API hostmoe_status hostmoe_checkpoint_open(const char* path, hostmoe_checkpoint** checkpoint,
+                                                   hostmoe_error* error);
+
+/** Layers that were loaded from it stay valid. */
+HOSTMOE_API void hostmoe_checkpoint_destroy(hostmoe_checkpoint* checkpoint);
+
+/** The layers that have routed experts, in ascending order. The array lives as long as the checkpoint. */
+HOSTMOE_API const int32_t* hostmoe_checkpoint_layers(const hostmoe_checkpoint* checkpoint, size_t* count);
+
+/** How many experts the model's router picks for a token, or 0 if the files do not say. */
+HOSTMOE_API int32_t hostmoe_checkpoint_top_k(const hostmoe_checkpoint* checkpoint);
+
+/* Layers */
+
+typedef struct hostmoe_layer hostmoe_layer;
+
+/** One projection of all experts: a row-major [outputs, inputs] matrix for each. */
+typedef struct hostmoe_projection {
+  size_t size;
+  const char* format; /**< As in weights.hpp: "q4_k", "bf16" and so on. */
+  const void* data;
+  size_t data_bytes;
+  size_t expert_stride; /**< In bytes; 0 if the matrices lie back to back. */
+  const float* scales;  /**< Optional, [count] or [count, outputs]. */
+  size_t scale_count;
+  const float* bias; /**< Optional, [count, outputs]. */
+  size_t bias_count;
+} hostmoe_projection;
+
+enum { HOSTMOE_SWIGLU = 0, HOSTMOE_SWIGLU_CAPPED = 1, HOSTMOE_SWIGLU_OAI = 2, HOSTMOE_GEGLU = 3, HOSTMOE_RELU2 = 4 };
+
+typedef struct hostmoe_activation {
+  size_t size;
+  int64_t kind; /**< One of the five above. */
+  float limit;  /**< 0 means 7 for HOSTMOE_SWIGLU_OAI, and otherwise none. */
+  float alpha;  /**< For HOSTMOE_SWIGLU_OAI; 0 means 1.702. */
+} hostmoe_activation;
+
+/** Expert e maps x to down_e(activation(gate_e x, up_e x)). */
+typedef struct hostmoe_experts {
+  size_t size;
+  int32_t count;
+  int32_t hidden_size;
+  int32_t intermediate_size;
+  int32_t router_weight_on_input;       /**< It multiplies an expert's input, as in Llama 4. */
+  const hostmoe_projection* gate;       /**< [count, intermediate_size, hidden_size]; NULL for HOSTMOE_RELU2 */
+  const hostmoe_projection* up;         /**< [count, intermediate_size, hidden_size] */
+  const hostmoe_projection* down;       /**< [count, hidden_size, intermediate_size] */
+  const hostmoe_activation* activation; /**< NULL is plain SwiGLU. */
+} hostmoe_experts;
+
+enum { HOSTMOE_KERNELS_AUTOMATIC = 0, HOSTMOE_KERNELS_BUILTIN = 1, HOSTMOE_KERNELS_ONEDNN = 2 };
+enum { HOSTMOE_LAYOUT_PACKED = 0, HOSTMOE_LAYOUT_IN_PLACE = 1, HOSTMOE_LAYOUT_WIDENED = 2 };
+
+typedef struct hostmoe_layer_options {
+  size_t size;
+  int32_t precise; /**< Keeps activations in float. */
+  int32_t kernels; /**< A HOSTMOE_KERNELS_ value. */
+  int32_t layout;  /**< A HOSTMOE_LAYOUT_ value. In place, a projection's data must outlive the layer and its calls. */
+  int32_t quantize_bits;   /**< 8 or 4 rounds float weights. */
+  const int32_t* left_out; /**< Experts that live elsewhere. */
+  size_t left_out_count;
+  int (*progress)(void* context, int32_t done, int32_t total); /**< On the loading thread. Nonzero cancels the load. */
+  void* progress_context;
+} hostmoe_layer_options;
+
+/** Packs weights that are in memory. `options` may be NULL. */
+HOSTMOE_API hostmoe_status hostmoe_layer_load(hostmoe_backend* backend, const hostmoe_experts* experts,
+                                              const hostmoe_layer_options* options, hostmoe_layer** layer,
+                                              hostmoe_error* error);
+
+/** Packs a checkpoint's layer. An `activation` that is not NULL replaces the architecture's. */
+HOSTMOE_API hostmoe_status hostmoe_layer_load_checkpoint(hostmoe_backend* backend, const hostmoe_checkpoint* checkpoint,
+                                                         int32_t index, const hostmoe_activation* activation,
+                                                         const hostmoe_layer_options* options, hostmoe_layer** layer,
+                                                         hostmoe_error* error);
+
+/** Its futures stay valid. */
+HOSTMOE_API void hostmoe_layer_destroy(hostmoe_layer* layer);
+
+HOSTMOE_API int32_t hostmoe_layer_expert_count(const hostmoe_layer* layer);
+HOSTMOE_API int32_t hostmoe_layer_hidden_size(const hostmoe_layer* layer);
+
+/* Calls */
+
+/** Element types. 0 is HOSTMOE_I32 for ids, and HOSTMOE_F32 for the other arrays. */
+enum { HOSTMOE_F32 = 1, HOSTMOE_BF16 = 2, HOSTMOE_F16 = 3, HOSTMOE_I32 = 4, HOSTMOE_I64 = 5 };
+
+/** output[t] = sum over j of router_weights[t][j] * expert(expert_ids[t][j])(hidden_states[t]), on dense row-major
+ * arrays. An id of -1, or equal to the expert count, marks an unused slot. */
+typedef struct hostmoe_batch {
+  size_t size;
+  int64_t tokens;
+  int32_t top_k;
+  int32_t deferred_experts; /**< Only on a CUDA stream. */
+  int32_t hidden_states_type;
+  int32_t expert_ids_type;
+  int32_t router_weights_type;
+  int32_t output_type;
+  const void* hidden_states;      /**< [tokens, hidden_size] */
+  const void* expert_ids;         /**< [tokens, top_k] */
+  const void* router_weights;     /**< [tokens, top_k] */
+  void* output;                   /**< [tokens, hidden_size] */
+  const uint8_t* skipped_experts; /**< Optional, [expert count]: experts whose byte is not 0 add nothing. */
+} hostmoe_batch;
+
+/** Returns when the output is written. */
+HOSTMOE_API hostmoe_status hostmoe_layer_forward(const hostmoe_layer* layer, const hostmoe_batch* batch,
+                                                 hostmoe_error* error);
+
+typedef struct hostmoe_future hostmoe_future;
+
+/** Starts the batch, once the queue has room. Its arrays must stay valid, and its inputs unchanged, until the future is
+ * ready. */
+HOSTMOE_API hostmoe_status hostmoe_layer_submit(const hostmoe_layer* layer, const hostmoe_batch* batch,
+                                                hostmoe_future** future, hostmoe_error* error);
+
+/** Whether hostmoe_future_wait would return at once. */
+HOSTMOE_API int hostmoe_future_ready(const hostmoe_future* future);
+
+/** Waits for the call, returns its status, and destroys the future. Every future needs exactly one such call. */
+HOSTMOE_API hostmoe_status hostmoe_future_wait(hostmoe_future* future, hostmoe_error* error);
+
+/** Puts the batch on a cudaStream_t or CUstream, and returns. Its arrays are device or pinned host memory. */
+HOSTMOE_API hostmoe_status hostmoe_layer_enqueue(const hostmoe_layer* layer, const hostmoe_batch* batch, void* stream,
+                                                 hostmoe_error* error);
+
+/** Makes the stream wait for that batch, and returns. If the batch fails, the stream goes on with an output of NaN, and
+ * the next call on the backend or its layers fails with the cause. */
+HOSTMOE_API hostmoe_status hostmoe_layer_join(const hostmoe_layer* layer, void* stream, hostmoe_error* error);
+
+/** Fails with the cause of a batch that failed on a stream, if no other call has reported it yet. */
+HOSTMOE_API hostmoe_status hostmoe_backend_check_streams(const hostmoe_backend* backend, hostmoe_error* error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,220 @@
+#include "tests/support/common.hpp"
+#include "tests/support/gguf_builder.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+class CheckpointTest : public testing::Test {
+ protected:
+  static constexpr Shape kShape{256, 32, 3, 2};
+  static constexpr const char* kDown = "blk.2.ffn_down_exps.weight";
+  Random random{6};
+  Experts source = fixtures::random_experts(kShape, {Format::q4_k, Format::q6_k, Format::mxfp4}, random);
+  GgufBuilder builder;
+  TemporaryFile file{"modèle.gguf"};
+
+  void SetUp() override { builder.add_layer(2, source); }
+
+  Checkpoint open() {
+    builder.write(file.path());
+    return Checkpoint::open(file.path());
+  }
+
+  void expect_refusal(std::initializer_list<std::string_view> fragments, int layer = 2) {
+    EXPECT_TRUE(fails_with([&] { (void)open().experts(layer); }, fragments));
+    EXPECT_TRUE(fails_with([&] { (void)open().experts(layer); }, {file.path().string()}));
+  }
+
+  void expect_source_output(const Experts& loaded) {
+    Backend backend;
+    Workload work(kShape, 4, random);
+    backend.load(loaded, {.precise = true}).forward(work.batch());
+    EXPECT_LE(work.error(source), 1e-5);
+  }
+};
+
+TEST_F(CheckpointTest, LoadsTheLayerAskedFor) {
+  const Experts other = random_experts(kShape, Format::f16, random);
+  builder.add_layer(20, other);
+  builder.tensors["blk.0.ffn_down.weight"] = builder.tensors[kDown];
+  EXPECT_EQ(open().layers(), (std::vector{2, 20}));
+  EXPECT_EQ(open().top_k(), 2);
+  expect_source_output(open().experts(2));
+  expect_refusal({"layer 0 has no routed experts", "between 2 and 20"}, 0);
+}
+
+TEST_F(CheckpointTest, MergedGateAndUpHaveGateRowsFirst) {
+  source = random_experts(kShape, Format::q8_0, random);
+  builder.add_layer(2, source);
+  std::vector<std::byte> merged;
+  const std::size_t matrix = source.gate.data.size() / kShape.experts;
+  for (int expert = 0; expert < kShape.experts; ++expert) {
+    for (const Projection& half : {source.gate, source.up}) {
+      std::ranges::copy(half.data.subspan(expert * matrix, matrix), std::back_inserter(merged));
+    }
+  }
+  builder.tensors["blk.2.ffn_gate_up_exps.weight"] = {{256, 64, 3}, 8, merged};
+  expect_refusal({"ffn_gate_exps.weight"});
+  builder.tensors.erase("blk.2.ffn_gate_exps.weight");
+  builder.tensors.erase("blk.2.ffn_up_exps.weight");
+  expect_source_output(open().experts(2));
+}
+
+TEST_F(CheckpointTest, EveryOtherTypeIsRefusedByName) {
+  builder.tensors[kDown].type = 34;
+  expect_refusal({kDown, "TQ1_0"});
+  for (std::uint32_t type = 0; type < 64; ++type) {
+    builder.tensors[kDown].type = type;
+    if (!find_format(checkpoint::ggml_type_name(type))) expect_refusal({kDown, "not supported"});
+  }
+}
+
+TEST_F(CheckpointTest, SideTensorsAreNeverIgnored) {
+  builder.tensors["blk.2.ffn_up_exps.bias\x1b"] = builder.tensors[kDown];
+  expect_refusal({"ffn_up_exps.bias\\x1b"});
+}
+
+TEST_F(CheckpointTest, ScalesAndBiasesMustFitTheWeights) {
+  builder.tensors["blk.2.ffn_up_exps.scale"] = {{4}, 0, source.up.data.first(16)};
+  expect_refusal({"ffn_up_exps.scale", "is [4]", "imply [3]"});
+  builder.tensors["blk.2.ffn_up_exps.scale"] = {{3}, 1, source.up.data.first(6)};
+  expect_refusal({"ffn_up_exps.scale", "F16, not F32"});
+  builder.tensors["blk.2.ffn_down_exps.bias"] = {{3, 256}, 0, source.up.data.first(3072)};
+  expect_refusal({"ffn_down_exps.bias", "imply [256, 3]"});
+}
+
+TEST_F(CheckpointTest, ANormOnEachExpertsOutputIsRefused) {
+  builder.tensors["blk.2.ffn_post_exp_norm.weight"] = builder.tensors[kDown];
+  expect_refusal({"ffn_post_exp_norm"});
+}
+
+TEST_F(CheckpointTest, AFamilyThatAlwaysClampsNeedsItsLimit) {
+  builder.strings["general.architecture"] = "deepseek4";
+  expect_refusal({"deepseek4.swiglu_clamp_exp is missing"});
+}
+
+TEST_F(CheckpointTest, RotatedWeightsAreRefused) {
+  builder.numbers["prism.hadamard.version"] = 1;
+  expect_refusal({"rotated"});
+}
+
+TEST_F(CheckpointTest, AnActivationThatIsNotKnownMustBeStated) {
+  builder.numbers["qwen3moe.swiglu_clamp_exp"] = 10;
+  expect_refusal({"clamped"});
+  builder.strings["general.architecture"] = "grok";
+  expect_refusal({"'grok' is unknown", "qwen3moe"});
+  expect_source_output(open().experts(2, Activation{}));
+  EXPECT_TRUE(fails_with([&] { (void)open().experts(2, Activation{ActivationKind::relu2}); }, {"has gate tensors"}));
+  builder.strings.clear();
+  expect_refusal({"general.architecture"});
+}
+
+TEST_F(CheckpointTest, MissingAndMismatchedTensorsAreNamed) {
+  builder.tensors[kDown].shape = {32, 256, 2};
+  expect_refusal({"ffn_gate_exps.weight", "[256, 32, 3]", "[256, 32, 2]"});
+  builder.tensors[kDown].shape = {48, 256, 1};
+  expect_refusal({kDown, "multiple of 32"});
+  builder.tensors[kDown].shape = {1U << 30, 1U << 30, 1U << 30};
+  expect_refusal({kDown, "beyond"});
+  builder.tensors.erase(kDown);
+  expect_refusal({kDown, "missing"});
+}
+
+TEST_F(CheckpointTest, OtherFilesAreNamedForWhatTheyAre) {
+  const auto opening = [&] { Checkpoint::open(file.path()); };
+  EXPECT_TRUE(fails_with(opening, {"No such file"}));
+  std::ofstream(file.path()) << "";
+  EXPECT_TRUE(fails_with(opening, {"empty"}));
+  std::ofstream(file.path()) << "version https://git-lfs.github.com/spec/v1\n";
+  EXPECT_TRUE(fails_with(opening, {"Git LFS"}));
+  std::ofstream(file.path()) << "{}";
+  EXPECT_TRUE(fails_with(opening, {"not a GGUF file"}));
+  EXPECT_TRUE(fails_with([] { Checkpoint::open("/"); }, {"no config.json"}));
+  builder.version = 1;
+  expect_refusal({"version 1"});
+  builder.version = 3U << 24;
+  expect_refusal({"big-endian"});
+}
+
+TEST_F(CheckpointTest, EveryTruncationIsRefused) {
+  builder.write(file.path());
+  const std::size_t header = builder.header().size();
+  for (std::size_t size = std::filesystem::file_size(file.path()) - 1; size >= 4;
+       size -= size > header + 997 ? 997 : 1) {
+    std::filesystem::resize_file(file.path(), size);
+    ASSERT_TRUE(fails_with([&] { (void)Checkpoint::open(file.path()).experts(2); }, {"truncated"})) << size;
+  }
+}
+
+TEST_F(CheckpointTest, EachExpertMayBeATensorOfItsOwn) {
+  const auto stacks = std::exchange(builder.tensors, {});
+  builder.numbers["qwen3moe.expert_count"] = 3;
+  for (const auto& [name, stack] : stacks) {
+    for (std::size_t expert = 0, size = stack.data.size() / 3; expert < 3; ++expert) {
+      builder.tensors[name.substr(0, name.find("_exps")) + "." + std::to_string(expert) + ".weight"] = {
+          {stack.shape[0], stack.shape[1]}, stack.type, stack.data.subspan(expert * size, size)};
+    }
+  }
+  expect_source_output(open().experts(2));
+  builder.tensors["blk.2.ffn_up.1.weight"].type = 12;
+  expect_refusal({"ffn_up.1.weight", "differs"});
+  builder.tensors["blk.2.ffn_up.1.weight"].type = 14;
+  std::erase_if(builder.tensors, [](const auto& entry) { return entry.first.ends_with(".2.weight"); });
+  expect_refusal({"2 of its 3 experts"});
+}
+
+TEST_F(CheckpointTest, AnExpertsTensorsAreTheFilesBytes) {
+  const std::array<float, 3> scales = {1, 2, 3};
+  builder.tensors["blk.2.ffn_up_exps.scale"] = {{3}, 0, std::as_bytes(std::span(scales))};
+  builder.strings["general.architecture"] = "unknown";
+  const std::vector<StoredTensor> tensors = open().tensors(2, 1);
+  ASSERT_EQ(tensors.size(), 4U);
+  for (const StoredTensor& tensor : tensors) {
+    const std::span<const std::byte> all = builder.tensors.at(tensor.name).data;
+    EXPECT_TRUE(std::ranges::equal(tensor.bytes, all.subspan(all.size() / 3, all.size() / 3))) << tensor.name;
+  }
+  const auto down = std::ranges::find(tensors, kDown, &StoredTensor::name);
+  EXPECT_EQ(down->type, "MXFP4");
+  EXPECT_EQ(down->shape, (std::vector<std::int64_t>{256, 32}));
+  EXPECT_TRUE(fails_with([&] { (void)open().tensors(2, 3); }, {"no expert 3"}));
+}
+
+TEST_F(CheckpointTest, ALayerInPlaceOutlivesItsCheckpointAndFile) {
+  Backend backend;
+  const Layer layer = backend.load(open().experts(2), {.precise = true, .layout = Layout::in_place});
+  std::filesystem::remove(file.path());
+  Workload work(kShape, 4, random);
+  layer.forward(work.batch());
+  EXPECT_LE(work.error(source), 1e-5);
+}
+
+TEST_F(CheckpointTest, ADescriptionThatOutgrowsItsFileIsRefused) {
+  Experts experts = open().experts(2);
+  ++experts.count;
+  EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"layer 2", "has 3 matrices"}));
+  --experts.count;
+  experts.up.format = Format::q4_k;
+  EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"up projection", "cannot be changed"}));
+}
+
+// The file is sparse, and its three tensors overlap.
+TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
+  constexpr std::uint64_t kExperts = 65536;
+  constexpr std::uint64_t kSide = 2048;
+  for (auto& entry : builder.tensors) entry.second = {{kSide, kSide, kExperts}, 0, {}};
+  builder.write(file.path());
+  std::filesystem::resize_file(file.path(), builder.header().size() + kExperts * kSide * kSide * sizeof(float));
+  const Experts experts = Checkpoint::open(file.path()).experts(2);
+  Backend backend;
+  EXPECT_TRUE(
+      fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", "3298.53 GB", "free"}));
+  const auto stop = [](int, int) { throw Error("stopped"); };
+  EXPECT_FALSE(
+      fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
+  Workload work({kSide, kSide, kExperts, 1}, 1, random);
+  backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
+  EXPECT_EQ(work.output, std::vector<float>(kSide));
+}
+
+}  // namespace
+}  // namespace hostmoe::test

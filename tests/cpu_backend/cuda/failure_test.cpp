@@ -1,0 +1,143 @@
+// Whatever goes wrong, the stream goes on, the output is NaN, and the next call on the host says why.
+#include "tests/cpu_backend/cuda/fixture.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+class FailureTest : public StreamFixture {
+ protected:
+  Gate gate{gpu};
+
+  // The first call allocates, which may wait for the device, so it must not meet a closed gate.
+  void SetUp() override { expect_eager_call_works(call); }
+
+  void enqueue_behind_gate() {
+    call.upload(stream);
+    gate.hold(stream);
+    enqueue(call, stream);
+  }
+
+  void expect_failure(std::string_view cause) {
+    EXPECT_TRUE(all_nan(call.download(stream)));
+    EXPECT_TRUE(fails_with([&] { backend->check_streams(); }, {"CUDA stream", cause}));
+    EXPECT_NO_THROW(backend->check_streams());
+  }
+};
+
+TEST_P(FailureTest, ABadIdSpoilsOneCall) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  call.work.expert_ids[4] = 77;
+  enqueue_behind_gate();
+  gate.open();
+  expect_failure("is 77");
+
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  EXPECT_TRUE(all_nan(call.download(stream)));
+  EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"is 77"}));
+
+  call.work.reroute(random);
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+}
+
+TEST_P(FailureTest, AJoinThatReportsAFailureStillDelivers) {
+  call.work.expert_ids[0] = -5;
+  call.upload(stream);
+  layer->enqueue(call.batch, stream);
+  bool reported = false;
+  try {
+    layer->join(stream);
+  } catch (const Error&) {
+    reported = true;
+  }
+  EXPECT_TRUE(all_nan(call.download(stream)));
+  EXPECT_NE(reported, bool{fails_with([&] { (void)blocking(Workload(kShape, 1, random)); }, {"is -5"})});
+}
+
+TEST_P(FailureTest, ALayerDestroyedWithWorkInFlight) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  enqueue_behind_gate();
+  layer.reset();
+  gate.open();
+  expect_failure("destroyed");
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  expect_failure("destroyed");
+}
+
+TEST_P(FailureTest, ShutdownWithWorkInFlight) {
+  enqueue_behind_gate();
+  layer->enqueue(call.batch, stream);
+  backend.reset();
+  EXPECT_TRUE(fails_with([&] { layer->join(stream); }, {"shut down"}));
+  EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"shut down"}));
+  layer.reset();
+  gate.open();
+  EXPECT_TRUE(all_nan(call.download(stream)));
+}
+
+TEST_P(FailureTest, AGraphReplayedAfterEverythingIsGone) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  gpu.launch(graph, stream);
+  gpu.synchronize(stream);
+  layer.reset();
+  backend.reset();
+  for (int replay = 0; replay < 3; ++replay) {
+    call.upload(stream);
+    gpu.launch(graph, stream);
+    EXPECT_TRUE(all_nan(call.download(stream)));
+  }
+}
+
+TEST_P(FailureTest, AFailureReachesTheLayerThatItsDeferredExpertsWereFor) {
+  DeviceCall bad(gpu, call.work.tokens, random);
+  bad.work.expert_ids[0] = 99;
+  bad.upload(stream);
+  call.upload(stream);
+  gate.hold(stream);
+  layer->enqueue(bad.batch, stream, {.deferred_experts = 2});
+  layer->join(stream);
+  enqueue(call, stream);
+  gate.open();
+  expect_failure("is 99");
+  expect_eager_call_works(call);
+}
+
+TEST_P(FailureTest, MisuseIsRefusedAndHarmsNothing) {
+  EXPECT_TRUE(fails_with([&] { layer->join(stream); }, {"no batch to join"}));
+  EXPECT_TRUE(fails_with([&] { layer->enqueue(call.work.batch(), stream); }, {"hidden_states", "pinned"}));
+  EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream, {.deferred_experts = 4}); }, {"deferred_experts"}));
+  EXPECT_TRUE(fails_with([&] { (void)backend->probe_cuda(99); }, {"cuDeviceGet"}));
+  layer->enqueue(call.batch, stream, {.deferred_experts = 1});
+  EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"join it first"}));
+  EXPECT_TRUE(fails_with([&] { (void)gpu.capture(stream, [&] { layer->join(stream); }); }, {"same capture"}));
+  layer->join(stream);
+  Batch shorter = call.batch;
+  shorter.tokens = 1;
+  EXPECT_TRUE(fails_with([&] { layer->enqueue(shorter, stream); }, {"deferred experts for 8 tokens"}));
+  expect_eager_call_works(call);
+}
+
+TEST_P(FailureTest, ADeferredSumNeverReachesTheWrongCall) {
+  const Layer twin = backend->load(experts);
+  layer->enqueue(call.batch, stream, {.deferred_experts = 1});
+  EXPECT_TRUE(fails_with([&] { twin.enqueue(call.batch, stream); }, {"join it before"}));
+  layer->join(stream);
+  EXPECT_TRUE(fails_with([&] { (void)gpu.capture(stream, [&] { enqueue(call, stream); }); }, {"capture", "dropped"}));
+  gpu.synchronize(stream);
+  expect_eager_call_works(call);
+
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    layer->enqueue(call.batch, stream, {.deferred_experts = 1});
+    layer->join(stream);
+  });
+  EXPECT_TRUE(fails_with([&] { enqueue(call, stream); }, {"capture", "dropped"}));
+  expect_eager_call_works(call);
+}
+
+INSTANTIATE_TEST_SUITE_P(, FailureTest, each_handoff(), name_handoff);
+
+}  // namespace
+}  // namespace hostmoe::test

@@ -1,0 +1,324 @@
+// Calls on streams and in graphs that succeed.
+#include <dlfcn.h>
+
+#include <deque>
+#include <thread>
+
+#include "kernels/scalar.hpp"
+#include "tests/cpu_backend/cuda/fixture.hpp"
+#include "tests/support/c_api.hpp"
+#include "tests/support/system.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using namespace std::chrono_literals;
+class StreamTest : public StreamFixture {};
+
+TEST_P(StreamTest, AnySizeEqualsTheBlockingCall) {
+  for (const int tokens : {1, 3, kStagingTokens, kStagingTokens + 1, 3 * kStagingTokens + 7}) {
+    DeviceCall sized(gpu, tokens, random);
+    expect_eager_call_works(sized);
+  }
+  layer->enqueue({}, stream);
+  layer->join(stream);
+  expect_eager_call_works(call);
+}
+
+TEST_P(StreamTest, CallsReturnAtOnceAndInputsMayBeOverwritten) {
+  for (const int tokens : {8, 2 * kStagingTokens + 1}) {
+    DeviceCall sized(gpu, tokens, random);
+    expect_eager_call_works(sized);  // the first call of a size allocates, which may wait for the device
+    const Gate gate(gpu);
+    sized.upload(stream);
+    gate.hold(stream);
+    layer->enqueue(sized.batch, stream);
+    for (const Input input : {sized.batch.hidden_states, sized.batch.expert_ids, sized.batch.router_weights}) {
+      gpu.copy(stream, const_cast<void*>(input.data), sized.batch.output.data, sizeof(float) * tokens * kShape.top_k);
+    }
+    layer->join(stream);
+    gate.open();
+    EXPECT_TRUE(same_bits(sized.download(stream), blocking(sized.work)));
+  }
+}
+
+// On a GPU, the odd offset takes the copy kernel's narrow path. The simulator copies with memcpy instead, so there this
+// checks only the element types, the addresses and the sizes.
+TEST_P(StreamTest, PinnedAndUnalignedSixteenBitArraysWork) {
+  const Workload& work = call.work;
+  const auto states = gpu.allocate_pinned<std::uint16_t>(work.hidden_states.size() + 1).subspan(1);
+  const auto output = gpu.allocate_pinned<std::uint16_t>(states.size() + 1).subspan(1);
+  const auto ids = gpu.allocate_pinned<std::int64_t>(work.expert_ids.size());
+  const auto weights = gpu.allocate_pinned<float>(work.router_weights.size());
+  std::ranges::transform(work.hidden_states, states.begin(), [](float value) { return kernels::float_to_bf16(value); });
+  std::ranges::copy(work.expert_ids, ids.begin());
+  std::ranges::copy(work.router_weights, weights.begin());
+  Batch batch{work.tokens, kShape.top_k,   {states.data(), DType::bf16},
+              ids.data(),  weights.data(), {output.data(), DType::f16}};
+  layer->enqueue(batch, stream);
+  layer->join(stream);
+  gpu.synchronize(stream);
+  std::vector<std::uint16_t> expected(output.size());
+  batch.output.data = expected.data();
+  layer->forward(batch);
+  EXPECT_TRUE(std::ranges::equal(output, expected));
+}
+
+TEST_P(StreamTest, EachReplayReadsTheMaskAnew) {
+  const auto mask = gpu.allocate_pinned<std::uint8_t>(kShape.experts + 1).subspan(1);
+  call.batch.skipped_experts = mask.data();
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  for (int skipped = 0; skipped < kShape.experts; ++skipped) {
+    for (int expert = 0; expert < kShape.experts; ++expert) mask[expert] = expert == skipped ? 1 : 0;
+    Workload without = call.work;
+    std::ranges::replace(without.expert_ids, skipped, -1);
+    call.upload(stream);
+    gpu.launch(graph, stream);
+    EXPECT_TRUE(same_bits(call.download(stream), blocking(without))) << skipped;
+  }
+}
+
+TEST_P(StreamTest, ALayerInPlaceWaitsForItsDeferredExperts) {
+  std::thread::id releaser;
+  Experts owned = experts;
+  owned.owner = std::shared_ptr<void>(nullptr, [&](void*) { releaser = std::this_thread::get_id(); });
+  std::optional<Layer> in_place = backend->load(std::exchange(owned, {}), {.layout = Layout::in_place});
+  const auto mask = gpu.allocate_pinned<std::uint8_t>(kShape.experts);
+  std::ranges::fill(mask, 0);
+  mask[2] = 1;
+  Workload without = call.work;
+  std::ranges::replace(without.expert_ids, 2, -1);
+  call.batch.skipped_experts = mask.data();
+  call.upload(stream);
+  in_place->enqueue(call.batch, stream, {.deferred_experts = kShape.top_k});
+  in_place->join(stream);
+  gpu.synchronize(stream);
+  in_place.reset();
+  EXPECT_EQ(releaser, std::this_thread::get_id());
+
+  std::ranges::fill(mask, 1);  // so that the next output is the deferred sum alone
+  enqueue(call, stream);
+  EXPECT_EQ(call.download(stream), blocking(without));
+}
+
+TEST_P(StreamTest, DeferredExpertsCountAsOneHit) {
+  call.upload(stream);
+  for (const int deferred : {1, 0}) {
+    layer->enqueue(call.batch, stream, {.deferred_experts = deferred});
+    layer->join(stream);
+  }
+  gpu.synchronize(stream);
+  for (int expert = 0; expert < kShape.experts; ++expert) {
+    EXPECT_EQ(layer->expert_hits()[expert], 2U * std::ranges::count(call.work.expert_ids, expert));
+  }
+}
+
+TEST_P(StreamTest, TenThousandReplaysEqualTheBlockingCall) {
+  const Layer second = backend->load(random_experts(kShape, Format::mxfp4, random));
+  DeviceCall token(gpu, 1, random);
+  Batch in_place = token.batch;
+  in_place.hidden_states.data = token.batch.output.data;
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    enqueue(token, stream);
+    second.enqueue(in_place, stream);
+    second.join(stream);
+  });
+  for (int replay = 0; replay < 10000; ++replay) {
+    token.work = Workload(kShape, 1, random);
+    token.upload(stream);
+    gpu.launch(graph, stream);
+    const std::vector<float> output = token.download(stream);
+    token.work.hidden_states = blocking(token.work);
+    second.forward(token.work.batch());
+    ASSERT_TRUE(same_bits(output, token.work.output)) << replay;
+  }
+}
+
+TEST_P(StreamTest, AGraphSurvivesOtherSizesAndRunsBesideItsOwnStream) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  const Stream other = gpu.new_stream();
+  for (const int tokens : {3, 8, 100}) {
+    DeviceCall eager(gpu, tokens, random);
+    const Gpu::Graph brief = gpu.capture(stream, [&] { enqueue(eager, stream); });
+    call.work.reroute(random);
+    call.upload(other);
+    eager.upload(stream);
+    for (int round = 0; round < 100; ++round) {
+      gpu.launch(graph, other);
+      round % 2 == 0 ? enqueue(eager, stream) : gpu.launch(brief, stream);
+    }
+    EXPECT_TRUE(same_bits(call.download(other), blocking(call.work)));
+    EXPECT_TRUE(same_bits(eager.download(stream), blocking(eager.work)));
+  }
+}
+
+TEST_P(StreamTest, LayersStreamsAndDevicesCanAllBeInFlight) {
+  const Layer twin = backend->load(experts);
+  std::deque<Gpu> gpus;
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < 4; ++index) {
+    threads.emplace_back([&, index, &own = gpus.emplace_back(index % Gpu::count())] {
+      Random seeded(index);
+      const Stream own_stream = own.new_stream();
+      DeviceCall first(own, 2 + index, seeded);
+      DeviceCall second(own, 5, seeded);
+      for (int round = 0; round < 50; ++round) {
+        first.work.reroute(seeded);
+        first.upload(own_stream);
+        second.upload(own_stream);
+        layer->enqueue(first.batch, own_stream);
+        twin.enqueue(second.batch, own_stream);
+        twin.join(own_stream);
+        layer->join(own_stream);
+        ASSERT_TRUE(same_bits(first.download(own_stream), blocking(first.work)));
+        ASSERT_TRUE(same_bits(second.download(own_stream), blocking(second.work)));
+      }
+    });
+  }
+  threads.clear();
+  backend.reset();  // before the contexts that it has used
+}
+
+TEST_P(StreamTest, DeferredExpertsArriveWithTheNextLayer) {
+  DeviceCall next(gpu, call.work.tokens, random);
+  const auto step = [&] {
+    layer->enqueue(call.batch, stream, {.deferred_experts = 1});
+    layer->join(stream);
+    enqueue(next, stream);
+  };
+  const Gpu::Graph graph = gpu.capture(stream, step);
+  for (int round = 0; round < 40; ++round) {
+    call.work = Workload(kShape, call.work.tokens, random);
+    call.work.expert_ids[0] = -1;  // an unused slot is not the one to defer, however light
+    call.work.router_weights[0] = 0;
+    Workload heavy = call.work;
+    Workload light = call.work;
+    for (int first = 0; first < call.work.tokens * kShape.top_k; first += kShape.top_k) {
+      const auto weights = call.work.router_weights.begin();
+      const auto lightest = std::min_element(weights + std::max(first, 1), weights + first + kShape.top_k) - weights;
+      for (int slot = first; slot < first + kShape.top_k; ++slot)
+        (slot == lightest ? heavy : light).expert_ids[slot] = -1;
+    }
+    call.upload(stream);
+    next.upload(stream);
+    round % 2 == 0 ? step() : gpu.launch(graph, stream);
+    std::vector<float> expected = blocking(next.work);
+    std::ranges::transform(expected, blocking(light), expected.begin(), std::plus<>());
+    ASSERT_TRUE(same_bits(call.download(stream), blocking(heavy)));
+    ASSERT_TRUE(same_bits(next.download(stream), expected));
+  }
+  expect_eager_call_works(call);
+}
+
+TEST_P(StreamTest, WorkersDoNotWakeWhenIdleAfterReplays) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  call.upload(stream);
+  for (int replay = 0; replay < 100; ++replay) gpu.launch(graph, stream);
+  enqueue(call, stream);
+  gpu.synchronize(stream);
+  expect_workers_to_fall_silent();
+
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+}
+
+TEST_P(StreamTest, TasksMayUseStreamsEvenDuringShutdown) {
+  const auto enqueue_later = [this] {
+    std::this_thread::sleep_for(20ms);
+    enqueue(call, stream);
+  };
+  call.upload(stream);
+  backend->queue().enqueue(enqueue_later).get();
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  TaskFuture<void> late = backend->queue().enqueue(enqueue_later);
+  backend.reset();
+  EXPECT_NO_THROW(late.get());
+  gpu.synchronize(stream);
+}
+
+// Only the simulated driver can count its allocations, or pretend to be old.
+class SimulatedTest : public StreamFixture {};
+
+std::size_t (*simulated_allocations())() {
+  return reinterpret_cast<std::size_t (*)()>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "hostmoeSimulatedAllocations"));
+}
+
+TEST_P(SimulatedTest, StagingIsReusedAndThenFreed) {
+  const auto allocations = simulated_allocations();
+  if (allocations == nullptr) GTEST_SKIP() << "this is a real driver";
+  const Stream other = gpu.new_stream();
+  call.upload(stream);
+  const std::size_t at_start = allocations();
+  for (int round = 0; round < 200; ++round) {
+    enqueue(call, stream);
+    gpu.synchronize(stream);
+    gpu.launch(gpu.capture(other, [&] { enqueue(call, other); }), other);
+    gpu.synchronize(other);
+  }
+  EXPECT_LE(allocations(), at_start + 8);  // a destroyed graph's slot comes back a little later
+
+  Backend eager_only({.handoff = GetParam()});
+  const Layer own = eager_only.load(experts);
+  const std::size_t before = allocations();
+  own.enqueue(call.batch, stream);
+  own.join(stream);
+  gpu.synchronize(stream);
+  EXPECT_EQ(allocations(), before + 1);
+  eager_only = Backend();
+  EXPECT_EQ(allocations(), before);
+}
+
+TEST_P(SimulatedTest, AnOldDriverGetsHostFunctions) {
+  EXPECT_EQ(backend->probe_cuda(), GetParam());
+  if (simulated_allocations() == nullptr) GTEST_SKIP() << "this is a real driver";
+  setenv("HOSTMOE_SIMULATE_OLD_DRIVER", "1", 1);  // NOLINT(concurrency-mt-unsafe)
+  if (GetParam() == Handoff::memory_operations) {
+    EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"memory operations"}));
+  }
+  backend.emplace();
+  layer = backend->load(experts);
+  EXPECT_EQ(backend->probe_cuda(), Handoff::host_functions);
+  expect_eager_call_works(call);
+  EXPECT_NE(backend->info().warnings.back().find("host functions"), std::string::npos);
+  unsetenv("HOSTMOE_SIMULATE_OLD_DRIVER");  // NOLINT(concurrency-mt-unsafe)
+}
+
+TEST_P(StreamTest, SubmitWithAStreamIsEnqueue) {
+  call.upload(stream);
+  layer->submit(call.batch, stream);
+  layer->join(stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+}
+
+TEST_P(StreamTest, WorksThroughTheCInterface) {
+  auto options = blank<hostmoe_backend_options>();
+  options.handoff =
+      GetParam() == Handoff::host_functions ? HOSTMOE_HANDOFF_HOST_FUNCTIONS : HOSTMOE_HANDOFF_MEMORY_OPERATIONS;
+  const CBackend c_backend = make_c_backend(&options);
+  auto builtin = blank<hostmoe_layer_options>();
+  builtin.kernels = HOSTMOE_KERNELS_BUILTIN;
+  const CLayer c_layer = CExperts(experts).load(c_backend, &builtin);
+  hostmoe_error error{};
+  const auto round_trip = [&] {
+    const hostmoe_batch batch = c_batch(call.batch);
+    call.upload(stream);
+    EXPECT_EQ(hostmoe_layer_enqueue(c_layer.get(), &batch, stream.handle, &error), HOSTMOE_OK) << error.message;
+    const hostmoe_status joined = hostmoe_layer_join(c_layer.get(), stream.handle, &error);
+    const std::vector<float> output = call.download(stream);
+    return std::pair(output, joined != HOSTMOE_OK ? joined : hostmoe_backend_check_streams(c_backend.get(), &error));
+  };
+  EXPECT_EQ(round_trip(), std::pair(blocking(call.work), hostmoe_status{HOSTMOE_OK}));
+
+  call.work.expert_ids[0] = 99;
+  const auto [output, status] = round_trip();
+  EXPECT_TRUE(all_nan(output));
+  EXPECT_EQ(status, HOSTMOE_INVALID_ARGUMENT);
+  EXPECT_NE(std::strstr(error.message, "is 99"), nullptr) << error.message;
+}
+
+INSTANTIATE_TEST_SUITE_P(, StreamTest, each_handoff(), name_handoff);
+INSTANTIATE_TEST_SUITE_P(, SimulatedTest, each_handoff(), name_handoff);
+
+}  // namespace
+}  // namespace hostmoe::test

@@ -1,0 +1,129 @@
+// What calls allocate and what layers keep resident. A program of its own, because it replaces malloc.
+#include <malloc.h>
+
+#include <atomic>
+#include <cerrno>
+#include <fstream>
+
+#include "bench/layer/load_bench.hpp"
+#include "tests/support/common.hpp"
+#include "tests/support/gguf_builder.hpp"
+
+namespace {
+std::atomic<long> allocations{0};
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-inconsistent-declaration-parameter-name): glibc's own names
+extern "C" {
+void* __libc_malloc(std::size_t);
+void* __libc_calloc(std::size_t, std::size_t);
+void* __libc_realloc(void*, std::size_t);
+void* __libc_memalign(std::size_t, std::size_t);
+
+#pragma GCC visibility push(default)
+void* malloc(std::size_t size) noexcept { return ++allocations, __libc_malloc(size); }
+void* calloc(std::size_t count, std::size_t size) noexcept { return ++allocations, __libc_calloc(count, size); }
+void* realloc(void* old, std::size_t size) noexcept { return ++allocations, __libc_realloc(old, size); }
+void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {
+  return ++allocations, __libc_memalign(alignment, size);
+}
+int posix_memalign(void** out, std::size_t alignment, std::size_t size) noexcept {
+  *out = aligned_alloc(alignment, size);
+  return *out != nullptr ? 0 : ENOMEM;
+}
+#pragma GCC visibility pop
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-inconsistent-declaration-parameter-name)
+
+namespace hostmoe::test {
+namespace {
+
+double resident_bytes() {
+  malloc_trim(0);
+  double size = 0;
+  double resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  return resident * static_cast<double>(sysconf(_SC_PAGESIZE));
+}
+
+TEST(Memory, SourcePagesGoWhileALayerLoads) {
+  const TemporaryFile file("peak.gguf");
+  {
+    Random random(3);
+    const Experts experts = random_experts({2048, 768, 128, 8}, Format::q4_k, random);
+    GgufBuilder builder;
+    builder.add_layer(0, experts);
+    builder.write(file.path());
+  }
+  const auto weights = static_cast<double>(std::filesystem::file_size(file.path()));
+  Backend backend({.threads = 1});
+  const Experts experts = Checkpoint::open(file.path()).experts(0);
+  const double before = resident_bytes();
+  std::ofstream("/proc/self/clear_refs") << 5;  // forgets the peak
+  const Layer layer = backend.load(experts);
+  const double peak = static_cast<double>(bench::peak_resident_bytes()) - before;
+  EXPECT_GE(peak, weights);
+  EXPECT_LE(peak, weights + 100e6);
+
+  Random random(4);
+  Workload work({2048, 768, 128, 8}, 2, random);
+  layer.forward(work.batch());
+  EXPECT_LE(work.error(experts), 0.018) << "the layer was loaded in several batches";
+}
+
+TEST(Memory, CallsOnTheBuiltInTilesAllocateNothing) {
+  const Shape shape{256, 256, 16, 4};
+  Random random(1);
+  Backend backend;
+  Workload work(shape, 1500, random);
+  for (const Format format : all_formats()) {
+    for (const bool precise : {false, true}) {
+      const long at_start = allocations;
+      const Layer layer = backend.load(random_experts(shape, format, random),
+                                       {precise, Kernels::builtin, precise ? Layout::in_place : Layout::packed});
+      layer.submit({}).wait();
+      const long before = allocations;
+      ASSERT_GT(before, at_start) << "the counter does not count";
+      Batch batch = work.batch();
+      for (const int tokens : {1, 32, 1500}) {
+        batch.tokens = tokens;
+        layer.forward(batch);
+        layer.submit(batch).wait();
+      }
+      EXPECT_EQ(allocations, before) << format_name(format);
+    }
+  }
+}
+
+TEST(Memory, LayersFromAFileKeepOnlyTheirPackedWeights) {
+  constexpr int kLayers = 4;
+  const Shape shape{2048, 768, 24, 8};
+  Random random(2);
+  const TemporaryFile file("resident.gguf");
+  {
+    const Experts experts = fixtures::random_experts(shape, {Format::q4_k, Format::q4_k, Format::q6_k}, random);
+    GgufBuilder builder;
+    for (int layer = 0; layer < kLayers; ++layer) builder.add_layer(layer, experts);
+    builder.write(file.path());
+  }
+  const auto weights = static_cast<double>(std::filesystem::file_size(file.path()));
+  Workload work(shape, 1024, random);
+  const double before = resident_bytes();
+
+  Backend backend;
+  const Checkpoint checkpoint = Checkpoint::open(file.path());
+  std::vector<Layer> layers;
+  layers.push_back(backend.load(checkpoint.experts(0)));
+  const std::size_t workspace = backend.workspace_bytes();
+  for (int layer = 1; layer < kLayers; ++layer) layers.push_back(backend.load(checkpoint.experts(layer)));
+  layers.back().forward(work.batch());
+
+  EXPECT_EQ(backend.workspace_bytes(), workspace);
+  const double ratio = (resident_bytes() - before - static_cast<double>(workspace)) / weights;
+  std::cout << "resident memory beside the " << workspace << " bytes of workspace: " << ratio << " times the weights\n";
+  EXPECT_LE(ratio, 1.08);
+  EXPECT_GE(ratio, 0.9);
+}
+
+}  // namespace
+}  // namespace hostmoe::test

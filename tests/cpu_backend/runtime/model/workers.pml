@@ -1,0 +1,237 @@
+/* IdleWorkers and WorkerPool::serve: who sleeps, and who wakes whom. A WaitPoint is reduced to the promise that
+ * wait_point.pml checks: a sleeper tests its condition again after every notification that follows its last test.
+ *
+ * The work can finish only if every worker that it needs wakes, so a lost wake-up is an invalid end state. One of these
+ * macros chooses it:
+ *   TILES   a job with a tile that only worker n can run, for each n, submitted by a caller who does not help
+ *   TASKS   two tasks, neither of which ends until both have begun
+ *   CALLER  a caller takes worker 0's place for one job, while another thread submits a second
+ * STOP adds a shutdown at the end. Each BREAK_ macro removes one precaution. */
+
+#define NOBODY (WORKERS)
+
+bool asleep[WORKERS], owed[WORKERS], looking[WORKERS], notified[WORKERS];
+bool tile[WORKERS], stopping, caller_at_work;
+byte epoch, tiles_left, accepted, finished, queued_tasks, begun_tasks, replaced = NOBODY;
+
+/* What the chosen work cannot touch is left out, or the states would not fit the memory. */
+#ifdef TASKS
+#define LOOKING(value) looking[me] = value
+#else
+#define LOOKING(value) skip
+#endif
+
+inline wake(whom) {
+  atomic { woke = asleep[whom]; asleep[whom] = false }
+  if :: woke -> notified[whom] = true :: else fi
+}
+
+/* Each wakes one, not two as in the library, so that few workers make a long chain. The search is one step. */
+inline relay(near) {
+  do
+  :: d_step {
+      for (i : 1 .. WORKERS) { if :: owed[(near + i) % WORKERS] -> break :: else fi }
+      if :: i <= WORKERS -> i = (near + i) % WORKERS; owed[i] = false :: else -> i = NOBODY fi
+    }
+    if :: i == NOBODY -> break :: else fi;
+    wake(i);
+    if :: woke -> break :: else fi
+  od;
+  atomic { i = 0; woke = false }
+}
+
+/* The sets are words, each read or written in one step. */
+inline wake_all(near, except) {
+  d_step { for (i : 0 .. WORKERS - 1) { sleepers = sleepers | ((asleep[i] && i != except) << i) } }
+  if
+  :: sleepers != 0 ->
+    d_step { for (i : 0 .. WORKERS - 1) { owed[i] = owed[i] || (sleepers >> i & 1) }; sleepers = 0 }
+    relay(near)
+  :: else -> i = 0
+  fi
+}
+
+inline wake_one(near) {
+  for (i : 0 .. WORKERS - 1) {
+    if
+    :: i != near && !asleep[i] ->
+#ifdef BREAK_TRUST_ANY_AWAKE
+      break
+#else
+      if :: looking[i] -> break :: else fi
+#endif
+    :: else
+    fi
+  }
+  if
+  :: i == WORKERS ->
+    for (i : 1 .. WORKERS) {
+      wake((near + i) % WORKERS);
+      if :: woke -> break :: else fi
+    }
+  :: else
+  fi;
+  atomic { i = 0; woke = false }
+}
+
+inline pass_on_need(near) {
+#ifdef BREAK_KEEP_NEED
+  skip
+#else
+  if :: queued_tasks > 0 -> wake_one(near) :: else fi
+#endif
+}
+
+inline check_needs_every_worker() {
+  if :: accepted > finished -> needed = !caller_at_work :: else -> needed = false fi
+}
+
+inline recall_if_needed() {
+  resting = replaced;
+  check_needs_every_worker();
+  if :: resting != NOBODY && needed -> wake(resting) :: else fi;
+  atomic { resting = 0; needed = false; woke = false }
+}
+
+inline publish(near) {
+  d_step { for (i : 0 .. WORKERS - 1) { tile[i] = true }; tiles_left = WORKERS; i = 0 }
+#ifdef BREAK_WAKE_BEFORE_PUBLISHING
+  wake_all(near, replaced);
+  epoch++
+#else
+  epoch++;
+  resting = replaced;
+  wake_all(near, resting);
+  resting = 0
+#endif
+}
+
+/* Whoever ends a job's last tile starts the next job. */
+inline run_tile(seat) {
+  atomic { mine = tile[seat]; tile[seat] = false }
+  if :: mine -> atomic { tiles_left--; mine = tiles_left == 0 } :: else fi;
+  if :: mine -> atomic { finished++; mine = accepted > finished } :: else fi;
+  if :: mine -> mine = false; publish(seat) :: else fi
+}
+
+inline submit(near) {
+  atomic { mine = accepted == finished; accepted++; turn = accepted }
+  if :: mine -> mine = false; publish(near) :: else fi
+}
+
+inline run_any_task() {
+  atomic { mine = queued_tasks > 0; queued_tasks = queued_tasks - mine }
+  if
+  :: mine ->
+    pass_on_need(me);
+    begun_tasks++;
+    begun_tasks == 2
+  :: else
+  fi
+}
+
+inline check_condition() {
+  if
+  :: standing_by ->
+    check_needs_every_worker();
+    holds = needed || replaced != me
+  :: else ->
+    holds = epoch != seen || replaced == me
+  fi;
+  atomic { holds = holds || stopping || queued_tasks > 0; needed = false }
+}
+
+inline idle() {
+  LOOKING(true);
+  check_condition();
+  if
+  :: !holds ->
+    asleep[me] = true;
+#ifdef BREAK_NO_LAST_CHECK
+    notified[me];
+#endif
+    do
+    :: notified[me] = false;
+      if :: !asleep[me] -> break :: else fi;
+      check_condition();
+      if :: holds -> break :: else fi;
+end_asleep:
+      notified[me]
+    od;
+    atomic { mine = !asleep[me]; asleep[me] = false }
+  :: else
+  fi;
+  atomic { LOOKING(false); holds = false; notified[me] = false }
+#ifndef BREAK_NO_RELAY
+  if :: mine -> relay(me) :: else fi
+#endif
+}
+
+#define LOCALS byte i, sleepers, resting, turn; bool woke, mine, needed
+
+proctype Worker(byte me) {
+  LOCALS;
+  byte seen, now;
+  bool standing_by, holds;
+  do
+  :: stopping -> break
+  :: else ->
+    now = epoch;
+    if :: now != seen && replaced != me -> run_tile(me); seen = now :: else fi;
+    atomic { standing_by = replaced == me; now = 0 }
+    if :: standing_by -> check_needs_every_worker() :: else fi;
+    if
+    :: needed -> atomic { needed = false; if :: replaced == me -> replaced = NOBODY :: else fi }
+    :: else ->
+#ifdef TASKS
+      run_any_task();
+#endif
+      if :: !mine -> idle() :: else fi;
+      atomic { mine = false; standing_by = false }
+    fi
+  od
+}
+
+proctype WaitingCaller() {
+  LOCALS;
+  byte seen;
+  caller_at_work = true;
+  replaced = 0;
+  submit(0);
+  do
+  :: finished >= turn -> break
+  :: else ->
+    seen = epoch;
+    if :: finished < turn -> run_tile(0) :: else fi;
+    finished >= turn || epoch != seen
+  od;
+  caller_at_work = false;
+#ifndef BREAK_NO_RECALL
+  recall_if_needed()
+#endif
+}
+
+init {
+  LOCALS;
+  atomic { for (i : 0 .. WORKERS - 1) { run Worker(i) }; i = 0 }
+#if defined(TASKS)
+  queued_tasks++;
+  wake_one(0);
+  queued_tasks++;
+  wake_one(0);
+  begun_tasks == 2;
+#elif defined(TILES)
+  submit(0);
+  finished == 1;
+#else
+  run WaitingCaller();
+  submit(0);
+  recall_if_needed();
+  finished == 2;
+#endif
+#ifdef STOP
+  stopping = true;
+  wake_all(0, NOBODY);
+  _nr_pr == 1
+#endif
+}

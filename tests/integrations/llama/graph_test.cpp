@@ -1,0 +1,191 @@
+// The plug-in against ggml's own CPU backend, on single layers.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <future>
+
+#include "fixtures/reference.hpp"
+#include "tests/integrations/llama/graphs.hpp"
+#include "tests/support/system.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+constexpr double kFloatLimit = 1e-5;
+
+double difference(const Outcome& actual, const Outcome& expected) {
+  return fixtures::relative_error(actual.values, std::vector<double>(expected.values.begin(), expected.values.end()));
+}
+
+// `products` is 0 where the layer must run as one call.
+void expect_agreement(const Design& design, int products, double limit = kFloatLimit,
+                      const std::string& observed = "") {
+  const Model stock(design, false);
+  const Model ours(design, true);
+  for (const int tokens : {1, 3, 70}) {
+    const Outcome outcome = ours.run(tokens, observed);
+    EXPECT_LE(difference(outcome, stock.run(tokens)), limit) << tokens << " tokens";
+    EXPECT_EQ(outcome.whole_layers, products == 0 ? 1 : 0) << tokens << " tokens";
+    EXPECT_EQ(outcome.single_products, products) << tokens << " tokens";
+    EXPECT_EQ(outcome.residual_backend, "CPU");
+  }
+}
+
+auto capped(float gate_limit, float up_limit) {
+  return [=](ggml_context* context, Tensor gate, Tensor up) {
+    return ggml_mul(context, ggml_clamp(context, ggml_silu(context, gate), -INFINITY, gate_limit),
+                    ggml_clamp(context, up, -up_limit, up_limit));
+  };
+}
+
+Tensor oai(ggml_context* context, Tensor gate, Tensor up) { return ggml_swiglu_oai(context, gate, up, 1.5F, 0.8F); }
+
+TEST(Chain, RunsAsOneCallWithEachActivation) {
+  expect_agreement({}, 0);
+  expect_agreement({.activation = oai}, 0);
+  expect_agreement({.activation = capped(0.5F, 0.5F)}, 0);
+  expect_agreement(
+      {.activation = [](auto* context, auto gate, auto up) { return ggml_swiglu_clamp(context, gate, up, 0.5F); }}, 0);
+  expect_agreement(
+      {.gated = false,
+       .activation = [](auto* context, auto, auto up) { return ggml_sqr(context, ggml_relu(context, up)); }},
+      0);
+  expect_agreement({.activation = ggml_geglu_split}, 0, 1e-3);  // ggml looks GELU up in a table of fp16
+}
+
+TEST(Chain, RunsAsOneCallWithScalesBiasesAndMergedWeights) {
+  for (int choice = 1; choice < 8; ++choice) {
+    SCOPED_TRACE(choice);
+    expect_agreement({.merged = (choice & 1) != 0, .scaled = (choice & 2) != 0, .biased = (choice & 4) != 0}, 0);
+  }
+  expect_agreement(
+      {.merged = true, .activation = [](auto* context, auto gate, auto up) { return oai(context, up, gate); }}, 0);
+}
+
+TEST(Chain, SumsOnlyTheSlotsThatTheGraphDoes) {
+  expect_agreement({.slots = kExperts, .summed_slots = 2}, 0);  // llama.cpp's warm-up
+  expect_agreement({.slots = 1, .summed_slots = 1}, 0);
+  expect_agreement({.scaled = true, .weight_on_input = true, .slots = 1, .summed_slots = 1}, 0);  // Llama 4
+}
+
+TEST(OtherGraphs, RunProductByProduct) {
+  expect_agreement({.activation = ggml_reglu_split}, 3);
+  expect_agreement({.activation = capped(0.5F, 0.7F)}, 3);
+  expect_agreement({.weight_on_input = true}, 3);
+  expect_agreement({.scaled = true, .biased = true, .lora = true}, 9);
+  expect_agreement({.merged = true, .biased = true, .lora = true}, 6);
+  const auto through_the_cpu = [](ggml_context* context, Tensor gate, Tensor up) {
+    return ggml_rms_norm(context, ggml_swiglu_split(context, gate, up), 1e-6F);
+  };
+  expect_agreement({.activation = through_the_cpu}, 3);
+}
+
+TEST(OtherGraphs, WriteEveryStepThatSomethingElseReads) {
+  for (const char* step : {"up", "activated", "down", "weighted"}) {
+    SCOPED_TRACE(step);
+    const auto reads_it = [&](ggml_context* context, Tensor sum) {
+      return ggml_add(context, sum,
+                      ggml_sum(context, ggml_sqr(context, ggml_scale(context, ggml_get_tensor(context, step), 0.01F))));
+    };
+    expect_agreement({.epilogue = reads_it}, 3);
+    const auto marks_it = [&](ggml_context* context, Tensor sum) {
+      ggml_set_output(ggml_get_tensor(context, step));
+      return sum;
+    };
+    expect_agreement({.epilogue = marks_it}, 3);
+    expect_agreement({}, 3, kFloatLimit, step);
+  }
+}
+
+TEST(OtherGraphs, MayAlternateWithChainsOnTheSameWeights) {
+  Model stock({}, false);
+  Model ours({}, true);
+  for (const Design& design :
+       {Design{}, Design{.lora = true}, Design{.biased = true, .activation = oai}, Design{.scaled = true}, Design{}}) {
+    stock.design = ours.design = design;
+    EXPECT_LE(difference(ours.run(4), stock.run(4)), kFloatLimit);
+  }
+}
+
+TEST(Ids, MinusOneAddsNothingAndOthersOutOfRangeFail) {
+  for (const bool lora : {false, true}) {
+    const Design design{.biased = true, .lora = lora};
+    const Model ours(design, true);
+    EXPECT_LE(difference(ours.run(2, "", -1), Model(design, false).run(2, "", -1)), kFloatLimit);
+    const Outcome failed = ours.run(2, "", 99);
+    EXPECT_EQ(failed.status, GGML_STATUS_FAILED);
+    EXPECT_NE(failed.log.find("is 99"), std::string::npos) << failed.log;
+  }
+}
+
+// Each side rounds its activations, and is up to 2% from the truth.
+TEST(Types, QuantizedOnesAgreeWithinTheirRounding) {
+  for (const ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q6_K, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_BF16}) {
+    SCOPED_TRACE(ggml_type_name(type));
+    expect_agreement({.type = type}, 0, 0.03);
+    expect_agreement({.type = type, .merged = true, .activation = ggml_reglu_split}, 2, 0.03);
+  }
+}
+
+TEST(Types, OneThatHostmoeLacksIsLeftToGgml) {
+  const Design design{.type = GGML_TYPE_TQ2_0, .biased = true};
+  const Outcome outcome = Model(design, true).run(3);
+  EXPECT_TRUE(same_bits(outcome.values, Model(design, false).run(3).values));
+  EXPECT_EQ(outcome.whole_layers + outcome.single_products, 0);
+}
+
+std::vector<std::byte> bytes_of(Tensor tensor, std::size_t offset, std::size_t size) {
+  std::vector<std::byte> bytes(size);
+  ggml_backend_tensor_get(tensor, bytes.data(), offset, size);
+  return bytes;
+}
+
+TEST(Buffer, GivesBackWhatWasWrittenAndFollowsChanges) {
+  const Design design{.merged = true, .scaled = true, .biased = true};
+  const Model stock(design, false);
+  const Model ours(design, true);
+  for (const char* name :
+       {"ffn_gate_up_exps.weight", "ffn_down_exps.weight", "ffn_down_exps.bias", "ffn_down_exps.scale"}) {
+    SCOPED_TRACE(name);
+    const Outcome before = ours.run(5);
+    const std::size_t size = ggml_nbytes(ours.tensor(name));
+    for (const Model* model : {&stock, &ours}) ggml_backend_tensor_memset(model->tensor(name), 0, 4, size / 8 * 4);
+    for (int packed = 0; packed < 2; ++packed) {
+      EXPECT_EQ(bytes_of(ours.tensor(name), 3, size - 5), bytes_of(stock.tensor(name), 3, size - 5));
+      const Outcome after = ours.run(5);
+      EXPECT_LE(difference(after, stock.run(5)), kFloatLimit);
+      EXPECT_GT(difference(after, before), 0.01);
+    }
+  }
+}
+
+TEST(Workers, ServeSeveralThreadsAndEndWithTheLastModel) {
+  const std::ptrdiff_t cores = std::ssize(Backend().info().workers);
+  {
+    const Model ours({.biased = true}, true);
+    const Model other({.merged = true}, true);
+    EXPECT_EQ(std::ssize(worker_folders()), cores);
+    const auto repeat = [&] {
+      const Outcome first = ours.run(9);
+      for (int i = 0; i < 20; ++i) EXPECT_TRUE(same_bits(ours.run(9).values, first.values));
+      return first.values;
+    };
+    auto beside = std::async(std::launch::async, repeat);
+    EXPECT_TRUE(same_bits(repeat(), beside.get()));
+  }
+  EXPECT_EQ(std::ssize(worker_folders()), 0);
+}
+
+TEST(Abi, APluginForAnotherGgmlDeclinesAndSaysWhy) {
+  for (const auto& [kind, reason] :
+       {std::pair{"version", "built for ggml 0.0.1"}, std::pair{"table", "lays out its structs"},
+        std::pair{"operations", "numbers its operations"}}) {
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(ggml_backend_load((std::string(HOSTMOE_MISFITS "/libmisfit_") + kind + ".so").c_str()), nullptr);
+    const std::string said = testing::internal::GetCapturedStderr();
+    EXPECT_NE(said.find(reason), std::string::npos) << said;
+  }
+}
+
+}  // namespace
+}  // namespace hostmoe::test

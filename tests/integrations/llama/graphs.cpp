@@ -1,0 +1,203 @@
+#include "tests/integrations/llama/graphs.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <regex>
+#include <stdexcept>
+
+namespace hostmoe::test {
+namespace {
+
+thread_local std::string logged;
+
+ggml_context_ptr make_context() {
+  return ggml_context_ptr(ggml_init({ggml_tensor_overhead() * 256 + ggml_graph_overhead(), nullptr, true}));
+}
+
+// Around `mean`, and the same for the same name.
+void fill(Tensor tensor, float mean, float deviation) {
+  std::mt19937 random(std::hash<std::string>()(tensor->name));
+  std::normal_distribution normal(mean, deviation);
+  std::vector<float> values(ggml_nelements(tensor));
+  std::ranges::generate(values, [&] { return normal(random); });
+  const std::vector<float> importance(tensor->ne[0], 1);
+  std::vector<std::byte> bytes(ggml_nbytes(tensor));
+  ggml_quantize_chunk(tensor->type, values.data(), bytes.data(), 0, ggml_nrows(tensor), tensor->ne[0],
+                      importance.data());
+  ggml_backend_tensor_set(tensor, bytes.data(), 0, bytes.size());
+}
+
+// The question that llama.cpp's loader asks.
+bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows, int count) {
+  const ggml_context_ptr owner = make_context();
+  ggml_context* context = owner.get();
+  Tensor weight = ggml_set_name(ggml_new_tensor_3d(context, type, columns, rows, count), name.c_str());
+  const ggml_backend_buffer_ptr dummy(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin_device()), 0));
+  weight->buffer = dummy.get();
+  Tensor input = ggml_new_tensor_3d(context, GGML_TYPE_F32, columns, 2, 512);
+  Tensor ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, 512);
+  return ggml_backend_dev_supports_op(plugin_device(), name.ends_with(".bias")
+                                                           ? ggml_add_id(context, input, weight, ids)
+                                                           : ggml_mul_mat_id(context, weight, input, ids));
+}
+
+}  // namespace
+
+ggml_backend_dev_t plugin_device() {
+  static ggml_backend_reg_t registration = [] {
+    ggml_log_set([](ggml_log_level, const char* text, void*) { logged += text; }, nullptr);
+    return ggml_backend_load(HOSTMOE_PLUGIN);
+  }();
+  if (registration == nullptr) throw std::runtime_error("the plug-in did not load: " + logged);
+  return ggml_backend_reg_dev_get(registration, 0);
+}
+
+Model::Model(Design chosen, bool with_plugin) : design(std::move(chosen)), with_plugin_(with_plugin) {
+  contexts_.push_back(make_context());
+  contexts_.push_back(make_context());
+  const auto add_projection = [&](const std::string& name, int columns, int rows) {
+    add(name + ".weight", design.type, columns, rows, kExperts);
+    add(name + ".weight.lora_a", GGML_TYPE_F32, columns, 4, kExperts);
+    add(name + ".weight.lora_b", GGML_TYPE_F32, 4, rows, kExperts);
+    add(name + ".scale", GGML_TYPE_F32, kExperts, 1, 1);
+    add(name + ".bias", GGML_TYPE_F32, rows, kExperts, 1);
+  };
+  if (design.merged) add_projection("ffn_gate_up_exps", kHidden, 2 * kIntermediate);
+  if (!design.merged) add_projection("ffn_gate_exps", kHidden, kIntermediate);
+  if (!design.merged) add_projection("ffn_up_exps", kHidden, kIntermediate);
+  add_projection("ffn_down_exps", kIntermediate, kHidden);
+
+  for (const ggml_context_ptr& context : contexts_) {
+    if (ggml_get_first_tensor(context.get()) == nullptr) continue;
+    buffers_.emplace_back(ggml_backend_alloc_ctx_tensors_from_buft(
+        context.get(),
+        context == contexts_[0] ? ggml_backend_dev_buffer_type(plugin_device()) : ggml_backend_cpu_buffer_type()));
+    ggml_backend_buffer_set_usage(buffers_.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    for (Tensor each = ggml_get_first_tensor(context.get()); each; each = ggml_get_next_tensor(context.get(), each)) {
+      const std::string name = each->name;
+      if (name.ends_with(".scale") || name.ends_with(".bias")) {
+        fill(each, name.ends_with(".scale") ? 1 : 0, 0.3F);
+      } else {
+        fill(each, 0, 1 / std::sqrt(static_cast<float>(each->ne[0])));
+      }
+    }
+  }
+}
+
+void Model::add(const std::string& name, ggml_type type, int columns, int rows, int count) {
+  const bool ours = with_plugin_ && plugin_takes(name, type, columns, rows, count);
+  ggml_set_name(ggml_new_tensor_3d(contexts_[ours ? 0 : 1].get(), type, columns, rows, count), name.c_str());
+}
+
+Tensor Model::tensor(const std::string& name) const {
+  Tensor ours = ggml_get_tensor(contexts_[0].get(), name.c_str());
+  return ours != nullptr ? ours : ggml_get_tensor(contexts_[1].get(), name.c_str());
+}
+
+Tensor Model::product(ggml_context* context, const std::string& name, Tensor input, Tensor ids) const {
+  Tensor result = ggml_mul_mat_id(context, tensor(name + ".weight"), input, ids);
+  if (design.scaled) {
+    Tensor scales = ggml_reshape_3d(context, tensor(name + ".scale"), 1, kExperts, 1);
+    result = ggml_mul(context, result,
+                      ggml_get_rows(context, ggml_repeat_4d(context, scales, 1, kExperts, ids->ne[1], 1), ids));
+  }
+  if (design.lora) {
+    Tensor narrow = ggml_mul_mat_id(context, tensor(name + ".weight.lora_a"), input, ids);
+    Tensor change = ggml_mul_mat_id(context, tensor(name + ".weight.lora_b"), narrow, ids);
+    result = ggml_add(context, result, ggml_scale(context, change, 0.5F));
+  }
+  return design.biased ? ggml_add_id(context, result, tensor(name + ".bias"), ids) : result;
+}
+
+Tensor Model::layer(ggml_context* context, ggml_cgraph* graph, Tensor input, Tensor ids, Tensor weights) const {
+  const std::int64_t tokens = ids->ne[1];
+  input = ggml_reshape_3d(context, input, kHidden, 1, tokens);
+  if (design.weight_on_input) {
+    input = ggml_mul(context, ggml_repeat_4d(context, input, kHidden, design.slots, tokens, 1), weights);
+  }
+  Tensor gate = nullptr;
+  Tensor up = product(context, design.merged ? "ffn_gate_up_exps" : "ffn_up_exps", input, ids);
+  if (design.merged) {
+    const auto half = [&, whole = up](int index) {
+      return ggml_view_3d(context, whole, kIntermediate, design.slots, tokens, whole->nb[1], whole->nb[2],
+                          index * whole->nb[1] / 2);
+    };
+    gate = half(0);
+    up = half(1);
+  } else if (design.gated) {
+    gate = product(context, "ffn_gate_exps", input, ids);
+  }
+  Tensor activated = ggml_set_name(design.activation(context, gate, ggml_set_name(up, "up")), "activated");
+  Tensor slots = ggml_set_name(product(context, "ffn_down_exps", activated, ids), "down");
+  if (!design.weight_on_input) slots = ggml_set_name(ggml_mul(context, slots, weights), "weighted");
+
+  std::vector<Tensor> terms;
+  for (int slot = 0; slot < design.summed_slots; ++slot) {
+    terms.push_back(ggml_view_2d(context, slots, kHidden, tokens, slots->nb[2], slot * slots->nb[1]));
+    ggml_build_forward_expand(graph, terms.back());
+  }
+  Tensor sum = terms.size() == 1 ? ggml_cont(context, terms[0]) : terms[0];
+  for (std::size_t slot = 1; slot < terms.size(); ++slot) sum = ggml_add(context, sum, terms[slot]);
+  ggml_build_forward_expand(graph, sum);
+  return design.epilogue ? design.epilogue(context, sum) : sum;
+}
+
+Outcome Model::run(int tokens, const std::string& observed, int first_id) const {
+  const ggml_context_ptr owner = make_context();
+  ggml_context* context = owner.get();
+  ggml_cgraph* graph = ggml_new_graph(context);
+  const auto input = [](Tensor made, const char* name) {
+    ggml_set_input(made);
+    return ggml_set_name(made, name);
+  };
+  Tensor states = input(ggml_new_tensor_2d(context, GGML_TYPE_F32, kHidden, tokens), "states");
+  Tensor ranking = input(ggml_new_tensor_2d(context, GGML_TYPE_I32, kExperts, tokens), "ranking");
+  Tensor weights = input(ggml_new_tensor_3d(context, GGML_TYPE_F32, 1, design.slots, tokens), "weights");
+  Tensor ids = ggml_view_2d(context, ranking, design.slots, tokens, ranking->nb[1], 0);
+  Tensor normed = ggml_rms_norm(context, states, 1e-6F);
+  ggml_build_forward_expand(graph, normed);
+  Tensor output = ggml_add(context, layer(context, graph, normed, ids, weights), ggml_scale(context, states, 0.01F));
+  ggml_set_output(output);
+  ggml_build_forward_expand(graph, output);
+
+  Outcome outcome{std::vector<float>(ggml_nelements(output))};
+  logged.clear();
+  {
+    const ggml_backend_ptr plugin(ggml_backend_dev_init(plugin_device(), nullptr));
+    const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+    std::vector backends{plugin.get(), cpu.get()};
+    for (ggml_backend_t backend : backends) {
+      reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(
+          ggml_backend_dev_backend_reg(ggml_backend_get_device(backend)), "ggml_backend_set_n_threads"))(backend, 2);
+    }
+    if (!with_plugin_) backends.erase(backends.begin());
+    const ggml_backend_sched_ptr scheduler(
+        ggml_backend_sched_new(backends.data(), nullptr, static_cast<int>(backends.size()), 256, false, true));
+    const auto stops_at = [](Tensor node, bool asking, void* name) {
+      return !asking || *static_cast<const std::string*>(name) == node->name;
+    };
+    if (!observed.empty()) {
+      ggml_backend_sched_set_eval_callback(scheduler.get(), stops_at, const_cast<std::string*>(&observed));
+    }
+    if (!ggml_backend_sched_alloc_graph(scheduler.get(), graph)) throw std::runtime_error("no memory for the graph");
+
+    fill(states, 0, 1);
+    fill(weights, 0.5F, 0.2F);
+    std::vector<std::int32_t> ranks(ggml_nelements(ranking));
+    for (int i = 0; i < std::ssize(ranks); ++i) ranks[i] = (i + i / kExperts * 5) % kExperts;
+    ranks[0] = first_id;
+    ggml_backend_tensor_set(ranking, ranks.data(), 0, ggml_nbytes(ranking));
+    outcome.status = ggml_backend_sched_graph_compute(scheduler.get(), graph);
+    ggml_backend_tensor_get(output, outcome.values.data(), 0, ggml_nbytes(output));
+    outcome.residual_backend = ggml_backend_name(ggml_backend_sched_get_tensor_backend(scheduler.get(), output));
+  }
+  outcome.log = logged;
+  if (std::smatch counts; std::regex_search(outcome.log, counts, std::regex(R"(ran (\d+) whole layers and (\d+))"))) {
+    outcome.whole_layers = std::stoi(counts[1]);
+    outcome.single_products = std::stoi(counts[2]);
+  }
+  return outcome;
+}
+
+}  // namespace hostmoe::test

@@ -1,0 +1,179 @@
+// Real binding, page locations and cgroups. scripts/test-numa runs it on emulated machines whose nodes 0, 1 and 2 have
+// CPUs 0-1, 2-3 and 4-5, and whose node 3 has only memory. Each node has 512 MB.
+#include <sys/syscall.h>
+
+#include <map>
+
+#include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
+#include "tests/support/system.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+constexpr Shape kShape{768, 384, 8, 2};
+using Seats = std::vector<std::pair<int, int>>;
+
+// As the kernel reports it, for each node.
+std::map<int, std::size_t> pages_by_node(const topology::Pages& memory) {
+  std::vector<void*> pages;
+  for (std::size_t at = 0; at < memory.size(); at += sysconf(_SC_PAGESIZE)) pages.push_back(memory.data() + at);
+  std::vector<int> nodes(pages.size());
+  EXPECT_EQ(syscall(SYS_move_pages, 0, pages.size(), pages.data(), nullptr, nodes.data(), 0), 0);
+  std::map<int, std::size_t> counts;
+  for (const int node : nodes) ++counts[node];
+  return counts;
+}
+
+// The CPU and node on which each worker finds itself. They must be those that the backend reports.
+Seats real_seats(BackendOptions options) {
+  std::array<std::pair<int, int>, 8> found{};
+  options.on_worker_start = [&](int worker) {
+    unsigned cpu = 0;
+    unsigned node = 0;
+    getcpu(&cpu, &node);
+    found.at(worker) = {cpu, node};
+  };
+  Seats reported;
+  for (const WorkerInfo& worker : Backend(options).info().workers) reported.emplace_back(worker.cpu, *worker.node);
+  EXPECT_EQ(Seats(found.begin(), found.begin() + reported.size()), reported);
+  return reported;
+}
+
+class NumaTest : public testing::Test {
+ protected:
+  // It changes cgroups, which it may do only on a machine of its own.
+  void SetUp() override {
+    std::string arguments;
+    std::getline(std::ifstream("/proc/cmdline"), arguments);
+    on_rig_ = arguments.find("hostmoe_rig") != std::string::npos;
+    ASSERT_TRUE(on_rig_) << "run scripts/test-numa";
+  }
+
+  void TearDown() override {
+    if (!on_rig_) return;
+    set("cgroup.procs", "0");
+    for (const char* group : {"pod/app", "pod"}) std::filesystem::remove(cgroups_ / group);
+  }
+
+  void set(const std::string& file, const std::string& value) const {
+    EXPECT_TRUE(std::ofstream(cgroups_ / file) << value << std::flush) << file;
+  }
+
+  // The limits go on the parent of the process's cgroup.
+  void enter_container(const std::map<std::string, std::string>& limits) const {
+    set("cgroup.subtree_control", "+cpu +cpuset");
+    std::filesystem::create_directories(cgroups_ / "pod/app");
+    for (const auto& [file, value] : limits) set("pod/" + file, value);
+    set("pod/app/cgroup.procs", "0");
+  }
+
+  // Each partition's pages must all be on its own node, and be that many twelfths of the weights.
+  void expect_shares(moe::Engine& engine, const std::map<int, int>& twelfths) {
+    const moe::LoadedLayer layer(engine, experts, {});
+    const std::size_t twelfth = 3 * experts.gate.data.size() / 12 / sysconf(_SC_PAGESIZE);
+    ASSERT_EQ(layer.weights().memory().size(), twelfths.size());
+    for (std::size_t partition = 0; partition < layer.weights().memory().size(); ++partition) {
+      const int node = *engine.partitions()[partition].node;
+      EXPECT_EQ(pages_by_node(layer.weights().memory()[partition]),
+                (std::map{std::pair(node, twelfths.at(node) * twelfth)}));
+    }
+  }
+
+  std::vector<float> output_of(const BackendOptions& options) {
+    Workload own = work;
+    Backend(options).load(experts).forward(own.batch());
+    return own.output;
+  }
+
+  Random random{1};
+  Experts experts = random_experts(kShape, Format::q8_0, random);
+  Workload work{kShape, 2, random};
+
+ private:
+  std::filesystem::path cgroups_ = "/sys/fs/cgroup";
+  bool on_rig_ = false;
+};
+
+TEST_F(NumaTest, WorkersRunWhereInfoSays) {
+  EXPECT_EQ(real_seats({}), (Seats{{0, 0}, {1, 0}, {2, 1}, {3, 1}, {4, 2}, {5, 2}}));
+  EXPECT_EQ(real_seats({.threads = 3}), (Seats{{0, 0}, {2, 1}, {4, 2}}));
+  EXPECT_EQ(real_seats({.cpus = {5, 1}}), (Seats{{1, 0}, {5, 2}}));
+  EXPECT_EQ(real_seats({.nodes = {1}}), (Seats{{2, 1}, {3, 1}}));
+  EXPECT_EQ(real_seats({.rank = 2, .ranks = 3}), (Seats{{4, 2}, {5, 2}}));
+}
+
+TEST_F(NumaTest, ANodeWithoutCpusOfItsOwnIsRefused) {
+  ASSERT_TRUE(std::filesystem::exists("/sys/devices/system/node/node3"));
+  EXPECT_TRUE(fails_with([] { Backend({.nodes = {3}}); }, {"node 3", "0-2"}));
+}
+
+TEST_F(NumaTest, WeightsLieOnceOnTheirWorkersNodesInProportion) {
+  moe::Engine even({});
+  expect_shares(even, {{0, 4}, {1, 4}, {2, 4}});
+  moe::Engine uneven({.threads = 4});
+  expect_shares(uneven, {{0, 6}, {1, 3}, {2, 3}});
+  EXPECT_EQ(count_mentions(even.info().warnings, "cannot"), 0);
+}
+
+TEST_F(NumaTest, BindingDecidesWhoeverTouchesThePages) {
+  moe::Engine engine({});
+  for (int partition = 0; partition < 3; ++partition) {
+    const topology::Pages pages = engine.allocate(partition, 1 << 20);
+    std::fill_n(pages.data(), pages.size(), std::byte{1});
+    EXPECT_EQ(pages_by_node(pages), (std::map{std::pair(partition, std::size_t{256})}));
+  }
+}
+
+TEST_F(NumaTest, FirstTouchPlacesThemWhenBindingIsRefused) {
+  with_calls_refused({SYS_mbind, SYS_set_mempolicy, SYS_get_mempolicy}, EPERM, [this] {
+    moe::Engine engine({});
+    expect_shares(engine, {{0, 4}, {1, 4}, {2, 4}});
+    EXPECT_EQ(count_mentions(engine.info().warnings, "cannot bind memory"), 1);
+  });
+}
+
+TEST_F(NumaTest, AFullNodeSpillsInsteadOfKilling) {
+  moe::Engine engine({.nodes = {1}});
+  const topology::Pages pages = engine.allocate(0, std::size_t{600} << 20);
+  for (std::size_t at = 0; at < pages.size(); at += sysconf(_SC_PAGESIZE)) pages.data()[at] = std::byte{1};
+  const std::map<int, std::size_t> counts = pages_by_node(pages);
+  EXPECT_GT(counts.size(), 1);
+  EXPECT_GT(counts.at(1) * sysconf(_SC_PAGESIZE), pages.size() / 2);
+}
+
+TEST_F(NumaTest, TheSplitChangesNoBit) {
+  work.output = output_of({.threads = 1});
+  EXPECT_LE(work.error(experts), 0.03);
+  EXPECT_TRUE(same_bits(output_of({}), work.output));
+  EXPECT_TRUE(same_bits(output_of({.threads = 4, .pin = false}), work.output));
+}
+
+TEST_F(NumaTest, AQuotaLimitsTheWorkersAndIsNamed) {
+  enter_container({{"cpu.max", "265000 100000"}});
+  const Backend backend;
+  EXPECT_EQ(worker_affinities(), (Affinities{{0, 1}, {2, 3}}));
+  EXPECT_EQ(count_mentions(backend.info().notes, "the cgroup's quota is 2.65 CPUs"), 1);
+  EXPECT_EQ(count_mentions(backend.info().notes, "sleep at once"), 1);
+}
+
+TEST_F(NumaTest, ACpusetIsKeptAndItsNodeKeepsItsId) {
+  enter_container({{"cpuset.cpus", "2-3"}, {"cpuset.mems", "1"}});
+  EXPECT_EQ(real_seats({}), (Seats{{2, 1}, {3, 1}}));
+  EXPECT_TRUE(fails_with([] { Backend({.cpus = {3, 4}}); }, {"CPU 4", "2-3"}));
+  moe::Engine engine({});
+  expect_shares(engine, {{1, 12}});
+}
+
+TEST_F(NumaTest, CpusWhoseNodeIsForbiddenStillWork) {
+  const std::vector<float> expected = output_of({.threads = 1});
+  enter_container({{"cpuset.cpus", "2-5"}, {"cpuset.mems", "2"}});
+  const BackendInfo info = Backend().info();
+  ASSERT_EQ(info.workers.size(), 4);
+  EXPECT_EQ(info.workers.front().node, std::nullopt);
+  EXPECT_EQ(info.workers.back().node, 2);
+  EXPECT_TRUE(same_bits(output_of({}), expected));
+}
+
+}  // namespace
+}  // namespace hostmoe::test
