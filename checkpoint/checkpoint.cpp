@@ -24,7 +24,8 @@ struct __attribute__((visibility("hidden"))) Checkpoint::State {
       model = checkpoint::gguf_model(checkpoint::open_gguf_parts(given));
     }
     if (const std::size_t count = model->layers().size(); count > checkpoint::kMaxLayers) {
-      io::fail(path, fmt::format("it has {} layers with experts; the limit is {}", count, checkpoint::kMaxLayers));
+      io::fail(path, fmt::format("it has {} layers with experts; the limit is {}", count, checkpoint::kMaxLayers),
+               ErrorKind::unsupported);
     }
   }
 

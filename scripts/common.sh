@@ -18,7 +18,16 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
-update_package_lists() { as_root apt-get update -qq; }
+# Scripts may run side by side, and apt fails where it could wait.
+apt_get() {
+  mkdir -p "$deps"
+  { flock 9 && as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@"; } 9>"$deps/apt.lock"
+}
+
+update_package_lists() { apt_get update; }
+
+# Compilers and linters spend less time on page faults if glibc gives them huge pages.
+on_huge_pages() { GLIBC_TUNABLES=glibc.malloc.hugetlb=1 "$@"; }
 
 install_packages() {
   if ! command -v apt-get >/dev/null; then
@@ -32,7 +41,7 @@ install_packages() {
   ((${#missing[@]} > 0)) || return 0
   echo "Installing ${missing[*]}" >&2
   update_package_lists
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+  apt_get install -y --no-install-recommends "${missing[@]}"
 }
 
 install_build_packages() {
@@ -66,5 +75,5 @@ configure() {
 
 # build FOLDER [TARGET]...
 build() {
-  cmake --build "$root/$1" --parallel "$(nproc)" ${2:+--target} "${@:2}"
+  on_huge_pages cmake --build "$root/$1" --parallel "$(nproc)" ${2:+--target} "${@:2}"
 }

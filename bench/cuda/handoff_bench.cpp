@@ -76,7 +76,7 @@ class HandoffContestant {
 
   void enqueue_step() const {
     for (int layer = 0; layer < kLayers; ++layer) {
-      layer_.submit(batch_, stream_);
+      layer_.enqueue(batch_, stream_);
       layer_.join(stream_);
     }
   }

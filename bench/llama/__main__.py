@@ -1,6 +1,6 @@
 """Times llama-bench with and without the plug-in, on a random Q4_K model with the shapes of Qwen3-30B-A3B.
 
-The experts' time is the model's less that of a twin with next to no experts, so it includes the switch between backends.
+The experts' time is the model's less that of a twin with next to no experts, so it includes switching backends.
 """
 
 import argparse

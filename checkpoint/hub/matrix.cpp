@@ -148,7 +148,7 @@ class MatrixReader {
     const std::int64_t elements = shape[transposed_ ? 0 : 1];
     const std::int64_t columns = elements * 8 * element_bytes(codes_) / encoding.bits;
     if (columns > kernels::kMaxLayerWidth)
-      codes_.fail(fmt::format("its rows are beyond the limit of {} weights", kernels::kMaxLayerWidth));
+      codes_.refuse(fmt::format("its rows are beyond the limit of {} weights", kernels::kMaxLayerWidth));
     matrix_.encoding = encoding;
     matrix_.rows = static_cast<int>(shape[transposed_ ? 1 : 0]);
     matrix_.columns = static_cast<int>(columns);

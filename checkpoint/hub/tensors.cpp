@@ -93,13 +93,13 @@ HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) 
     Slice whole{&tensor, &files.shards[tensor.shard], tensor.entry.shape};
     if (name.expert >= kernels::kMaxExperts ||
         std::ranges::any_of(whole.shape, [](auto size) { return size < 1 || size > kernels::kMaxLayerWidth; })) {
-      whole.fail(fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kernels::kMaxExperts,
-                             kernels::kMaxLayerWidth));
+      whole.refuse(fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kernels::kMaxExperts,
+                               kernels::kMaxLayerWidth));
     }
     try {
       whole.bytes = storage.bytes(*whole.file, tensor.entry.offset, tensor.entry.size);
     } catch (const Error& error) {
-      whole.fail(error.what());
+      throw Error(error.kind(), fmt::format("{}: {}", whole.label(), error.what()));
     }
     const auto [earlier, is_new] = tensors_.try_emplace({name.kind, name.expert, name.suffix}, Known{whole});
     if (!is_new) whole.fail(fmt::format("{} is for the same thing", earlier->second.whole.label()));

@@ -52,7 +52,7 @@ void check_deferral_order(Device& device, const Destination& destination, Handle
   };
   if (device.find(destination, defers_unjoined) != nullptr) {
     throw Error(ErrorKind::invalid_argument,
-                "the stream's previous call defers experts: join it before submitting another");
+                "the stream's previous call defers experts: join it before enqueuing another");
   }
   Booking* stranded = device.find([&](const Booking& held) {
     return held.state == Booking::State::deferring && held.stream == stream &&
@@ -198,7 +198,8 @@ void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle strea
   request.area = &booking.area;
   booking.output = output;
 
-  // Every input must be read before this returns in stream order, so all chunks but the last also finish here.
+  // Later work on the stream may overwrite the inputs, so all chunks are staged now. Each but the last is also
+  // finished, to free the area for the next.
   for (std::int64_t left = batch.tokens; true; left -= request.tokens) {
     request.tokens = static_cast<int>(std::min<std::int64_t>(request.tokens, left));
     enqueue_start(device, booking, stream, booking.area.remember(request), inputs, mask);
@@ -263,7 +264,7 @@ void Bridge::join(const LayerPointer& layer, Handle stream) {
     if (booking == nullptr) {
       throw Error(
           ErrorKind::invalid_argument,
-          "this layer has no batch to join: submit and join must use the same stream, and the same capture if any");
+          "this layer has no batch to join: enqueue and join must use the same stream, and the same capture if any");
     }
   }
   report_failure();

@@ -60,7 +60,7 @@ class Bridge final : runtime::Doorbell {
   Handoff wanted_;
   int staging_tokens_;
   std::unique_ptr<Shared> shared_;
-  std::atomic<Context*> newest_context_{nullptr};  // The watcher takes no lock, so it follows this list.
+  std::atomic<Context*> newest_context_{nullptr};  // The doorbell's watcher takes no lock, so it follows this list.
 
   std::mutex mutex_;  // Only the threads that enqueue take it, and never a worker or a callback.
   std::unique_ptr<Driver> driver_;

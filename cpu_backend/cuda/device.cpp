@@ -8,8 +8,8 @@
 namespace hostmoe::cuda {
 namespace {
 
-// A replay runs none of our host code, and a flag wakes nobody. So this one host node precedes a destination's first
-// round.
+// A replay does not pass through enqueue, and a flag wakes nobody. So this host node announces them all before the
+// first round.
 void announce_replay(void* argument) noexcept {
   const auto& use = *static_cast<const GraphUse*>(argument);
   use.link->with_engine([&](moe::Engine* engine) {

@@ -1,6 +1,6 @@
 // What hostmoe keeps for one CUDA context: the copy kernel, the hand-off, and the areas with who is using each.
 //
-// Stream order keeps a stream's rounds apart, so its layers take turns in the same areas. A graph can be launched on
+// Stream order keeps a stream's rounds apart, so its layers reuse the same areas. A graph can be launched on
 // any stream at any time, so it keeps its areas to itself until it is destroyed. No area is ever freed or moved before
 // shutdown. One thread at a time may call, with the context current.
 #pragma once
@@ -18,7 +18,7 @@ struct GraphUse {
   Destination destination;
   Link* link = nullptr;
   runtime::Doorbell* doorbell = nullptr;
-  std::atomic<int> rounds{0};  // So many come in each replay.
+  std::atomic<int> rounds{0};  // Each replay runs this many.
   std::atomic<bool> released{false};
 };
 
@@ -39,8 +39,8 @@ struct Booking {
   GraphUse* graph = nullptr;
   Handle last_join = nullptr;         // This is a CUDA event.
   bool joined = true;                 // Whether that event follows all that was enqueued.
-  std::uint64_t rounds_enqueued = 0;  // Outside graphs, this counts on from the area's rounds_started.
-  const Request* request = nullptr;   // This is the latest.
+  std::uint64_t rounds_enqueued = 0;  // area.rounds_started() will reach this, unless a graph has the area.
+  const Request* request = nullptr;   // This request was enqueued last.
   DeviceAddress output = 0;
   std::atomic<Booking*> older{nullptr};
 };
@@ -92,7 +92,7 @@ class Device {
   Driver::Kernel kernel_;
   std::list<GraphUse> graphs_;
   std::list<Booking> bookings_;
-  std::atomic<Booking*> newest_{nullptr};  // The watcher takes no lock, so it follows this list of the bookings.
+  std::atomic<Booking*> newest_{nullptr};  // The doorbell's watcher takes no lock, so it follows this list.
 };
 
 }  // namespace hostmoe::cuda

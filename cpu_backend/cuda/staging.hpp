@@ -51,7 +51,8 @@ struct Flags {
   std::atomic<std::uint32_t> closed{0};
 };
 
-// Offsets in a staging area. The output has a half to itself, so NaN that is left there stays.
+// Offsets in a staging area. Behind the flags come two equal halves, one for the output and one for the inputs, so new
+// inputs never overwrite NaN that was left in the output.
 struct StagingLayout {
   // The bytes of a half that fits the request, whatever its element types and with or without a mask.
   static std::size_t half_bytes(const Request& request);

@@ -109,6 +109,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
     }
   }
   engine.make_room_for(computation_);
+  weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.
 }
 
 Experts LoadedLayer::unpack(int expert) const {

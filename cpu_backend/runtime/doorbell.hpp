@@ -34,7 +34,8 @@ class alignas(kContendedAlignment) DoorbellWatch {
   template <class KeepWatching>
   bool watch(bool cpu_to_itself, KeepWatching keep_watching) {
     if (!unwatched() || watching_.exchange(true)) return false;
-    // The signal may depend on a thread that needs this very core, so the watcher yields about every ten microseconds.
+    // The signal may depend on a thread that needs this very core, so the watcher yields about every ten microseconds,
+    // or at every check if it has no CPU to itself.
     const int checks_between_yields = cpu_to_itself ? 256 : 1;
     Doorbell& doorbell = *doorbell_.load();
     unsigned checks = 0;

@@ -21,6 +21,7 @@ inline constexpr Turn kNoTurn = 0;
 
 [[noreturn]] inline void throw_shut_down() { throw Error(ErrorKind::shut_down, "the backend has been shut down"); }
 
+// A partition is the workers of one NUMA node: see topology::Partition.
 struct Phase {
   std::span<int> tiles;     // The number of tiles for each partition. All are 0 until the job sets them.
   bool local_only = false;  // Forbids a worker that has run out of tiles to take those of another partition.

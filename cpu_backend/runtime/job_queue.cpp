@@ -74,7 +74,8 @@ void JobQueue::record_failure(Job& job) {
   if (!job.failed_.exchange(true)) job.error_ = std::current_exception();
 }
 
-// One thread at a time gets here: the one that found the queue empty, or the one that ended a phase.
+// One thread at a time gets here: the one that found the queue empty, that ended a phase, or that holds a
+// reservation.
 void JobQueue::advance() {
   while (begin_phase(*current_)) {
   }

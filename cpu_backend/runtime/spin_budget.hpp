@@ -20,7 +20,8 @@ class SpinBudget {
   // A sleep and its wake-up cost about this much, so a shorter spin would save nothing.
   static constexpr nanoseconds kLeast = std::chrono::microseconds(50);
 
-  // After a longer gap the wake-up is under 2% of it. At ten calls a second, spinning can then cost 2.5% of a core.
+  // After a gap longer than this, a wake-up costs under 2% of the gap. At ten calls a second, spinning can then
+  // cost 2.5% of a core.
   static constexpr nanoseconds kMost = std::chrono::microseconds(2500);
 
   // An adaptive budget starts at this length, which spans the GPU's work between two layers in most models.

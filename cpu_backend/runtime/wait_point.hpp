@@ -1,4 +1,5 @@
-// The one way in which any thread of hostmoe waits. The Spin model checker has its protocol as wait_point.pml.
+// The one way in which hostmoe's threads sleep until a condition holds. The Spin model checker has its protocol as
+// wait_point.pml.
 #pragma once
 
 #include <atomic>

@@ -27,7 +27,7 @@ namespace hostmoe::runtime {
 class WorkerPool final : JobQueue::Listener {
  public:
   // The pool reads the options for waiting and the queue's capacity. The topology must outlive only the constructor,
-  // and the tasks must outlive the pool.
+  // and the TaskSource must outlive the pool.
   WorkerPool(const topology::Topology& topology, const topology::Placement& placement, const BackendOptions& options,
              TaskSource& tasks);
   WorkerPool(const WorkerPool&) = delete;
@@ -36,7 +36,7 @@ class WorkerPool final : JobQueue::Listener {
 
   // All three throw Error after shutdown. None throws the job's own error: see Job::rethrow.
   void run(Job& job);     // Returns when the job is done.
-  void submit(Job& job);  // Waits only while the queue is full.
+  void submit(Job& job);  // Waits only while the queue is full, but acts like run in a task that holds a turn.
   void post(Job& job);    // Never waits, so the caller must bound the number of its jobs itself.
 
   void wait(const Job& job);
@@ -82,7 +82,7 @@ class WorkerPool final : JobQueue::Listener {
   // The index of the calling thread, or kNobody if it is not one of this pool's workers.
   [[nodiscard]] int this_worker() const;
 
-  // The worker that is pinned to the calling thread's core, or kNobody.
+  // The worker that is pinned to the calling thread's core, or kNobody. If the workers are not pinned, it is worker 0.
   [[nodiscard]] int worker_on_this_core() const;
 
   // Queues a reservation and returns its turn. Any thread but a worker first waits while the queue is full.

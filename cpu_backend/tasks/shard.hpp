@@ -20,7 +20,7 @@ class Shard {
   using Number = std::uint64_t;
   enum class Push { accepted, full, closed };
 
-  explicit Shard(int capacity) : cells_(capacity), batch_(std::bit_floor(std::max<Number>(capacity / 2, 1))) {
+  explicit Shard(int capacity) : cells_(capacity), wake_interval_(std::bit_floor(std::max<Number>(capacity / 2, 1))) {
     for (Number number = 0; number < cells_.size(); ++number) cells_[number].state.store(free_for(number));
   }
 
@@ -49,9 +49,9 @@ class Shard {
       Cell& cell = cell_of(number);
       Task* task = cell.task;
       cell.state.store(free_for(number + cells_.size()));
-      // Submitters are woken by the last task of each batch, and by any earlier one whose cell was still in use when
+      // Submitters are woken by the last task of each interval, and by any earlier one whose cell was still in use when
       // that last one was taken.
-      if ((number | (batch_ - 1)) < taken_.load()) room_.notify_all();
+      if ((number | (wake_interval_ - 1)) < taken_.load()) room_.notify_all();
       return task;
     }
     return nullptr;
@@ -70,7 +70,7 @@ class Shard {
     room_.notify_all();
   }
 
-  // This may say yes in vain, but never no.
+  // This may return true when there is no task, but never false when there is one.
   [[nodiscard]] bool has_task() const {
     const Number number = taken_.load();
     return cells_[number % cells_.size()].state.load() >= holding(number);
@@ -102,7 +102,7 @@ class Shard {
   Cell& cell_of(Number number) { return cells_[number % cells_.size()]; }
 
   std::vector<Cell> cells_;
-  Number batch_;  // Sleeping submitters are woken once in so many tasks, instead of for every free cell.
+  Number wake_interval_;  // Sleeping submitters are woken once in so many tasks, instead of for every free cell.
   alignas(kContendedAlignment) std::atomic<Number> accepted_{0};
   alignas(kContendedAlignment) std::atomic<Number> taken_{0};
   WaitPoint room_;

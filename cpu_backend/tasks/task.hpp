@@ -69,7 +69,8 @@ class Task {
   TaskName name_ = 0;
   std::exception_ptr error_;
 
-  // The first thread to sleep on this task makes it. Most tasks never need one, and finishing wakes nobody else.
+  // The first thread that sleeps on this task allocates this. Most tasks never need one, and finishing wakes nobody
+  // else.
   std::atomic<WaitPoint*> sleepers_{nullptr};
   runtime::ForkGuard origin_;
   std::atomic<std::int16_t> worker_{kNobody};

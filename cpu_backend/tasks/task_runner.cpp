@@ -7,8 +7,8 @@
 namespace hostmoe::tasks {
 namespace {
 
-// A task records this instead of its worker if it runs within a turn. No turn can hold such a task up, whatever the
-// tasks further down its worker's stack are waiting for.
+// A task that runs while its worker holds a turn records this instead of the worker's index. Those who wait for it then
+// ignore that worker's awaited_turn, which belongs to a task further down the stack.
 constexpr int kWithinTurn = kNobody - 1;
 
 // Shards are allocated whole, at 16 bytes a task.
@@ -131,7 +131,7 @@ void TaskRunner::await_unordered(int worker, Task& task) {
   unordered_.unlist(task.name());
 
   // Waiting for a task means waiting for the turn that the task waits for, so this worker announces that turn as its
-  // own. If this worker holds a turn, the other can only come later, and the wait would never end.
+  // own. If this worker holds a turn, the awaited turn comes after it, so the wait would never end.
   awaiting_tasks_.fetch_add(1);
   for (Turn known = kNoTurn; true;) {
     work_until(worker, kNoTurn, [&] { return task.done() || turn_holding_up(task) != known; });

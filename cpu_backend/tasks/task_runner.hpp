@@ -22,7 +22,8 @@ class TaskRunner final : public runtime::TaskSource {
   // options of the queue.
   TaskRunner(runtime::WorkerPool& pool, int workers, const BackendOptions& options);
 
-  // Both wait while the queue is full, and throw Error after shutdown. The caller must release the result.
+  // Both wait while the queue is full, unless a worker calls them, and throw Error after shutdown. The caller must
+  // release the result.
   Task* enqueue(std::unique_ptr<detail::Callable> callable);
   Task* enqueue_in_order(std::unique_ptr<detail::Callable> callable);
 

@@ -8,17 +8,17 @@ namespace hostmoe::tasks {
 
 TaskShards::TaskShards(int shards, int capacity, int workers) : takers_(workers) {
   for (int shard = 0; shard < shards; ++shard) shards_.push_back(std::make_unique<AwaitableShard>(capacity));
-  for (int worker = 0; worker < workers; ++worker) takers_[worker].origin = worker % shards;
+  for (int worker = 0; worker < workers; ++worker) takers_[worker].shard_index = worker % shards;
 }
 
 void TaskShards::push(Task& task, bool may_wait) {
   // Threads that were started together have consecutive ids, and so take the shards in turn.
   thread_local const auto id = static_cast<std::size_t>(gettid());
-  const std::size_t origin = id % shards_.size();
-  Shard& shard = shards_[origin]->shard;
+  const std::size_t shard_index = id % shards_.size();
+  Shard& shard = shards_[shard_index]->shard;
   while (true) {
     const Shard::Push outcome =
-        shard.try_push(task, [&](Shard::Number number) { task.set_name(name_of(origin, number)); });
+        shard.try_push(task, [&](Shard::Number number) { task.set_name(name_of(shard_index, number)); });
     if (outcome == Shard::Push::accepted) return;
     if (outcome == Shard::Push::closed) runtime::throw_shut_down();
     if (!may_wait) return push_overflow(task);
@@ -39,9 +39,9 @@ void TaskShards::push_overflow(Task& task) {
 
 Task* TaskShards::pop_shard(Taker& taker) {
   bool announced = false;
-  Task* task = shards_[taker.origin]->shard.try_pop([&](Shard::Number number) {
+  Task* task = shards_[taker.shard_index]->shard.try_pop([&](Shard::Number number) {
     if (std::exchange(announced, true)) let_go(taker);
-    taker.holds.store(name_of(taker.origin, number));
+    taker.holds.store(name_of(taker.shard_index, number));
   });
   if (task == nullptr && announced) let_go(taker);
   return task;
@@ -59,7 +59,7 @@ Task* TaskShards::pop_overflow() {
 
 // Says that the worker has finished its task. Waiters are woken only if that may have been the last one they wait for.
 void TaskShards::let_go(Taker& taker) {
-  AwaitableShard& entry = *shards_[taker.origin];
+  AwaitableShard& entry = *shards_[taker.shard_index];
   taker.holds.store(kNothing);
   if (const Shard::Number awaited = entry.awaited.load(); awaited == kNothing || entry.shard.taken() < awaited) return;
   entry.awaited.store(kNothing);
@@ -93,17 +93,17 @@ TaskShards::Mark TaskShards::mark() {
 }
 
 void TaskShards::wait_for(const Mark& mark, SpinBudget& budget) {
-  for (std::size_t origin = 0; origin < shards_.size(); ++origin) {
-    AwaitableShard& entry = *shards_[origin];
+  for (std::size_t shard_index = 0; shard_index < shards_.size(); ++shard_index) {
+    AwaitableShard& entry = *shards_[shard_index];
     const auto holds_earlier = [&](const Taker& taker) {
       const TaskName name = taker.holds.load();
-      return name % origins() == origin && is_before(mark, name);
+      return name % index_count() == shard_index && is_before(mark, name);
     };
     entry.progress.wait(budget, [&] {
-      for (Shard::Number awaited = entry.awaited.load(); mark[origin] < awaited;) {
-        if (entry.awaited.compare_exchange_weak(awaited, mark[origin])) break;
+      for (Shard::Number awaited = entry.awaited.load(); mark[shard_index] < awaited;) {
+        if (entry.awaited.compare_exchange_weak(awaited, mark[shard_index])) break;
       }
-      return entry.shard.taken() >= mark[origin] && std::none_of(takers_.begin(), takers_.end(), holds_earlier);
+      return entry.shard.taken() >= mark[shard_index] && std::none_of(takers_.begin(), takers_.end(), holds_earlier);
     });
   }
   unlisted_.sleep([&] {

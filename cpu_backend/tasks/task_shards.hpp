@@ -17,23 +17,23 @@ class TaskShards {
  public:
   TaskShards(int shards, int capacity, int workers);
 
-  // While the thread's shard is full, this waits if it may, and otherwise puts the task in an overflow list. Throws
-  // Error once the shards are closed.
+  // While the thread's shard is full, this waits if `may_wait` is set, and otherwise puts the task in an overflow list.
+  // Throws Error once the shards are closed.
   void push(Task& task, bool may_wait);
 
   // Gives one task to `run`, or returns false if there is none.
   template <class Run>
   bool run_one(int worker, Run run) {
     Taker& taker = takers_[worker];
-    for (std::size_t tried = 0; tried < origins(); ++tried) {
-      Task* task = taker.origin < shards_.size() ? pop_shard(taker) : pop_overflow();
+    for (std::size_t tried = 0; tried < index_count(); ++tried) {
+      Task* task = taker.shard_index < shards_.size() ? pop_shard(taker) : pop_overflow();
       if (task != nullptr) {
         const TaskName name = task->name();
         run(*task);
-        taker.origin < shards_.size() ? let_go(taker) : unlist(name);
+        taker.shard_index < shards_.size() ? let_go(taker) : unlist(name);
       }
       if (task == nullptr || ++taker.streak == kLongestStreak) {
-        taker.origin = (taker.origin + 1) % origins();
+        taker.shard_index = (taker.shard_index + 1) % index_count();
         taker.streak = 0;
       }
       if (task != nullptr) return true;
@@ -70,18 +70,20 @@ class TaskShards {
     WaitPoint progress;
   };
 
-  // A worker's place in the search for tasks. An origin is the index of a shard, or one past the last for the overflow
+  // A worker's place in the search for tasks. A shard index is that of a shard, or one past the last for the overflow
   // list.
   struct alignas(kContendedAlignment) Taker {
     std::atomic<TaskName> holds{kNothing};  // The worker is running this task, or about to take it.
-    std::size_t origin = 0;
+    std::size_t shard_index = 0;
     int streak = 0;
   };
 
-  [[nodiscard]] std::size_t origins() const { return shards_.size() + 1; }
-  [[nodiscard]] TaskName name_of(std::size_t origin, Shard::Number number) const { return number * origins() + origin; }
+  [[nodiscard]] std::size_t index_count() const { return shards_.size() + 1; }
+  [[nodiscard]] TaskName name_of(std::size_t shard_index, Shard::Number number) const {
+    return number * index_count() + shard_index;
+  }
   [[nodiscard]] bool is_before(const Mark& mark, TaskName name) const {
-    return name != kNothing && name / origins() < mark[name % origins()];
+    return name != kNothing && name / index_count() < mark[name % index_count()];
   }
 
   void push_overflow(Task& task);

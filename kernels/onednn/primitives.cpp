@@ -61,7 +61,8 @@ Primitives::Primitives(std::span<const MatmulShape> shapes, int threads) try : t
     descriptions.push_back(describe(engine, shape));
     if (!is_optimized(descriptions.back())) {
       throw Error(
-          fmt::format("oneDNN {} has no optimized matmul for this CPU: use the built-in own", onednn_version()));
+          ErrorKind::unsupported,
+          fmt::format("oneDNN {} has no optimized matmul for this CPU: use the built-in kernels", onednn_version()));
     }
     primitives_.emplace_back(descriptions.back());
     scratchpad_bytes_ = std::max(scratchpad_bytes_, descriptions.back().scratchpad_desc().get_size());

@@ -46,9 +46,10 @@ nb::object load(PyBackend& self, const PyExperts& experts, bool precise, std::st
   Layer layer = [&] {
     const WithoutGil released;
     options.progress = [&](int done, int total) {
-      const WithGil held;
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      progress(done, total);
+      released.with_gil([&] {
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+        progress(done, total);
+      });
     };
     return self.backend->load(experts.experts, options);
   }();
@@ -60,13 +61,16 @@ void bind_info(nb::module_& module) {
   nb::class_<BackendInfo>(module, "BackendInfo")
       .def_ro("isa", &BackendInfo::isa)
       .def_ro("pinned", &BackendInfo::pinned)
-      .def_ro("notes", &BackendInfo::notes)
-      .def_ro("warnings", &BackendInfo::warnings)
-      .def_prop_ro("cpus", [](const BackendInfo& self) {
-        std::vector<int> cpus(self.workers.size());
-        std::ranges::transform(self.workers, cpus.begin(), &WorkerInfo::cpu);
-        return cpus;
-      });
+      .def_ro("notes", &BackendInfo::notes, kGuarded)
+      .def_ro("warnings", &BackendInfo::warnings, kGuarded)
+      .def_prop_ro(
+          "cpus",
+          [](const BackendInfo& self) {
+            std::vector<int> cpus(self.workers.size());
+            std::ranges::transform(self.workers, cpus.begin(), &WorkerInfo::cpu);
+            return cpus;
+          },
+          kGuarded);
 }
 
 }  // namespace
@@ -101,7 +105,8 @@ void bind_backend(nb::module_& module) {
            "staging_tokens"_a = BackendOptions{}.staging_tokens)
       .def("_load", load, kGuarded, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a,
            "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
-      .def("info", [](const PyBackend& self) { return self.backend->info(); })
+      .def(
+          "info", [](const PyBackend& self) { return self.backend->info(); }, kGuarded)
       .def("check_streams", [](const PyBackend& self) { self.backend->check_streams(); })
       .def("shut_down", [](PyBackend& self) {
         const WithoutGil released;

@@ -1,10 +1,13 @@
 #include "python/binding/gil.hpp"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <unistd.h>
+#include <unwind.h>
 
-#include <memory>
+#include <bit>
 #include <new>
+#include <utility>
 
 // The Linux Standard Base specifies these two, but glibc's headers no longer declare them.
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -15,18 +18,49 @@ extern "C" void _pthread_cleanup_pop(_pthread_cleanup_buffer* buffer, int execut
 namespace hostmoe::python {
 namespace {
 
-void sleep_if_finalizing(void* /*unused*/) {
-#if PY_VERSION_HEX >= 0x030D0000
-  while (Py_IsFinalizing() != 0) pause();
-#else
-  while (_Py_IsFinalizing() != 0) pause();
-#endif
+const void* library_at(const void* address) {
+  Dl_info found{};
+  return dladdr(address, &found) != 0 ? found.dli_fbase : nullptr;
 }
 
-struct PopAndDelete {
-  void operator()(_pthread_cleanup_buffer* buffer) const {
-    _pthread_cleanup_pop(buffer, 0);
-    delete buffer;
+// The innermost frames are the handler's own, so only those beyond the first foreign frame count.
+bool is_inside_extension() {
+  struct Search {
+    const void* extension = library_at(reinterpret_cast<const void*>(&is_inside_extension));
+    bool has_left = false;
+    bool has_returned = false;
+  } search;
+  const auto visit = [](_Unwind_Context* frame, void* state) {
+    auto& own = *static_cast<Search*>(state);
+    const bool is_ours = library_at(std::bit_cast<const void*>(_Unwind_GetIP(frame))) == own.extension;
+    own.has_returned |= own.has_left && is_ours;
+    own.has_left |= !is_ours;
+    return _URC_NO_REASON;
+  };
+  _Unwind_Backtrace(visit, &search);
+  return search.has_returned;
+}
+
+void sleep_if_finalizing(void* /*unused*/) {
+#if PY_VERSION_HEX >= 0x030D0000
+  const bool finalizing = Py_IsFinalizing() != 0;
+#else
+  const bool finalizing = _Py_IsFinalizing() != 0;
+#endif
+  if (!finalizing || !is_inside_extension()) return;
+  while (true) pause();
+}
+
+// This is a plain pointer, so that it can still be read after the thread's destructors have run, as in an exit handler.
+thread_local _pthread_cleanup_buffer* thread_buffer = nullptr;
+
+struct BufferOwner {
+  BufferOwner() { thread_buffer = new (std::nothrow) _pthread_cleanup_buffer{}; }
+  BufferOwner(const BufferOwner&) = delete;
+  BufferOwner& operator=(const BufferOwner&) = delete;
+  ~BufferOwner() {
+    if (thread_buffer != nullptr) _pthread_cleanup_pop(thread_buffer, 0);
+    delete std::exchange(thread_buffer, nullptr);
   }
 };
 
@@ -37,12 +71,11 @@ struct PopAndDelete {
 // pthread_cleanup_push would come too late, since in C++ it is a destructor.
 void guard_thread_at_exit() noexcept {
   if constexpr (PY_VERSION_HEX >= 0x030E0000) return;
-  thread_local const std::unique_ptr<_pthread_cleanup_buffer, PopAndDelete> buffer(new (std::nothrow)
-                                                                                       _pthread_cleanup_buffer{});
-  if (!buffer) return;
+  thread_local const BufferOwner owner;
+  if (thread_buffer == nullptr) return;
   // It is pushed every time, because a longjmp makes glibc forget it. It must then not point back at itself.
-  _pthread_cleanup_push(buffer.get(), sleep_if_finalizing, nullptr);
-  buffer->__prev = nullptr;
+  _pthread_cleanup_push(thread_buffer, sleep_if_finalizing, nullptr);
+  thread_buffer->__prev = nullptr;
 }
 
 }  // namespace hostmoe::python

@@ -10,12 +10,14 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <memory>
 
 namespace hostmoe::python {
 
 namespace nb = nanobind;
 
-// From now on, the calling thread sleeps where a finalizing interpreter would end it. This takes a few nanoseconds.
+// From now on, if a finalizing interpreter ends the calling thread while it is inside this extension, the thread sleeps
+// instead. Anywhere else it ends as usual, since its owner may be waiting to join it. This takes a few nanoseconds.
 void guard_thread_at_exit() noexcept;
 
 struct GuardPolicy {
@@ -25,8 +27,8 @@ struct GuardPolicy {
   static void postcall(PyObject** /*arguments*/, std::size_t /*count*/, nb::handle /*result*/) {}
 };
 
-// Give this to every bound function that releases the GIL, calls Python, or converts a path or a sequence. It acts
-// before the arguments are converted.
+// Give this to every bound function that does more than return a number or a string: even making a list can start
+// the garbage collector, and so run any Python code. It acts before the arguments are converted.
 inline constexpr nb::call_policy<GuardPolicy> kGuarded{};
 
 // Make this the last member of every bound class that holds Python objects, so that it is destroyed first. The garbage
@@ -41,22 +43,21 @@ struct GuardedDestruction {
 class WithoutGil {
  public:
   WithoutGil() { guard_thread_at_exit(); }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() { PyEval_RestoreThread(state_); }
+
+  // This is for callbacks on the same thread. PyGILState_Ensure would crash once the interpreter is gone.
+  template <class Function>
+  void with_gil(Function function) const {
+    const auto release = [](PyThreadState* /*state*/) { PyEval_SaveThread(); };
+    PyEval_RestoreThread(state_);
+    const std::unique_ptr<PyThreadState, decltype(release)> held(state_, release);
+    function();
+  }
 
  private:
-  nb::gil_scoped_release released_;
-};
-
-// For a callback that the library makes on a thread that is WithoutGil. nanobind's own class may return without the
-// GIL.
-class WithGil {
- public:
-  WithGil() = default;
-  WithGil(const WithGil&) = delete;
-  WithGil& operator=(const WithGil&) = delete;
-  ~WithGil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_ = PyGILState_Ensure();
+  PyThreadState* state_ = PyEval_SaveThread();
 };
 
 }  // namespace hostmoe::python

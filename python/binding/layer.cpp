@@ -173,7 +173,8 @@ void bind_layer(nb::module_& module) {
       .def(
           "join", [](PyLayer& self, nb::handle stream) { return self.join(stream_handle(stream)); }, kGuarded,
           "stream"_a)
-      .def("expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); })
+      .def(
+          "expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); }, kGuarded)
       .def_prop_ro("expert_count", [](const PyLayer& self) { return self.layer().expert_count(); })
       .def_prop_ro("hidden_size", [](const PyLayer& self) { return self.layer().hidden_size(); })
       .def_prop_ro("intermediate_size", [](const PyLayer& self) { return self.layer().intermediate_size(); })

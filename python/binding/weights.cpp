@@ -165,7 +165,7 @@ void bind_checkpoint(nb::module_& module) {
           },
           kGuarded, "path"_a)
       .def_prop_ro("files", &Checkpoint::files, kGuarded)
-      .def_prop_ro("layers", &Checkpoint::layers)
+      .def_prop_ro("layers", &Checkpoint::layers, kGuarded)
       .def_prop_ro("top_k", &Checkpoint::top_k)
       .def(
           "experts",
@@ -181,15 +181,16 @@ void bind_checkpoint(nb::module_& module) {
 void bind_weights(nb::module_& module) {
   bind_activation(module);
   nb::class_<PyProjection>(module, "Projection")
-      .def("__init__", make_projection, "weights"_a, "format"_a = nb::none(), nb::kw_only(), "scales"_a = nb::none(),
-           "bias"_a = nb::none());
+      .def("__init__", make_projection, kGuarded, "weights"_a, "format"_a = nb::none(), nb::kw_only(),
+           "scales"_a = nb::none(), "bias"_a = nb::none());
   nb::class_<PyExperts>(module, "Experts")
       .def("__init__", describe_experts, kGuarded, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(),
            "activation"_a = nb::none(), "router_weight_on_input"_a = false)
       .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
       .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
       .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })
-      .def_prop_ro("activation", [](const PyExperts& self) { return self.experts.activation; });
+      .def_prop_ro(
+          "activation", [](const PyExperts& self) { return self.experts.activation; }, kGuarded);
   bind_checkpoint(module);
 }
 

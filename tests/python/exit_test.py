@@ -115,3 +115,55 @@ def test_with_a_thread_in_python_code_that_we_called(tmp_path, call):
 )
 def test_with_a_thread_in_a_deleter_that_has_never_called_us(tmp_path, holder):
     assert run_program(tmp_path, LINGERING_PROGRAM, holder, "made.clear()", status=7).stderr == ""
+
+
+def test_with_a_thread_in_the_garbage_collector_that_we_started(tmp_path):
+    """Up to Python 3.11, making a list can start it. Later ones start it just after the call."""
+    garbage = "(lambda cycle: cycle.append(cycle))([dying(ids)])"
+    call = "[layer.expert_hits() for _ in iter(arrived.is_set, True)]"
+    assert run_program(tmp_path, LINGERING_PROGRAM, garbage, call, status=7).stderr == ""
+
+
+def test_with_a_load_that_reports_progress_after_the_interpreter_is_gone(tmp_path):
+    program = """
+        import ctypes, threading
+        # support
+        libc, steps = ctypes.CDLL(None), []
+        libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(500_000), None)
+        experts = hostmoe.Experts(*random_weights(experts=1, hidden=2048, intermediate=2048))
+        options = {"expert_map": [0] * 50, "quantize_bits": 4, "progress": lambda done, total: steps.append(done)}
+        threading.Thread(target=hostmoe.Backend(threads=1).load, args=[experts], kwargs=options, daemon=True).start()
+        while not steps:
+            pass
+        sys.exit(7)
+    """
+    assert run_program(tmp_path, program, status=7).stderr == ""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13, 8), reason="Python itself makes such a thread sleep")
+def test_a_native_thread_that_has_left_hostmoe_can_still_be_joined(tmp_path):
+    (tmp_path / "joiner.c").write_text("""
+        #include <pthread.h>
+        #include <stdlib.h>
+        static pthread_t thread;
+        static void join(void) { pthread_join(thread, NULL); }
+        void start(void* (*function)(void*)) { pthread_create(&thread, NULL, function, NULL); atexit(join); }
+    """)
+    subprocess.run(["cc", "-shared", "-fPIC", "joiner.c", "-o", "joiner.so"], cwd=tmp_path, check=True)
+    program = """
+        import ctypes, threading, time
+        # support
+        called = threading.Event()
+
+        @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+        def call_and_linger(_):
+            hostmoe.Activation()
+            called.set()
+            while True:
+                time.sleep(0.001)
+
+        ctypes.CDLL(sys.argv[1]).start(call_and_linger)
+        called.wait()
+        sys.exit(7)
+    """
+    run_program(tmp_path, program, tmp_path / "joiner.so", status=7)

@@ -1,4 +1,4 @@
-"""A small checkpoint for each of kt-kernel's methods. tests/owners checks the encodings against their owners' code."""
+"""A small checkpoint for each of kt-kernel's methods. tests/checkpoint/owners checks these encodings."""
 
 import json
 

@@ -103,8 +103,9 @@ def test_a_forked_child_does_not_enter_its_parents_openmp_team(tmp_path):
 
 
 def test_the_interpreter_exits_while_daemons_pass_tensors(tmp_path):
+    """No tensor is freed outside hostmoe, where a daemon thread is PyTorch's own business."""
     ending = (
-        "import torch; call = [torch.from_numpy(each) for each in call]; "
-        "in_daemons(lambda: layer.submit(*call).wait()); in_daemons(lambda: layer.forward(*call))"
+        "import torch; call = [torch.from_numpy(each) for each in call]; out = call[0].clone(); "
+        "in_daemons(lambda: layer.submit(*call)); in_daemons(lambda: layer.forward(*call, output=out))"
     )
     assert run_program(tmp_path, BUSY_PROGRAM, ending, status=7).stderr == ""

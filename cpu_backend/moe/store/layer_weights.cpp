@@ -1,9 +1,9 @@
 #include "cpu_backend/moe/store/layer_weights.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu_backend/moe/store/in_place_store.hpp"
-#include "cpu_backend/moe/store/load_job.hpp"
 #include "cpu_backend/moe/store/packed_store.hpp"
 #include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
@@ -51,7 +51,6 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
     }
   }
   std::vector<std::byte*> unused = is_in_place_ ? std::vector<std::byte*>() : allocate(host, given, options);
-  std::vector<PackingOrder> to_pack;
 
   // This is the one place that chooses a store.
   const auto make_store = [&](const GivenProjection& each) -> std::shared_ptr<const Store> {
@@ -62,11 +61,15 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
 
     auto packed = std::make_shared<PackedStore>(shape, residency_, unused);
     for (int partition = 0; std::byte * &start : unused) start += packed_store_bytes(shape, partition++, residency_);
-    to_pack.push_back({std::move(source), packed.get()});
+    to_pack_.push_back({std::move(source), packed.get()});
     return packed;
   };
   for (const GivenProjection& each : given) projections_.push_back(with_scales_and_bias(make_store(each), each));
-  pack_experts(host, to_pack, residency_, options.progress);
+}
+
+// The orders are dropped afterwards, so that the layer keeps no source alive.
+void LayerWeights::fill(StoreHost& host, const LayerOptions& options) {
+  pack_experts(host, std::exchange(to_pack_, {}), residency_, options.progress);
 }
 
 // Returns where each partition's memory begins.

@@ -7,6 +7,7 @@
 
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/store/host.hpp"
+#include "cpu_backend/moe/store/load_job.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/moe/store/store.hpp"
 
@@ -28,12 +29,15 @@ struct HeldProjection {
 
 class LayerWeights {
  public:
-  // Chooses each projection's store, and packs on the host's workers those that need it. The descriptions must have
-  // been validated. `source_owner` is kept if the weights stay in place.
+  // Chooses each projection's store and allocates its memory, but reads no weights. The descriptions must have been
+  // validated. `source_owner` is kept if the weights stay in place.
   LayerWeights(StoreHost& host, std::span<const GivenProjection> given, const LayerOptions& options,
                std::shared_ptr<const void> source_owner);
   LayerWeights(const LayerWeights&) = delete;
   LayerWeights& operator=(const LayerWeights&) = delete;
+
+  // Packs, on the host's workers, the stores that need it. Call it once, before any store is read.
+  void fill(StoreHost& host, const LayerOptions& options);
 
   [[nodiscard]] const Residency& residency() const { return residency_; }
 
@@ -58,6 +62,7 @@ class LayerWeights {
   std::shared_ptr<const void> source_owner_;
   std::vector<topology::Pages> memory_;
   std::vector<HeldProjection> projections_;
+  std::vector<PackingOrder> to_pack_;
 };
 
 }  // namespace hostmoe::moe

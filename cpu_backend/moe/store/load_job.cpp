@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "cpu_backend/moe/store/packed_store.hpp"
 #include "cpu_backend/runtime/job.hpp"
 #include "kernels/rounding.hpp"
 

@@ -6,10 +6,12 @@
 #include <span>
 
 #include "cpu_backend/moe/store/host.hpp"
-#include "cpu_backend/moe/store/packed_store.hpp"
+#include "cpu_backend/moe/store/residency.hpp"
 #include "sources/row_source.hpp"
 
 namespace hostmoe::moe {
+
+class PackedStore;
 
 // If the two formats differ, the rows are widened or quantized on the way.
 struct PackingOrder {

@@ -106,7 +106,7 @@ class StreamFixture : public testing::TestWithParam<Handoff> {
   }
 
   void enqueue(const DeviceCall& which, Stream on) const {
-    layer->submit(which.batch, on);
+    layer->enqueue(which.batch, on);
     layer->join(on);
   }
 

@@ -256,7 +256,7 @@ TEST_P(SimulatedTest, StagingIsReusedAndThenFreed) {
     gpu.launch(gpu.capture(other, [&] { enqueue(call, other); }), other);
     gpu.synchronize(other);
   }
-  EXPECT_LE(allocations(), at_start + 8);  // a destroyed graph's slot comes back a little later
+  EXPECT_LE(allocations(), at_start + 8);  // a destroyed graph's staging area comes back a little later
 
   Backend eager_only({.handoff = GetParam()});
   const Layer own = eager_only.load(experts);
