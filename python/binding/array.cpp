@@ -66,7 +66,7 @@ Array::Array(const char* name, nb::handle object, Reader reader, bool written) :
 // It never synchronizes, and takes a fraction of the other way's time.
 bool Array::import_through_c(const DLPackExchangeAPI& api, nb::handle object, bool borrows) {
   if (borrows && api.dltensor_from_py_object_no_sync != nullptr) {
-    DLTensor borrowed{};
+    DLTensor borrowed;
     if (api.dltensor_from_py_object_no_sync(object.ptr(), &borrowed) != 0) throw nb::python_error();
     tensor_ = as_nanobind(borrowed);
     return false;

@@ -8,6 +8,7 @@ endfunction()
 
 add_library(released_program OBJECT released_program.c)
 target_include_directories(released_program PRIVATE released)
+set_target_properties(released_program PROPERTIES C_STANDARD 99)
 released_program(released_program_on_this_library hostmoe)
 
 # The structs need not have grown since then, so this builds the interface from a header in which all of them have.
