@@ -16,3 +16,4 @@ else()
 endif()
 
 add_subdirectory(compare)
+add_subdirectory(lines)

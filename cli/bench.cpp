@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <cmath>
 #include <cstdio>
 #include <thread>
 
@@ -19,6 +20,8 @@ struct BenchArguments {
   std::string checkpoint;
   std::optional<int> layer;
   std::optional<int> top_k;
+  double skipped_share = 0;
+  std::vector<int> thread_counts = {0};
   std::optional<Activation> activation;
   std::string format;
   std::string down_format;
@@ -42,6 +45,7 @@ struct Subject {
   std::string name;
   Experts experts;
   int top_k;
+  int skipped_slots = 0;
 };
 
 Subject checkpoint_subject(const BenchArguments& arguments) {
@@ -84,13 +88,17 @@ Subject chosen_subject(const BenchArguments& arguments) {
     throw Error(
         fmt::format("top-k must be between 1 and the {} experts, not {}", subject.experts.count, subject.top_k));
   }
+  subject.skipped_slots =
+      std::min(static_cast<int>(std::lround(arguments.skipped_share * subject.top_k)), subject.top_k - 1);
   return subject;
 }
 
 void print_heading(const Subject& subject, const BackendInfo& info, const bench::LayerBench& layer) {
   const Experts& experts = subject.experts;
-  fmt::print("{}: hidden {}, intermediate {}, {} experts, top-{}, {}\n", subject.name, experts.hidden_size,
-             experts.intermediate_size, experts.count, subject.top_k, formats_of(experts));
+  fmt::print("{}: hidden {}, intermediate {}, {} experts, top-{}{}, {}\n", subject.name, experts.hidden_size,
+             experts.intermediate_size, experts.count, subject.top_k,
+             subject.skipped_slots > 0 ? fmt::format(" with {} skipped", subject.skipped_slots) : "",
+             formats_of(experts));
   fmt::print("{} threads, {}, {:.1f} MB of weights{}\n\n", info.workers.size(), info.isa,
              static_cast<double>(layer.layer_bytes()) / 1e6,
              layer.copies() > 1 ? fmt::format(" in {} copies, to exceed the cache", layer.copies()) : "");
@@ -144,8 +152,8 @@ void run_phase_bench(const BenchArguments& arguments) {
   std::optional<bench::PhaseBench> timer;
   if (!arguments.plan) timer.emplace(arguments.backend, subject.experts, subject.top_k, arguments.options);
   for (const int tokens : arguments.tokens) {
-    bench::CallReport report =
-        bench::plan_phases(arguments.backend, subject.experts, subject.top_k, arguments.options, tokens);
+    bench::CallReport report = bench::plan_phases(arguments.backend, subject.experts, subject.top_k, arguments.options,
+                                                  tokens, subject.skipped_slots);
     if (timer) timer->time(report, arguments.seconds);
     print_phases(report, arguments.json);
   }
@@ -181,17 +189,25 @@ void run_once_and_idle(const BenchArguments& arguments, double seconds) {
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
 }
 
-void run_layer_bench(const BenchArguments& arguments) {
-  Backend backend(arguments.backend);
-  const BackendInfo info = backend.info();
+void run_layer_bench(BenchArguments arguments) {
   const Subject subject = chosen_subject(arguments);
-  bench::LayerBench layer(backend, subject.experts, subject.top_k, arguments.options);
-  if (!arguments.json) print_heading(subject, info, layer);
-  for (const int tokens : arguments.tokens) {
-    const bench::LayerTiming timing = layer.run(tokens, arguments.seconds);
-    arguments.json ? print_row_json(subject, info, timing) : print_row(timing);
-    std::fflush(stdout);
+  const bool sweeps = arguments.thread_counts.size() > 1;
+  bench::ThreadSweep sweep;
+  for (const int threads : arguments.thread_counts) {
+    arguments.backend.threads = threads;
+    Backend backend(arguments.backend);
+    const BackendInfo info = backend.info();
+    bench::LayerBench layer(backend, subject.experts, subject.top_k, arguments.options);
+    if (!arguments.json) print_heading(subject, info, layer);
+    for (const int tokens : arguments.tokens) {
+      const bench::LayerTiming timing = layer.run(tokens, subject.skipped_slots, arguments.seconds);
+      sweep.add(static_cast<int>(info.workers.size()), tokens, timing.median_seconds);
+      arguments.json ? print_row_json(subject, info, timing) : print_row(timing);
+      std::fflush(stdout);
+    }
+    if (sweeps && !arguments.json) fmt::print("\n");
   }
+  if (sweeps) print_recommendation(sweep, arguments.json);
 }
 
 void check_seconds(const char* option, double seconds) {
@@ -199,32 +215,54 @@ void check_seconds(const char* option, double seconds) {
   if (!(seconds >= 0 && seconds <= kMostSeconds)) throw CLI::ValidationError(option, "must be between 0 and 1e9");
 }
 
-void run_bench(const BenchArguments& arguments) {
+// Returns false if the arguments ask for none of these.
+bool run_other_measure(const BenchArguments& arguments) {
+  if (arguments.phases) {
+    run_phase_bench(arguments);
+  } else if (arguments.load) {
+    run_load_bench(arguments);
+  } else if (arguments.cuda) {
+    run_handoff_bench(arguments);
+  } else if (arguments.waits) {
+    run_wait_bench(arguments);
+  } else if (arguments.queue) {
+    run_queue_bench(arguments);
+  } else if (arguments.idle) {
+    run_once_and_idle(arguments, *arguments.idle);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void run_bench(BenchArguments arguments) {
   check_seconds("--seconds", arguments.seconds);
   check_seconds("--idle", arguments.idle.value_or(0));
-  if (arguments.phases) return run_phase_bench(arguments);
-  if (arguments.load) return run_load_bench(arguments);
-  if (arguments.cuda) return run_handoff_bench(arguments);
-  if (arguments.waits) return run_wait_bench(arguments);
-  if (arguments.queue) return run_queue_bench(arguments);
-  if (arguments.idle) return run_once_and_idle(arguments, *arguments.idle);
-  run_layer_bench(arguments);
+  if (!(arguments.skipped_share >= 0 && arguments.skipped_share < 1)) {
+    throw CLI::ValidationError("--skip", "must be at least 0 and less than 1");
+  }
+  for (const int threads : arguments.thread_counts) {
+    arguments.backend.threads = threads;
+    if (!run_other_measure(arguments)) return run_layer_bench(arguments);
+  }
 }
 
 void add_mode_options(CLI::App& command, BenchArguments& arguments) {
   command.add_flag("--cuda", arguments.cuda, "Time the round trip of each hand-off to a CUDA stream instead")
-      ->excludes("--checkpoint", "--tokens", "--format", "--down-format", "--precise", "--kernels", "--layout",
-                 "--quantize");
-  command.add_flag("--waits", arguments.waits, "Compare ways of waiting instead")->excludes("--cuda", "--tokens");
+      ->excludes("--checkpoint", "--skip", "--tokens", "--format", "--down-format", "--precise", "--kernels",
+                 "--layout", "--quantize");
+  command.add_flag("--waits", arguments.waits, "Compare ways of waiting instead")
+      ->excludes("--cuda", "--tokens", "--skip");
   command.add_option("--idle", arguments.idle, "Run the layer once, print 'idle', and do nothing for this long")
       ->type_name("SECONDS")
-      ->excludes("--cuda", "--waits", "--tokens", "--seconds", "--json");
+      ->excludes("--cuda", "--waits", "--tokens", "--skip", "--seconds", "--json");
   command.add_flag("--queue", arguments.queue, "Time empty tasks through the queue instead")
-      ->excludes("--cuda", "--waits", "--idle", "--model", "--shape", "--checkpoint", "--top-k", "--tokens", "--format",
-                 "--down-format", "--precise", "--kernels", "--layout", "--quantize");
+      ->excludes("--cuda", "--waits", "--idle", "--model", "--shape", "--checkpoint", "--top-k", "--skip", "--tokens",
+                 "--format", "--down-format", "--precise", "--kernels", "--layout", "--quantize");
   command.add_flag("--load", arguments.load, "Time loading all of the checkpoint's layers instead")
       ->needs("--checkpoint")
-      ->excludes("--waits", "--idle", "--layer", "--top-k", "--tokens", "--seconds", "--format", "--down-format");
+      ->excludes("--waits", "--idle", "--layer", "--top-k", "--skip", "--tokens", "--seconds", "--format",
+                 "--down-format");
   command.add_flag("--phases", arguments.phases, "Time each phase of the layer instead")
       ->excludes("--cuda", "--waits", "--idle", "--queue", "--load");
   command.add_flag("--plan", arguments.plan, "Only show how the phases are cut, without weights or threads")
@@ -266,6 +304,9 @@ void add_subject_options(CLI::App& command, BenchArguments& arguments) {
   add_activation_options(command, arguments.activation)->needs(checkpoint);
   command.add_option("--top-k", arguments.top_k, "Experts a token, in place of the model's")->check(size);
   command
+      .add_option("--skip", arguments.skipped_share, "Skip this share of each token's experts, as a GPU's cache would")
+      ->type_name("SHARE");
+  command
       .add_option("--format", arguments.format, "The random weights' format (default: q4_k, or the model's usual one)")
       ->check(CLI::IsMember(formats, CLI::ignore_case));
   command.add_option("--down-format", arguments.down_format, "Another format for the down projection")
@@ -284,7 +325,7 @@ void add_bench_command(CLI::App& app) {
       ->capture_default_str();
   command.add_option("--seconds", arguments->seconds, "Time for each batch size or other measure")
       ->capture_default_str();
-  add_backend_options(command, arguments->backend);
+  add_backend_options(command, arguments->backend, &arguments->thread_counts);
   add_layer_options(command, arguments->options);
   command.add_flag("--json", arguments->json, "Print one JSON object for each row");
   add_mode_options(command, *arguments);

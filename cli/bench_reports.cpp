@@ -58,7 +58,7 @@ void print_phases(const bench::CallReport& report, bool json) {
   if (json) {
     Json line = {{"tokens", report.tokens}, {"least_share", report.least_share}, {"most_share", report.most_share}};
     for (const bench::PhaseReport& phase : report.phases) {
-      Json entry = {{"name", phase.name()}, {"tiles", phase.tiles}};
+      Json entry = {{"name", phase.name()}, {"tiles", phase.tiles}, {"workers", phase.workers}};
       if (phase.timing) {
         entry["median_us"] = phase.timing->median_seconds * 1e6;
         entry["serial_us"] = phase.timing->serial_seconds * 1e6;
@@ -69,17 +69,28 @@ void print_phases(const bench::CallReport& report, bool json) {
     fmt::print("{}\n", line.dump());
     return;
   }
-  fmt::print("{} tokens: a worker is dealt {:.0f}% to {:.0f}% of the mean\n{:<8} {:>7}", report.tokens,
-             100 * report.least_share, 100 * report.most_share, "phase", "tiles");
+  fmt::print("{} tokens: a worker is dealt {:.0f}% to {:.0f}% of the mean\n{:<8} {:>7} {:>8}", report.tokens,
+             100 * report.least_share, 100 * report.most_share, "phase", "tiles", "workers");
   if (report.phases.front().timing) fmt::print(" {:>11} {:>10} {:>5}", "p50 us", "serial us", "busy");
   for (const bench::PhaseReport& phase : report.phases) {
-    fmt::print("\n{:<8} {:>7}", phase.name(), phase.tiles);
+    fmt::print("\n{:<8} {:>7} {:>8}", phase.name(), phase.tiles, phase.workers);
     if (const auto& timing = phase.timing) {
       fmt::print(" {:>11.1f} {:>10.1f} {:>4.0f}%", timing->median_seconds * 1e6, timing->serial_seconds * 1e6,
                  100 * timing->busy_share);
     }
   }
   fmt::print("\n\n");
+}
+
+void print_recommendation(const bench::ThreadSweep& sweep, bool json) {
+  if (json) {
+    const Json line = {{"decode_threads", or_null(sweep.for_decode())},
+                       {"prompt_threads", or_null(sweep.for_prompts())}};
+    fmt::print("{}\n", line.dump());
+    return;
+  }
+  if (const auto threads = sweep.for_decode()) fmt::print("Recommended for decode: --threads {}\n", *threads);
+  if (const auto threads = sweep.for_prompts()) fmt::print("Recommended for prompts: --threads {}\n", *threads);
 }
 
 void print_waits(std::span<const bench::WaitTiming> timings, bool json) {

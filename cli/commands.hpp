@@ -13,7 +13,8 @@ void add_inspect_command(CLI::App& app);
 void add_run_command(CLI::App& app);
 
 // Options that several commands share. Warnings go to the standard error.
-void add_backend_options(CLI::App& command, BackendOptions& options);
+// With `thread_counts`, --threads takes a list and leaves it there.
+void add_backend_options(CLI::App& command, BackendOptions& options, std::vector<int>* thread_counts = nullptr);
 void add_layer_options(CLI::App& command, LayerOptions& options);
 void add_leave_out_option(CLI::App& command, LayerOptions& options);
 CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation);

@@ -34,9 +34,12 @@ void add_choice(CLI::App& command, const std::string& name, T& value, const std:
 
 }  // namespace
 
-void add_backend_options(CLI::App& command, BackendOptions& options) {
+void add_backend_options(CLI::App& command, BackendOptions& options, std::vector<int>* thread_counts) {
   options.log = [](std::string_view message) { fmt::print(stderr, "hostmoe: warning: {}\n", message); };
-  command.add_option("--threads", options.threads, "Workers (default, or 0: one for each physical core)")
+  const std::string workers = "Workers (default, or 0: HOSTMOE_THREADS, or one for each physical core)";
+  (thread_counts != nullptr
+       ? command.add_option("--threads", *thread_counts, workers + "; several are compared")->delimiter(',')
+       : command.add_option("--threads", options.threads, workers))
       ->check(CLI::Range(0, 4096).description(""));
   add_id_list(command, "--cpus", options.cpus, "Use only these CPUs, such as 0-3,8");
   add_id_list(command, "--nodes", options.nodes, "Use only the CPUs of these NUMA nodes");
@@ -48,6 +51,13 @@ void add_backend_options(CLI::App& command, BackendOptions& options) {
       "--spin-us", [&options](int length) { options.spin_budget = std::chrono::microseconds(length); },
       "Spin this long before sleeping (default: adapt)");
   command.add_option("--isa", options.isa, "Instruction set, such as avx2 (default: HOSTMOE_ISA, or the best)");
+  command
+      .add_option_function<std::size_t>(
+          "--workspace-mib", [&options](std::size_t size) { options.workspace_limit = size << 20U; },
+          fmt::format("Bound the scratch memory of calls (default: {})", options.workspace_limit >> 20U))
+      ->check(CLI::Range(0, 1 << 30).description(""));
+  command.add_flag_callback(
+      "--no-huge-pages", [&options] { options.huge_pages = false; }, "Keep weights and workspace on small pages");
 }
 
 void add_layer_options(CLI::App& command, LayerOptions& options) {

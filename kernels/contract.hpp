@@ -34,6 +34,9 @@ struct InputCodec {
 // Decodes `columns` columns of one panel, from a block boundary, to out[column * stride + row].
 using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, int stride);
 
+// How a kernel asks for the weights that come next, when it has few tokens. Two streams go into L2, and eight into L1.
+enum class Prefetch { two_streams = 2, eight_streams = 8 };
+
 // What a kernel is asked to multiply: sums[t * kSumsStride + r] = the dot product of input t and row r.
 struct Product {
   const std::byte* weights;  // the first panel; the others follow it
@@ -45,6 +48,7 @@ struct Product {
   float* sums;
   const std::byte* upcoming;      // the weights that this thread reads next, for prefetching; never dereferenced
   ExpandKernel expand = nullptr;  // decodes the weights, for a Multiplier that does not know their format
+  Prefetch prefetch = Prefetch::two_streams;
 };
 
 using MultiplyKernel = void (*)(const Product& product);

@@ -47,7 +47,8 @@ CpuFeatures detect_cpu_features() {
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
   has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-  has.fast_bf16 = __builtin_cpu_is("amd");
+  has.intel = __builtin_cpu_is("intel");
+  has.amd = __builtin_cpu_is("amd");
   constexpr unsigned kAmxBf16TileInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   has.amx = has.avx512_bf16 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
             (edx & kAmxBf16TileInt8) == kAmxBf16TileInt8;

@@ -21,8 +21,8 @@ struct CpuFeatures {
   bool neon_dot = false;
   bool neon_i8mm = false;
 
-  // On Intel's cores, the bf16 dot product takes longer than the two multiply-adds that it replaces.
-  bool fast_bf16 = false;
+  bool intel = false;
+  bool amd = false;
 
   std::string (*enable_amx)() = kernels::enable_amx;
 };

@@ -35,7 +35,8 @@ constexpr Tier kTiers[] = {
     {&kAvx512VnniTable, &CpuFeatures::avx512_vnni},
 #endif
 #ifdef HOSTMOE_HAS_AVX512_BF16
-    {&kAvx512Bf16Table, &CpuFeatures::avx512_bf16, &CpuFeatures::fast_bf16},
+    // On Intel's cores, the bf16 dot product takes longer than the two multiply-adds that it replaces.
+    {&kAvx512Bf16Table, &CpuFeatures::avx512_bf16, &CpuFeatures::amd},
 #endif
 #ifdef HOSTMOE_HAS_AMX
     {&kAmxTable, &CpuFeatures::amx},

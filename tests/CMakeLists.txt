@@ -72,6 +72,7 @@ if(HOSTMOE_SANITIZE MATCHES address)
 endif()
 
 hostmoe_suite(runtime
+  bench/thread_sweep_test.cpp cpu_backend/moe/environment_test.cpp
   topology/container_test.cpp topology/placement_test.cpp
   cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
   cpu_backend/tasks/task_queue_test.cpp)

@@ -15,7 +15,7 @@
 
 namespace hostmoe::topology {
 
-Pages::Pages(std::size_t bytes) {
+Pages::Pages(std::size_t bytes, PageSize page_size) {
   if (bytes == 0) return;
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
@@ -31,7 +31,8 @@ Pages::Pages(std::size_t bytes) {
   if (lead > 0) munmap(mapping, lead);
   munmap(start + size, kHugePage - lead);
   data_ = {start, Unmap{size}};
-  madvise(start, size, MADV_HUGEPAGE);  // a refusal is reported through huge_pages_available
+  // A refusal is reported through huge_pages_available.
+  madvise(start, size, page_size == PageSize::huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   // A child cannot use them. Shared with it, they would make fork slow, and be split and moved when next written.
   madvise(start, size, MADV_WIPEONFORK);
 }

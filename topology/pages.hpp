@@ -6,12 +6,14 @@
 
 namespace hostmoe::topology {
 
+enum class PageSize { huge, small };
+
 class Pages {
  public:
   Pages() = default;
 
-  // Zeroed, and on huge pages where the kernel grants them. Throws Error if there is no room.
-  explicit Pages(std::size_t bytes);
+  // The memory is zeroed. Huge pages are only a request. Throws Error if there is no room.
+  explicit Pages(std::size_t bytes, PageSize page_size = PageSize::huge);
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
   [[nodiscard]] std::size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }

@@ -87,9 +87,15 @@ void seat_workers(Placement& placement, std::span<const Slot> slots, int workers
     by_node[slot.core->node].push_back(slot);
   }
   for (auto& [node, taken] : by_node) {
-    std::sort(taken.begin(), taken.end(), [](const Slot& a, const Slot& b) { return a.cpu < b.cpu; });
+    std::sort(taken.begin(), taken.end(), [](const Slot& a, const Slot& b) {
+      return std::pair(a.core->cache_domain, a.cpu) < std::pair(b.core->cache_domain, b.cpu);
+    });
     for (const Slot& slot : taken) {
-      placement.seats.push_back({slot.cpu, static_cast<int>(placement.partitions.size()), slot.core->cpus, {slot.cpu}});
+      placement.seats.push_back({slot.cpu,
+                                 static_cast<int>(placement.partitions.size()),
+                                 slot.core->cpus,
+                                 {slot.cpu},
+                                 slot.core->cache_domain});
     }
     placement.partitions.push_back({node, static_cast<int>(taken.size())});
     placement.notes.push_back(explain_share(placement.partitions.back(), workers));

@@ -32,10 +32,11 @@ struct Seat {
   int partition = 0;
   std::vector<int> core_cpus;  // all hardware threads of its core
   std::vector<int> affinity;   // where the worker may run
+  int cache_domain = 0;        // as in Core
 };
 
 struct Placement {
-  std::vector<Seat> seats;  // one for each worker
+  std::vector<Seat> seats;  // one for each worker, in order of partition, L3 cache and CPU
   std::vector<Partition> partitions;
   bool pinned = false;    // each worker to its seat's CPU
   bool may_spin = false;  // each worker has a CPU, and the time on it, to itself

@@ -1,4 +1,4 @@
-// Shares rows out among the partitions, and a partition's tiles among its workers.
+// Shares rows out among the partitions, and anything else evenly.
 #pragma once
 
 #include <cstdint>
@@ -20,9 +20,10 @@ struct RowRange {
 // last may go beyond `rows`.
 std::vector<RowRange> split_rows(int rows, int unit, std::span<const Partition> partitions);
 
-// The tile on which a partition's worker starts. The next worker's first tile is the end of this worker's run.
-constexpr int first_tile_of(int rank, int workers, int tiles) {
-  return static_cast<int>((std::int64_t{tiles} * rank + workers - 1) / workers);
+// Where one of several even shares of `items` begins. The next share's start is its end. With fewer items than shares,
+// the shares that get one are evenly spread.
+constexpr int share_start(int share, int shares, int items) {
+  return static_cast<int>((std::int64_t{items} * share + shares - 1) / shares);
 }
 
 }  // namespace hostmoe::topology

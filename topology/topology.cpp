@@ -4,6 +4,7 @@
 #include <hwloc.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -182,6 +183,31 @@ std::error_code Topology::confine_this_thread(const std::vector<int>& cpus) cons
 std::error_code Topology::bind_memory(void* address, std::size_t bytes, int node) const {
   return status_of(hwloc_set_area_membind(handle_.get(), address, bytes, bitmap_of({node}).get(), HWLOC_MEMBIND_BIND,
                                           HWLOC_MEMBIND_BYNODESET));
+}
+
+// Strict binding is what makes the kernel reclaim on the node. It lasts only for the move, which fails gracefully when
+// the node is full, whereas a page fault under it would have the process killed.
+void Topology::move_memory(void* address, std::size_t bytes, int node) const {
+  hwloc_set_area_membind(handle_.get(), address, bytes, bitmap_of({node}).get(), HWLOC_MEMBIND_BIND,
+                         HWLOC_MEMBIND_BYNODESET | HWLOC_MEMBIND_MIGRATE | HWLOC_MEMBIND_STRICT);
+  (void)bind_memory(address, bytes, node);
+}
+
+double Topology::remote_share(const std::byte* address, std::size_t bytes, int node) const {
+  if (hwloc_bitmap_weight(hwloc_topology_get_complete_nodeset(handle_.get())) < 2) return 0;
+  constexpr std::size_t kMostSamples = 512;  // They take about a millisecond, and find a spill of half a percent.
+  const std::size_t samples = std::min(kMostSamples, bytes / static_cast<std::size_t>(sysconf(_SC_PAGESIZE)));
+  const Bitmap found = make_bitmap();
+  double share = 0;
+  for (std::size_t sample = 0; sample < samples; ++sample) {
+    const std::byte* page = address + bytes / samples * sample;
+    if (hwloc_get_area_memlocation(handle_.get(), page, 1, found.get(), HWLOC_MEMBIND_BYNODESET) != 0) return 0;
+    // A page that has never been written is nowhere.
+    if (hwloc_bitmap_iszero(found.get()) == 0 && hwloc_bitmap_isset(found.get(), static_cast<unsigned>(node)) == 0) {
+      share += 1.0 / static_cast<double>(samples);
+    }
+  }
+  return share;
 }
 
 }  // namespace hostmoe::topology

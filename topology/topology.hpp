@@ -38,6 +38,13 @@ class Topology {
   // The node is a preference: when it is full, pages spill to another instead of the process being killed.
   [[nodiscard]] std::error_code bind_memory(void* address, std::size_t bytes, int node) const;
 
+  // Moves the pages that have spilled to the node, which drops its page cache to make room. Those that do not fit stay
+  // where they are.
+  void move_memory(void* address, std::size_t bytes, int node) const;
+
+  // The share of the pages that are on another node, from a sample. It is 0 if the system does not tell.
+  [[nodiscard]] double remote_share(const std::byte* address, std::size_t bytes, int node) const;
+
  private:
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> handle_;
   std::vector<Core> cores_;

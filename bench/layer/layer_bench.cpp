@@ -74,10 +74,11 @@ double LayerBench::check(fixtures::Workload& workload) const {
   return error;
 }
 
-LayerTiming LayerBench::run(int tokens, double seconds) {
+LayerTiming LayerBench::run(int tokens, int skipped_slots, double seconds) {
   check_available(2.0 * sizeof(float) * tokens * (shape_.hidden + shape_.top_k), "the batch needs", "use fewer tokens");
   fixtures::Workload workload(shape_, tokens, random_);
   LayerTiming timing{.tokens = tokens, .error = check(workload)};
+  workload.skipped_slots = skipped_slots;
   timing.read_bytes_per_second = probe_.measure();
 
   constexpr std::size_t kFewestCalls = 3;
@@ -99,8 +100,8 @@ LayerTiming LayerBench::run(int tokens, double seconds) {
   timing.median_seconds = median(durations);
   timing.p99_seconds = percentile(durations, 99);
   timing.weight_bytes_per_second = active_experts / timing.calls * bytes / timing.median_seconds;
-  timing.operations_per_second =
-      (gated ? 6.0 : 4.0) * shape_.hidden * shape_.intermediate * shape_.top_k * tokens / timing.median_seconds;
+  timing.operations_per_second = (gated ? 6.0 : 4.0) * shape_.hidden * shape_.intermediate *
+                                 (shape_.top_k - skipped_slots) * tokens / timing.median_seconds;
   return timing;
 }
 

@@ -28,7 +28,7 @@ class LayerBench {
   LayerBench(Backend& backend, Experts experts, int top_k, const LayerOptions& options);
 
   // Throws Error, before timing anything, if the result is wrong.
-  LayerTiming run(int tokens, double seconds);
+  LayerTiming run(int tokens, int skipped_slots, double seconds);
 
   // A small layer is loaded several times, and calls take the copies in turn. In place there is only the source.
   [[nodiscard]] std::size_t copies() const { return layers_.size(); }

@@ -1,7 +1,7 @@
 #include "bench/layer/phase_bench.hpp"
 
+#include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/call/forward_job.hpp"
@@ -66,26 +66,30 @@ class TimedJob final : public runtime::Job {
 }  // namespace
 
 CallReport plan_phases(const BackendOptions& backend, const Experts& experts, int top_k, const LayerOptions& options,
-                       int tokens) {
-  const topology::Placement placement = moe::placement_for(topology::Topology(backend.topology), backend);
-  const moe::Outline outline = moe::outline_of(experts, options, placement.partitions);
+                       int tokens, int skipped_slots) {
+  const topology::Placement placement =
+      moe::placement_for(topology::Topology(backend.topology), moe::with_environment(backend));
+  const moe::Outline outline = moe::outline_of(experts, options, placement.partitions, backend.workspace_limit);
   fixtures::Random random(1);
   fixtures::Workload routing({1, 1, experts.count, top_k}, tokens, random);
+  routing.skipped_slots = skipped_slots;
+  routing.reroute(random);
   moe::validate(routing.batch());
 
-  CallReport report{tokens};
+  CallReport report{tokens, skipped_slots};
   for (const moe::PhaseKind kind : outline.phases) report.phases.push_back({kind});
-  std::vector<double> weights(outline.workers());
   for (const moe::PlannedPhase& phase : moe::plan_call(outline, routing.expert_ids, top_k)) {
-    std::ranges::find(report.phases, phase.kind, &PhaseReport::kind)->tiles +=
-        std::accumulate(phase.tiles.begin(), phase.tiles.end(), 0);
-    for (std::size_t worker = 0; worker < weights.size(); ++worker) weights[worker] += phase.dealt[worker].weights;
+    PhaseReport& sum = *std::ranges::find(report.phases, phase.kind, &PhaseReport::kind);
+    sum.tiles += phase.runs * phase.run_length;
+    sum.workers = std::max(sum.workers, phase.runs);
+    moe::Cost total;
+    for (const moe::Cost& cost : phase.dealt) total += cost;
+    for (const moe::Cost& cost : phase.dealt) {
+      report.least_share = std::min(report.least_share, cost.work * phase.runs / total.work);
+      report.most_share = std::max(report.most_share, cost.work * phase.runs / total.work);
+    }
   }
   std::erase_if(report.phases, [](const PhaseReport& phase) { return phase.tiles == 0; });
-
-  const double mean = std::accumulate(weights.begin(), weights.end(), 0.0) / outline.workers();
-  report.least_share = std::ranges::min(weights) / mean;
-  report.most_share = std::ranges::max(weights) / mean;
   return report;
 }
 
@@ -95,6 +99,7 @@ PhaseBench::PhaseBench(const BackendOptions& backend, const Experts& experts, in
 void PhaseBench::time(CallReport& report, double seconds) {
   fixtures::Workload workload({layer_.hidden_size(), layer_.intermediate_size(), layer_.experts(), top_k_},
                               report.tokens, random_);
+  workload.skipped_slots = report.skipped_slots;
   moe::validate(workload.batch());
   const auto timed_call = [&] {
     workload.reroute(random_);

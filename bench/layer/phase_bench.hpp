@@ -21,6 +21,7 @@ struct PhaseTiming {
 struct PhaseReport {
   moe::PhaseKind kind;
   int tiles = 0;
+  int workers = 0;  // At most so many are dealt any.
   std::optional<PhaseTiming> timing{};
 
   [[nodiscard]] std::string_view name() const { return moe::kPhaseNames[static_cast<std::size_t>(kind)]; }
@@ -28,17 +29,19 @@ struct PhaseReport {
 
 struct CallReport {
   int tokens = 0;
+  int skipped_slots = 0;  // This counts for each token.
   std::vector<PhaseReport> phases{};
 
-  // The fewest and the most weights that a worker is dealt, over the mean. They do not depend on this machine.
-  double least_share = 0;
-  double most_share = 0;
+  // The least and the most work that a worker is dealt in a phase of products, over the mean of those that take part.
+  // They come from the cost model, not from this machine.
+  double least_share = 1;
+  double most_share = 1;
 };
 
 // Asks the schedule about a call with uniform routing. It starts no thread, and reads only the experts' sizes and
 // formats.
 CallReport plan_phases(const BackendOptions& backend, const Experts& experts, int top_k, const LayerOptions& options,
-                       int tokens);
+                       int tokens, int skipped_slots);
 
 class PhaseBench {
  public:

@@ -19,10 +19,13 @@ struct Preset {
 inline constexpr std::array kPresets = {
     Preset{"qwen3-30b-a3b", {2048, 768, 128, 8}},
     Preset{"qwen3.5-35b-a3b", {2048, 512, 256, 8}},
+    Preset{"qwen3.8-flash-next", {2560, 640, 512, 10}, Format::q4_k, Format::q5_1},
     Preset{"qwen3-235b-a22b", {4096, 1536, 128, 8}},
     Preset{"deepseek-v3", {7168, 2048, 256, 8}},
     Preset{"deepseek-v4-flash", {4096, 2048, 256, 6}, Format::mxfp4},
+    Preset{"deepseek-v4.1-flash", {5120, 2304, 384, 6}, Format::mxfp4},
     Preset{"kimi-k2", {7168, 2048, 384, 8}},
+    Preset{"kimi-k3", {3584, 3072, 896, 16}, Format::mxfp4},
     Preset{"glm-5", {6144, 2048, 256, 8}},
     Preset{"glm-4.5-air", {4096, 1408, 128, 8}, Format::q4_k, Format::q8_0},
     Preset{"minimax-m2.5", {3072, 1536, 256, 8}},

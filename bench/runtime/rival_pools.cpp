@@ -14,18 +14,18 @@ using runtime::kContendedAlignment;
 
 constexpr std::chrono::nanoseconds kLongSpin = 50ms;
 
-// Tiles are claimed as in the library, so that only the waiting differs.
+// The threads take tiles from one counter, as most pools do.
 class ForkJoinPool : public Pool {
  public:
-  explicit ForkJoinPool(Seating seating)
-      : seating_(seating), tiles_(seating.placement.partitions.size()), claimed_(tiles_.size()) {}
+  explicit ForkJoinPool(Seating seating) : seating_(seating) {}
 
   void run(runtime::Job& job) final {
     job_ = &job;
     while (true) {
-      std::ranges::fill(tiles_, 0);
-      if (runtime::Phase phase{tiles_}; !job.next_phase(phase)) return;
-      for (Counter& counter : claimed_) counter.value.store(0, std::memory_order_relaxed);
+      runtime::Phase phase;
+      if (!job.next_phase(phase)) return;
+      tiles_ = phase.tiles();
+      claimed_.store(0, std::memory_order_relaxed);
       fork_and_join();
     }
   }
@@ -34,27 +34,17 @@ class ForkJoinPool : public Pool {
   virtual void fork_and_join() = 0;
 
   void run_tiles(int thread) {
-    const int partitions = static_cast<int>(tiles_.size());
-    for (int distance = 0; distance < partitions; ++distance) {
-      const int partition = (seating_.placement.seats[thread].partition + distance) % partitions;
-      for (int tile = 0; (tile = claimed_[partition].value.fetch_add(1)) < tiles_[partition];) {
-        job_->run_tile({partition, tile, thread});
-      }
-    }
+    for (int tile = 0; (tile = claimed_.fetch_add(1)) < tiles_;) job_->run_tile({tile, thread});
   }
 
   [[nodiscard]] int size() const { return static_cast<int>(seating_.placement.seats.size()); }
   void take_seat(int thread) const { seating_.take_seat(thread); }
 
  private:
-  struct alignas(kContendedAlignment) Counter {
-    std::atomic<int> value{0};
-  };
-
   Seating seating_;
   runtime::Job* job_ = nullptr;
-  std::vector<int> tiles_;
-  std::vector<Counter> claimed_;
+  int tiles_ = 0;
+  alignas(kContendedAlignment) std::atomic<int> claimed_{0};
 };
 
 class ThreadPool final : public ForkJoinPool {

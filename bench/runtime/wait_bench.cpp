@@ -23,7 +23,7 @@ class RollCall final : public runtime::Job {
 
   bool next_phase(runtime::Phase& phase) override {
     if (present_.exchange(0) > 0) return false;
-    phase.tiles[0] = static_cast<int>(arrivals_.size());
+    phase.runs = static_cast<int>(arrivals_.size());
     return true;
   }
 

@@ -41,23 +41,37 @@ class WorkspaceGrowth final : public runtime::Job {
 
 }  // namespace
 
-topology::Placement placement_for(const topology::Topology& machine, const BackendOptions& options) {
-  return topology::place_workers(machine.cores(),
-                                 {.threads = options.threads,
-                                  .selection = selection_of(options),
-                                  .pin = options.pin,
-                                  .cpu_quota = machine.is_this_machine() ? topology::read_cpu_quota() : std::nullopt});
+topology::Placement placement_for(const topology::Topology& machine, const Settings& settings) {
+  const BackendOptions& options = settings.options;
+  try {
+    topology::Placement placement = topology::place_workers(
+        machine.cores(), {.threads = options.threads,
+                          .selection = selection_of(options),
+                          .pin = options.pin,
+                          .cpu_quota = machine.is_this_machine() ? topology::read_cpu_quota() : std::nullopt});
+    placement.notes.insert(placement.notes.begin(), settings.notes.begin(), settings.notes.end());
+    return placement;
+  } catch (const Error& error) {
+    if (settings.notes.empty()) throw;
+    throw Error(error.kind(), fmt::format("{}; {}", error.what(), fmt::join(settings.notes, "; ")));
+  }
 }
 
-Engine::Engine(const BackendOptions& options, const kernels::SelectedTier& tier)
+Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
     : kernels_(tier.table),
-      topology_(options.topology),
-      placement_(placement_for(topology_, options)),
-      log_(options.log),
-      tasks_(pool_, static_cast<int>(placement_.seats.size()), options),
-      pool_(topology_, placement_, options, tasks_),
+      tuning_(kernels::choose_tuning(kernels_)),
+      page_size_(settings.options.huge_pages ? topology::PageSize::huge : topology::PageSize::small),
+      workspace_limit_(settings.options.workspace_limit),
+      topology_(settings.options.topology),
+      placement_(placement_for(topology_, settings)),
+      log_(settings.options.log),
+      workspace_(page_size_),
+      tasks_(pool_, static_cast<int>(placement_.seats.size()), settings.options),
+      pool_(topology_, placement_, settings.options, tasks_),
       kernel_chooser_(kernels_, pool_.max_threads()) {
+  const BackendOptions& options = settings.options;
   if (!tier.warning.empty()) warn(tier.warning);
+  placement_.notes.push_back(tuning_.note);
   if (!topology_.is_this_machine()) {
     placement_.pinned = false;
     placement_.notes.emplace_back("the topology is a description, not this machine: nothing is pinned or bound");
@@ -69,7 +83,9 @@ Engine::Engine(const BackendOptions& options, const kernels::SelectedTier& tier)
     placement_.pinned = false;
     warn(fmt::format("cannot pin the workers ({}): they run wherever the system puts them", error.message()));
   }
-  if (!topology::huge_pages_available()) {
+  if (!options.huge_pages) {
+    placement_.notes.emplace_back("huge pages are not used, as asked");
+  } else if (!topology::huge_pages_available()) {
     warn("transparent huge pages are off: weights are read through small pages, which is slower");
   }
   // This is a trial, so that a refusal to bind shows before the first layer is loaded.
@@ -79,7 +95,7 @@ Engine::Engine(const BackendOptions& options, const kernels::SelectedTier& tier)
 }
 
 topology::Pages Engine::allocate(int partition, std::size_t bytes) {
-  topology::Pages pages(bytes);
+  topology::Pages pages(bytes, page_size_);
   const std::optional<int> node = partitions()[partition].node;
   if (node && bytes > 0) {
     if (const std::error_code error = topology_.bind_memory(pages.data(), pages.size(), *node)) {
@@ -88,6 +104,34 @@ topology::Pages Engine::allocate(int partition, std::size_t bytes) {
     }
   }
   return pages;
+}
+
+// Binding is only a preference, and the kernel rather takes another node's free pages than drops this one's page cache.
+// The model's own file fills that cache while it loads.
+void Engine::keep_local(std::span<const topology::Pages> memory) {
+  double loaded = 0;
+  double remote = 0;
+  for (std::size_t partition = 0; partition < memory.size() && topology_.is_this_machine(); ++partition) {
+    const topology::Pages& pages = memory[partition];
+    const std::optional<int> node = partitions()[partition].node;
+    loaded += static_cast<double>(pages.size());
+    if (!node || topology_.remote_share(pages.data(), pages.size(), *node) == 0) continue;
+    topology_.move_memory(pages.data(), pages.size(), *node);
+    remote += topology_.remote_share(pages.data(), pages.size(), *node) * static_cast<double>(pages.size());
+  }
+
+  // A model has many layers, so the warning is repeated only when the share has doubled.
+  constexpr double kLeastRemoteShare = 0.01;
+  std::unique_lock lock(warnings_mutex_);
+  loaded_bytes_ += loaded;
+  remote_bytes_ += remote;
+  if (remote == 0 || remote_bytes_ < loaded_bytes_ * std::max(kLeastRemoteShare, 2 * reported_remote_share_)) return;
+  const double share = reported_remote_share_ = remote_bytes_ / loaded_bytes_;
+  lock.unlock();
+  warn(
+      fmt::format("{:.0f}% of the weights loaded so far are not on their workers' NUMA nodes, and are slower to read: "
+                  "free memory on those nodes, or use more nodes",
+                  100 * share));
 }
 
 void Engine::make_room_for(const Computation& computation) {

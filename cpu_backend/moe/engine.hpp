@@ -7,31 +7,36 @@
 
 #include "cpu_backend/moe/call/kernel_chooser.hpp"
 #include "cpu_backend/moe/call/workspace.hpp"
+#include "cpu_backend/moe/environment.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
 #include "cpu_backend/tasks/task_runner.hpp"
 #include "hostmoe/backend.hpp"
 #include "kernels/dispatch.hpp"
+#include "kernels/tuning.hpp"
 #include "topology/pages.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::moe {
 
 // Where an engine with these options would put its workers. It starts none.
-topology::Placement placement_for(const topology::Topology& machine, const BackendOptions& options);
+topology::Placement placement_for(const topology::Topology& machine, const Settings& settings);
 
 class Engine final : public StoreHost {
  public:
   explicit Engine(const BackendOptions& options) : Engine(options, kernels::select_tier(options.isa)) {}
-  Engine(const BackendOptions& options, const kernels::SelectedTier& tier);
+  Engine(const BackendOptions& options, const kernels::SelectedTier& tier) : Engine(tier, with_environment(options)) {}
 
   [[nodiscard]] const kernels::KernelTable& kernels() const override { return kernels_; }
   [[nodiscard]] std::span<const topology::Partition> partitions() const override { return placement_.partitions; }
   [[nodiscard]] runtime::WorkerPool& pool() override { return pool_; }
   [[nodiscard]] topology::Pages allocate(int partition, std::size_t bytes) override;
+  [[nodiscard]] topology::PageSize page_size() const override { return page_size_; }
 
   [[nodiscard]] const topology::Topology& topology() const { return topology_; }
   [[nodiscard]] const topology::Placement& placement() const { return placement_; }
+  [[nodiscard]] kernels::Prefetch prefetch() const { return tuning_.prefetch; }
+  [[nodiscard]] std::size_t workspace_limit() const { return workspace_limit_; }
   [[nodiscard]] tasks::TaskRunner& tasks() { return tasks_; }
   [[nodiscard]] KernelChooser& kernel_chooser() { return kernel_chooser_; }
 
@@ -40,6 +45,10 @@ class Engine final : public StoreHost {
 
   // Grows the workspace for a new layer's calls, after the jobs that have been accepted so far.
   void make_room_for(const Computation& computation);
+
+  // Takes a layer's memory, a mapping for each partition, once it has been filled. Moves the pages that have spilled to
+  // their own nodes, and warns of those that do not fit.
+  void keep_local(std::span<const topology::Pages> memory);
 
   // See Backend::workspace_bytes.
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes() + kernel_chooser_.buffer_bytes(); }
@@ -50,12 +59,23 @@ class Engine final : public StoreHost {
   void warn(const std::string& message);
 
  private:
+  Engine(const kernels::SelectedTier& tier, const Settings& settings);
+
   const kernels::KernelTable& kernels_;
+  kernels::Tuning tuning_;
+  topology::PageSize page_size_;
+  std::size_t workspace_limit_;
   topology::Topology topology_;
   topology::Placement placement_;
   std::function<void(std::string_view)> log_;
   mutable std::mutex warnings_mutex_;
   std::vector<std::string> warnings_;
+
+  // These count over all loads, and are guarded by the same mutex.
+  double loaded_bytes_ = 0;
+  double remote_bytes_ = 0;
+  double reported_remote_share_ = 0;
+
   Workspace workspace_;
   tasks::TaskRunner tasks_;
   runtime::WorkerPool pool_;  // Its jobs use the members above, so it must be destroyed before them.

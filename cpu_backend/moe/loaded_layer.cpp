@@ -46,32 +46,44 @@ MatrixOutline outline_of(std::span<const GivenProjection> matrices, const LayerO
     outline = {outline.matrices + 1, shape.rows, std::max(outline.columns, shape.padded_columns()),
                outline.row_bytes + static_cast<double>(shape.panel_bytes()) / kernels::kPanelRows, shape.split};
   }
+  // Shared weights are split in slices, so as down they may end with a panel of nothing but padding.
+  const int end = round_up(outline.rows, matrices.front().row_unit);
+  for (topology::RowRange& rows : outline.split) {
+    rows.first = std::min(rows.first, end);
+    rows.count = std::min(rows.count, end - rows.first);
+  }
   return outline;
 }
 
-// The caller of Matrices may give each route a token of its own, so a chunk may have as many tokens as routes.
-Outline outline_of_matrices(const GivenProjection& given, const LayerOptions& options,
-                            std::span<const topology::Partition> partitions) {
-  return {.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::multiply},
-          .partitions = {partitions.begin(), partitions.end()},
-          .experts = given.experts,
-          .inputs = given.columns,
-          .most_chunk_tokens = kMaxChunkRoutes,
-          .first = outline_of({&given, 1}, options, partitions)};
+int workers_in(std::span<const topology::Partition> partitions) {
+  int workers = 0;
+  for (const topology::Partition& partition : partitions) workers += partition.workers;
+  return workers;
+}
+
+Outline outline_of_matrices(const GivenProjection& given, const LayerOptions& options, const Engine& engine) {
+  Outline outline{.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::multiply},
+                  .workers = workers_in(engine.partitions()),
+                  .experts = given.experts,
+                  .inputs = given.columns,
+                  .first = outline_of({&given, 1}, options, engine.partitions())};
+  limit_chunks(outline, engine.workspace_limit());
+  return outline;
 }
 
 }  // namespace
 
-Outline outline_of(const Experts& experts, const LayerOptions& options,
-                   std::span<const topology::Partition> partitions) {
+Outline outline_of(const Experts& experts, const LayerOptions& options, std::span<const topology::Partition> partitions,
+                   std::size_t workspace_limit) {
   const std::vector<GivenProjection> given = projections_of(experts);
-  return {.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::gate_up, PhaseKind::down},
-          .partitions = {partitions.begin(), partitions.end()},
-          .experts = experts.count,
-          .inputs = experts.hidden_size,
-          .most_chunk_tokens = kMaxChunkTokens,
-          .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
-          .down = outline_of(std::span(given).last(1), options, partitions)};
+  Outline outline{.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::gate_up, PhaseKind::down, PhaseKind::sum},
+                  .workers = workers_in(partitions),
+                  .experts = experts.count,
+                  .inputs = experts.hidden_size,
+                  .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
+                  .down = outline_of(std::span(given).last(1), options, partitions)};
+  limit_chunks(outline, workspace_limit);
+  return outline;
 }
 
 LoadedLayer::LoadedLayer(Engine& engine, const Experts& experts, const LayerOptions& options)
@@ -81,7 +93,7 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOpti
     : weights_(engine, projections_of(experts), options, experts.owner),
       computation_{.kernels = &engine.kernels(),
                    .residency = &weights_.residency(),
-                   .outline = outline_of(experts, options, engine.partitions()),
+                   .outline = outline_of(experts, options, engine.partitions(), engine.workspace_limit()),
                    .activation = with_real_limit(experts.activation),
                    .router_weight_on_input = experts.router_weight_on_input} {
   finish_loading(engine, options);
@@ -91,7 +103,7 @@ LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, cons
     : weights_(engine, checked(projection, options), options, nullptr),
       computation_{.kernels = &engine.kernels(),
                    .residency = &weights_.residency(),
-                   .outline = outline_of_matrices(projection, options, engine.partitions())} {
+                   .outline = outline_of_matrices(projection, options, engine)} {
   finish_loading(engine, options);
 }
 
@@ -108,8 +120,11 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
       if (std::ranges::count(codecs, choice.input) == 0) codecs.push_back(choice.input);
     }
   }
+  computation_.prefetch = engine.prefetch();
+  computation_.layout = lay_out_workspace(computation_, engine.pool().max_threads());
   engine.make_room_for(computation_);
   weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.
+  engine.keep_local(weights_.memory());
 }
 
 Experts LoadedLayer::unpack(int expert) const {

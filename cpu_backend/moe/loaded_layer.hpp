@@ -39,7 +39,7 @@ class LoadedLayer {
 };
 
 // What the schedule would know of the layer if it were loaded. Only the description's sizes and formats are read.
-Outline outline_of(const Experts& experts, const LayerOptions& options,
-                   std::span<const topology::Partition> partitions);
+Outline outline_of(const Experts& experts, const LayerOptions& options, std::span<const topology::Partition> partitions,
+                   std::size_t workspace_limit);
 
 }  // namespace hostmoe::moe

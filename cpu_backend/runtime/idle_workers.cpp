@@ -8,16 +8,15 @@ bool WorkerSet::empty() const {
   return std::all_of(words_.begin(), words_.end(), [](const Word& word) { return word.bits.load() == 0; });
 }
 
-bool WorkerSet::insert_all(const WorkerSet& others, int except) {
-  bool inserted = false;
-  for (int word = 0; word < static_cast<int>(words_.size()); ++word) {
-    std::uint64_t bits = others.words_[word].bits.load();
-    if (except != kNobody && except / kBits == word) bits &= ~bit(except);
-    if (bits == 0) continue;
-    words_[word].bits.fetch_or(bits);
-    inserted = true;
-  }
-  return inserted;
+bool WorkerSet::insert_block(const WorkerSet& others, int first, int size, int except) {
+  const int word = first / kBits;
+  std::uint64_t bits = others.words_[word].bits.load() & (~std::uint64_t{0} >> (kBits - size) << first % kBits);
+  if (except != kNobody && except / kBits == word) bits &= ~bit(except);
+  return bits != 0 && (words_[word].bits.fetch_or(bits) & bits) != bits;
+}
+
+IdleWorkers::IdleWorkers(int workers) : beds_(workers), asleep_(workers), owed_(workers) {
+  while (block_size_ * block_size_ < workers) block_size_ *= 2;
 }
 
 bool IdleWorkers::wake(int worker) {
@@ -26,15 +25,24 @@ bool IdleWorkers::wake(int worker) {
   return true;
 }
 
-// The tree of wake-ups is not fixed: each thread takes the next sleepers that are still owed one. So a worker that is
-// slow to wake holds up nobody else.
-void IdleWorkers::relay(int near) {
-  constexpr int kFanOut = 2;
-  int woken = 0;
-  for (int step = 1; step <= count() && woken < kFanOut; ++step) {
-    const int worker = (near + step) % count();
-    if (owed_.erase(worker) && wake(worker)) ++woken;
+// A block whose sleepers were all owed a wake-up already is left alone, since its relay is still under way. The waker
+// does the relay for its own block itself, after the others have been started.
+void IdleWorkers::wake_all(int near, int except) {
+  bool owes_own_block = false;
+  for (int first = 0; first < count(); first += block_size_) {
+    if (!owed_.insert_block(asleep_, first, block_size_, except)) continue;
+    if (near >= first && near < first + block_size_) {
+      owes_own_block = true;
+      continue;
+    }
+    for (int worker = first; worker < first + block_size_ && !wake_if_owed(worker);) ++worker;
   }
+  if (owes_own_block) relay(near);
+}
+
+void IdleWorkers::relay(int worker) {
+  const int first = worker / block_size_ * block_size_;
+  for (int step = 1; step <= block_size_; ++step) wake_if_owed(first + (worker + step) % block_size_);
 }
 
 void IdleWorkers::wake_one(int near) {

@@ -1,7 +1,8 @@
 // Where workers wait for work, and who wakes whom. Each worker has a WaitPoint of its own, so that a waker can choose.
 //
 // Waking a thread is a system call, and one thread that woke 191 others would start its own work very late. So all are
-// woken by a relay: the waker notes who is owed a wake-up and wakes two of them, and each of those does the same.
+// woken by a relay of two steps. The workers form blocks of about the square root of their number. The waker notes who
+// is owed a wake-up and wakes one worker in each block, who wakes the rest of that block.
 #pragma once
 
 #include <atomic>
@@ -22,8 +23,9 @@ class WorkerSet {
   [[nodiscard]] bool empty() const;
   void insert(int worker) { words_[worker / kBits].bits.fetch_or(bit(worker)); }
 
-  // Inserts the members of another set, but for one. Returns whether there were any.
-  bool insert_all(const WorkerSet& others, int except);
+  // Inserts another set's members from one block, but for one. Returns whether any of them was new. The block's size is
+  // a power of two, up to 64, and `first` is a multiple of it.
+  bool insert_block(const WorkerSet& others, int first, int size, int except);
 
   // Returns whether the worker was a member. Of several threads that try at once, one gets true.
   bool erase(int worker) {
@@ -44,7 +46,7 @@ class WorkerSet {
 // run without pushing the calling thread aside.
 class IdleWorkers {
  public:
-  explicit IdleWorkers(int workers) : beds_(workers), asleep_(workers), owed_(workers) {}
+  explicit IdleWorkers(int workers);
 
   // Returns when the condition holds or someone has woken this worker.
   template <class Condition>
@@ -64,9 +66,7 @@ class IdleWorkers {
   }
 
   // Starts a relay that reaches every sleeper but `except`.
-  void wake_all(int near, int except = kNobody) {
-    if (owed_.insert_all(asleep_, except)) relay(near);
-  }
+  void wake_all(int near, int except = kNobody);
 
   // Makes sure that some worker will look for work, unless all are busy. A worker that is spinning, or already waking,
   // is enough.
@@ -86,10 +86,13 @@ class IdleWorkers {
     alignas(kContendedAlignment) std::atomic<bool> looking{false};
   };
 
-  void relay(int near);
+  // Wakes all that are owed it in this worker's block, and the worker itself last.
+  void relay(int worker);
+  bool wake_if_owed(int worker) { return worker < count() && owed_.erase(worker) && wake(worker); }
   [[nodiscard]] int count() const { return static_cast<int>(beds_.size()); }
   [[nodiscard]] bool awake_and_looking(int worker) const { return !asleep(worker) && beds_[worker].looking.load(); }
 
+  int block_size_ = 1;
   std::vector<Bed> beds_;
   WorkerSet asleep_;  // The thread that takes a worker out of this set must wake it.
   WorkerSet owed_;    // These are the sleepers that the relay has yet to reach.

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <exception>
 #include <optional>
-#include <span>
 
 #include "hostmoe/error.hpp"
 
@@ -21,14 +20,19 @@ inline constexpr Turn kNoTurn = 0;
 
 [[noreturn]] inline void throw_shut_down() { throw Error(ErrorKind::shut_down, "the backend has been shut down"); }
 
-// A partition is the workers of one NUMA node: see topology::Partition.
+inline constexpr int kLongestRun = 4095;
+
+// A phase's tiles are numbered in runs of equal length, so a job should make them about equally costly. Each run is
+// dealt to one worker, in the workers' order. Fewer runs than workers are spread evenly, as by topology::share_start.
 struct Phase {
-  std::span<int> tiles;     // The number of tiles for each partition. All are 0 until the job sets them.
-  bool local_only = false;  // Forbids a worker that has run out of tiles to take those of another partition.
+  int runs = 0;             // This is at most the number of workers. A phase without runs is passed over.
+  int run_length = 1;       // This is from 1 to kLongestRun.
+  bool local_only = false;  // Forbids a worker to take tiles that were dealt to another NUMA node.
+
+  [[nodiscard]] int tiles() const { return runs * run_length; }
 };
 
 struct TileId {
-  int partition = 0;
   int index = 0;
 
   // Tiles that run at the same time have different values here, all below WorkerPool::max_threads(). A job uses it to

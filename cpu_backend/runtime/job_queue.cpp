@@ -1,12 +1,8 @@
 #include "cpu_backend/runtime/job_queue.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace hostmoe::runtime {
-
-JobQueue::JobQueue(std::span<const topology::Partition> partitions, Listener& listener)
-    : listener_(listener), shares_(partitions), tile_counts_(partitions.size()) {}
 
 void JobQueue::reset(Job& job) {
   job.next_ = nullptr;
@@ -61,7 +57,7 @@ void JobQueue::end_turn() {
 }
 
 void JobQueue::run(TileId tile) {
-  Job& job = *current_;
+  Job& job = shares_.job();
   if (job.failed_.load(std::memory_order_relaxed)) return;
   try {
     job.run_tile(tile);
@@ -88,22 +84,18 @@ bool JobQueue::begin_phase(Job& job) {
     listener_.reservation_due();
     return false;
   }
-  std::fill(tile_counts_.begin(), tile_counts_.end(), 0);
-  Phase phase{tile_counts_};
+  Phase phase;
   bool has_phase = false;
   try {
     has_phase = !job.failed_.load() && job.next_phase(phase);
   } catch (...) {
     record_failure(job);
   }
-  return has_phase ? publish(phase) : retire(job);
-}
-
-bool JobQueue::publish(const Phase& phase) {
-  shares_.deal(phase);
-  epoch_.fetch_add(1);
+  if (!has_phase) return retire(job);
+  if (phase.runs == 0) return true;
+  shares_.deal(phase, job);
   listener_.tiles_published();
-  return shares_.report_dealt();
+  return false;
 }
 
 // Returns whether another job is waiting, which this thread must then start.

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <limits>
 #include <mutex>
-#include <vector>
 
 #include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/tile_shares.hpp"
@@ -30,7 +29,7 @@ class JobQueue {
 
   static constexpr std::uint64_t kUnbounded = std::numeric_limits<std::uint64_t>::max();
 
-  JobQueue(std::span<const topology::Partition> partitions, Listener& listener);
+  JobQueue(std::span<const topology::Seat> seats, Listener& listener) : listener_(listener), shares_(seats) {}
 
   // Returns the job's turn, or kNoTurn if `capacity` turns are unfinished. Throws Error once the queue is closed.
   Turn try_push(Job& job, std::uint64_t capacity = kUnbounded);
@@ -52,7 +51,7 @@ class JobQueue {
   }
 
   // This number changes whenever there are new tiles.
-  [[nodiscard]] std::uint64_t epoch() const { return epoch_.load(); }
+  [[nodiscard]] std::uint64_t epoch() const { return shares_.current().epoch; }
 
   // Runs tiles of the current phase, beginning with that worker's own, until none is left, the epoch changes or
   // `keep_going` says no.
@@ -60,14 +59,17 @@ class JobQueue {
   // A phase ends with its tiles, not with its threads, so a worker that has not begun delays nobody. One that has begun
   // reports its tiles only when it leaves a team, which saves a contended write for each tile. If it is pre-empted
   // before that, the phase waits for it.
-  template <class KeepGoing>
-  void work(int worker, int thread, KeepGoing keep_going) {
-    const std::uint64_t began = epoch();
-    for (int visit = 0; visit < shares_.teams() && epoch() == began; ++visit) {
-      const int team = shares_.team_to_visit(worker, visit);
-      int finished = 0;
-      for (TileId tile{.thread = thread}; keep_going() && shares_.claim(team, worker, tile); ++finished) run(tile);
-      if (finished > 0 && shares_.report(team, finished)) return advance();
+  //
+  // Between its own team's tiles and the others', the thread calls `linger` with a condition that says whether the
+  // epoch has changed. A short phase will have ended by the time that `linger` returns, which saves the search.
+  template <class KeepGoing, class Linger>
+  void work(int worker, int thread, KeepGoing keep_going, Linger linger) {
+    const Deal deal = shares_.current();
+    const auto is_over = [&] { return epoch() != deal.epoch; };
+    for (int visit = 0; visit < shares_.teams(); ++visit) {
+      if (visit == 1) linger(is_over);
+      if (visit > 0 && (is_over() || !keep_going() || unfinished() == 0)) return;
+      if (work_in_team(deal, shares_.team_to_visit(worker, visit), worker, thread, keep_going)) return advance();
     }
   }
 
@@ -83,10 +85,17 @@ class JobQueue {
   void end_turn();
 
  private:
+  // Returns whether the thread ended the phase.
+  template <class KeepGoing>
+  bool work_in_team(Deal deal, int team, int worker, int thread, KeepGoing& keep_going) {
+    int finished = 0;
+    for (TileId tile{.thread = thread}; keep_going() && shares_.claim(deal, team, worker, tile); ++finished) run(tile);
+    return finished > 0 && shares_.report(deal, team, finished);
+  }
+
   void run(TileId tile);
   void advance();
   bool begin_phase(Job& job);
-  bool publish(const Phase& phase);
   bool retire(Job& job);
   static void reset(Job& job);
   static void record_failure(Job& job);
@@ -94,15 +103,10 @@ class JobQueue {
   Listener& listener_;
   TileShares shares_;
 
-  // These are written only between phases. A thread that holds a tile may read them, since the phase cannot end without
-  // that thread.
-  Job* current_ = nullptr;
-  std::vector<int> tile_counts_;
-
-  alignas(kContendedAlignment) std::atomic<std::uint64_t> epoch_{0};
-  std::atomic<Turn> due_{kNoTurn};
+  alignas(kContendedAlignment) std::atomic<Turn> due_{kNoTurn};
 
   alignas(kContendedAlignment) std::mutex mutex_;
+  Job* current_ = nullptr;  // This is written only between phases.
   Job* newest_ = nullptr;
   bool closed_to_reservations_ = false;
   bool closed_ = false;

@@ -2,69 +2,118 @@
 
 #include <algorithm>
 
+#include "topology/shares.hpp"
+
 namespace hostmoe::runtime {
 
-TileShares::TileShares(std::span<const topology::Partition> partitions) {
-  for (int partition = 0; partition < std::ssize(partitions); ++partition) {
-    const int workers = partitions[partition].workers;
-    const int first_team = teams();
-    for (int rank = 0; rank < workers; ++rank) {
-      if (rank % kTeamSize == 0) {
-        teams_.push_back({partition, rank, std::min(kTeamSize, workers - rank), workers, first_team,
-                          (workers + kTeamSize - 1) / kTeamSize});
-      }
-      members_.push_back({teams() - 1, rank % kTeamSize});
-    }
-  }
-  counters_ = std::vector<Counters>(teams_.size());
+static_assert(topology::kMaxThreads < 1 << 13 && kLongestRun < 1 << 12, "a Deal must have room for them");
+
+TileShares::TileShares(std::span<const topology::Seat> seats) {
+  form_teams(seats);
+  join_branches();
+  counters_ = std::vector<Counters>(branches_.size());
 }
 
-// The stores are only releases, so that the cache misses on the teams' lines overlap. The increment of the epoch that
-// follows is sequentially consistent, which is what waiting threads need.
-void TileShares::deal(const Phase& phase) {
-  const auto first_tile = [&](const Team& team, int place) {
-    return topology::first_tile_of(team.first_rank + place, team.partition_workers, phase.tiles[team.partition]);
-  };
-  const auto tiles = [&](const Team& team) { return first_tile(team, team.size) - first_tile(team, 0); };
-  const auto busy_teams = std::ranges::count_if(teams_, [&](const Team& team) { return tiles(team) > 0; });
-  unfinished_teams_.store(1 + static_cast<int>(busy_teams), std::memory_order_release);
-  for (int index = 0; index < teams(); ++index) {
-    const Team& team = teams_[index];
-    if (tiles(team) == 0) continue;
-    counters_[index].unfinished.store(tiles(team), std::memory_order_release);
-    for (int place = 0; place < team.size; ++place) {
-      const Run run{.begin = static_cast<std::uint32_t>(first_tile(team, place)),
-                    .local_only = phase.local_only,
-                    .end = static_cast<std::uint32_t>(first_tile(team, place + 1))};
-      counters_[index].runs[place].store(run, std::memory_order_release);
+// The workers of a large cache form several teams of even size.
+void TileShares::form_teams(std::span<const topology::Seat> seats) {
+  for (int first = 0, end = 0; first < std::ssize(seats); first = end) {
+    const topology::Seat& seat = seats[first];
+    while (end < std::ssize(seats) && seats[end].partition == seat.partition &&
+           seats[end].cache_domain == seat.cache_domain) {
+      ++end;
+    }
+    if (seat.partition == std::ssize(teams_of_partition_)) teams_of_partition_.push_back({team_count_, 0});
+    const int teams = (end - first + kMostInTeam - 1) / kMostInTeam;
+    for (int team = 0; team < teams; ++team) {
+      branches_.push_back({first + topology::share_start(team, teams, end - first),
+                           first + topology::share_start(team + 1, teams, end - first), seat.partition});
+      team_of_worker_.resize(branches_.back().end_worker, team_count_++);
+    }
+    teams_of_partition_.back().count += teams;
+  }
+}
+
+// Builds the tree level by level. Partitions are joined last, since a line that moves between nodes costs the most.
+void TileShares::join_branches() {
+  // Reports that arrive together queue for their parent's line, and each level costs one more miss.
+  constexpr int kFanIn = 4;
+  for (int first = 0, end = team_count_; end - first > 1; end = static_cast<int>(branches_.size())) {
+    const bool across_partitions = end - first <= std::ssize(teams_of_partition_);
+    for (int children = kFanIn; first < end; ++first, ++children) {
+      const Branch child = branches_[first];
+      if (children == kFanIn || (!across_partitions && child.partition != branches_.back().partition)) {
+        branches_.push_back(child);
+        children = 0;
+      }
+      branches_.back().end_worker = child.end_worker;
+      branches_[first].parent = static_cast<int>(branches_.size()) - 1;
     }
   }
+}
+
+void TileShares::deal(const Phase& phase, Job& job) {
+  Deal next = current();
+  ++next.epoch;
+  next.runs = phase.runs;
+  next.run_length = phase.run_length;
+  next.local_only = phase.local_only ? 1 : 0;
+  published_.job = &job;
+  published_.deal.store(next);
+}
+
+// A worker has a run of its own if the next worker's first run is a later one.
+int TileShares::first_run(Deal deal, int worker) const {
+  return topology::share_start(worker, static_cast<int>(team_of_worker_.size()), static_cast<int>(deal.runs));
 }
 
 int TileShares::team_to_visit(int worker, int visit) const {
-  const int own = members_[worker].team;
-  const Team& team = teams_[own];
-  if (visit < team.partition_teams)
-    return team.partition_first_team + (own - team.partition_first_team + visit) % team.partition_teams;
-  const int strangers = teams() - team.partition_teams;
-  return (team.partition_first_team + team.partition_teams + (own + visit) % strangers) % teams();
+  const int own = team_of_worker_[worker];
+  if (visit == 0) return own;
+  const TeamRange near = teams_of_partition_[branches_[own].partition];
+  if (visit < near.count) return near.first + (own - near.first + visit) % near.count;
+  return (near.first + near.count + (own + visit) % (teams() - near.count)) % teams();
 }
 
-bool TileShares::claim(int team, int worker, TileId& tile) {
-  const Member self = members_[worker];
-  tile.partition = teams_[team].partition;
-  const bool is_local = tile.partition == teams_[self.team].partition;
-  for (int step = 0; step < kTeamSize; ++step) {
-    const bool is_own = step == 0 && team == self.team;
-    std::atomic<Run>& word = counters_[team].runs[(self.place + step) % kTeamSize];
-    for (Run run = word.load(); run.begin < run.end && (is_local || run.local_only == 0);) {
-      Run rest = run;
-      tile.index = static_cast<int>(is_own ? rest.begin++ : --rest.end);
-      tile.next = rest.begin < rest.end ? std::optional(tile.index + (is_own ? 1 : -1)) : std::nullopt;
-      if (word.compare_exchange_weak(run, rest)) return true;
+bool TileShares::claim(Deal deal, int team, int worker, TileId& tile) {
+  const Branch& branch = branches_[team];
+  if (deal.local_only != 0 && branch.partition != branches_[team_of_worker_[worker]].partition) return false;
+  const int first = first_run(deal, branch.first_worker);
+  const int runs = first_run(deal, branch.end_worker) - first;
+  const int nearest = first_run(deal, worker);
+  const bool has_own = team == team_of_worker_[worker] && first_run(deal, worker + 1) > nearest;
+  const int length = static_cast<int>(deal.run_length);
+
+  for (int step = 0; step < runs; ++step) {
+    const bool is_own = has_own && step == 0;
+    const int place = ((has_own ? nearest - first : worker) + step) % runs;
+    std::atomic<Taken>& word = counters_[team].runs[place];
+    for (Taken seen = word.load();;) {
+      // This check must follow the load. A later phase's word would otherwise pass for an untouched run.
+      if (current().epoch != deal.epoch) return false;
+      Taken taken = seen.epoch == deal.epoch ? seen : Taken{deal.epoch, 0, 0};
+      const int left = length - static_cast<int>(taken.front + taken.back);
+      if (left == 0) break;
+      tile.index = (first + place) * length + static_cast<int>(is_own ? taken.front++ : length - 1 - taken.back++);
+      tile.next = left > 1 ? std::optional(tile.index + (is_own ? 1 : -1)) : std::nullopt;
+      if (word.compare_exchange_weak(seen, taken)) return true;
     }
   }
   return false;
+}
+
+// The thread that completes a branch clears its counter before it reports further, so all are zero when the phase ends.
+bool TileShares::report(Deal deal, int team, int finished) {
+  for (int index = team; index != kNoParent; index = branches_[index].parent) {
+    const Branch& branch = branches_[index];
+    const int runs = first_run(deal, branch.end_worker) - first_run(deal, branch.first_worker);
+    const int tiles = runs * static_cast<int>(deal.run_length);
+    if (finished == tiles) continue;
+    std::atomic<int>& counter = counters_[index].finished;
+    if (counter.fetch_add(finished) + finished != tiles) return false;
+    counter.store(0, std::memory_order_relaxed);
+    finished = tiles;
+  }
+  return true;
 }
 
 }  // namespace hostmoe::runtime

@@ -1,8 +1,8 @@
-// Deals a phase's tiles out, and counts them back in.
+// Deals a phase's tiles out, and counts them back in. The Spin model checker has its protocol as tile_shares.pml.
 //
-// Each worker gets a run of consecutive tiles, so it knows which weights to prefetch. When its run is done it takes
-// single tiles from the far end of other runs. Neighbouring workers form a team, whose runs share a cache line. So
-// dealing and searching touch one line for each team, and no line is written by all workers.
+// Dealing is one store, whatever the number of workers: each of them works out its own run of consecutive tiles from
+// that word. When its run is done it takes single tiles from the far end of other runs. Workers that share an L3 cache
+// form a team, whose runs share a cache line. Finished tiles are counted up a tree, so no line has many writers.
 #pragma once
 
 #include <array>
@@ -13,69 +13,86 @@
 
 #include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
-#include "topology/shares.hpp"
+#include "topology/placement.hpp"
 
 namespace hostmoe::runtime {
 
+// A phase as the workers see it. It is one atomic word, so that nobody can mix the values of two phases.
+struct alignas(8) Deal {
+  std::uint64_t epoch : 38;  // It counts the phases, and may wrap around.
+  std::uint64_t runs : 13;
+  std::uint64_t run_length : 12;
+  std::uint64_t local_only : 1;
+};
+
 class TileShares {
  public:
-  // Workers are numbered from the first partition's to the last one's.
-  explicit TileShares(std::span<const topology::Partition> partitions);
+  explicit TileShares(std::span<const topology::Seat> seats);
 
-  // The previous phase must have ended. The new one cannot end before report_dealt, even if all its tiles have.
-  void deal(const Phase& phase);
+  // The previous phase must have ended, and the new one must have tiles.
+  void deal(const Phase& phase, Job& job);
+  [[nodiscard]] Deal current() const { return published_.deal.load(); }
 
-  [[nodiscard]] int teams() const { return static_cast<int>(teams_.size()); }
+  // Only a thread that holds a tile may ask, since the phase cannot end without that thread.
+  [[nodiscard]] Job& job() const { return *published_.job; }
 
-  // A worker visits its own team first, then the other teams of its partition, and then the rest.
+  [[nodiscard]] int teams() const { return team_count_; }
+
+  // Visit 0 is to the worker's own team. The other teams of its partition follow, and then the rest.
   [[nodiscard]] int team_to_visit(int worker, int visit) const;
 
   // Takes one of the team's tiles, and sets every field of `tile` but the thread. Returns false if the team has none
-  // left that this worker may take.
-  bool claim(int team, int worker, TileId& tile);
+  // left that this worker may take, or if that deal is over.
+  bool claim(Deal deal, int team, int worker, TileId& tile);
 
-  // Both return whether they ended the phase, in which case the calling thread must start the next.
-  bool report(int team, int finished) {
-    return counters_[team].unfinished.fetch_sub(finished) == finished && end_one();
-  }
-  bool report_dealt() { return end_one(); }
+  // Returns whether these were the phase's last tiles, in which case the calling thread must start the next phase.
+  bool report(Deal deal, int team, int finished);
 
  private:
-  // Eight runs fill a cache line, and eight cores share an L3 cache on an EPYC.
-  static constexpr int kTeamSize = 8;
+  static constexpr int kMostInTeam = 8;  // So many runs fill a cache line.
+  static constexpr int kNoParent = -1;
 
-  struct Team {
+  // Consecutive workers: a team, or several branches. The teams come first.
+  struct Branch {
+    int first_worker;
+    int end_worker;
     int partition;
-    int first_rank;  // A rank is a worker's number within its partition.
-    int size;
-    int partition_workers;
-    int partition_first_team;
-    int partition_teams;
+    int parent = kNoParent;
   };
 
-  struct Member {
-    int team;
-    int place;
-  };
-
-  // A run is one atomic word, so that a claim can never mix the values of two phases.
-  struct alignas(8) Run {
-    std::uint32_t begin : 31;
-    std::uint32_t local_only : 1;
-    std::uint32_t end;
+  // How many tiles have been taken from each end of a run. One with another epoch is untouched, so nobody has to reset
+  // the runs between phases.
+  struct alignas(8) Taken {
+    std::uint64_t epoch : 40;
+    std::uint64_t front : 12;
+    std::uint64_t back : 12;
   };
 
   struct alignas(kContendedAlignment) Counters {
-    std::array<std::atomic<Run>, kTeamSize> runs{};
-    std::atomic<int> unfinished{0};
+    std::array<std::atomic<Taken>, kMostInTeam> runs{};  // Only teams use these.
+    std::atomic<int> finished{0};
   };
 
-  bool end_one() { return unfinished_teams_.fetch_sub(1) == 1; }
+  struct alignas(kContendedAlignment) Published {
+    std::atomic<Deal> deal{};
+    Job* job = nullptr;
+  };
 
-  std::vector<Team> teams_;
-  std::vector<Member> members_;  // This has an entry for each worker.
-  std::vector<Counters> counters_;
-  alignas(kContendedAlignment) std::atomic<int> unfinished_teams_{0};
+  struct TeamRange {
+    int first;
+    int count;
+  };
+
+  void form_teams(std::span<const topology::Seat> seats);
+  void join_branches();
+  [[nodiscard]] int first_run(Deal deal, int worker) const;
+
+  std::vector<Branch> branches_;
+  int team_count_ = 0;
+  std::vector<int> team_of_worker_;
+  std::vector<TeamRange> teams_of_partition_;
+  std::vector<Counters> counters_;  // This has an entry for each branch.
+  Published published_;
 };
 
 }  // namespace hostmoe::runtime

@@ -34,7 +34,7 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
     : tasks_(tasks),
       workers_(placement.seats.size()),
       capacity_(options.queue_capacity),
-      jobs_(placement.partitions, *this),
+      jobs_(placement.seats, *this),
       idle_(worker_count()) {
   try {
     start_workers(topology, placement, options);
@@ -142,7 +142,7 @@ void WorkerPool::serve(Worker& self) {
 // phase again when it is recalled.
 bool WorkerPool::run_phase(Worker& self) {
   bool was_replaced = false;
-  run_tiles(self.index, self.index, [&] {
+  run_tiles(self.index, self.index, self.budget, [&] {
     if (is_replaced(self)) was_replaced = true;
     return !was_replaced;
   });
@@ -165,8 +165,8 @@ void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds)
   Worker& self = workers_[worker];
   while (!holds()) {
     const std::uint64_t seen = jobs_.epoch();
-    run_tiles(worker, worker, [] { return true; });
     SpinBudget none;
+    run_tiles(worker, worker, is_replaced(self) ? none : self.budget, [] { return true; });
     helpers_.wait(is_replaced(self) ? none : self.budget, [&] { return holds() || jobs_.epoch() != seen; });
   }
 }

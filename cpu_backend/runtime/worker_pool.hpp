@@ -6,6 +6,7 @@
 // core. It is recalled when there is a job and no such caller.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <functional>
@@ -138,7 +139,7 @@ class WorkerPool final : JobQueue::Listener {
   [[nodiscard]] bool is_replaced(const Worker& worker) const { return replaced_.load() == worker.index; }
 
   template <class KeepGoing>
-  void run_tiles(int worker, int thread, KeepGoing keep_going);
+  void run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
   Turn push_when_there_is_room(Job& job);
@@ -177,10 +178,19 @@ class WorkerPool final : JobQueue::Listener {
   WaitPoint onlookers_;  // Onlookers only wait, so new tiles do not wake them.
 };
 
+// A thread that may not spin, or that has other work, searches the other teams at once. It must never leave the search
+// out: all of a team's workers may be inside tasks that wait for this job.
 template <class KeepGoing>
-void WorkerPool::run_tiles(int worker, int thread, KeepGoing keep_going) {
+void WorkerPool::run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going) {
+  // Teams that were dealt even shares of one token finish within this time of each other. Searching them sooner would
+  // only take their lines away from them, at a few microseconds for a large machine.
+  static constexpr nanoseconds kPatience = std::chrono::microseconds(20);
   const DefaultFloatMode float_mode;
-  jobs_.work(worker, thread, keep_going);
+  jobs_.work(worker, thread, keep_going, [&](const auto& is_over) {
+    const Clock::time_point now = Clock::now();
+    SpinBudget patience(std::min(kPatience, budget.at(now)));
+    WaitPoint::spin(patience, now, [&] { return is_over() || !keep_going() || tasks_.has_task() || yields_cores(); });
+  });
 }
 
 // A watcher that leaves while signals are still expected wakes another worker to take over.

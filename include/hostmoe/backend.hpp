@@ -18,13 +18,15 @@
 namespace hostmoe {
 
 struct BackendOptions {
-  /// The number of workers. 0 gives one for each physical core that is left to the backend, within the cgroup's quota.
+  /// The number of workers. 0 takes it from the environment variable HOSTMOE_THREADS, or else gives one for each
+  /// physical core that is left to the backend, within the cgroup's quota.
   int threads = 0;
 
   /// Leaves it only these CPUs, in the operating system's numbering. One that the process may not use is an error.
   std::vector<int> cpus{};
 
-  /// Leaves it only the CPUs of these NUMA nodes, in the operating system's numbering.
+  /// Leaves it only the CPUs of these NUMA nodes, in the operating system's numbering. If both lists are empty,
+  /// they are taken from HOSTMOE_CPUS and HOSTMOE_NODES.
   std::vector<int> nodes{};
 
   /// Leaves it one of `ranks` disjoint shares of the remaining cores, and of the quota. `rank` counts from 0.
@@ -63,6 +65,13 @@ struct BackendOptions {
 
   /// The most tokens that a call on a CUDA stream stages in pinned memory at once. A larger batch goes in chunks.
   int staging_tokens = 2048;
+
+  /// Bounds the workspace, in bytes. A batch goes through in chunks that fit, and each chunk reads the weights again.
+  /// A limit that is too small for eight tokens and 1,024 slots counts as what those need.
+  std::size_t workspace_limit = std::size_t{900} << 20;
+
+  /// Asks for transparent huge pages for the weights and the workspace, unless HOSTMOE_HUGE_PAGES is 0.
+  bool huge_pages = true;
 };
 
 struct WorkerInfo {

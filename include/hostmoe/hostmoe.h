@@ -50,7 +50,7 @@ enum { HOSTMOE_NEVER_SPIN = -1 };
 
 typedef struct hostmoe_backend_options {
   size_t size;
-  int32_t threads;     /**< 0 gives one for each physical core that is left to the backend. */
+  int32_t threads;     /**< 0 gives HOSTMOE_THREADS, or one for each physical core that is left to the backend. */
   int32_t unpinned;    /**< Lets the scheduler move the workers. */
   const int32_t* cpus; /**< Leaves it only these CPUs, */
   size_t cpu_count;
@@ -63,6 +63,8 @@ typedef struct hostmoe_backend_options {
   const char* isa;           /**< An instruction set such as "avx2", in place of the best. */
   void (*log)(void* context, const char* warning); /**< Gets each warning once, for as long as the backend lives. */
   void* log_context;
+  size_t workspace_limit; /**< In bytes; 0 gives 900 MiB. */
+  int64_t no_huge_pages;
 } hostmoe_backend_options;
 
 /** `options` may be NULL. */

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -15,14 +14,6 @@ namespace {
 std::string_view setting(const char* name) {
   const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets any
   return text != nullptr ? text : "";
-}
-
-int thread_count() {
-  const std::string_view text = setting("HOSTMOE_THREADS");
-  int count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (text.empty() || (error == std::errc() && end == text.data() + text.size())) return count;
-  throw Error(fmt::format("HOSTMOE_THREADS must be a whole number, not '{}'", text));
 }
 
 void warn(std::string_view warning) { GGML_LOG_WARN("hostmoe: %s\n", std::string(warning).c_str()); }
@@ -49,8 +40,7 @@ std::shared_ptr<Workers> Workers::shared() {
   static std::weak_ptr<Workers> running;
   const std::lock_guard lock(mutex);
   if (std::shared_ptr<Workers> workers = running.lock()) return workers;
-  auto workers =
-      std::make_shared<Workers>(Workers{Backend({.threads = thread_count(), .log = warn}), packing_options()});
+  auto workers = std::make_shared<Workers>(Workers{Backend({.log = warn}), packing_options()});
   const BackendInfo info = workers->backend.info();
   inform(fmt::format("{} workers, on {}", info.workers.size(), info.isa));
   running = workers;

@@ -18,7 +18,6 @@ struct Avx2Simd {
   // Of 16 registers, 8 or 12 hold sums and 2 hold weights; the rest are for the broadcast, the product and masks.
   static constexpr RegisterShape kIntegerShape = {.vectors = 2, .tokens = 4, .direct_tokens = 4, .direct_passes = 2};
   static constexpr RegisterShape kFloatShape = {.vectors = 2, .tokens = 6, .direct_tokens = 6, .direct_passes = 2};
-  static constexpr PrefetchShape kPrefetch = {};
   static constexpr bool kWideSums = false;
   static constexpr int kSplatCopies = 1;
 

@@ -42,9 +42,6 @@ struct Avx512Simd {
   static constexpr bool kWideSums = false;
   static constexpr int kSplatCopies = 1;
 
-  // On Ice Lake, a token takes a tenth to a quarter less time than with one pair into L2. More pairs gain nothing.
-  static constexpr PrefetchShape kPrefetch = {.stream_pairs = 4, .into_l1 = true};
-
   using F32 = float __attribute__((vector_size(64)));
   using I32 = std::int32_t __attribute__((vector_size(64)));
   using U32 = std::uint32_t __attribute__((vector_size(64)));

@@ -13,7 +13,6 @@ struct NeonDotSimd : PortableSimd {
   // A panel is four vectors. Of 32 registers, 16 or 20 hold sums, and each token's inputs take one.
   static constexpr RegisterShape kDotShape = {.vectors = 2, .tokens = 4, .direct_tokens = 2, .direct_passes = 1};
   static constexpr RegisterShape kFloatShape = {.vectors = 4, .tokens = 5, .direct_tokens = 5, .direct_passes = 2};
-  static constexpr PrefetchShape kPrefetch = {};
   static constexpr bool kWideSums = true;
   static constexpr int kSignedBias = 0;
 

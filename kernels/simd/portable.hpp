@@ -27,7 +27,6 @@ struct PlainSimd {
       .vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
   static constexpr RegisterShape kFloatShape = {
       .vectors = 16 / Lanes, .tokens = 2, .direct_tokens = 2, .direct_passes = 2};
-  static constexpr PrefetchShape kPrefetch = {};
 
   // Whether it has the members of plain_dots.hpp, which then replace kIntegerShape, dot, dot_signed and widen.
   static constexpr bool kWideSums = false;

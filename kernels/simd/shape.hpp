@@ -10,10 +10,4 @@ struct RegisterShape {
   int direct_passes;  // up to this many over a panel beat decoding it once into memory
 };
 
-// How a kernel asks for the weights that come next.
-struct PrefetchShape {
-  int stream_pairs = 1;  // which take turns
-  bool into_l1 = false;
-};
-
 }  // namespace hostmoe::kernels

@@ -17,7 +17,7 @@ using namespace nb::literals;
 
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, std::string_view handoff,
-                  int staging_tokens) {
+                  int staging_tokens, std::size_t workspace_limit, bool huge_pages) {
   BackendOptions options{
       .threads = threads,
       .cpus = std::move(cpus),
@@ -27,7 +27,9 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
       .pin = pin,
       .isa = std::move(isa),
       .handoff = choice<Handoff>("handoff", handoff, {"automatic", "memory_operations", "host_functions"}),
-      .staging_tokens = staging_tokens};
+      .staging_tokens = staging_tokens,
+      .workspace_limit = workspace_limit,
+      .huge_pages = huge_pages};
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
   new (self) PyBackend(std::move(options), share_cores);
   self->backend->share_cores(share_cores);
@@ -102,7 +104,8 @@ void bind_backend(nb::module_& module) {
       .def("__init__", make_backend, kGuarded, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(),
            "nodes"_a = nb::tuple(), "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false,
            "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
-           "staging_tokens"_a = BackendOptions{}.staging_tokens)
+           "staging_tokens"_a = BackendOptions{}.staging_tokens, "workspace_limit"_a = BackendOptions{}.workspace_limit,
+           "huge_pages"_a = true)
       .def("_load", load, kGuarded, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a,
            "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
       .def(

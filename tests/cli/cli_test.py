@@ -164,8 +164,27 @@ def test_bench_json_is_consistent():
 def test_bench_times_phases():
     result = hostmoe("bench", "--phases", "--shape", "256,256,8,4", "--tokens", "1,200", "--seconds", 0, "--json")
     short, long = ([phase["name"] for phase in json.loads(line)["phases"]] for line in result.stdout.splitlines())
-    assert short == ["prepare", "gate_up", "down"]
-    assert long == ["count", *short]
+    assert short == ["gate_up", "down"]
+    assert long[:4] == ["count", "prepare", *short]
+
+
+def test_bench_compares_thread_counts_and_skips_experts():
+    options = ["--shape", "256,256,8,4", "--threads", "1,3", "--skip", 0.5, "--seconds", 0]
+    *rows, advice = map(json.loads, hostmoe("bench", *options, "--tokens", "1,16", "--json").stdout.splitlines())
+    assert [(row["threads"], row["tokens"]) for row in rows] == [(1, 1), (1, 16), (3, 1), (3, 16)]
+    assert rows[0]["weight_gb_per_s"] * rows[0]["median_us"] * 1e3 == pytest.approx(2 * 3 * 256 * 144)
+    for key, tokens in [("decode_threads", 1), ("prompt_threads", 16)]:
+        times = {row["threads"]: row["median_us"] for row in rows if row["tokens"] == tokens}
+        assert advice[key] == (1 if times[1] <= 1.03 * times[3] else 3)
+    assert "less than 1" in hostmoe("bench", "--skip", 1, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["qwen3.8-flash-next", "deepseek-v4.1-flash", "kimi-k3"])
+def test_bench_plans_what_is_left_behind_a_gpu_cache(name):
+    options = ["--model", name, "--skip", 0.8, "--tokens", 1, "--topology", "pack:2 [numa] l3:12 core:8 pu:1"]
+    plan = json.loads(hostmoe("bench", "--phases", "--plan", *options, "--json").stdout)
+    assert [phase["name"] for phase in plan["phases"]] == ["gate_up", "down"]
+    assert all(24 <= phase["workers"] <= 192 for phase in plan["phases"])
 
 
 def test_bench_plans_a_layer_that_would_not_fit_and_starts_no_thread(tmp_path):
@@ -173,7 +192,7 @@ def test_bench_plans_a_layer_that_would_not_fit_and_starts_no_thread(tmp_path):
     command = [os.environ["HOSTMOE"], "bench", *options, "--topology", "pack:2 [numa] core:96 pu:1"]
     trace = ["strace", "-f", "-o", tmp_path / "calls", "-e", "trace=clone,clone3,exit_group"]
     plan = json.loads(subprocess.check_output([*trace, *command]))
-    assert plan["phases"][1] == {"name": "gate_up", "tiles": 8 * 65536 // 128}
+    assert (plan["phases"][0]["name"], plan["phases"][0]["workers"]) == ("gate_up", 192)
     assert 0.9 < plan["least_share"] <= 1 <= plan["most_share"] < 1.1
     calls = (tmp_path / "calls").read_text()
     assert "exit_group" in calls

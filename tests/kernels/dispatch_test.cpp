@@ -43,7 +43,7 @@ TEST(Dispatch, TakesTheBestTier) {
   unsetenv("HOSTMOE_ISA");
   const char* expected = std::getenv("HOSTMOE_EXPECTED_ISA");
   std::vector<std::string> isas = usable_isas();
-  if (!kernels::detect_cpu_features().fast_bf16) std::erase(isas, "avx512_bf16");
+  if (!kernels::detect_cpu_features().amd) std::erase(isas, "avx512_bf16");
   EXPECT_EQ(Backend().info().isa, expected != nullptr ? expected : isas.back());
 }
 

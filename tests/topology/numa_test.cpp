@@ -1,9 +1,11 @@
 // Real binding, page locations and cgroups. scripts/test-numa runs it on emulated machines whose nodes 0, 1 and 2 have
 // CPUs 0-1, 2-3 and 4-5, and whose node 3 has only memory. Each node has 512 MB.
+#include <sys/mman.h>
 #include <sys/syscall.h>
 
 #include <map>
 
+#include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "tests/support/system.hpp"
@@ -140,6 +142,49 @@ TEST_F(NumaTest, AFullNodeSpillsInsteadOfKilling) {
   const std::map<int, std::size_t> counts = pages_by_node(pages);
   EXPECT_GT(counts.size(), 1);
   EXPECT_GT(counts.at(1) * sysconf(_SC_PAGESIZE), pages.size() / 2);
+}
+
+// Memory that the kernel may drop at any time, as it may a model's file. The rig has no disk for a real one.
+topology::Pages fill_with_cache(moe::Engine& engine, std::size_t bytes) {
+  topology::Pages cache = engine.allocate(0, bytes);
+  for (std::size_t at = 0; at < cache.size(); at += sysconf(_SC_PAGESIZE)) cache.data()[at] = std::byte{1};
+  EXPECT_EQ(madvise(cache.data(), cache.size(), MADV_FREE), 0);
+  return cache;
+}
+
+double share_on(int node, const topology::Pages& memory) {
+  return static_cast<double>(pages_by_node(memory)[node] * sysconf(_SC_PAGESIZE)) / static_cast<double>(memory.size());
+}
+
+TEST_F(NumaTest, WeightsPushTheCacheOffTheirNode) {
+  moe::Engine engine({.nodes = {1}});
+  const topology::Pages cache = fill_with_cache(engine, std::size_t{520} << 20);
+  const topology::Pages plain = engine.allocate(0, 8 << 20);
+  std::fill_n(plain.data(), plain.size(), std::byte{1});
+  ASSERT_LT(share_on(1, plain), 0.5) << "binding alone was enough, so this test shows nothing";
+
+  const moe::LoadedLayer layer(engine, experts, {.expert_map = std::vector(32, 0)});
+  EXPECT_EQ(share_on(1, layer.weights().memory().front()), 1);
+  EXPECT_EQ(count_mentions(engine.info().warnings, "NUMA"), 0);
+}
+
+TEST_F(NumaTest, WeightsThatDoNotFitTheirNodeStillWorkAndAreReported) {
+  const std::vector<float> expected = output_of({.threads = 1});
+  moe::Engine engine({.nodes = {1}});
+  const topology::Pages others = engine.allocate(0, std::size_t{420} << 20);
+  for (std::size_t at = 0; at < others.size(); at += sysconf(_SC_PAGESIZE)) others.data()[at] = std::byte{1};
+  std::vector<int> map(128);
+  for (int expert = 0; expert < 128; ++expert) map[expert] = expert % kShape.experts;
+  const moe::LoadedLayer layer(engine, experts, {.expert_map = map});
+
+  const double remote = 1 - share_on(1, layer.weights().memory().front());
+  ASSERT_GT(remote, 0.1);
+  const std::string warning = engine.info().warnings.back();
+  ASSERT_NE(warning.find("not on their workers' NUMA nodes"), std::string::npos) << warning;
+  EXPECT_NEAR(std::stod(warning), 100 * remote, 5);
+  moe::ForwardJob job(engine.workspace(), layer.computation(), work.batch());
+  engine.pool().run(job);
+  EXPECT_TRUE(same_bits(work.output, expected));
 }
 
 TEST_F(NumaTest, TheSplitChangesNoBit) {

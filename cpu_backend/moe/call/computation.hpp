@@ -12,7 +12,7 @@
 namespace hostmoe::moe {
 
 struct KernelChoice {
-  int from_tokens;  // Groups with fewer tokens pass this choice over.
+  int from_tokens;  // Experts with fewer routes pass this choice over.
   const kernels::InputCodec* input;
   std::shared_ptr<kernels::Multiplier> multiplier;
 };
@@ -21,7 +21,7 @@ struct KernelChoice {
 struct Operator {
   const HeldProjection* weights;
 
-  // A group takes the first choice that accepts it. The last accepts all.
+  // An expert takes the first choice that accepts it. The last accepts all.
   std::vector<KernelChoice> choices;
 
   kernels::ExpandKernel expand;
@@ -46,6 +46,16 @@ struct Operator {
   }
 };
 
+// Offsets into the workspace, which begins with the shared sums.
+struct WorkspaceLayout {
+  std::vector<std::size_t> inputs{};  // This has one for each of the input codecs.
+  std::size_t intermediates = 0;
+  std::size_t intermediate_stride = 0;
+  std::size_t panels = 0;
+  std::size_t panel_stride = 0;
+  std::size_t bytes = 0;
+};
+
 struct Computation {
   const kernels::KernelTable* kernels;
   const Residency* residency;
@@ -60,6 +70,8 @@ struct Computation {
 
   Activation activation{};  // Its limit is a real one, or infinite.
   bool router_weight_on_input = false;
+  kernels::Prefetch prefetch = kernels::Prefetch::two_streams;
+  WorkspaceLayout layout{};
 };
 
 }  // namespace hostmoe::moe

@@ -1,4 +1,4 @@
-// The last phase of a layer. One thread sums each output over its token's experts, in the order of their ids, so the
+// The last phases of a layer. One thread sums each output over its token's experts, in the order of their ids, so the
 // result does not depend on the cut.
 #include <algorithm>
 #include <functional>
@@ -10,30 +10,66 @@
 namespace hostmoe::moe {
 namespace {
 
-// Where the thread's next tile will begin to read, or null if that is not known.
-const std::byte* down_weights_of_next(const Call& call, const Cut& cut, runtime::TileId id) {
-  if (!id.next) return nullptr;
-  const RowTile next = cut.row_tile(id.partition, *id.next);
-  return call.computation.down->store().address({id.partition, next.groups.front().expert, next.rows.first});
+void add_product(const Call& call, const Route& route, const float* product, int rows, float* output) {
+  call.kernels.add_scaled(product, call.computation.router_weight_on_input ? 1.0F : route.weight, rows, output);
 }
 
-void add_to_outputs(const Call& call, const RouteGroup& group, int rows, TileScratch& scratch) {
+void write_output(const Call& call, int token, topology::RowRange band, float* values) {
+  const int outputs = call.computation.outline.down.rows;
+  const int real_rows = std::min(band.count, outputs - band.first);
+  const std::int64_t first = (call.chunk.first_token + token) * outputs + band.first;
+  if (call.addend != nullptr) std::transform(values, values + real_rows, call.addend + first, values, std::plus<>());
+  write_floats(call.kernels, values, real_rows, call.batch.output, first);
+}
+
+// The thread gets all of the band's pieces, in order, so it can add each to the outputs at once.
+void add_to_own_band(const Call& call, const Piece& piece, TileScratch& scratch) {
+  const int tokens = call.chunk.tokens;
+  const std::size_t rows = piece.band.count;
+  float* outputs = tokens <= TileScratch::kOutputTokens
+                       ? scratch.outputs.data()
+                       : call.workspace.shared_sums() + std::size_t{1} * tokens * piece.band.first;
+  const RouteGroup& group = piece.group;
+  if (group.first == 0) std::fill_n(outputs, tokens * rows, 0.0F);
   for (int i = 0; i < group.count; ++i) {
     const Route& route = call.workspace.routing().route(group.first + i);
-    const float weight = call.computation.router_weight_on_input ? 1.0F : route.weight;
-    call.kernels.add_scaled(scratch.sums[0].data() + i * kernels::kSumsStride, weight, rows,
-                            scratch.outputs.data() + route.token * rows);
+    add_product(call, route, &scratch.sums[0][i * kernels::kSumsStride], piece.band.count,
+                outputs + route.token * rows);
+  }
+  if (group.first + group.count < call.routes) return;
+  for (int token = 0; token < tokens; ++token) write_output(call, token, piece.band, outputs + token * rows);
+}
+
+// A band's products lie together, route by route.
+float* product_of(const Call& call, topology::RowRange band, std::size_t route) {
+  return call.workspace.shared_sums() + std::size_t{1} * call.routes * band.first + route * band.count;
+}
+
+void sum_products(const Call& call, const Chore& chore, TileScratch& scratch) {
+  const Routing& routing = call.workspace.routing();
+  float* output = scratch.outputs.data();
+  for (int token = chore.first_token; token < chore.first_token + chore.tokens; ++token) {
+    std::fill_n(output, chore.band.count, 0.0F);
+    routing.for_routes_of(token, call.chunk.top_k, [&](int route) {
+      add_product(call, routing.route(route), product_of(call, chore.band, route), chore.band.count, output);
+    });
+    write_output(call, token, chore.band, output);
   }
 }
 
-void write_outputs(const Call& call, topology::RowRange rows, TileScratch& scratch) {
-  const int outputs = call.computation.outline.down.rows;
-  const int real_rows = std::min(rows.count, outputs - rows.first);
-  for (int token = 0; token < call.chunk.tokens; ++token) {
-    float* values = scratch.outputs.data() + token * rows.count;
-    const std::int64_t first = (call.chunk.first_token + token) * outputs + rows.first;
-    if (call.addend != nullptr) std::transform(values, values + real_rows, call.addend + first, values, std::plus<>());
-    write_floats(call.kernels, values, real_rows, call.batch.output, first);
+void leave_products(const Call& call, const Piece& piece, TileScratch& scratch) {
+  for (int i = 0; i < piece.group.count; ++i) {
+    std::copy_n(&scratch.sums[0][i * kernels::kSumsStride], piece.rows.count,
+                product_of(call, piece.band, piece.group.first + i) + (piece.rows.first - piece.band.first));
+  }
+  if (!call.chunk.is_short) return;
+
+  using kernels::kPanelRows;
+  static_assert(kBandRows / kPanelRows * kLeastSectionSlots < Meetings::kMostParts);
+  if (call.workspace.meetings().arrive(call.round + 1, piece.band.first / kPanelRows,
+                                       piece.rows.count / kPanelRows * piece.group.count,
+                                       piece.band.count / kPanelRows * call.routes)) {
+    sum_products(call, {.tokens = call.chunk.tokens, .band = piece.band}, scratch);
   }
 }
 
@@ -41,31 +77,18 @@ void write_outputs(const Call& call, topology::RowRange rows, TileScratch& scrat
 
 void run_down_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   const Operator& down = *call.computation.down;
-  const RowTile tile = cut.row_tile(id.partition, id.index);
-  const bool is_whole = cut.fragments() == 1;
   TileScratch& scratch = call.workspace.scratch(id.thread);
-  FragmentSums& meeting = call.workspace.fragment_sums();
-  float* sums = scratch.sums[0].data();
-  const auto clear_outputs = [&] { std::fill_n(scratch.outputs.data(), call.chunk.tokens * tile.rows.count, 0.0F); };
+  cut.for_each_piece(id.index, id.next, [&](const Piece& piece, const std::optional<Piece>& next) {
+    const std::byte* upcoming =
+        next ? down.store().address({next->partition, next->group.expert, next->rows.first}) : nullptr;
+    multiply_piece(call, down, piece, id.thread, scratch.sums[0].data(), upcoming);
+    cut.has_whole_bands() ? add_to_own_band(call, piece, scratch) : leave_products(call, piece, scratch);
+  });
+}
 
-  if (is_whole) clear_outputs();
-  for (std::size_t i = 0; i < tile.groups.size(); ++i) {
-    const RouteGroup& group = tile.groups[i];
-    const std::byte* upcoming = i + 1 < tile.groups.size()
-                                    ? down.store().address({id.partition, tile.groups[i + 1].expert, tile.rows.first})
-                                    : down_weights_of_next(call, cut, id);
-    multiply_group(call, down, id, group, tile.rows, sums, upcoming);
-    is_whole ? add_to_outputs(call, group, tile.rows.count, scratch) : meeting.put(tile.whole, group, sums);
-  }
-  if (!is_whole) {
-    if (!meeting.arrive(tile.whole, cut.fragments())) return;
-    clear_outputs();
-    for (const RouteGroup& group : call.chunk.groups) {
-      meeting.take(tile.whole, group, sums);
-      add_to_outputs(call, group, tile.rows.count, scratch);
-    }
-  }
-  write_outputs(call, tile.rows, scratch);
+void run_sum_tile(const Call& call, const Cut& cut, runtime::TileId id) {
+  cut.for_each_chore(id.index,
+                     [&](const Chore& chore) { sum_products(call, chore, call.workspace.scratch(id.thread)); });
 }
 
 }  // namespace hostmoe::moe

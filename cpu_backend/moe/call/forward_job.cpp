@@ -18,9 +18,12 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
 }
 
 bool ForwardJob::begin_next_chunk() {
-  call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline.most_chunk_tokens);
-  if (call_.chunk.tokens == 0) return false;
-  call_.workspace.routing().begin(call_.batch, call_.chunk, *call_.computation.residency, filter_);
+  if (call_.chunk.first_token + call_.chunk.tokens == call_.batch.tokens) return false;
+  call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline);
+  call_.round = call_.workspace.take_rounds();
+  Routing& routing = call_.workspace.routing();
+  routing.begin(call_.batch, call_.chunk, *call_.computation.residency, filter_);
+  if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
   phases_begun_ = 0;
   return true;
 }
@@ -28,17 +31,16 @@ bool ForwardJob::begin_next_chunk() {
 // This is all the serial work between two phases. It returns whether the phase has any tile.
 bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   Routing& routing = call_.workspace.routing();
-  if (kind == PhaseKind::prepare && call_.chunk.sections() > 1) routing.form_groups();
-  call_.chunk.groups = routing.groups();
-
-  const Cut& cut = cut_.emplace(kind, call_.computation.outline, call_.chunk);
-  if (cut.fragments() > 1) call_.workspace.fragment_sums().begin_phase(call_.chunk.routes());
-  int total = 0;
-  for (int partition = 0; int& tiles : phase.tiles) {
-    tiles = cut.tile_count(partition++);
-    total += tiles;
+  if (kind == PhaseKind::prepare && call_.chunk.sections() > 1) routing.add_up();
+  if (kind == PhaseKind::gate_up || kind == PhaseKind::multiply) {
+    call_.chunk.experts = routing.experts();
+    call_.routes = call_.chunk.routes();
   }
-  return total > 0;
+  const Cut cut(kind, call_.computation.outline, call_.chunk);
+  if (cut.runs() == 0) return false;
+  cut_ = cut;
+  phase = {cut.runs(), cut.run_length()};
+  return true;
 }
 
 void ForwardJob::run_tile(runtime::TileId id) {
@@ -48,6 +50,7 @@ void ForwardJob::run_tile(runtime::TileId id) {
     case PhaseKind::gate_up: return run_gate_up_tile(call_, *cut_, id);
     case PhaseKind::multiply: return run_multiply_tile(call_, *cut_, id);
     case PhaseKind::down: return run_down_tile(call_, *cut_, id);
+    case PhaseKind::sum: return run_sum_tile(call_, *cut_, id);
   }
 }
 

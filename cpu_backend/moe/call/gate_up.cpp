@@ -8,80 +8,90 @@
 namespace hostmoe::moe {
 namespace {
 
+using kernels::kSumsStride;
+
 // A fragment is one panel of one matrix.
 int matrix_of(int fragment) { return fragment / kSlicePanels; }
 int row_offset_of(int fragment) { return fragment % kSlicePanels * kernels::kPanelRows; }
 
-// Where the thread's next tile will begin to read, or null if that is not known.
-const std::byte* first_weights_of_next(const Call& call, const Cut& cut, runtime::TileId id) {
-  if (!id.next) return nullptr;
-  const RowTile next = cut.row_tile(id.partition, *id.next);
-  return call.computation.first[matrix_of(next.fragment)].store().address(
-      {id.partition, next.groups.front().expert, next.rows.first + row_offset_of(next.fragment)});
+const std::byte* first_weights_of(const Call& call, const std::optional<Piece>& piece) {
+  if (!piece) return nullptr;
+  const int fragment = piece->fragment.value_or(0);
+  return call.computation.first[matrix_of(fragment)].store().address(
+      {piece->partition, piece->group.expert, piece->rows.first + row_offset_of(fragment)});
 }
 
-// Leaves each matrix's sums in the thread's scratch memory. It returns false instead if the tile is a fragment, and
-// another fragment has yet to finish.
-bool multiply_first_matrices(const Call& call, const Cut& cut, runtime::TileId id, const RowTile& tile) {
-  const std::vector<Operator>& operators = call.computation.first;
-  const RouteGroup& group = tile.groups.front();
-  auto& sums = call.workspace.scratch(id.thread).sums;
+// Returns whether this was the last fragment of its slice, in which case the sums of all are in the scratch memory.
+bool multiply_fragment(const Call& call, const Piece& slice, int fragment, int thread, const std::byte* upcoming) {
+  using kernels::kPanelRows;
+  auto& sums = call.workspace.scratch(thread).sums;
+  const RouteGroup& group = slice.group;
+  const int fragments = call.computation.outline.first.matrices * kSlicePanels;
+  const auto shared = [&](int i, int each) {
+    const std::size_t place = slice.rows.first / kernels::kSliceColumns * call.routes + group.first + i;
+    return call.workspace.shared_sums() + (place * fragments + each) * kPanelRows;
+  };
 
-  if (cut.fragments() == 1) {
+  Piece panel = slice;
+  panel.rows = {slice.rows.first + row_offset_of(fragment), kPanelRows};
+  multiply_piece(call, call.computation.first[matrix_of(fragment)], panel, thread, sums[0].data(), upcoming);
+  for (int i = 0; i < group.count; ++i) std::copy_n(&sums[0][i * kSumsStride], kPanelRows, shared(i, fragment));
+  if (!call.workspace.meetings().arrive(call.round, slice.meeting, 1, fragments)) return false;
+  for (int i = 0; i < group.count; ++i) {
+    for (int each = 0; each < fragments; ++each) {
+      std::copy_n(shared(i, each), kPanelRows, &sums[matrix_of(each)][i * kSumsStride + row_offset_of(each)]);
+    }
+  }
+  return true;
+}
+
+// Calls `finish` for each piece of the tile whose sums are complete. Each matrix has its own in the scratch memory.
+template <class Finish>
+void multiply_first_matrices(const Call& call, const Cut& cut, runtime::TileId id, Finish finish) {
+  const std::vector<Operator>& operators = call.computation.first;
+  auto& sums = call.workspace.scratch(id.thread).sums;
+  cut.for_each_piece(id.index, id.next, [&](const Piece& piece, const std::optional<Piece>& next) {
+    if (call.chunk.is_short) encode_own_tokens(call, piece.group, id.thread);
+    if (piece.fragment) {
+      if (multiply_fragment(call, piece, *piece.fragment, id.thread, first_weights_of(call, next))) finish(piece, sums);
+      return;
+    }
     for (std::size_t matrix = 0; matrix < operators.size(); ++matrix) {
       const std::byte* upcoming =
           matrix + 1 < operators.size()
-              ? operators[matrix + 1].store().address({id.partition, group.expert, tile.rows.first})
-              : first_weights_of_next(call, cut, id);
-      multiply_group(call, operators[matrix], id, group, tile.rows, sums[matrix].data(), upcoming);
+              ? operators[matrix + 1].store().address({piece.partition, piece.group.expert, piece.rows.first})
+              : first_weights_of(call, next);
+      multiply_piece(call, operators[matrix], piece, id.thread, sums[matrix].data(), upcoming);
     }
-    return true;
-  }
-
-  FragmentSums& meeting = call.workspace.fragment_sums();
-  const int first_panel = tile.rows.first / kernels::kSliceColumns * cut.fragments();
-  const topology::RowRange rows{tile.rows.first + row_offset_of(tile.fragment), kernels::kPanelRows};
-  multiply_group(call, operators[matrix_of(tile.fragment)], id, group, rows, sums[0].data(),
-                 first_weights_of_next(call, cut, id));
-  meeting.put(first_panel + tile.fragment, group, sums[0].data());
-  if (!meeting.arrive(tile.whole, cut.fragments())) return false;
-  for (int fragment = 0; fragment < cut.fragments(); ++fragment) {
-    meeting.take(first_panel + fragment, group, sums[matrix_of(fragment)].data() + row_offset_of(fragment));
-  }
-  return true;
+    finish(piece, sums);
+  });
 }
 
 }  // namespace
 
 void run_gate_up_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  const RowTile tile = cut.row_tile(id.partition, id.index);
-  if (!multiply_first_matrices(call, cut, id, tile)) return;
-
-  const RouteGroup& group = tile.groups.front();
-  auto& sums = call.workspace.scratch(id.thread).sums;
-  const ActivationRows intermediates = call.workspace.intermediates(*call.computation.down, group.count);
-  for (int i = 0; i < group.count; ++i) {
-    // Without a gate these two are the same, and the activation reads only `up`.
-    float* gate = sums[0].data() + i * kernels::kSumsStride;
-    const float* up = sums[call.computation.first.size() - 1].data() + i * kernels::kSumsStride;
-    call.kernels.activate(call.computation.activation, gate, up, tile.rows.count, gate);
-    intermediates.write(group.first + i, tile.rows.first, gate, tile.rows.count);
-  }
+  multiply_first_matrices(call, cut, id, [&](const Piece& piece, auto& sums) {
+    const ActivationRows intermediates = call.workspace.intermediates(call.computation, piece.group.expert_routes);
+    for (int i = 0; i < piece.group.count; ++i) {
+      // Without a gate these two are the same, and the activation reads only `up`.
+      float* gate = &sums[0][i * kSumsStride];
+      const float* up = &sums[call.computation.first.size() - 1][i * kSumsStride];
+      call.kernels.activate(call.computation.activation, gate, up, piece.rows.count, gate);
+      intermediates.write(piece.group.first + i, piece.rows.first, gate, piece.rows.count);
+    }
+  });
 }
 
 void run_multiply_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  const RowTile tile = cut.row_tile(id.partition, id.index);
-  if (!multiply_first_matrices(call, cut, id, tile)) return;
-
-  const RouteGroup& group = tile.groups.front();
-  const float* sums = call.workspace.scratch(id.thread).sums[0].data();
   const int outputs = call.computation.outline.first.rows;
-  for (int i = 0; i < group.count; ++i) {
-    const std::int64_t slot =
-        call.chunk.first_token * call.chunk.top_k + call.workspace.routing().route(group.first + i).slot;
-    write_floats(call.kernels, sums + i * kernels::kSumsStride, std::min(tile.rows.count, outputs - tile.rows.first),
-                 call.batch.output, slot * outputs + tile.rows.first);
-  }
+  multiply_first_matrices(call, cut, id, [&](const Piece& piece, auto& sums) {
+    for (int i = 0; i < piece.group.count; ++i) {
+      const std::int64_t slot =
+          call.chunk.first_token * call.chunk.top_k + call.workspace.routing().route(piece.group.first + i).slot;
+      write_floats(call.kernels, &sums[0][i * kSumsStride], std::min(piece.rows.count, outputs - piece.rows.first),
+                   call.batch.output, slot * outputs + piece.rows.first);
+    }
+  });
 }
 
 }  // namespace hostmoe::moe

@@ -17,6 +17,8 @@ struct Call {
   Batch batch;
   const float* addend;  // If this is not null, it is [tokens, hidden_size] and is added to the output.
   Chunk chunk;
+  int routes = 0;           // This is chunk.routes(), which would cost a tile one more cache miss.
+  std::uint64_t round = 0;  // See Workspace::take_rounds.
 };
 
 void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id);
@@ -24,5 +26,14 @@ void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_gate_up_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_multiply_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_down_tile(const Call& call, const Cut& cut, runtime::TileId id);
+void run_sum_tile(const Call& call, const Cut& cut, runtime::TileId id);
+
+// For a short chunk, encodes those of the group's tokens that this thread has not yet encoded.
+void encode_own_tokens(const Call& call, const RouteGroup& group, int thread);
+
+// Where a thread finds a token in Workspace::inputs.
+inline int input_row(const Call& call, int token, int thread) {
+  return call.chunk.is_short ? thread * kShortChunkTokens + token : token;
+}
 
 }  // namespace hostmoe::moe

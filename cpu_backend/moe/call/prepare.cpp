@@ -1,6 +1,7 @@
 // The phases that read no weights: they sort the routes by expert, and encode the hidden states.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/call/phases.hpp"
@@ -8,7 +9,7 @@
 namespace hostmoe::moe {
 namespace {
 
-void encode_token(const Call& call, int token) {
+void encode_token(const Call& call, int token, int thread) {
   constexpr int kPieceColumns = 1024;  // As floats, so many stay in L1 while each codec reads them.
   alignas(64) std::array<float, kPieceColumns> values;
   const int inputs = call.computation.outline.inputs;
@@ -19,7 +20,8 @@ void encode_token(const Call& call, int token) {
     read_floats(call.kernels, call.batch.hidden_states, start + column, count, values.data());
     std::fill(values.begin() + count, values.begin() + padded, 0.0F);
     for (const kernels::InputCodec* codec : call.computation.input_codecs) {
-      call.workspace.inputs(call.computation, *codec).write(token, column, values.data(), padded);
+      call.workspace.inputs(call.computation, *codec)
+          .write(input_row(call, token, thread), column, values.data(), padded);
     }
   }
 }
@@ -36,22 +38,34 @@ void clear_unused_slots(const Call& call, int section) {
 }  // namespace
 
 void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  call.workspace.routing().count(call.kernels, *cut.token_tile(id.partition, id.index).section);
+  cut.for_each_chore(id.index,
+                     [&](const Chore& chore) { call.workspace.routing().count(call.kernels, *chore.section); });
 }
 
 void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  const TokenTile tile = cut.token_tile(id.partition, id.index);
-  for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token) encode_token(call, token);
-  if (!tile.section) return;
+  cut.for_each_chore(id.index, [&](const Chore& chore) {
+    for (int i = 0; i < chore.tokens; ++i) encode_token(call, chore.first_token + i, id.thread);
+    if (!chore.section) return;
 
-  Routing& routing = call.workspace.routing();
-  // A chunk of one section has had no count phase, which saves short calls a barrier.
-  if (call.chunk.sections() == 1) {
-    routing.count(call.kernels, 0);
-    routing.form_groups();
+    Routing& routing = call.workspace.routing();
+    // A chunk of one section has had no count phase, which saves a barrier.
+    if (call.chunk.sections() == 1) {
+      routing.count(call.kernels, 0);
+      routing.add_up();
+    }
+    routing.place(*chore.section);
+    if (!call.computation.down) clear_unused_slots(call, *chore.section);
+  });
+}
+
+void encode_own_tokens(const Call& call, const RouteGroup& group, int thread) {
+  TileScratch& scratch = call.workspace.scratch(thread);
+  if (std::exchange(scratch.encoded_round, call.round) != call.round) scratch.encoded.reset();
+  for (int route = group.first; route < group.first + group.count; ++route) {
+    const int token = call.workspace.routing().route(route).token;
+    if (!scratch.encoded[token]) encode_token(call, token, thread);
+    scratch.encoded[token] = true;
   }
-  routing.place(*tile.section);
-  if (!call.computation.down) clear_unused_slots(call, *tile.section);
 }
 
 }  // namespace hostmoe::moe

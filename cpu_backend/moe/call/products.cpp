@@ -14,11 +14,11 @@ bool is_down_of(const Call& call, const Operator& matrix) {
 kernels::Multiplier& offer_inputs(const Call& call, const Operator& matrix, const RouteGroup& group, int thread,
                                   std::span<const void*> inputs) {
   const bool is_down = is_down_of(call, matrix);
-  for (const KernelChoice* choice = matrix.first_choice(group.count);; ++choice) {
-    const ActivationRows from = is_down ? call.workspace.intermediates(matrix, group.count)
+  for (const KernelChoice* choice = matrix.first_choice(group.expert_routes);; ++choice) {
+    const ActivationRows from = is_down ? call.workspace.intermediates(call.computation, group.expert_routes)
                                         : call.workspace.inputs(call.computation, *choice->input);
     for (int i = 0, route = group.first; i < group.count; ++i, ++route) {
-      inputs[i] = from.row(is_down ? route : call.workspace.routing().route(route).token);
+      inputs[i] = from.row(is_down ? route : input_row(call, call.workspace.routing().route(route).token, thread));
     }
     if (choice->multiplier->take_inputs(inputs, thread)) return *choice->multiplier;
   }
@@ -42,20 +42,23 @@ void scale_and_add_bias(const Call& call, const Operator& matrix, const RouteGro
 
 }  // namespace
 
-void multiply_group(const Call& call, const Operator& matrix, runtime::TileId id, const RouteGroup& group,
-                    topology::RowRange rows, float* sums, const std::byte* upcoming) {
+void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece, int thread, float* sums,
+                    const std::byte* upcoming) {
+  const RouteGroup& group = piece.group;
+  const topology::RowRange rows = piece.rows;
   std::array<const void*, kernels::kMaxTileTokens> inputs;
-  kernels::Multiplier& multiplier = offer_inputs(call, matrix, group, id.thread, std::span(inputs).first(group.count));
+  kernels::Multiplier& multiplier = offer_inputs(call, matrix, group, thread, std::span(inputs).first(group.count));
 
   // Panels that must first be readied in scratch memory go one at a time, and others all at once.
   const int height = matrix.scratch_bytes == 0 ? rows.count : kernels::kPanelRows;
-  std::byte* scratch = call.workspace.panel_scratch(id.thread);
+  std::byte* scratch = call.workspace.panel_scratch(call.computation, thread);
   const Store& store = matrix.store();
   for (int done = 0; done < rows.count; done += height) {
-    const PanelId panel{id.partition, group.expert, rows.first + done};
-    const std::byte* next = done + height < rows.count ? store.address({id.partition, group.expert, panel.row + height})
-                            : upcoming != nullptr      ? upcoming
-                                                       : store.address(panel);
+    const PanelId panel{piece.partition, group.expert, rows.first + done};
+    const std::byte* next = done + height < rows.count
+                                ? store.address({piece.partition, group.expert, panel.row + height})
+                            : upcoming != nullptr ? upcoming
+                                                  : store.address(panel);
     kernels::Product product{.weights = store.read(panel, scratch + matrix.wide_scratch_bytes, next),
                              .panel_bytes = matrix.panel_bytes,
                              .panels = height / kernels::kPanelRows,
@@ -64,13 +67,14 @@ void multiply_group(const Call& call, const Operator& matrix, runtime::TileId id
                              .tokens = group.count,
                              .sums = sums + done,
                              .upcoming = next,
-                             .expand = matrix.expand};
+                             .expand = matrix.expand,
+                             .prefetch = call.computation.prefetch};
     if (matrix.widen != nullptr) {
       matrix.widen(product.weights, matrix.columns, scratch, next);
       product.weights = scratch;
       product.upcoming = scratch;  // Widening has prefetched the next panel already.
     }
-    multiplier.multiply(product, id.thread);
+    multiplier.multiply(product, thread);
   }
   scale_and_add_bias(call, matrix, group, rows, sums);
 }

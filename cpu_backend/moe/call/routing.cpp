@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bitset>
 #include <functional>
+#include <utility>
 
 #include "cpu_backend/moe/call/elements.hpp"
 #include "hostmoe/error.hpp"
@@ -13,10 +14,13 @@
 namespace hostmoe::moe {
 namespace {
 
-constexpr int kMostSections = kMaxChunkRoutes / kSectionSlots;
-
 void add_to(std::span<int> sums, std::span<const int> values) {
   std::transform(sums.begin(), sums.end(), values.begin(), sums.begin(), std::plus<>());
+}
+
+template <class T>
+void grow_to(std::vector<T>& values, std::size_t size) {
+  if (values.size() < size) values = std::vector<T>(size);
 }
 
 template <class T>
@@ -26,12 +30,13 @@ std::size_t bytes_of(const std::vector<T>& values) {
 
 }  // namespace
 
-void Routing::reserve(int experts) {
-  slot_experts_.resize(kMaxChunkRoutes);
-  slot_weights_.resize(kMaxChunkRoutes);
-  routes_.resize(kMaxChunkRoutes);
-  tallies_.resize(std::max(tallies_.size(), (kMostSections + 1) * static_cast<std::size_t>(Tally::kinds) * experts));
-  groups_.reserve(experts + kMaxChunkRoutes / kernels::kMaxTileTokens);
+void Routing::reserve(int experts, int routes) {
+  grow_to(slot_experts_, routes);
+  grow_to(slot_weights_, routes);
+  grow_to(routes_, routes);
+  grow_to(routes_by_token_, routes);
+  grow_to(tallies_, (kMostSections + 1) * static_cast<std::size_t>(Tally::kinds) * experts);
+  grow_to(expert_room_, experts);
 }
 
 void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter) {
@@ -54,9 +59,17 @@ std::span<int> Routing::slots_of(int section) {
   return std::span(slot_experts_).subspan(first, std::min(section_slots_, slots_ - first));
 }
 
-void Routing::count(const kernels::KernelTable& kernels, int section) {
+// Calls `hit` with each expert that a slot names, and leaves kUnused in the slots that give no route.
+template <class Hit>
+void Routing::read_slots(const kernels::KernelTable& kernels, int section, Hit hit) {
   const std::span<int> slots = slots_of(section);
-  read_ids(slots, tally(section, Tally::hits));
+  read_ids(slots);
+  for (int& expert : slots) {
+    if (expert == kUnused) continue;
+    hit(expert);
+    if (!residency_->holds(expert) || (batch_->skipped_experts != nullptr && batch_->skipped_experts[expert] != 0))
+      expert = kUnused;
+  }
   const int first = section * section_slots_;
   if (batch_->router_weights.data != nullptr) {
     read_floats(kernels, batch_->router_weights, first_slot_ + first, static_cast<int>(slots.size()),
@@ -65,16 +78,21 @@ void Routing::count(const kernels::KernelTable& kernels, int section) {
   for (std::size_t slot = 0; filter_.lightest > 0 && slot < slots.size(); slot += batch_->top_k) {
     filter_token(&slots[slot], &slot_weights_[first + slot]);
   }
+}
+
+void Routing::count(const kernels::KernelTable& kernels, int section) {
+  const std::span<int> hits = tally(section, Tally::hits);
+  std::ranges::fill(hits, 0);
+  read_slots(kernels, section, [&](int expert) { ++hits[expert]; });
   const std::span<int> routes = tally(section, Tally::routes);
   std::ranges::fill(routes, 0);
-  for (const int expert : slots) {
+  for (const int expert : slots_of(section)) {
     if (expert != kUnused) ++routes[expert];
   }
 }
 
-void Routing::read_ids(std::span<int> slots, std::span<int> hits) const {
+void Routing::read_ids(std::span<int> slots) const {
   const int experts = residency_->experts();
-  std::ranges::fill(hits, 0);
   for (int& expert : slots) {
     const std::int64_t index = first_slot_ + (&expert - slot_experts_.data());
     const std::int64_t id = read_integer(batch_->expert_ids, index);
@@ -84,10 +102,6 @@ void Routing::read_ids(std::span<int> slots, std::span<int> hits) const {
                               index / batch_->top_k, index % batch_->top_k, id, experts, experts));
     }
     expert = id == experts ? kUnused : static_cast<int>(id);
-    if (expert == kUnused) continue;
-    ++hits[expert];
-    if (!residency_->holds(expert) || (batch_->skipped_experts != nullptr && batch_->skipped_experts[expert] != 0))
-      expert = kUnused;
   }
 }
 
@@ -106,7 +120,7 @@ void Routing::filter_token(int* experts, const float* weights) const {
   }
 }
 
-void Routing::form_groups() {
+void Routing::add_up() {
   const auto total = [&](Tally kind) {
     const std::span<int> sums = tally(sections_, kind);
     std::ranges::copy(tally(0, kind), sums.begin());
@@ -124,7 +138,7 @@ void Routing::form_groups() {
     starts[expert] = next;
     next += routes[expert];
   }
-  moe::form_groups(routes, groups_);
+  experts_ = list_experts(routes, expert_room_);
 }
 
 void Routing::place(int section) {
@@ -132,13 +146,51 @@ void Routing::place(int section) {
   std::ranges::copy(tally(sections_, Tally::cursors), cursors.begin());
   for (int earlier = 0; earlier < section; ++earlier) add_to(cursors, tally(earlier, Tally::routes));
   for (int slot = section * section_slots_; const int expert : slots_of(section)) {
-    if (expert != kUnused) routes_[cursors[expert]++] = {slot / batch_->top_k, slot, slot_weights_[slot]};
+    routes_by_token_[slot] = expert == kUnused ? kUnused : cursors[expert]++;
+    if (expert != kUnused) routes_[routes_by_token_[slot]] = {slot / batch_->top_k, slot, slot_weights_[slot]};
     ++slot;
+  }
+  order_by_token(section);
+}
+
+void Routing::order_by_token(int section) {
+  const std::span<int> entries =
+      std::span(routes_by_token_).subspan(section * section_slots_, slots_of(section).size());
+  for (std::size_t first = 0; first < entries.size(); first += batch_->top_k) {
+    std::ranges::sort(entries.subspan(first, batch_->top_k));
   }
 }
 
+void Routing::sort_at_once(const kernels::KernelTable& kernels) {
+  read_slots(kernels, 0, [&](int expert) {
+    if (!filter_.keep_lightest) residency_->count_hits(expert, 1);
+  });
+  std::size_t routes = 0;
+  for (int slot = 0; slot < slots_; ++slot) {
+    routes_by_token_[slot] = kUnused;
+    if (slot_experts_[slot] != kUnused) routes_[routes++] = {slot / batch_->top_k, slot, slot_weights_[slot]};
+  }
+  const std::span<Route> sorted = std::span(routes_).first(routes);
+  std::ranges::sort(sorted, {}, [&](const Route& route) { return std::pair(slot_experts_[route.slot], route.slot); });
+
+  std::size_t listed = 0;
+  ExpertRoutes last{.expert = kUnused, .first = 0, .count = 0, .work_before = 0};
+  for (int index = 0; const Route& route : sorted) {
+    routes_by_token_[route.slot] = index++;
+    if (const int expert = slot_experts_[route.slot]; expert != last.expert) {
+      last = last.followed_by(expert, 0);
+      ++listed;
+    }
+    ++last.count;
+    expert_room_[listed - 1] = last;
+  }
+  experts_ = std::span(expert_room_).first(listed);
+  order_by_token(0);
+}
+
 std::size_t Routing::bytes() const {
-  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(tallies_) + bytes_of(routes_) + bytes_of(groups_);
+  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(tallies_) + bytes_of(routes_) +
+         bytes_of(routes_by_token_) + bytes_of(expert_room_);
 }
 
 }  // namespace hostmoe::moe

@@ -7,6 +7,7 @@
 
 #include "cpu_backend/moe/schedule/chunk.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
+#include "cpu_backend/runtime/wait_point.hpp"
 #include "hostmoe/batch.hpp"
 #include "kernels/contract.hpp"
 
@@ -31,7 +32,7 @@ struct SlotFilter {
 // `reserve` allocates.
 class Routing {
  public:
-  void reserve(int experts);
+  void reserve(int experts, int routes);
 
   // The batch and the residency must outlast the passes.
   void begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter);
@@ -39,8 +40,11 @@ class Routing {
   // Call these in this order, each once the one before is done for all sections. `count` throws Error for an id that is
   // out of range.
   void count(const kernels::KernelTable& kernels, int section);
-  void form_groups();
+  void add_up();
   void place(int section);
+
+  // Does the work of those three for a short chunk. Its time does not depend on the number of experts.
+  void sort_at_once(const kernels::KernelTable& kernels);
 
   // Calls `visit` with each slot of a counted section that gives no route.
   template <class Visit>
@@ -51,8 +55,16 @@ class Routing {
     }
   }
 
+  // Calls `visit` with the index of each of a token's routes, in rising order.
+  template <class Visit>
+  void for_routes_of(int token, int top_k, Visit visit) const {
+    for (const int route : std::span(routes_by_token_).subspan(token * top_k, top_k)) {
+      if (route != kUnused) visit(route);
+    }
+  }
+
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
-  [[nodiscard]] std::span<const RouteGroup> groups() const { return groups_; }
+  [[nodiscard]] std::span<const ExpertRoutes> experts() const { return experts_; }
   [[nodiscard]] std::size_t bytes() const;
 
  private:
@@ -64,22 +76,28 @@ class Routing {
   [[nodiscard]] std::span<int> tally(int section, Tally kind);
   [[nodiscard]] std::span<int> slots_of(int section);
 
-  void read_ids(std::span<int> slots, std::span<int> hits) const;
+  template <class Hit>
+  void read_slots(const kernels::KernelTable& kernels, int section, Hit hit);
+  void read_ids(std::span<int> slots) const;
   void filter_token(int* experts, const float* weights) const;
+  void order_by_token(int section);
 
-  const Batch* batch_ = nullptr;
+  std::vector<int> slot_experts_;  // This is the checked copy of the ids.
+  std::vector<float> slot_weights_;
+  std::vector<int> tallies_;  // Each section's come first, and then those of the whole chunk.
+  std::vector<Route> routes_;
+  std::vector<int> routes_by_token_;  // This has top_k entries for each token.
+  std::vector<ExpertRoutes> expert_room_;
+
+  // Every tile reads the members above, so those that change with each chunk are on another cache line.
+  alignas(runtime::kContendedAlignment) const Batch* batch_ = nullptr;
   const Residency* residency_ = nullptr;
   SlotFilter filter_;
   std::int64_t first_slot_ = 0;
   int slots_ = 0;
   int section_slots_ = 0;
   int sections_ = 0;
-
-  std::vector<int> slot_experts_;  // This is the checked copy of the ids.
-  std::vector<float> slot_weights_;
-  std::vector<int> tallies_;  // Each section's come first, and then those of the whole chunk.
-  std::vector<Route> routes_;
-  std::vector<RouteGroup> groups_;
+  std::span<const ExpertRoutes> experts_;
 };
 
 }  // namespace hostmoe::moe

@@ -1,60 +1,72 @@
 #include "cpu_backend/moe/call/workspace.hpp"
 
 #include <algorithm>
+#include <utility>
+
+#include "cpu_backend/moe/schedule/cut.hpp"
 
 namespace hostmoe::moe {
 namespace {
-
-void grow(topology::Pages& pages, std::size_t bytes) {
-  if (pages.size() < bytes) pages = topology::Pages(bytes);
-}
-
-// Groups in different encodings lie side by side, so a row has room for the largest.
-std::size_t intermediate_stride(const Operator& down) {
-  std::size_t stride = 0;
-  for (const KernelChoice& choice : down.choices) {
-    stride = std::max(stride, ActivationRows::row_stride(*choice.input, down.columns));
-  }
-  return stride;
-}
 
 std::size_t input_stride(const Computation& computation, const kernels::InputCodec& codec) {
   return ActivationRows::row_stride(codec, computation.outline.first.columns);
 }
 
+// The fragments' sums and those of down are never needed at the same time.
+std::size_t shared_sums_bytes(const Outline& outline) {
+  const std::size_t fragments = outline.workers * kFragmentBytesPerWorker;
+  if (!outline.has_down()) return fragments;
+  const int rows = sums_within_tiles(outline, outline.workers) ? outline.most_chunk_tokens : outline.most_chunk_routes;
+  return std::max(fragments, sizeof(float) * rows * outline.down.split.back().end());
+}
+
 }  // namespace
 
+WorkspaceLayout lay_out_workspace(const Computation& computation, int threads) {
+  const Outline& outline = computation.outline;
+  WorkspaceLayout layout{.bytes = shared_sums_bytes(outline)};
+  const auto append = [&](std::size_t bytes) { return std::exchange(layout.bytes, layout.bytes + bytes); };
+
+  const int input_rows = std::max(outline.most_chunk_tokens, threads * kShortChunkTokens);
+  for (const kernels::InputCodec* codec : computation.input_codecs) {
+    layout.inputs.push_back(append(input_rows * input_stride(computation, *codec)));
+  }
+  for (const Operator& first : computation.first)
+    layout.panel_stride = std::max(layout.panel_stride, first.scratch_bytes);
+  if (const auto& down = computation.down) {
+    // Experts in different encodings lie side by side, so a row has room for the largest.
+    for (const KernelChoice& choice : down->choices) {
+      layout.intermediate_stride =
+          std::max(layout.intermediate_stride, ActivationRows::row_stride(*choice.input, down->columns));
+    }
+    layout.intermediates = append(outline.most_chunk_routes * layout.intermediate_stride);
+    layout.panel_stride = std::max(layout.panel_stride, down->scratch_bytes);
+  }
+  layout.panels = append(threads * layout.panel_stride);
+  return layout;
+}
+
 void Workspace::reserve_for(const Computation& computation, int threads) {
-  routing_.reserve(computation.outline.experts);
-  fragment_sums_.reserve(computation.outline.workers());
+  const auto grow = [&](topology::Pages& pages, std::size_t bytes) {
+    if (pages.size() < bytes) pages = topology::Pages(bytes, page_size_);
+  };
+  const Outline& outline = computation.outline;
+  routing_.reserve(outline.experts, outline.most_chunk_routes);
+  // Down's meetings are numbered by their first panel.
+  meetings_.reserve(std::max(kMeetingsPerWorker * outline.workers, divide_up(outline.down.rows, kernels::kPanelRows)));
   grow(scratch_, threads * sizeof(TileScratch));
-
-  inputs_.resize(std::max(inputs_.size(), computation.input_codecs.size()));
-  for (std::size_t i = 0; const kernels::InputCodec* codec : computation.input_codecs) {
-    grow(inputs_[i++], computation.outline.most_chunk_tokens * input_stride(computation, *codec));
-  }
-  std::size_t panel_stride = panel_stride_;
-  for (const Operator& first : computation.first) panel_stride = std::max(panel_stride, first.scratch_bytes);
-  if (computation.down) {
-    grow(intermediates_, kMaxChunkRoutes * intermediate_stride(*computation.down));
-    panel_stride = std::max(panel_stride, computation.down->scratch_bytes);
-  }
-  grow(panels_, threads * panel_stride);
-  panel_stride_ = panel_stride;
-
-  std::size_t bytes =
-      routing_.bytes() + fragment_sums_.bytes() + intermediates_.size() + scratch_.size() + panels_.size();
-  for (const topology::Pages& pages : inputs_) bytes += pages.size();
-  bytes_.store(bytes);
+  grow(arrays_, computation.layout.bytes);
+  bytes_.store(routing_.bytes() + meetings_.bytes() + scratch_.size() + arrays_.size());
 }
 
 ActivationRows Workspace::inputs(const Computation& computation, const kernels::InputCodec& codec) const {
   const auto index = std::ranges::find(computation.input_codecs, &codec) - computation.input_codecs.begin();
-  return {inputs_[index].data(), codec, input_stride(computation, codec)};
+  return {arrays_.data() + computation.layout.inputs[index], codec, input_stride(computation, codec)};
 }
 
-ActivationRows Workspace::intermediates(const Operator& down, int group_tokens) const {
-  return {intermediates_.data(), *down.first_choice(group_tokens)->input, intermediate_stride(down)};
+ActivationRows Workspace::intermediates(const Computation& computation, int expert_routes) const {
+  return {arrays_.data() + computation.layout.intermediates, *computation.down->first_choice(expert_routes)->input,
+          computation.layout.intermediate_stride};
 }
 
 }  // namespace hostmoe::moe

@@ -1,15 +1,18 @@
 // All the scratch memory that a call needs. Jobs run one at a time, so one workspace serves every layer. It grows only
-// when a layer is loaded.
+// when a layer is loaded, and its pages are touched only as far as the batches reach.
 #pragma once
 
 #include <array>
 #include <atomic>
-#include <vector>
+#include <bitset>
+#include <cstdint>
 
 #include "cpu_backend/moe/call/activations.hpp"
 #include "cpu_backend/moe/call/computation.hpp"
-#include "cpu_backend/moe/call/fragment_sums.hpp"
+#include "cpu_backend/moe/call/meetings.hpp"
 #include "cpu_backend/moe/call/routing.hpp"
+#include "cpu_backend/moe/schedule/line.hpp"
+#include "cpu_backend/runtime/wait_point.hpp"
 #include "topology/pages.hpp"
 
 namespace hostmoe::moe {
@@ -18,43 +21,63 @@ namespace hostmoe::moe {
 struct alignas(4096) TileScratch {
   using Sums = std::array<float, std::size_t{kernels::kMaxTileTokens} * kernels::kSumsStride>;
 
+  // The outputs of so many tokens stay in L2 from band to band. Those of more would not, so they need no place here.
+  static constexpr int kOutputTokens = 256;
+
   std::array<Sums, 2> sums;  // Each matrix of the phase gets one.
-  std::array<float, std::size_t{kMaxChunkTokens} * kernels::kMaxTileRows> outputs;
+  std::array<float, std::size_t{kOutputTokens} * kBandRows> outputs;
+
+  // Which tokens of a short chunk this thread has encoded, if the round is the present one.
+  std::uint64_t encoded_round;
+  std::bitset<kShortChunkTokens> encoded;
 };
+
+// Works out where a computation's arrays lie in the workspace. Its operators and codecs must have been chosen.
+WorkspaceLayout lay_out_workspace(const Computation& computation, int threads);
 
 class Workspace {
  public:
+  explicit Workspace(topology::PageSize page_size) : page_size_(page_size) {}
+
   // This may move the memory, so no call may be running.
   void reserve_for(const Computation& computation, int threads);
 
   [[nodiscard]] Routing& routing() { return routing_; }
-  [[nodiscard]] FragmentSums& fragment_sums() { return fragment_sums_; }
+  [[nodiscard]] Meetings& meetings() { return meetings_; }
 
-  // A row for each token of the chunk, in one of the computation's input_codecs.
+  // Returns the first of two numbers that no earlier chunk has had: one for the first matrices, and one for down.
+  std::uint64_t take_rounds() { return rounds_ += 2; }
+
+  // A row for each token of the chunk, in one of the computation's input_codecs. For a short chunk, each thread has
+  // kShortChunkTokens rows of its own instead.
   [[nodiscard]] ActivationRows inputs(const Computation& computation, const kernels::InputCodec& codec) const;
 
-  // A row for each route. A group's rows are in the encoding that down wants for a group of that size.
-  [[nodiscard]] ActivationRows intermediates(const Operator& down, int group_tokens) const;
+  // A row for each route. An expert's rows are in the encoding that down wants for so many routes.
+  [[nodiscard]] ActivationRows intermediates(const Computation& computation, int expert_routes) const;
+
+  // Sums that one thread leaves for another: of fragments, or of down. Each phase arranges them in its own way.
+  [[nodiscard]] float* shared_sums() const { return reinterpret_cast<float*>(arrays_.data()); }
 
   [[nodiscard]] TileScratch& scratch(int thread) const {
     return reinterpret_cast<TileScratch*>(scratch_.data())[thread];
   }
 
-  // This has room for any operator's scratch_bytes.
-  [[nodiscard]] std::byte* panel_scratch(int thread) const { return panels_.data() + thread * panel_stride_; }
+  // This has room for any of the computation's operators' scratch_bytes.
+  [[nodiscard]] std::byte* panel_scratch(const Computation& computation, int thread) const {
+    return arrays_.data() + computation.layout.panels + thread * computation.layout.panel_stride;
+  }
 
   // This may be read while jobs run.
   [[nodiscard]] std::size_t bytes() const { return bytes_.load(); }
 
  private:
-  Routing routing_;
-  FragmentSums fragment_sums_;
-  std::vector<topology::Pages> inputs_;
-  topology::Pages intermediates_;
+  topology::PageSize page_size_;
+  Meetings meetings_;
+  topology::Pages arrays_;
   topology::Pages scratch_;
-  topology::Pages panels_;
-  std::size_t panel_stride_ = 0;
   std::atomic<std::size_t> bytes_{0};
+  Routing routing_;
+  alignas(runtime::kContendedAlignment) std::uint64_t rounds_ = 0;
 };
 
 }  // namespace hostmoe::moe

@@ -1,68 +1,81 @@
-// Cuts a batch into chunks, and a chunk's routes into groups.
+// Cuts a batch into chunks, and lists a chunk's routes by expert.
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
+#include "cpu_backend/moe/schedule/outline.hpp"
 #include "kernels/contract.hpp"
 #include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 
-// A batch goes through a layer in chunks, which is what bounds the workspace. With 128 experts and top-8, a full chunk
-// gives each expert a full tile of tokens.
-inline constexpr int kMaxChunkTokens = 1024;
-inline constexpr int kMaxChunkRoutes = 8192;
+// Up to so many tokens, sorting and encoding take less time than a barrier would add, so they get no phase.
+inline constexpr int kShortChunkTokens = 8;
 
-// A section is the slots that one tile counts and sorts. So many take a few microseconds.
-inline constexpr int kSectionSlots = 512;
+// A section is the slots that one tile counts and sorts. The shortest takes a few microseconds. Adding up the sections'
+// tallies is serial work, so a large chunk gets longer sections, not more.
+inline constexpr int kLeastSectionSlots = 512;
+inline constexpr int kMostSections = 16;
 
-// Consecutive routes through one expert, after sorting. A group has no more routes than a tile has tokens.
-struct RouteGroup {
+// This is the cost model. Work is the time that one weight takes, counted in tokens. Reading a weight takes as long as
+// multiplying it by about four, and the two overlap. That holds for every format (2.3 to 4.6 on Zen 3), since wider
+// weights also have slower arithmetic.
+inline constexpr int kReadingWork = 4;
+constexpr int work_of(int tokens) { return std::max(tokens, kReadingWork); }
+
+// The routes through one expert, which are consecutive after sorting.
+struct ExpertRoutes {
   int expert;
   int first;
   int count;
+  int work_before;  // This is the sum over the chunk's earlier experts.
+
+  [[nodiscard]] ExpertRoutes followed_by(int next_expert, int routes) const {
+    return {next_expert, first + count, routes, count == 0 ? work_before : work_before + work_of(count)};
+  }
 };
 
 struct Chunk {
   std::int64_t first_token = 0;
   int tokens = 0;
   int top_k = 0;
-  std::span<const RouteGroup> groups{};  // These are known once the routes have been counted.
+
+  // A short chunk has no phases but gate_up and down. The thread that begins it sorts its routes, each worker encodes
+  // the tokens that it needs for itself, and whoever finishes a band of down sums it.
+  bool is_short = false;
+
+  std::span<const ExpertRoutes> experts{};  // Those with routes. They are known once the routes have been counted.
 
   [[nodiscard]] int slots() const { return tokens * top_k; }
-  [[nodiscard]] int routes() const { return groups.empty() ? 0 : groups.back().first + groups.back().count; }
+  [[nodiscard]] int routes() const { return experts.empty() ? 0 : experts.back().first + experts.back().count; }
+  [[nodiscard]] int work() const { return experts.empty() ? 0 : experts.back().followed_by(0, 0).work_before; }
 
   // A section holds whole tokens.
-  [[nodiscard]] int section_slots() const { return round_up(kSectionSlots, top_k); }
+  [[nodiscard]] int section_slots() const {
+    return round_up(std::max(kLeastSectionSlots, divide_up(slots(), kMostSections)), top_k);
+  }
   [[nodiscard]] int sections() const { return divide_up(slots(), section_slots()); }
 
   // The chunk that follows this one in a batch, or one without tokens at the batch's end. Chunks are of even size,
   // because each reads all the weights that it routes to, however few tokens it has.
-  [[nodiscard]] Chunk next(std::int64_t batch_tokens, int most_tokens) const {
+  [[nodiscard]] Chunk next(std::int64_t batch_tokens, const Outline& outline) const {
     const std::int64_t first = first_token + tokens;
     const std::int64_t left = batch_tokens - first;
     if (left == 0) return {first, 0, top_k};
-    const std::int64_t most = std::min(most_tokens, kMaxChunkRoutes / top_k);
-    return {first, static_cast<int>(divide_up(left, divide_up(left, most))), top_k};
+    const std::int64_t most = std::min(outline.most_chunk_tokens, outline.most_chunk_routes / top_k);
+    const int count = static_cast<int>(divide_up(left, divide_up(left, most)));
+    return {first, count, top_k,
+            outline.has_down() && count <= kShortChunkTokens && count * top_k <= kLeastSectionSlots};
   }
 };
 
-// Replaces `groups` with those for so many routes through each expert. An expert's groups are of even size, because a
-// last one with a single token would read all the weights for little.
-inline void form_groups(std::span<const int> routes_of_expert, std::vector<RouteGroup>& groups) {
-  groups.clear();
-  int first = 0;
-  for (int expert = 0; expert < std::ssize(routes_of_expert); ++expert) {
-    for (int left = routes_of_expert[expert]; left > 0;) {
-      const int count = divide_up(left, divide_up(left, kernels::kMaxTileTokens));
-      groups.push_back({expert, first, count});
-      first += count;
-      left -= count;
-    }
-  }
-}
+// Lists the experts that have any routes in `room`, and returns the part of it that they fill.
+std::span<const ExpertRoutes> list_experts(std::span<const int> routes_of_expert, std::span<ExpertRoutes> room);
+
+// Sets the outline's limits on a chunk, so that the workspace takes at most so many bytes if that is possible.
+void limit_chunks(Outline& outline, std::size_t workspace_limit);
 
 }  // namespace hostmoe::moe

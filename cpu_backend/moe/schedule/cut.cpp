@@ -3,115 +3,147 @@
 #include <algorithm>
 
 namespace hostmoe::moe {
+namespace {
 
-using kernels::kPanelRows;
-using kernels::kSliceColumns;
+// A run's two ends are each rounded by up to half a step. With so many steps in it, it is within 15% of its share.
+constexpr int kStepsPerRun = 7;
 
-Cut::Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk) : kind_(kind), outline_(&outline), chunk_(chunk) {
+// Others can take over the tiles that a slow worker has not begun. A phase then ends with workers idle for half a tile
+// on average, which is about 6% of it at this count.
+constexpr int kTilesPerRun = 8;
+
+// Beyond this, shorter tiles gain less than 0.1%.
+constexpr int kMostTilesPerRun = 512;
+
+// Reading so many weights takes a core two microseconds or more, which is about what it costs to involve it.
+constexpr int kLeastTileWeights = 1 << 16;
+
+// Smaller groups would spend more time on decoding the weights than on their tokens.
+constexpr int kLeastGroupTokens = 2 * kReadingWork;
+
+int bands_in(topology::RowRange rows) { return divide_up(rows.count, kBandRows); }
+
+}  // namespace
+
+bool sums_within_tiles(const Outline& outline, int workers) {
+  return workers == 1 || outline.down.rows >= kStepsPerRun * kBandRows * workers;
+}
+
+Cut::Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk) : kind_(kind), outline_(&outline), chunk_(&chunk) {
   switch (kind) {
     case PhaseKind::count:
-    case PhaseKind::prepare: break;
+      if (chunk.sections() > 1) cut_chores(chunk.sections());
+      break;
+    case PhaseKind::prepare:
+      if (!chunk.is_short) cut_chores(chunk.sections() + divide_up(chunk.tokens, tokens_per_chore()));
+      break;
     case PhaseKind::gate_up:
-    case PhaseKind::multiply: cut_first_matrices(); break;
-    case PhaseKind::down: cut_down(); break;
+    case PhaseKind::multiply:
+    case PhaseKind::down:
+      if (!chunk.experts.empty()) cut_products();
+      break;
+    case PhaseKind::sum:
+      // Without any route there is no down, and this phase writes the zeros.
+      if (chunk.experts.empty() || !(chunk.is_short || sums_within_tiles(outline, worthwhile_workers(outline.down)))) {
+        int bands = 0;
+        for (const topology::RowRange rows : outline.down.split) bands += bands_in(rows);
+        cut_chores(bands * divide_up(chunk.tokens, tokens_per_chore()));
+      }
+      break;
   }
 }
 
-// The smallest whole tile is one slice of one group, because it must encode a whole slice of its results. Its fragments
-// are the panels of its matrices.
-void Cut::cut_first_matrices() {
-  const int slices = divide_up(outline_->first.rows, kSliceColumns);
-  const int panels_in_tile = outline_->first.matrices * kSlicePanels;
-  if (should_fragment(slices * group_count(), slices * panels_in_tile)) fragments_ = panels_in_tile;
+void Cut::cut_chores(int chores) {
+  chores_ = chores;
+  runs_ = std::min(outline_->workers, chores);
+  run_length_ = std::min(kTilesPerRun, chores / runs_);
 }
 
-// The smallest whole tile is one panel through all the groups, because one thread must sum each output in a fixed
-// order. Its fragments are runs of groups.
-void Cut::cut_down() {
-  const int panels = divide_up(outline_->down.rows, kPanelRows);
-  groups_per_tile_ = group_count();
-  if (group_count() <= 1 || !should_fragment(panels, panels)) return;
-  groups_per_tile_ = std::max(group_count() / divide_up(kTilesPerWorker * outline_->workers(), panels), 1);
-  fragments_ = divide_up(group_count(), groups_per_tile_);
+int Cut::tokens_per_chore() const {
+  constexpr int kValuesPerChore = 8192;  // So many take a few microseconds, far more than claiming a tile does.
+  return divide_up(kValuesPerChore, kind_ == PhaseKind::sum ? kBandRows * chunk_->top_k : outline_->inputs);
 }
 
-// Fragments leave one sum for each route in every row of so many panels.
-bool Cut::should_fragment(int whole_tiles, int panels) const {
-  const int workers = outline_->workers();
-  return whole_tiles < kTilesPerWorker * workers &&
-         sizeof(float) * kPanelRows * panels * chunk_.routes() <= kFragmentBytesPerWorker * workers;
+// Sums go band by band, as down does, so a worker mostly reads what its neighbours wrote.
+Chore Cut::chore(int index) const {
+  Chore chore;
+  const int each = tokens_per_chore();
+  if (kind_ == PhaseKind::sum) {
+    const int in_band = divide_up(chunk_->tokens, each);
+    int band = index / in_band;
+    const topology::RowRange* rows = outline_->down.split.data();
+    for (; band >= bands_in(*rows); ++rows) band -= bands_in(*rows);
+    chore.band = {rows->first + band * kBandRows, std::min(kBandRows, rows->count - band * kBandRows)};
+    index %= in_band;
+  } else if (index < chunk_->sections()) {
+    return {.section = index};
+  } else {
+    index -= chunk_->sections();
+  }
+  chore.first_token = index * each;
+  chore.tokens = std::min(each, chunk_->tokens - chore.first_token);
+  return chore;
 }
 
-// How often the phase goes over a partition's rows.
-int Cut::passes() const { return kind_ == PhaseKind::down ? 1 : group_count(); }
+Line::Length Cut::least_tile(const MatrixOutline& matrix) const {
+  return divide_up(kLeastTileWeights * kReadingWork, matrix.matrices * matrix.columns);
+}
 
-// Whole tiles are as tall as still leaves every worker its share. Those in fragments are as short as they can be.
-Cut::Bands Cut::bands(int partition) const {
+int Cut::worthwhile_workers(const MatrixOutline& matrix) const {
+  const Line::Length length = Line::Length{matrix.split.back().end()} * chunk_->work();
+  return static_cast<int>(std::clamp<Line::Length>(length / least_tile(matrix), 1, outline_->workers));
+}
+
+void Cut::cut_products() {
+  line_ = Line(matrix(), kind_ == PhaseKind::down, *chunk_);
+  runs_ = choose_grain(worthwhile_workers(matrix()));
+  const Line::Length share = line_.length() / runs_;
+  line_.grain.tolerance = share / kStepsPerRun;
+
+  // A tile is about a band of an average expert, since the kernels are at their best on whole bands. While reading is
+  // all that takes time, the height matters little, and tiles may be shorter so that there are enough to take over.
+  const int experts = static_cast<int>(chunk_->experts.size());
+  Line::Length tile = Line::Length{kBandRows} * chunk_->work() / (has_whole_bands() ? 1 : experts);
+  if (chunk_->routes() <= kReadingWork * experts && !has_whole_bands()) tile = std::min(tile, share / kTilesPerRun);
+  run_length_ =
+      static_cast<int>(std::clamp<Line::Length>(share / std::max(tile, least_tile(matrix())), 1, kMostTilesPerRun));
+}
+
+// Takes the coarsest grain that gives so many workers even shares, and returns how many get one. Only the ends of a
+// tile are cut, so most pieces are whole bands whatever the grain.
+int Cut::choose_grain(int workers) {
+  Line::Grain& grain = line_.grain;
   const bool is_down = kind_ == PhaseKind::down;
-  const MatrixOutline& matrix = is_down ? outline_->down : outline_->first;
-  const int unit = is_down ? kPanelRows : kSliceColumns;
-  topology::RowRange rows = matrix.split[partition];
-  // Shared weights are split in slices, so as down they may end with a panel of nothing but padding.
-  rows.count = std::clamp(round_up(matrix.rows, unit) - rows.first, 0, rows.count);
+  grain.whole_bands = is_down && sums_within_tiles(*outline_, workers);
+  grain.least_rows = is_down ? kernels::kPanelRows : kernels::kSliceColumns;
+  if (grain.whole_bands || workers == 1) return workers;
 
-  const int wanted = divide_up(kTilesPerWorker * outline_->partitions[partition].workers, std::max(passes(), 1));
-  const int height = fragments_ > 1 ? unit : std::clamp(rows.count / wanted / unit * unit, unit, kernels::kMaxTileRows);
-  return {rows, height, divide_up(rows.count, height)};
-}
+  const int most_routes = std::ranges::max(chunk_->experts, {}, &ExpertRoutes::count).count;
+  const auto longest_step = [&] {
+    return Line::Length{grain.least_rows} * work_of(std::min(most_routes, grain.group_tokens));
+  };
+  const auto even_shares = [&] { return line_.length() / (kStepsPerRun * longest_step()); };
+  while (even_shares() < workers && grain.group_tokens > kLeastGroupTokens) grain.group_tokens /= 2;
+  if (even_shares() >= workers) return workers;
 
-int Cut::tokens_per_tile() const {
-  constexpr int kValuesPerTile = 8192;  // So many take a few microseconds, far more than claiming a tile does.
-  return divide_up(kValuesPerTile, outline_->inputs);
-}
+  // By now each worker has less than seven slices of eight tokens, which bounds the fragments' memory.
+  constexpr int kLongestShare = kStepsPerRun * kernels::kSliceColumns * kLeastGroupTokens;
+  static_assert(2 * sizeof(float) * kLongestShare <= kFragmentBytesPerWorker);
+  static_assert(kLongestShare / kernels::kSliceColumns / kReadingWork <= kMeetingsPerWorker);
+  grain.least_rows = kernels::kPanelRows / matrix().matrices;
 
-int Cut::tile_count(int partition) const {
-  if (!is_about_tokens()) return passes() * bands(partition).count * fragments_;
-  if (kind_ == PhaseKind::count && chunk_.sections() == 1) return 0;
-  const int encodings = kind_ == PhaseKind::prepare ? divide_up(chunk_.tokens, tokens_per_tile()) : 0;
-  // These tiles read no weights, so the partitions simply take them in turn.
-  return divide_up(chunk_.sections() + encodings - partition, static_cast<int>(outline_->partitions.size()));
-}
-
-TokenTile Cut::token_tile(int partition, int index) const {
-  const int number = index * static_cast<int>(outline_->partitions.size()) + partition;
-  if (number < chunk_.sections()) return {.section = number};
-  const int first = (number - chunk_.sections()) * tokens_per_tile();
-  return {.first_token = first, .tokens = std::min(tokens_per_tile(), chunk_.tokens - first)};
-}
-
-// Fragments vary fastest, then rows, then groups. So a worker's run of tiles reads one expert's weights in order.
-RowTile Cut::row_tile(int partition, int index) const {
-  const Bands cut = bands(partition);
-  const int fragment = index % fragments_;
-  const int pass = index / fragments_ / cut.count;
-  const int first_row = cut.rows.first + index / fragments_ % cut.count * cut.height;
-  const topology::RowRange rows{first_row, std::min(cut.height, cut.rows.end() - first_row)};
-  if (kind_ != PhaseKind::down) {
-    const int slices = divide_up(outline_->first.rows, kSliceColumns);
-    return {rows, chunk_.groups.subspan(pass, 1), fragment, pass * slices + first_row / kSliceColumns};
+  // If all steps are alike, a few of them make an even share too, provided that none is left over.
+  if (most_routes <= grain.group_tokens && chunk_->work() == std::ssize(chunk_->experts) * work_of(most_routes)) {
+    const Line::Length steps = line_.length() / longest_step();
+    for (Line::Length each = divide_up<Line::Length>(steps, workers); each < kStepsPerRun; ++each) {
+      if (steps % each == 0) return static_cast<int>(steps / each);
+    }
   }
-  const int first_group = fragment * groups_per_tile_;
-  return {rows, chunk_.groups.subspan(first_group, std::min(groups_per_tile_, group_count() - first_group)), fragment,
-          first_row / kPanelRows};
+  return static_cast<int>(std::clamp<Line::Length>(even_shares(), 1, workers));
 }
 
-Cost Cut::cost(int partition, int index) const {
-  if (is_about_tokens()) {
-    const TokenTile tile = token_tile(partition, index);
-    if (!tile.section) return {.bytes = 1.0 * sizeof(float) * tile.tokens * outline_->inputs};
-    const int slots = std::min(chunk_.section_slots(), chunk_.slots() - *tile.section * chunk_.section_slots());
-    return {.bytes = 2.0 * sizeof(float) * slots};  // A slot has an id and a router weight.
-  }
-  const bool is_down = kind_ == PhaseKind::down;
-  const MatrixOutline& matrix = is_down ? outline_->down : outline_->first;
-  const RowTile tile = row_tile(partition, index);
-  const double rows = is_down ? tile.rows.count : 1.0 * tile.rows.count / fragments_;
-  Cost cost;
-  for (const RouteGroup& group : tile.groups) {
-    const double weights = rows * matrix.matrices * matrix.columns;
-    cost += {weights, rows * matrix.row_bytes, 2 * weights * group.count};
-  }
-  return cost;
+std::optional<Piece> Cut::piece_at(Line::Point point) const {
+  return point != line_.end() ? std::optional(line_.take(point, line_.end())) : std::nullopt;
 }
 
 }  // namespace hostmoe::moe

@@ -1,99 +1,82 @@
-// Cuts one phase of one chunk into tiles. The cut decides which thread computes a value, and never what the value is.
-// It is a pure function of the outline and the routing, and it allocates nothing.
+// Cuts one phase of one chunk into tiles of even cost. The cut decides which thread computes a value, and never what
+// the value is. It is a pure function of the outline and the routing. It allocates nothing, and its time does not
+// depend on the number of workers: a tile's contents are worked out by the thread that runs it.
 #pragma once
 
 #include <cstddef>
 #include <optional>
-#include <span>
 
-#include "cpu_backend/moe/schedule/chunk.hpp"
-#include "cpu_backend/moe/schedule/outline.hpp"
+#include "cpu_backend/moe/schedule/line.hpp"
 
 namespace hostmoe::moe {
 
-// A phase ends with workers idle for half a tile on average, which is about 6% of it at this count.
-inline constexpr int kTilesPerWorker = 8;
+// A phase is cut into fragments only if they stay within these bounds: see Cut::choose_grain.
+inline constexpr std::size_t kFragmentBytesPerWorker = std::size_t{16} << 10;
+inline constexpr int kMeetingsPerWorker = 16;
 
-// If a phase has fewer tiles than that, each is cut into fragments, which leave their sums in memory until the last has
-// finished. More sums than this would leave the L2 caches, and cost more than the idle workers do.
-inline constexpr std::size_t kFragmentBytesPerWorker = std::size_t{256} << 10;
+// Whether down has enough bands to give each of so many workers whole ones. A tile then sums its own outputs. Otherwise
+// the tiles leave a product for each route in the workspace, and those are summed afterwards.
+bool sums_within_tiles(const Outline& outline, int workers);
 
-inline constexpr int kSlicePanels = kernels::kSliceColumns / kernels::kPanelRows;
-
-// A tile of `count` or `prepare`. It handles one section of the slots, or else it encodes some tokens.
-struct TokenTile {
-  std::optional<int> section{};
-  int first_token = 0;  // This counts from the chunk's start.
+// A step of a phase that reads no weights. A tile has a few.
+struct Chore {
+  std::optional<int> section{};  // In count and prepare, it handles this section of the slots if there is one.
+  int first_token = 0;           // Otherwise it encodes or sums these tokens, which count from the chunk's start.
   int tokens = 0;
-};
-
-// A tile of a phase that multiplies. It takes some rows through some route groups.
-struct RowTile {
-  topology::RowRange rows;
-  std::span<const RouteGroup> groups;  // There is exactly one, except in `down`.
-
-  // If the phase is in fragments, this is one of them, and `whole` numbers the tile that they make up. A fragment of
-  // `down` has only some of the groups. Any other has all the tile's rows here, but multiplies only one panel of one
-  // matrix: those of the first matrix come first.
-  int fragment = 0;
-  int whole = 0;
-};
-
-// What a tile asks of the machine.
-struct Cost {
-  double weights = 0;     // How many weights it reads.
-  double bytes = 0;       // The size of those weights or, in a TokenTile, of its share of the batch as floats.
-  double operations = 0;  // Multiplications and additions, each counted.
-
-  Cost& operator+=(const Cost& other) {
-    weights += other.weights;
-    bytes += other.bytes;
-    operations += other.operations;
-    return *this;
-  }
+  topology::RowRange band{};  // This is what it sums.
 };
 
 class Cut {
  public:
-  // The outline and the chunk's groups must outlive the cut.
+  // The outline and the chunk must outlive the cut.
   Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk);
 
   [[nodiscard]] PhaseKind kind() const { return kind_; }
 
-  // How many fragments make up a whole tile. It is 1 if the tiles are whole.
-  [[nodiscard]] int fragments() const { return fragments_; }
+  // How many workers take part, and how many tiles each is dealt. A phase without runs is left out.
+  [[nodiscard]] int runs() const { return runs_; }
+  [[nodiscard]] int run_length() const { return run_length_; }
+  [[nodiscard]] int tiles() const { return runs_ * run_length_; }
 
-  // Fragments count as tiles here. A phase without any tile is left out.
-  [[nodiscard]] int tile_count(int partition) const;
+  [[nodiscard]] bool has_whole_bands() const { return line_.grain.whole_bands; }
 
-  // Use the one that suits the phase.
-  [[nodiscard]] TokenTile token_tile(int partition, int index) const;
-  [[nodiscard]] RowTile row_tile(int partition, int index) const;
+  template <class Visit>
+  void for_each_chore(int tile, Visit visit) const {
+    const int end = topology::share_start(tile + 1, tiles(), chores_);
+    for (int index = topology::share_start(tile, tiles(), chores_); index < end; ++index) visit(chore(index));
+  }
 
-  [[nodiscard]] Cost cost(int partition, int index) const;
+  // Calls `visit` with each piece, and with the one that follows it, in this tile or in the next, if there is one.
+  template <class Visit>
+  void for_each_piece(int tile, std::optional<int> next_tile, Visit visit) const {
+    const Line::Point end = start_of(tile + 1);
+    for (Line::Point at = start_of(tile); at != end;) {
+      const Piece piece = line_.take(at, end);
+      visit(piece, at != end ? piece_at(at) : next_tile ? piece_at(start_of(*next_tile)) : std::nullopt);
+    }
+  }
 
  private:
-  // A partition's rows, as bands that are each one tile tall.
-  struct Bands {
-    topology::RowRange rows;
-    int height;
-    int count;
-  };
-
-  void cut_first_matrices();
-  void cut_down();
-  [[nodiscard]] bool should_fragment(int whole_tiles, int panels) const;
-  [[nodiscard]] bool is_about_tokens() const { return kind_ == PhaseKind::count || kind_ == PhaseKind::prepare; }
-  [[nodiscard]] int group_count() const { return static_cast<int>(chunk_.groups.size()); }
-  [[nodiscard]] int passes() const;
-  [[nodiscard]] Bands bands(int partition) const;
-  [[nodiscard]] int tokens_per_tile() const;
+  void cut_chores(int chores);
+  void cut_products();
+  int choose_grain(int workers);
+  [[nodiscard]] const MatrixOutline& matrix() const {
+    return kind_ == PhaseKind::down ? outline_->down : outline_->first;
+  }
+  [[nodiscard]] Line::Length least_tile(const MatrixOutline& matrix) const;
+  [[nodiscard]] int worthwhile_workers(const MatrixOutline& matrix) const;
+  [[nodiscard]] int tokens_per_chore() const;
+  [[nodiscard]] Chore chore(int index) const;
+  [[nodiscard]] Line::Point start_of(int tile) const { return line_.point_near(line_.length() * tile / tiles()); }
+  [[nodiscard]] std::optional<Piece> piece_at(Line::Point point) const;
 
   PhaseKind kind_;
+  int runs_ = 0;
+  int run_length_ = 1;
+  int chores_ = 0;
   const Outline* outline_;
-  Chunk chunk_;
-  int fragments_ = 1;
-  int groups_per_tile_ = 1;
+  const Chunk* chunk_;
+  Line line_;
 };
 
 }  // namespace hostmoe::moe

@@ -9,10 +9,27 @@
 
 namespace hostmoe::moe {
 
+// What some products ask of the machine.
+struct Cost {
+  double weights = 0;     // How many weights they read. A band that goes through several groups in a row counts once.
+  double bytes = 0;       // The size of those weights.
+  double operations = 0;  // Multiplications and additions, each counted.
+  double work = 0;        // Their time by the cost model: see work_of.
+
+  Cost& operator+=(const Cost& other) {
+    weights += other.weights;
+    bytes += other.bytes;
+    operations += other.operations;
+    work += other.work;
+    return *this;
+  }
+};
+
 struct PlannedPhase {
   PhaseKind kind;
-  std::vector<int> tiles;   // This has a count for each partition.
-  std::vector<Cost> dealt;  // This has, for each worker, the cost of the tiles that it is dealt.
+  int runs;
+  int run_length;
+  std::vector<Cost> dealt{};  // In a phase of products, this has the cost of each run.
 };
 
 // Lists the phases of every chunk, in order. The ids are [tokens, top_k], and one that names no expert is an unused

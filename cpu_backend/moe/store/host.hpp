@@ -20,6 +20,8 @@ class StoreHost {
   // Returns untouched memory, which is bound to the partition's node if the system allows it.
   [[nodiscard]] virtual topology::Pages allocate(int partition, std::size_t bytes) = 0;
 
+  [[nodiscard]] virtual topology::PageSize page_size() const = 0;
+
   // This tells backends apart. Their addresses would not, since a new backend may be where an old one was.
   const std::shared_ptr<const void> identity = std::make_shared<char>();
 

@@ -17,45 +17,48 @@ using kernels::kPanelRows;
 // rows on, and the strip still fits L2.
 constexpr int kStripRows = 64;
 
-// A tile writes about one huge page, so that few threads fault on the same one.
-constexpr std::size_t kLoadTileBytes = std::size_t{2} << 20;
+// A band of rows fills about one huge page, so that few threads fault on the same one.
+constexpr std::size_t kLoadBandBytes = std::size_t{2} << 20;
 
-// A job ends with workers idle for half a tile, which is 3% of it at this size.
-constexpr std::size_t kLoadJobBytesPerWorker = 16 * kLoadTileBytes;
+// A job ends with workers idle for half a band, which is 3% of it at this size.
+constexpr std::size_t kLoadJobBytesPerWorker = 16 * kLoadBandBytes;
 
-// Every expert is cut into the same tiles.
-struct LoadTile {
+// A job's bands are shared out among so many tiles for each worker. That is more than there usually are bands.
+constexpr int kLoadRunLength = 64;
+
+// Every expert is cut into the same bands.
+struct LoadBand {
   const PackingOrder* order;
   topology::RowRange rows;
 };
 
-std::vector<LoadTile> tiles_of_an_expert(std::span<const PackingOrder> orders, int partition) {
-  std::vector<LoadTile> tiles;
+std::vector<LoadBand> bands_of_an_expert(std::span<const PackingOrder> orders, int partition) {
+  std::vector<LoadBand> bands;
   for (const PackingOrder& order : orders) {
     const StoredShape& shape = order.store->shape;
     const int end = std::min(shape.split[partition].end(), shape.rows);
     const int height =
-        round_up(static_cast<int>(divide_up(kLoadTileBytes, shape.panel_bytes())) * kPanelRows, kStripRows);
+        round_up(static_cast<int>(divide_up(kLoadBandBytes, shape.panel_bytes())) * kPanelRows, kStripRows);
     for (int row = shape.split[partition].first; row < end; row += height) {
-      tiles.push_back({&order, {row, std::min(height, end - row)}});
+      bands.push_back({&order, {row, std::min(height, end - row)}});
     }
   }
-  return tiles;
+  return bands;
 }
 
 // Its first phase packs some experts, and its second lets their source's pages go.
 class LoadJob final : public runtime::Job {
  public:
   LoadJob(StoreHost& host, std::span<const PackingOrder> orders)
-      : table_(host.kernels()), pool_(host.pool()), orders_(orders) {
-    for (int partition = 0; partition < std::ssize(host.partitions()); ++partition) {
-      tiles_.push_back(tiles_of_an_expert(orders, partition));
+      : table_(host.kernels()), pool_(host.pool()), partitions_(host.partitions()), orders_(orders) {
+    for (int partition = 0; partition < std::ssize(partitions_); ++partition) {
+      bands_.push_back(bands_of_an_expert(orders, partition));
     }
     for (const PackingOrder& order : orders) {
       strip_bytes_ = std::max(strip_bytes_, kStripRows * order.source->row_size);
       panel_bytes_ = std::max(panel_bytes_, order.source->format.panel_bytes(order.store->shape.padded_columns()));
     }
-    scratch_ = topology::Pages(pool_.max_threads() * (strip_bytes_ + panel_bytes_));
+    scratch_ = topology::Pages(pool_.max_threads() * (strip_bytes_ + panel_bytes_), host.page_size());
   }
 
   void run(std::span<const int> experts) {
@@ -71,30 +74,43 @@ class LoadJob final : public runtime::Job {
   bool next_phase(runtime::Phase& phase) override {
     if (step_ == Step::release) return false;
     step_ = step_ == Step::start ? Step::pack : Step::release;
-    for (std::size_t partition = 0; partition < tiles_.size(); ++partition) {
-      const std::size_t each = step_ == Step::pack ? tiles_[partition].size() : partition == 0;
-      phase.tiles[partition] = static_cast<int>(each * experts_.size());
-    }
     // Where the system refuses to bind memory, a page goes to the node of the thread that first writes it.
-    phase.local_only = step_ == Step::pack;
+    phase = {.runs = pool_.worker_count(),
+             .run_length = step_ == Step::pack ? kLoadRunLength : 1,
+             .local_only = step_ == Step::pack};
     return true;
   }
 
   void run_tile(runtime::TileId id) override {
+    const int experts = static_cast<int>(experts_.size());
     if (step_ == Step::release) {
-      for (const PackingOrder& order : orders_) order.source->release(experts_[id.index]);
+      const auto start = [&](int tile) { return topology::share_start(tile, pool_.worker_count(), experts); };
+      for (int index = start(id.index); index < start(id.index + 1); ++index) {
+        for (const PackingOrder& order : orders_) order.source->release(experts_[index]);
+      }
       return;
     }
-    const std::vector<LoadTile>& tiles = tiles_[id.partition];
-    const int expert = experts_[id.index / tiles.size()];
-    const auto [order, rows] = tiles[id.index % tiles.size()];
-    std::byte* buffer = scratch_.data() + id.thread * (strip_bytes_ + panel_bytes_);
+    int partition = 0;
+    int tile = id.index;
+    const auto tiles = [&] { return partitions_[partition].workers * kLoadRunLength; };
+    for (; tile >= tiles(); ++partition) tile -= tiles();
+    const std::vector<LoadBand>& bands = bands_[partition];
+    const int each = static_cast<int>(bands.size());
+    const auto start = [&](int share) { return topology::share_start(share, tiles(), each * experts); };
+    for (int index = start(tile); index < start(tile + 1); ++index) {
+      pack_band(bands[index % each], partition, experts_[index / each], id.thread);
+    }
+  }
+
+  void pack_band(const LoadBand& band, int partition, int expert, int thread) const {
+    const auto [order, rows] = band;
+    std::byte* buffer = scratch_.data() + thread * (strip_bytes_ + panel_bytes_);
     for (int first = rows.first; first < rows.end(); first += kStripRows) {
       const int count = std::min(kStripRows, rows.end() - first);
       const sources::Rows strip = order->source->read(expert, first, count, buffer);
       for (int row = 0; row < count; row += kPanelRows) {
         write_panel(*order, {strip[row], strip.stride}, std::min(kPanelRows, count - row), buffer + strip_bytes_,
-                    order->store->locate({id.partition, expert, first + row}));
+                    order->store->locate({partition, expert, first + row}));
       }
     }
   }
@@ -121,8 +137,9 @@ class LoadJob final : public runtime::Job {
 
   const kernels::KernelTable& table_;
   runtime::WorkerPool& pool_;
+  std::span<const topology::Partition> partitions_;
   std::span<const PackingOrder> orders_;
-  std::vector<std::vector<LoadTile>> tiles_;  // This has one expert's tiles for each partition.
+  std::vector<std::vector<LoadBand>> bands_;  // This has one expert's bands for each partition.
   std::size_t strip_bytes_ = 0;
   std::size_t panel_bytes_ = 0;
   topology::Pages scratch_;  // This has a strip and a spare panel for each thread.

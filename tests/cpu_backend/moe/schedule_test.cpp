@@ -1,4 +1,7 @@
 // How a call is cut and shared out, also on machines with more cores than this one.
+#include <cmath>
+#include <map>
+
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "cpu_backend/moe/schedule/plan.hpp"
@@ -7,29 +10,151 @@
 namespace hostmoe::test {
 namespace {
 
-moe::Outline outline_for(Shape shape, const std::vector<int>& workers) {
+moe::Outline outline_for(Shape shape, const std::vector<int>& workers, Format format = Format::q4_0) {
   std::vector<topology::Partition> partitions;
   for (const int count : workers) partitions.push_back({std::nullopt, count});
-  const Experts experts = fixtures::experts_without_weights(shape, {Format::q4_0, Format::q4_0, Format::q8_0});
-  return moe::outline_of(experts, {}, partitions);
+  const Experts experts = fixtures::experts_without_weights(shape, {format, format, Format::q8_0});
+  return moe::outline_of(experts, {}, partitions, BackendOptions().workspace_limit);
 }
 
 std::vector<std::int32_t> random_ids(Shape shape, int tokens, Random& random) {
   return Workload({1, 1, shape.experts, shape.top_k}, tokens, random).expert_ids;
 }
 
-TEST(Schedule, OneTokenGivesEachOf192WorkersItsShare) {
+// The nth expert is chosen about 1 / n^skew as often as the first, and a share of the slots is unused.
+std::vector<std::int32_t> skewed_ids(Shape shape, int tokens, double skew, double unused, Random& random) {
+  std::vector<double> popularity(shape.experts);
+  for (int expert = 0; expert < shape.experts; ++expert) popularity[expert] = std::pow(expert + 1, -skew);
+  std::ranges::shuffle(popularity, random);
+  std::discrete_distribution<std::int32_t> choose(popularity.begin(), popularity.end());
+  std::vector<std::int32_t> ids(std::size_t{1} * tokens * shape.top_k);
+  for (std::int32_t& id : ids) id = std::bernoulli_distribution(unused)(random) ? -1 : choose(random);
+  return ids;
+}
+
+moe::Cost total_of(const moe::PlannedPhase& phase) {
+  moe::Cost total;
+  for (const moe::Cost& cost : phase.dealt) total += cost;
+  return total;
+}
+
+// Calls `visit` with each piece of a phase, for a batch that is one chunk.
+template <class Visit>
+void for_each_piece(moe::PhaseKind kind, const moe::Outline& outline, std::span<const std::int32_t> ids, int top_k,
+                    Visit visit) {
+  std::vector<int> routes(outline.experts);
+  for (const std::int32_t id : ids) ++routes[id];
+  std::vector<moe::ExpertRoutes> room(outline.experts);
+  moe::Chunk chunk = moe::Chunk{.top_k = top_k}.next(std::ssize(ids) / top_k, outline);
+  ASSERT_EQ(chunk.slots(), std::ssize(ids));
+  chunk.experts = moe::list_experts(routes, room);
+  const moe::Cut cut(kind, outline, chunk);
+  for (int tile = 0; tile < cut.tiles(); ++tile) {
+    cut.for_each_piece(tile, std::nullopt,
+                       [&](const moe::Piece& piece, const auto&) { visit(piece, tile / cut.run_length(), cut); });
+  }
+}
+
+constexpr std::array kRealShapes = {Shape{2048, 768, 128, 8}, Shape{2880, 2880, 32, 4}, Shape{4096, 2048, 256, 6},
+                                    Shape{2560, 640, 512, 10}};
+
+TEST(Schedule, EveryWorkerThatTakesPartIsWithin15PercentOfTheMean) {
   Random random(1);
-  for (const Shape shape : {Shape{2048, 768, 8, 8}, Shape{2880, 2880, 4, 4}, Shape{4096, 2048, 6, 6}}) {
-    for (const int nodes : {2, 8}) {
-      std::vector<double> weights(192);
-      const moe::Outline outline = outline_for(shape, std::vector(nodes, 192 / nodes));
-      for (const moe::PlannedPhase& phase : moe::plan_call(outline, random_ids(shape, 1, random), shape.top_k)) {
-        for (int worker = 0; worker < 192; ++worker) weights[worker] += phase.dealt[worker].weights;
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  for (int trial = 0; trial < 300; ++trial) {
+    Shape shape{32 * up_to(224), 32 * up_to(96), up_to(trial % 2 == 0 ? 512 : 32)};
+    shape.top_k = up_to(std::min(shape.experts, 16));
+    const int tokens = trial % 50 == 0 ? 8192 : up_to(1 << (trial % 14));
+    const auto ids = skewed_ids(shape, tokens, trial % 3, trial % 5 == 0 ? 0.7 : 0, random);
+    for (const int workers : {8, 32, 96, 192}) {
+      const int nodes = 1 << (random() % 4);
+      for (const auto& phase :
+           moe::plan_call(outline_for(shape, std::vector(nodes, workers / nodes)), ids, shape.top_k)) {
+        ASSERT_LE(phase.runs, workers);
+        ASSERT_EQ(phase.dealt.empty(), !moe::has_products(phase.kind));
+        const double mean = total_of(phase).work / phase.runs;
+        for (const moe::Cost& cost : phase.dealt) ASSERT_NEAR(cost.work / mean, 1, 0.15) << trial << " on " << workers;
       }
-      const double mean = 3.0 * shape.hidden * shape.intermediate * shape.top_k / 192;
-      EXPECT_GE(std::ranges::min(weights) / mean, 0.85) << shape.hidden << " on " << nodes << " nodes";
-      EXPECT_LE(std::ranges::max(weights) / mean, 1.15) << shape.hidden << " on " << nodes << " nodes";
+    }
+  }
+}
+
+// Leaving workers out would be an easy way to even shares.
+TEST(Schedule, RealLayersUseEveryWorkerFromAFewTokensOn) {
+  Random random(2);
+  for (const Shape shape : kRealShapes) {
+    for (const int tokens : {1, 4, 32, 1024}) {
+      for (const auto& phase :
+           moe::plan_call(outline_for(shape, {96, 96}), random_ids(shape, tokens, random), shape.top_k)) {
+        if (!moe::has_products(phase.kind)) continue;
+        EXPECT_GE(phase.runs, tokens == 1 ? 128 : 192) << shape.hidden << " with " << tokens;
+      }
+    }
+  }
+}
+
+TEST(Schedule, ASmallCallUsesFewerWorkersAndHasTwoPhases) {
+  const Shape shape{2560, 640, 512, 1};
+  Random random(3);
+  const moe::Outline outline = outline_for(shape, {96, 96});
+  for (int tokens = 1; tokens <= 8; ++tokens) {
+    const auto phases = moe::plan_call(outline, random_ids(shape, tokens, random), 1);
+    ASSERT_EQ(phases.size(), 2);
+    EXPECT_GE(phases[0].runs, 20 * tokens);
+    EXPECT_LE(phases[0].runs, 50 * tokens);
+  }
+  EXPECT_EQ(moe::plan_call(outline, std::vector{-1, -1}, 2).size(), 1);
+}
+
+TEST(Schedule, PiecesStayTallAndLocalOn192Workers) {
+  Random random(4);
+  for (const Shape shape : kRealShapes) {
+    const moe::Outline outline = outline_for(shape, {96, 96});
+    for (const moe::PhaseKind kind : {moe::PhaseKind::gate_up, moe::PhaseKind::down}) {
+      double all = 0;
+      double tall = 0;
+      double local = 0;
+      for_each_piece(kind, outline, random_ids(shape, 1024, random), shape.top_k,
+                     [&](const moe::Piece& piece, int run, const moe::Cut&) {
+                       const double products = piece.rows.count * piece.group.count;
+                       all += products;
+                       tall += piece.rows.count >= 64 ? products : 0;
+                       local += piece.partition == run / 96 ? products : 0;
+                     });
+      EXPECT_GE(tall / all, 0.9) << shape.hidden;
+      EXPECT_GE(local / all, 0.98) << shape.hidden;
+    }
+  }
+}
+
+TEST(Schedule, ALongPromptOver512ExpertsReadsEachWeightAtMostTwice) {
+  const Shape shape = kRealShapes[3];
+  Random random(5);
+  const std::vector<std::int32_t> ids = random_ids(shape, 8192, random);
+  for (const Format format : {Format::q4_0, Format::bf16}) {
+    for (const std::vector<int>& workers : {std::vector{2}, {8}, {32}, {48, 48}, {96, 96}}) {
+      double weights = 0;
+      for (const auto& phase : moe::plan_call(outline_for(shape, workers, format), ids, shape.top_k)) {
+        weights += total_of(phase).weights;
+      }
+      EXPECT_LE(weights, 2 * 3.0 * shape.hidden * shape.intermediate * shape.experts) << workers[0];
+    }
+  }
+}
+
+// The sizes are those of the test above, but the experts share their weights and stay in place.
+TEST(Schedule, TheWorkspaceKeepsToItsLimit) {
+  Random random(6);
+  for (const Format format : {Format::q4_0, Format::bf16}) {
+    const Experts experts = random_experts({2560, 640, 1, 1}, format, random);
+    for (const int threads : {2, 192}) {
+      for (const std::size_t limit : {BackendOptions().workspace_limit, std::size_t{250} << 20}) {
+        Backend backend({.threads = threads, .workspace_limit = limit});
+        const Layer layer = backend.load(
+            experts, {.kernels = Kernels::builtin, .layout = Layout::in_place, .expert_map = std::vector(512, 0)});
+        EXPECT_LE(backend.workspace_bytes(), std::min<std::size_t>(limit, 1'000'000'000)) << threads;
+        EXPECT_GE(backend.workspace_bytes(), limit / 8) << threads;
+      }
     }
   }
 }
@@ -44,17 +169,38 @@ TEST(Schedule, TheCostsAddUpToTheLayersWhateverTheCut) {
     const std::vector<std::int32_t> ids = random_ids(shape, tokens, random);
     moe::Cost total;
     for (const auto& phase : moe::plan_call(outline_for(shape, {up_to(96), up_to(96)}), ids, shape.top_k)) {
-      if (phase.kind != moe::PhaseKind::gate_up && phase.kind != moe::PhaseKind::down) continue;
-      for (const moe::Cost& cost : phase.dealt) total += cost;
+      total += total_of(phase);
     }
     const double expert_weights = 3.0 * shape.hidden * shape.intermediate;
     ASSERT_DOUBLE_EQ(total.operations, 2 * expert_weights * tokens * shape.top_k) << trial;
+    if (tokens > 1) continue;
+    ASSERT_DOUBLE_EQ(total.weights, expert_weights * shape.top_k) << trial;
     // Two matrices have 18 bytes for 32 weights, and one has 34.
     ASSERT_NEAR(total.bytes / total.weights, (18 + 18 + 34) / 96.0, 1e-9) << trial;
-    if (tokens == 1) {
-      ASSERT_DOUBLE_EQ(total.weights, expert_weights * shape.top_k) << trial;
-    }
   }
+}
+
+TEST(Schedule, FragmentsKeepToTheirMemoryAndMeetOnlyTheirOwn) {
+  Random random(7);
+  int fragments = 0;
+  for (int trial = 0; trial < 300; ++trial) {
+    const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+    const Shape shape{32 * up_to(200), 32 * up_to(40), up_to(8), 1};
+    const moe::Outline outline = outline_for(shape, {up_to(96), up_to(96)});
+    const int tokens = up_to(80);
+    std::map<int, std::pair<int, int>> slice_of_meeting;
+    for_each_piece(moe::PhaseKind::gate_up, outline, random_ids(shape, tokens, random), 1,
+                   [&](const moe::Piece& piece, int, const moe::Cut&) {
+                     if (!piece.fragment) return;
+                     ++fragments;
+                     const std::pair slice(piece.rows.first, piece.group.first);
+                     EXPECT_EQ(slice_of_meeting.emplace(piece.meeting, slice).first->second, slice);
+                     EXPECT_LT(piece.meeting, moe::kMeetingsPerWorker * outline.workers);
+                     EXPECT_LE(2 * sizeof(float) * shape.intermediate * tokens,
+                               moe::kFragmentBytesPerWorker * outline.workers);
+                   });
+  }
+  EXPECT_GT(fragments, 1000);
 }
 
 TEST(Schedule, ARealCallMakesThePlannedCuts) {
@@ -66,41 +212,46 @@ TEST(Schedule, ARealCallMakesThePlannedCuts) {
     Workload work(shape, tokens, random);
     work.expert_ids[0] = -1;
     moe::ForwardJob job(engine.workspace(), layer.computation(), work.batch());
-    std::vector<int> tiles(2);
-    runtime::Phase phase{tiles};
+    runtime::Phase phase;
     for (const auto& planned : moe::plan_call(layer.computation().outline, work.expert_ids, shape.top_k)) {
       ASSERT_TRUE(job.next_phase(phase));
       EXPECT_EQ(job.phase_kind(), planned.kind);
-      EXPECT_EQ(tiles, planned.tiles);
-      for (int partition = 0; partition < 2; ++partition) {
-        for (int tile = 0; tile < tiles[partition]; ++tile) job.run_tile({partition, tile});
-      }
+      EXPECT_EQ(phase.runs, planned.runs);
+      EXPECT_EQ(phase.run_length, planned.run_length);
+      for (int tile = 0; tile < phase.tiles(); ++tile) job.run_tile({tile});
     }
     EXPECT_FALSE(job.next_phase(phase));
     EXPECT_NE(work.output.back(), 0);
   }
 }
 
-// One worker has enough whole tiles, and many have not.
-TEST(Schedule, TilesInFragmentsGiveTheSameBits) {
-  const Shape shape{416, 288, 7, 3};
+// One worker keeps whole bands. Many get fragments, smaller groups and shared bands, and a small workspace more chunks.
+TEST(Schedule, EveryCutGivesTheSameBits) {
+  const Shape shape{2080, 288, 7, 3};
   Random random(2);
   Experts experts = random_experts(shape, Format::q4_0, random);
   const std::vector<float> bias(std::size_t{1} * shape.experts * shape.intermediate, 0.25F);
   experts.up.bias = bias;
   Backend alone({.threads = 1});
-  Backend many({.threads = 19, .topology = "pack:2 [numa] core:10 pu:1"});
+  std::array others = {Backend({.threads = 2}), Backend({.threads = 3, .workspace_limit = 0}),
+                       Backend({.threads = 19, .topology = "pack:2 [numa] core:10 pu:1"}),
+                       Backend({.topology = "pack:12 [numa] core:4 pu:1"})};
   for (const bool gated : {true, false}) {
     if (!gated) std::tie(experts.gate, experts.activation) = std::pair(Projection{}, Activation{ActivationKind::relu2});
     experts.router_weight_on_input = !gated;
     const Layer whole = alone.load(experts, {.kernels = Kernels::builtin});
-    const Layer cut = many.load(experts, {.kernels = Kernels::builtin});
-    for (const int tokens : {1, 5, 200, 1100}) {
+    std::vector<Layer> cuts;
+    for (Backend& backend : others) cuts.push_back(backend.load(experts, {.kernels = Kernels::builtin}));
+    for (const int tokens : {1, 5, 8, 9, 30, gated ? 300 : 100}) {
       Workload work(shape, tokens, random);
+      work.expert_ids = skewed_ids(shape, tokens, 1, 0.2, random);
       whole.forward(work.batch());
-      const std::vector<float> expected = std::exchange(work.output, std::vector<float>(work.output.size()));
-      cut.forward(work.batch());
-      EXPECT_TRUE(same_bits(work.output, expected)) << tokens;
+      const std::vector<float> expected = work.output;
+      for (const Layer& cut : cuts) {
+        std::ranges::fill(work.output, NAN);
+        cut.forward(work.batch());
+        EXPECT_TRUE(same_bits(work.output, expected)) << tokens << " tokens, backend " << &cut - cuts.data();
+      }
     }
   }
 }

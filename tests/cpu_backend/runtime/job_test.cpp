@@ -1,6 +1,7 @@
 // The queue and its workers, with jobs that know nothing of MoE.
 #include <deque>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <thread>
 
@@ -22,31 +23,28 @@ struct Machine {
 // Counts with plain integers, so that ThreadSanitizer also checks the ordering between phases and jobs.
 class CountingJob final : public runtime::Job {
  public:
-  CountingJob(int phases, int tiles, bool local_only = false)
-      : phases_(phases), tiles_(tiles), local_only_(local_only) {}
+  CountingJob(int phases, Phase each) : phases_(phases), each_(each) {}
 
   std::function<void(TileId)> on_tile;
   int complete_phases = 0;  // those in which every tile ran exactly once
 
  private:
   bool next_phase(Phase& phase) override {
-    if (begun_ > 0 && std::ranges::all_of(runs_, [](int runs) { return runs == 1; })) ++complete_phases;
-    runs_.assign(phase.tiles.size() * tiles_, 0);
-    std::ranges::fill(phase.tiles, tiles_);
-    phase.local_only = local_only_;
+    if (begun_ > 0 && std::ranges::all_of(times_, [](int times) { return times == 1; })) ++complete_phases;
+    times_.assign(each_.tiles(), 0);
+    phase = each_;
     return begun_++ < phases_;
   }
 
   void run_tile(TileId tile) override {
-    ++runs_.at(tile.partition * tiles_ + tile.index);
+    ++times_.at(tile.index);
     if (on_tile) on_tile(tile);
   }
 
   int phases_;
-  int tiles_;
-  bool local_only_;
+  Phase each_;
   int begun_ = 0;
-  std::vector<int> runs_;
+  std::vector<int> times_;
 };
 
 class JobTest : public testing::TestWithParam<Machine> {
@@ -62,7 +60,8 @@ TEST_P(JobTest, EveryTileRunsOnceUnderManySubmitters) {
     Random random(seed);
     for (int round = 0; round < 400; ++round) {
       const int phases = static_cast<int>(random() % 4);
-      CountingJob job(phases, static_cast<int>(random() % 5 * (round % 8 == 0 ? 11 : 1)), random() % 4 == 0);
+      const int runs = static_cast<int>(random() % (pool.worker_count() + 1));
+      CountingJob job(phases, {runs, 1 + static_cast<int>(random() % (round % 8 == 0 ? 11 : 2)), random() % 4 == 0});
       if (random() % 2 == 0) {
         pool.run(job);
       } else {
@@ -84,9 +83,7 @@ TEST_P(JobTest, JobsRunInOrderAndShutdownFinishesThem) {
   std::vector<int> order;
   std::deque<CountingJob> jobs;
   for (int i = 0; i < 100; ++i) {
-    jobs.emplace_back(1, 1).on_tile = [&order, i](TileId tile) {
-      if (tile.partition == 0) order.push_back(i);
-    };
+    jobs.emplace_back(1, Phase{1}).on_tile = [&order, i](TileId) { order.push_back(i); };
     pool.submit(jobs.back());
   }
   pool.shut_down();
@@ -99,8 +96,8 @@ TEST_P(JobTest, JobsRunInOrderAndShutdownFinishesThem) {
 // The blocking call replaces a worker. With one thread, nothing runs unless that worker is recalled.
 TEST_P(JobTest, AJobThatNobodyWaitsForStillRuns) {
   for (int round = 0; round < 200; ++round) {
-    CountingJob blocking(1, 2);
-    CountingJob unattended(2, 3, true);
+    CountingJob blocking(1, {1, 2});
+    CountingJob unattended(2, {pool.worker_count(), 3, true});
     pool.run(blocking);
     pool.submit(unattended);
     while (!unattended.done()) std::this_thread::yield();
@@ -109,9 +106,9 @@ TEST_P(JobTest, AJobThatNobodyWaitsForStillRuns) {
 }
 
 TEST_P(JobTest, AnExceptionFailsItsJobAlone) {
-  CountingJob failing(3, 8);
+  CountingJob failing(3, {pool.worker_count(), 8});
   failing.on_tile = [](TileId) { throw Error("bad tile"); };
-  CountingJob next(2, 8);
+  CountingJob next(2, {pool.worker_count(), 8});
   pool.submit(failing);
   pool.run(next);
   EXPECT_TRUE(fails_with([&] { failing.rethrow(); }, {"bad tile"}));
@@ -128,9 +125,9 @@ TEST(Tiles, LocalOnesStayInTheirPartitionAndOthersDoNot) {
   for (const bool local_only : {true, false}) {
     std::atomic<int> by_second{0};
     std::atomic<int> strays{0};
-    CountingJob job(1, kTiles, local_only);
+    CountingJob job(1, {2, kTiles, local_only});
     job.on_tile = [&](TileId tile) {
-      if (tile.thread != tile.partition) ++strays;
+      if (tile.thread != tile.index / kTiles) ++strays;
       if (tile.thread == 1) ++by_second;
       if (tile.thread != 0 || tile.index != 0) return;
       while (by_second < (local_only ? kTiles : kTiles + 1)) std::this_thread::yield();
@@ -150,7 +147,7 @@ TEST(Tiles, ASlowThreadTakesFewer) {
   runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, no_tasks);
   const int tiles = 2 * 50;
   std::atomic<int> begun{0};
-  CountingJob job(1, 50);
+  CountingJob job(1, {2, 50});
   job.on_tile = [&](TileId) {
     if (begun++ > 0) return;
     while (begun < tiles) std::this_thread::yield();
@@ -159,33 +156,85 @@ TEST(Tiles, ASlowThreadTakesFewer) {
   EXPECT_EQ(job.complete_phases, 1);
 }
 
+// The only worker of one team is held inside a tile, so its other tiles can finish only if another team looks for them.
+TEST(Tiles, AThreadThatMaySpinStillSearchesTheOtherTeams) {
+  const topology::Topology machine("l3:2 core:1 pu:1");
+  NoTasks no_tasks;
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}),
+                           {.spin_budget = std::chrono::seconds(1)}, no_tasks);
+  std::atomic<int> begun{0};
+  CountingJob job(1, {2, 4});
+  job.on_tile = [&](TileId tile) {
+    for (++begun; tile.index == 4 && begun < 8;) std::this_thread::yield();
+  };
+  pool.run(job);
+  EXPECT_EQ(job.complete_phases, 1);
+}
+
+std::vector<topology::Seat> seats_in(const char* description, int threads = 0) {
+  return topology::place_workers(topology::Topology(description).cores(), {.threads = threads}).seats;
+}
+
 // With nobody else at work: its own run forwards, and then the others' from their far ends, its partition's first.
 TEST(Tiles, AWorkerKnowsItsNextTile) {
-  const std::array<topology::Partition, 2> partitions = {{{0, 20}, {1, 3}}};
-  runtime::TileShares shares(partitions);
-  std::array counts = {60, 7};
-  shares.deal({counts});
-  EXPECT_FALSE(shares.report_dealt());
+  runtime::TileShares shares(seats_in("pack:2 [numa] core:20 pu:1"));
+  CountingJob job(0, {});
   constexpr int kWorker = 9;
-  std::vector<TileId> taken;
-  for (int visit = 0; visit < shares.teams(); ++visit) {
-    const int team = shares.team_to_visit(kWorker, visit);
-    int finished = 0;
-    for (TileId tile; shares.claim(team, kWorker, tile); ++finished) taken.push_back(tile);
-    EXPECT_EQ(shares.report(team, finished), visit == shares.teams() - 1);
+  for (int phase = 0; phase < 2; ++phase) {
+    shares.deal({40, 3}, job);
+    std::vector<TileId> taken;
+    for (int visit = 0; visit < shares.teams(); ++visit) {
+      const int team = shares.team_to_visit(kWorker, visit);
+      int finished = 0;
+      for (TileId tile; shares.claim(shares.current(), team, kWorker, tile); ++finished) taken.push_back(tile);
+      EXPECT_EQ(shares.report(shares.current(), team, finished), visit == shares.teams() - 1);
+    }
+    ASSERT_EQ(taken.size(), 120);
+    for (int i = 0; const int index : {27, 28, 29, 32, 31, 30}) EXPECT_EQ(taken[i++].index, index);
+    for (int i = 0; i < 60; ++i) {
+      EXPECT_LT(taken[i].index, 60);
+      EXPECT_EQ(taken[i].next, i % 3 == 2 ? std::nullopt : std::optional(taken[i + 1].index));
+    }
   }
-  ASSERT_EQ(taken.size(), 67);
-  for (int i = 0; const int index : {27, 28, 29, 32, 31, 30}) EXPECT_EQ(taken[i++].index, index);
-  for (int i = 0; i < 60; ++i) {
-    EXPECT_EQ(taken[i].partition, 0);
-    EXPECT_EQ(taken[i].next, i % 3 == 2 ? std::nullopt : std::optional(taken[i + 1].index));
+}
+
+TEST(Tiles, AnOldDealGivesNoTile) {
+  runtime::TileShares shares(seats_in("core:2 pu:1"));
+  CountingJob job(0, {});
+  shares.deal({1}, job);
+  const runtime::Deal old = shares.current();
+  TileId tile;
+  ASSERT_TRUE(shares.claim(old, 0, 0, tile));
+  ASSERT_TRUE(shares.report(old, 0, 1));
+  shares.deal({1}, job);
+  ASSERT_TRUE(shares.claim(shares.current(), 0, 0, tile));
+  EXPECT_FALSE(shares.claim(old, 0, 1, tile));
+}
+
+TEST(Tiles, TeamsFollowTheCachesAndFewRunsSpreadOverThem) {
+  for (const auto& [description, threads, teams] : {std::tuple("pack:2 [numa] l3:4 core:6 pu:1", 48, 8),
+                                                    {"pack:2 [numa] l3:4 core:6 pu:1", 16, 8},
+                                                    {"l3:2 core:12 pu:1", 24, 4},
+                                                    {"l3:2 core:2 pu:2(indexes=0,4,1,5,2,6,3,7)", 8, 2}}) {
+    const std::vector<topology::Seat> seats = seats_in(description, threads);
+    runtime::TileShares shares(seats);
+    ASSERT_EQ(shares.teams(), teams) << description;
+    std::map<int, int> cache_of_team;
+    for (int worker = 0; worker < threads; ++worker) {
+      const int cache = seats[worker].cache_domain;
+      EXPECT_EQ(cache_of_team.emplace(shares.team_to_visit(worker, 0), cache).first->second, cache) << description;
+    }
+    CountingJob job(0, {});
+    shares.deal({teams}, job);
+    TileId tile;
+    for (int team = 0; team < teams; ++team) EXPECT_TRUE(shares.claim(shares.current(), team, 0, tile)) << description;
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(, JobTest,
                          testing::Values(Machine{"", 0}, Machine{"", 1}, Machine{"", 37},
                                          Machine{"pack:3 [numa] core:2 pu:1", 0},
-                                         Machine{"pack:2 [numa] core:11 pu:1", 21}),
+                                         Machine{"pack:2 [numa] l3:5 core:3 pu:1", 21}),
                          [](const auto& test) {
                            return (*test.param.description != 0 ? "nodes_" : "threads_") +
                                   std::to_string(test.param.threads);

@@ -184,7 +184,7 @@ class Meeting final : public runtime::Job {
   explicit Meeting(int workers) : workers_(workers) {}
 
   bool next_phase(runtime::Phase& phase) override {
-    phase.tiles[0] = workers_;
+    phase.runs = workers_;
     return present_.exchange(0) == 0;
   }
 

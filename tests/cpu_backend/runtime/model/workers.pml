@@ -26,29 +26,41 @@ inline wake(whom) {
   if :: woke -> notified[whom] = true :: else fi
 }
 
-/* Each wakes one, not two as in the library, so that few workers make a long chain. The search is one step. */
-inline relay(near) {
-  do
-  :: d_step {
-      for (i : 1 .. WORKERS) { if :: owed[(near + i) % WORKERS] -> break :: else fi }
-      if :: i <= WORKERS -> i = (near + i) % WORKERS; owed[i] = false :: else -> i = NOBODY fi
-    }
-    if :: i == NOBODY -> break :: else fi;
-    wake(i);
-    if :: woke -> break :: else fi
-  od;
+#define BLOCK 2
+
+inline wake_if_owed(whom) {
+  atomic { woke = whom < WORKERS && owed[whom]; if :: woke -> owed[whom] = false :: else fi }
+  if :: woke -> wake(whom) :: else fi
+}
+
+inline relay(worker) {
+  for (i : 1 .. BLOCK) { wake_if_owed(worker / BLOCK * BLOCK + (worker + i) % BLOCK) }
   atomic { i = 0; woke = false }
 }
 
 /* The sets are words, each read or written in one step. */
 inline wake_all(near, except) {
-  d_step { for (i : 0 .. WORKERS - 1) { sleepers = sleepers | ((asleep[i] && i != except) << i) } }
-  if
-  :: sleepers != 0 ->
-    d_step { for (i : 0 .. WORKERS - 1) { owed[i] = owed[i] || (sleepers >> i & 1) }; sleepers = 0 }
-    relay(near)
-  :: else -> i = 0
-  fi
+  for (block : 0 .. (WORKERS - 1) / BLOCK) {
+    d_step {
+      for (i : 0 .. WORKERS - 1) { sleepers = sleepers | ((asleep[i] && i != except && i / BLOCK == block) << i) }
+      i = 0
+    }
+    d_step {
+      for (i : 0 .. WORKERS - 1) {
+        if :: (sleepers >> i & 1) && !owed[i] -> owed[i] = true; needed = true :: else fi
+      }
+      i = 0; sleepers = 0
+    }
+    if
+    :: needed && near / BLOCK == block -> atomic { needed = false; owes_own_block = true }
+    :: needed && near / BLOCK != block ->
+      needed = false;
+      for (i : block * BLOCK .. block * BLOCK + BLOCK - 1) { wake_if_owed(i); if :: woke -> break :: else fi }
+      atomic { i = 0; woke = false }
+    :: else
+    fi
+  }
+  if :: owes_own_block -> atomic { owes_own_block = false; block = 0 } relay(near) :: else -> block = 0 fi
 }
 
 inline wake_one(near) {
@@ -167,7 +179,7 @@ end_asleep:
 #endif
 }
 
-#define LOCALS byte i, sleepers, resting, turn; bool woke, mine, needed
+#define LOCALS byte i, block, sleepers, resting, turn; bool woke, mine, needed, owes_own_block
 
 proctype Worker(byte me) {
   LOCALS;
@@ -221,7 +233,7 @@ init {
   wake_one(0);
   begun_tasks == 2;
 #elif defined(TILES)
-  submit(0);
+  submit(WORKERS - 1);
   finished == 1;
 #else
   run WaitingCaller();

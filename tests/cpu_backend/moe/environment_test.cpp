@@ -1,0 +1,111 @@
+// The environment variables that stand in for options, and the settings that they reach.
+#include <cstdlib>
+
+#include "cpu_backend/moe/loaded_layer.hpp"
+#include "tests/support/system.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment
+class Variable {
+ public:
+  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  Variable(const Variable&) = delete;
+  Variable& operator=(const Variable&) = delete;
+  ~Variable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+// NOLINTEND(concurrency-mt-unsafe)
+
+std::vector<int> cpus_with(BackendOptions options) {
+  options.topology = "pack:2 [numa] core:4 pu:1";
+  std::vector<int> cpus;
+  for (const WorkerInfo& worker : Backend(options).info().workers) cpus.push_back(worker.cpu);
+  return cpus;
+}
+
+TEST(Environment, PlacesTheWorkersUnlessTheOptionsDo) {
+  const Variable nodes("HOSTMOE_NODES", "1");
+  EXPECT_EQ(cpus_with({}), (std::vector{4, 5, 6, 7}));
+  const Variable cpus("HOSTMOE_CPUS", "2-6");
+  EXPECT_EQ(cpus_with({}), (std::vector{4, 5, 6}));
+  EXPECT_EQ(cpus_with({.cpus = {1}}), (std::vector{1}));
+  EXPECT_EQ(cpus_with({.nodes = {0}}), (std::vector{0, 1, 2, 3}));
+  const Variable threads("HOSTMOE_THREADS", "2");
+  EXPECT_EQ(cpus_with({}), (std::vector{4, 5}));
+  EXPECT_EQ(cpus_with({.threads = 1}), (std::vector{4}));
+}
+
+TEST(Environment, ABadValueNamesItsVariableAndAnEmptyOneIsIgnored) {
+  for (const char* name :
+       {"HOSTMOE_THREADS", "HOSTMOE_CPUS", "HOSTMOE_NODES", "HOSTMOE_HUGE_PAGES", "HOSTMOE_PREFETCH"}) {
+    for (const char* value : {"many", "-1", "3x"}) {
+      const Variable bad(name, value);
+      EXPECT_TRUE(fails_with([] { cpus_with({}); }, {name, value}));
+    }
+    const Variable empty(name, "");
+    EXPECT_EQ(cpus_with({}).size(), 8);
+  }
+  const Variable absent("HOSTMOE_CPUS", "9");
+  EXPECT_TRUE(fails_with([] { cpus_with({}); }, {"CPU 9", "HOSTMOE_CPUS=9"}));
+}
+
+// The kernel's own record of what was asked for the mapping: "hg" for huge pages, and "nh" for none.
+std::string flags_of_weights(const BackendOptions& options) {
+  Random random(1);
+  moe::Engine engine(options);
+  const moe::LoadedLayer layer(engine, random_experts({64, 64, 2, 1}, Format::q8_0, random), {});
+  const auto address = reinterpret_cast<std::uintptr_t>(layer.weights().memory().front().data());
+  std::ifstream maps("/proc/self/smaps");
+  bool found = false;
+  for (std::string line; std::getline(maps, line);) {
+    char* rest = nullptr;
+    const std::uintptr_t start = std::strtoull(line.c_str(), &rest, 16);
+    if (*rest == '-') found = start <= address && address < std::strtoull(rest + 1, nullptr, 16);
+    if (found && line.starts_with("VmFlags")) return line;
+  }
+  return "";
+}
+
+TEST(Environment, HugePagesCanBeTurnedOff) {
+  if (!std::filesystem::exists("/sys/kernel/mm/transparent_hugepage")) GTEST_SKIP() << "this kernel has none";
+  EXPECT_NE(flags_of_weights({}).find(" hg"), std::string::npos);
+  EXPECT_NE(flags_of_weights({.huge_pages = false}).find(" nh"), std::string::npos);
+  const Variable off("HOSTMOE_HUGE_PAGES", "0");
+  EXPECT_NE(flags_of_weights({}).find(" nh"), std::string::npos);
+}
+
+TEST(Tuning, FollowsTheCoresAndNotOnlyTheTier) {
+  using enum kernels::Prefetch;
+  kernels::KernelTable wide = *kernels::built_tables().front();
+  kernels::KernelTable narrow = wide;
+  wide.lanes = 16;
+  narrow.lanes = 8;
+  EXPECT_EQ(kernels::choose_tuning(wide, {.intel = true}).prefetch, eight_streams);
+  EXPECT_EQ(kernels::choose_tuning(wide, {.amd = true}).prefetch, two_streams);
+  EXPECT_EQ(kernels::choose_tuning(narrow, {.intel = true}).prefetch, two_streams);
+  EXPECT_EQ(kernels::choose_tuning(narrow, {}).prefetch, two_streams);
+}
+
+TEST(Tuning, CanBeOverriddenAndChangesNoBit) {
+  const Shape shape{1024, 256, 3, 2};
+  Random random(1);
+  for (const Format format : {Format::q4_k, Format::bf16}) {
+    const Experts experts = random_experts(shape, format, random);
+    Workload work(shape, 3, random);
+    const auto output_with = [&](const std::string& streams) {
+      const Variable choice("HOSTMOE_PREFETCH", streams.c_str());
+      Backend backend;
+      EXPECT_EQ(count_mentions(backend.info().notes, "in " + streams + " streams, as HOSTMOE_PREFETCH asks"), 1);
+      backend.load(experts).forward(work.batch());
+      return work.output;
+    };
+    EXPECT_TRUE(same_bits(output_with("2"), output_with("8")));
+  }
+}
+
+}  // namespace
+}  // namespace hostmoe::test
