@@ -37,6 +37,9 @@ using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, 
 // How a kernel asks for the weights that come next, when it has few tokens. Two streams go into L2, and eight into L1.
 enum class Prefetch { two_streams = 2, eight_streams = 8 };
 
+// Each way takes its own copy of the kernels, so tiers with fewer lanes have only two streams.
+inline constexpr int kLanesForEightStreams = 16;
+
 // What a kernel is asked to multiply: sums[t * kSumsStride + r] = the dot product of input t and row r.
 struct Product {
   const std::byte* weights;  // the first panel; the others follow it

@@ -14,17 +14,16 @@ namespace {
 struct TunedCores {
   std::string_view name;
   bool CpuFeatures::*is;
-  int least_lanes;  // It applies to tiers with vectors at least so wide.
   Prefetch prefetch;
 };
 
 // The first row that fits applies.
 constexpr TunedCores kTunedCores[] = {
     // On Ice Lake, a token takes a tenth to a quarter less time than with two streams. More streams gain nothing.
-    {"Intel's cores with AVX-512", &CpuFeatures::intel, 16, Prefetch::eight_streams},
+    {"Intel's cores", &CpuFeatures::intel, Prefetch::eight_streams},
     // On Zen 3, eight streams took up to 40% longer. Zen 4 and 5 have not been timed.
-    {"AMD's cores", &CpuFeatures::amd, 0, Prefetch::two_streams},
-    {"most cores", &CpuFeatures::baseline, 0, Prefetch::two_streams},
+    {"AMD's cores", &CpuFeatures::amd, Prefetch::two_streams},
+    {"most cores", &CpuFeatures::baseline, Prefetch::two_streams},
 };
 
 }  // namespace
@@ -35,14 +34,14 @@ Tuning choose_tuning(const KernelTable& table, const CpuFeatures& has) {
                   fmt::format("weights are prefetched in {} streams, {}", static_cast<int>(prefetch), reason)};
   };
   const char* text = std::getenv("HOSTMOE_PREFETCH");  // NOLINT(concurrency-mt-unsafe): nothing here sets any
-  if (const std::string_view asked = text != nullptr ? text : ""; !asked.empty()) {
-    if (asked != "2" && asked != "8") {
-      throw Error(ErrorKind::invalid_argument, fmt::format("HOSTMOE_PREFETCH must be 2 or 8, not '{}'", asked));
-    }
-    return chosen(asked == "2" ? Prefetch::two_streams : Prefetch::eight_streams, "as HOSTMOE_PREFETCH asks");
+  const std::string_view asked = text != nullptr ? text : "";
+  if (!asked.empty() && asked != "2" && asked != "8") {
+    throw Error(ErrorKind::invalid_argument, fmt::format("HOSTMOE_PREFETCH must be 2 or 8, not '{}'", asked));
   }
-  const TunedCores& cores = *std::ranges::find_if(
-      kTunedCores, [&](const TunedCores& row) { return has.*row.is && table.lanes >= row.least_lanes; });
+  if (table.lanes < kLanesForEightStreams) return chosen(Prefetch::two_streams, "the only way on this tier");
+  if (!asked.empty())
+    return chosen(asked == "2" ? Prefetch::two_streams : Prefetch::eight_streams, "as HOSTMOE_PREFETCH asks");
+  const TunedCores& cores = *std::ranges::find_if(kTunedCores, [&](const TunedCores& row) { return has.*row.is; });
   return chosen(cores.prefetch, fmt::format("the choice for {}", cores.name));
 }
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <set>
 #include <thread>
 #include <unordered_map>
@@ -20,6 +21,7 @@ namespace {
 struct Copy {
   int core;
   nanoseconds arrives;
+  nanoseconds readable = arrives;  // A core that writes to a line it had before can go on reading it meanwhile.
 };
 
 struct Line {
@@ -35,6 +37,7 @@ struct Core {
   nanoseconds now{};
   nanoseconds stores_done{};
   Path path;
+  std::deque<nanoseconds> prefetches;  // This has the arrivals of those that are under way.
 
   std::vector<const Line*> polled;  // These were loaded since the last pause.
   bool saw_no_change = false;       // Since the last pause, all loads have hit and nothing was stored.
@@ -88,7 +91,7 @@ nanoseconds distance_to(const Copy& copy) {
 nanoseconds load(Line& line) {
   const nanoseconds now = self().now;
   if (const auto own = std::ranges::find(line.copies, this_core, &Copy::core); own != line.copies.end()) {
-    return own->arrives;
+    return own->readable;
   }
   nanoseconds arrives = now;
   if (!line.copies.empty()) {
@@ -109,8 +112,10 @@ nanoseconds store(Line& line) {
   const Core& writer = self();
   nanoseconds farthest{};
   nanoseconds start = writer.now;
+  std::optional<nanoseconds> readable;
   for (const Copy& copy : line.copies) {
     if (copy.core != this_core) farthest = std::max(farthest, distance_to(copy));
+    if (copy.core == this_core) readable = copy.readable;
     start = std::max(start, copy.arrives);
   }
   const nanoseconds done = start + farthest;
@@ -123,7 +128,7 @@ nanoseconds store(Line& line) {
     machine.waiting.emplace(other.now = done, copy.core);
     other.path = {writer.path.misses + 1, writer.path.waited + (done - writer.now)};
   }
-  line.copies.assign(1, {this_core, done});
+  line.copies.assign(1, {this_core, done, readable.value_or(done)});
   return done;
 }
 
@@ -161,11 +166,15 @@ void stop_simulating() {
 void touch(Access access, const void* address, std::size_t bytes) {
   if (!is_simulated() || bytes == 0) return;
   const Inside inside;
-  constexpr int kOverlappingLines = 8;
+  constexpr int kOverlappingLines = 16;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   const std::uintptr_t end = (start + bytes - 1) / kCacheLineBytes + 1;
   Core& core = self();
   if (access == Access::locked) wait_until(core.stores_done);
+  if (access == Access::prefetch) {
+    std::erase_if(core.prefetches, [&](nanoseconds arrives) { return arrives <= core.now; });
+    if (core.prefetches.size() >= kOverlappingLines) wait_until(std::ranges::min(core.prefetches));
+  }
   for (std::uintptr_t index = start / kCacheLineBytes; index < end;) {
     let_earlier_threads_run();
     if (!has_joined) return;
@@ -179,7 +188,9 @@ void touch(Access access, const void* address, std::size_t bytes) {
     // A long copy fills the store buffer.
     if (access == Access::store && index == end) {
       core.stores_done = std::max(core.stores_done, done);
-    } else if (access != Access::prefetch) {
+    } else if (access == Access::prefetch) {
+      core.prefetches.push_back(done);
+    } else {
       wait_until(done);
     }
   }

@@ -2,7 +2,8 @@
 // hold each cache line, and charges a thread for each line that must come from another core.
 //
 // - Caches never overflow, so it counts only the lines that threads share.
-// - A load waits for its line. Only the lines of one copy or one kernel's input overlap, eight at a time.
+// - A load waits for its line. Only prefetches, and the lines of one copy or one kernel's input, overlap: 16 at a
+//   time, where a Zen 4 core can wait for 24.
 // - A store or a prefetch does not wait. The next locked instruction waits for all stores.
 // - Writers of a line queue for it. So do the L3 caches that read it, for a shorter time.
 // - Instructions take no time, but for what compute_for is told.

@@ -20,20 +20,20 @@ Turn JobQueue::try_push(Job& job, std::uint64_t capacity) {
     if (unfinished() >= capacity) return kNoTurn;
     reset(job);
     turn = job.turn_ = accepted_.fetch_add(1) + 1;
-    if (newest_ != nullptr) {
+    if (turn > finished() + 1) {
       newest_ = newest_->next_ = &job;
       return turn;
     }
     newest_ = current_ = &job;
   }
-  advance();
+  advance(job);
   return turn;
 }
 
 void JobQueue::push_within_turn(Job& job) {
   reset(job);
   job.next_ = std::exchange(current_, &job);
-  advance();
+  advance(job);
 }
 
 void JobQueue::close_to_reservations() {
@@ -53,7 +53,7 @@ Reservation* JobQueue::take_due_reservation(Turn last) {
 }
 
 void JobQueue::end_turn() {
-  if (retire(*current_)) advance();
+  if (retire(*current_)) advance(*current_);
 }
 
 void JobQueue::run(TileId tile) {
@@ -72,9 +72,8 @@ void JobQueue::record_failure(Job& job) {
 
 // One thread at a time gets here: the one that found the queue empty, that ended a phase, or that holds a
 // reservation.
-void JobQueue::advance() {
-  while (begin_phase(*current_)) {
-  }
+void JobQueue::advance(Job& job) {
+  for (Job* next = &job; begin_phase(*next);) next = current_;
 }
 
 // Returns whether this thread must go on advancing, which it must if it has published nothing for others to finish.
@@ -108,7 +107,6 @@ bool JobQueue::retire(Job& job) {
     // A job without a turn ran within a reservation, which is current again and goes on.
     const Turn turn = job.turn_;
     has_next = turn != kNoTurn && current_ != nullptr;
-    if (current_ == nullptr) newest_ = nullptr;
     job.done_.store(true);  // The owner may destroy the job from here on.
     if (turn != kNoTurn) finished_.store(turn);
   }

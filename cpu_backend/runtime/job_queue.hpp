@@ -69,7 +69,8 @@ class JobQueue {
     for (int visit = 0; visit < shares_.teams(); ++visit) {
       if (visit == 1) linger(is_over);
       if (visit > 0 && (is_over() || !keep_going() || unfinished() == 0)) return;
-      if (work_in_team(deal, shares_.team_to_visit(worker, visit), worker, thread, keep_going)) return advance();
+      if (work_in_team(deal, shares_.team_to_visit(worker, visit), worker, thread, keep_going))
+        return advance(shares_.job());
     }
   }
 
@@ -94,7 +95,7 @@ class JobQueue {
   }
 
   void run(TileId tile);
-  void advance();
+  void advance(Job& job);
   bool begin_phase(Job& job);
   bool retire(Job& job);
   static void reset(Job& job);
@@ -105,13 +106,15 @@ class JobQueue {
 
   alignas(kContendedAlignment) std::atomic<Turn> due_{kNoTurn};
 
+  // The thread that ends a job touches only these, which fit one cache line.
   alignas(kContendedAlignment) std::mutex mutex_;
   Job* current_ = nullptr;  // This is written only between phases.
-  Job* newest_ = nullptr;
-  bool closed_to_reservations_ = false;
-  bool closed_ = false;
   std::atomic<Turn> accepted_{kNoTurn};
   std::atomic<Turn> finished_{kNoTurn};
+
+  alignas(kContendedAlignment) Job* newest_ = nullptr;  // This means nothing while no turn is unfinished.
+  bool closed_to_reservations_ = false;
+  bool closed_ = false;
 };
 
 }  // namespace hostmoe::runtime

@@ -57,7 +57,8 @@ void TileShares::deal(const Phase& phase, Job& job) {
   next.runs = phase.runs;
   next.run_length = phase.run_length;
   next.local_only = phase.local_only ? 1 : 0;
-  published_.job = &job;
+  // Each store takes the line away from all who are spinning on it.
+  if (published_.job != &job) published_.job = &job;
   published_.deal.store(next);
 }
 

@@ -33,7 +33,7 @@ class TileShares {
   void deal(const Phase& phase, Job& job);
   [[nodiscard]] Deal current() const { return published_.deal.load(); }
 
-  // Only a thread that holds a tile may ask, since the phase cannot end without that thread.
+  // Only a thread that holds a tile or has ended the phase may ask, since no other can be dealt without it.
   [[nodiscard]] Job& job() const { return *published_.job; }
 
   [[nodiscard]] int teams() const { return team_count_; }

@@ -84,10 +84,10 @@ class DotKernel : public Block::Staged {
   static constexpr int kDirectTokens =
       kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * Simd::kDotShape.direct_passes;
 
-  template <int Tokens>
+  template <int Tokens, class Ahead>
   [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
-                                       Prefetcher<Simd>* ahead) {
-    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+                                       Ahead* ahead) {
+    Ahead prefetcher = *ahead;  // in registers
     const typename Dots::Slice* inputs[Tokens];
     from.point(token, inputs);
     Sums<Simd, Tokens> sums{};

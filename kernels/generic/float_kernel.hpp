@@ -127,10 +127,10 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   static constexpr int kDirectTokens =
       kNeedsNoStage<F> ? kTokensWithoutCopy : kDirectHeight * (IntegerFormat<F> ? 1 : Base::kShape.direct_passes);
 
-  template <int Tokens>
+  template <int Tokens, class Ahead>
   [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
-                                       Prefetcher<Simd>* ahead) {
-    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+                                       Ahead* ahead) {
+    Ahead prefetcher = *ahead;  // in registers
     Sums<Simd, Tokens>{}.write(out);
     for (StageInputs inputs = from; inputs.first_column < from.columns; inputs.first_column += kStageColumns) {
       inputs.columns = stage_columns(from.columns, inputs.first_column);
@@ -142,7 +142,8 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
         Base::template staged<Tokens, 1>(&decoded, inputs, token, out);
       } else {
         ColumnSource<F, Simd> source;
-        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns{block, prefetcher, source}, inputs, token, out);
+        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns<Ahead>{block, prefetcher, source}, inputs, token,
+                                                         out);
       }
       block += blocks * kPackedBlockBytes<F>;
     }
@@ -168,10 +169,11 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   }
 
   // A float format's block is one slice, and starts with its columns.
+  template <class Ahead>
   struct PackedColumns {
     static constexpr int kBodyBytes = ColumnSource<F, Simd>::kColumnBytes * Base::kBodyColumns;
     const std::byte* next_block;
-    Prefetcher<Simd>& prefetcher;
+    Ahead& prefetcher;
     ColumnSource<F, Simd>& source;
     const std::byte* body = nullptr;
 

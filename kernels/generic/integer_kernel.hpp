@@ -37,10 +37,11 @@ class IntegerKernel {
   using Slices = const Slice* [Tokens];
 
   // A block's codes can be read from two places: here they are decoded from the packed weights on the fly,
+  template <class Ahead>
   struct PackedCodes {
     static constexpr int kRunSlices = kCoding.run_slices;
     const std::byte* block;
-    Prefetcher<Simd>& prefetcher;
+    Ahead& prefetcher;
 
     HOSTMOE_INLINE void begin_slice(int slice) {
       prefetcher.template begin_slice<F, kRunSlices>(slice);
@@ -84,17 +85,17 @@ class IntegerKernel {
     StagedBlock blocks[kStageColumns / F::kBlockColumns];
   };
 
-  template <int Tokens>
+  template <int Tokens, class Ahead>
   [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
-                                       Prefetcher<Simd>* ahead) {
-    Prefetcher<Simd> prefetcher = *ahead;  // in registers
+                                       Ahead* ahead) {
+    Ahead prefetcher = *ahead;  // in registers
     Slices<Tokens> inputs;
     from.point(token, inputs);
     Sums<Simd, Tokens> sums{};
     for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
       Scales scales;
       decode_scales(block, scales);
-      PackedCodes codes{block, prefetcher};
+      PackedCodes<Ahead> codes{block, prefetcher};
       add_block(codes, scales, inputs, sums);
     }
     sums.write(out);

@@ -76,11 +76,20 @@ class ProductWalk {
     if constexpr (Kernel::kDirectTokens < kMaxTileTokens) {
       if (product.tokens > Kernel::kDirectTokens) return staged(product);
     }
+    if constexpr (Simd::kLanes >= kLanesForEightStreams) {
+      if (product.prefetch == Prefetch::eight_streams) return direct<Prefetch::eight_streams>(product);
+    }
+    direct<Prefetch::two_streams>(product);
+  }
+
+ private:
+  template <Prefetch Way>
+  HOSTMOE_INLINE static void direct(const Product& product) {
     const int passes = (product.tokens + kDirectHeight - 1) / kDirectHeight;
     const int height = product.tokens / passes;
     const int taller = product.tokens % passes;
     const StageInputs inputs(product, 0, product.columns);
-    Prefetcher<Simd> prefetcher(product, passes);
+    Prefetcher<Simd, Way> prefetcher(product, passes);
     for (int panel = 0; panel < product.panels; ++panel) {
       prefetcher.begin_panel(panel);
       for (int pass = 0, token = 0; pass < passes; token += height + (pass < taller ? 1 : 0), ++pass) {
@@ -90,7 +99,6 @@ class ProductWalk {
     }
   }
 
- private:
   using Stage = typename Kernel::Stage;
   using Inputs = typename Kernel::Inputs;
   static constexpr int kTokens = Kernel::kShape.tokens;

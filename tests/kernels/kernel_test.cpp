@@ -70,12 +70,12 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
   }
 
   template <class Kernel>
-  std::vector<float> run(Kernel kernel, int tokens) {
+  std::vector<float> run(Kernel kernel, int tokens, kernels::Prefetch prefetch = kernels::Prefetch::two_streams) {
     const std::vector<const void*> first_rows(rows.begin(), rows.begin() + tokens);
     const Guarded<float> sums((tokens - 1) * kSumsStride + kRows);
     std::ranges::fill(sums.span(), NAN);
-    kernel(
-        Product{packed.data(), panel_bytes, kPanels, columns, first_rows.data(), tokens, sums.data(), packed.data()});
+    kernel(Product{packed.data(), panel_bytes, kPanels, columns, first_rows.data(), tokens, sums.data(), packed.data(),
+                   nullptr, prefetch});
 
     std::vector<float> result;
     for (int i = 0; i < tokens * kRows; ++i) result.push_back(sums[i / kRows * kSumsStride + i % kRows]);
@@ -118,7 +118,10 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
     const MultiplyKernel kernel = product.multiply;
     const std::vector<float> full = check(kernel, *product.input, kMaxTileTokens);
     for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
-      EXPECT_TRUE(same_bits(run(kernel, tokens), {full.begin(), full.begin() + tokens * kRows})) << tokens;
+      const std::vector<float> expected(full.begin(), full.begin() + tokens * kRows);
+      EXPECT_TRUE(same_bits(run(kernel, tokens), expected)) << tokens;
+      if (table.lanes < kernels::kLanesForEightStreams) continue;
+      EXPECT_TRUE(same_bits(run(kernel, tokens, kernels::Prefetch::eight_streams), expected)) << tokens;
     }
   }
 

@@ -46,9 +46,10 @@ struct Operator {
   }
 };
 
-// Offsets into the workspace, which begins with the shared sums.
+// Offsets into the workspace, which begins with the fragments' sums.
 struct WorkspaceLayout {
   std::vector<std::size_t> inputs{};  // This has one for each of the input codecs.
+  std::size_t down_sums = 0;
   std::size_t intermediates = 0;
   std::size_t intermediate_stride = 0;
   std::size_t panels = 0;

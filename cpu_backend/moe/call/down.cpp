@@ -5,6 +5,7 @@
 
 #include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/call/phases.hpp"
+#include "cpu_backend/moe/call/prefetch.hpp"
 #include "cpu_backend/moe/call/products.hpp"
 
 namespace hostmoe::moe {
@@ -28,7 +29,7 @@ void add_to_own_band(const Call& call, const Piece& piece, TileScratch& scratch)
   const std::size_t rows = piece.band.count;
   float* outputs = tokens <= TileScratch::kOutputTokens
                        ? scratch.outputs.data()
-                       : call.workspace.shared_sums() + std::size_t{1} * tokens * piece.band.first;
+                       : call.workspace.down_sums(call.computation) + std::size_t{1} * tokens * piece.band.first;
   const RouteGroup& group = piece.group;
   if (group.first == 0) std::fill_n(outputs, tokens * rows, 0.0F);
   for (int i = 0; i < group.count; ++i) {
@@ -42,13 +43,15 @@ void add_to_own_band(const Call& call, const Piece& piece, TileScratch& scratch)
 
 // A band's products lie together, route by route.
 float* product_of(const Call& call, topology::RowRange band, std::size_t route) {
-  return call.workspace.shared_sums() + std::size_t{1} * call.routes * band.first + route * band.count;
+  return call.workspace.down_sums(call.computation) + std::size_t{1} * call.routes * band.first + route * band.count;
 }
 
 void sum_products(const Call& call, const Chore& chore, TileScratch& scratch) {
   const Routing& routing = call.workspace.routing();
   float* output = scratch.outputs.data();
   for (int token = chore.first_token; token < chore.first_token + chore.tokens; ++token) {
+    routing.for_routes_of(token, call.chunk.top_k,
+                          [&](int route) { prefetch(product_of(call, chore.band, route), chore.band.count); });
     std::fill_n(output, chore.band.count, 0.0F);
     routing.for_routes_of(token, call.chunk.top_k, [&](int route) {
       add_product(call, routing.route(route), product_of(call, chore.band, route), chore.band.count, output);
@@ -65,10 +68,8 @@ void leave_products(const Call& call, const Piece& piece, TileScratch& scratch) 
   if (!call.chunk.is_short) return;
 
   using kernels::kPanelRows;
-  static_assert(kBandRows / kPanelRows * kLeastSectionSlots < Meetings::kMostParts);
-  if (call.workspace.meetings().arrive(call.round + 1, piece.band.first / kPanelRows,
-                                       piece.rows.count / kPanelRows * piece.group.count,
-                                       piece.band.count / kPanelRows * call.routes)) {
+  const int meeting = kMeetingsPerWorker * call.computation.outline.workers + piece.band.first / kPanelRows;
+  if (call.workspace.meetings().arrive(meeting, piece.rows.count * piece.group.count, piece.band.count * call.routes)) {
     sum_products(call, {.tokens = call.chunk.tokens, .band = piece.band}, scratch);
   }
 }

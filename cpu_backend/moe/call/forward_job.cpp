@@ -1,5 +1,7 @@
 #include "cpu_backend/moe/call/forward_job.hpp"
 
+#include "cpu_backend/moe/call/prefetch.hpp"
+
 namespace hostmoe::moe {
 
 // The job starts as if at the end of an empty chunk.
@@ -20,7 +22,8 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
 bool ForwardJob::begin_next_chunk() {
   if (call_.chunk.first_token + call_.chunk.tokens == call_.batch.tokens) return false;
   call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline);
-  call_.round = call_.workspace.take_rounds();
+  call_.chunk_number = call_.workspace.number_chunk();
+  call_.workspace.meetings().clear_if_abandoned();
   Routing& routing = call_.workspace.routing();
   routing.begin(call_.batch, call_.chunk, *call_.computation.residency, filter_);
   if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
@@ -44,6 +47,17 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
 }
 
 void ForwardJob::run_tile(runtime::TileId id) {
+  prefetch(this);
+  if (call_.chunk.is_short) call_.workspace.routing().prefetch_routes(call_.chunk);
+  try {
+    run_phase_tile(id);
+  } catch (...) {
+    call_.workspace.meetings().abandon();
+    throw;
+  }
+}
+
+void ForwardJob::run_phase_tile(runtime::TileId id) {
   switch (cut_->kind()) {
     case PhaseKind::count: return run_count_tile(call_, *cut_, id);
     case PhaseKind::prepare: return run_prepare_tile(call_, *cut_, id);

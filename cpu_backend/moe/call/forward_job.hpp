@@ -24,10 +24,13 @@ class ForwardJob final : public runtime::Job {
  private:
   bool begin_next_chunk();
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
+  void run_phase_tile(runtime::TileId id);
 
   Call call_;
   SlotFilter filter_;
-  std::size_t phases_begun_;  // This counts within the chunk.
+
+  // These change with each phase, so they keep off the lines of the members above.
+  alignas(kCacheLineBytes) std::size_t phases_begun_;  // This counts within the chunk.
   std::optional<Cut> cut_;
 };
 

@@ -3,6 +3,7 @@
 
 #include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/call/phases.hpp"
+#include "cpu_backend/moe/call/prefetch.hpp"
 #include "cpu_backend/moe/call/products.hpp"
 
 namespace hostmoe::moe {
@@ -29,14 +30,15 @@ bool multiply_fragment(const Call& call, const Piece& slice, int fragment, int t
   const int fragments = call.computation.outline.first.matrices * kSlicePanels;
   const auto shared = [&](int i, int each) {
     const std::size_t place = slice.rows.first / kernels::kSliceColumns * call.routes + group.first + i;
-    return call.workspace.shared_sums() + (place * fragments + each) * kPanelRows;
+    return call.workspace.fragment_sums() + (place * fragments + each) * kPanelRows;
   };
 
   Piece panel = slice;
   panel.rows = {slice.rows.first + row_offset_of(fragment), kPanelRows};
   multiply_piece(call, call.computation.first[matrix_of(fragment)], panel, thread, sums[0].data(), upcoming);
   for (int i = 0; i < group.count; ++i) std::copy_n(&sums[0][i * kSumsStride], kPanelRows, shared(i, fragment));
-  if (!call.workspace.meetings().arrive(call.round, slice.meeting, 1, fragments)) return false;
+  if (!call.workspace.meetings().arrive(slice.meeting, 1, fragments)) return false;
+  prefetch(shared(0, 0), group.count * fragments * kPanelRows);
   for (int i = 0; i < group.count; ++i) {
     for (int each = 0; each < fragments; ++each) {
       std::copy_n(shared(i, each), kPanelRows, &sums[matrix_of(each)][i * kSumsStride + row_offset_of(each)]);

@@ -1,10 +1,8 @@
 // Tells the last of several threads that the others are done. They leave their sums in the workspace, and the last
-// finishes the job just as one thread would have, so the bits are the same and nobody waits.
+// finishes the work just as one thread would have, so the bits are the same and nobody waits.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
-#include <cstdint>
 #include <vector>
 
 #include "kernels/rounding.hpp"
@@ -17,28 +15,32 @@ class Meetings {
     if (arrivals_.size() < meetings) arrivals_ = std::vector<Arrivals>(meetings);
   }
 
-  // Adds this thread's parts, and returns whether all `expected` are there now. `round` must be higher in each phase
-  // than in all earlier ones. A count from an earlier round is taken for zero, since clearing the counters would be
-  // serial work, and a call that fails leaves some of them incomplete.
-  bool arrive(std::uint64_t round, int meeting, int parts, int expected) {
-    const std::uint64_t start = round * kMostParts;
-    std::atomic<std::uint64_t>& count = arrivals_[meeting].count;
-    std::uint64_t seen = 0;  // A failed exchange reads the count and gets the line for writing, in one miss.
-    while (!count.compare_exchange_weak(seen, std::max(seen, start) + parts)) {
-    }
-    return std::max(seen, start) + parts == start + expected;
+  // Adds this thread's parts, and returns whether all `expected` are there now. The last clears the count, since doing
+  // that for all between two phases would be serial work.
+  bool arrive(int meeting, int parts, int expected) {
+    std::atomic<int>& count = arrivals_[meeting].count;
+    if (count.fetch_add(parts) + parts != expected) return false;
+    count.store(0, std::memory_order_relaxed);
+    return true;
+  }
+
+  // A tile that fails must say so, since some meetings will then never be complete. The next call clears them.
+  void abandon() { abandoned_.store(true); }
+  void clear_if_abandoned() {
+    if (!abandoned_.load()) return;
+    for (Arrivals& arrivals : arrivals_) arrivals.count.store(0, std::memory_order_relaxed);
+    abandoned_.store(false);
   }
 
   [[nodiscard]] std::size_t bytes() const { return arrivals_.size() * sizeof(Arrivals); }
 
-  static constexpr int kMostParts = 1 << 13;
-
  private:
   struct alignas(kCacheLineBytes) Arrivals {
-    std::atomic<std::uint64_t> count{0};
+    std::atomic<int> count{0};
   };
 
   std::vector<Arrivals> arrivals_;
+  std::atomic<bool> abandoned_{false};
 };
 
 }  // namespace hostmoe::moe

@@ -17,8 +17,8 @@ struct Call {
   Batch batch;
   const float* addend;  // If this is not null, it is [tokens, hidden_size] and is added to the output.
   Chunk chunk;
-  int routes = 0;           // This is chunk.routes(), which would cost a tile one more cache miss.
-  std::uint64_t round = 0;  // See Workspace::take_rounds.
+  int routes = 0;                  // This is chunk.routes(), which would cost a tile one more cache miss.
+  std::uint64_t chunk_number = 0;  // See Workspace::number_chunk.
 };
 
 void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id);

@@ -9,13 +9,19 @@
 namespace hostmoe::moe {
 namespace {
 
+// Neighbouring threads that encode the same token begin at different columns. Each then fetches only a part of it from
+// afar, and finds the rest in their L3 cache.
 void encode_token(const Call& call, int token, int thread) {
-  constexpr int kPieceColumns = 1024;  // As floats, so many stay in L1 while each codec reads them.
-  alignas(64) std::array<float, kPieceColumns> values;
+  constexpr int kStretchColumns = 256;  // As floats, so many are about the lines that a core can wait for at once.
+  constexpr int kNeighbours = 8;
+  alignas(64) std::array<float, kStretchColumns> values;
   const int inputs = call.computation.outline.inputs;
   const std::int64_t start = (call.chunk.first_token + token) * inputs;
-  for (int column = 0; column < inputs; column += kPieceColumns) {
-    const int count = std::min(kPieceColumns, inputs - column);
+  const int stretches = divide_up(inputs, kStretchColumns);
+  const int first = call.chunk.is_short ? thread % kNeighbours * stretches / kNeighbours : 0;
+  for (int step = first; step < first + stretches; ++step) {
+    const int column = (step < stretches ? step : step - stretches) * kStretchColumns;
+    const int count = std::min(kStretchColumns, inputs - column);
     const int padded = round_up(count, kernels::kSliceColumns);
     read_floats(call.kernels, call.batch.hidden_states, start + column, count, values.data());
     std::fill(values.begin() + count, values.begin() + padded, 0.0F);
@@ -60,7 +66,7 @@ void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id) {
 
 void encode_own_tokens(const Call& call, const RouteGroup& group, int thread) {
   TileScratch& scratch = call.workspace.scratch(thread);
-  if (std::exchange(scratch.encoded_round, call.round) != call.round) scratch.encoded.reset();
+  if (std::exchange(scratch.encoded_chunk, call.chunk_number) != call.chunk_number) scratch.encoded.reset();
   for (int route = group.first; route < group.first + group.count; ++route) {
     const int token = call.workspace.routing().route(route).token;
     if (!scratch.encoded[token]) encode_token(call, token, thread);

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu_backend/moe/call/prefetch.hpp"
 #include "cpu_backend/moe/schedule/chunk.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
@@ -61,6 +62,12 @@ class Routing {
     for (const int route : std::span(routes_by_token_).subspan(token * top_k, top_k)) {
       if (route != kUnused) visit(route);
     }
+  }
+
+  void prefetch_routes(const Chunk& chunk) const {
+    prefetch(chunk.experts.data(), chunk.experts.size());
+    prefetch(routes_.data(), chunk.slots());
+    prefetch(routes_by_token_.data(), chunk.slots());
   }
 
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }

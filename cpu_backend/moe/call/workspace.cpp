@@ -12,19 +12,11 @@ std::size_t input_stride(const Computation& computation, const kernels::InputCod
   return ActivationRows::row_stride(codec, computation.outline.first.columns);
 }
 
-// The fragments' sums and those of down are never needed at the same time.
-std::size_t shared_sums_bytes(const Outline& outline) {
-  const std::size_t fragments = outline.workers * kFragmentBytesPerWorker;
-  if (!outline.has_down()) return fragments;
-  const int rows = sums_within_tiles(outline, outline.workers) ? outline.most_chunk_tokens : outline.most_chunk_routes;
-  return std::max(fragments, sizeof(float) * rows * outline.down.split.back().end());
-}
-
 }  // namespace
 
 WorkspaceLayout lay_out_workspace(const Computation& computation, int threads) {
   const Outline& outline = computation.outline;
-  WorkspaceLayout layout{.bytes = shared_sums_bytes(outline)};
+  WorkspaceLayout layout{.bytes = outline.workers * kFragmentBytesPerWorker};
   const auto append = [&](std::size_t bytes) { return std::exchange(layout.bytes, layout.bytes + bytes); };
 
   const int input_rows = std::max(outline.most_chunk_tokens, threads * kShortChunkTokens);
@@ -39,6 +31,9 @@ WorkspaceLayout lay_out_workspace(const Computation& computation, int threads) {
       layout.intermediate_stride =
           std::max(layout.intermediate_stride, ActivationRows::row_stride(*choice.input, down->columns));
     }
+    const int rows =
+        sums_within_tiles(outline, outline.workers) ? outline.most_chunk_tokens : outline.most_chunk_routes;
+    layout.down_sums = append(sizeof(float) * rows * outline.down.split.back().end());
     layout.intermediates = append(outline.most_chunk_routes * layout.intermediate_stride);
     layout.panel_stride = std::max(layout.panel_stride, down->scratch_bytes);
   }
@@ -52,8 +47,8 @@ void Workspace::reserve_for(const Computation& computation, int threads) {
   };
   const Outline& outline = computation.outline;
   routing_.reserve(outline.experts, outline.most_chunk_routes);
-  // Down's meetings are numbered by their first panel.
-  meetings_.reserve(std::max(kMeetingsPerWorker * outline.workers, divide_up(outline.down.rows, kernels::kPanelRows)));
+  // The meetings of down follow those of the fragments, and are numbered by their first panel.
+  meetings_.reserve(kMeetingsPerWorker * outline.workers + divide_up(outline.down.rows, kernels::kPanelRows));
   grow(scratch_, threads * sizeof(TileScratch));
   grow(arrays_, computation.layout.bytes);
   bytes_.store(routing_.bytes() + meetings_.bytes() + scratch_.size() + arrays_.size());

@@ -27,8 +27,8 @@ struct alignas(4096) TileScratch {
   std::array<Sums, 2> sums;  // Each matrix of the phase gets one.
   std::array<float, std::size_t{kOutputTokens} * kBandRows> outputs;
 
-  // Which tokens of a short chunk this thread has encoded, if the round is the present one.
-  std::uint64_t encoded_round;
+  // Which tokens of a short chunk this thread has encoded, if that chunk is the present one.
+  std::uint64_t encoded_chunk;
   std::bitset<kShortChunkTokens> encoded;
 };
 
@@ -45,8 +45,8 @@ class Workspace {
   [[nodiscard]] Routing& routing() { return routing_; }
   [[nodiscard]] Meetings& meetings() { return meetings_; }
 
-  // Returns the first of two numbers that no earlier chunk has had: one for the first matrices, and one for down.
-  std::uint64_t take_rounds() { return rounds_ += 2; }
+  // Returns a number that no earlier chunk has had.
+  std::uint64_t number_chunk() { return ++chunks_; }
 
   // A row for each token of the chunk, in one of the computation's input_codecs. For a short chunk, each thread has
   // kShortChunkTokens rows of its own instead.
@@ -55,8 +55,11 @@ class Workspace {
   // A row for each route. An expert's rows are in the encoding that down wants for so many routes.
   [[nodiscard]] ActivationRows intermediates(const Computation& computation, int expert_routes) const;
 
-  // Sums that one thread leaves for another: of fragments, or of down. Each phase arranges them in its own way.
-  [[nodiscard]] float* shared_sums() const { return reinterpret_cast<float*>(arrays_.data()); }
+  // Both hold sums that one thread leaves for another. They lie apart, so that their lines stay near the same workers.
+  [[nodiscard]] float* fragment_sums() const { return reinterpret_cast<float*>(arrays_.data()); }
+  [[nodiscard]] float* down_sums(const Computation& computation) const {
+    return reinterpret_cast<float*>(arrays_.data() + computation.layout.down_sums);
+  }
 
   [[nodiscard]] TileScratch& scratch(int thread) const {
     return reinterpret_cast<TileScratch*>(scratch_.data())[thread];
@@ -77,7 +80,7 @@ class Workspace {
   topology::Pages scratch_;
   std::atomic<std::size_t> bytes_{0};
   Routing routing_;
-  alignas(runtime::kContendedAlignment) std::uint64_t rounds_ = 0;
+  alignas(runtime::kContendedAlignment) std::uint64_t chunks_ = 0;
 };
 
 }  // namespace hostmoe::moe

@@ -95,10 +95,10 @@ TEST(Schedule, RealLayersUseEveryWorkerFromAFewTokensOn) {
 
 TEST(Schedule, ASmallCallUsesFewerWorkersAndHasTwoPhases) {
   const Shape shape{2560, 640, 512, 1};
-  Random random(3);
+  const std::array ids = {3, 14, 15, 92, 65, 35, 89, 79};
   const moe::Outline outline = outline_for(shape, {96, 96});
   for (int tokens = 1; tokens <= 8; ++tokens) {
-    const auto phases = moe::plan_call(outline, random_ids(shape, tokens, random), 1);
+    const auto phases = moe::plan_call(outline, std::span(ids).first(tokens), 1);
     ASSERT_EQ(phases.size(), 2);
     EXPECT_GE(phases[0].runs, 20 * tokens);
     EXPECT_LE(phases[0].runs, 50 * tokens);
