@@ -15,5 +15,8 @@ else()
   message(STATUS "Building the comparison of waits without OpenMP")
 endif()
 
+add_executable(time_cuts EXCLUDE_FROM_ALL layer/time_cuts.cpp)
+target_link_libraries(time_cuts PRIVATE hostmoe_fixtures)
+
 add_subdirectory(compare)
 add_subdirectory(lines)
