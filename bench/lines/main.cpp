@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <thread>
 #include <vector>
 
@@ -121,3 +122,10 @@ void report() {
 
 // A thread's stack, unlike the first one's, lies the same way on the cache lines in every run.
 int main() { std::thread(hostmoe::bench::lines::report).join(); }
+
+// So does each allocation. Which of them share a line would otherwise depend on the order in which threads have ended.
+void* operator new(std::size_t bytes) {
+  return std::aligned_alloc(hostmoe::kCacheLineBytes, hostmoe::round_up(bytes + 1, hostmoe::kCacheLineBytes));
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
