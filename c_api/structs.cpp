@@ -96,7 +96,7 @@ BackendOptions read(const hostmoe_backend_options* given) {
                          .isa = from.isa != nullptr ? from.isa : "",
                          .handoff = choose(from.handoff, "handoff",
                                            {Handoff::automatic, Handoff::memory_operations, Handoff::host_functions})};
-  if (from.workspace_limit != 0) options.workspace_limit = from.workspace_limit;
+  options.workspace_limit = from.workspace_limit;
   options.huge_pages = from.no_huge_pages == 0;
   if (const std::int32_t spin = from.spin_microseconds; spin != 0) {
     options.spin_budget = std::chrono::microseconds(spin == HOSTMOE_NEVER_SPIN ? 0 : spin);

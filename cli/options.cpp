@@ -54,7 +54,7 @@ void add_backend_options(CLI::App& command, BackendOptions& options, std::vector
   command
       .add_option_function<std::size_t>(
           "--workspace-mib", [&options](std::size_t size) { options.workspace_limit = size << 20U; },
-          fmt::format("Bound the scratch memory of calls (default: {})", options.workspace_limit >> 20U))
+          "Bound the scratch memory of calls (default, or 0: 900)")
       ->check(CLI::Range(0, 1 << 30).description(""));
   command.add_flag_callback(
       "--no-huge-pages", [&options] { options.huge_pages = false; }, "Keep weights and workspace on small pages");

@@ -43,4 +43,15 @@ Bytes read_free_memory(const std::filesystem::path& root) {
   return least;
 }
 
+Bytes read_free_memory_on(int node, const std::filesystem::path& root) {
+  const auto path = root / "sys/devices/system/node" / ("node" + std::to_string(node)) / "meminfo";
+  const Bytes total = number_in(path, "MemTotal:");
+  if (!total) return std::nullopt;
+  std::uint64_t kilobytes = 0;
+  for (const char* key : {"MemFree:", "Active(file):", "Inactive(file):"})
+    kilobytes += number_in(path, key).value_or(0);
+  constexpr int kReserveShare = 50;  // The kernel's watermarks are below 2% on nodes of a gigabyte or more.
+  return 1024 * (kilobytes - std::min(kilobytes, *total / kReserveShare));
+}
+
 }  // namespace hostmoe::topology

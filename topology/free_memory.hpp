@@ -10,4 +10,7 @@ namespace hostmoe::topology {
 // The least that the system and this process's cgroups have left, counting caches as free. `root` holds proc and sys.
 std::optional<std::uint64_t> read_free_memory(const std::filesystem::path& root = "/");
 
+// What a NUMA node can give without swapping: its free memory and its page cache, less the kernel's reserve.
+std::optional<std::uint64_t> read_free_memory_on(int node, const std::filesystem::path& root = "/");
+
 }  // namespace hostmoe::topology

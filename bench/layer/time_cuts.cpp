@@ -106,7 +106,7 @@ int main() {
       "The time of the cuts for 16, 64 and 192 workers over that of the cut for 2: first on 2 threads, then on as\n"
       "many threads as they were cut for\n\n");
   for (const fixtures::Shape shape :
-       {fixtures::Shape{2048, 768, 128, 8}, {2048, 512, 256, 8}, {2816, 704, 128, 8}, {1792, 1280, 40, 5}}) {
+       {fixtures::Shape{2048, 768, 128, 8}, {2048, 512, 256, 8}, {2816, 704, 128, 8}, {2304, 1312, 41, 5}}) {
     for (const Format format : {Format::q4_k, Format::bf16}) bench::time_shape(shape, format);
   }
 }

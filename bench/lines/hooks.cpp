@@ -62,7 +62,7 @@ HOSTMOE_ATOMIC_HOOKS(64)
 
 void __tsan_read_range(void* address, std::size_t bytes) { touch(Access::load, address, bytes); }
 void __tsan_write_range(void* address, std::size_t bytes) { touch(Access::store, address, bytes); }
-void __tsan_vptr_update(void** address, void* /*value*/) { touch(Access::store, address, 1); }
+void __tsan_vptr_update(void* address, void* /*value*/) { touch(Access::store, address, 1); }
 void __tsan_atomic_thread_fence(int /*order*/) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 void __tsan_init() {}
 void __tsan_func_entry(void* /*caller*/) {}

@@ -6,6 +6,7 @@
 
 #include "kernels/onednn/choice.hpp"
 #include "topology/cpu_quota.hpp"
+#include "topology/free_memory.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -115,9 +116,17 @@ void Engine::keep_local(std::span<const topology::Pages> memory) {
     const topology::Pages& pages = memory[partition];
     const std::optional<int> node = partitions()[partition].node;
     loaded += static_cast<double>(pages.size());
-    if (!node || topology_.remote_share(pages.data(), pages.size(), *node) == 0) continue;
-    topology_.move_memory(pages.data(), pages.size(), *node);
-    remote += topology_.remote_share(pages.data(), pages.size(), *node) * static_cast<double>(pages.size());
+    if (!node) continue;
+    const auto remote_bytes = [&] {
+      return topology_.remote_share(pages.data(), pages.size(), *node) * static_cast<double>(pages.size());
+    };
+    const double spilled = remote_bytes();
+    if (spilled == 0) continue;
+    // Without room, the move would push earlier layers into swap, which is far worse than another node.
+    if (spilled <= static_cast<double>(topology::read_free_memory_on(*node).value_or(0))) {
+      topology_.move_memory(pages.data(), pages.size(), *node);
+    }
+    remote += remote_bytes();
   }
 
   // A model has many layers, so the warning is repeated only when the share has doubled.

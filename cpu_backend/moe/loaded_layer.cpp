@@ -67,7 +67,6 @@ Outline outline_of_matrices(const GivenProjection& given, const LayerOptions& op
                   .experts = given.experts,
                   .inputs = given.columns,
                   .first = outline_of({&given, 1}, options, engine.partitions())};
-  limit_chunks(outline, engine.workspace_limit());
   return outline;
 }
 
@@ -82,7 +81,7 @@ Outline outline_of(const Experts& experts, const LayerOptions& options, std::spa
                   .inputs = experts.hidden_size,
                   .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
                   .down = outline_of(std::span(given).last(1), options, partitions)};
-  limit_chunks(outline, workspace_limit);
+  limit_chunks(outline, workspace_needs(outline), workspace_limit);
   return outline;
 }
 
@@ -121,6 +120,11 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
     }
   }
   computation_.prefetch = engine.prefetch();
+  WorkspaceNeeds needs = workspace_needs(computation_);
+  needs.other += engine.kernel_chooser().buffer_bytes();
+  if (!limit_chunks(computation_.outline, needs, engine.workspace_limit())) {
+    engine.warn("the workspace limit is too small for this many threads: it is exceeded, and prompts are slow");
+  }
   computation_.layout = lay_out_workspace(computation_, engine.pool().max_threads());
   engine.make_room_for(computation_);
   weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.

@@ -41,7 +41,8 @@ class WorkerPool::WaitingCaller {
     SpinBudget none;
     while (!done()) {
       const std::uint64_t seen = pool_.jobs_.epoch();
-      pool_.run_tiles(near_, pool_.max_threads() - 1, pool_.caller_budget_, [&] { return !done(); });
+      pool_.run_tiles(
+          near_, pool_.max_threads() - 1, pool_.caller_budget_, [&] { return !done(); }, [] { return false; });
       // While the replaced worker is awake it needs this core, perhaps to finish a tile, so the caller must not spin.
       const bool alone = pool_.idle_.asleep(near_);
       pool_.helpers_.wait(alone ? pool_.caller_budget_ : none, [&] {

@@ -142,10 +142,11 @@ void WorkerPool::serve(Worker& self) {
 // phase again when it is recalled.
 bool WorkerPool::run_phase(Worker& self) {
   bool was_replaced = false;
-  run_tiles(self.index, self.index, self.budget, [&] {
+  const auto keep_going = [&] {
     if (is_replaced(self)) was_replaced = true;
     return !was_replaced;
-  });
+  };
+  run_tiles(self.index, self.index, self.budget, keep_going, [&] { return tasks_.has_task() || yields_cores(); });
   return !was_replaced;
 }
 
@@ -166,7 +167,8 @@ void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds)
   while (!holds()) {
     const std::uint64_t seen = jobs_.epoch();
     SpinBudget none;
-    run_tiles(worker, worker, is_replaced(self) ? none : self.budget, [] { return true; });
+    run_tiles(
+        worker, worker, is_replaced(self) ? none : self.budget, [] { return true; }, std::cref(holds));
     helpers_.wait(is_replaced(self) ? none : self.budget, [&] { return holds() || jobs_.epoch() != seen; });
   }
 }

@@ -138,8 +138,8 @@ class WorkerPool final : JobQueue::Listener {
   void stand_by(Worker& self);
   [[nodiscard]] bool is_replaced(const Worker& worker) const { return replaced_.load() == worker.index; }
 
-  template <class KeepGoing>
-  void run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going);
+  template <class KeepGoing, class Condition>
+  void run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going, Condition has_other_work);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
   Turn push_when_there_is_room(Job& job);
@@ -180,8 +180,9 @@ class WorkerPool final : JobQueue::Listener {
 
 // A thread that may not spin, or that has other work, searches the other teams at once. It must never leave the search
 // out: all of a team's workers may be inside tasks that wait for this job.
-template <class KeepGoing>
-void WorkerPool::run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going) {
+template <class KeepGoing, class Condition>
+void WorkerPool::run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going,
+                           Condition has_other_work) {
   // Teams that were dealt even shares of one token finish within this time of each other. Searching them sooner would
   // only take their lines away from them, at a few microseconds for a large machine.
   static constexpr nanoseconds kPatience = std::chrono::microseconds(20);
@@ -189,7 +190,7 @@ void WorkerPool::run_tiles(int worker, int thread, const SpinBudget& budget, Kee
   jobs_.work(worker, thread, keep_going, [&](const auto& is_over) {
     const Clock::time_point now = Clock::now();
     SpinBudget patience(std::min(kPatience, budget.at(now)));
-    WaitPoint::spin(patience, now, [&] { return is_over() || !keep_going() || tasks_.has_task() || yields_cores(); });
+    WaitPoint::spin(patience, now, [&] { return is_over() || !keep_going() || has_other_work(); });
   });
 }
 

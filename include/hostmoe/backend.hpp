@@ -66,9 +66,9 @@ struct BackendOptions {
   /// The most tokens that a call on a CUDA stream stages in pinned memory at once. A larger batch goes in chunks.
   int staging_tokens = 2048;
 
-  /// Bounds the workspace, in bytes. A batch goes through in chunks that fit, and each chunk reads the weights again.
-  /// A limit that is too small for eight tokens and 1,024 slots counts as what those need.
-  std::size_t workspace_limit = std::size_t{900} << 20;
+  /// Bounds the workspace, in bytes; 0 gives 900 MiB. A batch goes through in chunks that fit, and each chunk reads the
+  /// weights again. A limit that is too small for eight tokens and 1,024 slots is exceeded, with a warning.
+  std::size_t workspace_limit = 0;
 
   /// Asks for transparent huge pages for the weights and the workspace, unless HOSTMOE_HUGE_PAGES is 0.
   bool huge_pages = true;

@@ -176,7 +176,7 @@ class Backend:
         isa: str = "",
         handoff: Literal["automatic", "memory_operations", "host_functions"] = "automatic",
         staging_tokens: int = 2048,
-        workspace_limit: int = 943718400,
+        workspace_limit: int = 0,
         huge_pages: bool = True,
     ) -> None:
         """The options are those of the C++ BackendOptions.

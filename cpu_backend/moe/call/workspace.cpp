@@ -12,31 +12,59 @@ std::size_t input_stride(const Computation& computation, const kernels::InputCod
   return ActivationRows::row_stride(codec, computation.outline.first.columns);
 }
 
+// Experts in different encodings lie side by side, so a row has room for the largest.
+std::size_t intermediate_stride(const Computation& computation) {
+  std::size_t stride = 0;
+  if (!computation.down) return stride;
+  for (const KernelChoice& choice : computation.down->choices) {
+    stride = std::max(stride, ActivationRows::row_stride(*choice.input, computation.down->columns));
+  }
+  return stride;
+}
+
+std::size_t panel_stride(const Computation& computation) {
+  std::size_t stride = computation.down ? computation.down->scratch_bytes : 0;
+  for (const Operator& first : computation.first) stride = std::max(stride, first.scratch_bytes);
+  return stride;
+}
+
+WorkspaceNeeds needs_with(const Outline& outline, std::size_t input, std::size_t intermediate, std::size_t panel) {
+  constexpr std::size_t kSortedRouteBytes = sizeof(Route) + 3 * sizeof(int);
+  constexpr std::size_t kExpertBytes = 4 * sizeof(int) * (kMostSections + 2);  // These are its tallies and its entry.
+  constexpr std::size_t kThreadBytes =
+      sizeof(TileScratch) + kFragmentBytesPerWorker + kMeetingsPerWorker * kCacheLineBytes;
+  return {.token = input,
+          .route = intermediate + kSortedRouteBytes,
+          .thread = kThreadBytes + kShortChunkTokens * input + panel,
+          .other = kExpertBytes * outline.experts + kCacheLineBytes * outline.down.rows / kernels::kPanelRows};
+}
+
 }  // namespace
+
+WorkspaceNeeds workspace_needs(const Computation& computation) {
+  std::size_t input = 0;
+  for (const kernels::InputCodec* codec : computation.input_codecs) input += input_stride(computation, *codec);
+  return needs_with(computation.outline, input, intermediate_stride(computation), panel_stride(computation));
+}
+
+WorkspaceNeeds workspace_needs(const Outline& outline) {
+  return needs_with(outline, sizeof(float) * outline.first.columns, sizeof(float) * outline.down.columns, 0);
+}
 
 WorkspaceLayout lay_out_workspace(const Computation& computation, int threads) {
   const Outline& outline = computation.outline;
-  WorkspaceLayout layout{.bytes = outline.workers * kFragmentBytesPerWorker};
+  WorkspaceLayout layout{.intermediate_stride = intermediate_stride(computation),
+                         .panel_stride = panel_stride(computation),
+                         .bytes = outline.workers * kFragmentBytesPerWorker};
   const auto append = [&](std::size_t bytes) { return std::exchange(layout.bytes, layout.bytes + bytes); };
 
   const int input_rows = std::max(outline.most_chunk_tokens, threads * kShortChunkTokens);
   for (const kernels::InputCodec* codec : computation.input_codecs) {
     layout.inputs.push_back(append(input_rows * input_stride(computation, *codec)));
   }
-  for (const Operator& first : computation.first)
-    layout.panel_stride = std::max(layout.panel_stride, first.scratch_bytes);
-  if (const auto& down = computation.down) {
-    // Experts in different encodings lie side by side, so a row has room for the largest.
-    for (const KernelChoice& choice : down->choices) {
-      layout.intermediate_stride =
-          std::max(layout.intermediate_stride, ActivationRows::row_stride(*choice.input, down->columns));
-    }
-    const int rows =
-        sums_within_tiles(outline, outline.workers) ? outline.most_chunk_tokens : outline.most_chunk_routes;
-    layout.down_sums = append(sizeof(float) * rows * outline.down.split.back().end());
-    layout.intermediates = append(outline.most_chunk_routes * layout.intermediate_stride);
-    layout.panel_stride = std::max(layout.panel_stride, down->scratch_bytes);
-  }
+  const int sums = sums_within_tiles(outline, outline.workers) ? outline.most_chunk_tokens : outline.most_chunk_routes;
+  layout.down_sums = append(sizeof(float) * sums * round_up(outline.down.rows, kernels::kPanelRows));
+  layout.intermediates = append(outline.most_chunk_routes * layout.intermediate_stride);
   layout.panels = append(threads * layout.panel_stride);
   return layout;
 }

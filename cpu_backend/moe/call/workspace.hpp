@@ -32,8 +32,13 @@ struct alignas(4096) TileScratch {
   std::bitset<kShortChunkTokens> encoded;
 };
 
-// Works out where a computation's arrays lie in the workspace. Its operators and codecs must have been chosen.
+// Both need the computation's operators and codecs. The layout, which says where its arrays lie, also needs the limits
+// on its chunks.
+WorkspaceNeeds workspace_needs(const Computation& computation);
 WorkspaceLayout lay_out_workspace(const Computation& computation, int threads);
+
+// The same for a layer that is only planned, as if its activations were floats.
+WorkspaceNeeds workspace_needs(const Outline& outline);
 
 class Workspace {
  public:

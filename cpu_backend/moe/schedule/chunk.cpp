@@ -15,7 +15,8 @@ std::span<const ExpertRoutes> list_experts(std::span<const int> routes_of_expert
   return room.first(listed);
 }
 
-void limit_chunks(Outline& outline, std::size_t workspace_limit) {
+bool limit_chunks(Outline& outline, const WorkspaceNeeds& needs, std::size_t workspace_limit) {
+  constexpr std::size_t kDefaultLimit = std::size_t{900} << 20;  // It is a round figure below a gigabyte.
   // With so many tokens for each weight that they read, even 192 cores are bound by arithmetic and not by memory.
   constexpr int kRoutesPerExpert = 128;
   // The usual top-k turns routes into tokens. A lower one gives each expert fewer, but saves room for hidden states.
@@ -27,24 +28,21 @@ void limit_chunks(Outline& outline, std::size_t workspace_limit) {
   // The caller of Matrices may give each route a token of its own.
   const int tokens = outline.has_down() ? routes / kUsualTopK : routes;
 
-  // These are upper bounds on what Workspace reserves, whichever kernels are chosen. A token may be held as floats, as
-  // bf16 and as bytes at once. A thread has its sums, its own tokens, and up to three forms of a panel.
-  constexpr double kSortingBytes = 32;
-  constexpr double kRowPadding = 2 * kCacheLineBytes;
-  constexpr double kFixedThreadBytes = 256 << 10;
-  const double output_bytes = 1.0 * sizeof(float) * round_up(outline.down.rows, kernels::kPanelRows);
+  const std::size_t output = sizeof(float) * round_up(outline.down.rows, kernels::kPanelRows);
   const bool keeps_products = !sums_within_tiles(outline, outline.workers);
-  const double input_bytes = 2 * (sizeof(float) * outline.first.columns + 2 * kRowPadding);
-  const double token_bytes = input_bytes + (keeps_products ? 0 : output_bytes);
-  const double route_bytes =
-      kSortingBytes + sizeof(float) * outline.down.columns + kRowPadding + (keeps_products ? output_bytes : 0);
-  const double thread_bytes = kFixedThreadBytes + kShortChunkTokens * input_bytes +
-                              3 * kernels::kPanelRows * std::max(outline.first.row_bytes, outline.down.row_bytes);
+  const auto bytes_for = [&](std::size_t some_tokens, std::size_t some_routes) {
+    return static_cast<double>(some_tokens * needs.token + some_routes * needs.route +
+                               (keeps_products ? some_routes : some_tokens) * output);
+  };
+  const double room = static_cast<double>(workspace_limit != 0 ? workspace_limit : kDefaultLimit) -
+                      static_cast<double>((outline.workers + 1) * needs.thread + needs.other);
 
-  const double room = static_cast<double>(workspace_limit) - (outline.workers + 1) * thread_bytes;
-  const double share = std::clamp(room / (tokens * token_bytes + routes * route_bytes), 0.0, 1.0);
-  outline.most_chunk_tokens = std::max(static_cast<int>(share * tokens), kShortChunkTokens);
-  outline.most_chunk_routes = std::max(static_cast<int>(share * routes), kernels::kMaxTopK);
+  // The smallest chunk comes first, and what room is left makes it larger.
+  const double least = bytes_for(kShortChunkTokens, kernels::kMaxTopK);
+  const double share = std::clamp((room - least) / (bytes_for(tokens, routes) - least), 0.0, 1.0);
+  outline.most_chunk_tokens = kShortChunkTokens + static_cast<int>(share * (tokens - kShortChunkTokens));
+  outline.most_chunk_routes = kernels::kMaxTopK + static_cast<int>(share * (routes - kernels::kMaxTopK));
+  return room >= least;
 }
 
 }  // namespace hostmoe::moe

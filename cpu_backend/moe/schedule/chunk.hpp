@@ -75,7 +75,16 @@ struct Chunk {
 // Lists the experts that have any routes in `room`, and returns the part of it that they fill.
 std::span<const ExpertRoutes> list_experts(std::span<const int> routes_of_expert, std::span<ExpertRoutes> room);
 
-// Sets the outline's limits on a chunk, so that the workspace takes at most so many bytes if that is possible.
-void limit_chunks(Outline& outline, std::size_t workspace_limit);
+// What the workspace takes, in bytes, beside the sums of down.
+struct WorkspaceNeeds {
+  std::size_t token;   // This is a hidden state in all of its encodings.
+  std::size_t route;   // This is an intermediate, and the route's place in the sort.
+  std::size_t thread;  // This is what each thread needs, whatever the batch.
+  std::size_t other = 0;
+};
+
+// Sets the outline's limits on a chunk, so that the workspace keeps to BackendOptions::workspace_limit. Returns false
+// if even the smallest chunk exceeds that.
+bool limit_chunks(Outline& outline, const WorkspaceNeeds& needs, std::size_t workspace_limit);
 
 }  // namespace hostmoe::moe

@@ -1,6 +1,7 @@
-// Cuts one phase of one chunk into tiles of even cost. The cut decides which thread computes a value, and never what
-// the value is. It is a pure function of the outline and the routing. It allocates nothing, and its time does not
-// depend on the number of workers: a tile's contents are worked out by the thread that runs it.
+// Cuts one phase of one chunk into tiles of even cost. The cut decides which thread computes a value, and, on the
+// built-in kernels, never what the value is. It is a pure function of the outline and the routing. It allocates
+// nothing, and its time does not depend on the number of workers: a tile's contents are worked out by the thread that
+// runs it.
 #pragma once
 
 #include <cstddef>

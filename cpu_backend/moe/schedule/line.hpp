@@ -26,7 +26,7 @@ struct RouteGroup {
   int first;
   int count;
 
-  // The kernel is chosen by this number. Unlike `count`, it does not depend on the cut.
+  // The kernel is chosen by this number. Unlike `count`, it does not depend on how the chunk is cut.
   int expert_routes;
 };
 

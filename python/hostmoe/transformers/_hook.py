@@ -21,7 +21,8 @@ def default_backend() -> Backend:
     if backend is None:
         on_gpu = torch.cuda.is_available()
         backend = Backend(share_cores=True)
-        if on_gpu and not os.environ.get("HOSTMOE_THREADS") and (cores := len(backend.info().cpus)) > 2:
+        count_is_given = os.environ.get("HOSTMOE_THREADS", "").strip("0") != ""
+        if on_gpu and not count_is_given and (cores := len(backend.info().cpus)) > 2:
             backend = Backend(threads=cores - 1, share_cores=True)  # the thread that drives the GPU spins
         _backends[os.getpid()] = backend
     return backend

@@ -5,7 +5,7 @@
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "cpu_backend/moe/schedule/plan.hpp"
-#include "tests/support/common.hpp"
+#include "tests/support/system.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -148,15 +148,23 @@ TEST(Schedule, TheWorkspaceKeepsToItsLimit) {
   for (const Format format : {Format::q4_0, Format::bf16}) {
     const Experts experts = random_experts({2560, 640, 1, 1}, format, random);
     for (const int threads : {2, 192}) {
-      for (const std::size_t limit : {BackendOptions().workspace_limit, std::size_t{250} << 20}) {
+      for (const std::size_t limit : {std::size_t{0}, std::size_t{250} << 20}) {
         Backend backend({.threads = threads, .workspace_limit = limit});
         const Layer layer = backend.load(
             experts, {.kernels = Kernels::builtin, .layout = Layout::in_place, .expert_map = std::vector(512, 0)});
-        EXPECT_LE(backend.workspace_bytes(), std::min<std::size_t>(limit, 1'000'000'000)) << threads;
-        EXPECT_GE(backend.workspace_bytes(), limit / 8) << threads;
+        EXPECT_EQ(count_mentions(backend.info().warnings, "workspace"), 0);
+        EXPECT_LE(backend.workspace_bytes(), limit != 0 ? limit : 1'000'000'000) << threads;
+        EXPECT_GE(backend.workspace_bytes(), limit / 2) << threads;
       }
     }
   }
+}
+
+TEST(Schedule, ALimitThatCannotBeKeptIsReported) {
+  Random random(6);
+  Backend backend({.workspace_limit = 1});
+  const Layer layer = backend.load(random_experts({64, 64, 2, 1}, Format::q8_0, random));
+  EXPECT_EQ(count_mentions(backend.info().warnings, "workspace limit is too small"), 1);
 }
 
 TEST(Schedule, TheCostsAddUpToTheLayersWhateverTheCut) {
@@ -233,7 +241,7 @@ TEST(Schedule, EveryCutGivesTheSameBits) {
   const std::vector<float> bias(std::size_t{1} * shape.experts * shape.intermediate, 0.25F);
   experts.up.bias = bias;
   Backend alone({.threads = 1});
-  std::array others = {Backend({.threads = 2}), Backend({.threads = 3, .workspace_limit = 0}),
+  std::array others = {Backend({.threads = 2}), Backend({.threads = 3, .workspace_limit = 1}),
                        Backend({.threads = 19, .topology = "pack:2 [numa] core:10 pu:1"}),
                        Backend({.topology = "pack:12 [numa] core:4 pu:1"})};
   for (const bool gated : {true, false}) {
