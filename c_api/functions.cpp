@@ -161,6 +161,13 @@ hostmoe_status hostmoe_layer_enqueue(const hostmoe_layer* layer, const hostmoe_b
   });
 }
 
+hostmoe_status hostmoe_layer_fetch(const hostmoe_layer* layer, const int32_t* experts, size_t count,
+                                   hostmoe_error* error) {
+  return attempt(error, [&] {
+    required(layer, "layer")->layer.fetch({count > 0 ? required(experts, "experts") : nullptr, count});
+  });
+}
+
 hostmoe_status hostmoe_layer_join(const hostmoe_layer* layer, void* stream, hostmoe_error* error) {
   return attempt(error, [&] { required(layer, "layer")->layer.join(hostmoe::Stream(stream)); });
 }

@@ -117,7 +117,8 @@ LayerOptions read(const hostmoe_layer_options* given) {
       .kernels = choose(from.kernels, "kernels", {Kernels::automatic, Kernels::builtin, Kernels::onednn}),
       .layout = choose(from.layout, "layout", {Layout::packed, Layout::in_place, Layout::widened}),
       .quantize_bits = from.quantize_bits,
-      .left_out = list(from.left_out, from.left_out_count, "left_out")};
+      .left_out = list(from.left_out, from.left_out_count, "left_out"),
+      .check_memory = from.no_memory_check == 0};
   if (from.progress != nullptr) {
     options.progress = [progress = from.progress, context = from.progress_context](int done, int total) {
       if (progress(context, done, total) != 0) throw Cancelled();

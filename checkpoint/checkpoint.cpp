@@ -31,6 +31,7 @@ struct __attribute__((visibility("hidden"))) Checkpoint::State {
 
   std::filesystem::path path;
   std::unique_ptr<checkpoint::Model> model;
+  mutable checkpoint::TensorIndex tensors;
 };
 
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -56,7 +57,7 @@ Experts Checkpoint::experts(int layer, const std::optional<Activation>& activati
 }
 
 std::vector<StoredTensor> Checkpoint::tensors(int layer, int expert) const {
-  return io::naming_errors(state().path, [&] { return checkpoint::copy_tensors(*state_->model, layer, expert); });
+  return io::naming_errors(state().path, [&] { return state_->tensors.copy_tensors(*state_->model, layer, expert); });
 }
 
 }  // namespace hostmoe

@@ -7,7 +7,7 @@
 namespace hostmoe::checkpoint {
 
 ModelFile ModelFile::open(const std::filesystem::path& path) {
-  return {path, [file = std::make_shared<io::InputFile>(path)] { return file->map(); }};
+  return {path, [file = std::make_shared<io::SharedFile>(path)] { return file->map(); }};
 }
 
 void refuse_unknown_tensor(std::string_view name) {
@@ -23,20 +23,48 @@ std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint6
     throw Error(ErrorKind::bad_file,
                 fmt::format("its data ends beyond the file's {} bytes: the file is truncated", whole.size()));
   }
-  return whole.subspan(offset, size);
+  return given_out_.emplace_back(whole.subspan(offset, size));
+}
+
+// A layer may have thousands of tensors, which mostly lie back to back.
+LayerStorage::~LayerStorage() {
+  std::ranges::sort(given_out_, std::less<>(), [](auto bytes) { return bytes.data(); });
+  for (auto next = given_out_.begin(); next != given_out_.end();) {
+    std::span<const std::byte> run = *next;
+    while (++next != given_out_.end() && next->data() == run.data() + run.size())
+      run = {run.data(), run.size() + next->size()};
+    release(run);
+  }
+}
+
+void LayerStorage::copy(std::span<const std::byte> bytes, std::byte* out) const {
+  for (const auto& entry : mappings_) {
+    if (entry.second.holds(bytes)) entry.second.copy(bytes, out);
+  }
+}
+
+void LayerStorage::check_unchanged() const {
+  for (const auto& entry : mappings_) {
+    if (entry.second.file) entry.second.file->check_unchanged();
+  }
 }
 
 std::vector<StoredTensor> LayerStorage::tensors_of(int expert) const {
+  std::map<std::size_t, TensorUse> in_order;
+  for (const int key : {TensorUse::kStacked, expert}) {
+    for (auto [use, end] = uses_.equal_range(key); use != end; ++use) in_order.insert(use->second);
+  }
   std::vector<StoredTensor> tensors;
-  for (TensorUse use : uses_) {
+  for (auto& [number, use] : in_order) {
     if (use.expert == TensorUse::kStacked) {
       const std::size_t size = use.bytes.size() / use.shape[0];
       use.bytes = use.bytes.subspan(expert * size, size);
       use.shape.erase(use.shape.begin());
     }
-    if (use.expert < 0 || use.expert == expert)
-      tensors.push_back({use.name, use.type, use.shape, {use.bytes.begin(), use.bytes.end()}});
+    tensors.push_back({use.name, use.type, use.shape, std::vector<std::byte>(use.bytes.size())});
+    copy(use.bytes, tensors.back().bytes.data());
   }
+  check_unchanged();
   return tensors;
 }
 

@@ -1,6 +1,7 @@
 // What the description of one layer keeps alive: the files that it reads, mapped, and its scales and biases.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -38,26 +39,42 @@ struct TensorUse {
 
 class LayerStorage {
  public:
+  LayerStorage() = default;
+  LayerStorage(const LayerStorage&) = delete;
+  LayerStorage& operator=(const LayerStorage&) = delete;
+
+  // Other layers may keep the files mapped, so it takes its own bytes out of the resident set.
+  ~LayerStorage();
+
   // Maps the file if need be. Throws Error if the file ends too soon.
   std::span<const std::byte> bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size);
 
   std::span<const float> keep(std::vector<float> values) { return floats_.emplace_back(std::move(values)); }
 
-  void note(TensorUse use) { uses_.push_back(std::move(use)); }
+  void note(TensorUse use) {
+    uses_.emplace(std::max(use.expert, TensorUse::kStacked), std::pair(uses_.size(), std::move(use)));
+  }
 
   // The expert's share of each tensor noted.
   [[nodiscard]] std::vector<StoredTensor> tensors_of(int expert) const;
 
   // The tensors are noted only for that, and a model has hundreds of thousands.
-  void forget_tensors() { uses_ = std::vector<TensorUse>(); }
+  void forget_tensors() { uses_.clear(); }
 
   // Takes bytes of any file out of the resident set.
   void release(std::span<const std::byte> bytes) const;
 
+  // See io::Mapping::copy and io::InputFile::check_unchanged.
+  void copy(std::span<const std::byte> bytes, std::byte* out) const;
+  void check_unchanged() const;
+
  private:
   std::map<const ModelFile*, io::Mapping> mappings_;
+  std::vector<std::span<const std::byte>> given_out_;
   std::deque<std::vector<float>> floats_;
-  std::vector<TensorUse> uses_;
+
+  // They are by expert, with those for all under kStacked, and are numbered in the order in which they were noted.
+  std::multimap<int, std::pair<std::size_t, TensorUse>> uses_;
 };
 
 }  // namespace hostmoe::checkpoint

@@ -23,7 +23,6 @@ void check_layer_exists(const Model& model, int layer) {
 
 }  // namespace
 
-// Mappings of its own for each layer, so that none of its source pages outlasts the description.
 Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation) {
   check_layer_exists(model, layer);
   const Activation chosen = activation ? *activation : model.activation(layer);
@@ -36,6 +35,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
                                                 : "the activation has no gate, but layer {} has gate tensors"),
                     layer));
   }
+  storage->check_unchanged();
   storage->forget_tensors();
   experts.activation = chosen;
   experts.router_weight_on_input = model.family() != nullptr && model.family()->router_weight_on_input;
@@ -43,14 +43,20 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   return experts;
 }
 
-std::vector<StoredTensor> copy_tensors(const Model& model, int layer, int expert) {
-  check_layer_exists(model, layer);
-  const auto storage = std::make_shared<LayerStorage>();
-  if (const int count = model.weights(layer, storage).count; expert < 0 || expert >= count) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("there is no expert {} among the {} of layer {}", expert, count, layer));
+std::vector<StoredTensor> TensorIndex::copy_tensors(const Model& model, int layer, int expert) {
+  std::unique_lock lock(mutex_);
+  if (!layers_.contains(layer)) {
+    check_layer_exists(model, layer);
+    const auto storage = std::make_shared<LayerStorage>();
+    layers_.emplace(layer, Described{model.weights(layer, storage).count, storage});
   }
-  return storage->tensors_of(expert);
+  const Described& described = layers_.at(layer);
+  lock.unlock();
+  if (expert < 0 || expert >= described.experts) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("there is no expert {} among the {} of layer {}", expert, described.experts, layer));
+  }
+  return described.storage->tensors_of(expert);
 }
 
 }  // namespace hostmoe::checkpoint

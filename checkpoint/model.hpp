@@ -2,7 +2,9 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -38,8 +40,23 @@ class Model {
   [[nodiscard]] virtual Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const = 0;
 };
 
-// See Checkpoint::experts and Checkpoint::tensors.
+// See Checkpoint::experts.
 Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation);
-std::vector<StoredTensor> copy_tensors(const Model& model, int layer, int expert);
+
+// See Checkpoint::tensors. Describing a layer goes through all of its experts, so this does it once for each layer. Any
+// thread may use it.
+class TensorIndex {
+ public:
+  std::vector<StoredTensor> copy_tensors(const Model& model, int layer, int expert);
+
+ private:
+  struct Described {
+    int experts;
+    std::shared_ptr<const LayerStorage> storage;
+  };
+
+  std::mutex mutex_;
+  std::map<int, Described> layers_;
+};
 
 }  // namespace hostmoe::checkpoint

@@ -15,9 +15,10 @@ struct Plane {
   std::span<const std::byte> bytes{};
   std::size_t row_stride = 0;
   std::size_t column_stride = 0;
+  std::size_t first_row = 0;  // A copy of some rows begins with this one.
 
   [[nodiscard]] const std::byte* at(std::size_t row, std::size_t column) const {
-    return bytes.data() + row * row_stride + column * column_stride;
+    return bytes.data() + (row - first_row) * row_stride + column * column_stride;
   }
 };
 

@@ -44,33 +44,89 @@ class StoredRows final : public sources::RowSource {
         storage_(std::move(storage)) {}
 
   sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
-    const StoredMatrix& matrix = matrices_[expert];
-    if (matrix.codes.column_stride != static_cast<std::size_t>(matrix.element_bytes)) {
-      for (int row = 0; row < count; row += kPatchRows) {
-        read_transposed(matrix, first_row + row, std::min(kPatchRows, count - row), buffer + row * row_size);
+    return read_from(matrices_[expert], first_row, count, buffer);
+  }
+
+  // A transposed matrix has a run of bytes for each column, so it is copied in one go. Any other is copied strip by
+  // strip, which keeps the copy in L2.
+  void read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
+                   const sources::StripVisitor& visit) const override {
+    const int end = first_row + count;
+    const int at_once = is_transposed(matrices_[expert]) ? count : sources::kStripRows;
+    for (int first = first_row; first < end; first += at_once) {
+      const int last = std::min(first + at_once, end);
+      const StoredMatrix copy =
+          copy_of_rows(matrices_[expert], stored_row(first), stored_row(last - 1) + 1, buffers.copies);
+      for (int row = first; row < last; row += sources::kStripRows) {
+        const int height = std::min(sources::kStripRows, last - row);
+        visit(row, height, read_from(copy, row, height, buffers.strip));
       }
-    } else if (matrix.encoding.assemble != nullptr) {
-      for (int row = first_row; row < first_row + count; ++row) {
-        matrix.encoding.assemble(matrix, stored_row(row), 0, columns, address(expert, row),
-                                 buffer + (row - first_row) * row_size);
-      }
-    } else {
-      return {address(expert, first_row), matrix.codes.row_stride * selection_.step};
     }
-    return {buffer, row_size};
   }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
     return matrices_[expert].codes.at(stored_row(row), 0);
   }
 
-  void release(int expert) const override {
+  [[nodiscard]] sources::Extents extents(int expert) const override {
     const StoredMatrix& matrix = matrices_[expert];
-    for (const Plane* plane : {&matrix.codes, &matrix.scales, &matrix.zero_points}) storage_->release(plane->bytes);
+    return {matrix.codes.bytes, matrix.scales.bytes, matrix.zero_points.bytes};
+  }
+
+  void check_unchanged() const override { storage_->check_unchanged(); }
+
+  void release(int expert) const override {
+    for (const std::span<const std::byte> extent : extents(expert)) storage_->release(extent);
   }
 
  private:
   [[nodiscard]] int stored_row(int row) const { return selection_.first + row * selection_.step; }
+
+  static bool is_transposed(const StoredMatrix& matrix) {
+    return matrix.codes.column_stride != static_cast<std::size_t>(matrix.element_bytes);
+  }
+
+  sources::Rows read_from(const StoredMatrix& matrix, int first_row, int count, std::byte* buffer) const {
+    if (is_transposed(matrix)) {
+      for (int row = 0; row < count; row += kPatchRows) {
+        read_transposed(matrix, first_row + row, std::min(kPatchRows, count - row), buffer + row * row_size);
+      }
+    } else if (matrix.encoding.assemble != nullptr) {
+      for (int row = 0; row < count; ++row) {
+        const int stored = stored_row(first_row + row);
+        matrix.encoding.assemble(matrix, stored, 0, columns, matrix.codes.at(stored, 0), buffer + row * row_size);
+      }
+    } else {
+      return {matrix.codes.at(stored_row(first_row), 0), matrix.codes.row_stride * selection_.step};
+    }
+    return {buffer, row_size};
+  }
+
+  // The result has only the rows from `first` to before `end`.
+  StoredMatrix copy_of_rows(StoredMatrix matrix, int first, int end,
+                            std::span<std::vector<std::byte>, 3> copies) const {
+    constexpr int kRowsInZeroPointWord = 8;
+    copy_rows(matrix.codes, first, end, copies[0]);
+    copy_rows(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, copies[1]);
+    copy_rows(matrix.zero_points, first / kRowsInZeroPointWord, (end - 1) / kRowsInZeroPointWord + 1, copies[2]);
+    return matrix;
+  }
+
+  void copy_rows(Plane& plane, std::size_t first, std::size_t end, std::vector<std::byte>& copy) const {
+    if (plane.bytes.empty()) return;
+    // With equal strides it is a single row or a single column, and small.
+    const bool is_whole = plane.row_stride == plane.column_stride;
+    const std::size_t runs = plane.column_stride > plane.row_stride ? plane.bytes.size() / plane.column_stride : 1;
+    const std::size_t length = is_whole ? plane.bytes.size() : (end - first) * plane.row_stride;
+    plane.first_row = is_whole ? 0 : first;
+    if (copy.size() < runs * length) copy.resize(runs * length);
+    for (std::size_t run = 0; run < runs; ++run) {
+      storage_->copy(plane.bytes.subspan(run * plane.column_stride + plane.first_row * plane.row_stride, length),
+                     &copy[run * length]);
+    }
+    plane.bytes = std::span(copy).first(runs * length);
+    if (plane.column_stride > plane.row_stride) plane.column_stride = length;
+  }
 
   void read_transposed(const StoredMatrix& matrix, int first_row, int count, std::byte* out) const {
     const Encoding& encoding = matrix.encoding;

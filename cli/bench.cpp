@@ -30,6 +30,7 @@ struct BenchArguments {
   bool phases = false;
   bool plan = false;
   bool load = false;
+  bool cold = false;
   bool cuda = false;
   bool waits = false;
   bool queue = false;
@@ -147,6 +148,17 @@ void run_load_bench(const BenchArguments& arguments) {
              backend.info().workers.size(), arguments.json);
 }
 
+void run_cold_bench(const BenchArguments& arguments) {
+  Backend backend(arguments.backend);
+  const Subject subject = chosen_subject(arguments);
+  const std::vector<std::filesystem::path> files = Checkpoint::open(arguments.checkpoint).files();
+  for (bool first = true; const int tokens : arguments.tokens) {
+    print_cold(bench::time_cold_calls(backend, subject.experts, files, arguments.options, subject.top_k, tokens,
+                                      subject.skipped_slots, arguments.seconds),
+               std::exchange(first, false), arguments.json);
+  }
+}
+
 void run_phase_bench(const BenchArguments& arguments) {
   const Subject subject = chosen_subject(arguments);
   std::optional<bench::PhaseBench> timer;
@@ -221,6 +233,8 @@ bool run_other_measure(const BenchArguments& arguments) {
     run_phase_bench(arguments);
   } else if (arguments.load) {
     run_load_bench(arguments);
+  } else if (arguments.cold) {
+    run_cold_bench(arguments);
   } else if (arguments.cuda) {
     run_handoff_bench(arguments);
   } else if (arguments.waits) {
@@ -265,6 +279,11 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
                  "--down-format");
   command.add_flag("--phases", arguments.phases, "Time each phase of the layer instead")
       ->excludes("--cuda", "--waits", "--idle", "--queue", "--load");
+  command
+      .add_flag("--cold", arguments.cold,
+                "Time calls in place from the disk instead, dropping the checkpoint from the page cache")
+      ->needs("--checkpoint")
+      ->excludes("--waits", "--idle", "--load", "--phases", "--layout", "--quantize");
   command.add_flag("--plan", arguments.plan, "Only show how the phases are cut, without weights or threads")
       ->needs("--phases")
       ->excludes("--seconds");

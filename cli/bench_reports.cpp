@@ -140,6 +140,24 @@ void print_queues(std::span<const bench::QueueTiming> timings, bool heading, boo
   }
 }
 
+void print_cold(const bench::ColdTiming& timing, bool heading, bool json) {
+  if (json) {
+    const Json line = {{"tokens", timing.tokens},
+                       {"median_us", timing.seconds * 1e6},
+                       {"pread_us", timing.pread_seconds * 1e6},
+                       {"needed_bytes", timing.needed_bytes},
+                       {"read_bytes", timing.read_bytes},
+                       {"calls", timing.calls}};
+    fmt::print("{}\n", line.dump());
+    return;
+  }
+  if (heading)
+    fmt::print("{:>7} {:>11} {:>11} {:>10} {:>10} {:>7}\n", "tokens", "p50 us", "pread us", "needed MB", "read MB",
+               "calls");
+  fmt::print("{:>7} {:>11.0f} {:>11.0f} {:>10.1f} {:>10.1f} {:>7}\n", timing.tokens, timing.seconds * 1e6,
+             timing.pread_seconds * 1e6, timing.needed_bytes / 1e6, timing.read_bytes / 1e6, timing.calls);
+}
+
 void print_load(const bench::LoadTiming& timing, std::size_t threads, bool json) {
   const auto gigabytes = [](std::size_t bytes) { return static_cast<double>(bytes) / 1e9; };
   const double rate = gigabytes(timing.source_bytes) / timing.seconds;

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "bench/layer/disk.hpp"
 #include "bench/layer/estimate.hpp"
 #include "cli/commands.hpp"
 #include "cli/json.hpp"
@@ -29,7 +30,36 @@ struct Survey {
   std::optional<int> top_k;
   std::size_t memory = 0;
   std::optional<double> seconds;  // for a token, through all layers
+
+  // These are the experts' sizes in the files: of all, and of those that one token uses.
+  double stored_bytes = 0;
+  double token_bytes = 0;
+  int token_matrices = 0;
+  std::optional<double> disk_seconds{};  // A token waits so long for the disk, if the experts exceed the memory.
+
+  [[nodiscard]] std::optional<bool> fits() const {
+    const std::optional<std::size_t> free = bench::free_memory();
+    return free ? std::optional(std::max(stored_bytes, static_cast<double>(memory)) <= static_cast<double>(*free))
+                : std::nullopt;
+  }
 };
+
+// With even routing, the page cache holds the same share of a token's experts as of all. Real routing favours some
+// experts, and does better.
+void estimate_disk(Survey& result, const Checkpoint& checkpoint) {
+  const auto free = static_cast<double>(bench::free_memory().value_or(SIZE_MAX));
+  if (!result.seconds || result.stored_bytes <= free) return;
+  constexpr int kExtents = 64;
+  fixtures::Random random(1);
+  try {
+    const double seconds = bench::time_reads(checkpoint.files(), kExtents,
+                                             static_cast<std::size_t>(result.token_bytes) / result.token_matrices,
+                                             bench::Reading::direct, random);
+    result.disk_seconds = (1 - free / result.stored_bytes) * seconds / kExtents * result.token_matrices;
+  } catch (const Error& error) {
+    fmt::print(stderr, "hostmoe: warning: {}\n", error.what());
+  }
+}
 
 Json traits_of(const Experts& experts, std::size_t memory) {
   const Activation& activation = experts.activation;
@@ -61,6 +91,12 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
     const auto alike = std::ranges::find(result.groups, traits, &Group::traits);
     (alike != result.groups.end() ? *alike : result.groups.emplace_back(Group{traits, {}})).layers.push_back(layer);
     result.memory += memory;
+    const int used = std::min(result.top_k.value_or(0), experts.count);
+    const auto stored = static_cast<double>(bench::memory_needed(experts, {.left_out = arguments.options.left_out}));
+    result.stored_bytes +=
+        arguments.options.layout == Layout::in_place ? stored : std::min(stored, static_cast<double>(memory));
+    result.token_bytes += stored * used / experts.count;
+    result.token_matrices += used * (experts.activation.gated() ? 3 : 2);
     try {
       if (result.seconds) *result.seconds += estimator.seconds(experts, std::min(*result.top_k, experts.count));
     } catch (const Error& error) {
@@ -69,6 +105,7 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
     }
   }
   if (!result.refused.empty()) result.seconds.reset();
+  estimate_disk(result, checkpoint);
   return result;
 }
 
@@ -78,14 +115,18 @@ void print_survey_json(const Survey& result, const BackendInfo& info) {
     groups.push_back({{"layers", group.layers}});
     groups.back().update(group.traits);
   }
-  const Json all = {{"groups", groups},
-                    {"refused", result.refused},
-                    {"top_k", or_null(result.top_k)},
-                    {"memory_bytes", result.memory},
-                    {"free_memory_bytes", or_null(bench::free_memory())},
-                    {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
-                    {"threads", info.workers.size()},
-                    {"isa", info.isa}};
+  const Json all = {
+      {"groups", groups},
+      {"refused", result.refused},
+      {"top_k", or_null(result.top_k)},
+      {"memory_bytes", result.memory},
+      {"free_memory_bytes", or_null(bench::free_memory())},
+      {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
+      {"fits", or_null(result.fits())},
+      {"tokens_per_s_from_disk",
+       result.seconds && result.disk_seconds ? Json(1 / (*result.seconds + *result.disk_seconds)) : Json()},
+      {"threads", info.workers.size()},
+      {"isa", info.isa}};
   fmt::print("{}\n", all.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
@@ -115,6 +156,10 @@ void print_survey_text(const Survey& result, const BackendInfo& info) {
                1 / *result.seconds, *result.top_k, info.workers.size(), info.isa);
   } else if (!result.top_k) {
     fmt::print("decode: the checkpoint does not say how many experts a token uses: give --top-k\n");
+  }
+  if (result.seconds && result.disk_seconds) {
+    fmt::print("        about {:.1f} in place, since the memory holds only part of their {}, if routing is even\n",
+               1 / (*result.seconds + *result.disk_seconds), size_text(static_cast<std::size_t>(result.stored_bytes)));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <random>
@@ -45,15 +46,52 @@ std::filesystem::path follow_links(std::filesystem::path path) {
 InputFile::InputFile(const std::filesystem::path& path)
     : path_(path), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   if (descriptor_ < 0) fail(fmt::format("cannot open: {}", last_error()));
+  fstat(descriptor_, &opened_);
 }
 
 InputFile::~InputFile() { ::close(descriptor_); }
 
+// Renaming another file over this one changes neither, and is safe, since the descriptor keeps the old contents.
+void InputFile::check_unchanged() const {
+  struct stat now {};
+  if (fstat(descriptor_, &now) != 0) fail(last_error());
+  if (now.st_size < opened_.st_size) fail("it has been truncated since it was opened");
+  if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
+      now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
+    fail("it has changed since it was opened");
+  }
+}
+
+void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    if (count == 0) fail("it has been truncated since it was opened");
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail(fmt::format("cannot read: {}", last_error()));
+    offset += count;
+    out = out.subspan(count);
+  }
+}
+
+Mapping SharedFile::map() {
+  const std::lock_guard lock(mutex_);
+  Mapping mapping{bytes_, owner_.lock()};
+  if (mapping.owner) {
+    file_->check_unchanged();
+  } else {
+    mapping = file_->map();
+    bytes_ = mapping.bytes;
+    owner_ = mapping.owner;
+  }
+  mapping.file = file_;
+  return mapping;
+}
+
 Mapping InputFile::map() const {
-  struct stat status {};
-  if (fstat(descriptor_, &status) != 0) fail(last_error());
+  const struct stat& status = opened_;
   if (!S_ISREG(status.st_mode)) fail(S_ISDIR(status.st_mode) ? "is a directory, not a file" : "is not a regular file");
   if (status.st_size == 0) fail("the file is empty");
+  check_unchanged();
   const auto size = static_cast<std::size_t>(status.st_size);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor_, 0);
   if (data == MAP_FAILED) {
@@ -67,14 +105,23 @@ void fail(const std::filesystem::path& path, std::string_view cause, ErrorKind k
   throw Error(kind, fmt::format("{}: {}", path.string(), cause));
 }
 
+bool Mapping::holds(std::span<const std::byte> some) const {
+  return reinterpret_cast<std::uintptr_t>(some.data()) - reinterpret_cast<std::uintptr_t>(bytes.data()) < bytes.size();
+}
+
+void Mapping::copy(std::span<const std::byte> some, std::byte* out) const {
+  if (file) return file->read(some.data() - bytes.data(), {out, some.size()});
+  std::ranges::copy(some, out);
+}
+
 // The pages are the file's and read-only, so dropping a neighbour's share of one loses nothing.
 void Mapping::release(std::span<const std::byte> some) const {
-  const std::size_t offset =
-      reinterpret_cast<std::uintptr_t>(some.data()) - reinterpret_cast<std::uintptr_t>(bytes.data());
-  if (!owner || some.empty() || offset >= bytes.size()) return;
+  if (!owner || some.empty() || !holds(some)) return;
+  const std::size_t offset = some.data() - bytes.data();
   static const auto kPage = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   auto* start = const_cast<std::byte*>(some.data() - offset % kPage);
-  madvise(start, some.size() + offset % kPage, MADV_DONTNEED);
+  // Bytes beyond the mapping are not ours to drop.
+  madvise(start, std::min(some.size(), bytes.size() - offset) + offset % kPage, MADV_DONTNEED);
 }
 
 void refuse_lfs_pointer(std::span<const std::byte> file) {

@@ -1,10 +1,13 @@
 // Whole files, read through mappings and written all at once.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <filesystem>
 #include <initializer_list>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,9 +28,18 @@ auto naming_errors(const std::filesystem::path& path, Action action) {
   }
 }
 
+class InputFile;
+
 struct Mapping {
   std::span<const std::byte> bytes;
   std::shared_ptr<const void> owner;  // unmaps, which also takes the pages read out of the resident set
+
+  std::shared_ptr<const InputFile> file{};  // This is null unless the mapping is a SharedFile's.
+
+  [[nodiscard]] bool holds(std::span<const std::byte> some) const;
+
+  // Copies bytes that it holds. With a file, it reads that, so a truncated one is an Error and not a SIGBUS.
+  void copy(std::span<const std::byte> some, std::byte* out) const;
 
   // Takes those pages out of the resident set. It ignores bytes that are not mapped here.
   void release(std::span<const std::byte> some) const;
@@ -43,14 +55,32 @@ class InputFile {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  // The file at its present size.
+  // Both throw Error if the file has another size or time of modification than when it was opened.
+  void check_unchanged() const;
   [[nodiscard]] Mapping map() const;
+
+  void read(std::size_t offset, std::span<std::byte> out) const;
 
   [[noreturn]] void fail(std::string_view cause) const { io::fail(path_, cause); }
 
  private:
   std::filesystem::path path_;
   int descriptor_;
+  struct stat opened_ {};
+};
+
+// A file that is mapped at most once at a time, however many users it has. Any thread may use it.
+class SharedFile {
+ public:
+  explicit SharedFile(const std::filesystem::path& path) : file_(std::make_shared<InputFile>(path)) {}
+
+  [[nodiscard]] Mapping map();
+
+ private:
+  std::shared_ptr<const InputFile> file_;
+  std::mutex mutex_;
+  std::span<const std::byte> bytes_;
+  std::weak_ptr<const void> owner_;
 };
 
 // Writes the parts in a row. If that fails, what was at the path is untouched and nothing is left behind.

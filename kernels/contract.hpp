@@ -52,6 +52,10 @@ struct Product {
   const std::byte* upcoming;      // the weights that this thread reads next, for prefetching; never dereferenced
   ExpandKernel expand = nullptr;  // decodes the weights, for a Multiplier that does not know their format
   Prefetch prefetch = Prefetch::two_streams;
+
+  // The weights have just been packed, so a kernel for many tokens prefetches as much from `upcoming` instead, in
+  // order.
+  bool is_cached = false;
 };
 
 using MultiplyKernel = void (*)(const Product& product);

@@ -24,6 +24,13 @@ class MappedRows final : public RowSource {
     return source_->address(map_[expert], row);
   }
 
+  void read_strips(int expert, int first_row, int count, StripBuffers buffers,
+                   const StripVisitor& visit) const override {
+    source_->read_strips(map_[expert], first_row, count, buffers, visit);
+  }
+
+  [[nodiscard]] Extents extents(int expert) const override { return source_->extents(map_[expert]); }
+  void check_unchanged() const override { source_->check_unchanged(); }
   void release(int expert) const override { source_->release(map_[expert]); }
 
  private:

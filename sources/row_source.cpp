@@ -1,5 +1,7 @@
 #include "sources/row_source.hpp"
 
+#include <algorithm>
+
 namespace hostmoe::sources {
 namespace {
 
@@ -18,6 +20,8 @@ class MemoryRows final : public RowSource {
     return data_ + expert * expert_stride_ + row * row_size;
   }
 
+  [[nodiscard]] Extents extents(int expert) const override { return {std::span(address(expert, 0), row_size * rows)}; }
+
  private:
   const std::byte* data_;
   std::size_t expert_stride_;
@@ -30,3 +34,11 @@ std::shared_ptr<const RowSource> rows_of(const Projection& projection, int exper
 }
 
 }  // namespace hostmoe::sources
+
+void hostmoe::detail::RowSource::read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
+                                             const sources::StripVisitor& visit) const {
+  for (int row = first_row; row < first_row + count; row += sources::kStripRows) {
+    const int height = std::min(sources::kStripRows, first_row + count - row);
+    visit(row, height, read(expert, row, height, buffers.strip));
+  }
+}

@@ -1,8 +1,12 @@
 // One way to read a projection's rows, whether they lie in memory as they are or must be gathered from a checkpoint.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "hostmoe/weights.hpp"
 #include "kernels/registry.hpp"
@@ -20,6 +24,20 @@ struct Rows {
 
   [[nodiscard]] const std::byte* operator[](int row) const { return data + row * stride; }
 };
+
+// A strip is the rows that a load takes from a source at once. A transposed source gives whole cache lines from this
+// many rows on, and the strip still fits L2.
+inline constexpr int kStripRows = 64;
+
+struct StripBuffers {
+  std::byte* strip;                             // This has room for kStripRows rows.
+  std::span<std::vector<std::byte>, 3> copies;  // A source may grow these.
+};
+
+using StripVisitor = std::function<void(int first_row, int count, Rows rows)>;
+
+// The bytes of one expert's matrix: its codes, its scales and its zero points. The last two may be empty.
+using Extents = std::array<std::span<const std::byte>, 3>;
 
 }  // namespace sources
 
@@ -39,6 +57,17 @@ class detail::RowSource {
 
   // The rows where they lie, or else put together in `buffer`, which has room for them. It allocates nothing.
   [[nodiscard]] virtual sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const = 0;
+
+  // Reads rows for a load. A file's come by system calls and not through its mapping, so that a file which shrinks
+  // meanwhile gives an Error and not a SIGBUS.
+  virtual void read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
+                           const sources::StripVisitor& visit) const;
+
+  // These are empty if the rows are not in memory that could be paged.
+  [[nodiscard]] virtual sources::Extents extents(int /*expert*/) const { return {}; }
+
+  // Throws Error, naming the file, if one has changed since it was opened.
+  virtual void check_unchanged() const {}
 
   // Where reading that row will begin, for prefetching.
   [[nodiscard]] virtual const std::byte* address(int expert, int row) const = 0;

@@ -12,13 +12,22 @@ namespace {
 
 using Bytes = std::optional<std::uint64_t>;
 
-// The number after that word, or the file's first.
-Bytes number_in(const std::filesystem::path& path, std::string_view key = {}) {
+// The number after that word, or the file's first. So many others come before it.
+Bytes number_in(const std::filesystem::path& path, std::string_view key = {}, int others = 0) {
   std::ifstream file(path);
   for (std::string word; word != key && file >> word;) {
   }
   std::uint64_t number = 0;
+  for (; others > 0; --others) file >> number;
   return file >> number ? Bytes(number) : std::nullopt;
+}
+
+// ZFS gives its cache back down to a minimum, but the kernel does not count that as available. Each line of its
+// statistics has a name, a type and a value.
+std::uint64_t reclaimable_from_zfs(const std::filesystem::path& root) {
+  const std::filesystem::path statistics = root / "proc/spl/kstat/zfs/arcstats";
+  const std::uint64_t size = number_in(statistics, "size", 1).value_or(0);
+  return size - std::min(size, number_in(statistics, "c_min", 1).value_or(0));
 }
 
 Bytes left_in(const Cgroup& group) {
@@ -36,7 +45,7 @@ Bytes left_in(const Cgroup& group) {
 
 Bytes read_free_memory(const std::filesystem::path& root) {
   Bytes least = number_in(root / "proc/meminfo", "MemAvailable:");
-  if (least) *least *= 1024;
+  if (least) *least = *least * 1024 + reclaimable_from_zfs(root);
   for (const Cgroup& group : own_cgroups("memory", root)) {
     if (const Bytes left = left_in(group); left && (!least || *left < *least)) least = left;
   }

@@ -1,5 +1,7 @@
 #include "cpu_backend/moe/loaded_layer.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -81,6 +83,10 @@ Outline outline_of(const Experts& experts, const LayerOptions& options, std::spa
                   .inputs = experts.hidden_size,
                   .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
                   .down = outline_of(std::span(given).last(1), options, partitions)};
+  if (options.layout == Layout::in_place) {
+    outline.phases.insert(std::ranges::find(outline.phases, PhaseKind::gate_up), PhaseKind::fetch);
+    outline.phases.push_back(PhaseKind::cool);
+  }
   limit_chunks(outline, workspace_needs(outline), workspace_limit);
   return outline;
 }
@@ -93,6 +99,7 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOpti
       computation_{.kernels = &engine.kernels(),
                    .residency = &weights_.residency(),
                    .outline = outline_of(experts, options, engine.partitions(), engine.workspace_limit()),
+                   .pager = weights_.pager(),
                    .activation = with_real_limit(experts.activation),
                    .router_weight_on_input = experts.router_weight_on_input} {
   finish_loading(engine, options);
@@ -129,6 +136,20 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
   engine.make_room_for(computation_);
   weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.
   engine.keep_local(weights_.memory());
+}
+
+void LoadedLayer::fetch(std::span<const int> wanted) const {
+  for (const int expert : wanted) {
+    if (expert >= -1 && expert <= experts()) continue;
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("there is no expert {} among the layer's {}", expert, experts()));
+  }
+  Pager* pager = weights_.pager();
+  for (int projection = 0; pager != nullptr && projection < pager->projections(); ++projection) {
+    for (const int expert : wanted) {
+      if (expert != -1 && expert != experts() && weights_.residency().holds(expert)) pager->fetch(expert, projection);
+    }
+  }
 }
 
 Experts LoadedLayer::unpack(int expert) const {

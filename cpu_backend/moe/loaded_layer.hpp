@@ -26,6 +26,9 @@ class LoadedLayer {
   [[nodiscard]] int hidden_size() const { return computation_.outline.inputs; }
   [[nodiscard]] int intermediate_size() const { return computation_.outline.first.rows; }
 
+  // See Layer::fetch.
+  void fetch(std::span<const int> wanted) const;
+
   // See Layer::unpack. It is not for Matrices.
   [[nodiscard]] Experts unpack(int expert) const;
 

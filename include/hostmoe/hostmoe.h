@@ -143,6 +143,7 @@ typedef struct hostmoe_layer_options {
   size_t left_out_count;
   int (*progress)(void* context, int32_t done, int32_t total); /**< On the loading thread. Nonzero cancels the load. */
   void* progress_context;
+  int64_t no_memory_check; /**< Loads even a layer that exceeds the free memory. */
 } hostmoe_layer_options;
 
 /** Packs weights that are in memory. `options` may be NULL. */
@@ -158,6 +159,10 @@ HOSTMOE_API hostmoe_status hostmoe_layer_load_checkpoint(hostmoe_backend* backen
 
 /** Its futures stay valid. */
 HOSTMOE_API void hostmoe_layer_destroy(hostmoe_layer* layer);
+
+/** For a layer in place, starts reading these experts from disk, and returns without waiting for them. */
+HOSTMOE_API hostmoe_status hostmoe_layer_fetch(const hostmoe_layer* layer, const int32_t* experts, size_t count,
+                                               hostmoe_error* error);
 
 HOSTMOE_API int32_t hostmoe_layer_expert_count(const hostmoe_layer* layer);
 HOSTMOE_API int32_t hostmoe_layer_hidden_size(const hostmoe_layer* layer);

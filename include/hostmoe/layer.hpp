@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "hostmoe/batch.hpp"
@@ -45,7 +46,8 @@ struct LayerOptions {
   /// Experts that live elsewhere. Their weights are not read, and slots that name them add nothing.
   std::vector<int> left_out{};
 
-  /// Refuses a layer that exceeds the free memory of the system or the container. Turn it off to rely on swap.
+  /// Refuses a layer that exceeds the free memory of the system or the container. Turn it off to rely on swap;
+  /// so does HOSTMOE_CHECK_MEMORY=0.
   bool check_memory = true;
 
   /// Gets the experts packed so far and those to pack, on the thread that loads. An exception from it ends the load.
@@ -100,6 +102,10 @@ class HOSTMOE_API Layer {
   /// Makes the stream wait for this layer's enqueued batch and deliver its output, and returns. If the batch fails,
   /// the stream goes on with an output of NaN, and the next call on this backend or its layers throws the cause.
   void join(Stream stream) const;
+
+  /// For a layer in place, starts reading these experts from disk, if they are not in memory, and returns without
+  /// waiting for them. Ids count as in a batch. For any other layer it only checks them.
+  void fetch(std::span<const int> experts) const;
 
   [[nodiscard]] int expert_count() const;
   [[nodiscard]] int hidden_size() const;

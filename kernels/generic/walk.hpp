@@ -131,6 +131,8 @@ class ProductWalk {
       __builtin_memset(product.sums + token * kSumsStride, 0, sizeof(float) * product.panels * kPanelRows);
     }
     Stage stages[kPanels];
+    const bool is_cached = product.is_cached;
+    const std::byte* in_order = product.upcoming;
     for (int column = 0; column < product.columns; column += kStageColumns) {
       const int columns = stage_columns(product.columns, column);
       const Inputs inputs(product, column, columns);
@@ -143,21 +145,23 @@ class ProductWalk {
                                 : last_columns                  ? product.upcoming
                                                                 : first_blocks + kStageBytes;
         for (int i = 0; i < panels; ++i) Kernel::stage(blocks + i * product.panel_bytes, columns, stages[i]);
-        multiply_stages(product, stages, panels, inputs, product.sums + panel * kPanelRows, next);
+        multiply_stages(product, stages, panels, inputs, product.sums + panel * kPanelRows, is_cached ? in_order : next,
+                        is_cached ? kStageBytes : product.panel_bytes);
+        in_order += panels * (columns / F::kBlockColumns) * std::size_t{kPackedBlockBytes<F>};
       }
     }
   }
 
   // The next stages' weights are requested a few lines for each pass: all at once, they would stall the core.
   HOSTMOE_INLINE static void multiply_stages(const Product& product, const Stage* stages, int panels,
-                                             const Inputs& inputs, float* sums, const std::byte* next) {
+                                             const Inputs& inputs, float* sums, const std::byte* next,
+                                             std::size_t apart) {
     const int share = kStageBytes / ((product.tokens + kTokens - 1) / kTokens) + 1;
     int requested = 0;
     for (int token = 0, due = share; token < product.tokens; token += kTokens, due += share) {
       for (; requested < due; requested += kCacheLine) {
         HOSTMOE_UNROLL
-        for (int i = 0; i < kPanels; ++i)
-          request_line(bits_as<std::uintptr_t>(next) + i * product.panel_bytes + requested);
+        for (int i = 0; i < kPanels; ++i) request_line(bits_as<std::uintptr_t>(next) + i * apart + requested);
       }
       staged_pass(product.tokens - token, panels, stages, inputs, token, sums + token * kSumsStride);
     }

@@ -174,6 +174,14 @@ void bind_layer(nb::module_& module) {
           "join", [](PyLayer& self, nb::handle stream) { return self.join(stream_handle(stream)); }, kGuarded,
           "stream"_a)
       .def(
+          "fetch",
+          [](const PyLayer& self, const std::vector<int>& experts) {
+            const Layer& layer = self.layer();
+            const WithoutGil released;
+            layer.fetch(experts);
+          },
+          kGuarded, "experts"_a)
+      .def(
           "expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); }, kGuarded)
       .def_prop_ro("expert_count", [](const PyLayer& self) { return self.layer().expert_count(); })
       .def_prop_ro("hidden_size", [](const PyLayer& self) { return self.layer().hidden_size(); })

@@ -187,6 +187,14 @@ TEST_F(CApi, AFutureOutlivesItsLayerAndBackend) {
   EXPECT_TRUE(refused(hostmoe_future_wait(bad, &error), "is 99"));
 }
 
+TEST_F(CApi, FetchesAhead) {
+  const CLayer layer = CExperts(experts).load(backend);
+  const std::array<std::int32_t, 2> ids = {1, 99};
+  EXPECT_EQ(hostmoe_layer_fetch(layer.get(), ids.data(), 1, &error), HOSTMOE_OK);
+  EXPECT_TRUE(refused(hostmoe_layer_fetch(layer.get(), ids.data(), 2, &error), "no expert 99"));
+  EXPECT_TRUE(refused(hostmoe_layer_fetch(layer.get(), nullptr, 1, &error), "experts"));
+}
+
 TEST_F(CApi, ProgressCanCancelALoad) {
   int total_seen = 0;
   auto options = blank<hostmoe_layer_options>();

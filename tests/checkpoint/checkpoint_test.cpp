@@ -188,6 +188,73 @@ TEST_F(CheckpointTest, ALayerInPlaceOutlivesItsCheckpointAndFile) {
   EXPECT_LE(work.error(source), 1e-5);
 }
 
+std::ptrdiff_t mappings_of(const std::filesystem::path& path) {
+  std::ptrdiff_t count = 0;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) count += line.ends_with(path.string()) ? 1 : 0;
+  return count;
+}
+
+TEST_F(CheckpointTest, LayersShareOneMappingWhichGoesWithTheLast) {
+  builder.add_layer(3, source);
+  const Checkpoint checkpoint = open();
+  Backend backend;
+  std::vector<Layer> layers;
+  for (const int layer : {2, 3, 2})
+    layers.push_back(backend.load(checkpoint.experts(layer), {.precise = true, .layout = Layout::in_place}));
+  EXPECT_EQ(mappings_of(file.path()), 1);
+  layers.pop_back();
+  Workload work(kShape, 4, random);
+  layers.front().forward(work.batch());
+  EXPECT_LE(work.error(source), 1e-5);
+  layers.clear();
+  EXPECT_EQ(mappings_of(file.path()), 0);
+}
+
+TEST_F(CheckpointTest, AFileThatIsOverwrittenAfterOpeningIsNamed) {
+  // The clock that stamps files is coarse, and this test is quick.
+  builder.write(file.path());
+  std::filesystem::last_write_time(file.path(),
+                                   std::filesystem::last_write_time(file.path()) - std::chrono::seconds(1));
+  const Checkpoint checkpoint = Checkpoint::open(file.path());
+  const Experts experts = checkpoint.experts(2);
+  Backend backend;
+  const Layer packed = backend.load(experts, {.precise = true});
+  const Layer in_place = backend.load(experts, {.layout = Layout::in_place});
+  Workload work(kShape, 4, random);
+  in_place.forward(work.batch());
+  ASSERT_FALSE(checkpoint.tensors(2, 0).empty());
+
+  builder.write(file.path());
+  const auto names_the_file = [&](auto action) { return fails_with(action, {file.path().string(), "has changed"}); };
+  EXPECT_TRUE(names_the_file([&] { (void)checkpoint.experts(2); }));
+  EXPECT_TRUE(names_the_file([&] { (void)checkpoint.tensors(2, 0); }));
+  EXPECT_TRUE(names_the_file([&] { (void)backend.load(experts); }));
+  EXPECT_TRUE(names_the_file([&] {
+    for (int call = 0; call < 31; ++call) in_place.forward(work.batch());
+  }));
+  packed.forward(work.batch());
+  EXPECT_LE(work.error(source), 1e-5);
+}
+
+TEST_F(CheckpointTest, AFileThatIsTruncatedBeforeItIsReadIsNamed) {
+  const Experts experts = open().experts(2);
+  std::filesystem::resize_file(file.path(), 4096);
+  Backend backend;
+  EXPECT_TRUE(fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "truncated"}));
+  Workload work(kShape, 4, random);
+  EXPECT_TRUE(fails_with([&] { backend.load(experts, {.layout = Layout::in_place}).forward(work.batch()); },
+                         {file.path().string(), "truncated"}));
+}
+
+TEST_F(CheckpointTest, AFileThatIsReplacedByRenamingStillLoadsAsItWas) {
+  const Checkpoint checkpoint = open();
+  const TemporaryFile other("other.gguf");
+  std::ofstream(other.path()) << "something else";
+  std::filesystem::rename(other.path(), file.path());
+  expect_source_output(checkpoint.experts(2));
+}
+
 TEST_F(CheckpointTest, ADescriptionThatOutgrowsItsFileIsRefused) {
   Experts experts = open().experts(2);
   ++experts.count;
@@ -211,6 +278,9 @@ TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
   const auto stop = [](int, int) { throw Error("stopped"); };
   EXPECT_FALSE(
       fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
+  setenv("HOSTMOE_CHECK_MEMORY", "0", 1);
+  EXPECT_FALSE(fails_with([&] { (void)backend.load(experts, {.progress = stop}); }, {"are free"}));
+  unsetenv("HOSTMOE_CHECK_MEMORY");
   Workload work({kSide, kSide, kExperts, 1}, 1, random);
   backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
   EXPECT_EQ(work.output, std::vector<float>(kSide));

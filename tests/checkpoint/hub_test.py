@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from cli_test import hostmoe
+from cli_test import hostmoe, is_in_memory
 from safetensors.numpy import load_file, save_file
 
 SIDE, EXPERTS = 64, 3
@@ -252,7 +252,7 @@ def test_experts_must_be_complete_and_alike(model):
     model.save().refuses("expert 1's up_proj is missing")
 
 
-def test_inspect_reads_no_weights_and_tells_what_does_not_fit(model):
+def test_inspect_reads_few_weights_and_tells_what_does_not_fit(model):
     """2.5 TB of holes: reading them would outlast the time-out."""
     model.config = {"model_type": "deepseek_v4"}
     stacks = {"gate_up_proj": ("BF16", [65536, 2048, 1024]), "down_proj": ("F16", [65536, 1024, 1024])}
@@ -265,6 +265,8 @@ def test_inspect_reads_no_weights_and_tells_what_does_not_fit(model):
     assert report["memory_bytes"] == 6 * size * 17 // 32 * 3 // 4
     assert report["groups"][0]["layers"] == [1, 2, 3, 5, 6, 7]
     assert report["tokens_per_s"] > 0
+    assert is_in_memory(model.folder) or 0 < report["tokens_per_s_from_disk"] < report["tokens_per_s"]
+    assert report["fits"] is False
     assert "GB of memory are free" in hostmoe("bench", "--load", "--checkpoint", model.folder, status=1).stderr
 
 

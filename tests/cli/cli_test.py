@@ -205,6 +205,19 @@ def test_bench_takes_a_checkpoint(model):
         assert words in table
 
 
+def is_in_memory(path):
+    return subprocess.check_output(["stat", "--file-system", "--format=%T", path], text=True).strip() == "tmpfs"
+
+
+def test_bench_times_cold_calls(model):
+    if is_in_memory(model[0]):
+        pytest.skip("the temporary folder is not on a disk")
+    options = ["--cold", "--checkpoint", model[0], "--layer", 1, "--tokens", 3, "--seconds", 0, "--json"]
+    line = json.loads(hostmoe("bench", *options).stdout)
+    assert line["read_bytes"] >= 0.9 * line["needed_bytes"] > 0
+    assert line["median_us"] > 0 and line["pread_us"] > 0
+
+
 def test_info_plans_for_a_described_machine():
     info = json.loads(hostmoe("info", "--topology", "pack:2 [numa] core:2 pu:2", "--json").stdout)
     assert info["workers"] == [{"cpu": cpu, "node": cpu // 4} for cpu in (0, 2, 4, 6)]

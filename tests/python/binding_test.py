@@ -44,6 +44,15 @@ def test_inputs_may_be_read_only(layer):
     assert np.array_equal(layer.forward(*map(read_only, random_call())), expected)
 
 
+def test_a_layer_in_place_fetches_ahead(backend):
+    layer = backend.load(hostmoe.Experts(*WEIGHTS), layout="in_place", precise=True)
+    layer.fetch([0, -1, 2])
+    call = random_call()
+    assert error_of(layer.forward(*call), reference(WEIGHTS, *call)) < 1e-5
+    with pytest.raises(hostmoe.Error, match="no expert 99"):
+        layer.fetch([99])
+
+
 def test_skipped_and_unused_slots_add_nothing(backend):
     states, ids, weights = random_call(20)
     layer = backend.load(hostmoe.Experts(*WEIGHTS), precise=True, left_out={1})

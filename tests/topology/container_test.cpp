@@ -44,6 +44,18 @@ TEST(FreeMemory, IsTheLeastThatTheSystemAndTheCgroupsHaveLeft) {
   EXPECT_EQ(read_with(topology::read_free_memory, {}), std::nullopt);
 }
 
+TEST(FreeMemory, CountsWhatZfsWouldGiveBack) {
+  const auto with_cache_of = [](const std::string& size) {
+    return read_with(
+        topology::read_free_memory,
+        {{"proc/meminfo", "MemAvailable: 10 kB"},
+         {"proc/spl/kstat/zfs/arcstats",
+          "9 1 0x01 147 39984 5 6\nname type data\nc_min 4 1000\nc_max 4 9000\nsize 4 " + size + "\nl2_size 4 7"}});
+  };
+  EXPECT_EQ(with_cache_of("6000"), 15240U);
+  EXPECT_EQ(with_cache_of("600"), 10240U);
+}
+
 TEST(Quota, TheTightestOfACgroupAndItsParentsCounts) {
   EXPECT_EQ(quota_with({{"proc/self/mountinfo", kVersion2},
                         {"proc/self/cgroup", "0::/pods/pod:1/app"},

@@ -33,7 +33,10 @@ struct Operator {
   int columns;
   std::size_t panel_bytes;
 
-  // What each thread needs to ready one panel: room for the wide form if there is one, and then the store's.
+  // How many panels are readied at once for a group with many tokens. It is 0 if the store's can be used as they are.
+  int readied_panels;
+
+  // What each thread needs to ready them: room for the wide form if there is one, and then the store's.
   std::size_t wide_scratch_bytes;
   std::size_t scratch_bytes;
 
@@ -61,6 +64,7 @@ struct Computation {
   const kernels::KernelTable* kernels;
   const Residency* residency;
   Outline outline;
+  Pager* pager = nullptr;  // Only an in-place layer has one.
 
   // These match the outline's matrices. Gate comes before up.
   std::vector<Operator> first{};

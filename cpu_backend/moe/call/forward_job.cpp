@@ -1,5 +1,7 @@
 #include "cpu_backend/moe/call/forward_job.hpp"
 
+#include <algorithm>
+
 #include "cpu_backend/moe/call/prefetch.hpp"
 
 namespace hostmoe::moe {
@@ -35,15 +37,34 @@ bool ForwardJob::begin_next_chunk() {
 bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   Routing& routing = call_.workspace.routing();
   if (kind == PhaseKind::prepare && call_.chunk.sections() > 1) routing.add_up();
-  if (kind == PhaseKind::gate_up || kind == PhaseKind::multiply) {
+  if (kind == PhaseKind::fetch || kind == PhaseKind::gate_up || kind == PhaseKind::multiply) {
     call_.chunk.experts = routing.experts();
     call_.routes = call_.chunk.routes();
+  }
+  if (kind == PhaseKind::fetch) decide_paging();
+  if (call_.chunk.fetches && kind == PhaseKind::gate_up) {
+    // The experts that are on their way from the disk come last. Down must have them in order again.
+    call_.chunk.experts =
+        routing.experts_with_late_last([&](int expert) { return call_.computation.pager->was_read(expert); });
+  } else if (call_.chunk.fetches && kind == PhaseKind::down) {
+    call_.chunk.experts = routing.experts();
   }
   const Cut cut(kind, call_.computation.outline, call_.chunk);
   if (cut.runs() == 0) return false;
   cut_ = cut;
   phase = {cut.runs(), cut.run_length()};
   return true;
+}
+
+// A prompt uses nearly every expert once, which says nothing about those that decoding will need.
+void ForwardJob::decide_paging() {
+  constexpr int kPromptTokens = 32;
+  Pager& pager = *call_.computation.pager;
+  Chunk& chunk = call_.chunk;
+  chunk.fetches = pager.begin_chunk() || std::ranges::any_of(chunk.experts, [&](const ExpertRoutes& routes) {
+                    return pager.is_new(routes.expert);
+                  });
+  chunk.cools = chunk.fetches && chunk.tokens >= kPromptTokens && pager.is_short_of_memory();
 }
 
 void ForwardJob::run_tile(runtime::TileId id) {
@@ -61,6 +82,8 @@ void ForwardJob::run_phase_tile(runtime::TileId id) {
   switch (cut_->kind()) {
     case PhaseKind::count: return run_count_tile(call_, *cut_, id);
     case PhaseKind::prepare: return run_prepare_tile(call_, *cut_, id);
+    case PhaseKind::fetch: return run_fetch_tile(call_, *cut_, id);
+    case PhaseKind::cool: return run_cool_tile(call_, *cut_, id);
     case PhaseKind::gate_up: return run_gate_up_tile(call_, *cut_, id);
     case PhaseKind::multiply: return run_multiply_tile(call_, *cut_, id);
     case PhaseKind::down: return run_down_tile(call_, *cut_, id);

@@ -24,6 +24,7 @@ class ForwardJob final : public runtime::Job {
  private:
   bool begin_next_chunk();
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
+  void decide_paging();
   void run_phase_tile(runtime::TileId id);
 
   Call call_;

@@ -1,5 +1,8 @@
 #include "cpu_backend/moe/call/kernel_chooser.hpp"
 
+#include <algorithm>
+#include <bit>
+
 #include "kernels/onednn/choice.hpp"
 #include "kernels/rounding.hpp"
 
@@ -26,15 +29,27 @@ Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_dow
 
   const kernels::WidenKernel widen = table_.format(shape.format->index).widen;
   const std::size_t panel_bytes = format.panel_bytes(shape.padded_columns());
-  const std::size_t wide_bytes = widen != nullptr ? round_up(panel_bytes, kCacheLineBytes) : 0;
+
+  // The readied panels share L2 with as many that are being prefetched, and with the activations. Two are the most
+  // that a kernel's registers hold.
+  constexpr std::size_t kReadiedBytes = std::size_t{160} << 10;
+  constexpr std::size_t kBandPanels = kernels::kMaxTileRows / kernels::kPanelRows;
+  const std::size_t store_bytes = weights.store->scratch_bytes();
+  const std::size_t readied =
+      widen == nullptr && store_bytes == 0
+          ? 0
+          : std::bit_floor(std::clamp<std::size_t>(kReadiedBytes / panel_bytes, 2, kBandPanels));
+  const std::size_t wide_bytes = widen != nullptr ? round_up(readied * panel_bytes, kCacheLineBytes) : 0;
+  const std::size_t earlier_panels = widen == nullptr && readied > 0 ? (readied - 1) * panel_bytes : 0;
   return {.weights = &weights,
           .choices = std::move(choices),
           .expand = own.expand,
           .widen = widen,
           .columns = shape.padded_columns(),
           .panel_bytes = panel_bytes,
+          .readied_panels = static_cast<int>(readied),
           .wide_scratch_bytes = wide_bytes,
-          .scratch_bytes = wide_bytes + round_up(weights.store->scratch_bytes(), kCacheLineBytes)};
+          .scratch_bytes = wide_bytes + round_up(earlier_panels + store_bytes, kCacheLineBytes)};
 }
 
 // Calls run one at a time, so all layers can use the same primitives and buffers.

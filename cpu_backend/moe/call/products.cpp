@@ -1,5 +1,6 @@
 #include "cpu_backend/moe/call/products.hpp"
 
+#include <algorithm>
 #include <array>
 
 namespace hostmoe::moe {
@@ -40,6 +41,41 @@ void scale_and_add_bias(const Call& call, const Operator& matrix, const RouteGro
   }
 }
 
+// Packs or widens the product's panels in scratch memory, and multiplies them there. With few tokens each goes alone
+// and stays in L1. With more, several go together, so that the activations are read once for all of them.
+void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier, const kernels::Product& whole,
+                        PanelId first, std::byte* scratch, int thread) {
+  constexpr int kFewTokens = 8;  // Up to so many, the kernels decode in registers and are bound by memory.
+  const int at_once = whole.tokens <= kFewTokens ? 1 : matrix.readied_panels;
+  const Store& store = matrix.store();
+  const auto id_of = [&](int panel) {
+    return PanelId{first.partition, first.expert, first.row + panel * kernels::kPanelRows};
+  };
+  const auto address_of = [&](int panel) {
+    return panel < whole.panels ? store.address(id_of(panel)) : whole.upcoming;
+  };
+
+  kernels::Product product = whole;
+  product.weights = scratch;
+  product.is_cached = matrix.widen == nullptr;
+  for (int done = 0; done < whole.panels; done += product.panels) {
+    product.panels = std::min(at_once, whole.panels - done);
+    product.sums = whole.sums + done * kernels::kPanelRows;
+    for (int i = 0; i < product.panels; ++i) {
+      std::byte* out = scratch + i * matrix.panel_bytes;
+      const std::byte* next = address_of(done + i + 1);
+      if (matrix.widen != nullptr) {
+        matrix.widen(store.read(id_of(done + i), scratch + matrix.wide_scratch_bytes, next), matrix.columns, out, next);
+      } else {
+        (void)store.read(id_of(done + i), out, next);
+      }
+    }
+    // Widening has prefetched the next panel already.
+    product.upcoming = matrix.widen != nullptr ? scratch : address_of(done + product.panels);
+    multiplier.multiply(product, thread);
+  }
+}
+
 }  // namespace
 
 void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece, int thread, float* sums,
@@ -49,32 +85,24 @@ void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece
   std::array<const void*, kernels::kMaxTileTokens> inputs;
   kernels::Multiplier& multiplier = offer_inputs(call, matrix, group, thread, std::span(inputs).first(group.count));
 
-  // Panels that must first be readied in scratch memory go one at a time, and others all at once.
-  const int height = matrix.scratch_bytes == 0 ? rows.count : kernels::kPanelRows;
-  std::byte* scratch = call.workspace.panel_scratch(call.computation, thread);
-  const Store& store = matrix.store();
-  for (int done = 0; done < rows.count; done += height) {
-    const PanelId panel{piece.partition, group.expert, rows.first + done};
-    const std::byte* next = done + height < rows.count
-                                ? store.address({piece.partition, group.expert, panel.row + height})
-                            : upcoming != nullptr ? upcoming
-                                                  : store.address(panel);
-    kernels::Product product{.weights = store.read(panel, scratch + matrix.wide_scratch_bytes, next),
-                             .panel_bytes = matrix.panel_bytes,
-                             .panels = height / kernels::kPanelRows,
-                             .columns = matrix.columns,
-                             .inputs = inputs.data(),
-                             .tokens = group.count,
-                             .sums = sums + done,
-                             .upcoming = next,
-                             .expand = matrix.expand,
-                             .prefetch = call.computation.prefetch};
-    if (matrix.widen != nullptr) {
-      matrix.widen(product.weights, matrix.columns, scratch, next);
-      product.weights = scratch;
-      product.upcoming = scratch;  // Widening has prefetched the next panel already.
-    }
+  kernels::Product product{.weights = nullptr,
+                           .panel_bytes = matrix.panel_bytes,
+                           .panels = rows.count / kernels::kPanelRows,
+                           .columns = matrix.columns,
+                           .inputs = inputs.data(),
+                           .tokens = group.count,
+                           .sums = sums,
+                           .upcoming = upcoming,
+                           .expand = matrix.expand,
+                           .prefetch = call.computation.prefetch};
+  const PanelId first{piece.partition, group.expert, rows.first};
+  if (upcoming == nullptr) product.upcoming = matrix.store().address(first);
+  if (matrix.readied_panels == 0) {
+    product.weights = matrix.store().read(first, nullptr, nullptr);
     multiplier.multiply(product, thread);
+  } else {
+    ready_and_multiply(matrix, multiplier, product, first, call.workspace.panel_scratch(call.computation, thread),
+                       thread);
   }
   scale_and_add_bias(call, matrix, group, rows, sums);
 }

@@ -37,6 +37,7 @@ void Routing::reserve(int experts, int routes) {
   grow_to(routes_by_token_, routes);
   grow_to(tallies_, (kMostSections + 1) * static_cast<std::size_t>(Tally::kinds) * experts);
   grow_to(expert_room_, experts);
+  grow_to(reordered_room_, experts);
 }
 
 void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter) {
@@ -190,7 +191,7 @@ void Routing::sort_at_once(const kernels::KernelTable& kernels) {
 
 std::size_t Routing::bytes() const {
   return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(tallies_) + bytes_of(routes_) +
-         bytes_of(routes_by_token_) + bytes_of(expert_room_);
+         bytes_of(routes_by_token_) + bytes_of(expert_room_) + bytes_of(reordered_room_);
 }
 
 }  // namespace hostmoe::moe

@@ -1,8 +1,10 @@
 // Reads a chunk's expert ids, and sorts its routes by expert.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu_backend/moe/call/prefetch.hpp"
@@ -64,6 +66,20 @@ class Routing {
     }
   }
 
+  // The same experts, with those for which `is_late` holds at the end. Only phases whose results do not depend on the
+  // experts' order may use this. `is_late` is asked once for each.
+  template <class IsLate>
+  std::span<const ExpertRoutes> experts_with_late_last(IsLate is_late) {
+    const std::span<ExpertRoutes> reordered = std::span(reordered_room_).first(experts_.size());
+    auto front = reordered.begin();
+    auto back = reordered.end();
+    for (const ExpertRoutes& routes : experts_) *(is_late(routes.expert) ? --back : front++) = routes;
+    std::reverse(back, reordered.end());
+    for (int work = 0; ExpertRoutes & routes : reordered)
+      routes.work_before = std::exchange(work, work + work_of(routes.count));
+    return reordered;
+  }
+
   void prefetch_routes(const Chunk& chunk) const {
     prefetch(chunk.experts.data(), chunk.experts.size());
     prefetch(routes_.data(), chunk.slots());
@@ -95,6 +111,7 @@ class Routing {
   std::vector<Route> routes_;
   std::vector<int> routes_by_token_;  // This has top_k entries for each token.
   std::vector<ExpertRoutes> expert_room_;
+  std::vector<ExpertRoutes> reordered_room_;
 
   // Every tile reads the members above, so those that change with each chunk are on another cache line.
   alignas(runtime::kContendedAlignment) const Batch* batch_ = nullptr;

@@ -42,6 +42,11 @@ Cut::Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk) : kind_(kin
     case PhaseKind::down:
       if (!chunk.experts.empty()) cut_products();
       break;
+    case PhaseKind::fetch:
+    case PhaseKind::cool:
+      if (!chunk.experts.empty() && (kind == PhaseKind::fetch ? chunk.fetches : chunk.cools))
+        cut_chores(static_cast<int>(chunk.experts.size()));
+      break;
     case PhaseKind::sum:
       // Without any route there is no down, and this phase writes the zeros.
       if (chunk.experts.empty() || !(chunk.is_short || sums_within_tiles(outline, worthwhile_workers(outline.down)))) {
@@ -56,7 +61,8 @@ Cut::Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk) : kind_(kin
 void Cut::cut_chores(int chores) {
   chores_ = chores;
   runs_ = std::min(outline_->workers, chores);
-  run_length_ = std::min(kTilesPerRun, chores / runs_);
+  // A fetch only starts reads, and a tile orders its own.
+  run_length_ = kind_ == PhaseKind::fetch ? 1 : std::min(kTilesPerRun, chores / runs_);
 }
 
 int Cut::tokens_per_chore() const {
@@ -66,6 +72,7 @@ int Cut::tokens_per_chore() const {
 
 // Sums go band by band, as down does, so a worker mostly reads what its neighbours wrote.
 Chore Cut::chore(int index) const {
+  if (kind_ == PhaseKind::fetch || kind_ == PhaseKind::cool) return {.expert = chunk_->experts[index].expert};
   Chore chore;
   const int each = tokens_per_chore();
   if (kind_ == PhaseKind::sum) {
@@ -104,7 +111,7 @@ void Cut::cut_products() {
   // all that takes time, the height matters little, and tiles may be shorter so that there are enough to take over.
   const int experts = static_cast<int>(chunk_->experts.size());
   Line::Length tile = Line::Length{kBandRows} * chunk_->work() / (has_whole_bands() ? 1 : experts);
-  if (chunk_->routes() <= kReadingWork * experts && !has_whole_bands()) tile = std::min(tile, share / kTilesPerRun);
+  if (chunk_->work() == kReadingWork * experts && !has_whole_bands()) tile = std::min(tile, share / kTilesPerRun);
   run_length_ =
       static_cast<int>(std::clamp<Line::Length>(share / std::max(tile, least_tile(matrix())), 1, kMostTilesPerRun));
 }

@@ -19,12 +19,13 @@ inline constexpr int kMeetingsPerWorker = 16;
 // the tiles leave a product for each route in the workspace, and those are summed afterwards.
 bool sums_within_tiles(const Outline& outline, int workers);
 
-// A step of a phase that reads no weights. A tile has a few.
+// A step of a phase without products. A tile has a few.
 struct Chore {
   std::optional<int> section{};  // In count and prepare, it handles this section of the slots if there is one.
   int first_token = 0;           // Otherwise it encodes or sums these tokens, which count from the chunk's start.
   int tokens = 0;
   topology::RowRange band{};  // This is what it sums.
+  int expert = 0;             // This is what it fetches or cools.
 };
 
 class Cut {

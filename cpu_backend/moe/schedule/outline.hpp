@@ -13,14 +13,16 @@ namespace hostmoe::moe {
 enum class PhaseKind {
   count,     // Counts each expert's routes, if the chunk has too many for one tile of `prepare` to do it.
   prepare,   // Sorts the routes by expert, and encodes the hidden states.
+  fetch,     // Asks for the experts of an in-place layer, if they may be on disk.
   gate_up,   // Multiplies by gate and up, applies the activation, and encodes the result.
   down,      // Multiplies by down, and sums each token's experts unless the next phase does.
   sum,       // Sums each token's experts, if many workers have shared the rows of down for a long chunk.
+  cool,      // Lets the experts that a prompt has fetched be evicted first, if memory is short.
   multiply,  // Multiplies by the one projection of a Matrices, and writes each slot's product.
 };
 
-inline constexpr std::array<std::string_view, 6> kPhaseNames = {"count", "prepare", "gate_up",
-                                                                "down",  "sum",     "multiply"};
+inline constexpr std::array<std::string_view, 8> kPhaseNames = {"count", "prepare", "fetch", "gate_up",
+                                                                "down",  "sum",     "cool",  "multiply"};
 
 constexpr bool has_products(PhaseKind kind) {
   return kind == PhaseKind::gate_up || kind == PhaseKind::down || kind == PhaseKind::multiply;

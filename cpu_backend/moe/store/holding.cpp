@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <cstdlib>
+#include <string_view>
+
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
@@ -61,11 +64,12 @@ std::size_t weight_bytes(std::span<const GivenProjection> projections, const Lay
 
 void check_free_memory(std::size_t bytes) {
   constexpr std::size_t kNegligible = std::size_t{16} << 20;  // Asking would take longer than packing so little.
-  if (bytes < kNegligible) return;
+  const char* wanted = std::getenv("HOSTMOE_CHECK_MEMORY");   // NOLINT(concurrency-mt-unsafe): nothing here sets any
+  if (bytes < kNegligible || (wanted != nullptr && std::string_view(wanted) == "0")) return;
   if (const auto free = topology::read_free_memory(); free && bytes > *free) {
     throw Error(ErrorKind::out_of_memory,
                 fmt::format("the experts need {:.2f} GB, but only {:.2f} GB of memory are free: leave some out, or "
-                            "compute them in place",
+                            "compute them in place (HOSTMOE_CHECK_MEMORY=0 loads them anyway)",
                             static_cast<double>(bytes) / 1e9, static_cast<double>(*free) / 1e9));
   }
 }

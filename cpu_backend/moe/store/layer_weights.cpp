@@ -52,12 +52,15 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
   }
   std::vector<std::byte*> unused = is_in_place_ ? std::vector<std::byte*>() : allocate(host, given, options);
 
+  std::vector<std::shared_ptr<const sources::RowSource>> in_place;
+
   // This is the one place that chooses a store.
   const auto make_store = [&](const GivenProjection& each) -> std::shared_ptr<const Store> {
     if (auto shared = shared_store_of(each.projection)) return shared;
     const StoredShape shape = stored_shape(each, options, host.partitions());
     auto source = sources::rows_of(each.projection, each.experts, each.rows, each.columns);
-    if (is_in_place_) return std::make_shared<InPlaceStore>(shape, std::move(source), host.kernels());
+    if (is_in_place_)
+      return std::make_shared<InPlaceStore>(shape, in_place.emplace_back(std::move(source)), host.kernels());
 
     auto packed = std::make_shared<PackedStore>(shape, residency_, unused);
     for (int partition = 0; std::byte * &start : unused) start += packed_store_bytes(shape, partition++, residency_);
@@ -65,6 +68,7 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
     return packed;
   };
   for (const GivenProjection& each : given) projections_.push_back(with_scales_and_bias(make_store(each), each));
+  if (is_in_place_) pager_ = std::make_unique<Pager>(std::move(in_place));
 }
 
 // The orders are dropped afterwards, so that the layer keeps no source alive.

@@ -8,6 +8,7 @@
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/moe/store/load_job.hpp"
+#include "cpu_backend/moe/store/pager.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/moe/store/store.hpp"
 
@@ -47,6 +48,9 @@ class LayerWeights {
   // One mapping for each partition holds all the packed stores, so that little is lost to partly used huge pages.
   [[nodiscard]] std::span<const topology::Pages> memory() const { return memory_; }
 
+  // This is null unless the weights stay in place.
+  [[nodiscard]] Pager* pager() const { return pager_.get(); }
+
   [[nodiscard]] bool is_in_place() const { return is_in_place_; }
   [[nodiscard]] const std::shared_ptr<const void>& source_owner() const { return source_owner_; }
 
@@ -63,6 +67,7 @@ class LayerWeights {
   std::vector<topology::Pages> memory_;
   std::vector<HeldProjection> projections_;
   std::vector<PackingOrder> to_pack_;
+  std::unique_ptr<Pager> pager_;
 };
 
 }  // namespace hostmoe::moe

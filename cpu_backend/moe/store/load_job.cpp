@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "cpu_backend/moe/store/packed_store.hpp"
@@ -12,10 +13,7 @@ namespace hostmoe::moe {
 namespace {
 
 using kernels::kPanelRows;
-
-// A strip is the rows that are read from a source at once. A transposed source gives whole cache lines from this many
-// rows on, and the strip still fits L2.
-constexpr int kStripRows = 64;
+using sources::kStripRows;
 
 // A band of rows fills about one huge page, so that few threads fault on the same one.
 constexpr std::size_t kLoadBandBytes = std::size_t{2} << 20;
@@ -46,11 +44,15 @@ std::vector<LoadBand> bands_of_an_expert(std::span<const PackingOrder> orders, i
   return bands;
 }
 
-// Its first phase packs some experts, and its second lets their source's pages go.
+// Packs some experts in one phase.
 class LoadJob final : public runtime::Job {
  public:
   LoadJob(StoreHost& host, std::span<const PackingOrder> orders)
-      : table_(host.kernels()), pool_(host.pool()), partitions_(host.partitions()), orders_(orders) {
+      : table_(host.kernels()),
+        pool_(host.pool()),
+        partitions_(host.partitions()),
+        orders_(orders),
+        copies_(pool_.max_threads()) {
     for (int partition = 0; partition < std::ssize(partitions_); ++partition) {
       bands_.push_back(bands_of_an_expert(orders, partition));
     }
@@ -63,33 +65,21 @@ class LoadJob final : public runtime::Job {
 
   void run(std::span<const int> experts) {
     experts_ = experts;
-    step_ = Step::start;
+    has_begun_ = false;
     pool_.run(*this);
     rethrow();
+    for (const PackingOrder& order : orders_) order.source->check_unchanged();
   }
 
  private:
-  enum class Step { start, pack, release };
-
   bool next_phase(runtime::Phase& phase) override {
-    if (step_ == Step::release) return false;
-    step_ = step_ == Step::start ? Step::pack : Step::release;
     // Where the system refuses to bind memory, a page goes to the node of the thread that first writes it.
-    phase = {.runs = pool_.worker_count(),
-             .run_length = step_ == Step::pack ? kLoadRunLength : 1,
-             .local_only = step_ == Step::pack};
-    return true;
+    phase = {.runs = pool_.worker_count(), .run_length = kLoadRunLength, .local_only = true};
+    return !std::exchange(has_begun_, true);
   }
 
   void run_tile(runtime::TileId id) override {
     const int experts = static_cast<int>(experts_.size());
-    if (step_ == Step::release) {
-      const auto start = [&](int tile) { return topology::share_start(tile, pool_.worker_count(), experts); };
-      for (int index = start(id.index); index < start(id.index + 1); ++index) {
-        for (const PackingOrder& order : orders_) order.source->release(experts_[index]);
-      }
-      return;
-    }
     int partition = 0;
     int tile = id.index;
     const auto tiles = [&] { return partitions_[partition].workers * kLoadRunLength; };
@@ -102,17 +92,16 @@ class LoadJob final : public runtime::Job {
     }
   }
 
-  void pack_band(const LoadBand& band, int partition, int expert, int thread) const {
-    const auto [order, rows] = band;
+  void pack_band(const LoadBand& band, int partition, int expert, int thread) {
+    const PackingOrder& order = *band.order;
     std::byte* buffer = scratch_.data() + thread * (strip_bytes_ + panel_bytes_);
-    for (int first = rows.first; first < rows.end(); first += kStripRows) {
-      const int count = std::min(kStripRows, rows.end() - first);
-      const sources::Rows strip = order->source->read(expert, first, count, buffer);
+    const auto pack_strip = [&](int first, int count, sources::Rows strip) {
       for (int row = 0; row < count; row += kPanelRows) {
-        write_panel(*order, {strip[row], strip.stride}, std::min(kPanelRows, count - row), buffer + strip_bytes_,
-                    order->store->locate({partition, expert, first + row}));
+        write_panel(order, {strip[row], strip.stride}, std::min(kPanelRows, count - row), buffer + strip_bytes_,
+                    order.store->locate({partition, expert, first + row}));
       }
-    }
+    };
+    order.source->read_strips(expert, band.rows.first, band.rows.count, {buffer, copies_[thread]}, pack_strip);
   }
 
   // Rows that change their format are first packed into `spare`, since the conversions work on panels.
@@ -144,7 +133,8 @@ class LoadJob final : public runtime::Job {
   std::size_t panel_bytes_ = 0;
   topology::Pages scratch_;  // This has a strip and a spare panel for each thread.
   std::span<const int> experts_;
-  Step step_ = Step::start;
+  std::vector<std::array<std::vector<std::byte>, 3>> copies_;  // This has an entry for each thread.
+  bool has_begun_ = false;
 };
 
 }  // namespace

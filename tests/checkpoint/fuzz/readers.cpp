@@ -55,7 +55,7 @@ bool read_layers(const Model& model) {
           read_rows(experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
         read_rows(experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
         read_rows(experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
-        any = !copy_tensors(model, layer, experts.count - 1).empty();
+        any = !TensorIndex().copy_tensors(model, layer, experts.count - 1).empty();
         break;
       } catch (const Error&) {
         continue;

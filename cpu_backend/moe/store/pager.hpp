@@ -1,0 +1,52 @@
+// Brings the experts of an in-place layer in from disk, through the page cache.
+//
+// Asking the kernel about an expert takes far longer than a large machine needs to compute it. So once all of a call's
+// experts have been fetched before, only every so many calls ask. If one of those finds that an expert has been
+// evicted, memory is short, and all calls ask until that has not happened for a while.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "sources/row_source.hpp"
+
+namespace hostmoe::moe {
+
+class Pager {
+ public:
+  // The sources are those of the layer's projections, in order.
+  explicit Pager(std::vector<std::shared_ptr<const sources::RowSource>> sources);
+
+  [[nodiscard]] int projections() const { return static_cast<int>(sources_.size()); }
+
+  // Each chunk calls this once, and fetches its experts if this or `is_new` says so for any of them.
+  [[nodiscard]] bool begin_chunk();
+  [[nodiscard]] bool is_new(int expert) const {
+    return states_[expert].load(std::memory_order_relaxed) == State::unseen;
+  }
+
+  // Whether the expert's latest fetch had to read it.
+  [[nodiscard]] bool was_read(int expert) const {
+    return states_[expert].load(std::memory_order_relaxed) == State::was_read;
+  }
+
+  [[nodiscard]] bool is_short_of_memory() const { return wary_chunks_.load(std::memory_order_relaxed) > 0; }
+
+  // Starts reading what is missing of one of the expert's matrices. Throws Error if its file has changed.
+  void fetch(int expert, int projection);
+
+  // Lets the expert be evicted before others.
+  void cool(int expert) const;
+
+ private:
+  enum class State : char { unseen, was_present, was_read };
+
+  std::vector<std::shared_ptr<const sources::RowSource>> sources_;
+  std::vector<std::atomic<State>> states_;
+  std::vector<std::atomic<bool>> fetched_;  // This has an entry for each matrix of each expert.
+  std::atomic<int> wary_chunks_{0};
+  unsigned chunks_ = 0;
+};
+
+}  // namespace hostmoe::moe

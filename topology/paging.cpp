@@ -1,0 +1,46 @@
+#include "topology/paging.hpp"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace hostmoe::topology {
+namespace {
+
+std::span<std::byte> from_page_start(std::span<const std::byte> bytes) {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(bytes.data()) % sysconf(_SC_PAGESIZE);
+  return {const_cast<std::byte*>(bytes.data()) - lead, bytes.size() + lead};
+}
+
+long blocks_read_by_this_thread() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock;
+}
+
+}  // namespace
+
+// mincore cannot tell what was missing, since it calls every page resident in a file that the user may not write.
+bool request_pages(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return false;
+  // The kernel cuts a request down to the device's readahead, which is this much by default.
+  constexpr std::size_t kLongestRequest = std::size_t{128} << 10;
+  const long before = blocks_read_by_this_thread();
+  const std::span pages = from_page_start(bytes);
+  for (std::size_t at = 0; at < pages.size(); at += kLongestRequest) {
+    madvise(&pages[at], std::min(kLongestRequest, pages.size() - at), MADV_WILLNEED);
+  }
+  return blocks_read_by_this_thread() != before;
+}
+
+void cool_pages(std::span<const std::byte> bytes) {
+  constexpr int kCold = 20;  // This is MADV_COLD, from Linux 5.4, which older headers lack.
+  if (bytes.empty()) return;
+  const std::span pages = from_page_start(bytes);
+  madvise(pages.data(), pages.size(), kCold);
+}
+
+}  // namespace hostmoe::topology
