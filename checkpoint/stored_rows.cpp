@@ -47,20 +47,19 @@ class StoredRows final : public sources::RowSource {
     return read_from(matrices_[expert], first_row, count, buffer);
   }
 
-  // A transposed matrix has a run of bytes for each column, so it is copied in one go. Any other is copied strip by
-  // strip, which keeps the copy in L2.
+  // A strip of a transposed matrix is a short run of bytes in every column. A system call for each would take longer
+  // than all the rest of the load, so those are read through the mapping.
   void read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
                    const sources::StripVisitor& visit) const override {
-    const int end = first_row + count;
-    const int at_once = is_transposed(matrices_[expert]) ? count : sources::kStripRows;
-    for (int first = first_row; first < end; first += at_once) {
-      const int last = std::min(first + at_once, end);
-      const StoredMatrix copy =
-          copy_of_rows(matrices_[expert], stored_row(first), stored_row(last - 1) + 1, buffers.copies);
-      for (int row = first; row < last; row += sources::kStripRows) {
-        const int height = std::min(sources::kStripRows, last - row);
-        visit(row, height, read_from(copy, row, height, buffers.strip));
-      }
+    const StoredMatrix& matrix = matrices_[expert];
+    if (is_transposed(matrix)) {
+      check_unchanged();
+      return RowSource::read_strips(expert, first_row, count, buffers, visit);
+    }
+    for (int row = first_row; row < first_row + count; row += sources::kStripRows) {
+      const int height = std::min(sources::kStripRows, first_row + count - row);
+      const StoredMatrix copy = copy_of_rows(matrix, stored_row(row), stored_row(row + height - 1) + 1, buffers.copies);
+      visit(row, height, read_from(copy, row, height, buffers.strip));
     }
   }
 
@@ -114,18 +113,14 @@ class StoredRows final : public sources::RowSource {
 
   void copy_rows(Plane& plane, std::size_t first, std::size_t end, std::vector<std::byte>& copy) const {
     if (plane.bytes.empty()) return;
-    // With equal strides it is a single row or a single column, and small.
-    const bool is_whole = plane.row_stride == plane.column_stride;
-    const std::size_t runs = plane.column_stride > plane.row_stride ? plane.bytes.size() / plane.column_stride : 1;
-    const std::size_t length = is_whole ? plane.bytes.size() : (end - first) * plane.row_stride;
-    plane.first_row = is_whole ? 0 : first;
-    if (copy.size() < runs * length) copy.resize(runs * length);
-    for (std::size_t run = 0; run < runs; ++run) {
-      storage_->copy(plane.bytes.subspan(run * plane.column_stride + plane.first_row * plane.row_stride, length),
-                     &copy[run * length]);
+    // Unless its rows are runs of bytes, it is a single row or column, or a small plane of scales, and is copied whole.
+    if (plane.row_stride > plane.column_stride) {
+      plane.bytes = plane.bytes.subspan(first * plane.row_stride, (end - first) * plane.row_stride);
+      plane.first_row = first;
     }
-    plane.bytes = std::span(copy).first(runs * length);
-    if (plane.column_stride > plane.row_stride) plane.column_stride = length;
+    if (copy.size() < plane.bytes.size()) copy.resize(plane.bytes.size());
+    storage_->copy(plane.bytes, copy.data());
+    plane.bytes = std::span(copy).first(plane.bytes.size());
   }
 
   void read_transposed(const StoredMatrix& matrix, int first_row, int count, std::byte* out) const {

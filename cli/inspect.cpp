@@ -34,30 +34,44 @@ struct Survey {
   // These are the experts' sizes in the files: of all, and of those that one token uses.
   double stored_bytes = 0;
   double token_bytes = 0;
-  int token_matrices = 0;
-  std::optional<double> disk_seconds{};  // A token waits so long for the disk, if the experts exceed the memory.
 
-  [[nodiscard]] std::optional<bool> fits() const {
-    const std::optional<std::size_t> free = bench::free_memory();
-    return free ? std::optional(std::max(stored_bytes, static_cast<double>(memory)) <= static_cast<double>(*free))
-                : std::nullopt;
-  }
+  std::optional<bool> fits{};
+  std::optional<double> seconds_from_disk{};  // This is for a token in place, if the files exceed the memory.
 };
 
 // With even routing, the page cache holds the same share of a token's experts as of all. Real routing favours some
 // experts, and does better.
-void estimate_disk(Survey& result, const Checkpoint& checkpoint) {
-  const auto free = static_cast<double>(bench::free_memory().value_or(SIZE_MAX));
-  if (!result.seconds || result.stored_bytes <= free) return;
+double estimate_from_disk(const Survey& result, const Checkpoint& checkpoint, const InspectArguments& arguments,
+                          Backend& backend, double free) {
+  // These are about the size of a matrix, and enough of them to even out the disk's delays.
   constexpr int kExtents = 64;
+  constexpr std::size_t kExtentBytes = std::size_t{2} << 20;
   fixtures::Random random(1);
+  const double reading = bench::time_reads(checkpoint.files(), kExtents, kExtentBytes, bench::Reading::direct, random);
+  double seconds = (1 - free / result.stored_bytes) * result.token_bytes / (kExtents * kExtentBytes) * reading;
+
+  const LayerOptions& asked = arguments.options;
+  bench::DecodeEstimator in_place(backend,
+                                  {.precise = asked.precise, .kernels = asked.kernels, .layout = Layout::in_place});
+  for (const Group& group : result.groups) {
+    const Experts experts = checkpoint.experts(group.layers.front(), arguments.activation);
+    seconds += static_cast<double>(group.layers.size()) *
+               in_place.seconds(experts, std::min(result.top_k.value_or(1), experts.count));
+  }
+  return seconds;
+}
+
+void judge_fit(Survey& result, const Checkpoint& checkpoint, const InspectArguments& arguments, Backend& backend) {
+  const std::optional<std::size_t> free_bytes = bench::free_memory();
+  if (!free_bytes || !result.refused.empty()) return;
+  const auto free = static_cast<double>(*free_bytes);
+  const bool is_in_place = arguments.options.layout == Layout::in_place;
+  result.fits = (is_in_place ? result.stored_bytes : static_cast<double>(result.memory)) <= free;
+  if (*result.fits || !result.seconds || result.stored_bytes <= free) return;
   try {
-    const double seconds = bench::time_reads(checkpoint.files(), kExtents,
-                                             static_cast<std::size_t>(result.token_bytes) / result.token_matrices,
-                                             bench::Reading::direct, random);
-    result.disk_seconds = (1 - free / result.stored_bytes) * seconds / kExtents * result.token_matrices;
+    result.seconds_from_disk = estimate_from_disk(result, checkpoint, arguments, backend, free);
   } catch (const Error& error) {
-    fmt::print(stderr, "hostmoe: warning: {}\n", error.what());
+    fmt::print(stderr, "hostmoe: warning: cannot estimate the rate from disk: {}\n", error.what());
   }
 }
 
@@ -93,10 +107,8 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
     result.memory += memory;
     const int used = std::min(result.top_k.value_or(0), experts.count);
     const auto stored = static_cast<double>(bench::memory_needed(experts, {.left_out = arguments.options.left_out}));
-    result.stored_bytes +=
-        arguments.options.layout == Layout::in_place ? stored : std::min(stored, static_cast<double>(memory));
+    result.stored_bytes += stored;
     result.token_bytes += stored * used / experts.count;
-    result.token_matrices += used * (experts.activation.gated() ? 3 : 2);
     try {
       if (result.seconds) *result.seconds += estimator.seconds(experts, std::min(*result.top_k, experts.count));
     } catch (const Error& error) {
@@ -105,7 +117,7 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
     }
   }
   if (!result.refused.empty()) result.seconds.reset();
-  estimate_disk(result, checkpoint);
+  judge_fit(result, checkpoint, arguments, backend);
   return result;
 }
 
@@ -115,18 +127,16 @@ void print_survey_json(const Survey& result, const BackendInfo& info) {
     groups.push_back({{"layers", group.layers}});
     groups.back().update(group.traits);
   }
-  const Json all = {
-      {"groups", groups},
-      {"refused", result.refused},
-      {"top_k", or_null(result.top_k)},
-      {"memory_bytes", result.memory},
-      {"free_memory_bytes", or_null(bench::free_memory())},
-      {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
-      {"fits", or_null(result.fits())},
-      {"tokens_per_s_from_disk",
-       result.seconds && result.disk_seconds ? Json(1 / (*result.seconds + *result.disk_seconds)) : Json()},
-      {"threads", info.workers.size()},
-      {"isa", info.isa}};
+  const Json all = {{"groups", groups},
+                    {"refused", result.refused},
+                    {"top_k", or_null(result.top_k)},
+                    {"memory_bytes", result.memory},
+                    {"free_memory_bytes", or_null(bench::free_memory())},
+                    {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
+                    {"fits", or_null(result.fits)},
+                    {"tokens_per_s_from_disk", result.seconds_from_disk ? Json(1 / *result.seconds_from_disk) : Json()},
+                    {"threads", info.workers.size()},
+                    {"isa", info.isa}};
   fmt::print("{}\n", all.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
@@ -157,9 +167,9 @@ void print_survey_text(const Survey& result, const BackendInfo& info) {
   } else if (!result.top_k) {
     fmt::print("decode: the checkpoint does not say how many experts a token uses: give --top-k\n");
   }
-  if (result.seconds && result.disk_seconds) {
+  if (result.seconds_from_disk) {
     fmt::print("        about {:.1f} in place, since the memory holds only part of their {}, if routing is even\n",
-               1 / (*result.seconds + *result.disk_seconds), size_text(static_cast<std::size_t>(result.stored_bytes)));
+               1 / *result.seconds_from_disk, size_text(static_cast<std::size_t>(result.stored_bytes)));
   }
 }
 

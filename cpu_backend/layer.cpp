@@ -60,7 +60,10 @@ void Layer::enqueue(const Batch& batch, Stream stream, const StreamCallOptions& 
 
 void Layer::join(Stream stream) const { state().usable_backend().bridge.join(state_->loaded, stream.handle); }
 
-void Layer::fetch(std::span<const int> experts) const { state().loaded->fetch(experts); }
+void Layer::fetch(std::span<const int> experts) const {
+  (void)state().usable_backend();
+  state_->loaded->fetch(experts);
+}
 
 int Layer::expert_count() const { return state().loaded->experts(); }
 int Layer::hidden_size() const { return state().loaded->hidden_size(); }

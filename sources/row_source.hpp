@@ -58,8 +58,8 @@ class detail::RowSource {
   // The rows where they lie, or else put together in `buffer`, which has room for them. It allocates nothing.
   [[nodiscard]] virtual sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const = 0;
 
-  // Reads rows for a load. A file's come by system calls and not through its mapping, so that a file which shrinks
-  // meanwhile gives an Error and not a SIGBUS.
+  // Reads rows for a load. A file's come by system calls and not through its mapping where that is practical, so that a
+  // file which shrinks meanwhile gives an Error and not a SIGBUS.
   virtual void read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
                            const sources::StripVisitor& visit) const;
 

@@ -153,6 +153,7 @@ void LoadedLayer::fetch(std::span<const int> wanted) const {
 }
 
 Experts LoadedLayer::unpack(int expert) const {
+  if (Pager* pager = weights_.pager()) pager->check_unchanged();
   const auto copies = std::make_shared<std::vector<UnpackedProjection>>();
   for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, weights_.residency(), expert);
   Activation activation = computation_.activation;

@@ -42,7 +42,8 @@ class HOSTMOE_API Checkpoint {
   /// required if hostmoe does not know the architecture.
   [[nodiscard]] Experts experts(int layer, const std::optional<Activation>& activation = {}) const;
 
-  /// Copies of all that the files hold for one expert: its weights, scales and biases.
+  /// Copies of all that the files hold for one expert: its weights, scales and biases. The first call for a layer
+  /// indexes it, and the index stays with the checkpoint.
   [[nodiscard]] std::vector<StoredTensor> tensors(int layer, int expert) const;
 
  private:

@@ -160,7 +160,7 @@ HOSTMOE_API hostmoe_status hostmoe_layer_load_checkpoint(hostmoe_backend* backen
 /** Its futures stay valid. */
 HOSTMOE_API void hostmoe_layer_destroy(hostmoe_layer* layer);
 
-/** For a layer in place, starts reading these experts from disk, and returns without waiting for them. */
+/** For a layer in place, starts reading these experts from disk, if they are not in memory. */
 HOSTMOE_API hostmoe_status hostmoe_layer_fetch(const hostmoe_layer* layer, const int32_t* experts, size_t count,
                                                hostmoe_error* error);
 

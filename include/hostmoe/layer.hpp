@@ -103,8 +103,8 @@ class HOSTMOE_API Layer {
   /// the stream goes on with an output of NaN, and the next call on this backend or its layers throws the cause.
   void join(Stream stream) const;
 
-  /// For a layer in place, starts reading these experts from disk, if they are not in memory, and returns without
-  /// waiting for them. Ids count as in a batch. For any other layer it only checks them.
+  /// For a layer in place, starts reading these experts from disk, if they are not in memory, and returns once
+  /// the disk's queue has taken the reads. Ids count as in a batch. For any other layer it only checks them.
   void fetch(std::span<const int> experts) const;
 
   [[nodiscard]] int expert_count() const;

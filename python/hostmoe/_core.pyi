@@ -137,7 +137,7 @@ class Layer:
     def join(self, stream: int | _TorchStream) -> Any:
         """Makes the stream wait for that call, and returns its output at once."""
     def fetch(self, experts: Sequence[int]) -> None:
-        """For a layer in place, starts reading these experts from disk, and returns without waiting for them."""
+        """For a layer in place, starts reading these experts from disk, if they are not in memory."""
     def expert_hits(self) -> list[int]:
         """For each expert, how many slots have named it since the load."""
     @property

@@ -233,18 +233,21 @@ TEST_F(CheckpointTest, AFileThatIsOverwrittenAfterOpeningIsNamed) {
   EXPECT_TRUE(names_the_file([&] {
     for (int call = 0; call < 31; ++call) in_place.forward(work.batch());
   }));
+  EXPECT_TRUE(names_the_file([&] { in_place.forward(work.batch()); }));
+  EXPECT_TRUE(names_the_file([&] { (void)in_place.unpack(0); }));
+  EXPECT_TRUE(names_the_file([&] { (void)backend.load(experts, {.layout = Layout::in_place}); }));
   packed.forward(work.batch());
   EXPECT_LE(work.error(source), 1e-5);
 }
 
 TEST_F(CheckpointTest, AFileThatIsTruncatedBeforeItIsReadIsNamed) {
   const Experts experts = open().experts(2);
-  std::filesystem::resize_file(file.path(), 4096);
   Backend backend;
+  const Layer in_place = backend.load(experts, {.layout = Layout::in_place});
+  std::filesystem::resize_file(file.path(), 4096);
   EXPECT_TRUE(fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "truncated"}));
   Workload work(kShape, 4, random);
-  EXPECT_TRUE(fails_with([&] { backend.load(experts, {.layout = Layout::in_place}).forward(work.batch()); },
-                         {file.path().string(), "truncated"}));
+  EXPECT_TRUE(fails_with([&] { in_place.forward(work.batch()); }, {file.path().string(), "truncated"}));
 }
 
 TEST_F(CheckpointTest, AFileThatIsReplacedByRenamingStillLoadsAsItWas) {

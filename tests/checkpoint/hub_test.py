@@ -265,7 +265,7 @@ def test_inspect_reads_few_weights_and_tells_what_does_not_fit(model):
     assert report["memory_bytes"] == 6 * size * 17 // 32 * 3 // 4
     assert report["groups"][0]["layers"] == [1, 2, 3, 5, 6, 7]
     assert report["tokens_per_s"] > 0
-    assert is_in_memory(model.folder) or 0 < report["tokens_per_s_from_disk"] < report["tokens_per_s"]
+    assert is_in_memory(model.folder) or report["tokens_per_s_from_disk"] > 0
     assert report["fits"] is False
     assert "GB of memory are free" in hostmoe("bench", "--load", "--checkpoint", model.folder, status=1).stderr
 

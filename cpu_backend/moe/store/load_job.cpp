@@ -68,7 +68,10 @@ class LoadJob final : public runtime::Job {
     has_begun_ = false;
     pool_.run(*this);
     rethrow();
-    for (const PackingOrder& order : orders_) order.source->check_unchanged();
+    for (const PackingOrder& order : orders_) {
+      order.source->check_unchanged();
+      for (const int expert : experts) order.source->release(expert);
+    }
   }
 
  private:

@@ -15,10 +15,13 @@ namespace hostmoe::moe {
 
 class Pager {
  public:
-  // The sources are those of the layer's projections, in order.
+  // The sources are those of the layer's projections, in order. Throws Error if a file has changed.
   explicit Pager(std::vector<std::shared_ptr<const sources::RowSource>> sources);
 
   [[nodiscard]] int projections() const { return static_cast<int>(sources_.size()); }
+
+  // Throws Error, naming the file, if one has changed.
+  void check_unchanged();
 
   // Each chunk calls this once, and fetches its experts if this or `is_new` says so for any of them.
   [[nodiscard]] bool begin_chunk();
@@ -46,6 +49,7 @@ class Pager {
   std::vector<std::atomic<State>> states_;
   std::vector<std::atomic<bool>> fetched_;  // This has an entry for each matrix of each expert.
   std::atomic<int> wary_chunks_{0};
+  std::atomic<bool> has_changed_{false};  // A file has, so every later call must look again, and fail.
   unsigned chunks_ = 0;
 };
 
