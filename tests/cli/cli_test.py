@@ -215,7 +215,8 @@ def test_bench_times_cold_calls(model):
     options = ["--cold", "--checkpoint", model[0], "--layer", 1, "--tokens", 3, "--seconds", 0, "--json"]
     line = json.loads(hostmoe("bench", *options).stdout)
     assert line["read_bytes"] >= 0.9 * line["needed_bytes"] > 0
-    assert line["median_us"] > 0 and line["pread_us"] > 0
+    assert line["median_us"] > 0
+    assert line["pread_us"] > 0
 
 
 def test_info_plans_for_a_described_machine():
