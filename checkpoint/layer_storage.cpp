@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
@@ -29,12 +31,15 @@ std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint6
 // A layer may have thousands of tensors, which mostly lie back to back.
 LayerStorage::~LayerStorage() {
   std::ranges::sort(given_out_, std::less<>(), [](auto bytes) { return bytes.data(); });
-  for (auto next = given_out_.begin(); next != given_out_.end();) {
-    std::span<const std::byte> run = *next;
-    while (++next != given_out_.end() && next->data() == run.data() + run.size())
-      run = {run.data(), run.size() + next->size()};
-    release(run);
+  std::span<const std::byte> run;
+  for (const std::span<const std::byte> next : given_out_) {
+    if (next.data() == run.data() + run.size()) {
+      run = {run.data(), run.size() + next.size()};
+    } else {
+      release(std::exchange(run, next));
+    }
   }
+  release(run);
 }
 
 void LayerStorage::copy(std::span<const std::byte> bytes, std::byte* out) const {

@@ -52,7 +52,8 @@ class LayerStorage {
   std::span<const float> keep(std::vector<float> values) { return floats_.emplace_back(std::move(values)); }
 
   void note(TensorUse use) {
-    uses_.emplace(std::max(use.expert, TensorUse::kStacked), std::pair(uses_.size(), std::move(use)));
+    const int key = std::max(use.expert, TensorUse::kStacked);
+    uses_.emplace(key, std::pair(uses_.size(), std::move(use)));
   }
 
   // The expert's share of each tensor noted.

@@ -281,9 +281,9 @@ TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
   const auto stop = [](int, int) { throw Error("stopped"); };
   EXPECT_FALSE(
       fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
-  setenv("HOSTMOE_CHECK_MEMORY", "0", 1);
+  setenv("HOSTMOE_CHECK_MEMORY", "0", 1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it
   EXPECT_FALSE(fails_with([&] { (void)backend.load(experts, {.progress = stop}); }, {"are free"}));
-  unsetenv("HOSTMOE_CHECK_MEMORY");
+  unsetenv("HOSTMOE_CHECK_MEMORY");  // NOLINT(concurrency-mt-unsafe)
   Workload work({kSide, kSide, kExperts, 1}, 1, random);
   backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
   EXPECT_EQ(work.output, std::vector<float>(kSide));

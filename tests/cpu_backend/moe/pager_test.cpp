@@ -10,7 +10,7 @@ namespace {
 class PagerTest : public testing::Test {
  protected:
   static constexpr Shape kLayer{1024, 512, 24, 2};
-  static constexpr double kExpertBytes = 3 * 1024 * 512 * 34 / 32;
+  static constexpr double kExpertBytes = 3.0 * 1024 * 512 * 34 / 32;
 
   void SetUp() override {
     GgufBuilder builder;
