@@ -1,8 +1,11 @@
 #include "checkpoint/encodings.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "kernels/formats/list.hpp"
+#include "kernels/rounding.hpp"
 #include "kernels/shuffle.hpp"
 
 namespace hostmoe::checkpoint {
@@ -10,111 +13,147 @@ namespace {
 
 using namespace kernels;
 
-constexpr int kSliceBytes = kSliceColumns / 2;
-constexpr int kUsualZeroPoint = 8;
+constexpr std::uint8_t kUsualZeroPoint = 8;
 
-// From columns in order to runs of 2 * Half columns, whose byte j holds columns j (low nibble) and j + Half.
-template <int Half>
-Bytes16 paired_nibbles(const std::byte* codes) {
-  const auto bytes = load<Bytes16>(codes);
-  const Bytes16 first = zip<1, 0>(bytes & 15, bytes >> 4);
-  const Bytes16 second = zip<1, 1>(bytes & 15, bytes >> 4);
-  if constexpr (Half == 8) return zip<8, 0>(first, second) | zip<8, 1>(first, second) << 4;
-  return first | second << 4;
+// Calls `visit` with each group of columns and its scales for all of the panel's rows, side by side. Missing rows have
+// zeros.
+template <int Width>
+void for_each_group(const StoredMatrix& matrix, PanelRows rows, auto visit) {
+  constexpr int kSide = 16 / Width;
+  const std::byte* first = matrix.scales.at(rows.first, 0);
+  const std::size_t row_stride = matrix.scales.row_stride * rows.step;
+  const std::size_t group_stride = matrix.scales.column_stride;
+  const int groups = divide_up(matrix.columns, matrix.block_columns);
+  std::byte turned[kSide][Width * kPanelRows];
+  if (rows.count == kPanelRows && row_stride == Width) {
+    for (int group = 0; group < groups; ++group) visit(group, first + group * group_stride);
+  } else if (rows.count == kPanelRows && group_stride == Width && groups >= kSide) {
+    for (int group = 0; group < groups;) {
+      const int start = std::min(group, groups - kSide);  // The last square may overlap the one before.
+      for (int row = 0; row < kPanelRows; row += kSide) {
+        transpose_square<Width>(first + row * row_stride + start * Width, row_stride, &turned[0][row * Width],
+                                sizeof(turned[0]));
+      }
+      for (; group < start + kSide; ++group) visit(group, turned[group - start]);
+    }
+  } else {
+    std::ranges::fill(turned[0], std::byte{});
+    for (int group = 0; group < groups; ++group) {
+      for (int row = 0; row < rows.count; ++row)
+        std::memcpy(&turned[0][row * Width], first + row * row_stride + group * group_stride, Width);
+      visit(group, turned[0]);
+    }
+  }
 }
 
-// The scales and zero points of one row.
-class RowScales {
+HOSTMOE_INLINE Bytes16 zero_points_of(const StoredMatrix& matrix, PanelRows rows, int group) {
+  constexpr int kRowsInWord = 8;
+  if (matrix.zero_points.bytes.empty()) return Bytes16{} + kUsualZeroPoint;
+  const auto word_of = [&](int row) {
+    return load<std::uint32_t>(matrix.zero_points.at(row / kRowsInWord, group)) + matrix.zero_point_addend;
+  };
+  if (rows.count == kPanelRows && rows.step == 1 && rows.first % kRowsInWord == 0) {
+    const auto both =
+        bits_as<Bytes16>(Vector<std::uint32_t, 16>{word_of(rows.first), word_of(rows.first + kRowsInWord)});
+    return zip<1, 0>(both & 15, both >> 4);
+  }
+  Bytes16 zero_points{};
+  for (int i = 0, row = rows.first; i < rows.count; ++i, row += rows.step)
+    zero_points[i] = word_of(row) >> row % kRowsInWord * 4 & 15;
+  return zero_points;
+}
+
+// The packed blocks that share a group's scale. The last group may be short.
+template <class F>
+class GroupBlocks {
  public:
-  RowScales(const StoredMatrix& matrix, int row, int first_column)
-      : matrix_(matrix),
-        row_(row),
-        scales_(matrix.scales.at(row / matrix.block_rows, 0)),
-        group_(first_column / matrix.block_columns),
-        left_(matrix.block_columns - first_column % matrix.block_columns) {}
+  GroupBlocks(const StoredMatrix& matrix, std::byte* panel)
+      : panel_(panel), blocks_(matrix.columns / F::kBlockColumns), in_group_(matrix.block_columns / F::kBlockColumns) {}
 
-  void advance(int columns) {
-    for (left_ -= columns; left_ <= 0; left_ += matrix_.block_columns) ++group_;
+  // `offset` is that of the field in one row's block.
+  template <std::size_t Bytes>
+  HOSTMOE_INLINE void fill(int group, int offset, const void* bytes) const {
+    for (int block = group * in_group_; block < std::min((group + 1) * in_group_, blocks_); ++block)
+      std::memcpy(panel_ + std::size_t{kPackedBlockBytes<F>} * block + offset * kPanelRows, bytes, Bytes);
   }
-
-  [[nodiscard]] const std::byte* bits(int ahead = 0) const {
-    return scales_ + (group_ + ahead) * matrix_.scales.column_stride;
-  }
-  [[nodiscard]] float value() const { return read_scale(bits(), matrix_.scale_type); }
-
-  [[nodiscard]] std::uint8_t zero_point() const {
-    if (matrix_.zero_points.bytes.empty()) return kUsualZeroPoint;
-    return (load<std::uint32_t>(matrix_.zero_points.at(row_ / 8, group_)) + matrix_.zero_point_addend) >> row_ % 8 * 4 &
-           15;
-  }
-
-  [[nodiscard]] bool is_bf16() const { return matrix_.scale_type == ScaleType::bf16; }
 
  private:
-  const StoredMatrix& matrix_;
-  int row_;
-  const std::byte* scales_;
-  int group_;
-  int left_;
+  std::byte* panel_;
+  int blocks_;
+  int in_group_;
 };
 
+template <class F, int ScaleAt = 0>
+void write_e8m0_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+  for_each_group<1>(matrix, rows, [panel](std::size_t block, const std::byte* scales) {
+    std::memcpy(panel + block * kPackedBlockBytes<F> + ScaleAt * kPanelRows, scales, kPanelRows);
+  });
+}
+
 template <class F>
-void copy_nibbles(const std::byte* codes, std::byte* block) {
-  for (int at = 0; at < F::kBlockColumns / 2; at += kSliceBytes)
-    store(block + F::kCodesAt + at, paired_nibbles<16>(codes + at));
+void write_16_bit_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+  for_each_group<2>(matrix, rows, [&, blocks = GroupBlocks<F>(matrix, panel)](int group, const std::byte* scales) {
+    blocks.template fill<2 * kPanelRows>(group, 0, scales);
+    if constexpr (std::is_same_v<F, Int4By128Format>) {
+      const std::uint8_t type = matrix.scale_type == ScaleType::bf16 ? F::kScaleIsBf16 : 0;
+      const Bytes16 zero_points = zero_points_of(matrix, rows, group) | type;
+      blocks.template fill<kPanelRows>(group, F::kZeroPointAt, &zero_points);
+    }
+  });
 }
 
-template <class F, int ScaleBytes>
-void scale_then_nibbles(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  std::memcpy(block, scales.bits(), ScaleBytes);
-  copy_nibbles<F>(codes, block);
+template <int Width>
+void write_float_scales(const KernelTable& table, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+  const GroupBlocks<Int4AnyFormat> blocks(matrix, panel);
+  const auto widen = matrix.scale_type == ScaleType::bf16 ? table.from_bf16 : table.from_f16;
+  for_each_group<Width>(matrix, rows, [&](int group, const std::byte* scales) {
+    std::array<float, kPanelRows> floats;
+    if constexpr (Width == 2) {
+      widen(load<std::array<std::uint16_t, kPanelRows>>(scales).data(), kPanelRows, floats.data());
+    } else {
+      floats = load<decltype(floats)>(scales);
+    }
+    const Bytes16 zero_points = zero_points_of(matrix, rows, group);
+    blocks.fill<sizeof(floats)>(group, 0, floats.data());
+    blocks.fill<kPanelRows>(group, Int4AnyFormat::kZeroPointAt, &zero_points);
+  });
 }
 
-void int4_by_128(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  using F = Int4By128Format;
-  scale_then_nibbles<F, 2>(scales, codes, block);
-  block[F::kZeroPointAt] = static_cast<std::byte>(scales.zero_point() | (scales.is_bf16() ? F::kScaleIsBf16 : 0));
+// The block's scales have no sign, so a minus moves to the codes. Hardly any file has one.
+void write_nvfp4_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+  constexpr std::size_t kScales = Nvfp4Format::kCodesAt;
+  const auto block_of = [panel](std::size_t group) { return panel + group / kScales * kPackedBlockBytes<Nvfp4Format>; };
+  Bytes16 all{};
+  for_each_group<1>(matrix, rows, [&all, block_of](std::size_t group, const std::byte* scales) {
+    all |= load<Bytes16>(scales);
+    store(block_of(group) + group % kScales * kPanelRows, load<Bytes16>(scales) & 0x7F);
+  });
+  if (bits_as<std::array<std::uint64_t, 2>>(all & 0x80) == std::array<std::uint64_t, 2>{}) return;
+  for_each_group<1>(matrix, rows, [&](std::size_t group, const std::byte* scales) {
+    std::byte* codes = block_of(group) + (Nvfp4Format::kCodesAt + 8 * (group % kScales)) * kPanelRows;
+    for (int word = 0; word < 2 * kPanelRows; ++word, codes += 4) {
+      if (scales[word % kPanelRows] >= std::byte{0x80}) store(codes, load<std::uint32_t>(codes) ^ 0x88888888);
+    }
+  });
 }
 
-void int4_any(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  store(block, scales.value());
-  store(block + Int4AnyFormat::kZeroPointAt, scales.zero_point());
-  copy_nibbles<Int4AnyFormat>(codes, block);
-}
-
-// The block's scales have no sign, so a minus moves to the codes.
-void nvfp4(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  std::uint32_t four_scales = 0;
-  for (int i = 0; i < 4; ++i) four_scales |= std::to_integer<std::uint32_t>(*scales.bits(i)) << 8 * i;
-  store(block, four_scales & 0x7F7F7F7F);
-  std::byte* out = block + Nvfp4Format::kCodesAt;
-  for (int at = 0; at < 2 * kSliceBytes; at += kSliceBytes) store(out + at, paired_nibbles<8>(codes + at));
-  for (int i = 0; (four_scales & 0x80808080) != 0 && i < 2 * kSliceBytes; ++i) {
-    if ((four_scales >> i / 8 * 8 & 0x80) != 0) out[i] ^= std::byte{0x88};
+void write_fp8_block_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows,
+                            std::byte* panel) {
+  const GroupBlocks<Fp8BlockFormat> blocks(matrix, panel);
+  for (int group = 0; group < divide_up(matrix.columns, matrix.block_columns); ++group) {
+    const float scale = read_scale(matrix.scales.at(rows.first / matrix.block_rows, group), matrix.scale_type);
+    blocks.fill<sizeof(scale)>(group, Fp8BlockFormat::kScaleAt, &scale);
   }
 }
 
-void mxfp8(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  std::memcpy(block, codes, kSliceColumns);
-  block[Mxfp8Format::kScaleAt] = *scales.bits();
+template <class F>
+Encoding byte_encoding(Format format, ScalesWriter write_scales) {
+  return {.format = format, .blocks = &format_infos()[kFormatIndex<F>], .bits = 8, .write_scales = write_scales};
 }
 
-void fp8_block(const RowScales& scales, const std::byte* codes, std::byte* block) {
-  std::memcpy(block, codes, kSliceColumns);
-  store(block + Fp8BlockFormat::kScaleAt, scales.value());
-}
-
-template <class F, int Bits, auto WriteBlock>
-Encoding encoding(Format format) {
-  const Assembler assemble = [](const StoredMatrix& matrix, int row, int first_column, int columns,
-                                const std::byte* codes, std::byte* blocks) {
-    RowScales scales(matrix, row, first_column);
-    for (; columns > 0; columns -= F::kBlockColumns, codes += F::kBlockColumns * Bits / 8, blocks += F::kBlockBytes) {
-      WriteBlock(scales, codes, blocks);
-      scales.advance(F::kBlockColumns);
-    }
-  };
-  return {format, &format_infos()[kFormatIndex<F>], Bits, assemble};
+template <class F>
+Encoding nibble_encoding(Format format, ScalesWriter write_scales, int nibble_distance = kSliceColumns / 2) {
+  return {format, &format_infos()[kFormatIndex<F>], 4, F::kCodesAt, nibble_distance, write_scales};
 }
 
 }  // namespace
@@ -134,23 +173,28 @@ Encoding plain_encoding(Format format) {
   return {format, &info, 8 * info.block_bytes / info.block_columns};
 }
 
-Encoding fp8_block_encoding() { return encoding<Fp8BlockFormat, 8, fp8_block>(Format::fp8); }
-Encoding mxfp8_encoding() { return encoding<Mxfp8Format, 8, mxfp8>(Format::mxfp8); }
-Encoding mxfp4_encoding() { return encoding<Mxfp4Format, 4, scale_then_nibbles<Mxfp4Format, 1>>(Format::mxfp4); }
-Encoding nvfp4_encoding() { return encoding<Nvfp4Format, 4, nvfp4>(Format::nvfp4); }
+Encoding fp8_block_encoding() { return byte_encoding<Fp8BlockFormat>(Format::fp8, write_fp8_block_scales); }
+
+Encoding mxfp8_encoding() {
+  return byte_encoding<Mxfp8Format>(Format::mxfp8, write_e8m0_scales<Mxfp8Format, Mxfp8Format::kScaleAt>);
+}
+
+Encoding mxfp4_encoding() { return nibble_encoding<Mxfp4Format>(Format::mxfp4, write_e8m0_scales<Mxfp4Format>); }
+Encoding nvfp4_encoding() { return nibble_encoding<Nvfp4Format>(Format::nvfp4, write_nvfp4_scales, 8); }
 
 Encoding int4_encoding(const StoredMatrix& matrix) {
   constexpr int kLong = Int4By128Format::kBlockColumns;
   const bool is_bf16 = matrix.scale_type == ScaleType::bf16;
   if (is_bf16 || matrix.scale_type == ScaleType::f16) {
     if (matrix.block_columns % kLong == 0 && matrix.columns % kLong == 0)
-      return encoding<Int4By128Format, 4, int4_by_128>(Format::int4);
+      return nibble_encoding<Int4By128Format>(Format::int4, write_16_bit_scales<Int4By128Format>);
     if (matrix.zero_points.bytes.empty()) {
-      return is_bf16 ? encoding<Int4Format, 4, scale_then_nibbles<Int4Format, 2>>(Format::int4)
-                     : encoding<Q40Format, 4, scale_then_nibbles<Q40Format, 2>>(Format::int4);
+      return is_bf16 ? nibble_encoding<Int4Format>(Format::int4, write_16_bit_scales<Int4Format>)
+                     : nibble_encoding<Q40Format>(Format::int4, write_16_bit_scales<Q40Format>);
     }
   }
-  return encoding<Int4AnyFormat, 4, int4_any>(Format::int4);
+  return nibble_encoding<Int4AnyFormat>(
+      Format::int4, matrix.scale_type == ScaleType::f32 ? write_float_scales<4> : write_float_scales<2>);
 }
 
 }  // namespace hostmoe::checkpoint

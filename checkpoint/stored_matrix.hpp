@@ -28,16 +28,25 @@ float read_scale(const std::byte* from, ScaleType type);
 
 struct StoredMatrix;
 
-// Puts `columns` columns of a row, from a block boundary on, into the blocks of a format.
-using Assembler = void (*)(const StoredMatrix& matrix, int row, int first_column, int columns, const std::byte* codes,
-                           std::byte* blocks);
+// Up to a panel of a matrix's rows: first, first + step and so on.
+struct PanelRows {
+  int first;
+  int step;
+  int count;
+};
+
+// Writes the scales and zero points into a packed panel that has its codes already.
+using ScalesWriter = void (*)(const kernels::KernelTable& table, const StoredMatrix& matrix, PanelRows rows,
+                              std::byte* panel);
 
 // A way of storing weights, and the format that holds them without loss.
 struct Encoding {
   Format format = Format::f32;  // what users are told
   const kernels::FormatInfo* blocks = nullptr;
-  int bits = 0;                  // of a code; unused without an assembler, unless the matrix is transposed
-  Assembler assemble = nullptr;  // null if the codes are the blocks already
+  int bits = 0;                         // of a code; unused for a block format that is not transposed
+  int codes_at = 0;                     // in a block
+  int nibble_distance = 0;              // as in kernels::LooseCodes
+  ScalesWriter write_scales = nullptr;  // null if the codes are the blocks already
 };
 
 struct StoredMatrix {

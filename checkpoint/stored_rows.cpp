@@ -1,38 +1,14 @@
 #include "checkpoint/stored_rows.hpp"
 
 #include <algorithm>
-#include <cstring>
 
-#include "kernels/shuffle.hpp"
+#include "kernels/rounding.hpp"
 #include "sources/row_source.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
 
-// A transposed matrix goes through a patch of this size, which stays in L1. Its width is whole blocks of any encoding.
-constexpr int kPatchRows = 64;
-constexpr int kPatchBytes = 256;
-constexpr int kPatchStride = kPatchBytes + 16;  // keeps the rows from sharing cache sets
-
-// out[row][element] = from[element][row * step]
-template <int Width>
-void transpose(const std::byte* from, std::size_t from_stride, int step, int rows, int elements, std::byte* out) {
-  constexpr int kSide = 16 / Width;
-  const int square_rows = step == 1 ? rows / kSide * kSide : 0;
-  for (int first = 0; first < elements; first += kSide) {
-    const int count = std::min(kSide, elements - first);
-    int row = 0;
-    for (; count == kSide && row < square_rows; row += kSide) {
-      kernels::transpose_square<Width>(from + first * from_stride + row * Width, from_stride,
-                                       out + row * kPatchStride + first * Width, kPatchStride);
-    }
-    for (int element = first; element < first + count && row < rows; ++element) {
-      const std::byte* line = from + element * from_stride;
-      for (int rest = row; rest < rows; ++rest)
-        std::memcpy(out + rest * kPatchStride + element * Width, line + rest * step * Width, Width);
-    }
-  }
-}
+using kernels::kPanelRows;
 
 class StoredRows final : public sources::RowSource {
  public:
@@ -43,25 +19,26 @@ class StoredRows final : public sources::RowSource {
         selection_(selection),
         storage_(std::move(storage)) {}
 
-  sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
-    return read_from(matrices_[expert], first_row, count, buffer);
+  const std::byte* pack(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
+                        const std::byte* upcoming) const override {
+    return pack_from(matrices_[run.expert], table, run, panels, upcoming);
   }
 
-  // A strip of a transposed matrix is a short run of bytes in every column. A system call for each would take longer
+  // Some rows of a transposed matrix are a short run of bytes in every column. A system call for each would take longer
   // than all the rest of the load, so those are read through the mapping.
-  void read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
-                   const sources::StripVisitor& visit) const override {
-    const StoredMatrix& matrix = matrices_[expert];
+  void load(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
+            sources::LoadBuffers& buffers) const override {
+    const StoredMatrix& matrix = matrices_[run.expert];
     if (is_transposed(matrix)) {
       check_unchanged();
-      return RowSource::read_strips(expert, first_row, count, buffers, visit);
-    }
-    for (int row = first_row; row < first_row + count; row += sources::kStripRows) {
-      const int height = std::min(sources::kStripRows, first_row + count - row);
-      const StoredMatrix copy = copy_of_rows(matrix, stored_row(row), stored_row(row + height - 1) + 1, buffers.copies);
-      visit(row, height, read_from(copy, row, height, buffers.strip));
+      pack_from(matrix, table, run, panels, panels);
+    } else {
+      const int end = stored_row(run.first + run.count - 1) + 1;
+      pack_from(copy_of_rows(matrix, stored_row(run.first), end, buffers), table, run, panels, panels);
     }
   }
+
+  [[nodiscard]] bool is_transposed() const override { return is_transposed(matrices_[0]); }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
     return matrices_[expert].codes.at(stored_row(row), 0);
@@ -85,25 +62,63 @@ class StoredRows final : public sources::RowSource {
     return matrix.codes.column_stride != static_cast<std::size_t>(matrix.element_bytes);
   }
 
-  sources::Rows read_from(const StoredMatrix& matrix, int first_row, int count, std::byte* buffer) const {
-    if (is_transposed(matrix)) {
-      for (int row = 0; row < count; row += kPatchRows) {
-        read_transposed(matrix, first_row + row, std::min(kPatchRows, count - row), buffer + row * row_size);
-      }
-    } else if (matrix.encoding.assemble != nullptr) {
-      for (int row = 0; row < count; ++row) {
-        const int stored = stored_row(first_row + row);
-        matrix.encoding.assemble(matrix, stored, 0, columns, matrix.codes.at(stored, 0), buffer + row * row_size);
-      }
-    } else {
-      return {matrix.codes.at(stored_row(first_row), 0), matrix.codes.row_stride * selection_.step};
+  const std::byte* pack_from(const StoredMatrix& matrix, const kernels::KernelTable& table, sources::RowRun run,
+                             std::byte* panels, const std::byte* upcoming) const {
+    const Encoding& encoding = matrix.encoding;
+    const std::byte* first = matrix.codes.at(stored_row(run.first), 0);
+    const std::size_t stride = matrix.codes.row_stride * selection_.step;
+    const bool transposed = is_transposed(matrix);
+    if (encoding.write_scales == nullptr && !transposed) {
+      return sources::pack_rows(*this, table, {first, stride, run.count}, panels, upcoming);
     }
-    return {buffer, row_size};
+
+    kernels::LooseCodes codes{.first = first,
+                              .row_stride = stride,
+                              .element_stride = matrix.codes.column_stride,
+                              .element_bytes = matrix.element_bytes,
+                              .rows = 0,
+                              .row_bytes = columns * encoding.bits / 8,
+                              .block_bytes = format.block_columns * encoding.bits / 8,
+                              .field_width = format.code_width,
+                              .nibble_distance = encoding.nibble_distance,
+                              .packed_block_bytes = static_cast<std::size_t>(format.packed_block_bytes),
+                              .panel_bytes = panel_bytes};
+    const kernels::Upcoming last = sources::share_of_packer(upcoming, kPanelRows * stride, panel_bytes);
+    for (int done = 0; done < run.count; done += codes.rows) {
+      codes.first = first + done * stride;
+      codes.rows = transposed ? run.count : std::min(kPanelRows, run.count - done);
+      std::byte* out = panels + done / kPanelRows * panel_bytes;
+      request_scales(matrix, run.first + done, codes.rows);
+      const bool is_last = done + codes.rows == run.count;
+      table.pack_codes(codes, out + encoding.codes_at * kPanelRows,
+                       is_last ? last : kernels::Upcoming{codes.first + kPanelRows * stride, last.bytes});
+      for (int row = 0; encoding.write_scales != nullptr && row < codes.rows; row += kPanelRows, out += panel_bytes) {
+        encoding.write_scales(
+            table, matrix,
+            {stored_row(run.first + done + row), selection_.step, std::min(kPanelRows, codes.rows - row)}, out);
+      }
+    }
+    return transposed ? panels : last.end();  // A kernel's prefetching cannot follow a transposed matrix.
+  }
+
+  // They arrive while the codes are packed.
+  void request_scales(const StoredMatrix& matrix, int first_row, int count) const {
+    const Plane& scales = matrix.scales;
+    if (scales.bytes.empty()) return;
+    const int first = stored_row(first_row) / matrix.block_rows;
+    const int last = stored_row(first_row + count - 1) / matrix.block_rows;
+    const int groups = divide_up(matrix.columns, matrix.block_columns);
+    const int groups_in_run = scales.row_stride > scales.column_stride ? groups : 1;
+    for (int group = 0; group < groups; group += groups_in_run) {
+      const std::byte* start = scales.at(first, group);
+      const std::size_t bytes = scales.at(last, group + groups_in_run - 1) - start;
+      for (std::size_t at = 0; at < bytes; at += kCacheLineBytes) __builtin_prefetch(start + at);
+      __builtin_prefetch(start + bytes);
+    }
   }
 
   // The result has only the rows from `first` to before `end`.
-  StoredMatrix copy_of_rows(StoredMatrix matrix, int first, int end,
-                            std::span<std::vector<std::byte>, 3> copies) const {
+  StoredMatrix copy_of_rows(StoredMatrix matrix, int first, int end, sources::LoadBuffers& copies) const {
     constexpr int kRowsInZeroPointWord = 8;
     copy_rows(matrix.codes, first, end, copies[0]);
     copy_rows(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, copies[1]);
@@ -121,31 +136,6 @@ class StoredRows final : public sources::RowSource {
     if (copy.size() < plane.bytes.size()) copy.resize(plane.bytes.size());
     storage_->copy(plane.bytes, copy.data());
     plane.bytes = std::span(copy).first(plane.bytes.size());
-  }
-
-  void read_transposed(const StoredMatrix& matrix, int first_row, int count, std::byte* out) const {
-    const Encoding& encoding = matrix.encoding;
-    const auto turn = matrix.element_bytes == 1   ? transpose<1>
-                      : matrix.element_bytes == 2 ? transpose<2>
-                                                  : transpose<4>;
-    const int patch_columns = 8 * kPatchBytes / encoding.bits;
-    const auto elements_in = [&](std::int64_t some_columns) {
-      return static_cast<int>(some_columns * encoding.bits / 8 / matrix.element_bytes);
-    };
-    alignas(64) std::byte patch[kPatchRows * kPatchStride];
-    for (int column = 0; column < columns; column += patch_columns) {
-      const int width = std::min(patch_columns, columns - column);
-      turn(matrix.codes.at(stored_row(first_row), elements_in(column)), matrix.codes.column_stride, selection_.step,
-           count, elements_in(width), patch);
-      std::byte* blocks = out + format.row_bytes(column);
-      for (int row = 0; row < count; ++row, blocks += row_size) {
-        if (encoding.assemble != nullptr) {
-          encoding.assemble(matrix, stored_row(first_row + row), column, width, patch + row * kPatchStride, blocks);
-        } else {
-          std::memcpy(blocks, patch + row * kPatchStride, width * encoding.bits / 8);
-        }
-      }
-    }
   }
 
   std::vector<StoredMatrix> matrices_;

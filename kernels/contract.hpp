@@ -1,6 +1,7 @@
 // The contract between the forward loop and the kernels.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -53,19 +54,49 @@ struct Product {
   ExpandKernel expand = nullptr;  // decodes the weights, for a Multiplier that does not know their format
   Prefetch prefetch = Prefetch::two_streams;
 
-  // The weights have just been packed, so a kernel for many tokens prefetches as much from `upcoming` instead, in
-  // order.
+  // The weights have just been packed, so the kernel prefetches only from `upcoming`: as much as it reads if it has
+  // many tokens, and otherwise cached_prefetch_bytes of that.
   bool is_cached = false;
 };
+
+// The packer requests the rest, so that memory is busy during both. It takes about three eighths of their time.
+constexpr std::size_t cached_prefetch_bytes(std::size_t bytes) { return bytes * 5 / 8; }
 
 using MultiplyKernel = void (*)(const Product& product);
 
 // Turns a panel of a codebook format into one of its wide form, while it prefetches as much from `upcoming`.
 using WidenKernel = void (*)(const std::byte* panel, int columns, std::byte* out, const std::byte* upcoming);
 
-// Interleaves up to kPanelRows source rows, while it prefetches half as much from `upcoming`.
+// Memory that a packer prefetches while it works. It is never dereferenced.
+struct Upcoming {
+  const std::byte* first = nullptr;
+  std::size_t bytes = 0;
+
+  // It may lie outside any object, so it is computed as an integer.
+  [[nodiscard]] const std::byte* end() const {
+    return std::bit_cast<const std::byte*>(std::bit_cast<std::uintptr_t>(first) + bytes);
+  }
+};
+
+// Interleaves up to kPanelRows source rows.
 using PackKernel = void (*)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
-                            const std::byte* upcoming);
+                            Upcoming upcoming);
+
+// The codes of some rows, as a matrix of elements of 1, 2 or 4 bytes, and the field of a packed block that takes them.
+struct LooseCodes {
+  const std::byte* first;
+  std::size_t row_stride;
+  std::size_t element_stride;
+  int element_bytes;
+  int rows;  // If the matrix is transposed, these may fill several panels.
+  int row_bytes;
+
+  int block_bytes;      // of one row's codes in a block
+  int field_width;      // bytes in one of the field's elements
+  int nibble_distance;  // 8 or 16 if nibbles that lie in order are to share a byte with the one so many columns on
+  std::size_t packed_block_bytes;
+  std::size_t panel_bytes;
+};
 
 struct BuiltinKernel {
   MultiplyKernel multiply;
@@ -112,6 +143,9 @@ struct KernelTable {
     if (own_formats[index].usual.multiply != nullptr) kernels.usual = own_formats[index].usual;
     return kernels;
   }
+
+  // `out` is where the codes begin in the first packed block. Missing rows and the rest of a last block become zeros.
+  void (*pack_codes)(const LooseCodes& codes, std::byte* out, Upcoming upcoming);
 
   // Counts are multiples of kPanelRows. The activation's limit is a real one, or infinite.
   void (*activate)(const Activation& activation, const float* gate, const float* up, int count, float* out);

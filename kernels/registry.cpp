@@ -26,6 +26,7 @@ constexpr kernels::FormatInfo describe() {
                   F::kBlockBytes,
                   kPackedBlockBytes<F>,
                   F::kRowMultiple,
+                  F::kFields[std::size(F::kFields) - 1].width,
                   !IntegerFormat<F> && !CodebookFormat<F>,
                   kFormatIndex<F>,
                   decode_row<F>,

@@ -17,6 +17,7 @@ struct FormatInfo {
   int block_bytes;
   int packed_block_bytes;
   int row_multiple;  // what a source row's length must be a multiple of
+  int code_width;    // of the elements in its last field
   bool is_float;
   int wide_index;  // of the format that the kernels read: another one for a codebook format
 

@@ -8,6 +8,15 @@
 
 namespace hostmoe::kernels {
 
+// GCC drops the attribute from an alias that depends on a template parameter.
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using)
+};
+
+template <class T, int Bytes>
+using Vector = typename VectorOf<T, Bytes>::Type;
+
 static_assert(std::endian::native == std::endian::little, "the weight formats are read as little-endian words");
 
 template <class T>

@@ -16,24 +16,27 @@ class MappedRows final : public RowSource {
         source_(std::move(source)),
         map_(map.begin(), map.end()) {}
 
-  Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
-    return source_->read(map_[expert], first_row, count, buffer);
+  const std::byte* pack(const kernels::KernelTable& table, RowRun run, std::byte* panels,
+                        const std::byte* upcoming) const override {
+    return source_->pack(table, mapped(run), panels, upcoming);
+  }
+
+  void load(const kernels::KernelTable& table, RowRun run, std::byte* panels, LoadBuffers& buffers) const override {
+    source_->load(table, mapped(run), panels, buffers);
   }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
     return source_->address(map_[expert], row);
   }
 
-  void read_strips(int expert, int first_row, int count, StripBuffers buffers,
-                   const StripVisitor& visit) const override {
-    source_->read_strips(map_[expert], first_row, count, buffers, visit);
-  }
-
+  [[nodiscard]] bool is_transposed() const override { return source_->is_transposed(); }
   [[nodiscard]] Extents extents(int expert) const override { return source_->extents(map_[expert]); }
   void check_unchanged() const override { source_->check_unchanged(); }
   void release(int expert) const override { source_->release(map_[expert]); }
 
  private:
+  [[nodiscard]] RowRun mapped(RowRun run) const { return {map_[run.expert], run.first, run.count}; }
+
   std::shared_ptr<const RowSource> source_;
   std::vector<int> map_;
 };

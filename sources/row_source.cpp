@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/dispatch.hpp"
+
 namespace hostmoe::sources {
 namespace {
 
@@ -12,8 +14,13 @@ class MemoryRows final : public RowSource {
         data_(projection.data.data()),
         expert_stride_(projection.expert_stride != 0 ? projection.expert_stride : row_size * rows) {}
 
-  Rows read(int expert, int first_row, int /*count*/, std::byte* /*buffer*/) const override {
-    return {address(expert, first_row), row_size};
+  const std::byte* pack(const kernels::KernelTable& table, RowRun run, std::byte* panels,
+                        const std::byte* upcoming) const override {
+    return pack_rows(*this, table, {address(run.expert, run.first), row_size, run.count}, panels, upcoming);
+  }
+
+  [[nodiscard]] std::vector<std::byte> read(RowRun run) const override {
+    return {address(run.expert, run.first), address(run.expert, run.first + run.count)};
   }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
@@ -29,16 +36,36 @@ class MemoryRows final : public RowSource {
 
 }  // namespace
 
+const std::byte* pack_rows(const RowSource& source, const kernels::KernelTable& table, Rows rows, std::byte* panels,
+                           const std::byte* upcoming) {
+  const kernels::PackKernel pack = table.format(source.format.index).pack;
+  const std::size_t span = kernels::kPanelRows * rows.stride;
+  const kernels::Upcoming last = share_of_packer(upcoming, span, source.panel_bytes);
+  for (; rows.count > kernels::kPanelRows; rows.count -= kernels::kPanelRows, rows.first += span) {
+    pack(rows.first, rows.stride, kernels::kPanelRows, source.columns, panels, {rows.first + span, last.bytes});
+    panels += source.panel_bytes;
+  }
+  pack(rows.first, rows.stride, rows.count, source.columns, panels, last);
+  return last.end();
+}
+
 std::shared_ptr<const RowSource> rows_of(const Projection& projection, int experts, int rows, int columns) {
   return projection.source ? projection.source : std::make_shared<MemoryRows>(projection, experts, rows, columns);
 }
 
 }  // namespace hostmoe::sources
 
-void hostmoe::detail::RowSource::read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
-                                             const sources::StripVisitor& visit) const {
-  for (int row = first_row; row < first_row + count; row += sources::kStripRows) {
-    const int height = std::min(sources::kStripRows, first_row + count - row);
-    visit(row, height, read(expert, row, height, buffers.strip));
+std::vector<std::byte> hostmoe::detail::RowSource::read(sources::RowRun run) const {
+  using kernels::kPanelRows;
+  const kernels::KernelTable& portable = *kernels::built_tables().front();
+  std::vector<std::byte> panel(panel_bytes);
+  std::vector<std::byte> out(run.count * row_size);
+  const int end = run.first + run.count;
+  for (int first = run.first / kPanelRows * kPanelRows; first < end; first += kPanelRows) {
+    pack(portable, {run.expert, first, std::min(kPanelRows, rows - first)}, panel.data(), panel.data());
+    for (int row = std::max(first, run.first); row < std::min(first + kPanelRows, end); ++row) {
+      format.unpack_row(panel.data(), row - first, columns, &out[(row - run.first) * row_size]);
+    }
   }
+  return out;
 }

@@ -1,9 +1,9 @@
 // One way to read a projection's rows, whether they lie in memory as they are or must be gathered from a checkpoint.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -18,23 +18,19 @@ class SharedStore;
 
 namespace sources {
 
-struct Rows {
-  const std::byte* data;
-  std::size_t stride;
-
-  [[nodiscard]] const std::byte* operator[](int row) const { return data + row * stride; }
+// Consecutive rows of one expert. To be packed, they must begin a panel.
+struct RowRun {
+  int expert;
+  int first;
+  int count;
 };
 
-// A strip is the rows that a load takes from a source at once. A transposed source gives whole cache lines from this
-// many rows on, and the strip still fits L2.
-inline constexpr int kStripRows = 64;
+// A load packs so many rows at once. A transposed source gives whole cache lines from this many on, and they still fit
+// L2.
+inline constexpr int kLoadRows = 64;
 
-struct StripBuffers {
-  std::byte* strip;                             // This has room for kStripRows rows.
-  std::span<std::vector<std::byte>, 3> copies;  // A source may grow these.
-};
-
-using StripVisitor = std::function<void(int first_row, int count, Rows rows)>;
+// A source may grow these, and copy a file's bytes into them.
+using LoadBuffers = std::array<std::vector<std::byte>, 3>;
 
 // The bytes of one expert's matrix: its codes, its scales and its zero points. The last two may be empty.
 using Extents = std::array<std::span<const std::byte>, 3>;
@@ -50,18 +46,29 @@ class detail::RowSource {
         experts(expert_count),
         rows(row_count),
         columns(column_count),
-        row_size(format.row_bytes(columns)) {}
+        row_size(format.row_bytes(columns)),
+        panel_bytes(format.panel_bytes(columns)) {}
   RowSource(const RowSource&) = delete;
   RowSource& operator=(const RowSource&) = delete;
   virtual ~RowSource() = default;
 
-  // The rows where they lie, or else put together in `buffer`, which has room for them. It allocates nothing.
-  [[nodiscard]] virtual sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const = 0;
+  // Writes the rows as packed panels, and allocates nothing. `upcoming` is the `address` of the rows that the thread
+  // reads next. It prefetches some of them, and returns where the kernel that follows should go on.
+  virtual const std::byte* pack(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
+                                const std::byte* upcoming) const = 0;
 
-  // Reads rows for a load. A file's come by system calls and not through its mapping where that is practical, so that a
-  // file which shrinks meanwhile gives an Error and not a SIGBUS.
-  virtual void read_strips(int expert, int first_row, int count, sources::StripBuffers buffers,
-                           const sources::StripVisitor& visit) const;
+  // The same for a load. A file's bytes come by system calls and not through its mapping where that is practical, so
+  // that a file which shrinks meanwhile gives an Error and not a SIGBUS.
+  virtual void load(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
+                    sources::LoadBuffers& /*buffers*/) const {
+    pack(table, run, panels, address(run.expert, std::min(run.first + run.count, rows - 1)));
+  }
+
+  // If it is, each cache line has a part of many rows, and `pack` should be given many at once.
+  [[nodiscard]] virtual bool is_transposed() const { return false; }
+
+  // Returns the rows in the blocks of the format.
+  [[nodiscard]] virtual std::vector<std::byte> read(sources::RowRun run) const;
 
   // These are empty if the rows are not in memory that could be paged.
   [[nodiscard]] virtual sources::Extents extents(int /*expert*/) const { return {}; }
@@ -84,11 +91,28 @@ class detail::RowSource {
   const int rows;
   const int columns;
   const std::size_t row_size;
+  const std::size_t panel_bytes;
 };
 
 namespace sources {
 
 using detail::RowSource;
+
+// Rows in the blocks of their format, as RowSource::pack takes them.
+struct Rows {
+  const std::byte* first;
+  std::size_t stride;
+  int count;
+};
+
+// What the packer of one panel should prefetch if the next one's rows span so many bytes.
+inline kernels::Upcoming share_of_packer(const std::byte* upcoming, std::size_t span, std::size_t panel_bytes) {
+  return {upcoming, span - std::min(span, kernels::cached_prefetch_bytes(panel_bytes))};
+}
+
+// Does RowSource::pack's work for rows that need only be interleaved.
+const std::byte* pack_rows(const RowSource& source, const kernels::KernelTable& table, Rows rows, std::byte* panels,
+                           const std::byte* upcoming);
 
 // The projection's source, or one over its data. The sizes must have been checked.
 std::shared_ptr<const RowSource> rows_of(const Projection& projection, int experts, int rows, int columns);

@@ -58,7 +58,8 @@ endfunction()
 hostmoe_suite(unit
   kernels/dispatch_test.cpp kernels/elementwise_test.cpp kernels/kernel_test.cpp
   c_api/c_api_test.cpp
-  checkpoint/checkpoint_test.cpp checkpoint/fuzz/mutation_test.cpp checkpoint/fuzz/readers.cpp
+  checkpoint/checkpoint_test.cpp checkpoint/encodings_test.cpp checkpoint/fuzz/mutation_test.cpp
+  checkpoint/fuzz/readers.cpp
   cpu_backend/accuracy_test.cpp cpu_backend/error_test.cpp cpu_backend/layer_test.cpp cpu_backend/matrices_test.cpp
   cpu_backend/moe/schedule_test.cpp cpu_backend/moe/store_test.cpp)
 

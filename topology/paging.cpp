@@ -2,9 +2,11 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 namespace hostmoe::topology {
@@ -41,6 +43,26 @@ void cool_pages(std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
   const std::span pages = from_page_start(bytes);
   madvise(pages.data(), pages.size(), kCold);
+}
+
+void move_pages(std::span<const std::byte> bytes, int node) {
+  constexpr std::size_t kPagesAtOnce = 256;
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  std::array<const std::byte*, kPagesAtOnce> pages{};
+  std::array<int, kPagesAtOnce> outcomes{};
+  std::array<int, kPagesAtOnce> nodes{};
+  nodes.fill(node);
+  for (std::size_t at = -reinterpret_cast<std::uintptr_t>(bytes.data()) % page; at < bytes.size();) {
+    std::size_t count = 0;
+    for (; count < kPagesAtOnce && at < bytes.size(); at += page) pages[count++] = &bytes[at];
+    syscall(SYS_move_pages, 0, count, pages.data(), nodes.data(), outcomes.data(), 0);
+  }
+}
+
+std::vector<int> nodes_of_pages(std::span<const std::byte* const> addresses) {
+  std::vector<int> nodes(addresses.size(), -1);
+  syscall(SYS_move_pages, 0, addresses.size(), addresses.data(), nullptr, nodes.data(), 0);
+  return nodes;
 }
 
 }  // namespace hostmoe::topology

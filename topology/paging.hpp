@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
 namespace hostmoe::topology {
 
@@ -12,5 +13,12 @@ bool request_pages(std::span<const std::byte> bytes);
 
 // Makes the pages the first to go when memory is short.
 void cool_pages(std::span<const std::byte> bytes);
+
+// Moves the pages that begin within the bytes to a NUMA node. Those that cannot move, or are not mapped in, stay.
+// Unlike hwloc's binding, it leaves no policy behind, which would split the mapping for every range.
+void move_pages(std::span<const std::byte> bytes, int node);
+
+// The NUMA node of each address, or a negative number where there is no page or the system does not tell.
+std::vector<int> nodes_of_pages(std::span<const std::byte* const> addresses);
 
 }  // namespace hostmoe::topology

@@ -74,9 +74,8 @@ class Contest:
     def time_all(self, tokens: int) -> None:
         errors: dict[Entry, float] = {}
         for entry, process in list(self.loaded.items()):
-            if tokens <= (entry.most_tokens or tokens):
-                with self.recording_failure(entry, tokens=tokens):
-                    errors[entry] = process.ask("prepare", tokens)
+            with self.recording_failure(entry, tokens=tokens):
+                errors[entry] = process.ask("prepare", tokens)
         medians: dict[Entry, list[float]] = {entry: [] for entry in errors}
         bandwidths = []
         for turn in range(self.settings.rounds):

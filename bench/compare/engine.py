@@ -19,7 +19,6 @@ class Entry:
     location: str  # of its library or package
     python: str
     peak_memory: float = 1.4  # as a multiple of the weights
-    most_tokens: int | None = None
 
 
 class Prepared(NamedTuple):

@@ -28,7 +28,7 @@ def entries(format: str, build: Path, deps: Path, others: list[list[str]]) -> It
     python = sys.executable
     ours = str(build / "hostmoe_engine.so")
     yield Entry("hostmoe", "packed", "native", ours, python, peak_memory=1)
-    yield Entry("hostmoe", "in_place", "native", ours, python, peak_memory=1, most_tokens=1)
+    yield Entry("hostmoe", "in_place", "native", ours, python, peak_memory=1)
     if format.startswith(WIDENED_FORMATS):
         yield Entry("hostmoe", "widened", "native", ours, python, peak_memory=2.8)
     for name, library, *configurations in others:

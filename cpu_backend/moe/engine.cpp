@@ -107,6 +107,11 @@ topology::Pages Engine::allocate(int partition, std::size_t bytes) {
   return pages;
 }
 
+bool Engine::spans_nodes() const {
+  return topology_.is_this_machine() && partitions().size() > 1 &&
+         std::ranges::all_of(partitions(), [](const topology::Partition& each) { return each.node.has_value(); });
+}
+
 // Binding is only a preference, and the kernel rather takes another node's free pages than drops this one's page cache.
 // The model's own file fills that cache while it loads.
 void Engine::keep_local(std::span<const topology::Pages> memory) {

@@ -32,6 +32,7 @@ class Engine final : public StoreHost {
   [[nodiscard]] runtime::WorkerPool& pool() override { return pool_; }
   [[nodiscard]] topology::Pages allocate(int partition, std::size_t bytes) override;
   [[nodiscard]] topology::PageSize page_size() const override { return page_size_; }
+  [[nodiscard]] bool spans_nodes() const override;
 
   [[nodiscard]] const topology::Topology& topology() const { return topology_; }
   [[nodiscard]] const topology::Placement& placement() const { return placement_; }

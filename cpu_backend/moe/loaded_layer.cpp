@@ -63,6 +63,19 @@ int workers_in(std::span<const topology::Partition> partitions) {
   return workers;
 }
 
+// Up stands for gate too, since the two must share a split.
+void follow_pages(Outline& outline, const PagePlacer& placer, const Engine& engine) {
+  outline.phases.push_back(PhaseKind::place);
+  const auto follow = [&](MatrixOutline& matrix, int projection) {
+    const auto& held = placer.held_split(projection);
+    if (!held) return;
+    matrix.split = *held;
+    for (const topology::Partition& partition : engine.partitions()) matrix.holders.push_back(partition.workers);
+  };
+  follow(outline.first, outline.first.matrices - 1);
+  if (outline.has_down()) follow(outline.down, outline.first.matrices);
+}
+
 Outline outline_of_matrices(const GivenProjection& given, const LayerOptions& options, const Engine& engine) {
   Outline outline{.phases = {PhaseKind::count, PhaseKind::prepare, PhaseKind::multiply},
                   .workers = workers_in(engine.partitions()),
@@ -127,6 +140,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
     }
   }
   computation_.prefetch = engine.prefetch();
+  if (PagePlacer* placer = computation_.placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
   WorkspaceNeeds needs = workspace_needs(computation_);
   needs.other += engine.kernel_chooser().buffer_bytes();
   if (!limit_chunks(computation_.outline, needs, engine.workspace_limit())) {

@@ -1,11 +1,7 @@
-// Interleaves source rows into a panel: once at load, or for each use in the in-place layout.
+// Interleaves rows of a format's blocks into a panel: once at load, or for each use in the in-place layout.
 #pragma once
 
-#include <iterator>
-#include <utility>
-
-#include "kernels/formats/layout.hpp"
-#include "kernels/shuffle.hpp"
+#include "kernels/generic/squares.hpp"
 
 namespace hostmoe::kernels {
 
@@ -14,7 +10,7 @@ class Packer {
  public:
   // Missing rows and the rest of a last block are filled with zero bytes, which every format reads as 0.
   static void pack(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
-                   const std::byte* upcoming) {
+                   Upcoming upcoming) {
     const std::size_t row_size = source_bytes<F>(columns);
     const std::size_t whole = rows == kPanelRows ? row_size / F::kBlockBytes : 0;
     interleave_blocks(source, row_stride, whole, panel, upcoming);
@@ -24,79 +20,77 @@ class Packer {
       for (int row = 0; row < rows; ++row) {
         __builtin_memcpy(padded + row * F::kBlockBytes, source + row * row_stride + at, present);
       }
-      interleave_blocks(padded, F::kBlockBytes, 1, panel + block * kPackedBlockBytes<F>, upcoming);
+      interleave_blocks(padded, F::kBlockBytes, 1, panel + block * kPackedBlockBytes<F>, {});
     }
   }
 
  private:
-  // The kernel that follows requests the other half, so that memory is busy during both: a sixth faster in place.
-  static constexpr int kRequestedRows = kPanelRows / 2;
+  static constexpr int kRowBytes = F::kBlockBytes - kPanelWideBytes<F>;
 
-  template <std::size_t Index>
-  static constexpr int kFieldOffset = [] {
-    int offset = 0;
-    for (std::size_t i = 0; i < Index; ++i) offset += F::kFields[i].width * F::kFields[i].count;
-    return offset;
-  }();
+  // The width of the element that begins at an offset.
+  static consteval int width_at(int offset) {
+    for (const Field field : F::kFields) {
+      if (offset < field.width * field.count) return field.width;
+      offset -= field.width * field.count;
+    }
+    return 0;
+  }
+  static_assert(width_at(kRowBytes - 1) > 0 && width_at(kRowBytes) == 0, "the fields must cover the block");
+
+  // A block that begins with a long run of narrow elements has squares of those. The rest goes by words.
+  static constexpr Field kFirst = F::kFields[0];
+  static constexpr int kNarrowBytes =
+      kFirst.width < 4 ? kFirst.width * kFirst.count / (2 * kStripBytes) * 2 * kStripBytes : 0;
 
   [[gnu::noinline]] static void interleave_blocks(const std::byte* from, std::size_t stride, std::size_t blocks,
-                                                  std::byte* to, const std::byte* upcoming) {
-    constexpr int kRowBytes = kFieldOffset<std::size(F::kFields)>;
-    static_assert(kRowBytes + kPanelWideBytes<F> == F::kBlockBytes, "the fields must cover the block");
-    auto ahead = bits_as<std::uintptr_t>(upcoming);
-    for (; blocks > 0; --blocks, from += F::kBlockBytes, to += kPackedBlockBytes<F>) {
-      interleave_fields(from, stride, to, ahead, std::make_index_sequence<std::size(F::kFields)>());
+                                                  std::byte* to, Upcoming upcoming) {
+    constexpr int kRequestsInBlock = kNarrowBytes > 0 ? 1 : kPanelRows / Simd::kLanes;
+    Requests requests(upcoming, blocks * kRequestsInBlock);
+    for (; blocks > 0; --blocks, from = opaque(from + F::kBlockBytes), to += kPackedBlockBytes<F>) {
+      if constexpr (kNarrowBytes > 0) requests.advance();
+      for (int at = 0; at < kNarrowBytes; at += 2 * kStripBytes) {
+        interleave_narrow_strips<Simd, kFirst.width>(from + at, stride, to + at * kPanelRows);
+      }
+      HOSTMOE_UNROLL
+      for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
+        if constexpr (kNarrowBytes == 0) requests.advance();
+        interleave_from<kNarrowBytes>({from + row * stride, stride}, to, row);
+      }
       __builtin_memcpy(to + kRowBytes * kPanelRows, from + kRowBytes, kPanelWideBytes<F>);
-      ahead += F::kBlockBytes * kRequestedRows;
     }
   }
 
-  template <std::size_t... Index>
-  HOSTMOE_INLINE static void interleave_fields(const std::byte* from, std::size_t stride, std::byte* to,
-                                               std::uintptr_t ahead, std::index_sequence<Index...> /*fields*/) {
-    (interleave_field<F::kFields[Index].width, F::kFields[Index].width * F::kFields[Index].count>(
-         from + kFieldOffset<Index>, stride, to + kFieldOffset<Index> * kPanelRows,
-         ahead + kFieldOffset<Index> * kRequestedRows),
-     ...);
-  }
-
-  template <int Width, int Bytes>
-  HOSTMOE_INLINE static void interleave_field(const std::byte* from, std::size_t stride, std::byte* to,
-                                              std::uintptr_t ahead) {
-    constexpr int kStrips = Bytes / 16 + (Bytes > 16 && Bytes % 16 > 1 ? 1 : 0);  // the last may overlap
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const int offset = strip < Bytes / 16 ? 16 * strip : Bytes - 16;
-      HOSTMOE_UNROLL
-      for (int line = 0; line < 16 * kRequestedRows; line += kCacheLine)
-        request_line(ahead + offset * kRequestedRows + line);
-      interleave_strip<Width>(from + offset, stride, to + offset * kPanelRows);
-    }
-    for (int offset = 16 * kStrips; offset < Bytes; offset += Width) {
-      request_line(ahead + offset * kRequestedRows);
-      const std::byte* element = from + offset;
-      HOSTMOE_UNROLL
-      for (int row = 0; row < kPanelRows; ++row, element = opaque(element + stride)) {
-        __builtin_memcpy(to + offset * kPanelRows + row * Width, element, Width);
-      }
+  // Takes the strip that begins at the offset, or earlier if it would leave the block, and then those after it.
+  template <int Offset>
+  HOSTMOE_INLINE static void interleave_from(const SourceRows<Simd>& from, std::byte* to, int row) {
+    if constexpr (Offset < kRowBytes) {
+      constexpr int kExcess = Offset + kStripBytes > kRowBytes ? Offset + kStripBytes - kRowBytes : 0;
+      constexpr int kStart = Offset - (width_at(Offset) == 4 ? (kExcess + 3) / 4 * 4 : kExcess);
+      static_assert(kStart >= 0);
+      store_from<kStart, Offset>(from.strip(kStart), from, to, row);
     }
   }
 
-  // 16 bytes of each row. Words, which most fields are made of, take a square in each 128 bits of a vector.
-  template <int Width>
-  HOSTMOE_INLINE static void interleave_strip(const std::byte* from, std::size_t stride, std::byte* to) {
-    constexpr int kSide = 16 / Width;
-    constexpr int kRows = Width == 4 ? Simd::kLanes : kSide;
-    HOSTMOE_UNROLL
-    for (int row = 0; row < kPanelRows; row += kRows) {
-      if constexpr (Width == 4) {
-        typename Simd::U32 words[kSide];
-        HOSTMOE_UNROLL
-        for (int i = 0; i < kSide; ++i, from = opaque(from + stride)) words[i] = Simd::load_quads(from, kSide * stride);
-        from += (kRows - kSide) * stride;
-        transpose_squares<Width>(words, to + row * Width, Width * kPanelRows);
+  // Stores elements for as long as each lies within one of the strip's words. The compiler drops the shuffles of words
+  // that are not used.
+  template <int Start, int Offset>
+  HOSTMOE_INLINE static void store_from(const StripWords<Simd>& words, const SourceRows<Simd>& from, std::byte* to,
+                                        int row) {
+    constexpr int kWidth = width_at(Offset);
+    constexpr int kInStrip = Offset - Start;
+    if constexpr (kWidth == 0 || kInStrip >= kStripBytes || kInStrip % 4 + kWidth > 4) {
+      interleave_from<Offset>(from, to, row);
+    } else {
+      const auto elements = words.at[kInStrip / 4] >> kInStrip % 4 * 8;
+      std::byte* out = to + Offset * kPanelRows + row * kWidth;
+      if constexpr (kWidth == 4) {
+        store(out, elements);
+      } else if constexpr (kWidth == 2) {
+        store(out, __builtin_convertvector(elements, Vector<std::uint16_t, 2 * Simd::kLanes>));
       } else {
-        transpose_square<Width>(from + row * stride, stride, to + row * Width, Width * kPanelRows);
+        Simd::store_i8(reinterpret_cast<std::int8_t*>(out), bits_as<typename Simd::I32>(elements));
       }
+      store_from<Start, Offset + kWidth>(words, from, to, row);
     }
   }
 };

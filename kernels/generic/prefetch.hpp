@@ -20,6 +20,10 @@ class Prefetcher {
       window_panels_ *= 2;
     }
     stream_bytes_ = window_panels_ * product.panel_bytes / kStreams;
+    if (product.is_cached) {
+      pace_ = cached_prefetch_bytes(pace_);
+      stream_bytes_ = cached_prefetch_bytes(stream_bytes_);
+    }
   }
 
   HOSTMOE_INLINE void begin_panel(int panel) {

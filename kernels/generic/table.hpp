@@ -9,6 +9,7 @@
 #include "kernels/generic/integer_kernel.hpp"
 #include "kernels/generic/matmul_operands.hpp"
 #include "kernels/generic/pack.hpp"
+#include "kernels/generic/pack_codes.hpp"
 #include "kernels/generic/round_weights.hpp"
 #include "kernels/generic/widen.hpp"
 
@@ -52,6 +53,7 @@ consteval KernelTable make_table(FormatList<F...> /*formats*/, const KernelTable
                        .lanes = Simd::kLanes,
                        .own_formats = kFormatKernels<Simd, Owned, F...>,
                        .below = below,
+                       .pack_codes = CodePacker<Simd>::pack,
                        .activate = activate<Simd>,
                        .scale_and_shift = scale_and_shift<Simd>,
                        .add_scaled = add_scaled<Simd>,

@@ -9,15 +9,6 @@
 
 namespace hostmoe::kernels {
 
-// GCC drops the attribute from an alias that depends on a template parameter.
-template <class T, int Bytes>
-struct VectorOf {
-  typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using)
-};
-
-template <class T, int Bytes>
-using Vector = typename VectorOf<T, Bytes>::Type;
-
 template <int Lanes>
 struct PlainSimd {
   static constexpr int kLanes = Lanes;

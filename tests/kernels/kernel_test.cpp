@@ -47,8 +47,7 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
     for (int r = 0; r < kRows; ++r) info.decode_row(&source[r * row], columns, &decoded[r * columns]);
     for (int p = 0; p < kPanels; ++p) {
       const Guarded<std::byte> panel(info.panel_bytes(columns));
-      table.format(info.index)
-          .pack(&source[p * kPanelRows * row], row, kPanelRows, columns, panel.data(), panel.data());
+      table.format(info.index).pack(&source[p * kPanelRows * row], row, kPanelRows, columns, panel.data(), {});
       if (const WidenKernel widen = table.format(info.index).widen) {
         widen(panel.data(), columns, &packed[p * panel_bytes], panel.data());
       } else {

@@ -1,14 +1,19 @@
 // Real binding, page locations and cgroups. scripts/test-numa runs it on emulated machines whose nodes 0, 1 and 2 have
 // CPUs 0-1, 2-3 and 4-5, and whose node 3 has only memory. Each node has 512 MB.
+#include <linux/io_uring.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include <map>
+#include <numeric>
+#include <thread>
 
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "tests/support/system.hpp"
+#include "topology/paging.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -185,6 +190,124 @@ TEST_F(NumaTest, WeightsThatDoNotFitTheirNodeStillWorkAndAreReported) {
   moe::ForwardJob job(engine.workspace(), layer.computation(), work.batch());
   engine.pool().run(job);
   EXPECT_TRUE(same_bits(work.output, expected));
+}
+
+// The same experts in one mapping, all of whose pages begin on one node.
+class InPlaceTest : public NumaTest {
+ protected:
+  void copy_to_node(int node, int flags, int file = -1) {
+    const std::size_t each = experts.up.data.size();
+    memory = {static_cast<std::byte*>(mmap(nullptr, 3 * each, PROT_READ | PROT_WRITE, flags, file, 0)), 3 * each};
+    madvise(memory.data(), memory.size(), MADV_NOHUGEPAGE);
+    std::thread([&] {
+      ASSERT_FALSE(engine.topology().confine_this_thread({2 * node}));
+      for (std::size_t at = 0; Projection * projection : {&in_place.gate, &in_place.up, &in_place.down}) {
+        std::ranges::copy(projection->data, &memory[at]);
+        projection->data = memory.subspan(std::exchange(at, at + each), each);
+      }
+    }).join();
+  }
+
+  // Registering a buffer with io_uring pins its pages as a GPU's driver does.
+  void pin() {
+    io_uring_params parameters{};
+    ring = static_cast<int>(syscall(SYS_io_uring_setup, 1, &parameters));
+    const iovec buffer{memory.data(), memory.size()};
+    ASSERT_EQ(syscall(SYS_io_uring_register, ring, IORING_REGISTER_BUFFERS, &buffer, 1), 0);
+  }
+
+  // The kernel's own balancing would move pages too, and hides where those are that it is watching.
+  void SetUp() override {
+    NumaTest::SetUp();
+    ASSERT_FALSE(HasFatalFailure());
+    ASSERT_TRUE(std::ofstream("/proc/sys/kernel/numa_balancing") << 0 << std::flush);
+  }
+
+  void TearDown() override {
+    close(ring);
+    munmap(memory.data(), memory.size());
+    NumaTest::TearDown();
+  }
+
+  // Runs a call that uses every expert, and checks its result.
+  void run(const moe::LoadedLayer& layer) {
+    work = Workload(kShape, 4, random);
+    std::iota(work.expert_ids.begin(), work.expert_ids.end(), 0);
+    const std::vector<float> expected = output_of({.threads = 1});
+    moe::ForwardJob job(engine.workspace(), layer.computation(), work.batch());
+    engine.pool().run(job);
+    EXPECT_TRUE(same_bits(work.output, expected));
+  }
+
+  // Of the rows that the call's workers are dealt, the share that lies on the worker's own node.
+  double local_share(const moe::LoadedLayer& layer) {
+    const moe::Computation& computation = layer.computation();
+    std::vector<moe::ExpertRoutes> room(kShape.experts);
+    const moe::Chunk chunk{.tokens = 4, .top_k = 2, .experts = moe::list_experts(std::vector(kShape.experts, 1), room)};
+    double rows = 0;
+    double local = 0;
+    for (const moe::PhaseKind kind : {moe::PhaseKind::gate_up, moe::PhaseKind::down}) {
+      const moe::Cut cut(kind, computation.outline, chunk);
+      const moe::Store& store = (kind == moe::PhaseKind::down ? *computation.down : computation.first[1]).store();
+      EXPECT_EQ(cut.runs(), 6);
+      for (int tile = 0; tile < cut.tiles(); ++tile) {
+        cut.for_each_piece(tile, std::nullopt, [&](const moe::Piece& piece, const auto&) {
+          for (int row = piece.rows.first; row < piece.rows.end(); ++row, ++rows) {
+            const std::byte* address = store.address({piece.partition, piece.group.expert, row});
+            local += topology::nodes_of_pages({&address, 1}).front() == tile / cut.run_length() / 2 ? 1 : 0;
+          }
+        });
+      }
+    }
+    return local / rows;
+  }
+
+  moe::Engine engine{{}};
+  Experts in_place = experts;
+  std::span<std::byte> memory;
+  int ring = -1;
+};
+
+TEST_F(InPlaceTest, ArraysMoveToTheirWorkersAfterTheFirstCall) {
+  copy_to_node(1, MAP_PRIVATE | MAP_ANONYMOUS);
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  EXPECT_LT(local_share(layer), 0.5);
+  run(layer);
+  EXPECT_GT(local_share(layer), 0.95);
+  run(layer);
+}
+
+TEST_F(InPlaceTest, SoDoThePagesOfAFileThatWereNotMappedInAtTheLoad) {
+  const int file = memfd_create("weights", 0);
+  ASSERT_EQ(ftruncate(file, static_cast<off_t>(3 * experts.up.data.size())), 0);
+  copy_to_node(2, MAP_SHARED, file);
+  close(file);
+  ASSERT_EQ(madvise(memory.data(), memory.size(), MADV_DONTNEED), 0);
+  ASSERT_EQ(mprotect(memory.data(), memory.size(), PROT_READ), 0);
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  run(layer);
+  EXPECT_GT(local_share(layer), 0.95);
+}
+
+TEST_F(InPlaceTest, PinnedMemoryOnOneNodeIsDealtToThatNodesWorkers) {
+  copy_to_node(1, MAP_PRIVATE | MAP_ANONYMOUS);
+  pin();
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  run(layer);
+  EXPECT_EQ(local_share(layer), 1);
+  EXPECT_EQ(layer.computation().outline.down.split[1].count, kShape.hidden);
+}
+
+TEST_F(InPlaceTest, PinnedMemoryOnTwoNodesGivesEachItsRows) {
+  copy_to_node(2, MAP_PRIVATE | MAP_ANONYMOUS);
+  const std::size_t matrix = memory.size() / 3 / kShape.experts;
+  for (std::size_t at = 0; at < memory.size(); at += matrix) topology::move_pages(memory.subspan(at, matrix / 4), 0);
+  pin();
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  run(layer);
+  EXPECT_GT(local_share(layer), 0.95);
+  // The page on the edge reaches ten rows into the next panel.
+  EXPECT_NEAR(layer.computation().outline.down.split[0].count, kShape.hidden / 4.0, kernels::kPanelRows);
 }
 
 TEST_F(NumaTest, TheSplitChangesNoBit) {

@@ -33,11 +33,13 @@ struct Operator {
   int columns;
   std::size_t panel_bytes;
 
-  // How many panels are readied at once for a group with many tokens. It is 0 if the store's can be used as they are.
-  int readied_panels;
+  // How many panels are readied at once for a group with few tokens, and with many. Both are 0 if the store's can be
+  // used as they are.
+  int least_readied_panels;
+  int most_readied_panels;
 
-  // What each thread needs to ready them: room for the wide form if there is one, and then the store's.
-  std::size_t wide_scratch_bytes;
+  // What each thread needs: room for those, and behind it for one that the store builds before it is widened.
+  std::size_t readied_bytes;
   std::size_t scratch_bytes;
 
   [[nodiscard]] const Store& store() const { return *weights->store; }
@@ -64,7 +66,8 @@ struct Computation {
   const kernels::KernelTable* kernels;
   const Residency* residency;
   Outline outline;
-  Pager* pager = nullptr;  // Only an in-place layer has one.
+  Pager* pager = nullptr;        // Only an in-place layer has one.
+  PagePlacer* placer = nullptr;  // That also needs several nodes.
 
   // These match the outline's matrices. Gate comes before up.
   std::vector<Operator> first{};

@@ -42,6 +42,7 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
     call_.routes = call_.chunk.routes();
   }
   if (kind == PhaseKind::fetch) decide_paging();
+  if (kind == PhaseKind::place) decide_placing();
   if (call_.chunk.fetches && kind == PhaseKind::gate_up) {
     // The experts that are on their way from the disk come last. Down must have them in order again.
     call_.chunk.experts =
@@ -67,6 +68,15 @@ void ForwardJob::decide_paging() {
   chunk.cools = chunk.fetches && chunk.tokens >= kPromptTokens && pager.is_short_of_memory();
 }
 
+// When memory is short, pages may be evicted again before moving them has paid.
+void ForwardJob::decide_placing() {
+  const PagePlacer& placer = *call_.computation.placer;
+  call_.chunk.places = !call_.computation.pager->is_short_of_memory() &&
+                       std::ranges::any_of(call_.chunk.experts, [&](const ExpertRoutes& routes) {
+                         return !placer.is_placed(routes.expert);
+                       });
+}
+
 void ForwardJob::run_tile(runtime::TileId id) {
   prefetch(this);
   if (call_.chunk.is_short) call_.workspace.routing().prefetch_routes(call_.chunk);
@@ -84,6 +94,7 @@ void ForwardJob::run_phase_tile(runtime::TileId id) {
     case PhaseKind::prepare: return run_prepare_tile(call_, *cut_, id);
     case PhaseKind::fetch: return run_fetch_tile(call_, *cut_, id);
     case PhaseKind::cool: return run_cool_tile(call_, *cut_, id);
+    case PhaseKind::place: return run_place_tile(call_, *cut_, id);
     case PhaseKind::gate_up: return run_gate_up_tile(call_, *cut_, id);
     case PhaseKind::multiply: return run_multiply_tile(call_, *cut_, id);
     case PhaseKind::down: return run_down_tile(call_, *cut_, id);

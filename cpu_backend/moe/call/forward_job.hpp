@@ -25,6 +25,7 @@ class ForwardJob final : public runtime::Job {
   bool begin_next_chunk();
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
   void decide_paging();
+  void decide_placing();
   void run_phase_tile(runtime::TileId id);
 
   Call call_;

@@ -34,22 +34,22 @@ Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_dow
   // that a kernel's registers hold.
   constexpr std::size_t kReadiedBytes = std::size_t{160} << 10;
   constexpr std::size_t kBandPanels = kernels::kMaxTileRows / kernels::kPanelRows;
-  const std::size_t store_bytes = weights.store->scratch_bytes();
-  const std::size_t readied =
-      widen == nullptr && store_bytes == 0
-          ? 0
-          : std::bit_floor(std::clamp<std::size_t>(kReadiedBytes / panel_bytes, 2, kBandPanels));
-  const std::size_t wide_bytes = widen != nullptr ? round_up(readied * panel_bytes, kCacheLineBytes) : 0;
-  const std::size_t earlier_panels = widen == nullptr && readied > 0 ? (readied - 1) * panel_bytes : 0;
+  const int least = std::max(weights.store->least_built_panels(), widen != nullptr ? 1 : 0);
+  const int fitting = static_cast<int>(std::clamp<std::size_t>(kReadiedBytes / panel_bytes, 2, kBandPanels));
+  const int most = least == 0 ? 0 : std::max(least, static_cast<int>(std::bit_floor(static_cast<unsigned>(fitting))));
+  const std::size_t readied_bytes = round_up(most * panel_bytes, kCacheLineBytes);
+  const std::size_t narrow_bytes =
+      widen != nullptr && weights.store->least_built_panels() > 0 ? shape.panel_bytes() : 0;
   return {.weights = &weights,
           .choices = std::move(choices),
           .expand = own.expand,
           .widen = widen,
           .columns = shape.padded_columns(),
           .panel_bytes = panel_bytes,
-          .readied_panels = static_cast<int>(readied),
-          .wide_scratch_bytes = wide_bytes,
-          .scratch_bytes = wide_bytes + round_up(earlier_panels + store_bytes, kCacheLineBytes)};
+          .least_readied_panels = least,
+          .most_readied_panels = most,
+          .readied_bytes = readied_bytes,
+          .scratch_bytes = readied_bytes + round_up(narrow_bytes, kCacheLineBytes)};
 }
 
 // Calls run one at a time, so all layers can use the same primitives and buffers.

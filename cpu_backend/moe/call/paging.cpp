@@ -9,6 +9,11 @@ void run_fetch_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   for (int projection = 0; projection < pager.projections(); ++projection) {
     cut.for_each_chore(id.index, [&](const Chore& chore) { pager.fetch(chore.expert, projection); });
   }
+  if (PagePlacer* placer = call.computation.placer) {
+    cut.for_each_chore(id.index, [&](const Chore& chore) {
+      if (pager.was_read(chore.expert)) placer->forget(chore.expert);
+    });
+  }
 }
 
 void run_cool_tile(const Call& call, const Cut& cut, runtime::TileId id) {
@@ -16,6 +21,10 @@ void run_cool_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   cut.for_each_chore(id.index, [&](const Chore& chore) {
     if (pager.was_read(chore.expert)) pager.cool(chore.expert);
   });
+}
+
+void run_place_tile(const Call& call, const Cut& cut, runtime::TileId id) {
+  cut.for_each_chore(id.index, [&](const Chore& chore) { call.computation.placer->place(chore.expert); });
 }
 
 }  // namespace hostmoe::moe

@@ -25,6 +25,7 @@ void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_fetch_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_cool_tile(const Call& call, const Cut& cut, runtime::TileId id);
+void run_place_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_gate_up_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_multiply_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_down_tile(const Call& call, const Cut& cut, runtime::TileId id);

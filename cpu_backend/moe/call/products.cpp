@@ -46,7 +46,7 @@ void scale_and_add_bias(const Call& call, const Operator& matrix, const RouteGro
 void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier, const kernels::Product& whole,
                         PanelId first, std::byte* scratch, int thread) {
   constexpr int kFewTokens = 8;  // Up to so many, the kernels decode in registers and are bound by memory.
-  const int at_once = whole.tokens <= kFewTokens ? 1 : matrix.readied_panels;
+  const int at_once = whole.tokens <= kFewTokens ? matrix.least_readied_panels : matrix.most_readied_panels;
   const Store& store = matrix.store();
   const auto id_of = [&](int panel) {
     return PanelId{first.partition, first.expert, first.row + panel * kernels::kPanelRows};
@@ -61,17 +61,18 @@ void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier,
   for (int done = 0; done < whole.panels; done += product.panels) {
     product.panels = std::min(at_once, whole.panels - done);
     product.sums = whole.sums + done * kernels::kPanelRows;
-    for (int i = 0; i < product.panels; ++i) {
-      std::byte* out = scratch + i * matrix.panel_bytes;
-      const std::byte* next = address_of(done + i + 1);
-      if (matrix.widen != nullptr) {
-        matrix.widen(store.read(id_of(done + i), scratch + matrix.wide_scratch_bytes, next), matrix.columns, out, next);
-      } else {
-        (void)store.read(id_of(done + i), out, next);
+    if (matrix.widen == nullptr) {
+      product.upcoming = address_of(done + product.panels);
+      (void)store.read(id_of(done), product.panels, scratch, product.upcoming);
+    } else {
+      for (int i = 0; i < product.panels; ++i) {
+        const std::byte* next = address_of(done + i + 1);
+        const std::byte* rest = next;
+        const std::byte* narrow = store.read(id_of(done + i), 1, scratch + matrix.readied_bytes, rest);
+        matrix.widen(narrow, matrix.columns, scratch + i * matrix.panel_bytes, next);
       }
+      product.upcoming = scratch;  // Widening has prefetched the next panel already.
     }
-    // Widening has prefetched the next panel already.
-    product.upcoming = matrix.widen != nullptr ? scratch : address_of(done + product.panels);
     multiplier.multiply(product, thread);
   }
 }
@@ -97,8 +98,8 @@ void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece
                            .prefetch = call.computation.prefetch};
   const PanelId first{piece.partition, group.expert, rows.first};
   if (upcoming == nullptr) product.upcoming = matrix.store().address(first);
-  if (matrix.readied_panels == 0) {
-    product.weights = matrix.store().read(first, nullptr, nullptr);
+  if (matrix.most_readied_panels == 0) {
+    product.weights = matrix.store().read(first, product.panels, nullptr, product.upcoming);
     multiplier.multiply(product, thread);
   } else {
     ready_and_multiply(matrix, multiplier, product, first, call.workspace.panel_scratch(call.computation, thread),

@@ -47,9 +47,10 @@ struct Chunk {
   // the tokens that it needs for itself, and whoever finishes a band of down sums it.
   bool is_short = false;
 
-  // Whether it has the phases of these names. That depends on the page cache, so a plan has neither.
+  // Whether it has the phases of these names. That depends on the page cache, so a plan has none.
   bool fetches = false;
   bool cools = false;
+  bool places = false;
 
   std::span<const ExpertRoutes> experts{};  // Those with routes. They are known once the routes have been counted.
 

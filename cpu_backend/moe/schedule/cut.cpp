@@ -44,9 +44,13 @@ Cut::Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk) : kind_(kin
       break;
     case PhaseKind::fetch:
     case PhaseKind::cool:
-      if (!chunk.experts.empty() && (kind == PhaseKind::fetch ? chunk.fetches : chunk.cools))
-        cut_chores(static_cast<int>(chunk.experts.size()));
+    case PhaseKind::place: {
+      const bool is_due = kind == PhaseKind::fetch  ? chunk.fetches
+                          : kind == PhaseKind::cool ? chunk.cools
+                                                    : chunk.places;
+      if (is_due && !chunk.experts.empty()) cut_chores(static_cast<int>(chunk.experts.size()));
       break;
+    }
     case PhaseKind::sum:
       // Without any route there is no down, and this phase writes the zeros.
       if (chunk.experts.empty() || !(chunk.is_short || sums_within_tiles(outline, worthwhile_workers(outline.down)))) {
@@ -72,7 +76,8 @@ int Cut::tokens_per_chore() const {
 
 // Sums go band by band, as down does, so a worker mostly reads what its neighbours wrote.
 Chore Cut::chore(int index) const {
-  if (kind_ == PhaseKind::fetch || kind_ == PhaseKind::cool) return {.expert = chunk_->experts[index].expert};
+  if (kind_ == PhaseKind::fetch || kind_ == PhaseKind::cool || kind_ == PhaseKind::place)
+    return {.expert = chunk_->experts[index].expert};
   Chore chore;
   const int each = tokens_per_chore();
   if (kind_ == PhaseKind::sum) {
@@ -105,6 +110,7 @@ void Cut::cut_products() {
   line_ = Line(matrix(), kind_ == PhaseKind::down, *chunk_);
   runs_ = choose_grain(worthwhile_workers(matrix()));
   const Line::Length share = line_.length() / runs_;
+  if (!matrix().holders.empty()) runs_ = outline_->workers;
   line_.grain.tolerance = share / kStepsPerRun;
 
   // A tile is about a band of an average expert, since the kernels are at their best on whole bands. While reading is
@@ -147,6 +153,19 @@ int Cut::choose_grain(int workers) {
     }
   }
   return static_cast<int>(std::clamp<Line::Length>(even_shares(), 1, workers));
+}
+
+// Where the memory decides, each partition's workers are dealt the rows that it holds. If those are few, they soon take
+// over the others' tiles.
+Line::Point Cut::start_of(int tile) const {
+  const MatrixOutline& outline = matrix();
+  if (outline.holders.empty() || tile == tiles()) return line_.point_near(line_.length() * tile / tiles());
+  std::size_t partition = 0;
+  const auto own_tiles = [&] { return outline.holders[partition] * run_length_; };
+  for (; tile >= own_tiles(); ++partition) tile -= own_tiles();
+  const topology::RowRange rows = outline.split[partition];
+  const Line::Length work = chunk_->work();
+  return line_.point_near(rows.first * work + rows.count * work * tile / own_tiles());
 }
 
 std::optional<Piece> Cut::piece_at(Line::Point point) const {

@@ -25,7 +25,7 @@ struct Chore {
   int first_token = 0;           // Otherwise it encodes or sums these tokens, which count from the chunk's start.
   int tokens = 0;
   topology::RowRange band{};  // This is what it sums.
-  int expert = 0;             // This is what it fetches or cools.
+  int expert = 0;             // This is what it fetches, cools or places.
 };
 
 class Cut {
@@ -69,7 +69,7 @@ class Cut {
   [[nodiscard]] int worthwhile_workers(const MatrixOutline& matrix) const;
   [[nodiscard]] int tokens_per_chore() const;
   [[nodiscard]] Chore chore(int index) const;
-  [[nodiscard]] Line::Point start_of(int tile) const { return line_.point_near(line_.length() * tile / tiles()); }
+  [[nodiscard]] Line::Point start_of(int tile) const;
   [[nodiscard]] std::optional<Piece> piece_at(Line::Point point) const;
 
   PhaseKind kind_;

@@ -18,11 +18,12 @@ enum class PhaseKind {
   down,      // Multiplies by down, and sums each token's experts unless the next phase does.
   sum,       // Sums each token's experts, if many workers have shared the rows of down for a long chunk.
   cool,      // Lets the experts that a prompt has fetched be evicted first, if memory is short.
+  place,     // Moves the pages of in-place experts that are new to the nodes of the workers that read them.
   multiply,  // Multiplies by the one projection of a Matrices, and writes each slot's product.
 };
 
-inline constexpr std::array<std::string_view, 8> kPhaseNames = {"count", "prepare", "fetch", "gate_up",
-                                                                "down",  "sum",     "cool",  "multiply"};
+inline constexpr std::array<std::string_view, 9> kPhaseNames = {"count", "prepare", "fetch", "gate_up", "down",
+                                                                "sum",   "cool",    "place", "multiply"};
 
 constexpr bool has_products(PhaseKind kind) {
   return kind == PhaseKind::gate_up || kind == PhaseKind::down || kind == PhaseKind::multiply;
@@ -35,6 +36,10 @@ struct MatrixOutline {
   int columns = 0;                          // This includes the padding to whole blocks.
   double row_bytes = 0;                     // This is the sum over the matrices.
   std::vector<topology::RowRange> split{};  // This has the rows of each partition, with the padding that is computed.
+
+  // This is empty if the split follows the workers. If it follows memory that cannot be moved, this has the number of
+  // workers in each partition.
+  std::vector<int> holders{};
 };
 
 struct Outline {

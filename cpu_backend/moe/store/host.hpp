@@ -22,6 +22,9 @@ class StoreHost {
 
   [[nodiscard]] virtual topology::PageSize page_size() const = 0;
 
+  // Whether there are several partitions, and each is on a node of this machine.
+  [[nodiscard]] virtual bool spans_nodes() const = 0;
+
   // This tells backends apart. Their addresses would not, since a new backend may be where an old one was.
   const std::shared_ptr<const void> identity = std::make_shared<char>();
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 
 #include "cpu_backend/moe/store/store.hpp"
+#include "kernels/rounding.hpp"
 #include "sources/row_source.hpp"
 
 namespace hostmoe::moe {
@@ -13,21 +15,23 @@ class InPlaceStore final : public Store {
  public:
   InPlaceStore(StoredShape stored_shape, std::shared_ptr<const sources::RowSource> source,
                const kernels::KernelTable& table)
-      : Store(std::move(stored_shape)),
-        source_(std::move(source)),
-        pack_(table.format(shape.format->index).pack),
-        panel_bytes_(shape.panel_bytes()) {}
+      : Store(std::move(stored_shape)), source_(std::move(source)), table_(table) {}
 
-  // Behind the panel there is room for its rows, which a source may have to put together first.
-  [[nodiscard]] std::size_t scratch_bytes() const override {
-    return panel_bytes_ + kernels::kPanelRows * source_->row_size;
+  // The longer the runs that a transposed matrix is read in, the faster, even when the panels then overflow L2.
+  [[nodiscard]] int least_built_panels() const override {
+    constexpr std::size_t kMostBytes = std::size_t{1} << 20;  // Every thread needs so much scratch memory.
+    constexpr std::size_t kBandPanels = kernels::kMaxTileRows / kernels::kPanelRows;
+    if (!source_->is_transposed()) return 1;
+    return static_cast<int>(std::bit_floor(std::clamp<std::size_t>(kMostBytes / source_->panel_bytes, 2, kBandPanels)));
   }
 
-  [[nodiscard]] const std::byte* read(PanelId panel, std::byte* scratch, const std::byte* upcoming) const override {
-    const int count = std::clamp(shape.rows - panel.row, 0, kernels::kPanelRows);
-    const sources::Rows rows =
-        count > 0 ? source_->read(panel.expert, panel.row, count, scratch + panel_bytes_) : sources::Rows{};
-    pack_(rows.data, rows.stride, count, shape.columns, scratch, upcoming);
+  [[nodiscard]] const std::byte* read(PanelId first, int panels, std::byte* scratch,
+                                      const std::byte*& upcoming) const override {
+    using kernels::kPanelRows;
+    const int count = std::clamp(shape.rows - first.row, 0, panels * kPanelRows);
+    if (count > 0) upcoming = source_->pack(table_, {first.expert, first.row, count}, scratch, upcoming);
+    std::fill(scratch + divide_up(count, kPanelRows) * source_->panel_bytes, scratch + panels * source_->panel_bytes,
+              std::byte{});
     return scratch;
   }
 
@@ -35,15 +39,9 @@ class InPlaceStore final : public Store {
     return source_->address(panel.expert, std::min(panel.row, shape.rows - 1));
   }
 
-  void copy_row(int expert, int row, std::byte* out) const override {
-    const std::byte* found = source_->read(expert, row, 1, out).data;
-    if (found != out) std::copy_n(found, source_->row_size, out);
-  }
-
  private:
   std::shared_ptr<const sources::RowSource> source_;
-  kernels::PackKernel pack_;
-  std::size_t panel_bytes_;
+  const kernels::KernelTable& table_;
 };
 
 }  // namespace hostmoe::moe

@@ -68,7 +68,13 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
     return packed;
   };
   for (const GivenProjection& each : given) projections_.push_back(with_scales_and_bias(make_store(each), each));
-  if (is_in_place_) pager_ = std::make_unique<Pager>(std::move(in_place));
+  if (!is_in_place_) return;
+  pager_ = std::make_unique<Pager>(in_place);
+  if (!host.spans_nodes()) return;
+  std::vector<PagePlacer::Rows> rows;
+  for (std::size_t i = 0; i < given.size(); ++i)
+    rows.push_back({in_place[i], projections_[i].store->shape.split, given[i].row_unit});
+  placer_ = std::make_unique<PagePlacer>(std::move(rows), host.partitions(), residency_.held_experts());
 }
 
 // The orders are dropped afterwards, so that the layer keeps no source alive.

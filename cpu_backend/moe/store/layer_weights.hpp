@@ -8,6 +8,7 @@
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/moe/store/load_job.hpp"
+#include "cpu_backend/moe/store/page_placer.hpp"
 #include "cpu_backend/moe/store/pager.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/moe/store/store.hpp"
@@ -51,6 +52,9 @@ class LayerWeights {
   // This is null unless the weights stay in place.
   [[nodiscard]] Pager* pager() const { return pager_.get(); }
 
+  // This is null unless they also have several nodes to be on.
+  [[nodiscard]] PagePlacer* placer() const { return placer_.get(); }
+
   [[nodiscard]] bool is_in_place() const { return is_in_place_; }
   [[nodiscard]] const std::shared_ptr<const void>& source_owner() const { return source_owner_; }
 
@@ -68,6 +72,7 @@ class LayerWeights {
   std::vector<HeldProjection> projections_;
   std::vector<PackingOrder> to_pack_;
   std::unique_ptr<Pager> pager_;
+  std::unique_ptr<PagePlacer> placer_;
 };
 
 }  // namespace hostmoe::moe

@@ -13,7 +13,7 @@ namespace hostmoe::moe {
 namespace {
 
 using kernels::kPanelRows;
-using sources::kStripRows;
+using sources::kLoadRows;
 
 // A band of rows fills about one huge page, so that few threads fault on the same one.
 constexpr std::size_t kLoadBandBytes = std::size_t{2} << 20;
@@ -36,7 +36,7 @@ std::vector<LoadBand> bands_of_an_expert(std::span<const PackingOrder> orders, i
     const StoredShape& shape = order.store->shape;
     const int end = std::min(shape.split[partition].end(), shape.rows);
     const int height =
-        round_up(static_cast<int>(divide_up(kLoadBandBytes, shape.panel_bytes())) * kPanelRows, kStripRows);
+        round_up(static_cast<int>(divide_up(kLoadBandBytes, shape.panel_bytes())) * kPanelRows, kLoadRows);
     for (int row = shape.split[partition].first; row < end; row += height) {
       bands.push_back({&order, {row, std::min(height, end - row)}});
     }
@@ -57,10 +57,10 @@ class LoadJob final : public runtime::Job {
       bands_.push_back(bands_of_an_expert(orders, partition));
     }
     for (const PackingOrder& order : orders) {
-      strip_bytes_ = std::max(strip_bytes_, kStripRows * order.source->row_size);
-      panel_bytes_ = std::max(panel_bytes_, order.source->format.panel_bytes(order.store->shape.padded_columns()));
+      if (&order.source->format == order.store->shape.format) continue;
+      spare_bytes_ = std::max(spare_bytes_, kLoadRows / kPanelRows * order.source->panel_bytes);
     }
-    scratch_ = topology::Pages(pool_.max_threads() * (strip_bytes_ + panel_bytes_), host.page_size());
+    spare_ = topology::Pages(pool_.max_threads() * spare_bytes_, host.page_size());
   }
 
   void run(std::span<const int> experts) {
@@ -95,26 +95,26 @@ class LoadJob final : public runtime::Job {
     }
   }
 
+  // Rows that change their format are first packed into spare panels, since the conversions work on those.
   void pack_band(const LoadBand& band, int partition, int expert, int thread) {
     const PackingOrder& order = *band.order;
-    std::byte* buffer = scratch_.data() + thread * (strip_bytes_ + panel_bytes_);
-    const auto pack_strip = [&](int first, int count, sources::Rows strip) {
-      for (int row = 0; row < count; row += kPanelRows) {
-        write_panel(order, {strip[row], strip.stride}, std::min(kPanelRows, count - row), buffer + strip_bytes_,
-                    order.store->locate({partition, expert, first + row}));
+    const bool is_converted = &order.source->format != order.store->shape.format;
+    std::byte* spare = spare_.data() + thread * spare_bytes_;
+    for (int first = band.rows.first; first < band.rows.end(); first += kLoadRows) {
+      const int count = std::min(kLoadRows, band.rows.end() - first);
+      const auto place = [&](int row) { return order.store->locate({partition, expert, first + row}); };
+      order.source->load(table_, {expert, first, count}, is_converted ? spare : place(0), copies_[thread]);
+      for (int row = 0; is_converted && row < count; row += kPanelRows) {
+        convert_panel(order, spare + row / kPanelRows * order.source->panel_bytes, place(row));
       }
-    };
-    order.source->read_strips(expert, band.rows.first, band.rows.count, {buffer, copies_[thread]}, pack_strip);
+    }
   }
 
-  // Rows that change their format are first packed into `spare`, since the conversions work on panels.
-  void write_panel(const PackingOrder& order, sources::Rows rows, int count, std::byte* spare, std::byte* panel) const {
+  void convert_panel(const PackingOrder& order, const std::byte* spare, std::byte* panel) const {
     const StoredShape& shape = order.store->shape;
     const kernels::FormatInfo& from = order.source->format;
     const kernels::FormatInfo& to = *shape.format;
     const kernels::FormatKernels source_kernels = table_.format(from.index);
-    source_kernels.pack(rows.data, rows.stride, count, shape.columns, &from == &to ? panel : spare, rows[count]);
-    if (&from == &to) return;
     const int padded_columns = shape.padded_columns();
     if (&from.wide() == &to) return source_kernels.widen(spare, padded_columns, panel, spare);
 
@@ -132,11 +132,10 @@ class LoadJob final : public runtime::Job {
   std::span<const topology::Partition> partitions_;
   std::span<const PackingOrder> orders_;
   std::vector<std::vector<LoadBand>> bands_;  // This has one expert's bands for each partition.
-  std::size_t strip_bytes_ = 0;
-  std::size_t panel_bytes_ = 0;
-  topology::Pages scratch_;  // This has a strip and a spare panel for each thread.
+  std::size_t spare_bytes_ = 0;
+  topology::Pages spare_;  // This has some panels for each thread.
   std::span<const int> experts_;
-  std::vector<std::array<std::vector<std::byte>, 3>> copies_;  // This has an entry for each thread.
+  std::vector<sources::LoadBuffers> copies_;  // This has an entry for each thread.
   bool has_begun_ = false;
 };
 
@@ -147,10 +146,7 @@ void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, const R
   std::size_t expert_bytes = 0;
   for (const PackingOrder& order : orders) expert_bytes += order.source->row_size * order.source->rows;
   if (expert_bytes == 0) return;
-  std::vector<int> experts;
-  for (int expert = 0; expert < residency.experts(); ++expert) {
-    if (residency.holds(expert)) experts.push_back(expert);
-  }
+  const std::vector<int> experts = residency.held_experts();
   const std::size_t at_a_time = divide_up(kLoadJobBytesPerWorker * host.pool().worker_count(), expert_bytes);
 
   LoadJob job(host, orders);

@@ -32,19 +32,14 @@ class PackedStore final : public Store {
     return memory_[panel.partition] + rows_before / kernels::kPanelRows * panel_bytes_;
   }
 
-  [[nodiscard]] std::size_t scratch_bytes() const override { return 0; }
+  [[nodiscard]] int least_built_panels() const override { return 0; }
 
-  [[nodiscard]] const std::byte* read(PanelId panel, std::byte* /*scratch*/,
-                                      const std::byte* /*upcoming*/) const override {
-    return locate(panel);
+  [[nodiscard]] const std::byte* read(PanelId first, int /*panels*/, std::byte* /*scratch*/,
+                                      const std::byte*& /*upcoming*/) const override {
+    return locate(first);
   }
 
   [[nodiscard]] const std::byte* address(PanelId panel) const override { return locate(panel); }
-
-  void copy_row(int expert, int row, std::byte* out) const override {
-    shape.format->unpack_row(locate({shape.partition_of(row), expert, row}), row % kernels::kPanelRows, shape.columns,
-                             out);
-  }
 
  private:
   const Residency& residency_;

@@ -21,6 +21,14 @@ class Residency {
   [[nodiscard]] int held() const { return held_; }
   [[nodiscard]] bool holds(int expert) const { return places_[expert] != kAbsent; }
 
+  [[nodiscard]] std::vector<int> held_experts() const {
+    std::vector<int> held;
+    for (int expert = 0; expert < experts(); ++expert) {
+      if (holds(expert)) held.push_back(expert);
+    }
+    return held;
+  }
+
   // The expert's number among those that are held.
   [[nodiscard]] int place(int expert) const { return places_[expert]; }
 

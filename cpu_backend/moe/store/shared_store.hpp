@@ -14,14 +14,14 @@ class SharedStore final : public Store {
   SharedStore(std::shared_ptr<const Store> lent, std::shared_ptr<const void> packed_by)
       : Store(lent->shape), backend(std::move(packed_by)), lent_(std::move(lent)) {}
 
-  [[nodiscard]] std::size_t scratch_bytes() const override { return lent_->scratch_bytes(); }
+  [[nodiscard]] int least_built_panels() const override { return lent_->least_built_panels(); }
 
-  [[nodiscard]] const std::byte* read(PanelId panel, std::byte* scratch, const std::byte* upcoming) const override {
-    return lent_->read(panel, scratch, upcoming);
+  [[nodiscard]] const std::byte* read(PanelId first, int panels, std::byte* scratch,
+                                      const std::byte*& upcoming) const override {
+    return lent_->read(first, panels, scratch, upcoming);
   }
 
   [[nodiscard]] const std::byte* address(PanelId panel) const override { return lent_->address(panel); }
-  void copy_row(int expert, int row, std::byte* out) const override { lent_->copy_row(expert, row, out); }
 
   // The split follows this backend's partitions, so no other backend can use the store.
   const std::shared_ptr<const void> backend;
@@ -40,9 +40,14 @@ class SharedRows final : public sources::RowSource {
 
   [[nodiscard]] std::shared_ptr<const SharedStore> shared_store() const override { return store_; }
 
-  [[nodiscard]] sources::Rows read(int expert, int first_row, int count, std::byte* buffer) const override {
-    for (int row = 0; row < count; ++row) store_->copy_row(expert, first_row + row, buffer + row * row_size);
-    return {buffer, row_size};
+  const std::byte* pack(const kernels::KernelTable& /*table*/, sources::RowRun run, std::byte* panels,
+                        const std::byte* upcoming) const override {
+    for (int row = run.first; row < run.first + run.count; row += kernels::kPanelRows, panels += panel_bytes) {
+      const std::byte* ahead = upcoming;
+      const std::byte* panel = store_->read({store_->shape.partition_of(row), run.expert, row}, 1, panels, ahead);
+      if (panel != panels) std::copy_n(panel, panel_bytes, panels);
+    }
+    return upcoming;
   }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {

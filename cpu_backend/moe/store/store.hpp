@@ -45,18 +45,16 @@ class Store {
   Store& operator=(const Store&) = delete;
   virtual ~Store() = default;
 
-  // The memory that each thread must lend to `read`.
-  [[nodiscard]] virtual std::size_t scratch_bytes() const = 0;
+  // This is 0 if `read` needs no scratch memory. Otherwise it should be asked for at least so many panels at once.
+  [[nodiscard]] virtual int least_built_panels() const = 0;
 
-  // Returns the panel, packed. A store that needs no scratch memory has the partition's later panels of that expert
-  // right behind it. Any other builds this one panel in `scratch`, and meanwhile prefetches from `upcoming`.
-  [[nodiscard]] virtual const std::byte* read(PanelId panel, std::byte* scratch, const std::byte* upcoming) const = 0;
+  // Returns consecutive panels of one partition, packed. A store that builds them does so in `scratch`. Meanwhile it
+  // prefetches from `upcoming`, which it moves to where the kernel should go on.
+  [[nodiscard]] virtual const std::byte* read(PanelId first, int panels, std::byte* scratch,
+                                              const std::byte*& upcoming) const = 0;
 
   // The memory that `read` will touch first, for prefetching.
   [[nodiscard]] virtual const std::byte* address(PanelId panel) const = 0;
-
-  // Writes one row as a file would have it, in the blocks of the shape's format.
-  virtual void copy_row(int expert, int row, std::byte* out) const = 0;
 
   const StoredShape shape;
 };

@@ -22,7 +22,14 @@ std::vector<std::byte> unpack_rows(const Store& store, const Residency& residenc
   }
   const std::size_t row_size = shape.format->row_bytes(shape.columns);
   std::vector<std::byte> rows(row_size * shape.rows);
-  for (int row = 0; row < shape.rows; ++row) store.copy_row(expert, row, &rows[row * row_size]);
+  std::vector<std::byte> scratch(shape.panel_bytes());
+  const std::byte* panel = nullptr;
+  for (int row = 0; row < shape.rows; ++row) {
+    const std::byte* upcoming = scratch.data();
+    if (row % kernels::kPanelRows == 0)
+      panel = store.read({shape.partition_of(row), expert, row}, 1, scratch.data(), upcoming);
+    shape.format->unpack_row(panel, row % kernels::kPanelRows, shape.columns, &rows[row * row_size]);
+  }
   return rows;
 }
 

@@ -32,16 +32,9 @@ void read_rows(const Projection& projection, int experts, int rows, int columns)
       !(fits(projection.scales.size()) || std::ssize(projection.scales) == experts)) {
     std::abort();
   }
-  std::vector<std::byte> buffer(rows * source.row_size);
-  std::vector<std::byte> panel(source.format.panel_bytes(columns));
+  std::vector<std::byte> panels((rows + kernels::kPanelRows - 1) / kernels::kPanelRows * source.panel_bytes);
   static const kernels::KernelTable& table = *kernels::usable_tables().back();
-  const kernels::PackKernel pack = table.format(source.format.index).pack;
-  for (int expert = 0; expert < experts; ++expert) {
-    const sources::Rows found = source.read(expert, 0, rows, buffer.data());
-    for (int row = 0; row < rows; row += kernels::kPanelRows) {
-      pack(found[row], found.stride, std::min(kernels::kPanelRows, rows - row), columns, panel.data(), found.data);
-    }
-  }
+  for (int expert = 0; expert < experts; ++expert) source.pack(table, {expert, 0, rows}, panels.data(), panels.data());
 }
 
 bool read_layers(const Model& model) {

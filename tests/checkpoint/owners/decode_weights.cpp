@@ -14,19 +14,19 @@ namespace {
 
 using kernels::kPanelRows;
 
-void check_tiles(const sources::RowSource& source, sources::Rows rows, int count, const float* decoded) {
+void check_tiles(const sources::RowSource& source, sources::RowRun run, const float* decoded) {
   const kernels::FormatInfo& format = source.format;
   const int columns = format.packed_columns(source.columns);
   std::vector<std::byte> panel(format.panel_bytes(columns));
   std::vector<std::byte> wide(format.wide().panel_bytes(columns));
   std::vector<float> values(static_cast<std::size_t>(columns) * kPanelRows);
   for (const kernels::KernelTable* table : kernels::usable_tables()) {
-    table->format(format.index).pack(rows.data, rows.stride, count, source.columns, panel.data(), panel.data());
+    source.pack(*table, run, panel.data(), panel.data());
     const kernels::WidenKernel widen = table->format(format.index).widen;
     if (widen != nullptr) widen(panel.data(), columns, wide.data(), wide.data());
     table->format(format.wide_index)
         .expand(widen != nullptr ? wide.data() : panel.data(), columns, values.data(), kPanelRows);
-    for (int i = 0; i < count * source.columns; ++i) {
+    for (int i = 0; i < run.count * source.columns; ++i) {
       if (values[i % source.columns * kPanelRows + i / source.columns] != decoded[i]) {
         throw Error(fmt::format("the {} tiles decode {} otherwise", table->isa, format.name));
       }
@@ -36,16 +36,16 @@ void check_tiles(const sources::RowSource& source, sources::Rows rows, int count
 
 void write(const Projection& projection, const std::filesystem::path& folder, const std::string& name) {
   const sources::RowSource& source = *projection.source;
-  std::vector<std::byte> buffer(source.rows * source.row_size);
   std::vector<float> weights(static_cast<std::size_t>(source.experts) * source.rows * source.columns);
   for (int expert = 0; expert < source.experts; ++expert) {
-    const sources::Rows rows = source.read(expert, 0, source.rows, buffer.data());
+    const std::vector<std::byte> rows = source.read({expert, 0, source.rows});
     const auto out = [&](int row) {
       return &weights[(static_cast<std::size_t>(expert) * source.rows + row) * source.columns];
     };
-    for (int row = 0; row < source.rows; ++row) source.format.decode_row(rows[row], source.columns, out(row));
+    for (int row = 0; row < source.rows; ++row)
+      source.format.decode_row(&rows[row * source.row_size], source.columns, out(row));
     for (int row = 0; row < source.rows; row += kPanelRows)
-      check_tiles(source, {rows[row], rows.stride}, std::min(kPanelRows, source.rows - row), out(row));
+      check_tiles(source, {expert, row, std::min(kPanelRows, source.rows - row)}, out(row));
   }
   for (std::size_t i = 0; !projection.scales.empty() && i < weights.size(); ++i) {
     weights[i] *= projection.scales[i / (weights.size() / projection.scales.size())];

@@ -188,6 +188,30 @@ TEST(Schedule, TheCostsAddUpToTheLayersWhateverTheCut) {
   }
 }
 
+TEST(Schedule, RowsThatCannotMoveAreDealtOnceAndToTheirOwnNode) {
+  Random random(8);
+  for (int trial = 0; trial < 100; ++trial) {
+    const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+    const Shape shape{32 * up_to(100), 32 * up_to(40), 16, up_to(8)};
+    const std::vector workers = {up_to(48), up_to(48)};
+    moe::Outline outline = outline_for(shape, workers);
+    for (moe::MatrixOutline* matrix : {&outline.first, &outline.down}) {
+      const int edge = trial % 3 == 0 ? trial % 2 * matrix->rows : 32 * up_to(matrix->rows / 32);
+      matrix->split = {{0, edge}, {edge, matrix->rows - edge}};
+      matrix->holders = workers;
+    }
+    const std::vector<std::int32_t> ids = random_ids(shape, up_to(trial % 2 == 0 ? 300 : 4), random);
+    for (const moe::PhaseKind kind : {moe::PhaseKind::gate_up, moe::PhaseKind::down}) {
+      int products = 0;
+      for_each_piece(kind, outline, ids, shape.top_k, [&](const moe::Piece& piece, int run, const moe::Cut&) {
+        products += (piece.fragment ? piece.rows.count / 4 : piece.rows.count) * piece.group.count;
+        EXPECT_EQ(piece.partition, run < workers[0] ? 0 : 1) << trial;
+      });
+      EXPECT_EQ(products, std::ssize(ids) * (kind == moe::PhaseKind::down ? shape.hidden : shape.intermediate));
+    }
+  }
+}
+
 TEST(Schedule, FragmentsKeepToTheirMemoryAndMeetOnlyTheirOwn) {
   Random random(7);
   int fragments = 0;

@@ -1,0 +1,153 @@
+// Every way in which a file can lay out codes and scales, packed by every instruction set, against plain arithmetic.
+#include "checkpoint/encodings.hpp"
+
+#include <cmath>
+#include <deque>
+
+#include "checkpoint/stored_rows.hpp"
+#include "kernels/rounding.hpp"
+#include "kernels/scalar.hpp"
+#include "sources/row_source.hpp"
+#include "tests/support/common.hpp"
+#include "tests/support/guarded.hpp"
+#include "tests/support/tables.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using checkpoint::ScaleType;
+using checkpoint::StoredMatrix;
+
+struct StoredKind {
+  Format format;
+  int element_bytes;
+  int block_columns = 0;
+  ScaleType scale_type = ScaleType::e8m0;
+  bool has_zero_points = false;
+};
+
+constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
+                                     StoredKind{Format::f16, 2},
+                                     StoredKind{Format::bf16, 2},
+                                     StoredKind{Format::int8, 1},
+                                     StoredKind{Format::fp8, 1},
+                                     StoredKind{Format::fp8, 1, 128, ScaleType::f32},
+                                     StoredKind{Format::mxfp8, 1, 32},
+                                     StoredKind{Format::mxfp4, 1, 32},
+                                     StoredKind{Format::nvfp4, 1, 16},
+                                     StoredKind{Format::int4, 4, 32, ScaleType::bf16},
+                                     StoredKind{Format::int4, 4, 96, ScaleType::f16},
+                                     StoredKind{Format::int4, 4, 256, ScaleType::bf16},
+                                     StoredKind{Format::int4, 4, 128, ScaleType::f16, true},
+                                     StoredKind{Format::int4, 4, 64, ScaleType::f16, true},
+                                     StoredKind{Format::int4, 4, 32, ScaleType::bf16, true},
+                                     StoredKind{Format::int4, 4, 32, ScaleType::f32, true}};
+
+class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> {
+ protected:
+  StoredMatrix make_matrix(const StoredKind& kind, int rows, bool transposed) {
+    // Where the format allows it, a row ends within a block. Its scales end within a square.
+    const bool is_plain = kind.block_columns == 0;
+    StoredMatrix matrix{.rows = rows,
+                        .columns = is_plain && kind.format != Format::int8 ? 77 : 640,
+                        .element_bytes = kind.element_bytes,
+                        .scale_type = kind.scale_type,
+                        .block_rows = kind.format == Format::fp8 ? 32 : 1,
+                        .block_columns = kind.block_columns};
+    const auto plane = [&](std::size_t height, std::size_t width, std::size_t size) {
+      const std::span bytes = memory_.emplace_back(height * width * size).span();
+      for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
+      return transposed ? checkpoint::Plane{bytes, size, size * height} : checkpoint::Plane{bytes, size * width, size};
+    };
+    if (!is_plain) {
+      const int groups = divide_up(matrix.columns, kind.block_columns);
+      const int size = kind.scale_type == ScaleType::f32 ? 4 : kind.scale_type == ScaleType::e8m0 ? 1 : 2;
+      matrix.scales = plane(divide_up(rows, matrix.block_rows), groups, size);
+      if (kind.has_zero_points) matrix.zero_points = plane(divide_up(rows, 8), groups, 4);
+    }
+    matrix.encoding = is_plain                       ? checkpoint::plain_encoding(kind.format)
+                      : kind.format == Format::fp8   ? checkpoint::fp8_block_encoding()
+                      : kind.format == Format::mxfp8 ? checkpoint::mxfp8_encoding()
+                      : kind.format == Format::mxfp4 ? checkpoint::mxfp4_encoding()
+                      : kind.format == Format::nvfp4 ? checkpoint::nvfp4_encoding()
+                                                     : checkpoint::int4_encoding(matrix);
+    matrix.codes = plane(rows, matrix.columns * matrix.encoding.bits / 8 / kind.element_bytes, kind.element_bytes);
+    return matrix;
+  }
+
+  // The result is NaN wherever the file's value is not finite, and those are not compared.
+  static float weight_at(const StoredMatrix& matrix, int row, int column) {
+    using kernels::load;
+    const int bit = column * matrix.encoding.bits;
+    const std::byte* code = matrix.codes.at(row, bit / 8 / matrix.element_bytes) + bit / 8 % matrix.element_bytes;
+    const int nibble = load<std::uint8_t>(code) >> bit % 8 & 15;
+    constexpr std::array kE2m1 = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+    const float e2m1 = nibble < 8 ? kE2m1[nibble] : -kE2m1[nibble - 8];
+    const int group = matrix.block_columns == 0 ? 0 : column / matrix.block_columns;
+    const std::byte* scale_at = matrix.scales.at(row / matrix.block_rows, group);
+    const float scale = matrix.block_columns == 0 ? 1 : checkpoint::read_scale(scale_at, matrix.scale_type);
+    switch (matrix.encoding.format) {
+      case Format::f32: return load<float>(code);
+      case Format::f16: return kernels::f16_to_float(load<std::uint16_t>(code));
+      case Format::bf16: return kernels::bf16_to_float(load<std::uint16_t>(code));
+      case Format::int8: return load<std::int8_t>(code);
+      case Format::mxfp4: return e2m1 * scale;
+      case Format::nvfp4: return e2m1 * kernels::e4m3_to_float(load<std::uint8_t>(scale_at));
+      case Format::int4: {
+        const auto zero_points =
+            matrix.zero_points.bytes.empty() ? 0x88888888 : load<std::uint32_t>(matrix.zero_points.at(row / 8, group));
+        return scale * static_cast<float>(nibble - static_cast<int>(zero_points >> row % 8 * 4 & 15));
+      }
+      default: return kernels::e4m3_to_float(load<std::uint8_t>(code)) * scale;
+    }
+  }
+
+  static void expect_right(const StoredMatrix& matrix, checkpoint::RowSelection selection) {
+    using kernels::kPanelRows;
+    const auto source =
+        checkpoint::make_projection({matrix}, selection, std::make_shared<checkpoint::LayerStorage>()).source;
+    const int padded_rows = round_up(source->rows, kPanelRows);
+    const Guarded<std::byte> panels(padded_rows / kPanelRows * source->panel_bytes);
+    std::ranges::fill(panels.span(), std::byte{0x55});
+    source->pack(*GetParam(), {0, 0, source->rows}, panels.data(), panels.data());
+
+    const int columns = source->format.packed_columns(matrix.columns);
+    std::vector<std::byte> blocks(source->format.row_bytes(columns));
+    std::vector<float> values(columns);
+    for (int row = 0; row < padded_rows; ++row) {
+      source->format.unpack_row(&panels[row / kPanelRows * source->panel_bytes], row % kPanelRows, columns,
+                                blocks.data());
+      source->format.decode_row(blocks.data(), columns, values.data());
+      for (int column = 0; column < columns; ++column) {
+        const bool is_padding = row >= source->rows || column >= matrix.columns;
+        if (is_padding && std::isnan(values[column]) && source->format.panel_wide_bytes() > 0) continue;
+        const float expected = is_padding ? 0 : weight_at(matrix, selection.first + row * selection.step, column);
+        if (!std::isfinite(expected) || values[column] == expected) continue;
+        FAIL() << source->format.name << " has " << values[column] << ", not " << expected << ", in row " << row
+               << " and column " << column;
+      }
+    }
+  }
+
+ private:
+  Random random_{3};
+  std::deque<Guarded<std::byte>> memory_;
+};
+
+TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
+  for (const StoredKind& kind : kStoredKinds) {
+    for (const bool transposed : {false, true}) {
+      SCOPED_TRACE(transposed ? "transposed" : "in rows");
+      expect_right(make_matrix(kind, 35, transposed), {35});
+      const StoredMatrix merged = make_matrix(kind, 64, transposed);
+      for (const bool interleaved : {false, true})
+        expect_right(merged, checkpoint::RowSelection::half(1, 64, interleaved));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, EncodingTest, testing::ValuesIn(kernels::tested_tables()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace hostmoe::test
