@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "kernels/formats/list.hpp"
-#include "kernels/rounding.hpp"
 #include "kernels/shuffle.hpp"
 
 namespace hostmoe::checkpoint {
@@ -23,7 +22,7 @@ void for_each_group(const StoredMatrix& matrix, PanelRows rows, auto visit) {
   const std::byte* first = matrix.scales.at(rows.first, 0);
   const std::size_t row_stride = matrix.scales.row_stride * rows.step;
   const std::size_t group_stride = matrix.scales.column_stride;
-  const int groups = divide_up(matrix.columns, matrix.block_columns);
+  const int groups = matrix.groups();
   std::byte turned[kSide][Width * kPanelRows];
   if (rows.count == kPanelRows && row_stride == Width) {
     for (int group = 0; group < groups; ++group) visit(group, first + group * group_stride);
@@ -140,7 +139,7 @@ void write_nvfp4_scales(const KernelTable& /*table*/, const StoredMatrix& matrix
 void write_fp8_block_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows,
                             std::byte* panel) {
   const GroupBlocks<Fp8BlockFormat> blocks(matrix, panel);
-  for (int group = 0; group < divide_up(matrix.columns, matrix.block_columns); ++group) {
+  for (int group = 0; group < matrix.groups(); ++group) {
     const float scale = read_scale(matrix.scales.at(rows.first / matrix.block_rows, group), matrix.scale_type);
     blocks.fill<sizeof(scale)>(group, Fp8BlockFormat::kScaleAt, &scale);
   }

@@ -67,6 +67,9 @@ struct StoredMatrix {
   std::vector<float> product_scales{};  // none, one, or one for each row
   std::vector<float> bias{};
 
+  // The scales in a row. A config may state any size of a block, so rounding up by an addition could overflow.
+  [[nodiscard]] int groups() const { return (columns - 1) / block_columns + 1; }
+
   // Whether both can be experts of one projection.
   [[nodiscard]] bool agrees_with(const StoredMatrix& other) const {
     return encoding.blocks == other.encoding.blocks && rows == other.rows && columns == other.columns &&

@@ -107,7 +107,7 @@ class StoredRows final : public sources::RowSource {
     if (scales.bytes.empty()) return;
     const int first = stored_row(first_row) / matrix.block_rows;
     const int last = stored_row(first_row + count - 1) / matrix.block_rows;
-    const int groups = divide_up(matrix.columns, matrix.block_columns);
+    const int groups = matrix.groups();
     const int groups_in_run = scales.row_stride > scales.column_stride ? groups : 1;
     for (int group = 0; group < groups; group += groups_in_run) {
       const std::byte* start = scales.at(first, group);

@@ -38,6 +38,7 @@ constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
                                      StoredKind{Format::int4, 4, 32, ScaleType::bf16},
                                      StoredKind{Format::int4, 4, 96, ScaleType::f16},
                                      StoredKind{Format::int4, 4, 256, ScaleType::bf16},
+                                     StoredKind{Format::int4, 4, 2147483520, ScaleType::f16},
                                      StoredKind{Format::int4, 4, 128, ScaleType::f16, true},
                                      StoredKind{Format::int4, 4, 64, ScaleType::f16, true},
                                      StoredKind{Format::int4, 4, 32, ScaleType::bf16, true},
@@ -60,7 +61,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
       return transposed ? checkpoint::Plane{bytes, size, size * height} : checkpoint::Plane{bytes, size * width, size};
     };
     if (!is_plain) {
-      const int groups = divide_up(matrix.columns, kind.block_columns);
+      const int groups = matrix.groups();
       const int size = kind.scale_type == ScaleType::f32 ? 4 : kind.scale_type == ScaleType::e8m0 ? 1 : 2;
       matrix.scales = plane(divide_up(rows, matrix.block_rows), groups, size);
       if (kind.has_zero_points) matrix.zero_points = plane(divide_up(rows, 8), groups, 4);

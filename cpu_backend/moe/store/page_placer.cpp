@@ -14,7 +14,14 @@ using Split = std::vector<topology::RowRange>;
 // A split counts as local from this share on. Pages on its edges, and large ones most of all, keep it below 1.
 constexpr double kLocalEnough = 0.7;
 
-// The share of the pages counted that lie on the node which the split gives them. It is 1 if none was found.
+// Pages that are not mapped in are nowhere, and a few that happen to be say nothing of the rest.
+bool is_conclusive(const std::vector<std::vector<int>>& census, std::size_t experts) {
+  std::size_t found = 0;
+  for (const std::vector<int>& holders : census) found += std::reduce(holders.begin(), holders.end());
+  return 2 * found > census.size() * experts;
+}
+
+// The share of the pages counted that lie on the node which the split gives them.
 double local_share(const std::vector<std::vector<int>>& census, const Split& split, int row_unit) {
   int found = 0;
   int local = 0;
@@ -24,7 +31,7 @@ double local_share(const std::vector<std::vector<int>>& census, const Split& spl
       local += census[unit][partition];
     }
   }
-  return found == 0 ? 1 : 1.0 * local / found;
+  return 1.0 * local / found;
 }
 
 // Gives each partition as many units of rows as it holds the most pages of.
@@ -55,8 +62,8 @@ void PagePlacer::examine(Projection& projection, std::span<const int> held_exper
     return;
   }
   move(rows, held_experts.front());
-  projection.is_movable =
-      local_share(take_census(rows, held_experts.first(1)), rows.split, rows.row_unit) >= kLocalEnough;
+  const Census trial = take_census(rows, held_experts.first(1));
+  projection.is_movable = !is_conclusive(trial, 1) || local_share(trial, rows.split, rows.row_unit) >= kLocalEnough;
   if (projection.is_movable) return;
 
   constexpr std::size_t kSampledExperts = 16;
@@ -65,7 +72,8 @@ void PagePlacer::examine(Projection& projection, std::span<const int> held_exper
     sample.push_back(held_experts[i]);
   const Census census = take_census(rows, sample);
   Split held = split_by_holders(census, rows.row_unit);
-  if (local_share(census, held, rows.row_unit) >= kLocalEnough) projection.held_split = std::move(held);
+  if (is_conclusive(census, sample.size()) && local_share(census, held, rows.row_unit) >= kLocalEnough)
+    projection.held_split = std::move(held);
 }
 
 PagePlacer::Census PagePlacer::take_census(const Rows& rows, std::span<const int> experts) const {
