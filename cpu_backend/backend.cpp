@@ -25,11 +25,18 @@ void detail::BackendState::shut_down() {
   bridge.shut_down_with_workers();
 }
 
-void detail::BackendState::run(const moe::LoadedLayer& layer, Batch batch) {
+void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch) {
   bridge.report_failure();
-  const bool has_router_weights = layer.computation().down.has_value();
-  moe::validate(batch, has_router_weights);
-  if (!has_router_weights) batch.router_weights = {};
+  moe::validate(batch);
+  moe::ForwardJob job(engine.workspace(), layer.computation(), batch);
+  engine.pool().run(job);
+  job.rethrow();
+}
+
+void detail::BackendState::run_slots(const moe::LoadedLayer& layer, Batch batch) {
+  bridge.report_failure();
+  moe::validate(batch, false);
+  batch.router_weights = {};
   moe::ForwardJob job(engine.workspace(), layer.computation(), batch);
   engine.pool().run(job);
   job.rethrow();
@@ -83,10 +90,13 @@ Matrices Backend::pack(const Projection& projection, int count, int outputs, int
   check_streams();
   auto loaded = std::make_shared<const moe::LoadedLayer>(
       state_->engine, moe::lone_projection(projection, count, outputs, inputs), options);
-  // The layers that share the store keep all of `loaded` alive through it.
-  std::shared_ptr<const moe::Store> lent(loaded, loaded->weights().projections().front().store.get());
-  auto rows = std::make_shared<moe::SharedRows>(
-      std::make_shared<moe::SharedStore>(std::move(lent), state_->engine.identity), projection.format, count);
+  std::shared_ptr<const sources::RowSource> rows = sources::rows_of(projection, count, outputs, inputs);
+  if (options.layout != Layout::in_place) {
+    // The layers that share the store keep all of `loaded` alive through it.
+    std::shared_ptr<const moe::Store> lent(loaded, loaded->weights().projections().front().store.get());
+    rows = std::make_shared<moe::SharedRows>(
+        std::make_shared<moe::SharedStore>(std::move(lent), state_->engine.identity), projection.format, count);
+  }
   return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded), std::move(rows)}));
 }
 

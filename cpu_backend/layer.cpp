@@ -34,6 +34,8 @@ detail::BackendState& Layer::State::usable_backend() const {
 
 void Layer::forward(const Batch& batch) const { state().usable_backend().run(*state_->loaded, batch); }
 
+void Layer::forward_slots(const Batch& batch) const { state().usable_backend().run_slots(*state_->loaded, batch); }
+
 Future Layer::submit(const Batch& batch) const {
   state().usable_backend().bridge.report_failure();
   moe::validate(batch);

@@ -17,7 +17,7 @@ const Matrices::State& Matrices::state() const {
   return *state_;
 }
 
-void Matrices::multiply(const Batch& batch) const { state().backend->run(*state_->loaded, batch); }
+void Matrices::multiply(const Batch& batch) const { state().backend->run_slots(*state_->loaded, batch); }
 
 Projection Matrices::projection() const { return {.format = state().rows->nominal_format, .source = state_->rows}; }
 

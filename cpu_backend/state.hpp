@@ -25,8 +25,9 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
   // Any number of threads may call it, but not a worker.
   void shut_down();
 
-  // Makes a blocking call.
-  void run(const moe::LoadedLayer& layer, Batch batch);
+  // These make a blocking call. The second gives each slot a row of the output.
+  void run(const moe::LoadedLayer& layer, const Batch& batch);
+  void run_slots(const moe::LoadedLayer& layer, Batch batch);
 
   runtime::ForkGuard origin;
   moe::Engine engine;
@@ -64,7 +65,7 @@ struct __attribute__((visibility("hidden"))) Layer::State {
 struct __attribute__((visibility("hidden"))) Matrices::State {
   std::shared_ptr<detail::BackendState> backend;
   std::shared_ptr<const moe::LoadedLayer> loaded;
-  std::shared_ptr<const moe::SharedRows> rows;
+  std::shared_ptr<const sources::RowSource> rows;
 };
 
 }  // namespace hostmoe

@@ -32,7 +32,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "cli": ("bench", "io", "topology"),
     "examples": (),
     "c_api": (),
-    "integrations": (),
+    "integrations": ("topology",),
     "python": ("integrations",),
 }
 

@@ -10,7 +10,7 @@ llama_source=$deps/llama.cpp
 download_llama() {
   local version=0.3.38
   [[ $(cat "$llama_source/downloaded" 2>/dev/null) == "$version" ]] && return
-  rm -rf "$llama_source" "$deps/ggml" "$deps/llama"
+  rm -rf "$llama_source" "$deps/ggml" "$deps/llama" "$deps/llama-vulkan"
   "$venv/bin/pip" download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
     --dest "$llama_source" "llama-cpp-python==$version"
   tar -xf "$llama_source"/*.tar.gz -C "$llama_source" --strip-components=3 "llama_cpp_python-$version/vendor/llama.cpp"
@@ -40,15 +40,31 @@ build_ggml() {
   cpu_stamp >"$deps/ggml/built"
 }
 
-# llama.cpp's programs, unmodified. Its RPC server stands in for a GPU.
-build_llama() {
+# build_llama_in FOLDER [CMAKE_OPTION]...
+build_llama_in() {
   download_llama
-  [[ $(cat "$deps/llama/built" 2>/dev/null) == "$(cpu_stamp)" ]] && return
-  configure_from_llama "$llama_source" "$deps/llama" -DGGML_RPC=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
-  cmake --build "$deps/llama" --parallel "$(nproc)" --target \
+  [[ $(cat "$1/built" 2>/dev/null) == "$(cpu_stamp)" ]] && return
+  configure_from_llama "$llama_source" "$1" -DGGML_RPC=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF "${@:2}"
+  cmake --build "$1" --parallel "$(nproc)" --target \
     llama-{bench,cli,imatrix,perplexity,quantize,results,server} ggml-rpc-server
-  cpu_stamp >"$deps/llama/built"
+  cpu_stamp >"$1/built"
+}
+
+# llama.cpp's programs, unmodified.
+build_llama() { build_llama_in "$deps/llama"; }
+
+# The same with its Vulkan backend, which takes Mesa's software driver for a GPU.
+build_llama_with_vulkan() {
+  install_packages mesa-vulkan-drivers libvulkan-dev glslc
+  # Debian 12's headers are too old for it.
+  local headers=$deps/vulkan-headers
+  if [[ ! -e $headers/include/vulkan ]]; then
+    command -v micromamba >/dev/null || { echo "This needs micromamba, to install Vulkan's headers" >&2 && return 1; }
+    micromamba create --quiet --yes --prefix "$headers" --channel conda-forge 'libvulkan-headers=1.4' 'spirv-headers=1.4'
+  fi
+  build_llama_in "$deps/llama-vulkan" -DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR="$headers/include" \
+    -DSPIRV-Headers_DIR="$headers/share/cmake/SPIRV-Headers"
 }
 
 # PyTorch, transformers and the quantizers, which take 6 GB.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 class Model:
     """By default, Qwen3-30B-A3B."""
 
-    architecture: Literal["qwen3moe", "gpt-oss"] = "qwen3moe"
+    architecture: Literal["qwen3moe", "mellum", "gpt-oss"] = "qwen3moe"
     layers: int = 48
     hidden: int = 2048
     intermediate: int = 768
@@ -45,7 +45,7 @@ class Tensor:
 
 
 def tensors(model: Model) -> Iterator[Tensor]:
-    hidden, experts, is_qwen = model.hidden, model.experts, model.architecture == "qwen3moe"
+    hidden, experts, is_qwen = model.hidden, model.experts, model.architecture != "gpt-oss"
     yield Tensor("token_embd.weight", (model.vocabulary, hidden), model.dense_type, deviation=2)
     yield Tensor("output.weight", (model.vocabulary, hidden), model.dense_type)
     yield Tensor("output_norm.weight", (hidden,), deviation=0.1, mean=1)

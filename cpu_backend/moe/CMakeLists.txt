@@ -3,5 +3,5 @@ hostmoe_component(hostmoe_moe engine.cpp environment.cpp loaded_layer.cpp valida
                   store/unpack.cpp
                   schedule/chunk.cpp schedule/cut.cpp schedule/line.cpp schedule/plan.cpp
                   call/down.cpp call/forward_job.cpp call/gate_up.cpp call/kernel_chooser.cpp call/paging.cpp call/prepare.cpp
-                  call/products.cpp call/routing.cpp call/workspace.cpp
+                  call/products.cpp call/routing.cpp call/slots.cpp call/workspace.cpp
                   USES hostmoe_kernels hostmoe_sources hostmoe_tasks)

@@ -63,6 +63,11 @@ int workers_in(std::span<const topology::Partition> partitions) {
   return workers;
 }
 
+void add_paging(Outline& outline, PhaseKind first_product) {
+  outline.phases.insert(std::ranges::find(outline.phases, first_product), PhaseKind::fetch);
+  outline.phases.push_back(PhaseKind::cool);
+}
+
 // Up stands for gate too, since the two must share a split.
 void follow_pages(Outline& outline, const PagePlacer& placer, const Engine& engine) {
   outline.phases.push_back(PhaseKind::place);
@@ -82,6 +87,7 @@ Outline outline_of_matrices(const GivenProjection& given, const LayerOptions& op
                   .experts = given.experts,
                   .inputs = given.columns,
                   .first = outline_of({&given, 1}, options, engine.partitions())};
+  if (options.layout == Layout::in_place) add_paging(outline, PhaseKind::multiply);
   return outline;
 }
 
@@ -96,10 +102,7 @@ Outline outline_of(const Experts& experts, const LayerOptions& options, std::spa
                   .inputs = experts.hidden_size,
                   .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
                   .down = outline_of(std::span(given).last(1), options, partitions)};
-  if (options.layout == Layout::in_place) {
-    outline.phases.insert(std::ranges::find(outline.phases, PhaseKind::gate_up), PhaseKind::fetch);
-    outline.phases.push_back(PhaseKind::cool);
-  }
+  if (options.layout == Layout::in_place) add_paging(outline, PhaseKind::gate_up);
   limit_chunks(outline, workspace_needs(outline), workspace_limit);
   return outline;
 }
@@ -122,7 +125,8 @@ LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, cons
     : weights_(engine, checked(projection, options), options, nullptr),
       computation_{.kernels = &engine.kernels(),
                    .residency = &weights_.residency(),
-                   .outline = outline_of_matrices(projection, options, engine)} {
+                   .outline = outline_of_matrices(projection, options, engine),
+                   .pager = weights_.pager()} {
   finish_loading(engine, options);
 }
 

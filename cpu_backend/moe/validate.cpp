@@ -99,10 +99,13 @@ void check_options(const LayerOptions& options, int experts) {
   for (const int expert : options.left_out) check_range("an expert to leave out", expert, 0, in_layer - 1);
 }
 
-void check_shareable(const LayerOptions& options) {
-  if (options.expert_map.empty() && options.left_out.empty() && options.layout != Layout::in_place) return;
-  throw Error(ErrorKind::invalid_argument,
-              "Matrices, and layers that share them, cannot map experts, leave any out, or stay in place");
+void check_shareable(const LayerOptions& options, bool shares) {
+  if (!options.expert_map.empty() || !options.left_out.empty()) {
+    throw Error(ErrorKind::invalid_argument,
+                "Matrices, and layers that share them, cannot map experts or leave any out");
+  }
+  if (shares && options.layout == Layout::in_place)
+    throw Error(ErrorKind::invalid_argument, "weights that Matrices have packed cannot stay in place");
 }
 
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
@@ -134,7 +137,7 @@ void validate(const Experts& experts, const LayerOptions& options) {
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
   if (shared_store_of(experts.gate) || shared_store_of(experts.up) || shared_store_of(experts.down)) {
-    check_shareable(options);
+    check_shareable(options, true);
   }
 }
 
@@ -143,7 +146,7 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
   check_range("outputs", outputs, 1, kMaxLayerWidth);
   check_range("inputs", inputs, 1, kMaxLayerWidth);
   check_options(options, count);
-  check_shareable(options);
+  check_shareable(options, shared_store_of(projection) != nullptr);
   if (!projection.scales.empty() || !projection.bias.empty()) {
     throw Error(ErrorKind::invalid_argument,
                 "Matrices have no scales and no bias: give those to the layers that share them");

@@ -112,7 +112,8 @@ class HOSTMOE_API Backend {
   [[nodiscard]] Layer load(const Experts& experts, const LayerOptions& options = {});
 
   /// The same for one projection: `count` matrices of [outputs, inputs], without scales or a bias. The options may not
-  /// map experts, leave any out, keep them in place, or quantize rows that are no multiple of 32.
+  /// map experts, leave any out, or quantize rows that are no multiple of 32. In place, the rows must outlive the
+  /// result.
   [[nodiscard]] Matrices pack(const Projection& projection, int count, int outputs, int inputs,
                               const LayerOptions& options = {});
 

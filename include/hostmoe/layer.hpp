@@ -88,6 +88,10 @@ class HOSTMOE_API Layer {
   /// Computes the batch and returns when its output is written.
   void forward(const Batch& batch) const;
 
+  /// The same without the weighting and the sum, for a runtime that does those itself. The output is [tokens, top_k,
+  /// hidden_size], has zeros for an unused slot, and may not overlap hidden_states. The router_weights are not read.
+  void forward_slots(const Batch& batch) const;
+
   /// Starts the batch and returns, once the queue has room. Its arrays must stay valid, and its inputs unchanged, until
   /// the future is ready.
   [[nodiscard]] Future submit(const Batch& batch) const;

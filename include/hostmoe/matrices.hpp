@@ -25,7 +25,7 @@ class HOSTMOE_API Matrices {
 
   /// For the Experts of any number of layers on the same backend, which then share this memory and keep it alive. The
   /// caller may add scales and a bias. Such layers take no expert_map and no left_out, and cannot be in place; the
-  /// options given to `pack` decide how these weights are held.
+  /// options given to `pack` decide how these weights are held. Matrices in place give their source instead.
   [[nodiscard]] Projection projection() const;
 
   /// One expert's rows, as Layer::unpack gives them.

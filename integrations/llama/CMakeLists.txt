@@ -25,8 +25,8 @@ if(GIT_FOUND AND EXISTS ${HOSTMOE_LLAMA_CPP_DIR}/.git)
 endif()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${watched})
 
-add_library(hostmoe_ggml_objects OBJECT buffer.cpp chain.cpp layer_cache.cpp pages.cpp plugin.cpp runner.cpp support.cpp
-            weights.cpp workers.cpp ../openmp.cpp)
+add_library(hostmoe_ggml_objects OBJECT buffer.cpp chain.cpp cpu_hook.cpp held.cpp holding.cpp layer_cache.cpp pages.cpp
+            plugin.cpp runner.cpp support.cpp weights.cpp workers.cpp ../openmp.cpp)
 target_include_directories(hostmoe_ggml_objects SYSTEM PUBLIC ${ggml_folder}/include ${ggml_folder}/src)
 target_compile_definitions(hostmoe_ggml_objects PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hostmoe_ggml_objects PUBLIC hostmoe_static ${CMAKE_DL_LIBS})
@@ -38,4 +38,13 @@ target_link_libraries(hostmoe_ggml PRIVATE hostmoe_ggml_objects)
 target_compile_definitions(hostmoe_ggml PRIVATE HOSTMOE_GGML_VERSION="${ggml_version}"
                                                 HOSTMOE_GGML_COMMIT="${ggml_commit}")
 set_target_properties(hostmoe_ggml PROPERTIES OUTPUT_NAME hostmoe-ggml LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-install(TARGETS hostmoe_ggml LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+target_link_options(hostmoe_ggml PRIVATE LINKER:-z,nodelete) # ggml's CPU device keeps pointers into it.
+
+add_library(hostmoe_preload MODULE preload.cpp)
+target_include_directories(hostmoe_preload PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(hostmoe_preload PRIVATE HOSTMOE_PLUGIN_NAME="$<TARGET_FILE_NAME:hostmoe_ggml>")
+target_link_libraries(hostmoe_preload PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(hostmoe_preload PROPERTIES OUTPUT_NAME hostmoe-llama LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_dependencies(hostmoe_ggml hostmoe_preload)
+
+install(TARGETS hostmoe_ggml hostmoe_preload LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -31,7 +31,7 @@ void free_buffer(ggml_backend_buffer_t buffer) {
 
 ggml_status init_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
   if (buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE && Weights::can_pack(*tensor)) {
-    tensor->extra = &state(buffer).weights.emplace_front(*tensor);
+    tensor->extra = &state(buffer).weights.emplace_front(*tensor, Weights::Owner::hostmoe);
   }
   return GGML_STATUS_SUCCESS;
 }
@@ -41,14 +41,14 @@ void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* d
                 std::size_t size) {
   note_write(buffer);
   const std::span bytes(static_cast<const std::byte*>(data), size);
-  if (Weights* weights = weights_of(owner_of(tensor))) return weights->write(tensor->view_offs + offset, bytes);
+  if (Weights* weights = packed_weights_of(owner_of(tensor))) return weights->write(tensor->view_offs + offset, bytes);
   std::ranges::copy(bytes, static_cast<std::byte*>(tensor->data) + offset);
 }
 
 void get_tensor(ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, std::size_t offset,
                 std::size_t size) {
   const std::span bytes(static_cast<std::byte*>(data), size);
-  if (Weights* weights = weights_of(owner_of(tensor))) return weights->read(tensor->view_offs + offset, bytes);
+  if (Weights* weights = packed_weights_of(owner_of(tensor))) return weights->read(tensor->view_offs + offset, bytes);
   std::copy_n(static_cast<const std::byte*>(tensor->data) + offset, size, bytes.begin());
 }
 
@@ -92,16 +92,12 @@ ggml_backend_buffer_type make_buffer_type(ggml_backend_dev_t device) {
 bool is_ours(ggml_backend_buffer_type_t type) { return type->iface.alloc_buffer == allocate; }
 bool is_ours(const ggml_tensor& tensor) { return tensor.buffer != nullptr && is_ours(tensor.buffer->buft); }
 
-bool is_constant(const ggml_tensor& tensor) {
-  return is_ours(tensor) && tensor.op == GGML_OP_NONE && tensor.buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-}
-
 std::uint64_t constants_version() { return writes_to_constants; }
 
-Weights* weights_of(const ggml_tensor& tensor) {
+Weights* packed_weights_of(const ggml_tensor& tensor) {
   return is_ours(tensor) ? static_cast<Weights*>(tensor.extra) : nullptr;
 }
 
-LayerCache& layers_beside(const ggml_tensor& tensor) { return state(tensor.buffer).layers; }
+LayerCache& layers_in_our(ggml_backend_buffer_t buffer) { return state(buffer).layers; }
 
 }  // namespace hostmoe::llama

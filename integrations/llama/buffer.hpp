@@ -17,16 +17,13 @@ ggml_backend_buffer_type make_buffer_type(ggml_backend_dev_t device);
 bool is_ours(ggml_backend_buffer_type_t type);
 bool is_ours(const ggml_tensor& tensor);
 
-// In one of our buffers, and changed only through the buffer's functions.
-bool is_constant(const ggml_tensor& tensor);
-
-// Grows whenever a constant may have changed.
+// Grows whenever a weight in one of our buffers may have changed.
 std::uint64_t constants_version();
 
 // Null unless the tensor is one that our buffers pack.
-Weights* weights_of(const ggml_tensor& tensor);
+Weights* packed_weights_of(const ggml_tensor& tensor);
 
-// For the layers whose down projection is in the tensor's buffer.
-LayerCache& layers_beside(const ggml_tensor& tensor);
+// For the layers whose down projection is in that buffer.
+LayerCache& layers_in_our(ggml_backend_buffer_t buffer);
 
 }  // namespace hostmoe::llama

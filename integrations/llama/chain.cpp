@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "integrations/llama/buffer.hpp"
+#include "integrations/llama/held.hpp"
 
 namespace hostmoe::llama {
 namespace {
@@ -23,25 +24,24 @@ bool is_plain_view(Node node, std::size_t offset) {
   return node->op == GGML_OP_VIEW && ggml_is_contiguous(whole) && node->view_offs == whole->view_offs + offset;
 }
 
-// Walks back from the sum. Each function takes a node, and says whether it is the step that the function names.
+// Walks back from the last node. Each function takes a node, and says whether it is the step that the function names.
 class Matcher {
  public:
-  bool layer(Node last) {
+  bool summed_layer(Node last) {
     Node slots = sum(last);
     if (slots == nullptr) return false;
-    if (slots->op == GGML_OP_MUL && !is_scale(slots->src[1])) {
+    chain.is_summed = true;
+    if (slots->op == GGML_OP_MUL && !is_scale(slots->src[1]) && !is_factor(slots->src[1])) {
       chain.router_weights = take(slots)->src[1];
       slots = slots->src[0];
       if (!has_shape(chain.router_weights, 1, slots->ne[1], slots->ne[2])) return false;
     }
-    Recipe& recipe = chain.recipe;
-    Node down = product(slots, recipe.down);
-    if (down == nullptr || recipe.down.weights->projection_count() != 1) return false;
-    chain.down = down->src[0];
-    recipe.intermediate_size = static_cast<int>(chain.down->ne[0]);
-    recipe.hidden_size = static_cast<int>(chain.down->ne[1]);
-    recipe.count = static_cast<int>(chain.down->ne[2]);
-    return activation(down->src[1]);
+    return experts(slots);
+  }
+
+  bool unsummed_layer(Node last) {
+    chain.slots = static_cast<int>(last->ne[1]);
+    return ggml_is_contiguous(last) && experts(last);
   }
 
   Chain chain;
@@ -51,6 +51,46 @@ class Matcher {
   Node take(Node node) {
     if (std::ranges::count(members, node) == 0) members.push_back(node);
     return node;
+  }
+
+  bool experts(Node slots) {
+    Recipe& recipe = chain.recipe;
+    Node down = product(slots, recipe.down);
+    if (down == nullptr || recipe.down.weights->projection_count() != 1) return false;
+    // ggml would add that bias to the slots that have -1 too.
+    if (recipe.down.bias != nullptr && slots->src[2] != chain.ids) return false;
+    chain.down = down->src[0];
+    recipe.intermediate_size = static_cast<int>(chain.down->ne[0]);
+    recipe.hidden_size = static_cast<int>(chain.down->ne[1]);
+    recipe.count = static_cast<int>(chain.down->ne[2]);
+    Node activated = down->src[1];
+    if (activated->op != GGML_OP_DIV) return factors_ == nullptr && activation(activated);
+
+    if (factors_ == nullptr) {
+      if (chain.is_summed || recipe.down.bias != nullptr) return false;
+      chain.pending_factors = activated->src[1];
+    }
+    return agrees(factors_, take(activated)->src[1]) && rescaling(activated->src[0]) && activation(activated->src[0]);
+  }
+
+  static bool is_factor(Node node) { return is_unary(node, GGML_UNARY_OP_EXP); }
+
+  // The factors are powers of two, made from each row's largest magnitude.
+  bool rescaling(Node activated) {
+    Node node = factors_;
+    if (!is_factor(node) || !has_shape(node, 1, activated->ne[1], activated->ne[2]) || !ggml_is_contiguous(node))
+      return false;
+    for (const ggml_op op : {GGML_OP_UNARY, GGML_OP_SCALE, GGML_OP_CLAMP, GGML_OP_UNARY, GGML_OP_SCALE, GGML_OP_LOG,
+                             GGML_OP_SCALE, GGML_OP_POOL_1D, GGML_OP_UNARY}) {
+      if (node->op != op) return false;
+      node = take(node)->src[0];
+    }
+    return node == activated;
+  }
+
+  // Scales and biases may be picked by one other tensor than the products' ids.
+  bool picks(Node ids) {
+    return ids == nullptr || ids == chain.ids || (ggml_are_same_shape(ids, chain.ids) && agrees(chain.router_ids, ids));
   }
 
   // The first to be seen is the chain's.
@@ -72,10 +112,10 @@ class Matcher {
     terms.push_back(node);
 
     Node slots = nullptr;
-    for (auto term = terms.rbegin(); term != terms.rend(); ++term, ++chain.summed_slots) {
+    for (auto term = terms.rbegin(); term != terms.rend(); ++term, ++chain.slots) {
       if ((*term)->op != GGML_OP_VIEW || !agrees(slots, take(*term)->src[0])) return nullptr;
-      if (!is_plain_view(*term, chain.summed_slots * slots->nb[1]) || (*term)->nb[1] != slots->nb[2] ||
-          !has_shape(*term, slots->ne[0], slots->ne[2], 1) || chain.summed_slots >= slots->ne[1]) {
+      if (!is_plain_view(*term, chain.slots * slots->nb[1]) || (*term)->nb[1] != slots->nb[2] ||
+          !has_shape(*term, slots->ne[0], slots->ne[2], 1) || chain.slots >= slots->ne[1]) {
         return nullptr;
       }
     }
@@ -140,23 +180,33 @@ class Matcher {
   // A value for each expert, repeated for each token and picked by the ids.
   static bool is_scale(Node node) { return node->op == GGML_OP_GET_ROWS && node->src[0]->op == GGML_OP_REPEAT; }
 
-  // Perhaps scaled, and then perhaps biased. Returns the product itself.
+  // Perhaps scaled, then perhaps multiplied by the factors if it is down, and then perhaps biased. Returns the product
+  // itself.
   Node product(Node node, Recipe::Step& step) {
     Node bias = nullptr;
-    if (node->op == GGML_OP_ADD_ID && agrees(chain.ids, node->src[2])) {
+    Node bias_ids = nullptr;
+    if (node->op == GGML_OP_ADD_ID) {
       bias = take(node)->src[1];
+      bias_ids = node->src[2];
+      node = node->src[0];
+    }
+    if (&step == &chain.recipe.down && node->op == GGML_OP_MUL && is_factor(node->src[1])) {
+      factors_ = take(node)->src[1];
       node = node->src[0];
     }
     Node scales = nullptr;
-    if (node->op == GGML_OP_MUL && is_scale(node->src[1]) && agrees(chain.ids, node->src[1]->src[1])) {
+    Node scale_ids = nullptr;
+    if (node->op == GGML_OP_MUL && is_scale(node->src[1])) {
       Node picked = take(take(node)->src[1]);
       scales = take(picked->src[0])->src[0];
+      scale_ids = picked->src[1];
       node = node->src[0];
       if (!has_shape(picked, 1, node->ne[1], node->ne[2])) return nullptr;
     }
-    if (take(node)->op != GGML_OP_MUL_MAT_ID || !agrees(chain.ids, node->src[2])) return nullptr;
+    if (node->op != GGML_OP_MUL_MAT_ID || !agrees(chain.ids, take(node)->src[2])) return nullptr;
     step.weights = weights_of(*node->src[0]);
-    if (step.weights == nullptr) return nullptr;
+    if (step.weights == nullptr || !has_float_rows(*node->src[1]) || !picks(bias_ids) || !picks(scale_ids))
+      return nullptr;
 
     const std::int64_t count = node->src[0]->ne[2];
     if (bias != nullptr) {
@@ -170,34 +220,44 @@ class Matcher {
     }
     return node;
   }
+
+  Node factors_ = nullptr;
 };
 
-bool is_read_only_by(const std::vector<Node>& members, const ggml_cgraph& graph, int index) {
+bool is_read_only_within(const Matcher& matcher, const ggml_cgraph& graph, int index) {
   Node node = graph.nodes[index];
-  std::ptrdiff_t reads = 0;
-  for (Node member : members) reads += std::ranges::count(member->src, node);
+  std::ptrdiff_t reads = node == matcher.chain.pending_factors ? 1 : 0;
+  for (Node member : matcher.members) reads += std::ranges::count(member->src, node);
   return (node->flags & GGML_TENSOR_FLAG_OUTPUT) == 0 && reads == ggml_node_get_use_count(&graph, index);
+}
+
+// Finds the chain's first node. It fails if anything else reads a step, or lies between them.
+bool stands_alone(Matcher& matcher, const ggml_cgraph& graph, int last) {
+  int first = last;
+  for (std::size_t missing = matcher.members.size() - 1; missing > 0;) {
+    if (--first < 0) return false;  // the rest ran earlier, or elsewhere
+    if (std::ranges::count(matcher.members, graph.nodes[first]) > 0) {
+      if (!is_read_only_within(matcher, graph, first)) return false;
+      --missing;
+    } else if (!computes_nothing(*graph.nodes[first])) {
+      return false;  // it may reuse the memory of the chain's input
+    }
+  }
+  matcher.chain.first_node = first;
+  matcher.chain.last_node = last;
+  return true;
 }
 
 }  // namespace
 
 std::optional<Chain> chain_ending_at(const ggml_cgraph& graph, int node) {
-  Matcher matcher;
-  if (!matcher.layer(graph.nodes[node])) return std::nullopt;
-  int first = node;
-  for (std::size_t missing = matcher.members.size() - 1; missing > 0;) {
-    if (--first < 0) return std::nullopt;  // the rest ran earlier, or elsewhere
-    if (std::ranges::count(matcher.members, graph.nodes[first]) > 0) {
-      if (!is_read_only_by(matcher.members, graph, first)) return std::nullopt;
-      --missing;
-    } else if (!computes_nothing(*graph.nodes[first])) {
-      return std::nullopt;  // it may reuse the memory of the chain's input
-    }
+  for (const auto kind : {&Matcher::summed_layer, &Matcher::unsummed_layer}) {
+    Matcher matcher;
+    if (!(matcher.*kind)(graph.nodes[node]) || !stands_alone(matcher, graph, node)) continue;
+    matcher.chain.recipe.constants_version = constants_version();
+    return std::move(matcher.chain);
   }
-  matcher.chain.first_node = first;
-  matcher.chain.last_node = node;
-  matcher.chain.recipe.constants_version = constants_version();
-  return std::move(matcher.chain);
+  return std::nullopt;
 }
 
 }  // namespace hostmoe::llama

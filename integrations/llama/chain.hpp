@@ -1,4 +1,5 @@
-// Recognizes the nodes of a whole layer, from gate and up to the weighted sum, so that they can run as one call.
+// Recognizes the nodes of a whole layer, so that they can run as one call. They go from gate and up to the weighted
+// sum, or only to each slot's result: the scheduler gives the rest to a GPU if there is one.
 #pragma once
 
 #include <optional>
@@ -10,13 +11,21 @@ namespace hostmoe::llama {
 
 struct Chain {
   int first_node = 0;
-  int last_node = 0;  // the only one whose result anything else reads
+  int last_node = 0;  // the only one whose result anything else reads, but for pending_factors
   Recipe recipe{};
   const ggml_tensor* down = nullptr;
   const ggml_tensor* input = nullptr;           // [hidden, 1, tokens]
   const ggml_tensor* ids = nullptr;             // [slots, tokens]
   const ggml_tensor* router_weights = nullptr;  // [1, slots, tokens]; none if they came before the experts
-  int summed_slots = 0;                         // the first so many
+  bool is_summed = false;
+  int slots = 0;  // the first so many
+
+  // The ids that pick scales and biases, if they are another tensor. The chain is right only where the two agree.
+  const ggml_tensor* router_ids = nullptr;
+
+  // Some models divide down's input by a factor for each slot, to keep it within fp16, and multiply the result by it.
+  // Our kernels need neither. If that multiplication is outside the chain, these are its factors, and must become 1.
+  const ggml_tensor* pending_factors = nullptr;
 };
 
 // The chain that ends at this node, if there is one and no other work lies within it.

@@ -4,8 +4,10 @@
 #include <ggml-backend-impl.h>
 #include <ggml-impl.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 namespace hostmoe::llama {
 
@@ -23,5 +25,21 @@ inline const ggml_tensor& owner_of(const ggml_tensor* tensor) {
 
 // Views and the like.
 inline bool computes_nothing(const ggml_tensor& node) { return ggml_op_is_empty(node.op) || ggml_is_empty(&node); }
+
+// Each value of its result takes one value of each source.
+inline bool is_elementwise(const ggml_tensor& node) {
+  constexpr ggml_op kOperations[] = {GGML_OP_ADD, GGML_OP_ADD_ID, GGML_OP_CLAMP, GGML_OP_DIV, GGML_OP_GLU,
+                                     GGML_OP_LOG, GGML_OP_MUL,    GGML_OP_SCALE, GGML_OP_SQR, GGML_OP_UNARY};
+  return std::ranges::count(kOperations, node.op) > 0;
+}
+
+inline bool has_float_rows(const ggml_tensor& tensor) {
+  return tensor.type == GGML_TYPE_F32 && tensor.nb[0] == sizeof(float);
+}
+
+// A LoRA's tensors have these names too, with a further ending.
+inline bool is_models_experts(const ggml_tensor& tensor) {
+  return std::string_view(tensor.name).ends_with("exps.weight");
+}
 
 }  // namespace hostmoe::llama

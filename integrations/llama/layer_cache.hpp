@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -48,7 +49,9 @@ class LayerCache {
   };
 
   std::mutex mutex_;
-  std::map<const Weights*, Entry> by_down_;
+
+  // A layer has several recipes if the scheduler cuts its chain at other nodes for other batches. The newest is last.
+  std::map<const Weights*, std::deque<Entry>> by_down_;
 };
 
 }  // namespace hostmoe::llama

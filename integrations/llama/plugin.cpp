@@ -5,6 +5,7 @@
 
 #include "integrations/llama/abi.hpp"
 #include "integrations/llama/buffer.hpp"
+#include "integrations/llama/cpu_hook.hpp"
 #include "integrations/llama/runner.hpp"
 #include "integrations/llama/support.hpp"
 
@@ -12,14 +13,6 @@ namespace hostmoe::llama {
 namespace {
 
 Runner& runner(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }
-
-ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
-  runner(backend).compute(*graph);
-  return GGML_STATUS_SUCCESS;
-} catch (const std::exception& error) {
-  GGML_LOG_ERROR("hostmoe: %s\n", error.what());
-  return GGML_STATUS_FAILED;
-}
 
 ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*parameters*/) try {
   static ggml_guid guid = {0x9b, 0x41, 0x6e, 0xd2, 0x07, 0x5c, 0x4f, 0x38,
@@ -31,9 +24,9 @@ ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*parameters*
     delete &runner(self);
     delete self;
   };
-  backend->iface.graph_compute = compute;
+  backend->iface.graph_compute = [](ggml_backend_t self, ggml_cgraph* graph) { return runner(self).compute(*graph); };
   backend->device = device;
-  backend->context = new Runner;
+  backend->context = make_runner_with_own_cpu().release();
   return backend.release();
 } catch (const std::exception& error) {
   GGML_LOG_ERROR("hostmoe: %s\n", error.what());
@@ -45,6 +38,9 @@ void describe(ggml_backend_dev_t device, ggml_backend_dev_props* properties) {
   properties->name = kDeviceName;
   properties->description = ggml_backend_dev_description(device);
   properties->type = ggml_backend_dev_type(device);
+  // Without these two, llama.cpp would not pipeline its GPUs. For a device that makes no events, it simply waits.
+  properties->caps.async = true;
+  properties->caps.events = true;
   [](auto& capabilities) {
     if constexpr (requires { capabilities.mmap_support; }) capabilities.mmap_support = true;
   }(properties->caps);
@@ -107,5 +103,6 @@ extern "C" HOSTMOE_API int ggml_backend_score() {
 
 extern "C" HOSTMOE_API ggml_backend_reg_t ggml_backend_init() {
   static ggml_backend_reg registration = hostmoe::llama::make_registration();
+  hostmoe::llama::hook_cpu_device(ggml_backend_reg_dev_get(&registration, 0));
   return &registration;
 }

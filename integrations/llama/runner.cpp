@@ -4,14 +4,20 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <exception>
+#include <span>
+#include <utility>
 
 #include "integrations/llama/buffer.hpp"
+#include "integrations/llama/held.hpp"
 
 namespace hostmoe::llama {
 namespace {
 
-// Fewer values take less time than waking ggml's team does.
-constexpr std::int64_t kValuesForTeam = 1 << 16;
+// ggml's CPU backend has ended a graph early, as its abort callback may ask.
+struct Stopped {
+  ggml_status status;
+};
 
 // The runtime that the library with this function was linked to, if any.
 integrations::OpenMp openmp_of(void* function) {
@@ -25,6 +31,30 @@ integrations::OpenMp openmp_of(void* function) {
 
 bool is_due(const ggml_tensor& node) { return !computes_nothing(node) && (node.flags & GGML_TENSOR_FLAG_COMPUTE) != 0; }
 
+// Whether the nodes take longer on one thread than waking ggml's team does.
+bool need_team(std::span<ggml_tensor* const> nodes) {
+  constexpr std::int64_t kValuesForTeam = 1 << 16;
+  std::int64_t values = 0;
+  for (const ggml_tensor* node : nodes) {
+    if (!is_due(*node)) continue;
+    constexpr ggml_op kCopies[] = {GGML_OP_CONT, GGML_OP_GET_ROWS, GGML_OP_REPEAT};
+    values += ggml_nelements(node);
+    if (values >= kValuesForTeam || !(is_elementwise(*node) || std::ranges::count(kCopies, node->op) > 0)) return true;
+  }
+  return false;
+}
+
+// The products of the MoE cache's branch have -1 for the experts that the GPU computes, and otherwise the router's ids.
+bool ids_agree(const Chain& chain) {
+  for (std::int64_t token = 0; chain.router_ids != nullptr && token < chain.ids->ne[1]; ++token) {
+    for (std::int64_t slot = 0; slot < chain.ids->ne[0]; ++slot) {
+      const std::int32_t id = *element<std::int32_t>(*chain.ids, slot, token);
+      if (id != -1 && id != *element<std::int32_t>(*chain.router_ids, slot, token)) return false;
+    }
+  }
+  return true;
+}
+
 bool overlap(const ggml_tensor& a, const ggml_tensor& b) {
   const auto first_a = reinterpret_cast<std::uintptr_t>(a.data);
   const auto first_b = reinterpret_cast<std::uintptr_t>(b.data);
@@ -33,21 +63,27 @@ bool overlap(const ggml_tensor& a, const ggml_tensor& b) {
 
 }  // namespace
 
-Runner::Runner() : cpu_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr), ggml_backend_free) {
-  if (!cpu_) throw Error("ggml has no CPU backend");
-  void* set_threads = ggml_backend_reg_get_proc_address(
-      ggml_backend_dev_backend_reg(ggml_backend_get_device(cpu_.get())), "ggml_backend_set_n_threads");
-  if (set_threads == nullptr) throw Error("ggml's CPU backend takes no thread count");
-  set_cpu_threads_ = reinterpret_cast<ggml_backend_set_n_threads_t>(set_threads);
-  openmp_ = openmp_of(set_threads);
-}
+Runner::Runner(CpuBackend cpu, ggml_backend_set_n_threads_t set_cpu_threads)
+    : cpu_(std::move(cpu)),
+      set_cpu_threads_(set_cpu_threads),
+      openmp_(openmp_of(reinterpret_cast<void*>(set_cpu_threads))) {}
 
 Runner::~Runner() {
   if (chains_run_ + products_run_ == 0) return;
   inform(fmt::format("ran {} whole layers and {} single products", chains_run_, products_run_));
 }
 
-void Runner::compute(ggml_cgraph& graph) {
+ggml_status Runner::compute(ggml_cgraph& graph) try {
+  run_graph(graph);
+  return GGML_STATUS_SUCCESS;
+} catch (const Stopped& stopped) {
+  return stopped.status;
+} catch (const std::exception& error) {
+  GGML_LOG_ERROR("hostmoe: %s\n", error.what());
+  return GGML_STATUS_FAILED;
+}
+
+void Runner::run_graph(ggml_cgraph& graph) {
   chains_.clear();
   for (int node = graph.n_nodes - 1; node >= 0; --node) {
     if (!is_due(*graph.nodes[node])) continue;
@@ -58,6 +94,8 @@ void Runner::compute(ggml_cgraph& graph) {
   int next = 0;
   for (auto chain = chains_.rbegin(); chain != chains_.rend(); ++chain) {
     run_nodes(graph, next, chain->first_node);
+    next = chain->first_node;
+    if (!ids_agree(*chain)) continue;
     run_chain(*chain, *graph.nodes[chain->last_node]);
     next = chain->last_node + 1;
   }
@@ -66,24 +104,42 @@ void Runner::compute(ggml_cgraph& graph) {
 
 void Runner::run_nodes(ggml_cgraph& graph, int first, int end) {
   for (int node = first; node < end; ++node) {
-    if (graph.nodes[node]->op != GGML_OP_MUL_MAT_ID) continue;
-    run_steps(graph, first, node);
-    if (is_due(*graph.nodes[node])) run_product(*graph.nodes[node]);
-    first = node + 1;
+    const ggml_tensor& product = *graph.nodes[node];
+    if (product.op != GGML_OP_MUL_MAT_ID || !is_due(product)) continue;
+    if (Weights* weights = has_float_rows(*product.src[1]) ? weights_of(*product.src[0]) : nullptr) {
+      run_steps(graph, std::exchange(first, node + 1), node);
+      run_product(product, *weights);
+    } else if (is_models_experts(*product.src[0]) && !std::exchange(has_named_left_experts_, true)) {
+      say(fmt::format("{} ({}, in a {} buffer) is left to ggml, as are all experts like it", product.src[0]->name,
+                      ggml_type_name(product.src[0]->type), ggml_backend_buffer_name(product.src[0]->buffer)));
+    }
   }
   run_steps(graph, first, end);
 }
 
 void Runner::run_steps(ggml_cgraph& graph, int first, int end) {
-  std::int64_t values = 0;
-  for (int node = first; node < end; ++node)
-    values += is_due(*graph.nodes[node]) ? ggml_nelements(graph.nodes[node]) : 0;
-  if (values == 0) return;
-  set_cpu_threads_(cpu_.get(), values < kValuesForTeam ? 1 : threads_);
+  const std::span nodes(graph.nodes + first, graph.nodes + end);
+  if (std::ranges::none_of(nodes, [](const ggml_tensor* node) { return is_due(*node); })) return;
   ggml_cgraph steps = graph;  // ggml does not export its function for this
-  steps.nodes += first;
+  steps.nodes = nodes.data();
   steps.n_nodes = end - first;
-  if (ggml_backend_graph_compute(cpu_.get(), &steps) != GGML_STATUS_SUCCESS) throw Error("ggml's CPU backend failed");
+  const bool uses_team = threads_ != 1 && (threads_ == 0 || need_team(nodes));
+  if (const auto workers = uses_team ? workers_.lock() : nullptr) workers->backend.share_cores(true);
+  if (threads_ > 0) set_cpu_threads_(cpu_.get(), uses_team ? threads_ : 1);
+  const ggml_status status = ggml_backend_graph_compute(cpu_.get(), &steps);
+  if (threads_ > 0) set_cpu_threads_(cpu_.get(), threads_);
+  if (uses_team) team_last_ran_ = std::chrono::steady_clock::now();
+  if (status != GGML_STATUS_SUCCESS) throw Stopped{status};
+}
+
+// Where a GPU computes all the rest, ggml's team stays asleep, and our workers may spin until the next call.
+void Runner::on_workers(const Weights& weights, bool alternates_with_cpu, const std::function<void()>& call) {
+  // This is longer than a token takes, so a team that runs once for each is always expected.
+  constexpr std::chrono::milliseconds kTeamExpectedFor{200};
+  const bool shares_cores = alternates_with_cpu || std::chrono::steady_clock::now() - team_last_ran_ < kTeamExpectedFor;
+  workers_ = weights.workers();
+  weights.workers()->backend.share_cores(shares_cores);
+  shares_cores ? openmp_.run_while_team_sleeps(threads_, call) : call();
 }
 
 void Runner::run_chain(const Chain& chain, const ggml_tensor& output) {
@@ -92,25 +148,20 @@ void Runner::run_chain(const Chain& chain, const ggml_tensor& output) {
   // ggml takes the input for dead after gate and up, and may have put the output over it.
   const bool usable = ggml_is_contiguous(&input) && !overlap(input, output);
   const Batch batch{.tokens = input.ne[2],
-                    .top_k = chain.summed_slots,
+                    .top_k = chain.slots,
                     .hidden_states = usable ? static_cast<const float*>(input.data) : gather_rows(input, 1),
-                    .expert_ids = gather_ids(*chain.ids, chain.summed_slots),
-                    .router_weights = gather_router_weights(chain),
+                    .expert_ids = gather_ids(*chain.ids, chain.slots),
+                    .router_weights = chain.is_summed ? gather_router_weights(chain) : nullptr,
                     .output = static_cast<float*>(output.data)};
-  // An input in our memory was copied from a GPU. Then ggml's team is asleep, and our workers may spin until the next.
-  const bool shares_cores = !is_ours(input);
-  chain.recipe.down.weights->backend().share_cores(shares_cores);
-  if (shares_cores) {
-    openmp_.run_while_team_sleeps(threads_, [&] { layer->forward(batch); });
-  } else {
-    layer->forward(batch);
-  }
+  // Our own device does not see the CPU backend's graphs, but an input in its memory was copied from another device.
+  on_workers(*chain.recipe.down.weights, is_ours(*chain.down) && !is_ours(input),
+             [&] { chain.is_summed ? layer->forward(batch) : layer->forward_slots(batch); });
+  if (const ggml_tensor* factors = chain.pending_factors)
+    std::fill_n(static_cast<float*>(factors->data), ggml_nelements(factors), 1.0F);
   ++chains_run_;
 }
 
-void Runner::run_product(const ggml_tensor& node) {
-  Weights* weights = weights_of(*node.src[0]);
-  if (weights == nullptr) throw Error(std::string(node.src[0]->name) + " is not in hostmoe's memory");
+void Runner::run_product(const ggml_tensor& node, Weights& weights) {
   const ggml_tensor& input = *node.src[1];
   const int slots = static_cast<int>(node.ne[1]);
   const int rows_per_token = input.ne[1] == 1 ? 1 : slots;
@@ -121,17 +172,16 @@ void Runner::run_product(const ggml_tensor& node) {
               .expert_ids = gather_ids(*node.src[2], slots),
               .output = static_cast<float*>(node.data)};
 
-  const int projections = weights->projection_count();
+  const int projections = weights.projection_count();
   const std::int64_t width = node.ne[0] / projections;
   if (projections > 1) {
     one_output_.resize(width * ggml_nrows(&node));
     batch.output = one_output_.data();
   }
-  openmp_.run_while_team_sleeps(threads_, [&] {
+  weights.prepare();
+  on_workers(weights, is_ours(*node.src[0]), [&] {
     for (int index = 0; index < projections; ++index) {
-      const Matrices& matrices = weights->matrices(index);
-      weights->backend().share_cores(true);
-      matrices.multiply(batch);
+      weights.matrices(index).multiply(batch);
       for (std::int64_t row = 0; projections > 1 && row < ggml_nrows(&node); ++row) {
         std::copy_n(&one_output_[row * width], width, element<float>(node, index * width, row));
       }
@@ -161,7 +211,7 @@ const std::int32_t* Runner::gather_ids(const ggml_tensor& ids, int slots) {
 const float* Runner::gather_router_weights(const Chain& chain) {
   router_weights_.clear();
   for (std::int64_t token = 0; token < chain.ids->ne[1]; ++token) {
-    for (int slot = 0; slot < chain.summed_slots; ++slot) {
+    for (int slot = 0; slot < chain.slots; ++slot) {
       router_weights_.push_back(chain.router_weights ? *element<float>(*chain.router_weights, 0, slot, token) : 1);
     }
   }

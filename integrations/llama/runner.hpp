@@ -1,8 +1,12 @@
-// Computes the graphs of one llama.cpp context: chains as single calls, other products one by one, and the steps
-// between those with ggml's CPU code.
+// Computes the graphs of one backend of a llama.cpp context: chains as single calls, other products one by one, and the
+// steps between those with ggml's CPU code.
 #pragma once
 
+#include <ggml-cpp.h>
+
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -12,9 +16,12 @@
 
 namespace hostmoe::llama {
 
+using CpuBackend = ggml_backend_ptr;
+
 class Runner {
  public:
-  Runner();
+  // The backend and its function must be ggml's own, without our hook.
+  Runner(CpuBackend cpu, ggml_backend_set_n_threads_t set_cpu_threads);
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner();
@@ -22,24 +29,28 @@ class Runner {
   // Of ggml's team, not of our workers.
   void set_threads(int threads) { threads_ = threads; }
 
-  // Throws on failure.
-  void compute(ggml_cgraph& graph);
+  // Logs the cause of a failure.
+  [[nodiscard]] ggml_status compute(ggml_cgraph& graph);
 
  private:
+  void run_graph(ggml_cgraph& graph);
   void run_nodes(ggml_cgraph& graph, int first, int end);
   void run_steps(ggml_cgraph& graph, int first, int end);
   void run_chain(const Chain& chain, const ggml_tensor& output);
-  void run_product(const ggml_tensor& node);
+  void run_product(const ggml_tensor& node, Weights& weights);
+  void on_workers(const Weights& weights, bool alternates_with_cpu, const std::function<void()>& call);
 
   // Dense copies, which last until the next.
   const float* gather_rows(const ggml_tensor& input, std::int64_t rows_per_token);
   const std::int32_t* gather_ids(const ggml_tensor& ids, int slots);
   const float* gather_router_weights(const Chain& chain);
 
-  std::unique_ptr<ggml_backend, decltype(&ggml_backend_free)> cpu_;
-  ggml_backend_set_n_threads_t set_cpu_threads_ = nullptr;
+  CpuBackend cpu_;
+  ggml_backend_set_n_threads_t set_cpu_threads_;
   integrations::OpenMp openmp_;
-  int threads_ = 1;
+  int threads_ = 0;  // Until llama.cpp has said, the backend keeps its own count.
+  std::chrono::steady_clock::time_point team_last_ran_{};
+  std::weak_ptr<Workers> workers_;
 
   std::vector<Chain> chains_;
   std::vector<float> rows_;
@@ -49,6 +60,7 @@ class Runner {
 
   std::uint64_t chains_run_ = 0;
   std::uint64_t products_run_ = 0;
+  bool has_named_left_experts_ = false;
 };
 
 }  // namespace hostmoe::llama

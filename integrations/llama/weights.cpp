@@ -32,8 +32,9 @@ bool Weights::can_pack(const ggml_tensor& tensor) {
          !ggml_is_empty(&tensor) && ggml_is_contiguous(&tensor) && format_of(tensor);
 }
 
-Weights::Weights(const ggml_tensor& tensor)
+Weights::Weights(const ggml_tensor& tensor, Owner owner)
     : name_(tensor.name),
+      owner_(owner),
       format_(format_of(tensor).value()),
       projection_count_(is_merged(tensor) ? 2 : 1),
       count_(static_cast<int>(tensor.ne[2])),
@@ -41,10 +42,9 @@ Weights::Weights(const ggml_tensor& tensor)
       inputs_(static_cast<int>(tensor.ne[0])),
       plain_(static_cast<std::byte*>(tensor.data), ggml_nbytes(&tensor)) {}
 
-const Matrices& Weights::matrices(int index) {
+void Weights::prepare() {
   const std::lock_guard lock(mutex_);
   if (projections_.empty()) pack(plain_);
-  return projections_[index];
 }
 
 void Weights::write(std::size_t offset, std::span<const std::byte> bytes) {
@@ -69,19 +69,36 @@ void Weights::reset() {
   projections_.clear();
 }
 
+Projection Weights::rows_in(std::span<const std::byte> bytes, int index) const {
+  return {.format = format_,
+          .data = bytes.subspan(index * matrix_bytes()),
+          .expert_stride = projection_count_ * matrix_bytes()};
+}
+
 void Weights::pack(std::span<const std::byte> bytes) try {
   if (!workers_) workers_ = Workers::shared();
-  std::vector<Matrices> projections;
-  for (int index = 0; index < projection_count_; ++index) {
-    const Projection rows{.format = format_,
-                          .data = bytes.subspan(index * matrix_bytes()),
-                          .expert_stride = projection_count_ * matrix_bytes()};
-    projections.push_back(workers_->backend.pack(rows, count_, outputs_, inputs_, workers_->packing));
+  const std::optional<Layout> asked = workers_->layout;
+  if (owner_ == Owner::hostmoe) {
+    pack_as(asked == Layout::widened ? Layout::widened : Layout::packed, bytes);
+    return discard_pages(plain_);
   }
-  projections_ = std::move(projections);
-  discard_pages(plain_);
+  try {
+    pack_as(asked.value_or(Layout::in_place), bytes);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::out_of_memory) throw;
+    pack_as(Layout::in_place, bytes);  // The memory is full of earlier layers' copies.
+  }
 } catch (const Error& error) {
   throw Error(error.kind(), fmt::format("hostmoe cannot take {}: {}", name_, error.what()));
+}
+
+void Weights::pack_as(Layout layout, std::span<const std::byte> bytes) {
+  std::vector<Matrices> projections;
+  for (int index = 0; index < projection_count_; ++index)
+    projections.push_back(workers_->backend.pack(rows_in(bytes, index), count_, outputs_, inputs_, {.layout = layout}));
+  projections_ = std::move(projections);
+  is_in_place_ = layout == Layout::in_place;
+  workers_->announce(layout, owner_ == Owner::ggml);
 }
 
 void Weights::unpack(std::size_t offset, std::span<std::byte> bytes) const {

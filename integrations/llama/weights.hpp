@@ -1,4 +1,4 @@
-// A tensor of experts' weights. Its bytes are either packed or at the tensor's own address, never both.
+// A tensor of experts' weights.
 #pragma once
 
 #include <cstddef>
@@ -19,18 +19,26 @@ class Weights {
   // Whether the tensor holds routed experts, or a LoRA for them, in a type that hostmoe runs.
   static bool can_pack(const ggml_tensor& tensor);
 
-  explicit Weights(const ggml_tensor& tensor);
+  // In our buffers, its bytes are either packed or at the tensor's own address, never both. In ggml's they stay there,
+  // and are computed in place unless the user has asked for a copy.
+  enum class Owner { hostmoe, ggml };
+
+  Weights(const ggml_tensor& tensor, Owner owner);
 
   // 2 for a tensor with gate's rows and then up's, and otherwise 1.
   [[nodiscard]] int projection_count() const { return projection_count_; }
 
-  // Packs what has been written in pieces, if anything has.
-  [[nodiscard]] const Matrices& matrices(int index);
+  // Packs what has not been packed yet. Call it before the next four.
+  void prepare();
 
-  // Once a projection has been asked for.
-  [[nodiscard]] Backend& backend() const { return workers_->backend; }
+  [[nodiscard]] const Matrices& matrices(int index) const { return projections_[index]; }
+  [[nodiscard]] bool is_in_place() const { return is_in_place_; }
+  [[nodiscard]] const std::shared_ptr<Workers>& workers() const { return workers_; }
 
-  // In ggml's layout.
+  // The bytes at the tensor's own address, which only ggml's buffers keep.
+  [[nodiscard]] Projection plain_rows(int index) const { return rows_in(plain_, index); }
+
+  // For our buffers, in ggml's layout.
   void write(std::size_t offset, std::span<const std::byte> bytes);
   void read(std::size_t offset, std::span<std::byte> bytes);
 
@@ -38,11 +46,14 @@ class Weights {
   void reset();
 
  private:
+  [[nodiscard]] Projection rows_in(std::span<const std::byte> bytes, int index) const;
   void pack(std::span<const std::byte> bytes);
+  void pack_as(Layout layout, std::span<const std::byte> bytes);
   void unpack(std::size_t offset, std::span<std::byte> bytes) const;
   [[nodiscard]] std::size_t matrix_bytes() const { return plain_.size() / count_ / projection_count_; }
 
   std::string name_;
+  Owner owner_;
   Format format_;
   int projection_count_;
   int count_;
@@ -52,6 +63,7 @@ class Weights {
   std::mutex mutex_;  // contexts on several threads may share a model
   std::shared_ptr<Workers> workers_;
   std::vector<Matrices> projections_;
+  bool is_in_place_ = false;
 };
 
 }  // namespace hostmoe::llama

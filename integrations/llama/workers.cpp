@@ -4,47 +4,51 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <mutex>
 
 #include "integrations/llama/ggml.hpp"
+#include "integrations/llama/holding.hpp"
 
 namespace hostmoe::llama {
 namespace {
+
+void warn(std::string_view warning) { GGML_LOG_WARN("hostmoe: %s\n", std::string(warning).c_str()); }
+
+}  // namespace
 
 std::string_view setting(const char* name) {
   const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets any
   return text != nullptr ? text : "";
 }
 
-void warn(std::string_view warning) { GGML_LOG_WARN("hostmoe: %s\n", std::string(warning).c_str()); }
-
-LayerOptions packing_options() {
-  const std::string_view layout = setting("HOSTMOE_LAYOUT");
-  if (layout.empty() || layout == "packed") return {};
-  if (layout == "widened") return {.layout = Layout::widened};
-  throw Error(fmt::format("HOSTMOE_LAYOUT must be packed or widened, not '{}'", layout));
-}
-
-}  // namespace
+void say(const std::string& message) { std::fprintf(stderr, "hostmoe: %s\n", message.c_str()); }
 
 void inform(const std::string& message) {
   if (const std::string_view verbose = setting("HOSTMOE_VERBOSE"); verbose.empty() || verbose == "0") {
     GGML_LOG_INFO("hostmoe: %s\n", message.c_str());
   } else {
-    std::fprintf(stderr, "hostmoe: %s\n", message.c_str());
+    say(message);
   }
 }
+
+Workers::Workers() : layout(asked_layout()), backend({.log = warn}) {}
 
 std::shared_ptr<Workers> Workers::shared() {
   static std::mutex mutex;
   static std::weak_ptr<Workers> running;
   const std::lock_guard lock(mutex);
-  if (std::shared_ptr<Workers> workers = running.lock()) return workers;
-  auto workers = std::make_shared<Workers>(Workers{Backend({.log = warn}), packing_options()});
-  const BackendInfo info = workers->backend.info();
-  inform(fmt::format("{} workers, on {}", info.workers.size(), info.isa));
-  running = workers;
+  std::shared_ptr<Workers> workers = running.lock();
+  if (!workers) running = workers = std::make_shared<Workers>();
   return workers;
+}
+
+void Workers::announce(Layout held, bool ggml_keeps_its_own) {
+  std::string how = held == Layout::widened ? "widened" : "packed";
+  if (ggml_keeps_its_own) how += ", beside llama.cpp's copy";
+  if (held == Layout::in_place) how = layout && layout != held ? "in place, for lack of memory" : "in place";
+  const std::lock_guard lock(mutex_);
+  if (!announced_.insert(how).second) return;
+  const BackendInfo info = backend.info();
+  say(fmt::format("{} workers, on {}, compute the experts {}", info.workers.size(), info.isa, how));
 }
 
 }  // namespace hostmoe::llama

@@ -2,19 +2,39 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 
 #include "hostmoe/hostmoe.hpp"
 
 namespace hostmoe::llama {
 
-struct Workers {
-  Backend backend;
-  LayerOptions packing;
+class Workers {
+ public:
+  Workers();
 
   // They start with the first weights, and stop when the last are freed. Throws Error for a bad setting.
   static std::shared_ptr<Workers> shared();
+
+  // Tells the user that the plug-in is on, once for each way in which it holds experts.
+  void announce(Layout held, bool ggml_keeps_its_own);
+
+  const std::optional<Layout> layout;
+  Backend backend;
+
+ private:
+  std::mutex mutex_;
+  std::set<std::string> announced_;
 };
+
+// An environment variable, which is empty if it is not set.
+std::string_view setting(const char* name);
+
+// To stderr, since llama.cpp hides ggml's lines unless it is verbose.
+void say(const std::string& message);
 
 // To ggml's log, or with HOSTMOE_VERBOSE to stderr: llama.cpp hides such lines, and may lose its last ones at exit.
 void inform(const std::string& message);

@@ -138,6 +138,57 @@ TEST(Matrices, AreQuantizedInWholeBlocks) {
   EXPECT_TRUE(fails_with([&] { (void)backend.pack(experts.up, 4, 64, 95, {.quantize_bits = 8}); }, {"multiple of 32"}));
 }
 
+TEST(Matrices, InPlaceGiveTheSameBitsAndPassTheirSourceOn) {
+  Random random(9);
+  const Shape shape = odd_shape(Format::q4_0);
+  Experts experts = random_experts(shape, Format::q4_0, random);
+  Backend backend({.topology = kThreeNodes});
+  const auto pack = [&](Layout layout) {
+    return backend.pack(experts.up, shape.experts, shape.intermediate, shape.hidden,
+                        {.kernels = Kernels::builtin, .layout = layout});
+  };
+  const Matrices in_place = pack(Layout::in_place);
+  Workload work(shape, 40, random);
+  EXPECT_TRUE(same_bits(products_of(in_place, work), products_of(pack(Layout::packed), work)));
+
+  Workload same = work;
+  backend.load(experts, {.kernels = Kernels::builtin}).forward(work.batch());
+  experts.up = in_place.projection();
+  backend.load(experts, {.kernels = Kernels::builtin, .layout = Layout::in_place}).forward(same.batch());
+  EXPECT_TRUE(same_bits(same.output, work.output));
+}
+
+// Each slot on its own, as a token with the weight 1, must give the same bits.
+TEST(Slots, AreEachExpertsResultWithoutTheWeightAndZerosWhereUnused) {
+  Random random(10);
+  const Shape shape = odd_shape(Format::q8_0);
+  Experts experts = random_experts(shape, Format::q8_0, random);
+  for (const int threads : {1, 19}) {
+    experts.router_weight_on_input = threads == 1;
+    Backend backend({.threads = threads});
+    const Layer layer = backend.load(experts, {.kernels = Kernels::builtin});
+    for (const int tokens : {1, 5, 400}) {
+      for (const double unused : {0.0, 0.75, 1.0}) {
+        Workload work(shape, tokens, random);
+        Workload singles({shape.hidden, shape.intermediate, shape.experts, 1}, tokens * shape.top_k, random);
+        for (std::size_t slot = 0; slot < work.expert_ids.size(); ++slot) {
+          if (std::bernoulli_distribution(unused)(random)) work.expert_ids[slot] = -1;
+          std::copy_n(&work.hidden_states[slot / shape.top_k * shape.hidden], shape.hidden,
+                      &singles.hidden_states[slot * shape.hidden]);
+        }
+        singles.expert_ids = work.expert_ids;
+        std::ranges::fill(singles.router_weights, 1);
+        layer.forward(singles.batch());
+
+        layer.forward(work.batch());  // It leaves its weights in the workspace.
+        work.output.assign(singles.output.size(), NAN);
+        layer.forward_slots(work.batch());
+        EXPECT_EQ(work.output, singles.output) << tokens << " tokens on " << threads;
+      }
+    }
+  }
+}
+
 TEST(Matrices, RefuseWhatTheyCannotDo) {
   Random random(8);
   const Shape shape{64, 32, 4, 2};
@@ -148,7 +199,8 @@ TEST(Matrices, RefuseWhatTheyCannotDo) {
   };
   EXPECT_TRUE(fails_with([&] { pack(experts.up, 33); }, {"too few"}));
   EXPECT_TRUE(fails_with([&] { pack(experts.up, 0); }, {"outputs"}));
-  EXPECT_TRUE(fails_with([&] { pack(experts.up, 32, {.layout = Layout::in_place}); }, {"in place"}));
+  EXPECT_TRUE(
+      fails_with([&] { pack(pack(experts.up, 32).projection(), 32, {.layout = Layout::in_place}); }, {"in place"}));
   const std::vector<float> scales(4, 1);
   EXPECT_TRUE(fails_with([&] { pack({Format::q8_0, experts.up.data, 0, scales}, 32); }, {"no scales"}));
 

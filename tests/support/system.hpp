@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <sys/prctl.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <set>
 #include <thread>
@@ -13,6 +14,20 @@
 #include "tests/support/common.hpp"
 
 namespace hostmoe::test {
+
+// Sets an environment variable for as long as it lives.
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment
+class Variable {
+ public:
+  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  Variable(const Variable&) = delete;
+  Variable& operator=(const Variable&) = delete;
+  ~Variable() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+// NOLINTEND(concurrency-mt-unsafe)
 
 inline std::vector<std::filesystem::path> worker_folders() {
   std::vector<std::filesystem::path> folders;

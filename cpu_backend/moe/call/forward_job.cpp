@@ -29,6 +29,7 @@ bool ForwardJob::begin_next_chunk() {
   Routing& routing = call_.workspace.routing();
   routing.begin(call_.batch, call_.chunk, *call_.computation.residency, filter_);
   if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
+  if (call_.chunk.is_short && call_.writes_slots()) clear_unused_slots(call_, 0);
   phases_begun_ = 0;
   return true;
 }
@@ -36,6 +37,7 @@ bool ForwardJob::begin_next_chunk() {
 // This is all the serial work between two phases. It returns whether the phase has any tile.
 bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   Routing& routing = call_.workspace.routing();
+  if (kind == PhaseKind::sum && call_.writes_slots()) return false;
   if (kind == PhaseKind::prepare && call_.chunk.sections() > 1) routing.add_up();
   if (kind == PhaseKind::fetch || kind == PhaseKind::gate_up || kind == PhaseKind::multiply) {
     call_.chunk.experts = routing.experts();
@@ -43,7 +45,7 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   }
   if (kind == PhaseKind::fetch) decide_paging();
   if (kind == PhaseKind::place) decide_placing();
-  if (call_.chunk.fetches && kind == PhaseKind::gate_up) {
+  if (call_.chunk.fetches && (kind == PhaseKind::gate_up || kind == PhaseKind::multiply)) {
     // The experts that are on their way from the disk come last. Down must have them in order again.
     call_.chunk.experts =
         routing.experts_with_late_last([&](int expert) { return call_.computation.pager->was_read(expert); });

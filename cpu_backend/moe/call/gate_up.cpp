@@ -1,7 +1,6 @@
 // The phases that multiply the hidden states: gate_up for a layer, and multiply for Matrices.
 #include <algorithm>
 
-#include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/call/phases.hpp"
 #include "cpu_backend/moe/call/prefetch.hpp"
 #include "cpu_backend/moe/call/products.hpp"
@@ -85,15 +84,8 @@ void run_gate_up_tile(const Call& call, const Cut& cut, runtime::TileId id) {
 }
 
 void run_multiply_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  const int outputs = call.computation.outline.first.rows;
-  multiply_first_matrices(call, cut, id, [&](const Piece& piece, auto& sums) {
-    for (int i = 0; i < piece.group.count; ++i) {
-      const std::int64_t slot =
-          call.chunk.first_token * call.chunk.top_k + call.workspace.routing().route(piece.group.first + i).slot;
-      write_floats(call.kernels, &sums[0][i * kSumsStride], std::min(piece.rows.count, outputs - piece.rows.first),
-                   call.batch.output, slot * outputs + piece.rows.first);
-    }
-  });
+  multiply_first_matrices(call, cut, id,
+                          [&](const Piece& piece, auto& sums) { write_slots(call, piece, sums[0].data()); });
 }
 
 }  // namespace hostmoe::moe

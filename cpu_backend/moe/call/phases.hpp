@@ -19,6 +19,9 @@ struct Call {
   Chunk chunk;
   int routes = 0;                  // This is chunk.routes(), which would cost a tile one more cache miss.
   std::uint64_t chunk_number = 0;  // See Workspace::number_chunk.
+
+  // Without router weights there is nothing to sum, and the output has a row for each slot.
+  [[nodiscard]] bool writes_slots() const { return batch.router_weights.data == nullptr; }
 };
 
 void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id);
@@ -30,6 +33,10 @@ void run_gate_up_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_multiply_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_down_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_sum_tile(const Call& call, const Cut& cut, runtime::TileId id);
+
+// For a call that writes slots, these write the zeros of a sorted section's unused ones, and a piece's sums.
+void clear_unused_slots(const Call& call, int section);
+void write_slots(const Call& call, const Piece& piece, const float* sums);
 
 // For a short chunk, encodes those of the group's tokens that this thread has not yet encoded.
 void encode_own_tokens(const Call& call, const RouteGroup& group, int thread);

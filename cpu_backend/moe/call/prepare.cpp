@@ -32,15 +32,6 @@ void encode_token(const Call& call, int token, int thread) {
   }
 }
 
-// Without down, the output has a row for each slot, and no later tile writes the rows of the unused ones.
-void clear_unused_slots(const Call& call, int section) {
-  const std::size_t row_size = call.computation.outline.first.rows * element_bytes(call.batch.output.type);
-  std::byte* rows =
-      static_cast<std::byte*>(call.batch.output.data) + call.chunk.first_token * call.chunk.top_k * row_size;
-  call.workspace.routing().for_unused_slots(
-      section, [&](int slot) { std::fill_n(rows + slot * row_size, row_size, std::byte{}); });
-}
-
 }  // namespace
 
 void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id) {
@@ -60,7 +51,7 @@ void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id) {
       routing.add_up();
     }
     routing.place(*chore.section);
-    if (!call.computation.down) clear_unused_slots(call, *chore.section);
+    if (call.writes_slots()) clear_unused_slots(call, *chore.section);
   });
 }
 

@@ -30,7 +30,7 @@ kernels::Multiplier& offer_inputs(const Call& call, const Operator& matrix, cons
 void scale_and_add_bias(const Call& call, const Operator& matrix, const RouteGroup& group, topology::RowRange rows,
                         float* sums) {
   const HeldProjection& weights = *matrix.weights;
-  const bool weighted = call.computation.router_weight_on_input && !is_down_of(call, matrix);
+  const bool weighted = call.computation.router_weight_on_input && !call.writes_slots() && !is_down_of(call, matrix);
   const float* row_scales = weights.at(weights.row_scales, group.expert, rows.first);
   const float* bias = weights.at(weights.bias, group.expert, rows.first);
   if (!weighted && weights.expert_scales.empty() && row_scales == nullptr && bias == nullptr) return;

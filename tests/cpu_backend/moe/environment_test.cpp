@@ -1,24 +1,9 @@
 // The environment variables that stand in for options, and the settings that they reach.
-#include <cstdlib>
-
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "tests/support/system.hpp"
 
 namespace hostmoe::test {
 namespace {
-
-// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment
-class Variable {
- public:
-  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
-  Variable(const Variable&) = delete;
-  Variable& operator=(const Variable&) = delete;
-  ~Variable() { unsetenv(name_); }
-
- private:
-  const char* name_;
-};
-// NOLINTEND(concurrency-mt-unsafe)
 
 std::vector<int> cpus_with(BackendOptions options) {
   options.topology = "pack:2 [numa] core:4 pu:1";

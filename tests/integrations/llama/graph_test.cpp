@@ -4,7 +4,6 @@
 #include <cmath>
 #include <future>
 
-#include "fixtures/reference.hpp"
 #include "tests/integrations/llama/graphs.hpp"
 #include "tests/support/system.hpp"
 
@@ -12,10 +11,6 @@ namespace hostmoe::test {
 namespace {
 
 constexpr double kFloatLimit = 1e-5;
-
-double difference(const Outcome& actual, const Outcome& expected) {
-  return fixtures::relative_error(actual.values, std::vector<double>(expected.values.begin(), expected.values.end()));
-}
 
 // `products` is 0 where the layer must run as one call.
 void expect_agreement(const Design& design, int products, double limit = kFloatLimit,
@@ -68,6 +63,11 @@ TEST(Chain, SumsOnlyTheSlotsThatTheGraphDoes) {
   expect_agreement({.scaled = true, .weight_on_input = true, .slots = 1, .summed_slots = 1}, 0);  // Llama 4
 }
 
+TEST(Chain, RunsAsOneCallWhenDownsInputIsRescaled) {
+  expect_agreement({.rescaled = true}, 0);
+  expect_agreement({.scaled = true, .biased = true, .rescaled = true}, 0);
+}
+
 TEST(OtherGraphs, RunProductByProduct) {
   expect_agreement({.activation = ggml_reglu_split}, 3);
   expect_agreement({.activation = capped(0.5F, 0.7F)}, 3);
@@ -83,17 +83,18 @@ TEST(OtherGraphs, RunProductByProduct) {
 TEST(OtherGraphs, WriteEveryStepThatSomethingElseReads) {
   for (const char* step : {"up", "activated", "down", "weighted"}) {
     SCOPED_TRACE(step);
+    const int products = step == std::string("up") || step == std::string("activated") ? 3 : 0;
     const auto reads_it = [&](ggml_context* context, Tensor sum) {
       return ggml_add(context, sum,
                       ggml_sum(context, ggml_sqr(context, ggml_scale(context, ggml_get_tensor(context, step), 0.01F))));
     };
-    expect_agreement({.epilogue = reads_it}, 3);
+    expect_agreement({.epilogue = reads_it}, products);
     const auto marks_it = [&](ggml_context* context, Tensor sum) {
       ggml_set_output(ggml_get_tensor(context, step));
       return sum;
     };
-    expect_agreement({.epilogue = marks_it}, 3);
-    expect_agreement({}, 3, kFloatLimit, step);
+    expect_agreement({.epilogue = marks_it}, products);
+    expect_agreement({}, products, kFloatLimit, step);
   }
 }
 

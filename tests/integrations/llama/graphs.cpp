@@ -1,10 +1,17 @@
 #include "tests/integrations/llama/graphs.hpp"
 
+#include <ggml-cpu.h>
+
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <random>
 #include <regex>
+#include <span>
 #include <stdexcept>
+
+#include "fixtures/reference.hpp"
+#include "tests/integrations/llama/stand_in_gpu.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -42,7 +49,26 @@ bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows
                                                            : ggml_mul_mat_id(context, weight, input, ids));
 }
 
+ggml_backend_buffer_type_t host_type() {
+  return stand_in_gpu() != nullptr ? ggml_backend_dev_host_buffer_type(stand_in_gpu()) : ggml_backend_cpu_buffer_type();
+}
+
+// Powers of two that bring each row's largest magnitude to 1/16 or below. llama.cpp's limit is higher, but is seldom
+// met.
+Tensor factors_for(ggml_context* context, Tensor rows) {
+  const int width = static_cast<int>(rows->ne[0]);
+  Tensor largest = ggml_pool_1d(context, ggml_abs(context, rows), GGML_OP_POOL_MAX, width, width, 0);
+  Tensor exponent =
+      ggml_scale(context, ggml_log(context, ggml_scale(context, largest, 16)), std::numbers::log2e_v<float>);
+  exponent = ggml_clamp(context, ggml_ceil(context, exponent), 0, 127);
+  return ggml_exp(context, ggml_scale(context, exponent, std::numbers::ln2_v<float>));
+}
+
 }  // namespace
+
+double difference(const Outcome& actual, const Outcome& expected) {
+  return fixtures::relative_error(actual.values, std::vector<double>(expected.values.begin(), expected.values.end()));
+}
 
 ggml_backend_dev_t plugin_device() {
   static ggml_backend_reg_t registration = [] {
@@ -67,16 +93,18 @@ Model::Model(Design chosen, bool with_plugin) : design(std::move(chosen)), with_
   if (!design.merged) add_projection("ffn_gate_exps", kHidden, kIntermediate);
   if (!design.merged) add_projection("ffn_up_exps", kHidden, kIntermediate);
   add_projection("ffn_down_exps", kIntermediate, kHidden);
+  ggml_set_name(ggml_new_tensor_2d(contexts_[1].get(), GGML_TYPE_I32, 1, kExperts), "cpu_map");
 
   for (const ggml_context_ptr& context : contexts_) {
     if (ggml_get_first_tensor(context.get()) == nullptr) continue;
     buffers_.emplace_back(ggml_backend_alloc_ctx_tensors_from_buft(
-        context.get(),
-        context == contexts_[0] ? ggml_backend_dev_buffer_type(plugin_device()) : ggml_backend_cpu_buffer_type()));
+        context.get(), context == contexts_[0] ? ggml_backend_dev_buffer_type(plugin_device()) : host_type()));
     ggml_backend_buffer_set_usage(buffers_.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     for (Tensor each = ggml_get_first_tensor(context.get()); each; each = ggml_get_next_tensor(context.get(), each)) {
       const std::string name = each->name;
-      if (name.ends_with(".scale") || name.ends_with(".bias")) {
+      if (name == "cpu_map") {
+        for (int expert = 0; expert < kExperts; ++expert) ggml_set_i32_1d(each, expert, expert % 2 == 0 ? expert : -1);
+      } else if (name.ends_with(".scale") || name.ends_with(".bias")) {
         fill(each, name.ends_with(".scale") ? 1 : 0, 0.3F);
       } else {
         fill(each, 0, 1 / std::sqrt(static_cast<float>(each->ne[0])));
@@ -95,8 +123,9 @@ Tensor Model::tensor(const std::string& name) const {
   return ours != nullptr ? ours : ggml_get_tensor(contexts_[1].get(), name.c_str());
 }
 
-Tensor Model::product(ggml_context* context, const std::string& name, Tensor input, Tensor ids) const {
-  Tensor result = ggml_mul_mat_id(context, tensor(name + ".weight"), input, ids);
+Tensor Model::product(ggml_context* context, const std::string& name, Tensor input, Tensor ids, Tensor product_ids,
+                      Tensor factors) const {
+  Tensor result = ggml_mul_mat_id(context, tensor(name + ".weight"), input, product_ids);
   if (design.scaled) {
     Tensor scales = ggml_reshape_3d(context, tensor(name + ".scale"), 1, kExperts, 1);
     result = ggml_mul(context, result,
@@ -107,6 +136,11 @@ Tensor Model::product(ggml_context* context, const std::string& name, Tensor inp
     Tensor change = ggml_mul_mat_id(context, tensor(name + ".weight.lora_b"), narrow, ids);
     result = ggml_add(context, result, ggml_scale(context, change, 0.5F));
   }
+  if (factors != nullptr) result = ggml_mul(context, result, factors);
+  // The GPU's branch joins here, so that down's bias comes after it.
+  if (design.cached && name == "ffn_down_exps") {
+    result = ggml_add(context, ggml_get_tensor(context, "hits"), ggml_set_name(result, "misses"));
+  }
   return design.biased ? ggml_add_id(context, result, tensor(name + ".bias"), ids) : result;
 }
 
@@ -116,8 +150,15 @@ Tensor Model::layer(ggml_context* context, ggml_cgraph* graph, Tensor input, Ten
   if (design.weight_on_input) {
     input = ggml_mul(context, ggml_repeat_4d(context, input, kHidden, design.slots, tokens, 1), weights);
   }
+  Tensor picked = ids;
+  if (design.cached) {
+    ggml_build_forward_expand(graph,
+                              ggml_set_name(ggml_repeat_4d(context, input, kHidden, design.slots, tokens, 1), "hits"));
+    picked = ggml_get_rows(context, tensor("cpu_map"), ggml_cont_1d(context, ids, design.slots * tokens));
+    picked = ggml_reshape_2d(context, picked, design.slots, tokens);
+  }
   Tensor gate = nullptr;
-  Tensor up = product(context, design.merged ? "ffn_gate_up_exps" : "ffn_up_exps", input, ids);
+  Tensor up = product(context, design.merged ? "ffn_gate_up_exps" : "ffn_up_exps", input, ids, picked);
   if (design.merged) {
     const auto half = [&, whole = up](int index) {
       return ggml_view_3d(context, whole, kIntermediate, design.slots, tokens, whole->nb[1], whole->nb[2],
@@ -126,10 +167,12 @@ Tensor Model::layer(ggml_context* context, ggml_cgraph* graph, Tensor input, Ten
     gate = half(0);
     up = half(1);
   } else if (design.gated) {
-    gate = product(context, "ffn_gate_exps", input, ids);
+    gate = product(context, "ffn_gate_exps", input, ids, picked);
   }
   Tensor activated = ggml_set_name(design.activation(context, gate, ggml_set_name(up, "up")), "activated");
-  Tensor slots = ggml_set_name(product(context, "ffn_down_exps", activated, ids), "down");
+  Tensor factors = design.rescaled ? factors_for(context, activated) : nullptr;
+  if (factors != nullptr) activated = ggml_div(context, activated, factors);
+  Tensor slots = ggml_set_name(product(context, "ffn_down_exps", activated, ids, picked, factors), "down");
   if (!design.weight_on_input) slots = ggml_set_name(ggml_mul(context, slots, weights), "weighted");
 
   std::vector<Tensor> terms;
@@ -164,16 +207,25 @@ Outcome Model::run(int tokens, const std::string& observed, int first_id) const 
   Outcome outcome{std::vector<float>(ggml_nelements(output))};
   logged.clear();
   {
-    const ggml_backend_ptr plugin(ggml_backend_dev_init(plugin_device(), nullptr));
-    const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
-    std::vector backends{plugin.get(), cpu.get()};
+    // Made without its device, the CPU backend is out of the plug-in's reach.
+    const ggml_backend_ptr cpu(with_plugin_ ? ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)
+                                            : ggml_backend_cpu_init());
+    const ggml_backend_ptr plugin(with_plugin_ ? ggml_backend_dev_init(plugin_device(), nullptr) : nullptr);
+    const ggml_backend_ptr gpu(stand_in_gpu() != nullptr ? ggml_backend_dev_init(stand_in_gpu(), nullptr) : nullptr);
+    std::vector backends{gpu.get(), plugin.get(), cpu.get()};
+    std::erase(backends, nullptr);
+    std::vector<ggml_backend_buffer_type_t> types;
     for (ggml_backend_t backend : backends) {
+      types.push_back(backend == cpu.get() ? host_type() : ggml_backend_get_default_buffer_type(backend));
+      if (backend == gpu.get()) continue;
       reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(
           ggml_backend_dev_backend_reg(ggml_backend_get_device(backend)), "ggml_backend_set_n_threads"))(backend, 2);
     }
-    if (!with_plugin_) backends.erase(backends.begin());
-    const ggml_backend_sched_ptr scheduler(
-        ggml_backend_sched_new(backends.data(), nullptr, static_cast<int>(backends.size()), 256, false, true));
+    const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
+        backends.data(), types.data(), static_cast<int>(backends.size()), 256, false, design.op_offload));
+    for (Tensor node : {normed, output}) {
+      if (gpu) ggml_backend_sched_set_tensor_backend(scheduler.get(), node, gpu.get());
+    }
     const auto stops_at = [](Tensor node, bool asking, void* name) {
       return !asking || *static_cast<const std::string*>(name) == node->name;
     };
@@ -191,6 +243,13 @@ Outcome Model::run(int tokens, const std::string& observed, int first_id) const 
     outcome.status = ggml_backend_sched_graph_compute(scheduler.get(), graph);
     ggml_backend_tensor_get(output, outcome.values.data(), 0, ggml_nbytes(output));
     outcome.residual_backend = ggml_backend_name(ggml_backend_sched_get_tensor_backend(scheduler.get(), output));
+    for (Tensor node : std::span(ggml_graph_nodes(graph), ggml_graph_n_nodes(graph))) {
+      ggml_backend_t backend = ggml_backend_sched_get_tensor_backend(scheduler.get(), node);
+      outcome.schedule.push_back(std::string(ggml_op_desc(node)) + " on " + ggml_backend_name(backend) +
+                                 (node->buffer != nullptr && ggml_backend_buffer_get_type(node->buffer) == host_type()
+                                      ? ", in host memory"
+                                      : ""));
+    }
   }
   outcome.log = logged;
   if (std::smatch counts; std::regex_search(outcome.log, counts, std::regex(R"(ran (\d+) whole layers and (\d+))"))) {

@@ -25,6 +25,9 @@ struct Design {
   bool biased = false;
   bool lora = false;
   bool weight_on_input = false;
+  bool rescaled = false;  // Down's input is, as in Mistral 4.
+  bool cached = false;    // It is the CPU's branch of the MoE cache, whose products have -1 for the odd experts.
+  bool op_offload = true;
   int slots = 3;
   int summed_slots = 3;
   std::function<Tensor(ggml_context*, Tensor gate, Tensor up)> activation = ggml_swiglu_split;
@@ -39,13 +42,18 @@ struct Outcome {
   int single_products = 0;
   std::string log{};
   std::string residual_backend{};
+  std::vector<std::string> schedule{};  // each node's operation, backend and type of buffer
   ggml_status status = GGML_STATUS_SUCCESS;
 };
 
 // Loads the plug-in, once.
 ggml_backend_dev_t plugin_device();
 
-// The same weights for the same design, each in the first buffer type that takes it.
+// The relative difference of the values.
+double difference(const Outcome& actual, const Outcome& expected);
+
+// The same weights for the same design, each in the first buffer type that takes it: the plug-in's, or else the host's.
+// If a StandInGpu is registered, it has the nodes before and after the layer.
 class Model {
  public:
   Model(Design chosen, bool with_plugin);
@@ -59,7 +67,8 @@ class Model {
 
  private:
   void add(const std::string& name, ggml_type type, int columns, int rows, int count);
-  Tensor product(ggml_context* context, const std::string& name, Tensor input, Tensor ids) const;
+  Tensor product(ggml_context* context, const std::string& name, Tensor input, Tensor ids, Tensor product_ids,
+                 Tensor factors = nullptr) const;
   Tensor layer(ggml_context* context, ggml_cgraph* graph, Tensor input, Tensor ids, Tensor weights) const;
 
   bool with_plugin_;

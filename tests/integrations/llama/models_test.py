@@ -1,24 +1,34 @@
 """Whole models through llama.cpp's own programs, with and without the plug-in."""
 
-import contextlib
-import json
 import os
 import re
-import socket
+import shutil
 import subprocess
-import time
-import urllib.request
 from dataclasses import replace
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from programs import (
+    EXACT,
+    PLUGIN,
+    PRELOAD,
+    PROGRAMS,
+    PROMPT,
+    calls,
+    difference,
+    environment,
+    logits,
+    run,
+    served_tokens,
+    serving,
+    write_lora,
+    write_models,
+)
 
 from bench.llama import random_model
 
-PROGRAMS = Path(os.environ["LLAMA_PROGRAMS"])
 QWEN = random_model.Model(
     layers=8, hidden=512, intermediate=256, experts=16, top_k=4, heads=8, kv_heads=2, head_size=64, vocabulary=512
 )
@@ -26,80 +36,13 @@ MODELS = {
     "qwen3moe": QWEN,
     "gpt-oss": replace(QWEN, architecture="gpt-oss", expert_type=Type.MXFP4),
     "float": replace(QWEN, layers=2, architecture="gpt-oss", dense_type=Type.F32, expert_type=Type.F32),
+    "rescaled": replace(QWEN, layers=2, architecture="mellum", dense_type=Type.F32, expert_type=Type.F32),
 }
-# With its prefix it has 304 tokens. llama-results aborts unless that is a multiple of 4.
-PROMPT = "".join(chr(code) for code in np.random.default_rng(0).integers(ord("A"), ord("z"), 300))
-# Either makes the programs look for plug-ins. Only llama-cli and llama-server have the second.
-LOOK, LOOK_WITHOUT_OVERRIDE = ["-ot", "nothing=CPU"], ["-otd", "nothing=CPU"]
-EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for name, model in MODELS.items():
-        random_model.write(model, folder / f"{name}.gguf")
-    return {name: folder / f"{name}.gguf" for name in MODELS}
-
-
-def environment(plugin, **settings):
-    others = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
-    return (
-        others | {"HOSTMOE_VERBOSE": "1"} | settings | ({"GGML_BACKEND_PATH": os.environ["PLUGIN"]} if plugin else {})
-    )
-
-
-def run(program, *arguments, plugin=True, succeeds=True, **settings):
-    result = subprocess.run(
-        [PROGRAMS / program, *map(str, arguments)],
-        env=environment(plugin, **settings),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-        timeout=300,
-    )
-    assert (result.returncode == 0) == succeeds, result.stderr[-3000:]
-    return result
-
-
-def calls(log):
-    """Whole layers and single products."""
-    counts = re.findall(r"hostmoe: ran (\d+) whole layers and (\d+) single products", log)
-    return sum(int(layers) for layers, _ in counts), sum(int(products) for _, products in counts)
-
-
-def logits(model, *flags, **settings):
-    output = model.with_name("logits.gguf")
-    result = run("llama-results", "-m", model, "-p", PROMPT, "-o", output, "-c", 512, "-v", *LOOK, *flags, **settings)
-    values = next(tensor.data for tensor in gguf.GGUFReader(output).tensors if tensor.name == "logits")
-    return values.astype(np.float64).ravel(), result.stderr
-
-
-def difference(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
-@contextlib.contextmanager
-def serving(program, *arguments, plugin, log=subprocess.DEVNULL):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [PROGRAMS / program, "--host", "127.0.0.1", "--port", str(port), *map(str, arguments)]
-    with subprocess.Popen(command, env=environment(plugin), stdout=log, stderr=log) as server:
-        try:
-            wait_for(lambda: socket.create_connection(("127.0.0.1", port)).close(), server)
-            yield f"127.0.0.1:{port}", server
-        finally:
-            server.terminate()
-
-
-def wait_for(action, server):
-    for _ in range(600):
-        with contextlib.suppress(OSError):
-            return action()
-        assert server.poll() is None
-        time.sleep(0.1)
-    raise TimeoutError
+    return write_models(MODELS, tmp_path_factory.mktemp("models"))
 
 
 @pytest.mark.parametrize("batch", [512, 1])
@@ -141,19 +84,7 @@ def test_float_logits_are_the_same_but_for_rounding(models, flags):
 
 
 def test_a_lora_on_the_experts_applies(models, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "gpt-oss")
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 8)
-    halves = []
-    for tensor in random_model.tensors(MODELS["float"]):
-        if re.fullmatch(r"blk\.0\..*_exps\.weight", tensor.name):
-            experts, rows, columns = tensor.shape
-            halves.append(random_model.Tensor(tensor.name + ".lora_a", (experts, 8, columns)))
-            halves.append(random_model.Tensor(tensor.name + ".lora_b", (experts, rows, 8)))
-    random_model.write_tensors(writer, halves)
-
-    flags = [*EXACT, "--lora", tmp_path / "lora.gguf"]
+    flags = [*EXACT, "--lora", write_lora(MODELS["float"], tmp_path / "lora.gguf")]
     ours, log = logits(models["float"], *flags)
     assert difference(ours, logits(models["float"], *flags, plugin=False)[0]) < 1e-5
     assert difference(ours, logits(models["float"], *EXACT)[0]) > 0.01
@@ -176,7 +107,7 @@ def test_llama_imatrix_sees_each_product(models, tmp_path):
 
     def sums(plugin):
         output = tmp_path / f"{plugin}.gguf"
-        flags = ["-f", tmp_path / "text", "-o", output, "-c", 128, *EXACT, *LOOK]
+        flags = ["-f", tmp_path / "text", "-o", output, "-c", 128, *EXACT]
         assert bool(calls(run("llama-imatrix", "-m", models["float"], *flags, plugin=plugin).stderr)[1]) == plugin
         return np.concatenate(
             [each.data.ravel() for each in gguf.GGUFReader(output).tensors if each.name.endswith("exps.weight.in_sum2")]
@@ -188,7 +119,7 @@ def test_llama_imatrix_sees_each_product(models, tmp_path):
 def test_llama_cli_says_the_same(models):
     def answer(plugin):
         flags = ["--single-turn", "--no-show-timings", "--temp", 0, "-n", 24, "-l", "2-inf", *EXACT]
-        return run("llama-cli", "-m", models["float"], "-p", "Hello", *LOOK_WITHOUT_OVERRIDE, *flags, plugin=plugin)
+        return run("llama-cli", "-m", models["float"], "-p", "Hello", *flags, plugin=plugin)
 
     ours = answer(True)
     assert calls(ours.stderr)[0] >= 24
@@ -196,19 +127,48 @@ def test_llama_cli_says_the_same(models):
 
 
 def test_llama_server_says_the_same(models, tmp_path):
-    def tokens(plugin):
-        flags = ["-m", models["float"], *EXACT, *LOOK_WITHOUT_OVERRIDE]
-        body = {"prompt": PROMPT, "n_predict": 24, "temperature": 0, "ignore_eos": True, "return_tokens": True}
-        with (
-            open(tmp_path / "log", "w") as log,
-            serving("llama-server", *flags, plugin=plugin, log=log) as (address, server),
-        ):
-            request = urllib.request.Request(f"http://{address}/completion", json.dumps(body).encode())
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            return json.load(wait_for(lambda: direct.open(request, timeout=60), server))["tokens"]
+    flags = ["-m", models["float"], *EXACT, "--cpu-moe"]
+    ours, log = served_tokens(tmp_path / "log", *flags, plugin=True)
+    assert ours == served_tokens(tmp_path / "log", *flags, plugin=False)[0]
+    assert calls(log)[0] >= 24
 
-    assert tokens(False) == tokens(True)
-    assert calls((tmp_path / "log").read_text(errors="replace"))[0] >= 24
+
+def test_it_says_that_it_is_on_in_one_line(models):
+    flags = ["-m", models["float"], "-p", "Hi", "--single-turn", "-n", 1, "--cpu-moe"]
+    said = re.findall("hostmoe: .*", run("llama-cli", *flags, HOSTMOE_VERBOSE="0", HOSTMOE_THREADS="3").stderr)
+    assert len(said) == 1
+    assert re.fullmatch(r"hostmoe: 3 workers, on \w+, compute the experts packed", said[0])
+
+
+def test_ggmls_own_variable_turns_it_on_beside_an_override(models):
+    assert calls(logits(models["float"], "-ot", "exps=CPU", plugin=False, GGML_BACKEND_PATH=str(PLUGIN))[1])[0] > 0
+
+
+def test_a_missing_plugin_stops_llama_cpp_and_no_other_program(models, tmp_path):
+    alone = shutil.copy(PRELOAD, tmp_path)
+    assert "did not load" in run("llama-cli", "-m", models["float"], succeeds=False, LD_PRELOAD=alone).stderr
+    assert (
+        subprocess.run(["env"], env=environment(False, LD_PRELOAD=alone), capture_output=True, check=True).stderr == b""
+    )
+    without_libraries = shutil.copy(shutil.which("env"), tmp_path / "llama-server")
+    assert "without shared libraries" in run(without_libraries, succeeds=False).stderr
+
+
+def test_a_rescaled_input_to_down_runs_in_one_call(models):
+    ours, log = logits(models["rescaled"], *EXACT)
+    assert difference(ours, logits(models["rescaled"], *EXACT, plugin=False)[0]) < 1e-5
+    assert calls(log)[0] > 0
+    assert calls(log)[1] == 0
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss"])
+def test_in_place_gives_the_same_bits_and_nothing_is_repacked_but_other_weights(models, name):
+    ours, log = logits(models[name], HOSTMOE_LAYOUT="in_place")
+    assert np.array_equal(ours, logits(models[name])[0])
+    assert "experts in place" in log
+    assert "HOSTMOE model buffer" not in log
+    assert not re.search("repack tensor .*exps", log)
+    assert calls(log)[0] >= QWEN.layers
 
 
 def test_the_benchmark_runs_and_finds_the_weights_held_once(tmp_path):
@@ -218,7 +178,7 @@ def test_the_benchmark_runs_and_finds_the_weights_held_once(tmp_path):
     random_model.write(model, tmp_path / "model.gguf")
     megabytes = (tmp_path / "model.gguf").stat().st_size / 1e6
     for mode in ("none", "mmap"):
-        result = bench(PROGRAMS / "llama-bench", tmp_path / "model.gguf", Path(os.environ["PLUGIN"]), ["-lm", mode])
+        result = bench(PROGRAMS / "llama-bench", tmp_path / "model.gguf", PLUGIN, ["-lm", mode])
         assert megabytes < result["peak"] < 1.3 * megabytes, mode
 
 
@@ -228,8 +188,6 @@ def test_settings_come_from_the_environment(models):
     assert "hostmoe: 3 workers" in log
     assert np.array_equal(changed, usual)
     for name in ("HOSTMOE_THREADS", "HOSTMOE_LAYOUT"):
-        failed = run(
-            "llama-results", "-m", models["qwen3moe"], "-o", os.devnull, *LOOK, succeeds=False, **{name: "many"}
-        )
+        failed = run("llama-results", "-m", models["qwen3moe"], "-o", os.devnull, succeeds=False, **{name: "many"})
         assert failed.returncode == 1
         assert f"{name} must be" in failed.stderr

@@ -1,0 +1,109 @@
+// Beside a GPU, the plug-in must leave ggml's schedule as it is, and compute what that gives to the CPU.
+#include <ggml-cpu.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "tests/integrations/llama/graphs.hpp"
+#include "tests/integrations/llama/stand_in_gpu.hpp"
+#include "tests/support/system.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+class BesideGpu : public testing::Test {
+ protected:
+  void SetUp() override { plugin_device(); }
+
+  static Outcome compare(const Design& design, int tokens) {
+    const Outcome stock = Model(design, false).run(tokens);
+    Outcome ours = Model(design, true).run(tokens);
+    EXPECT_EQ(ours.schedule, stock.schedule);
+    EXPECT_LE(difference(ours, stock), 1e-5);
+    EXPECT_EQ(stock.whole_layers + stock.single_products, 0);
+    return ours;
+  }
+
+  static void expect_one_call(const Design& design, int tokens) {
+    const Outcome outcome = compare(design, tokens);
+    EXPECT_EQ(outcome.whole_layers, 1);
+    EXPECT_EQ(outcome.single_products, 0);
+    EXPECT_EQ(std::ranges::count(outcome.schedule, "MUL_MAT_ID on CPU, in host memory"), design.merged ? 2 : 3);
+  }
+
+ private:
+  StandInGpu gpu_;
+};
+
+TEST_F(BesideGpu, SmallBatchesRunOnOurWorkersAsOneCall) {
+  for (int choice = 0; choice < 32; ++choice) {
+    SCOPED_TRACE(choice);
+    expect_one_call({.merged = (choice & 1) != 0,
+                     .scaled = (choice & 2) != 0,
+                     .biased = (choice & 4) != 0,
+                     .rescaled = (choice & 8) != 0,
+                     .cached = (choice & 16) != 0},
+                    choice % 3 == 0 ? 31 : 1);
+  }
+}
+
+TEST_F(BesideGpu, LargeBatchesGoToTheGpuUnlessThatIsTurnedOff) {
+  const Outcome outcome = compare({}, 32);
+  EXPECT_EQ(std::ranges::count(outcome.schedule, "MUL_MAT_ID on STAND_IN"), 3);
+  EXPECT_EQ(outcome.whole_layers + outcome.single_products, 0);
+  expect_one_call({.op_offload = false}, 70);
+}
+
+TEST_F(BesideGpu, OtherGraphsRunProductByProductAndALoraIsLeftToGgml) {
+  EXPECT_EQ(compare({.lora = true}, 3).single_products, 3);
+  EXPECT_EQ(compare({.merged = true, .weight_on_input = true}, 3).single_products, 2);
+}
+
+TEST_F(BesideGpu, AMapThatRenumbersTheExpertsIsNotTakenForTheCaches) {
+  const Design design{.biased = true, .cached = true};
+  const Model stock(design, false);
+  const Model ours(design, true);
+  for (const Model* model : {&stock, &ours}) ggml_set_i32_1d(model->tensor("cpu_map"), 0, 1);
+  const Outcome outcome = ours.run(4);
+  EXPECT_LE(difference(outcome, stock.run(4)), 1e-5);
+  EXPECT_EQ(outcome.single_products, 3);
+}
+
+TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
+  for (const auto& [layout, words] : {std::pair{"", "the experts in place\n"},
+                                      std::pair{"packed", "the experts packed, beside llama.cpp's copy\n"}}) {
+    const Variable variable("HOSTMOE_LAYOUT", layout);
+    testing::internal::CaptureStderr();
+    expect_one_call({.biased = true}, 2);
+    const std::string said = testing::internal::GetCapturedStderr();
+    EXPECT_TRUE(said.ends_with(words)) << said;
+    EXPECT_EQ(std::ranges::count(said, '\n'), 1) << said;
+    EXPECT_TRUE(worker_folders().empty());
+  }
+}
+
+TEST(WithoutGpu, AModelThatExceedsTheMemoryStaysInPlace) {
+  const auto is_packed = [] {
+    const Model model({}, true);
+    const Outcome outcome = model.run(70);
+    EXPECT_EQ(outcome.whole_layers, 1);
+    EXPECT_LE(difference(outcome, Model({}, false).run(70)), 1e-5);
+    return !ggml_backend_buffer_is_host(model.tensor("ffn_up_exps.weight")->buffer);
+  };
+  const std::filesystem::path path = testing::TempDir() + "hostmoe_sparse_" + std::to_string(getpid());
+  std::ofstream(path).close();
+  std::filesystem::resize_file(path, std::size_t{2} * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  {
+    const std::ofstream log(path, std::ios::app);
+    EXPECT_TRUE(is_packed());
+    const std::ifstream model(path);
+    EXPECT_FALSE(is_packed());
+  }
+  std::filesystem::remove(path);
+  const Variable variable("HOSTMOE_LAYOUT", "in_place");
+  EXPECT_FALSE(is_packed());
+}
+
+}  // namespace
+}  // namespace hostmoe::test
