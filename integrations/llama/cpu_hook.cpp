@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -58,6 +59,17 @@ bool ggml_would_repack(ggml_backend_dev_t device, const ggml_tensor& product) {
   });
 }
 
+// The rest of a layer follows its first tensor, as Q4_K_M's Q6_K does, so that the layer can run as one call.
+bool takes_from_repacking(ggml_backend_dev_t device, const ggml_tensor& product) {
+  thread_local std::string last_layer;
+  const std::string_view name = product.src[0]->name;
+  const std::string_view layer = name.substr(0, name.rfind("ffn_"));
+  const bool takes =
+      (layer == last_layer && name.find("ffn_gate") == std::string_view::npos) || ggml_would_repack(device, product);
+  last_layer = takes ? layer : "no layer";
+  return takes;
+}
+
 // Beside a GPU, the loader comes to the repacking types only if it may not use the GPU's, as with `--no-host` or
 // `--device none`. Repacked experts would be out of the GPU's reach and of ours, so we pack those instead. Where they
 // must stay in place, nobody may.
@@ -67,7 +79,7 @@ bool cpu_supports(ggml_backend_dev_t device, const ggml_tensor* node) {
                                   is_models_experts(*weights) && Weights::can_pack(*weights);
   if (asks_about_experts && !ggml_backend_buffer_is_host(weights->buffer)) {
     if (must_stay_in_place()) return false;
-    if (is_ours(*weights)) return ggml_would_repack(device, *node);
+    if (is_ours(*weights)) return takes_from_repacking(device, *node);
   }
   const auto offers_our_type = [](const ggml_tensor* source) {
     return source != nullptr && is_ours(*source) && is_loaders_question(*source);

@@ -31,7 +31,8 @@ std::uint64_t bytes_of_open_files() {
 
 bool model_fits() {
   const std::optional<std::uint64_t> free = topology::read_free_memory();
-  return !free || setting("HOSTMOE_CHECK_MEMORY") == "0" || bytes_of_open_files() <= *free;
+  // The context needs room too, and unlike a mapped file, packed experts cannot make way for it.
+  return !free || setting("HOSTMOE_CHECK_MEMORY") == "0" || bytes_of_open_files() <= *free / 10 * 9;
 }
 
 // An RPC server is a GPU that does not.
@@ -66,6 +67,7 @@ bool must_stay_in_place() try {
   return false;
 }
 
-bool replaces_ggmls_copy() { return !a_gpu_reads_host_weights() && !must_stay_in_place(); }
+// If the workers cannot start, taking the experts makes the load fail with the cause, instead of every later batch.
+bool replaces_ggmls_copy() { return !Workers::start_early() || (!a_gpu_reads_host_weights() && !must_stay_in_place()); }
 
 }  // namespace hostmoe::llama

@@ -16,7 +16,7 @@ inline bool is_loaders_question(const ggml_tensor& weight) {
   return weight.buffer != nullptr && weight.buffer->size == 0 && weight.buffer->usage == GGML_BACKEND_BUFFER_USAGE_ANY;
 }
 
-// Whether the user has asked for that, or the model that is being loaded exceeds the free memory.
+// Whether the user has asked for that, or the model that is being loaded would all but fill the free memory.
 bool must_stay_in_place();
 
 // Whether our buffers should have the experts, in place of ggml's.

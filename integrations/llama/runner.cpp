@@ -38,7 +38,8 @@ bool need_team(std::span<ggml_tensor* const> nodes) {
   for (const ggml_tensor* node : nodes) {
     if (!is_due(*node)) continue;
     constexpr ggml_op kCopies[] = {GGML_OP_CONT, GGML_OP_GET_ROWS, GGML_OP_REPEAT};
-    values += ggml_nelements(node);
+    // ggml looks up four times as many on one thread, so that would wake no team.
+    values += ggml_nelements(node) / (node->op == GGML_OP_GET_ROWS ? 4 : 1);
     if (values >= kValuesForTeam || !(is_elementwise(*node) || std::ranges::count(kCopies, node->op) > 0)) return true;
   }
   return false;

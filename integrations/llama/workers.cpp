@@ -13,6 +13,16 @@ namespace {
 
 void warn(std::string_view warning) { GGML_LOG_WARN("hostmoe: %s\n", std::string(warning).c_str()); }
 
+std::mutex starting;
+std::weak_ptr<Workers> running;
+std::shared_ptr<Workers> started_early;  // It keeps them until the first weights do.
+
+std::shared_ptr<Workers> find_or_start() {
+  std::shared_ptr<Workers> workers = running.lock();
+  if (!workers) running = workers = std::make_shared<Workers>();
+  return workers;
+}
+
 }  // namespace
 
 std::string_view setting(const char* name) {
@@ -33,12 +43,18 @@ void inform(const std::string& message) {
 Workers::Workers() : layout(asked_layout()), backend({.log = warn}) {}
 
 std::shared_ptr<Workers> Workers::shared() {
-  static std::mutex mutex;
-  static std::weak_ptr<Workers> running;
-  const std::lock_guard lock(mutex);
-  std::shared_ptr<Workers> workers = running.lock();
-  if (!workers) running = workers = std::make_shared<Workers>();
+  const std::lock_guard lock(starting);
+  std::shared_ptr<Workers> workers = find_or_start();
+  started_early.reset();
   return workers;
+}
+
+bool Workers::start_early() try {
+  const std::lock_guard lock(starting);
+  if (running.expired()) started_early = find_or_start();
+  return true;
+} catch (const std::exception&) {
+  return false;
 }
 
 void Workers::announce(Layout held, bool ggml_keeps_its_own) {

@@ -19,6 +19,10 @@ class Workers {
   // They start with the first weights, and stop when the last are freed. Throws Error for a bad setting.
   static std::shared_ptr<Workers> shared();
 
+  // Starts them while the model loads, for weights in ggml's buffers, which we see only in the first graph. By then
+  // `--numa` may have widened the affinity that numactl gave. Returns whether they have started.
+  static bool start_early();
+
   // Tells the user that the plug-in is on, once for each way in which it holds experts.
   void announce(Layout held, bool ggml_keeps_its_own);
 

@@ -8,7 +8,18 @@ from dataclasses import replace
 
 import pytest
 from gguf import GGMLQuantizationType as Type
-from programs import PROGRAMS, PROMPT, calls, difference, environment, logits, served_tokens, write_lora, write_models
+from programs import (
+    PROGRAMS,
+    PROMPT,
+    calls,
+    difference,
+    environment,
+    logits,
+    run,
+    served_tokens,
+    write_lora,
+    write_models,
+)
 
 from bench.llama import random_model
 
@@ -26,7 +37,7 @@ SHORT_PROMPT = PROMPT[:60]  # 64 tokens
 GPU = {"GGML_VK_VISIBLE_DEVICES": "0"}
 ON_GPU = ("-ngl", "99", "--flash-attn", "off")
 SMALL = ("-ub", "4")
-CACHE = ("--cpu-moe", *SMALL, "--moe-cache-mib", "2")
+CACHE = ("--cpu-moe", *SMALL, "--moe-cache-mib", "5")
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +155,12 @@ def test_experts_that_stock_would_repack_are_packed(models, flags):
     assert calls(log)[0] >= QWEN.layers
 
 
+def test_a_bad_setting_fails_the_load(models):
+    flags = ["-m", models["qwen3moe"], "-o", os.devnull, *ON_GPU, "--cpu-moe"]
+    log = run("llama-results", *flags, succeeds=False, HOSTMOE_THREADS="many", **GPU).stderr
+    assert re.search("error loading model.*HOSTMOE_THREADS must be", log)
+
+
 def test_a_draft_model_gives_the_same_tokens(models, tmp_path):
     draft = ["--model-draft", models["float"], "--cpu-moe-draft", "--spec-type", "draft-simple"]
     flags = ["-m", models["float"], *ON_GPU, "--cpu-moe", "-c", 512, *draft]
@@ -171,9 +188,22 @@ def test_fit_places_the_same_tensors(large_model, tmp_path):
 @pytest.mark.parametrize("mode", ["none", "mmap", "mlock", "mmap+mlock", "dio"])
 def test_peak_memory_is_within_two_percent(large_model, mode, tmp_path):
     def peak(plugin):
-        flags = ["-m", large_model, "-p", "Hi", "-n", 4, "--single-turn", "-c", 512, *ON_GPU, "--cpu-moe", "-lm", mode]
+        flags = [
+            "-m",
+            large_model,
+            "-p",
+            PROMPT[:12],
+            "-o",
+            tmp_path / "logits",
+            "-c",
+            512,
+            *ON_GPU,
+            "--cpu-moe",
+            "-lm",
+            mode,
+        ]
         with open(tmp_path / "log", "w") as log:
-            command = [PROGRAMS / "llama-cli", *map(str, flags)]
+            command = [PROGRAMS / "llama-results", *map(str, flags)]
             process = subprocess.Popen(
                 command, env=environment(plugin, **GPU), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )

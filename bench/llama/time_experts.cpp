@@ -1,0 +1,133 @@
+// time_experts PLUGIN FORMAT... times what ggml's scheduler gives the CPU beside a GPU: gate, up, the activation and
+// down, on unrepacked weights in host memory. Stock and the plug-in take turns on the same weights.
+#include <fmt/format.h>
+#include <ggml-alloc.h>
+#include <ggml-cpp.h>
+#include <ggml-cpu.h>
+
+#include <chrono>
+#include <cstdio>
+#include <thread>
+
+#include "bench/statistics.hpp"
+#include "fixtures/synthetic.hpp"
+#include "hostmoe/hostmoe.hpp"
+
+namespace hostmoe::bench {
+namespace {
+
+constexpr fixtures::Shape kShape{2048, 768, 128, 8};  // This is Qwen3-30B-A3B's.
+constexpr int kRounds = 15;
+constexpr std::chrono::milliseconds kTurn{30};
+constexpr std::chrono::milliseconds kPause{15};  // Either side's threads have stopped spinning by then.
+
+ggml_context_ptr make_context() {
+  return ggml_context_ptr(ggml_init({16 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
+}
+
+class Weights {
+ public:
+  Weights(Format format, fixtures::Random& random) {
+    auto type = GGML_TYPE_F32;
+    while (ggml_blck_size(type) == 0 || find_format(ggml_type_name(type)) != format) {
+      type = static_cast<ggml_type>(type + 1);
+      if (type == GGML_TYPE_COUNT) throw Error("ggml has no such type");
+    }
+    const auto add = [&](const char* name, int columns, int rows) {
+      return ggml_set_name(ggml_new_tensor_3d(context_.get(), type, columns, rows, kShape.experts), name);
+    };
+    gate = add("ffn_gate_exps.weight", kShape.hidden, kShape.intermediate);
+    up = add("ffn_up_exps.weight", kShape.hidden, kShape.intermediate);
+    down = add("ffn_down_exps.weight", kShape.intermediate, kShape.hidden);
+    buffer_.reset(ggml_backend_alloc_ctx_tensors_from_buft(context_.get(), ggml_backend_cpu_buffer_type()));
+    ggml_backend_buffer_set_usage(buffer_.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    const Experts experts = fixtures::random_experts(kShape, {format, format, format}, random);
+    ggml_backend_tensor_set(gate, experts.gate.data.data(), 0, ggml_nbytes(gate));
+    ggml_backend_tensor_set(up, experts.up.data.data(), 0, ggml_nbytes(up));
+    ggml_backend_tensor_set(down, experts.down.data.data(), 0, ggml_nbytes(down));
+  }
+
+  ggml_tensor* gate;
+  ggml_tensor* up;
+  ggml_tensor* down;
+
+ private:
+  ggml_context_ptr context_ = make_context();
+  ggml_backend_buffer_ptr buffer_;
+};
+
+// Returns the plug-in's time over stock's. One in every `step` slots is used, and the rest have the id -1.
+double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, int tokens, int step,
+               fixtures::Random& random) {
+  fixtures::Workload work(kShape, tokens, random);
+  const ggml_context_ptr owner = make_context();
+  ggml_context* context = owner.get();
+  ggml_tensor* input = ggml_new_tensor_3d(context, GGML_TYPE_F32, kShape.hidden, 1, tokens);
+  ggml_tensor* ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, kShape.top_k, tokens);
+  input->data = work.hidden_states.data();
+  ids->data = work.expert_ids.data();
+  ggml_tensor* activated = ggml_swiglu_split(context, ggml_mul_mat_id(context, weights.gate, input, ids),
+                                             ggml_mul_mat_id(context, weights.up, input, ids));
+  ggml_cgraph* graph = ggml_new_graph(context);
+  ggml_build_forward_expand(graph, ggml_mul_mat_id(context, weights.down, activated, ids));
+  const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
+  ggml_gallocr_alloc_graph(allocator.get(), graph);
+
+  const auto turn = [&](ggml_backend_t backend) {
+    std::this_thread::sleep_for(kPause);
+    std::vector<double> seconds;
+    for (const Clock::time_point end = Clock::now() + kTurn; seconds.size() < 3 || Clock::now() < end;) {
+      work.reroute(random);
+      for (std::size_t slot = 0; slot < work.expert_ids.size(); ++slot) {
+        if (slot % step != 0) work.expert_ids[slot] = -1;
+      }
+      const Clock::time_point start = Clock::now();
+      if (ggml_backend_graph_compute(backend, graph) != GGML_STATUS_SUCCESS) throw Error("the graph failed");
+      seconds.push_back(seconds_since(start));
+    }
+    return median(seconds);
+  };
+  std::vector<double> ratios(kRounds);
+  for (double& ratio : ratios) {
+    const double stock = turn(backends[0]);
+    ratio = turn(backends[1]) / stock;
+  }
+  return median(ratios);
+}
+
+void run(const char* plugin, std::span<char*> formats) {
+  if (ggml_backend_load(plugin) == nullptr) throw Error("the plug-in did not load");
+  // Made without its device, the first is out of the plug-in's reach.
+  const ggml_backend_ptr stock(ggml_backend_cpu_init());
+  const ggml_backend_ptr ours(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+  const auto set_threads = reinterpret_cast<ggml_backend_set_n_threads_t>(
+      ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(), "ggml_backend_set_n_threads"));
+  const int threads = static_cast<int>(Backend().info().workers.size());
+  for (ggml_backend_t backend : {stock.get(), ours.get()}) set_threads(backend, threads);
+
+  fixtures::Random random(1);
+  fmt::print(
+      "| Format | 1 token | 4 | 16 | 1 token, a quarter of the slots | 4 | 16 |\n|---|---|---|---|---|---|---|\n");
+  for (const char* name : formats) {
+    const std::optional<Format> format = find_format(name);
+    if (!format) throw Error(fmt::format("there is no format '{}'", name));
+    const Weights weights(*format, random);
+    fmt::print("| `{}` |", name);
+    for (const int step : {1, 4}) {
+      for (const int tokens : {1, 4, 16})
+        fmt::print(" {:.2f} |", compare(weights, {stock.get(), ours.get()}, tokens, step, random));
+    }
+    fmt::print("\n");
+  }
+}
+
+}  // namespace
+}  // namespace hostmoe::bench
+
+int main(int count, char** arguments) try {
+  if (count < 3) throw hostmoe::Error("usage: time_experts PLUGIN FORMAT...");
+  hostmoe::bench::run(arguments[1], {arguments + 2, arguments + count});
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}
