@@ -131,8 +131,10 @@ std::optional<Activation> read(const hostmoe_activation* given) {
   if (given == nullptr) return std::nullopt;
   const hostmoe_activation from = sized(given, "activation");
   using enum ActivationKind;
-  Activation activation{choose(from.kind, "the activation's kind", {swiglu, swiglu_capped, swiglu_oai, geglu, relu2}),
-                        from.limit};
+  Activation activation{
+      choose(from.kind, "the activation's kind",
+             {swiglu, swiglu_capped, swiglu_oai, geglu, relu2, situ, reglu, geglu_erf, silu, relu, gelu, gelu_erf}),
+      from.limit};
   if (from.alpha != 0) activation.alpha = from.alpha;
   return activation;
 }

@@ -12,8 +12,6 @@ namespace {
 
 using namespace kernels;
 
-constexpr std::uint8_t kUsualZeroPoint = 8;
-
 // Calls `visit` with each group of columns and its scales for all of the panel's rows, side by side. Missing rows have
 // zeros.
 template <int Width>
@@ -45,20 +43,25 @@ void for_each_group(const StoredMatrix& matrix, PanelRows rows, auto visit) {
   }
 }
 
+// Those of 8 bits are made signed, as their codes are.
+template <int Bits>
 HOSTMOE_INLINE Bytes16 zero_points_of(const StoredMatrix& matrix, PanelRows rows, int group) {
-  constexpr int kRowsInWord = 8;
-  if (matrix.zero_points.bytes.empty()) return Bytes16{} + kUsualZeroPoint;
+  constexpr int kRowsInWord = 32 / Bits;
+  constexpr std::uint8_t kFlipped = Bits == 8 ? 0x80 : 0;
+  if (matrix.zero_points.bytes.empty()) return Bytes16{} + std::uint8_t{(1 << (Bits - 1)) ^ kFlipped};
   const auto word_of = [&](int row) {
     return load<std::uint32_t>(matrix.zero_points.at(row / kRowsInWord, group)) + matrix.zero_point_addend;
   };
-  if (rows.count == kPanelRows && rows.step == 1 && rows.first % kRowsInWord == 0) {
-    const auto both =
-        bits_as<Bytes16>(Vector<std::uint32_t, 16>{word_of(rows.first), word_of(rows.first + kRowsInWord)});
-    return zip<1, 0>(both & 15, both >> 4);
+  const bool is_awq = matrix.encoding.recoding == Recoding::awq;
+  if (Bits == 4 && (is_awq || (rows.count == kPanelRows && rows.step == 1 && rows.first % kRowsInWord == 0))) {
+    const std::uint32_t second = rows.count > kRowsInWord ? word_of(rows.first + kRowsInWord) : 0;
+    const auto both = bits_as<Bytes16>(Vector<std::uint32_t, 16>{word_of(rows.first), second});
+    const Bytes16 nibbles = zip<1, 0>(both & 15, both >> 4);
+    return is_awq ? in_awq_row_order(nibbles) : nibbles;
   }
   Bytes16 zero_points{};
   for (int i = 0, row = rows.first; i < rows.count; ++i, row += rows.step)
-    zero_points[i] = word_of(row) >> row % kRowsInWord * 4 & 15;
+    zero_points[i] = (word_of(row) >> row % kRowsInWord * Bits & ((1 << Bits) - 1)) ^ kFlipped;
   return zero_points;
 }
 
@@ -95,15 +98,15 @@ void write_16_bit_scales(const KernelTable& /*table*/, const StoredMatrix& matri
     blocks.template fill<2 * kPanelRows>(group, 0, scales);
     if constexpr (std::is_same_v<F, Int4By128Format>) {
       const std::uint8_t type = matrix.scale_type == ScaleType::bf16 ? F::kScaleIsBf16 : 0;
-      const Bytes16 zero_points = zero_points_of(matrix, rows, group) | type;
+      const Bytes16 zero_points = zero_points_of<4>(matrix, rows, group) | type;
       blocks.template fill<kPanelRows>(group, F::kZeroPointAt, &zero_points);
     }
   });
 }
 
-template <int Width>
+template <class F, int Bits, int Width>
 void write_float_scales(const KernelTable& table, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
-  const GroupBlocks<Int4AnyFormat> blocks(matrix, panel);
+  const GroupBlocks<F> blocks(matrix, panel);
   const auto widen = matrix.scale_type == ScaleType::bf16 ? table.from_bf16 : table.from_f16;
   for_each_group<Width>(matrix, rows, [&](int group, const std::byte* scales) {
     std::array<float, kPanelRows> floats;
@@ -112,9 +115,9 @@ void write_float_scales(const KernelTable& table, const StoredMatrix& matrix, Pa
     } else {
       floats = load<decltype(floats)>(scales);
     }
-    const Bytes16 zero_points = zero_points_of(matrix, rows, group);
-    blocks.fill<sizeof(floats)>(group, 0, floats.data());
-    blocks.fill<kPanelRows>(group, Int4AnyFormat::kZeroPointAt, &zero_points);
+    const Bytes16 zero_points = zero_points_of<Bits>(matrix, rows, group);
+    blocks.template fill<sizeof(floats)>(group, 0, floats.data());
+    blocks.template fill<kPanelRows>(group, F::kZeroPointAt, &zero_points);
   });
 }
 
@@ -150,9 +153,14 @@ Encoding byte_encoding(Format format, ScalesWriter write_scales) {
   return {.format = format, .blocks = &format_infos()[kFormatIndex<F>], .bits = 8, .write_scales = write_scales};
 }
 
-template <class F>
-Encoding nibble_encoding(Format format, ScalesWriter write_scales, int nibble_distance = kSliceColumns / 2) {
-  return {format, &format_infos()[kFormatIndex<F>], 4, F::kCodesAt, nibble_distance, write_scales};
+template <class F, int Bits = 4>
+Encoding recoded(Format format, Recoding recoding, ScalesWriter write_scales) {
+  return {format, &format_infos()[kFormatIndex<F>], Bits, F::kCodesAt, recoding, write_scales};
+}
+
+template <class F, int Bits>
+ScalesWriter float_scales_writer(const StoredMatrix& matrix) {
+  return matrix.scale_type == ScaleType::f32 ? write_float_scales<F, Bits, 4> : write_float_scales<F, Bits, 2>;
 }
 
 }  // namespace
@@ -178,22 +186,32 @@ Encoding mxfp8_encoding() {
   return byte_encoding<Mxfp8Format>(Format::mxfp8, write_e8m0_scales<Mxfp8Format, Mxfp8Format::kScaleAt>);
 }
 
-Encoding mxfp4_encoding() { return nibble_encoding<Mxfp4Format>(Format::mxfp4, write_e8m0_scales<Mxfp4Format>); }
-Encoding nvfp4_encoding() { return nibble_encoding<Nvfp4Format>(Format::nvfp4, write_nvfp4_scales, 8); }
+Encoding mxfp4_encoding() {
+  return recoded<Mxfp4Format>(Format::mxfp4, Recoding::nibbles_by_16, write_e8m0_scales<Mxfp4Format>);
+}
+
+Encoding nvfp4_encoding() { return recoded<Nvfp4Format>(Format::nvfp4, Recoding::nibbles_by_8, write_nvfp4_scales); }
 
 Encoding int4_encoding(const StoredMatrix& matrix) {
   constexpr int kLong = Int4By128Format::kBlockColumns;
+  const Recoding recoding = matrix.rows_in_element > 1 ? Recoding::awq : Recoding::nibbles_by_16;
   const bool is_bf16 = matrix.scale_type == ScaleType::bf16;
   if (is_bf16 || matrix.scale_type == ScaleType::f16) {
     if (matrix.block_columns % kLong == 0 && matrix.columns % kLong == 0)
-      return nibble_encoding<Int4By128Format>(Format::int4, write_16_bit_scales<Int4By128Format>);
+      return recoded<Int4By128Format>(Format::int4, recoding, write_16_bit_scales<Int4By128Format>);
     if (matrix.zero_points.bytes.empty()) {
-      return is_bf16 ? nibble_encoding<Int4Format>(Format::int4, write_16_bit_scales<Int4Format>)
-                     : nibble_encoding<Q40Format>(Format::int4, write_16_bit_scales<Q40Format>);
+      return is_bf16 ? recoded<Int4Format>(Format::int4, recoding, write_16_bit_scales<Int4Format>)
+                     : recoded<Q40Format>(Format::int4, recoding, write_16_bit_scales<Q40Format>);
     }
   }
-  return nibble_encoding<Int4AnyFormat>(
-      Format::int4, matrix.scale_type == ScaleType::f32 ? write_float_scales<4> : write_float_scales<2>);
+  return recoded<Int4AnyFormat>(Format::int4, recoding, float_scales_writer<Int4AnyFormat, 4>(matrix));
+}
+
+Encoding grouped_int8_encoding(const StoredMatrix& matrix) {
+  if (matrix.scale_type == ScaleType::f16 && matrix.zero_points.bytes.empty())
+    return recoded<Q80Format, 8>(Format::int8, Recoding::unsigned_bytes, write_16_bit_scales<Q80Format>);
+  return recoded<Int8AnyFormat, 8>(Format::int8, Recoding::unsigned_bytes,
+                                   float_scales_writer<Int8AnyFormat, 8>(matrix));
 }
 
 }  // namespace hostmoe::checkpoint

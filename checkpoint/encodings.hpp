@@ -11,7 +11,8 @@ Encoding mxfp8_encoding();
 Encoding mxfp4_encoding();
 Encoding nvfp4_encoding();
 
-// The smallest form that holds the matrix's scales and zero points.
+// The smallest forms that hold the matrix's scales and zero points. Their codes are unsigned.
 Encoding int4_encoding(const StoredMatrix& matrix);
+Encoding grouped_int8_encoding(const StoredMatrix& matrix);
 
 }  // namespace hostmoe::checkpoint

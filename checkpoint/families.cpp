@@ -17,17 +17,33 @@ const Family* find_family(FamilyNames names, std::string_view architecture) {
   return nullptr;
 }
 
-void refuse_architecture(FamilyNames names, std::string_view key, std::string_view architecture) {
-  std::string known;
-  for (const Family& family : kFamilies) {
-    if (!(family.*names).empty()) known += fmt::format(" {}", family.*names);
+void check_family(const Family* family, std::string_view key, std::string_view architecture) {
+  if (architecture.empty())
+    throw Error(ErrorKind::unsupported, fmt::format("{} is missing, so the experts' activation must be stated", key));
+  if (family == nullptr) {
+    throw Error(ErrorKind::unknown_architecture,
+                fmt::format("architecture '{}' is unknown, so the experts' activation must be stated",
+                            io::printable(architecture)));
   }
-  throw Error(
-      architecture.empty() ? ErrorKind::unsupported : ErrorKind::unknown_architecture,
-      fmt::format("{}, so the experts' activation must be stated (known:{})",
-                  architecture.empty() ? fmt::format("{} is missing", key)
-                                       : fmt::format("architecture '{}' is unknown", io::printable(architecture)),
-                  known));
+  if (!family->refusal.empty())
+    throw Error(ErrorKind::unsupported,
+                fmt::format("architecture '{}' is not supported: {}", architecture, family->refusal));
+}
+
+// Under the usual names gate's rows come first, except in gpt-oss, which its biases give away.
+bool rows_alternate(const Family* family, std::string_view tensor, bool has_bias) {
+  const auto is_named = [&](std::string_view part) { return tensor.find(part) != std::string_view::npos; };
+  if (family != nullptr && !family->alternating.empty() && is_named(family->alternating)) return true;
+  const bool is_in_doubt = family == nullptr ? has_bias || !(is_named("gate_up") || is_named("input_linear"))
+                                             : is_named("w13") || (has_bias && !family->alternating.empty());
+  if (is_in_doubt) {
+    throw Error(ErrorKind::unsupported,
+                fmt::format("tensor '{}': {}, its gate and up rows could be halves or alternate", io::printable(tensor),
+                            family != nullptr ? "under this name in this architecture"
+                            : has_bias        ? "in an unknown architecture with biases"
+                                              : "under this name in an unknown architecture"));
+  }
+  return false;
 }
 
 }  // namespace hostmoe::checkpoint

@@ -8,8 +8,9 @@
 
 namespace hostmoe::checkpoint {
 
-ModelFile ModelFile::open(const std::filesystem::path& path) {
-  return {path, [file = std::make_shared<io::SharedFile>(path)] { return file->map(); }};
+ModelFile ModelFile::open(const std::filesystem::path& path, std::size_t earlier) {
+  constexpr std::size_t kMostOpenFiles = 512;  // A process may often have only 1,024.
+  return {path, [file = std::make_shared<io::SharedFile>(path, earlier < kMostOpenFiles)] { return file->map(); }};
 }
 
 void refuse_unknown_tensor(std::string_view name) {

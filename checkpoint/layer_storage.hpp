@@ -20,7 +20,8 @@ struct ModelFile {
   std::filesystem::path path;
   std::function<io::Mapping()> map;
 
-  static ModelFile open(const std::filesystem::path& path);
+  // `earlier` is how many of the model's files have been opened before.
+  static ModelFile open(const std::filesystem::path& path, std::size_t earlier = 0);
 };
 
 // A tensor that is one expert's, or has a slice for each, or serves them all.

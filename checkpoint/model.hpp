@@ -13,8 +13,8 @@
 
 namespace hostmoe::checkpoint {
 
-// Files stay open, and 1,024 descriptors are a common limit. Published models have under 200.
-inline constexpr int kMaxFiles = 512;
+// Each may take a mapping, of which Linux allows a process 65,530. Some uploads have a file for each tensor.
+inline constexpr int kMaxFiles = 16384;
 
 // Real models have about a hundred. Describing each may go through all the tensors.
 inline constexpr std::size_t kMaxLayers = 1024;
@@ -35,6 +35,9 @@ class Model {
 
   // Throws Error if it cannot be told.
   [[nodiscard]] virtual Activation activation(int layer) const = 0;
+
+  // Whether the file has any setting for a limit on the layer's activation, whatever the architecture.
+  [[nodiscard]] virtual bool mentions_limit(int layer) const = 0;
 
   // The sizes and projections of one of layers(). Whatever could change the output is either applied or refused.
   [[nodiscard]] virtual Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const = 0;

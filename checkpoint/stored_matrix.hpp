@@ -43,9 +43,9 @@ using ScalesWriter = void (*)(const kernels::KernelTable& table, const StoredMat
 struct Encoding {
   Format format = Format::f32;  // what users are told
   const kernels::FormatInfo* blocks = nullptr;
-  int bits = 0;                         // of a code; unused for a block format that is not transposed
-  int codes_at = 0;                     // in a block
-  int nibble_distance = 0;              // as in kernels::LooseCodes
+  int bits = 0;      // of a code; unused for a block format that is not transposed
+  int codes_at = 0;  // in a block
+  kernels::Recoding recoding = kernels::Recoding::none;
   ScalesWriter write_scales = nullptr;  // null if the codes are the blocks already
 };
 
@@ -54,14 +54,15 @@ struct StoredMatrix {
   int rows = 0;
   int columns = 0;
   Plane codes{};
-  int element_bytes = 1;  // of `codes`: what stays together if they are transposed
+  int element_bytes = 1;    // of `codes`: what stays together if they are transposed
+  int rows_in_element = 1;  // AWQ has 8, and the plane has a row for each so many.
 
   Plane scales{};  // one for each block
   ScaleType scale_type = ScaleType::f32;
   int block_rows = 1;
   int block_columns = 0;
 
-  Plane zero_points{};  // words with the nibbles of 8 rows, for each block; without them, 8
+  Plane zero_points{};  // words with those of several rows, for each block; without them, the middle code
   std::uint32_t zero_point_addend = 0;
 
   std::vector<float> product_scales{};  // none, one, or one for each row

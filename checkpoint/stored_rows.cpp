@@ -41,7 +41,7 @@ class StoredRows final : public sources::RowSource {
   [[nodiscard]] bool is_transposed() const override { return is_transposed(matrices_[0]); }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
-    return matrices_[expert].codes.at(stored_row(row), 0);
+    return matrices_[expert].codes.at(stored_row(row) / matrices_[expert].rows_in_element, 0);
   }
 
   [[nodiscard]] sources::Extents extents(int expert) const override {
@@ -59,13 +59,13 @@ class StoredRows final : public sources::RowSource {
   [[nodiscard]] int stored_row(int row) const { return selection_.first + row * selection_.step; }
 
   static bool is_transposed(const StoredMatrix& matrix) {
-    return matrix.codes.column_stride != static_cast<std::size_t>(matrix.element_bytes);
+    return matrix.rows_in_element > 1 || matrix.codes.column_stride != static_cast<std::size_t>(matrix.element_bytes);
   }
 
   const std::byte* pack_from(const StoredMatrix& matrix, const kernels::KernelTable& table, sources::RowRun run,
                              std::byte* panels, const std::byte* upcoming) const {
     const Encoding& encoding = matrix.encoding;
-    const std::byte* first = matrix.codes.at(stored_row(run.first), 0);
+    const std::byte* first = matrix.codes.at(stored_row(run.first) / matrix.rows_in_element, 0);
     const std::size_t stride = matrix.codes.row_stride * selection_.step;
     const bool transposed = is_transposed(matrix);
     if (encoding.write_scales == nullptr && !transposed) {
@@ -80,7 +80,7 @@ class StoredRows final : public sources::RowSource {
                               .row_bytes = columns * encoding.bits / 8,
                               .block_bytes = format.block_columns * encoding.bits / 8,
                               .field_width = format.code_width,
-                              .nibble_distance = encoding.nibble_distance,
+                              .recoding = encoding.recoding,
                               .packed_block_bytes = static_cast<std::size_t>(format.packed_block_bytes),
                               .panel_bytes = panel_bytes};
     const kernels::Upcoming last = sources::share_of_packer(upcoming, kPanelRows * stride, panel_bytes);
@@ -119,10 +119,10 @@ class StoredRows final : public sources::RowSource {
 
   // The result has only the rows from `first` to before `end`.
   StoredMatrix copy_of_rows(StoredMatrix matrix, int first, int end, sources::LoadBuffers& copies) const {
-    constexpr int kRowsInZeroPointWord = 8;
+    const int rows_in_word = matrix.encoding.bits == 8 ? 4 : 8;
     copy_rows(matrix.codes, first, end, copies[0]);
     copy_rows(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, copies[1]);
-    copy_rows(matrix.zero_points, first / kRowsInZeroPointWord, (end - 1) / kRowsInZeroPointWord + 1, copies[2]);
+    copy_rows(matrix.zero_points, first / rows_in_word, (end - 1) / rows_in_word + 1, copies[2]);
     return matrix;
   }
 

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <set>
+
 #include "bench/layer/disk.hpp"
 #include "bench/layer/estimate.hpp"
 #include "cli/commands.hpp"
@@ -91,6 +93,7 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
   Survey result{.groups = {}, .top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k(), .seconds = {}};
   if (result.top_k) result.seconds = 0;
   bench::DecodeEstimator estimator(backend, arguments.options);
+  std::set<std::string> warnings;
   for (const int layer : checkpoint.layers()) {
     Experts experts;
     std::size_t memory = 0;
@@ -101,6 +104,8 @@ Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, B
       result.refused.push_back({{"layer", layer}, {"error", error.what()}});
       continue;
     }
+    if (!experts.warning.empty() && warnings.insert(experts.warning).second)
+      fmt::print(stderr, "hostmoe: warning: {}\n", experts.warning);
     const Json traits = traits_of(experts, memory);
     const auto alike = std::ranges::find(result.groups, traits, &Group::traits);
     (alike != result.groups.end() ? *alike : result.groups.emplace_back(Group{traits, {}})).layers.push_back(layer);

@@ -12,7 +12,14 @@ const std::map<std::string, ActivationKind> kKinds = {{"swiglu", ActivationKind:
                                                       {"swiglu_capped", ActivationKind::swiglu_capped},
                                                       {"swiglu_oai", ActivationKind::swiglu_oai},
                                                       {"geglu", ActivationKind::geglu},
-                                                      {"relu2", ActivationKind::relu2}};
+                                                      {"relu2", ActivationKind::relu2},
+                                                      {"situ", ActivationKind::situ},
+                                                      {"reglu", ActivationKind::reglu},
+                                                      {"geglu_erf", ActivationKind::geglu_erf},
+                                                      {"silu", ActivationKind::silu},
+                                                      {"relu", ActivationKind::relu},
+                                                      {"gelu", ActivationKind::gelu},
+                                                      {"gelu_erf", ActivationKind::gelu_erf}};
 
 void add_id_list(CLI::App& command, const std::string& name, std::vector<int>& ids, const std::string& description) {
   const auto parse = [name, &ids](const std::string& text) {
@@ -94,7 +101,8 @@ CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>
     command.add_option_function<float>(name, set, description)->needs(kind);
   };
   add_constant("--limit", &Activation::limit, "Where the activation clamps (default: 7 for swiglu_oai, else nowhere)");
-  add_constant("--alpha", &Activation::alpha, "The factor in swiglu_oai's sigmoid (default: 1.702)");
+  add_constant("--alpha", &Activation::alpha,
+               "The factor in swiglu_oai's sigmoid, or situ's cap on the gate (default: 1.702)");
   return kind;
 }
 

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <random>
 #include <system_error>
+#include <utility>
 
 #include "hostmoe/error.hpp"
 
@@ -49,12 +50,21 @@ InputFile::InputFile(const std::filesystem::path& path)
   fstat(descriptor_, &opened_);
 }
 
-InputFile::~InputFile() { ::close(descriptor_); }
+InputFile::~InputFile() { close(); }
 
-// Renaming another file over this one changes neither, and is safe, since the descriptor keeps the old contents.
+void InputFile::close() {
+  if (is_open()) ::close(std::exchange(descriptor_, -1));
+}
+
+// Renaming another file over this one changes neither, and is safe, since the descriptor or the mapping keeps the old
+// contents.
 void InputFile::check_unchanged() const {
   struct stat now {};
-  if (fstat(descriptor_, &now) != 0) fail(last_error());
+  if (is_open()) {
+    if (fstat(descriptor_, &now) != 0) fail(last_error());
+  } else if (stat(path_.c_str(), &now) != 0 || now.st_ino != opened_.st_ino || now.st_dev != opened_.st_dev) {
+    return;
+  }
   if (now.st_size < opened_.st_size) fail("it has been truncated since it was opened");
   if (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
@@ -71,6 +81,14 @@ void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
     offset += count;
     out = out.subspan(count);
   }
+}
+
+SharedFile::SharedFile(const std::filesystem::path& path, bool keeps_descriptor) {
+  const auto file = std::make_shared<InputFile>(path);
+  file_ = file;
+  if (keeps_descriptor) return;
+  kept_mapping_ = map().owner;
+  file->close();
 }
 
 Mapping SharedFile::map() {
@@ -110,7 +128,8 @@ bool Mapping::holds(std::span<const std::byte> some) const {
 }
 
 void Mapping::copy(std::span<const std::byte> some, std::byte* out) const {
-  if (file) return file->read(some.data() - bytes.data(), {out, some.size()});
+  if (file && file->is_open()) return file->read(some.data() - bytes.data(), {out, some.size()});
+  if (file) file->check_unchanged();
   std::ranges::copy(some, out);
 }
 

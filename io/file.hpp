@@ -38,7 +38,7 @@ struct Mapping {
 
   [[nodiscard]] bool holds(std::span<const std::byte> some) const;
 
-  // Copies bytes that it holds. With a file, it reads that, so a truncated one is an Error and not a SIGBUS.
+  // Copies bytes that it holds. With an open file, it reads that, so a truncated one is an Error and not a SIGBUS.
   void copy(std::span<const std::byte> some, std::byte* out) const;
 
   // Takes those pages out of the resident set. It ignores bytes that are not mapped here.
@@ -59,6 +59,10 @@ class InputFile {
   void check_unchanged() const;
   [[nodiscard]] Mapping map() const;
 
+  // Gives up the descriptor, after which it can only be checked.
+  void close();
+  [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
+
   void read(std::size_t offset, std::span<std::byte> out) const;
 
   [[noreturn]] void fail(std::string_view cause) const { io::fail(path_, cause); }
@@ -72,7 +76,8 @@ class InputFile {
 // A file that is mapped at most once at a time, however many users it has. Any thread may use it.
 class SharedFile {
  public:
-  explicit SharedFile(const std::filesystem::path& path) : file_(std::make_shared<InputFile>(path)) {}
+  // Without a descriptor, it is mapped at once and stays so.
+  SharedFile(const std::filesystem::path& path, bool keeps_descriptor);
 
   [[nodiscard]] Mapping map();
 
@@ -81,6 +86,7 @@ class SharedFile {
   std::mutex mutex_;
   std::span<const std::byte> bytes_;
   std::weak_ptr<const void> owner_;
+  std::shared_ptr<const void> kept_mapping_;
 };
 
 // Writes the parts in a row. If that fails, what was at the path is untouched and nothing is left behind.

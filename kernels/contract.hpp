@@ -82,6 +82,17 @@ struct Upcoming {
 using PackKernel = void (*)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
                             Upcoming upcoming);
 
+// How a source's codes differ from a format's.
+enum class Recoding {
+  none,
+  unsigned_bytes,  // They are 128 above their values.
+  nibbles_by_8,    // Nibbles lie in order, and must share a byte with the one so many columns on.
+  nibbles_by_16,
+
+  // An element is a word with one column's nibbles of eight rows, the even rows first. They become nibbles_by_16's.
+  awq,
+};
+
 // The codes of some rows, as a matrix of elements of 1, 2 or 4 bytes, and the field of a packed block that takes them.
 struct LooseCodes {
   const std::byte* first;
@@ -91,9 +102,9 @@ struct LooseCodes {
   int rows;  // If the matrix is transposed, these may fill several panels.
   int row_bytes;
 
-  int block_bytes;      // of one row's codes in a block
-  int field_width;      // bytes in one of the field's elements
-  int nibble_distance;  // 8 or 16 if nibbles that lie in order are to share a byte with the one so many columns on
+  int block_bytes;  // of one row's codes in a block
+  int field_width;  // bytes in one of the field's elements
+  Recoding recoding;
   std::size_t packed_block_bytes;
   std::size_t panel_bytes;
 };

@@ -50,6 +50,11 @@ HOSTMOE_INLINE Bytes16 strip_of(Lanes bytes) {
   return strip_of<Index>(bytes, std::make_index_sequence<16>());
 }
 
+// From a byte for each nibble of two of AWQ's words, which have their even rows first, to a byte for each row.
+HOSTMOE_INLINE Bytes16 in_awq_row_order(Bytes16 nibbles) {
+  return __builtin_shufflevector(nibbles, nibbles, 0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15);
+}
+
 // Transposes the square of elements in each 128 bits of the rows.
 template <int Width, class Lanes>
 HOSTMOE_INLINE void transpose_squares(Lanes (&rows)[16 / Width]) {

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <climits>
 #include <limits>
 
@@ -57,7 +59,7 @@ class GgufModel final : public Model {
 
   [[nodiscard]] Activation activation(int layer) const override {
     const Family* known = family();
-    if (known == nullptr) refuse_architecture(&Family::gguf, kArchitectureKey, architecture_);
+    check_family(known, kArchitectureKey, architecture_);
     const std::string key = architecture_ + ".swiglu_clamp_exp";
     if (known->limit == Limit::always && !header_.numbers.contains(key)) {
       throw Error(ErrorKind::unsupported, fmt::format("{} is missing, so the experts' activation must be stated", key));
@@ -68,7 +70,20 @@ class GgufModel final : public Model {
                   fmt::format("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
                               architecture_));
     }
+    if (known->activation == ActivationKind::situ)
+      return {ActivationKind::situ, constant("activation.situ_linear_beta", layer),
+              constant("activation.situ_beta", layer)};
     return {known->activation, limit};
+  }
+
+  [[nodiscard]] bool mentions_limit(int layer) const override {
+    return std::ranges::any_of(std::array{".swiglu_clamp_exp", ".swiglu_clamp", ".activation.situ_linear_beta"},
+                               [&](const char* key) {
+                                 const auto found = header_.numbers.find(architecture_ + key);
+                                 if (found == header_.numbers.end()) return false;
+                                 const std::size_t index = found->second.size() == 1 ? 0 : layer;
+                                 return index >= found->second.size() || found->second[index] != 0;
+                               });
   }
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
@@ -77,13 +92,16 @@ class GgufModel final : public Model {
                   "prism.hadamard.version says that the weights expect rotated inputs, which is not supported");
     }
     GgufTensors tensors(parts_, layer, *storage);
-    const Stack down = tensors.stack("down");
+    Stack down = tensors.stack("down");
+    tensors.apply_router_scales(down);
     Experts experts{static_cast<int>(down.matrices.size()), down.matrices[0].rows, down.matrices[0].columns};
     const int rows = experts.intermediate_size;
     if (tensors.has_stack("gate_up")) {
-      const std::vector<StoredMatrix> merged = first_matrices(tensors.stack("gate_up"), down, 2);
-      experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, false), storage);
-      experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, false), storage);
+      const Stack stack = tensors.stack("gate_up");
+      const std::vector<StoredMatrix> merged = first_matrices(stack, down, 2);
+      const bool alternate = rows_alternate(family(), stack.name, !merged[0].bias.empty());
+      experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, alternate), storage);
+      experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, alternate), storage);
     } else {
       if (tensors.has_stack("gate"))
         experts.gate = make_projection(first_matrices(tensors.stack("gate"), down, 1), {rows}, storage);
@@ -97,10 +115,20 @@ class GgufModel final : public Model {
       throw Error(ErrorKind::bad_file,
                   fmt::format("layer {} has tensors for {} of its {} experts", layer, experts.count, stated));
     }
+    const auto router = header_.tensors.find(fmt::format("blk.{}.ffn_gate_inp.weight", layer));
+    experts.router_has_further_ids = router != header_.tensors.end() && router->second.shape.size() == 2 &&
+                                     router->second.shape[1] > static_cast<std::uint64_t>(experts.count);
     return experts;
   }
 
  private:
+  [[nodiscard]] float constant(std::string_view name, int layer) const {
+    const std::string key = fmt::format("{}.{}", architecture_, name);
+    if (!header_.numbers.contains(key))
+      throw Error(ErrorKind::unsupported, fmt::format("{} is missing, so the experts' activation must be stated", key));
+    return limit_under(key, layer);
+  }
+
   // One value for all layers, or one for each. 0 is none.
   [[nodiscard]] float limit_under(const std::string& key, int layer) const {
     const auto found = header_.numbers.find(key);

@@ -173,7 +173,26 @@ std::string ggml_type_name(std::uint32_t type) {
       "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
       "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
       "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
-      "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0",  "Q2_0"};
+      "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0",  "Q2_0",   "F8_E4M3"};
+  constexpr std::array<std::pair<std::uint32_t, std::string_view>, 16> kIkNames = {{{133, "Q6_0"},
+                                                                                    {137, "IQ2_K"},
+                                                                                    {138, "IQ3_K"},
+                                                                                    {139, "IQ4_K"},
+                                                                                    {140, "IQ5_K"},
+                                                                                    {141, "IQ6_K"},
+                                                                                    {144, "IQ4_KS"},
+                                                                                    {145, "IQ2_KS"},
+                                                                                    {146, "IQ4_KSS"},
+                                                                                    {152, "IQ5_KS"},
+                                                                                    {153, "IQ2_KT"},
+                                                                                    {154, "IQ3_KT"},
+                                                                                    {155, "IQ4_KT"},
+                                                                                    {156, "IQ3_KS"},
+                                                                                    {157, "IQ2_KL"},
+                                                                                    {158, "IQ1_KT"}}};
+  for (const auto& [id, name] : kIkNames) {
+    if (id == type) return std::string(name);
+  }
   return type < kNames.size() && !kNames[type].empty() ? std::string(kNames[type]) : fmt::format("id {}", type);
 }
 

@@ -30,9 +30,12 @@ struct GgufHeader {
 // Throws Error, without the file's name, for anything malformed.
 GgufHeader parse_gguf(std::span<const std::byte> file);
 
-inline constexpr std::uint32_t kGgmlTypes = 43;
+inline constexpr std::uint32_t kGgmlTypes = 44;
 
-// The name of a ggml type id, such as "Q4_K".
+// Whether the id is of a type that only ik_llama.cpp has.
+inline bool is_ik_type(std::uint32_t type) { return type >= 133 && type < 400; }
+
+// The name of a type id, such as "Q4_K".
 std::string ggml_type_name(std::uint32_t type);
 
 }  // namespace hostmoe::checkpoint

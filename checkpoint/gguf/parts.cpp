@@ -56,7 +56,7 @@ GgufParts open_gguf_parts(const std::filesystem::path& path) {
   files.clear();
   std::map<std::string, GgufTensor> tensors;
   for (Position wanted{0, given.count}; wanted.index < wanted.count; ++wanted.index) {
-    const ModelFile& file = files.emplace_back(ModelFile::open(stem + wanted.suffix()));
+    const ModelFile& file = files.emplace_back(ModelFile::open(stem + wanted.suffix(), files.size()));
     GgufHeader part = read_header(file);
     if (const Position found = position_of(file, part); found != wanted) {
       io::fail(file.path, fmt::format("despite its name, it is part {} of {}", found.index + 1, found.count));

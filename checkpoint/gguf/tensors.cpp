@@ -15,11 +15,21 @@ namespace {
 
 using GgufShape = std::vector<std::uint64_t>;
 
+std::optional<Format> format_of_type(std::uint32_t type) {
+  const std::string name = ggml_type_name(type);
+  return name == "F8_E4M3" ? Format::fp8 : find_format(name);
+}
+
 Format format_of(const GgufTensor& tensor) {
-  if (const std::optional<Format> format = find_format(ggml_type_name(tensor.type))) return *format;
+  if (const std::optional<Format> format = format_of_type(tensor.type)) return *format;
+  if (is_ik_type(tensor.type)) {
+    throw Error(ErrorKind::unsupported,
+                fmt::format("type {} is one of ik_llama.cpp's own: use a file that mainline llama.cpp can run",
+                            ggml_type_name(tensor.type)));
+  }
   std::vector<std::string> supported;
   for (std::uint32_t type = 0; type < kGgmlTypes; ++type) {
-    if (find_format(ggml_type_name(type))) supported.push_back(ggml_type_name(type));
+    if (format_of_type(type)) supported.push_back(ggml_type_name(type));
   }
   throw Error(ErrorKind::unsupported, fmt::format("type {} is not supported (supported: {})",
                                                   ggml_type_name(tensor.type), fmt::join(supported, ", ")));
@@ -50,7 +60,12 @@ std::optional<int> gguf_expert_layer(const std::string& name) {
   const std::string_view role = std::string_view(name).substr(rest + 1 - name.data());
   const bool stacked =
       role.starts_with("ffn_") && role.find("_exps") != std::string_view::npos && role != "ffn_norm_exps.weight";
-  return stacked || role.starts_with("ffn_post_exp_norm") || is_old_role(role) ? std::optional(layer) : std::nullopt;
+  // Writers also put a value for each expert beside the router's own tensors.
+  const bool beside_router = role.starts_with("ffn_gate_inp.") && !role.ends_with(".weight") &&
+                             !role.ends_with(".bias") && !role.ends_with(".scale") && !role.ends_with(".input_scale");
+  const bool acts_on_experts =
+      beside_router || role.find("per_expert") != std::string_view::npos || role.starts_with("ffn_post_exp_norm");
+  return stacked || acts_on_experts || is_old_role(role) ? std::optional(layer) : std::nullopt;
 }
 
 std::string GgufTensors::name_of(std::string_view kind, std::string_view suffix) const {
@@ -147,6 +162,18 @@ Stack GgufTensors::stack(std::string_view kind) {
   add_floats(name_of(kind, "input_scale"), 1, stack.matrices,
              nullptr);  // for runtimes that round activations to four bits
   return stack;
+}
+
+void GgufTensors::apply_router_scales(Stack& down) {
+  std::vector<StoredMatrix> scales(down.matrices.size());
+  add_floats(fmt::format("blk.{}.ffn_gate_inp.per_expert_scale", layer_), 1, scales, &StoredMatrix::product_scales);
+  for (std::size_t expert = 0; expert < scales.size() && !scales[0].product_scales.empty(); ++expert) {
+    StoredMatrix& matrix = down.matrices[expert];
+    const float scale = scales[expert].product_scales[0];
+    matrix.product_scales.resize(1, 1);
+    matrix.product_scales[0] *= scale;
+    for (float& bias : matrix.bias) bias *= scale;
+  }
 }
 
 void GgufTensors::refuse_unused() const {

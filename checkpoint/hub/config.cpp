@@ -29,7 +29,8 @@ class Settings {
   explicit Settings(const json& top) : top_(top) {}
 
   [[nodiscard]] const json* find(std::string_view key) const {
-    for (const json* level : {&member(top_, "text_config"), &member(top_, "llm_config"), &top_}) {
+    for (const json* level : {&member(member(top_, "thinker_config"), "text_config"), &member(top_, "text_config"),
+                              &member(top_, "llm_config"), &top_}) {
       if (level->contains(std::string(key))) return &member(*level, key);
     }
     return nullptr;
@@ -50,10 +51,16 @@ class Settings {
     return std::nullopt;
   }
 
-  [[nodiscard]] Constant constant(std::string_view key) const {
-    const json* value = find(key);
-    if (value == nullptr) return std::nullopt;
-    return value->is_null() ? 0 : value->is_number() ? value->get<double>() : NAN;
+  // Under the first of the keys that is there.
+  [[nodiscard]] Constant constant(std::initializer_list<std::string_view> keys) const {
+    for (const std::string_view key : keys) {
+      if (const json* value = find(key)) return as_constant(*value);
+    }
+    return std::nullopt;
+  }
+
+  static double as_constant(const json& value) {
+    return value.is_null() ? 0 : value.is_number() ? value.get<double>() : NAN;
   }
 
   // 0 for anything else.
@@ -85,12 +92,37 @@ bool transforms_activations(const json& transforms) {
   return false;
 }
 
-Quantization read_quantization(const json& config) {
+std::string lower_case(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
+std::string qweight_layout(const json& config, std::string_view method) {
   const Settings settings(config);
-  Quantization quantization{.method = settings.text("quant_method").value_or("")};
-  for (char& letter : quantization.method) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  quantization.gptq_format = settings.text("checkpoint_format").value_or(settings.text("format").value_or("gptq"));
-  if (member(config, "is_marlin_format") == true) quantization.gptq_format = "marlin";
+  if (member(config, "is_marlin_format") == true) return "marlin";
+  if (method == "awq") {
+    const std::string version = lower_case(settings.text("version").value_or(settings.text("format").value_or("gemm")));
+    return version == "gemm" ? "awq" : "awq " + version;
+  }
+  if (method == "auto-round") {
+    // It writes the formats of others, and older releases name them under another key.
+    const std::string packing =
+        settings.text("packing_format").value_or(settings.text("backend").value_or("auto_round:auto_gptq"));
+    if (packing.find("awq") != std::string::npos) return "awq";
+    return packing == "auto_round:gptqmodel"             ? "gptq_v2"
+           : packing.starts_with("auto_round:auto_gptq") ? "gptq"
+                                                         : packing;
+  }
+  return method == "gptq" ? settings.text("checkpoint_format").value_or(settings.text("format").value_or("gptq")) : "";
+}
+
+Quantization read_quantization(const json& config, const char* usual_method = "") {
+  const Settings settings(config);
+  Quantization quantization{.method = lower_case(settings.text("quant_method").value_or(usual_method))};
+  quantization.gptq_format = qweight_layout(config, quantization.method);
+  if (const json& symmetric = member(config, "sym"); symmetric.is_boolean())
+    quantization.is_symmetric = symmetric.get<bool>();
+  quantization.varies_by_layer = !member(config, "dynamic").empty() || !member(config, "extra_config").empty();
   quantization.divides_by_scales = !member(config, "weight_scale_semantics").is_null();
   quantization.transforms_activations = transforms_activations(member(config, "transform_config"));
   read_block(member(config, "weight_block_size"), quantization);
@@ -108,9 +140,15 @@ Quantization read_quantization(const json& config) {
   return quantization;
 }
 
-bool names_function_of(ActivationKind kind, std::string_view function) {
-  if (kind == ActivationKind::geglu) return function == "gelu_pytorch_tanh" || function == "gelu_new";
-  return kind == ActivationKind::relu2 ? function == "relu2" : function == "silu" || function == "swish";
+// By transformers' names.
+std::optional<ActivationKind> kind_named(std::string_view function, bool gated) {
+  using enum ActivationKind;
+  if (function == "silu" || function == "swish") return gated ? swiglu : silu;
+  if (function == "gelu_pytorch_tanh" || function == "gelu_new") return gated ? geglu : gelu;
+  if (function == "gelu") return gated ? geglu_erf : gelu_erf;
+  if (function == "relu") return gated ? reglu : relu;
+  if (function == (gated ? "situ" : "relu2")) return gated ? situ : relu2;
+  return std::nullopt;
 }
 
 float checked(const char* key, double value) {
@@ -121,19 +159,42 @@ float checked(const char* key, double value) {
 
 }  // namespace
 
-Activation HubConfig::activation() const {
-  if (family == nullptr) refuse_architecture(&Family::hub, "model_type in config.json", model_type);
-  if (function && !names_function_of(family->activation, *function)) {
-    throw Error(ErrorKind::unsupported,
-                fmt::format("{} in config.json is '{}', which '{}' is not known to have: state the experts' activation",
-                            family->hub_function, io::printable(*function), model_type));
+Constant HubConfig::limit_of(int layer) const {
+  if (!limits) return limit;
+  return layer < std::ssize(*limits) ? (*limits)[layer] : NAN;
+}
+
+std::optional<int> HubConfig::experts_in(int layer) const {
+  if (experts_by_layer.empty()) return experts;
+  return layer < std::ssize(experts_by_layer) && experts_by_layer[layer] > 0 ? experts_by_layer[layer] : experts;
+}
+
+Activation HubConfig::activation(int layer) const {
+  check_family(family, "model_type in config.json", model_type);
+  Activation activation{family->activation, checked(limits ? "the list of limits" : "swiglu_limit",
+                                                    limit_of(layer).value_or(family->hub_limit))};
+  if (function) {
+    const std::optional<ActivationKind> named = kind_named(*function, activation.gated());
+    if (!named || (family->limit != Limit::never && named != ActivationKind::swiglu)) {
+      throw Error(
+          ErrorKind::unsupported,
+          fmt::format("{} in config.json is '{}', which '{}' is not known to have: state the experts' activation",
+                      family->hub_function, io::printable(*function), model_type));
+    }
+    if (family->limit == Limit::never) activation.kind = *named;
   }
-  Activation activation{family->activation, checked("swiglu_limit", limit.value_or(family->hub_limit))};
-  if (activation.limit != 0 && family->hub_limit == 0) {
+  if (activation.limit != 0 && family->hub_limit == 0 && family->limit == Limit::never) {
     throw Error(
         ErrorKind::unsupported,
         fmt::format("config.json has a swiglu_limit, which '{}' is not known to have: state the experts' activation",
                     model_type));
+  }
+  if (activation.kind == ActivationKind::situ) {
+    if (!situ_gate_cap || !situ_up_cap)
+      throw Error(ErrorKind::unsupported,
+                  "config.json lacks the constants of SiTU, so the experts' activation must be stated");
+    activation.alpha = checked("SiTU's cap on the gate", *situ_gate_cap);
+    activation.limit = checked("SiTU's cap on up", *situ_up_cap);
   }
   if (activation.kind == ActivationKind::swiglu_oai) {
     if (activation.limit == 0) activation.limit = INFINITY;
@@ -150,11 +211,31 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
   config.family = find_family(&Family::hub, config.model_type);
   if (config.family != nullptr && !config.family->hub_function.empty())
     config.function = settings.text(config.family->hub_function);
-  config.limit = settings.constant("swiglu_limit");
-  config.alpha = settings.constant("swiglu_alpha");
-  config.experts = settings.count({"n_routed_experts", "num_local_experts", "num_experts"});
-  config.top_k = settings.count({"num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_top_k"});
-  config.hidden_size = settings.count({"moe_latent_size", "hidden_size"});
+  config.limit = settings.constant({"swiglu_limit"});
+  for (const char* key : {"swiglu_limits", "expert_swiglu_limit_list"}) {
+    const json* list = settings.find(key);
+    if (list == nullptr || list->is_null()) continue;
+    config.limits.emplace();
+    if (!list->is_array()) continue;
+    for (const json& limit : *list) config.limits->push_back(Settings::as_constant(limit));
+  }
+  config.alpha = settings.constant({"swiglu_alpha"});
+  config.situ_gate_cap = settings.constant({"activation_situ_beta", "mlp_gate_softcap"});
+  config.situ_up_cap = settings.constant({"activation_situ_linear_beta", "mlp_up_softcap"});
+  const json* on_input = settings.find("moe_apply_router_weight_on_input");
+  config.asks_for_weight_on_input = on_input != nullptr && *on_input == true;
+  config.has_zero_experts = settings.count({"zero_expert_num"}).has_value();
+  const auto count_of = [](const Settings& level) {
+    return level.count({"n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"});
+  };
+  config.experts = count_of(settings);
+  if (const json* blocks = settings.find("block_configs"); blocks != nullptr && blocks->is_array()) {
+    for (const json& block : *blocks) config.experts_by_layer.push_back(count_of(Settings(block)).value_or(0));
+  }
+  config.top_k = settings.count({"num_experts_per_tok", "num_experts_per_token", "top_k_experts", "experts_per_token",
+                                 "moe_top_k", "moe_topk", "moe_k"});
+  config.hidden_size =
+      settings.count({"moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size", "hidden_size"});
   const json* nested = settings.find("quantization_config");
   config.quantization =
       read_quantization(nested != nullptr && !nested->is_null() ? *nested : member(top, "quantization_config"));
@@ -162,9 +243,7 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
 }
 
 Quantization parse_quantize_config(std::span<const std::byte> file) {
-  Quantization quantization = read_quantization(io::parse_json_object(file));
-  if (quantization.method.empty()) quantization.method = "gptq";
-  return quantization;
+  return read_quantization(io::parse_json_object(file), "gptq");
 }
 
 }  // namespace hostmoe::checkpoint

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/families.hpp"
 
@@ -17,7 +18,10 @@ struct Quantization {
   std::array<int, 2> block = {128, 128};  // rows and columns that share an FP8 scale
   int bits = 0;                           // of packed integers; 0 if the config names none or several
   int group_size = 0;                     // likewise
-  std::string gptq_format = "gptq";
+  std::string gptq_format =
+      "gptq";  // how a qweight is laid out: gptq, gptq_v2, awq, or what the config calls another way
+  std::optional<bool> is_symmetric{};
+  bool varies_by_layer = false;    // Some layers have other bits, groups or symmetry.
   bool divides_by_scales = false;  // GPTQModel's FP8, under the names with which others multiply
   bool transforms_activations = false;
 };
@@ -30,14 +34,25 @@ struct HubConfig {
   const Family* family = nullptr;
   std::optional<std::string> function;  // under the family's key
   Constant limit;
+  std::optional<std::vector<double>> limits;  // by layer, in place of the above
   Constant alpha;
+  Constant situ_gate_cap;
+  Constant situ_up_cap;
+  bool asks_for_weight_on_input = false;
+  bool has_zero_experts = false;  // They compute nothing, and have the ids after the others.
   std::optional<int> experts;
+  std::vector<int> experts_by_layer;  // in place of the above; 0 where it is not given
   std::optional<int> top_k;
   std::optional<int> hidden_size;  // of the experts' input
   Quantization quantization;
 
   // Throws Error if it cannot be told.
-  [[nodiscard]] Activation activation() const;
+  [[nodiscard]] Activation activation(int layer) const;
+
+  // It is NaN if it is malformed, or if a list of limits ends too soon.
+  [[nodiscard]] Constant limit_of(int layer) const;
+
+  [[nodiscard]] std::optional<int> experts_in(int layer) const;
 };
 
 // Both throw Error, without the file's name. GPTQ's own file stands in where config.json has no quantization_config.

@@ -75,7 +75,7 @@ std::size_t tensor_count(const HubFiles& files) {
 
 void add_shard(HubFiles& files, const fs::path& path, std::size_t expected) {
   const std::size_t before = tensor_count(files);
-  const ModelFile file = ModelFile::open(path);
+  const ModelFile file = ModelFile::open(path, files.shards.size());
   (void)file.map();  // its errors have the name already
   files.paths.push_back(path);
   io::naming_errors(path, [&] {

@@ -12,7 +12,11 @@ namespace {
 class LayerReader {
  public:
   LayerReader(const HubFiles& files, int layer, const std::shared_ptr<LayerStorage>& storage)
-      : config_(files.config), storage_(storage), tensors_(files, layer, *storage), transposed_(is_transposed()) {}
+      : config_(files.config),
+        stated_experts_(config_.experts_in(layer)),
+        storage_(storage),
+        tensors_(files, layer, *storage),
+        transposed_(is_transposed()) {}
 
   Experts read() {
     const std::vector<StoredMatrix> down = matrices(Kind::down);
@@ -21,7 +25,10 @@ class LayerReader {
     const int rows = experts.intermediate_size;
     if (tensors_.has(Kind::gate_up)) {
       const std::vector<StoredMatrix> merged = first_matrices(Kind::gate_up, 2 * rows, experts.hidden_size);
-      const bool interleaved = is_interleaved(merged[0]);
+      const bool interleaved =
+          rows_alternate(config_.family, codes(Kind::gate_up).tensor->name, !merged[0].bias.empty());
+      if (merged[0].rows_in_element > 1 && (interleaved || rows % merged[0].rows_in_element != 0))
+        codes(Kind::gate_up).refuse("its words hold rows of both gate and up, which is not supported");
       experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, interleaved), storage_);
       experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, interleaved), storage_);
     } else {
@@ -32,6 +39,8 @@ class LayerReader {
     }
     experts.down = make_projection(down, {experts.hidden_size}, storage_);
     tensors_.refuse_unused();
+    experts.router_has_further_ids = config_.has_zero_experts;
+    experts.router_weight_on_input = config_.asks_for_weight_on_input;
     return experts;
   }
 
@@ -50,18 +59,9 @@ class LayerReader {
     return first.size() == 2 && down.size() == 2 && (fits(1) || fits(2));
   }
 
-  // Gate rows come first, but in gpt-oss, which is told by its biases.
-  bool is_interleaved(const StoredMatrix& merged) {
-    if (config_.family == nullptr && !merged.bias.empty()) {
-      codes(Kind::gate_up)
-          .refuse("in an unknown architecture with biases, its gate and up rows could be halves or alternate");
-    }
-    return config_.family != nullptr && config_.family->interleaved;
-  }
-
   // GPTQModel cuts an interleaved matrix in the middle, and names the halves gate and up all the same.
   void check_halves_are_separate() {
-    if (config_.family != nullptr && config_.family->interleaved &&
+    if (config_.family != nullptr && config_.family->alternating == "gate_up_proj" &&
         config_.quantization.method != "compressed-tensors") {
       codes(Kind::up).refuse("this architecture alternates gate and up rows, and tools differ in how they split them");
     }
@@ -87,10 +87,10 @@ class LayerReader {
   }
 
   void check_against_config(const Experts& experts) {
-    if (config_.experts.value_or(experts.count) != experts.count) {
+    if (stated_experts_.value_or(experts.count) != experts.count) {
       codes(Kind::down)
           .fail(fmt::format("its layer has tensors for {} experts, but config.json says {}", experts.count,
-                            *config_.experts));
+                            *stated_experts_));
     }
     if (config_.hidden_size.value_or(experts.hidden_size) != experts.hidden_size) {
       codes(Kind::down)
@@ -99,6 +99,7 @@ class LayerReader {
   }
 
   const HubConfig& config_;
+  std::optional<int> stated_experts_;
   const std::shared_ptr<LayerStorage>& storage_;
   HubTensors tensors_;
   bool transposed_;
@@ -118,7 +119,11 @@ class HubModel final : public Model {
 
   [[nodiscard]] std::optional<int> top_k() const override { return files_.config.top_k; }
   [[nodiscard]] const Family* family() const override { return files_.config.family; }
-  [[nodiscard]] Activation activation(int /*layer*/) const override { return files_.config.activation(); }
+  [[nodiscard]] Activation activation(int layer) const override { return files_.config.activation(layer); }
+
+  [[nodiscard]] bool mentions_limit(int layer) const override {
+    return files_.config.limit_of(layer).value_or(0) != 0 || files_.config.situ_up_cap.value_or(0) != 0;
+  }
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
     if (files_.config.quantization.transforms_activations) {

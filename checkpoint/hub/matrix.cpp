@@ -16,10 +16,11 @@ namespace {
 using Shape = std::vector<std::int64_t>;
 
 // Others may use the same names and types with another meaning. ModelOpt's older files name no method.
-constexpr std::array<std::string_view, 9> kMethods = {
-    "", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8", "w8a8_int8"};
+constexpr std::array<std::string_view, 12> kMethods = {"",           "auto-round", "awq",   "compressed-tensors",
+                                                       "fbgemm_fp8", "fp8",        "gptq",  "modelopt",
+                                                       "mxfp4",      "mxfp8",      "quark", "w8a8_int8"};
 
-constexpr int kNibblesInWord = 8;
+constexpr int kWordBits = 32;
 
 std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
 
@@ -118,7 +119,7 @@ class MatrixReader {
       find({suffix});
 
     if (type == "I32") {
-      codes_.tensor->name.ends_with("qweight") ? read_gptq(scales) : read_compressed_int4(scales);
+      codes_.tensor->name.ends_with("qweight") ? read_qweight(scales) : read_compressed_integers(scales);
     } else if (type == "F8_E4M3") {
       read_fp8(scales);
     } else if (scales.dtype() == "F8_E4M3") {
@@ -178,7 +179,7 @@ class MatrixReader {
   void check_no_zero_point() {
     const auto zero_points = find({"weight_zero_point"});
     if (zero_points && std::ranges::any_of(zero_points->bytes, [](std::byte byte) { return byte != std::byte{}; })) {
-      zero_points->refuse("zero points are supported only for 4-bit integers");
+      zero_points->refuse("zero points are supported only for integers that are packed in words");
     }
   }
 
@@ -207,7 +208,11 @@ class MatrixReader {
   }
 
   void read_int8(const Slice& scales) {
-    expect_type(codes_, "I8");
+    if (codes_.dtype() != "I8") {
+      codes_.refuse(
+          "its bytes have float scales, so they are probably 4-bit integers, which are read only as "
+          "compressed-tensors, GPTQ and AWQ pack them: in I32");
+    }
     set_codes(plain_encoding(Format::int8));
     check_no_zero_point();
     if (!set_product_scales(scales)) refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows));
@@ -223,8 +228,7 @@ class MatrixReader {
   }
 
   // The config's group size counts if it fits, since the last group may be short.
-  void set_int4(const Slice& scales, std::optional<Slice> order) {
-    set_codes({.bits = 4});
+  void set_groups(const Slice& scales, std::optional<Slice> order) {
     if (scales.shape.size() != 2 || is_e8m0(scales)) scales.fail("it is not a matrix of floats");
     const std::int64_t groups = scales.shape[transposed_ ? 0 : 1];
     std::int64_t size = quantization_.group_size;
@@ -240,8 +244,7 @@ class MatrixReader {
   // compressed-tensors writes -1 throughout for no order.
   void check_groups_in_order(const Slice& order, std::int64_t size) const {
     const std::vector<std::int64_t> groups = integers_of(order);
-    if (std::ssize(groups) != matrix_.columns)
-      refuse_shape(order, fmt::format("[{}] for 4-bit codes", matrix_.columns));
+    if (std::ssize(groups) != matrix_.columns) refuse_shape(order, fmt::format("[{}]", matrix_.columns));
     if (std::ranges::count(groups, -1) == matrix_.columns) return;
     for (std::int64_t column = 0, group = 0; column < matrix_.columns; ++group) {
       for (; column < std::min<std::int64_t>((group + 1) * size, matrix_.columns); ++column) {
@@ -252,35 +255,105 @@ class MatrixReader {
 
   void set_zero_points(const Slice& zero_points, std::uint32_t addend) {
     expect_type(zero_points, "I32");
-    matrix_.zero_points = plane_of(zero_points, divide_up(matrix_.rows, kNibblesInWord),
+    matrix_.zero_points = plane_of(zero_points, divide_up(matrix_.rows, kWordBits / matrix_.encoding.bits),
                                    divide_up(matrix_.columns, matrix_.block_columns), transposed_);
     matrix_.zero_point_addend = addend;
   }
 
-  void read_compressed_int4(const Slice& scales) {
+  void set_integer_codes(std::int64_t bits) {
+    if (bits != 4 && bits != 8)
+      codes_.refuse("its codes do not have 4 or 8 bits, or do not fill their words; nothing else is supported");
+    set_codes({.bits = static_cast<int>(bits)});
+  }
+
+  void choose_integer_encoding() {
+    matrix_.encoding = matrix_.encoding.bits == 4 ? int4_encoding(matrix_) : grouped_int8_encoding(matrix_);
+  }
+
+  // Returns 0 unless so many codes fill so many words.
+  static std::int64_t bits_of(std::int64_t codes, std::int64_t words) {
+    return codes > 0 && words * kWordBits % codes == 0 ? words * kWordBits / codes : 0;
+  }
+
+  void read_compressed_integers(const Slice& scales) {
     if (transposed_ || !codes_.tensor->name.ends_with("weight_packed"))
       codes_.refuse("I32 is supported only as weight_packed and qweight");
     const auto shape = find({"weight_shape"});
     const std::vector<std::int64_t> sizes = shape ? integers_of(*shape) : Shape();
-    if (shape ? sizes.empty() || codes_.shape.empty() || sizes.back() != codes_.shape.back() * kNibblesInWord
-              : quantization_.bits != 4) {
-      codes_.refuse("its codes do not have 4 bits, or do not fill their words; nothing else is supported");
-    }
-    set_int4(scales, find({"weight_g_idx"}));
+    set_integer_codes(!shape                                  ? quantization_.bits
+                      : sizes.empty() || codes_.shape.empty() ? 0
+                                                              : bits_of(sizes.back(), codes_.shape.back()));
+    set_groups(scales, find({"weight_g_idx"}));
     if (const auto zero_points = find({"weight_zero_point"})) set_zero_points(*zero_points, 0);
-    matrix_.encoding = int4_encoding(matrix_);
+    choose_integer_encoding();
   }
 
-  // The first format stores each zero point less one, subtracted from whole words.
-  void read_gptq(const Slice& scales) {
+  // The zero points have a word for every few rows, which shows the bits of this very matrix.
+  void read_qweight(const Slice& scales) {
     const std::string& format = quantization_.gptq_format;
-    if (quantization_.method != "gptq" || (format != "gptq" && format != "gptq_v2") || quantization_.bits != 4) {
-      codes_.refuse("the config must say quant_method gptq, with 4 bits and the checkpoint_format gptq or gptq_v2");
+    if (format != "gptq" && format != "gptq_v2" && format != "awq") {
+      codes_.refuse(
+          fmt::format("the config must say quant_method gptq, with the checkpoint_format gptq or gptq_v2, or awq with "
+                      "the version gemm, or auto-round with one of those{}",
+                      format.empty() ? "" : fmt::format(", not '{}'", io::printable(format))));
     }
     transposed_ = true;
-    set_int4(scales, find({"g_idx"}));
-    set_zero_points(tensors_.require(kind_, expert_, {"qzeros"}), format == "gptq" ? 0x11111111 : 0);
-    matrix_.encoding = int4_encoding(matrix_);
+    const Slice zero_points = tensors_.require(kind_, expert_, {"qzeros"});
+    if (scales.shape.size() != 2) scales.fail("it is not a matrix of floats");
+    if (zero_points.shape.size() != 2) refuse_shape(zero_points, "a matrix");
+    const std::int64_t bits = bits_of(scales.shape[1], zero_points.shape[1]);
+    if (bits != quantization_.bits && bits != 0 && !quantization_.varies_by_layer)
+      zero_points.refuse(fmt::format("its shape implies {} bits, but the config says {}", bits, quantization_.bits));
+    if (format == "awq") {
+      set_awq_codes(bits);
+    } else {
+      set_integer_codes(bits != 0 ? bits : quantization_.bits);
+    }
+    set_groups(scales, find({"g_idx"}));
+    set_zero_points(zero_points, 0);
+    if (format != "awq") interpret_gptq_zero_points(zero_points, format == "gptq");
+    choose_integer_encoding();
+  }
+
+  // [columns, rows / 8]
+  void set_awq_codes(std::int64_t bits) {
+    if (bits != 4) codes_.refuse("AWQ is supported only with 4 bits");
+    if (codes_.shape.size() != 2 || codes_.shape[1] > kernels::kMaxLayerWidth / 8)
+      refuse_shape(codes_, "[inputs, outputs / 8]");
+    matrix_.encoding = {.bits = 4};
+    matrix_.rows_in_element = kWordBits / 4;
+    matrix_.rows = static_cast<int>(codes_.shape[1]) * matrix_.rows_in_element;
+    matrix_.columns = static_cast<int>(codes_.shape[0]);
+    matrix_.element_bytes = kWordBits / 8;
+    matrix_.codes = plane_of(codes_, codes_.shape[1], matrix_.columns, true);
+  }
+
+  // The first format stores each zero point less one, subtracted from whole words. Writers mix the two up for symmetric
+  // weights, and runtimes never notice, since they then take the middle code without looking.
+  void interpret_gptq_zero_points(const Slice& zero_points, bool is_less_one) {
+    const std::uint32_t ones = matrix_.encoding.bits == 4 ? 0x11111111 : 0x01010101;
+    const std::uint32_t middles = ones << (matrix_.encoding.bits - 1);
+    const auto all_are = [&](std::uint32_t word) {
+      for (std::size_t at = 0; at < zero_points.bytes.size(); at += sizeof(word)) {
+        if (kernels::load<std::uint32_t>(&zero_points.bytes[at]) != word) return false;
+      }
+      return true;
+    };
+    const std::uint32_t addend = matrix_.zero_point_addend = is_less_one ? ones : 0;
+    const auto config_says = [&](bool is_symmetric) {
+      return !quantization_.varies_by_layer && quantization_.is_symmetric == is_symmetric;
+    };
+    const bool are_middles = all_are(middles - addend);
+    const bool are_other_formats_middles = !are_middles && all_are(middles - (ones - addend));
+    if (are_other_formats_middles && config_says(false)) {
+      zero_points.refuse(
+          "they are those of symmetric weights in the other checkpoint_format, but the config says sym is false");
+    }
+    if (config_says(true) && !are_middles && !are_other_formats_middles)
+      zero_points.refuse("they are not those of symmetric weights, but the config says sym is true");
+    if (are_other_formats_middles) matrix_.zero_point_addend = ones - addend;
+    // Without them, the weights may take a smaller form. That must not depend on one expert's values.
+    if (quantization_.is_symmetric == true && (are_middles || are_other_formats_middles)) matrix_.zero_points = {};
   }
 
   HubTensors& tensors_;

@@ -14,17 +14,33 @@ namespace hostmoe::checkpoint {
 namespace {
 
 // Other prefixes are other stacks of layers, such as a vision tower or a head that drafts tokens.
-constexpr std::array<std::string_view, 3> kLanguageModelWords = {"model.", "language_model.", "backbone."};
+constexpr std::array<std::string_view, 6> kLanguageModelWords = {"model.", "language_model.", "backbone.",
+                                                                 "llm.",   "thinker.",        "decoder."};
 
-constexpr std::array<std::pair<std::string_view, Kind>, 9> kProjections = {{{"gate_up_proj", Kind::gate_up},
-                                                                            {"input_linear", Kind::gate_up},
-                                                                            {"gate_proj", Kind::gate},
-                                                                            {"w1", Kind::gate},
-                                                                            {"up_proj", Kind::up},
-                                                                            {"w3", Kind::up},
-                                                                            {"down_proj", Kind::down},
-                                                                            {"w2", Kind::down},
-                                                                            {"output_linear", Kind::down}}};
+// Messages use the first name of each kind.
+constexpr std::array<std::pair<std::string_view, Kind>, 12> kProjections = {{{"gate_up_proj", Kind::gate_up},
+                                                                             {"input_linear", Kind::gate_up},
+                                                                             {"w13", Kind::gate_up},
+                                                                             {"fc1", Kind::gate_up},
+                                                                             {"gate_proj", Kind::gate},
+                                                                             {"w1", Kind::gate},
+                                                                             {"up_proj", Kind::up},
+                                                                             {"w3", Kind::up},
+                                                                             {"down_proj", Kind::down},
+                                                                             {"w2", Kind::down},
+                                                                             {"output_linear", Kind::down},
+                                                                             {"fc2", Kind::down}}};
+
+// Granite's, JetMoE's and Step's stacks have no module of their own.
+constexpr std::array<std::string_view, 7> kBareStacks = {"block_sparse_moe.input_linear.",
+                                                         "block_sparse_moe.output_linear.",
+                                                         "mlp.input_linear.",
+                                                         "mlp.output_linear.",
+                                                         "moe.gate_proj.",
+                                                         "moe.up_proj.",
+                                                         "moe.down_proj."};
+
+constexpr std::string_view kMlxModule = ".switch_mlp.";
 
 bool take(std::string_view& text, std::string_view prefix) {
   if (!text.starts_with(prefix)) return false;
@@ -42,14 +58,16 @@ std::optional<int> take_index(std::string_view& text) {
   return index;
 }
 
-// Granite's have no module of their own.
 bool take_experts_module(std::string_view& text) {
-  if (text.starts_with("block_sparse_moe.input_linear.") || text.starts_with("block_sparse_moe.output_linear."))
-    return take(text, "block_sparse_moe.");
+  if (text.starts_with("self_attention.")) return false;  // JetMoE's attention has experts too.
+  if (std::ranges::any_of(kBareStacks, [&](std::string_view stack) { return text.starts_with(stack); }))
+    return take(text, text.substr(0, text.find('.') + 1));
   if (take(text, "experts.")) return true;
-  const std::size_t at = text.find(".experts.");
-  if (at != std::string_view::npos) text.remove_prefix(at);
-  return take(text, ".experts.");
+  for (const std::string_view module : {std::string_view(".experts."), kMlxModule}) {
+    if (const std::size_t at = text.find(module); at != std::string_view::npos)
+      return take(text, text.substr(0, at + module.size()));
+  }
+  return false;
 }
 
 std::string_view kind_name(Kind kind) {
@@ -67,7 +85,8 @@ std::optional<HubName> parse_hub_name(std::string_view name) {
   const int expert = take_index(name).value_or(TensorUse::kStacked);
   for (const auto& [word, kind] : kProjections) {
     std::string_view rest = name;
-    if (!take(rest, word)) continue;
+    // Only as a stack is fc1 known to be gate and up.
+    if (!take(rest, word) || (word.starts_with("fc") && expert != TensorUse::kStacked)) continue;
     if (rest.empty()) return HubName{*layer, expert, kind, "weight"};
     if (take(rest, ".") || take(rest, "_")) return HubName{*layer, expert, kind, rest};
   }
@@ -89,8 +108,10 @@ void Slice::fail(std::string_view cause) const {
 HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) : layer_(layer), storage_(storage) {
   for (const HubTensor& tensor : files.layers.at(layer)) {
     const HubName name = parse_hub_name(tensor.name).value();
-    if (name.kind == Kind::unknown) refuse_unknown_tensor(tensor.name);
     Slice whole{&tensor, &files.shards[tensor.shard], tensor.entry.shape};
+    if (tensor.name.find(kMlxModule) != std::string::npos || tensor.entry.dtype == "U32")
+      whole.refuse("this is MLX's format, which is not read: use the model's original folder, or a GGUF file of it");
+    if (name.kind == Kind::unknown) refuse_unknown_tensor(tensor.name);
     if (name.expert >= kernels::kMaxExperts ||
         std::ranges::any_of(whole.shape, [](auto size) { return size < 1 || size > kernels::kMaxLayerWidth; })) {
       whole.refuse(fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kernels::kMaxExperts,

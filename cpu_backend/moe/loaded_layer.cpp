@@ -117,7 +117,9 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOpti
                    .outline = outline_of(experts, options, engine.partitions(), engine.workspace_limit()),
                    .pager = weights_.pager(),
                    .activation = with_real_limit(experts.activation),
-                   .router_weight_on_input = experts.router_weight_on_input} {
+                   .router_weight_on_input = experts.router_weight_on_input,
+                   .router_has_further_ids = experts.router_has_further_ids} {
+  if (!experts.warning.empty()) engine.warn(experts.warning);
   finish_loading(engine, options);
 }
 

@@ -71,14 +71,18 @@ void check_projection(std::string_view name, const Projection& projection, int e
 }
 
 void check_activation(const Activation& activation) {
-  check_range("the activation's kind", static_cast<int>(activation.kind), 0, static_cast<int>(ActivationKind::relu2));
+  check_range("the activation's kind", static_cast<int>(activation.kind), 0,
+              static_cast<int>(ActivationKind::gelu_erf));
   if (!(activation.limit >= 0))
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("the activation's limit must be 0 or more, not {}", activation.limit));
   if (!std::isfinite(activation.alpha))
     throw Error(ErrorKind::invalid_argument, "the activation's alpha must be finite");
-  if (activation.limit != 0 && (activation.kind == ActivationKind::geglu || activation.kind == ActivationKind::relu2)) {
-    throw Error(ErrorKind::invalid_argument, "geglu and relu2 take no limit");
+  if (activation.kind == ActivationKind::situ && activation.alpha <= 0)
+    throw Error(ErrorKind::invalid_argument, "situ's alpha must be above 0");
+  if (activation.limit != 0 && activation.kind > ActivationKind::swiglu_oai &&
+      activation.kind != ActivationKind::situ) {
+    throw Error(ErrorKind::invalid_argument, "activations other than situ and the kinds of swiglu take no limit");
   }
 }
 

@@ -39,7 +39,7 @@ class HOSTMOE_API Checkpoint {
 
   /// Maps one layer's experts; they stay mapped while the result, or a copy of it, lives. Throws Error for a layer
   /// that hostmoe cannot compute as the model defines it. A given activation replaces the architecture's, and is
-  /// required if hostmoe does not know the architecture.
+  /// required if hostmoe does not know the architecture. If the file says otherwise, loading the result warns.
   [[nodiscard]] Experts experts(int layer, const std::optional<Activation>& activation = {}) const;
 
   /// Copies of all that the files hold for one expert: its weights, scales and biases. The first call for a layer

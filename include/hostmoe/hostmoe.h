@@ -108,13 +108,27 @@ typedef struct hostmoe_projection {
   size_t bias_count;
 } hostmoe_projection;
 
-enum { HOSTMOE_SWIGLU = 0, HOSTMOE_SWIGLU_CAPPED = 1, HOSTMOE_SWIGLU_OAI = 2, HOSTMOE_GEGLU = 3, HOSTMOE_RELU2 = 4 };
+/** weights.hpp has the formulas. HOSTMOE_RELU2 and those from HOSTMOE_SILU on have no gate. */
+enum {
+  HOSTMOE_SWIGLU = 0,
+  HOSTMOE_SWIGLU_CAPPED = 1,
+  HOSTMOE_SWIGLU_OAI = 2,
+  HOSTMOE_GEGLU = 3,
+  HOSTMOE_RELU2 = 4,
+  HOSTMOE_SITU = 5,
+  HOSTMOE_REGLU = 6,
+  HOSTMOE_GEGLU_ERF = 7,
+  HOSTMOE_SILU = 8,
+  HOSTMOE_RELU = 9,
+  HOSTMOE_GELU = 10,
+  HOSTMOE_GELU_ERF = 11
+};
 
 typedef struct hostmoe_activation {
   size_t size;
-  int64_t kind; /**< One of the five above. */
+  int64_t kind; /**< One of those above. */
   float limit;  /**< 0 means 7 for HOSTMOE_SWIGLU_OAI, and otherwise none. */
-  float alpha;  /**< For HOSTMOE_SWIGLU_OAI; 0 means 1.702. */
+  float alpha;  /**< For HOSTMOE_SWIGLU_OAI and HOSTMOE_SITU; 0 means 1.702. */
 } hostmoe_activation;
 
 /** Expert e maps x to down_e(activation(gate_e x, up_e x)). */
@@ -124,7 +138,7 @@ typedef struct hostmoe_experts {
   int32_t hidden_size;
   int32_t intermediate_size;
   int32_t router_weight_on_input;       /**< It multiplies an expert's input, as in Llama 4. */
-  const hostmoe_projection* gate;       /**< [count, intermediate_size, hidden_size]; NULL for HOSTMOE_RELU2 */
+  const hostmoe_projection* gate;       /**< [count, intermediate_size, hidden_size]; NULL without a gate */
   const hostmoe_projection* up;         /**< [count, intermediate_size, hidden_size] */
   const hostmoe_projection* down;       /**< [count, hidden_size, intermediate_size] */
   const hostmoe_activation* activation; /**< NULL is plain SwiGLU. */

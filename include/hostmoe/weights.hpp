@@ -43,6 +43,12 @@ enum class Format {
   mxfp8,  ///< 32 E4M3 bytes, then their E8M0 scale.
   int8,   ///< Signed bytes, usually with Projection::scales.
   int4,   ///< Like q4_0, but the scale is bf16.
+
+  // These are GGUF types too.
+  q1_0,
+  q2_0,
+  tq1_0,
+  tq2_0,
 };
 
 /// Every format that this release runs.
@@ -75,21 +81,35 @@ struct Projection {
 };
 
 /// What turns an expert's first products, g of gate and u of up, into the input of down. With a limit L, u is first
-/// clamped to [-L, L].
+/// clamped to [-L, L], except in situ.
 enum class ActivationKind {
   swiglu,         ///< silu(min(g, L)) * u
   swiglu_capped,  ///< min(silu(g), L) * u
   swiglu_oai,     ///< m * sigmoid(alpha * m) * (u + 1), where m = min(g, L): gpt-oss's
   geglu,          ///< gelu(g) * u, in the tanh form. It takes no limit.
   relu2,          ///< max(u, 0)^2, for experts without a gate. It takes no limit.
+
+  /// alpha * tanh(g / alpha) * sigmoid(g) * L * tanh(u / L), where u is not clamped. Without a limit, the last two
+  /// factors are u.
+  situ,
+
+  // The rest take no limit.
+  reglu,      ///< max(g, 0) * u
+  geglu_erf,  ///< gelu(g) * u, in the exact form
+
+  // These have no gate.
+  silu,
+  relu,
+  gelu,      ///< in the tanh form
+  gelu_erf,  ///< in the exact form
 };
 
 struct Activation {
   ActivationKind kind = ActivationKind::swiglu;
   float limit = 0;       ///< 0 means 7 for swiglu_oai, and otherwise none.
-  float alpha = 1.702F;  ///< Only swiglu_oai reads it.
+  float alpha = 1.702F;  ///< Only swiglu_oai and situ read it.
 
-  [[nodiscard]] bool gated() const { return kind != ActivationKind::relu2; }
+  [[nodiscard]] bool gated() const { return kind != ActivationKind::relu2 && kind < ActivationKind::silu; }
 };
 
 /// The routed experts of one layer. Expert e maps x to down_e(activation(gate_e x, up_e x)).
@@ -104,6 +124,12 @@ struct Experts {
   bool router_weight_on_input = false;  ///< It multiplies an expert's input instead of its output, as in Llama 4.
   std::shared_ptr<const void> owner{};  ///< Optional: keeps the projections' arrays alive as long as this object.
   std::string name{};                   ///< Optional: where they come from, for error messages.
+
+  /// The model's router also gives ids from `count` on, such as for experts that compute nothing, which the runtime
+  /// must handle. An id equal to the count then fails a call, instead of marking an unused slot.
+  bool router_has_further_ids = false;
+
+  std::string warning{};  ///< Optional: Backend::load reports it with its own.
 };
 
 }  // namespace hostmoe

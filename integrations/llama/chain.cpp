@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "integrations/llama/buffer.hpp"
@@ -131,6 +132,14 @@ class Matcher {
       recipe.activation = ActivationKind::relu2;
       return first_product(take(node->src[0])->src[0], recipe.up);
     }
+    for (const auto& [op, kind] :
+         {std::pair{GGML_UNARY_OP_SILU, ActivationKind::silu}, std::pair{GGML_UNARY_OP_RELU, ActivationKind::relu},
+          std::pair{GGML_UNARY_OP_GELU, ActivationKind::gelu}}) {
+      if (!is_unary(node, op)) continue;
+      recipe.activation = kind;
+      return first_product(node->src[0], recipe.up);
+    }
+    if (node->op == GGML_OP_MUL && node->src[0]->op == GGML_OP_MUL) return situ(take(node->src[0]), node->src[1]);
     if (node->op != GGML_OP_MUL || node->src[0]->op != GGML_OP_CLAMP || node->src[1]->op != GGML_OP_CLAMP) return false;
     Node gate = take(node->src[0]);
     Node up = take(node->src[1]);
@@ -142,6 +151,26 @@ class Matcher {
            first_product(up->src[0], recipe.up);
   }
 
+  bool situ(Node gated, Node up) {
+    Recipe& recipe = chain.recipe;
+    recipe.activation = ActivationKind::situ;
+    Node gate = softly_capped(gated->src[0], recipe.alpha);
+    if (up->op == GGML_OP_SCALE) up = softly_capped(up, recipe.limit);
+    return gate != nullptr && up != nullptr && is_unary(gated->src[1], GGML_UNARY_OP_SIGMOID) &&
+           take(gated->src[1])->src[0] == gate && first_product(gate, recipe.gate) && first_product(up, recipe.up);
+  }
+
+  // cap * tanh(x / cap). Returns x.
+  Node softly_capped(Node node, float& cap) {
+    const auto factor_of = [](Node scale) {
+      return scale->op == GGML_OP_SCALE && ggml_get_op_params_f32(scale, 1) == 0 ? ggml_get_op_params_f32(scale, 0) : 0;
+    };
+    cap = factor_of(node);
+    if (!(cap > 0) || !is_unary(node->src[0], GGML_UNARY_OP_TANH)) return nullptr;
+    Node divided = take(take(take(node)->src[0])->src[0]);
+    return factor_of(divided) == 1 / cap ? divided->src[0] : nullptr;
+  }
+
   static bool is_unary(Node node, ggml_unary_op op) {
     return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
   }
@@ -151,7 +180,9 @@ class Matcher {
     Recipe& recipe = chain.recipe;
     const std::string_view name = ggml_glu_op_name(ggml_get_glu_op(node));
     if (name == "GEGLU") recipe.activation = ActivationKind::geglu;
-    if (name == "GEGLU" || name == "SWIGLU") return true;
+    if (name == "GEGLU_ERF") recipe.activation = ActivationKind::geglu_erf;
+    if (name == "REGLU") recipe.activation = ActivationKind::reglu;
+    if (name == "SWIGLU" || recipe.activation != ActivationKind::swiglu) return true;
     if (name == "SWIGLU_OAI") recipe.activation = ActivationKind::swiglu_oai;
     recipe.alpha = ggml_get_op_params_f32(node, 2);
     recipe.limit = ggml_get_op_params_f32(node, 3);

@@ -12,6 +12,7 @@ namespace hostmoe::llama {
 namespace {
 
 std::optional<Format> format_of(const ggml_tensor& tensor) {
+  if (ggml_type_name(tensor.type) == std::string_view("f8_e4m3")) return Format::fp8;
   const std::optional<Format> format = find_format(ggml_type_name(tensor.type));
   // These come from safetensors. If ggml ever gives a type one of their names, its bytes need not be the same.
   constexpr std::array kNotFromGguf = {Format::fp8, Format::mxfp8, Format::int8, Format::int4};

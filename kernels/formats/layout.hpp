@@ -36,6 +36,12 @@ HOSTMOE_INLINE void request_line(std::uintptr_t address) {
 inline constexpr int kStepColumns = 4;
 inline constexpr int kSliceSteps = kSliceColumns / kStepColumns;
 
+// The column of a slice whose code is byte `index` of its steps.
+HOSTMOE_INLINE constexpr int column_at(int index, int column_stride) {
+  const int step = index / kStepColumns;
+  return (step / column_stride * kStepColumns + index % kStepColumns) * column_stride + step % column_stride;
+}
+
 struct Field {
   int width;  // bytes in an element
   int count;
@@ -50,6 +56,10 @@ struct Coding {
   bool float_multipliers = false;
   bool has_minimum = false;            // one for each multiplier, and at least one in a slice
   bool minimum_is_zero_point = false;  // both units are the same, so decoding can subtract before it rounds
+
+  // How far apart a step's four columns are. Codes that lie in order, several to a byte, then need only a shift and a
+  // mask, and the activations are reordered instead.
+  int column_stride = 1;
 
   [[nodiscard]] constexpr bool integer_multipliers() const { return multipliers > 0 && !float_multipliers; }
   [[nodiscard]] constexpr int groups() const { return multipliers == 2 ? 2 : 1; }

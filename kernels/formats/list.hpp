@@ -16,12 +16,14 @@
 #include "kernels/formats/iq4_xs.hpp"
 #include "kernels/formats/mxfp4.hpp"
 #include "kernels/formats/nvfp4.hpp"
+#include "kernels/formats/q1_q2.hpp"
 #include "kernels/formats/q2_k.hpp"
 #include "kernels/formats/q3_k.hpp"
 #include "kernels/formats/q4_q5.hpp"
 #include "kernels/formats/q4_q5_k.hpp"
 #include "kernels/formats/q6_k.hpp"
 #include "kernels/formats/q8_0.hpp"
+#include "kernels/formats/ternary.hpp"
 
 namespace hostmoe::kernels {
 
@@ -33,8 +35,8 @@ using AllFormats =
     FormatList<F32Format, F16Format, Bf16Format, Q80Format, Q4KFormat, Q6KFormat, Mxfp4Format, Q40Format, Q41Format,
                Q50Format, Q51Format, Q2KFormat, Q3KFormat, Q5KFormat, Iq4NlFormat, Iq4XsFormat, Iq1SFormat, Iq1MFormat,
                Iq2XxsFormat, Iq2XsFormat, Iq2SFormat, Iq3XxsFormat, Iq3SFormat, Nvfp4Format, Fp8Format, Mxfp8Format,
-               Int8Format, Int4Format, Fp8BlockFormat, Int4By128Format, Int4AnyFormat, Iq1WideFormat, Iq2WideFormat,
-               Iq3XxsWideFormat, Iq3SWideFormat>;
+               Int8Format, Int4Format, Q10Format, Q20Format, Tq10Format, Tq20Format, Fp8BlockFormat, Int4By128Format,
+               Int4AnyFormat, Int8AnyFormat, Iq1WideFormat, Iq2WideFormat, Iq3XxsWideFormat, Iq3SWideFormat>;
 
 template <class Wanted, class... F>
 constexpr int index_in(FormatList<F...> /*list*/) {

@@ -10,14 +10,14 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
   constexpr Coding kCoding = F::kCoding;
   BlockScales<F, Simd> scales;
   F::scales(rows, scales);
-  for (int slice = 0; slice < kBlockSlices<F>; ++slice) {
+  for (int slice = 0; slice < kBlockSlices<F>; ++slice, out += kSliceColumns * stride) {
     HOSTMOE_UNROLL
     for (int step = 0; step < kSliceSteps; ++step) {
       const int group = step * kCoding.groups() / kSliceSteps;
       const auto scale = scales.factor(slice, group);
       const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
       HOSTMOE_UNROLL
-      for (int i = 0; i < kStepColumns; ++i, out += stride) {
+      for (int i = 0; i < kStepColumns; ++i) {
         const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : unsigned_byte<Simd>(codes, i);
         auto weights = scale * to_float<Simd>(code - kCoding.zero_point);
         if constexpr (kCoding.minimum_is_zero_point) {
@@ -25,7 +25,7 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
         } else if constexpr (kCoding.has_minimum) {
           weights -= scales.minimum_unit * scales.minimums[slice][group];
         }
-        store(out, weights);
+        store(out + column_at(step * kStepColumns + i, kCoding.column_stride) * stride, weights);
       }
     }
   }

@@ -1,6 +1,8 @@
 // The encodings in which kernels read activations: floats, bf16, or bytes with a scale for each slice.
 #pragma once
 
+#include <utility>
+
 #include "kernels/formats/layout.hpp"
 #include "kernels/generic/convert.hpp"
 
@@ -72,24 +74,40 @@ HOSTMOE_INLINE void sum_codes(ByteSlice<Simd>& slice) {
   }
 }
 
-template <class Simd, int ZeroPoint, int Groups>
+template <int ColumnStride, std::size_t... Index>
+HOSTMOE_INLINE void reorder_codes(std::int8_t* codes, std::index_sequence<Index...> /*indices*/) {
+  using Half = Vector<std::int8_t, 16>;
+  const auto first = load<Half>(codes);
+  const auto second = load<Half>(codes + 16);
+  store(codes, __builtin_shufflevector(first, second, column_at(Index, ColumnStride)...));
+  store(codes + 16, __builtin_shufflevector(first, second, column_at(16 + Index, ColumnStride)...));
+}
+
+template <class Simd, int ZeroPoint, int Groups, int ColumnStride>
 void encode_bytes(const float* values, int count, void* out) {
   auto* slices = static_cast<ByteSlice<Simd>*>(out);
   // Two loops, so that the wide loads of the second do not wait for the narrow stores of the first.
   for (int i = 0; i < count / kSliceColumns; ++i) round_codes(values + i * kSliceColumns, slices[i]);
-  for (int i = 0; i < count / kSliceColumns; ++i) sum_codes<Simd, ZeroPoint, Groups>(slices[i]);
-}
-
-template <class Simd>
-void decode_bytes(const void* encoded, int count, float* __restrict out) {
-  const auto* slice = static_cast<const ByteSlice<Simd>*>(encoded);
-  for (int first = 0; first < count; first += kSliceColumns, ++slice) {
-    for (int i = 0; i < kSliceColumns; ++i) out[first + i] = slice->scale() * static_cast<float>(slice->codes[i]);
+  for (int i = 0; i < count / kSliceColumns; ++i) {
+    if constexpr (ColumnStride > 1)
+      reorder_codes<ColumnStride>(slices[i].codes, std::make_index_sequence<kSliceColumns / 2>());
+    sum_codes<Simd, ZeroPoint, Groups>(slices[i]);
   }
 }
 
-template <class Simd, int ZeroPoint, int Groups>
-constexpr InputCodec kByteInputs = {sizeof(ByteSlice<Simd>), encode_bytes<Simd, ZeroPoint, Groups>, decode_bytes<Simd>};
+template <class Simd, int ColumnStride>
+void decode_bytes(const void* encoded, int count, float* __restrict out) {
+  const auto* slice = static_cast<const ByteSlice<Simd>*>(encoded);
+  for (int first = 0; first < count; first += kSliceColumns, ++slice) {
+    for (int i = 0; i < kSliceColumns; ++i)
+      out[first + (ColumnStride == 1 ? i : column_at(i, ColumnStride))] =
+          slice->scale() * static_cast<float>(slice->codes[i]);
+  }
+}
+
+template <class Simd, int ZeroPoint, int Groups, int ColumnStride = 1>
+constexpr InputCodec kByteInputs = {sizeof(ByteSlice<Simd>), encode_bytes<Simd, ZeroPoint, Groups, ColumnStride>,
+                                    decode_bytes<Simd, ColumnStride>};
 
 template <class Simd>
 constexpr InputCodec kBf16Inputs = {

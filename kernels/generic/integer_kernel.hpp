@@ -75,7 +75,7 @@ class IntegerKernel {
   using Inputs = StageInputs;
   static constexpr RegisterShape kShape = Simd::kIntegerShape;
   static_assert(kShape.vectors == kVectors);
-  static constexpr const InputCodec* kInput = &kByteInputs<Simd, kCentre, kGroups>;
+  static constexpr const InputCodec* kInput = &kByteInputs<Simd, kCentre, kGroups, kCoding.column_stride>;
 
   // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
   static constexpr int kDirectHeight = kCoding.run_slices <= 2 ? kShape.direct_tokens : 2;

@@ -9,11 +9,16 @@ template <class Simd>
 class CodePacker {
  public:
   static void pack(const LooseCodes& codes, std::byte* out, Upcoming upcoming) {
-    if (codes.field_width == 1) return pack_as<1, 0>(codes, out, upcoming);
-    if (codes.field_width == 2) return pack_as<2, 0>(codes, out, upcoming);
-    if (codes.nibble_distance == 8) return pack_as<4, 8>(codes, out, upcoming);
-    if (codes.nibble_distance == 16) return pack_as<4, 16>(codes, out, upcoming);
-    pack_as<4, 0>(codes, out, upcoming);
+    using enum Recoding;
+    if (codes.field_width == 1) return pack_as<1, none>(codes, out, upcoming);
+    if (codes.field_width == 2) return pack_as<2, none>(codes, out, upcoming);
+    switch (codes.recoding) {
+      case none: return pack_as<4, none>(codes, out, upcoming);
+      case unsigned_bytes: return pack_as<4, unsigned_bytes>(codes, out, upcoming);
+      case nibbles_by_8: return pack_as<4, nibbles_by_8>(codes, out, upcoming);
+      case nibbles_by_16: return pack_as<4, nibbles_by_16>(codes, out, upcoming);
+      case awq: return pack_awq(codes, out);
+    }
   }
 
  private:
@@ -22,21 +27,21 @@ class CodePacker {
 
   // What the fast paths leave, which is partial panels and blocks and unusual strides, goes block by block through a
   // padded copy.
-  template <int Width, int NibbleDistance>
+  template <int Width, Recoding How>
   static void pack_as(const LooseCodes& codes, std::byte* out, Upcoming upcoming) {
     const int panels = codes.rows / kPanelRows;
     int blocks = codes.row_bytes / codes.block_bytes;
     if (codes.element_stride == static_cast<std::size_t>(codes.element_bytes)) {
-      if (panels > 0) pack_rows<Width, NibbleDistance>(codes, codes.first, codes.row_stride, blocks, out, upcoming);
-    } else if (!pack_transposed<Width, NibbleDistance>(codes, panels, blocks, out)) {
+      if (panels > 0) pack_rows<Width, How>(codes, codes.first, codes.row_stride, blocks, out, upcoming);
+    } else if (!pack_transposed<Width, How>(codes, panels, blocks, out)) {
       blocks = 0;
     }
     for (int panel = 0; panel * kPanelRows < codes.rows; ++panel) {
       for (int block = panel < panels ? blocks : 0; block * codes.block_bytes < codes.row_bytes; ++block) {
         std::byte padded[kPanelRows * kLongestBlock] = {};
         copy_block(codes, panel, block, padded);
-        pack_rows<Width, NibbleDistance>(codes, padded, kLongestBlock, 1,
-                                         out + panel * codes.panel_bytes + block * codes.packed_block_bytes, {});
+        pack_rows<Width, How>(codes, padded, kLongestBlock, 1,
+                              out + panel * codes.panel_bytes + block * codes.packed_block_bytes, {});
       }
     }
   }
@@ -61,7 +66,7 @@ class CodePacker {
     }
   }
 
-  template <int Width, int NibbleDistance>
+  template <int Width, Recoding How>
   [[gnu::noinline]] static void pack_rows(const LooseCodes& codes, const std::byte* from, std::size_t stride,
                                           int blocks, std::byte* to, Upcoming upcoming) {
     constexpr int kStepBytes = Width == 4 ? kStripBytes : 2 * kStripBytes;
@@ -74,7 +79,7 @@ class CodePacker {
         if constexpr (Width == 4) {
           HOSTMOE_UNROLL
           for (int row = 0; row < kPanelRows; row += Simd::kLanes)
-            store_words<NibbleDistance>(SourceRows<Simd>(from + row * stride, stride).strip(0), to + 4 * row);
+            store_words<How>(SourceRows<Simd>(from + row * stride, stride).strip(0), to + 4 * row);
         } else {
           interleave_narrow_strips<Simd, Width>(from, stride, to);
         }
@@ -83,14 +88,14 @@ class CodePacker {
   }
 
   // Returns false for strides that have no fast path.
-  template <int Width, int NibbleDistance>
+  template <int Width, Recoding How>
   static bool pack_transposed(const LooseCodes& codes, int panels, int blocks, std::byte* out) {
     const auto take = [&]<int ElementBytes, int RowStep>() {
       if (codes.element_bytes != ElementBytes || codes.row_stride != std::size_t{RowStep} * ElementBytes) return false;
-      pack_lines<Width, NibbleDistance, ElementBytes, RowStep>(codes, panels, blocks, out);
+      pack_lines<Width, How, ElementBytes, RowStep>(codes, panels, blocks, out);
       return true;
     };
-    if constexpr (Width == 4 && NibbleDistance == 0) {
+    if constexpr (Width == 4 && How == Recoding::none) {
       if (take.template operator()<2, 1>() || take.template operator()<2, 2>()) return true;
     }
     if constexpr (Width == 4) {
@@ -101,7 +106,7 @@ class CodePacker {
 
   // A line is one element of all rows. Each is read once for all panels, since only that much of it is contiguous. No
   // hardware follows such strides, so it requests its own lines.
-  template <int Width, int NibbleDistance, int ElementBytes, int RowStep>
+  template <int Width, Recoding How, int ElementBytes, int RowStep>
   [[gnu::noinline]] static void pack_lines(const LooseCodes& codes, int panels, int blocks, std::byte* to) {
     constexpr int kStripLines = kStripBytes / ElementBytes;
     constexpr int kPanelBytes = kPanelRows * RowStep * ElementBytes;  // in a line
@@ -119,14 +124,14 @@ class CodePacker {
             request_line(address);
         }
         for (int panel = 0; panel < panels; ++panel) {
-          pack_strip_of_lines<Width, NibbleDistance, ElementBytes, RowStep>(lines + panel * kPanelBytes, stride,
-                                                                            to + panel * panel_bytes + at * kPanelRows);
+          pack_strip_of_lines<Width, How, ElementBytes, RowStep>(lines + panel * kPanelBytes, stride,
+                                                                 to + panel * panel_bytes + at * kPanelRows);
         }
       }
     }
   }
 
-  template <int Width, int NibbleDistance, int ElementBytes, int RowStep>
+  template <int Width, Recoding How, int ElementBytes, int RowStep>
   HOSTMOE_INLINE static void pack_strip_of_lines(const std::byte* from, std::size_t stride, std::byte* to) {
     if constexpr (Width < 4) {
       HOSTMOE_UNROLL
@@ -140,7 +145,37 @@ class CodePacker {
         HOSTMOE_UNROLL
         for (int i = 0; i < kStripWords; ++i, line = opaque(line + 4 / ElementBytes * stride))
           words.at[i] = word_of_lines<ElementBytes, RowStep>(line, stride);
-        store_words<NibbleDistance>(words, to + 4 * row);
+        store_words<How>(words, to + 4 * row);
+      }
+    }
+  }
+
+  // Its rows come in eights. Two columns make a line of bytes, which then goes the way of any other.
+  [[gnu::noinline]] static void pack_awq(const LooseCodes& codes, std::byte* to) {
+    constexpr std::size_t kLinesAhead = std::size_t{2} * kSliceColumns;
+    const std::size_t stride = codes.element_stride;
+    const int rows = codes.rows;
+    const std::byte* lines = codes.first;
+    for (int blocks = codes.row_bytes / codes.block_bytes; blocks > 0; --blocks, to += codes.packed_block_bytes) {
+      for (int at = 0; at < codes.block_bytes; at += kStripBytes, lines += kSliceColumns * stride) {
+        for (int line = 0; line < kSliceColumns; ++line)
+          request_line(bits_as<std::uintptr_t>(lines) + (kLinesAhead + line) * stride);
+        for (int row = 0; row < rows; row += kPanelRows) {
+          const auto nibbles_of = [&](int column) {
+            const std::byte* from = lines + column * stride + row / 2;
+            const std::uint64_t words =
+                row + kPanelRows <= rows ? load<std::uint64_t>(from) : load<std::uint32_t>(from);
+            return bits_as<Bytes16>(Vector<std::uint64_t, 16>{words, 0});
+          };
+          Bytes16 paired[kStripBytes];
+          for (int column = 0; column < kStripBytes; ++column) {
+            const Bytes16 low = nibbles_of(column);
+            const Bytes16 high = nibbles_of(column + kStripBytes);
+            paired[column] = in_awq_row_order(zip<1, 0>((low & 15) | high << 4, low >> 4 | (high & 0xF0)));
+          }
+          pack_strip_of_lines<4, Recoding::none, 1, 1>(reinterpret_cast<const std::byte*>(paired), sizeof(Bytes16),
+                                                       to + row / kPanelRows * codes.panel_bytes + at * kPanelRows);
+        }
       }
     }
   }
@@ -162,15 +197,16 @@ class CodePacker {
     }
   }
 
-  template <int NibbleDistance>
+  template <Recoding How>
   HOSTMOE_INLINE static void store_words(const Words& words, std::byte* to) {
     constexpr int kWordStride = 4 * kPanelRows;
-    if constexpr (NibbleDistance == 0) {
+    if constexpr (How == Recoding::none || How == Recoding::unsigned_bytes) {
+      constexpr std::uint32_t kFlipped = How == Recoding::none ? 0 : 0x80808080;
       HOSTMOE_UNROLL
-      for (int i = 0; i < kStripWords; ++i) store(to + i * kWordStride, words.at[i]);
+      for (int i = 0; i < kStripWords; ++i) store(to + i * kWordStride, words.at[i] ^ kFlipped);
     } else {
-      store_paired(words.at[0], words.at[NibbleDistance == 8 ? 1 : 2], to);
-      store_paired(words.at[NibbleDistance == 8 ? 2 : 1], words.at[3], to + 2 * kWordStride);
+      store_paired(words.at[0], words.at[How == Recoding::nibbles_by_8 ? 1 : 2], to);
+      store_paired(words.at[How == Recoding::nibbles_by_8 ? 2 : 1], words.at[3], to + 2 * kWordStride);
     }
   }
 

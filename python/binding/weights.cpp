@@ -17,7 +17,9 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr std::array<std::string_view, 5> kActivations = {"swiglu", "swiglu_capped", "swiglu_oai", "geglu", "relu2"};
+constexpr std::array<std::string_view, 12> kActivations = {"swiglu", "swiglu_capped", "swiglu_oai", "geglu",
+                                                           "relu2",  "situ",          "reglu",      "geglu_erf",
+                                                           "silu",   "relu",          "gelu",       "gelu_erf"};
 
 std::string_view kind_name(const Activation& activation) { return kActivations.at(static_cast<int>(activation.kind)); }
 

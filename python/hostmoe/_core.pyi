@@ -15,7 +15,20 @@ class _TorchStream(Protocol):
     def cuda_stream(self) -> int: ...
 
 _A = TypeVar("_A", bound=_Array)
-_Kind: TypeAlias = Literal["swiglu", "swiglu_capped", "swiglu_oai", "geglu", "relu2"]
+_Kind: TypeAlias = Literal[
+    "swiglu",
+    "swiglu_capped",
+    "swiglu_oai",
+    "geglu",
+    "relu2",
+    "situ",
+    "reglu",
+    "geglu_erf",
+    "silu",
+    "relu",
+    "gelu",
+    "gelu_erf",
+]
 
 @final
 class Activation:

@@ -61,11 +61,12 @@ TEST_F(CheckpointTest, MergedGateAndUpHaveGateRowsFirst) {
 }
 
 TEST_F(CheckpointTest, EveryOtherTypeIsRefusedByName) {
-  builder.tensors[kDown].type = 34;
-  expect_refusal({kDown, "TQ1_0"});
+  builder.tensors[kDown].type = 15;
+  expect_refusal({kDown, "Q8_K"});
   for (std::uint32_t type = 0; type < 64; ++type) {
     builder.tensors[kDown].type = type;
-    if (!find_format(checkpoint::ggml_type_name(type))) expect_refusal({kDown, "not supported"});
+    const std::string name = checkpoint::ggml_type_name(type);
+    if (!find_format(name) && name != "F8_E4M3") expect_refusal({kDown, "not supported"});
   }
 }
 
@@ -101,8 +102,8 @@ TEST_F(CheckpointTest, RotatedWeightsAreRefused) {
 TEST_F(CheckpointTest, AnActivationThatIsNotKnownMustBeStated) {
   builder.numbers["qwen3moe.swiglu_clamp_exp"] = 10;
   expect_refusal({"clamped"});
-  builder.strings["general.architecture"] = "grok";
-  expect_refusal({"'grok' is unknown", "qwen3moe"});
+  builder.strings["general.architecture"] = "novel";
+  expect_refusal({"'novel' is unknown"});
   expect_source_output(open().experts(2, Activation{}));
   EXPECT_TRUE(fails_with([&] { (void)open().experts(2, Activation{ActivationKind::relu2}); }, {"has gate tensors"}));
   builder.strings.clear();

@@ -24,6 +24,7 @@ struct StoredKind {
   int block_columns = 0;
   ScaleType scale_type = ScaleType::e8m0;
   bool has_zero_points = false;
+  bool is_awq = false;
 };
 
 constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
@@ -42,7 +43,12 @@ constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
                                      StoredKind{Format::int4, 4, 128, ScaleType::f16, true},
                                      StoredKind{Format::int4, 4, 64, ScaleType::f16, true},
                                      StoredKind{Format::int4, 4, 32, ScaleType::bf16, true},
-                                     StoredKind{Format::int4, 4, 32, ScaleType::f32, true}};
+                                     StoredKind{Format::int4, 4, 32, ScaleType::f32, true},
+                                     StoredKind{Format::int4, 4, 128, ScaleType::f16, true, true},
+                                     StoredKind{Format::int4, 4, 32, ScaleType::bf16, true, true},
+                                     StoredKind{Format::int8, 4, 128, ScaleType::f16},
+                                     StoredKind{Format::int8, 4, 32, ScaleType::bf16},
+                                     StoredKind{Format::int8, 4, 64, ScaleType::f16, true}};
 
 class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> {
  protected:
@@ -52,6 +58,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     StoredMatrix matrix{.rows = rows,
                         .columns = is_plain && kind.format != Format::int8 ? 77 : 640,
                         .element_bytes = kind.element_bytes,
+                        .rows_in_element = kind.is_awq ? 8 : 1,
                         .scale_type = kind.scale_type,
                         .block_rows = kind.format == Format::fp8 ? 32 : 1,
                         .block_columns = kind.block_columns};
@@ -64,23 +71,30 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
       const int groups = matrix.groups();
       const int size = kind.scale_type == ScaleType::f32 ? 4 : kind.scale_type == ScaleType::e8m0 ? 1 : 2;
       matrix.scales = plane(divide_up(rows, matrix.block_rows), groups, size);
-      if (kind.has_zero_points) matrix.zero_points = plane(divide_up(rows, 8), groups, 4);
+      if (kind.has_zero_points)
+        matrix.zero_points = plane(divide_up(rows, kind.format == Format::int8 ? 4 : 8), groups, 4);
     }
     matrix.encoding = is_plain                       ? checkpoint::plain_encoding(kind.format)
                       : kind.format == Format::fp8   ? checkpoint::fp8_block_encoding()
                       : kind.format == Format::mxfp8 ? checkpoint::mxfp8_encoding()
                       : kind.format == Format::mxfp4 ? checkpoint::mxfp4_encoding()
                       : kind.format == Format::nvfp4 ? checkpoint::nvfp4_encoding()
+                      : kind.format == Format::int8  ? checkpoint::grouped_int8_encoding(matrix)
                                                      : checkpoint::int4_encoding(matrix);
-    matrix.codes = plane(rows, matrix.columns * matrix.encoding.bits / 8 / kind.element_bytes, kind.element_bytes);
+    matrix.codes =
+        kind.is_awq ? plane(rows / 8, matrix.columns, 4)
+                    : plane(rows, matrix.columns * matrix.encoding.bits / 8 / kind.element_bytes, kind.element_bytes);
     return matrix;
   }
 
   // The result is NaN wherever the file's value is not finite, and those are not compared.
   static float weight_at(const StoredMatrix& matrix, int row, int column) {
     using kernels::load;
-    const int bit = column * matrix.encoding.bits;
-    const std::byte* code = matrix.codes.at(row, bit / 8 / matrix.element_bytes) + bit / 8 % matrix.element_bytes;
+    const bool is_awq = matrix.rows_in_element > 1;
+    const int nibble_of_row = is_awq ? row % 2 * 4 + row % 8 / 2 : row % 8;
+    const int bit = is_awq ? 32 * column + 4 * nibble_of_row : column * matrix.encoding.bits;
+    const std::byte* code =
+        matrix.codes.at(row / matrix.rows_in_element, bit / 8 / matrix.element_bytes) + bit / 8 % matrix.element_bytes;
     const int nibble = load<std::uint8_t>(code) >> bit % 8 & 15;
     constexpr std::array kE2m1 = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
     const float e2m1 = nibble < 8 ? kE2m1[nibble] : -kE2m1[nibble - 8];
@@ -91,13 +105,19 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
       case Format::f32: return load<float>(code);
       case Format::f16: return kernels::f16_to_float(load<std::uint16_t>(code));
       case Format::bf16: return kernels::bf16_to_float(load<std::uint16_t>(code));
-      case Format::int8: return load<std::int8_t>(code);
+      case Format::int8: {
+        if (matrix.block_columns == 0) return load<std::int8_t>(code);
+        const int zero_point = matrix.zero_points.bytes.empty()
+                                   ? 128
+                                   : load<std::uint8_t>(matrix.zero_points.at(row / 4, group) + row % 4);
+        return scale * static_cast<float>(load<std::uint8_t>(code) - zero_point);
+      }
       case Format::mxfp4: return e2m1 * scale;
       case Format::nvfp4: return e2m1 * kernels::e4m3_to_float(load<std::uint8_t>(scale_at));
       case Format::int4: {
         const auto zero_points =
             matrix.zero_points.bytes.empty() ? 0x88888888 : load<std::uint32_t>(matrix.zero_points.at(row / 8, group));
-        return scale * static_cast<float>(nibble - static_cast<int>(zero_points >> row % 8 * 4 & 15));
+        return scale * static_cast<float>(nibble - static_cast<int>(zero_points >> nibble_of_row * 4 & 15));
       }
       default: return kernels::e4m3_to_float(load<std::uint8_t>(code)) * scale;
     }
@@ -137,6 +157,11 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
 
 TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
   for (const StoredKind& kind : kStoredKinds) {
+    if (kind.is_awq) {
+      expect_right(make_matrix(kind, 40, true), {40});
+      expect_right(make_matrix(kind, 48, true), checkpoint::RowSelection::half(1, 48, false));
+      continue;
+    }
     for (const bool transposed : {false, true}) {
       SCOPED_TRACE(transposed ? "transposed" : "in rows");
       expect_right(make_matrix(kind, 35, transposed), {35});

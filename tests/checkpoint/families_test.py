@@ -1,5 +1,6 @@
 """Each GGUF architecture against its formula in NumPy, on files that the gguf package writes, whole or split."""
 
+import resource
 import shutil
 
 import gguf
@@ -46,11 +47,16 @@ def make_tensors(kinds=("gate", "up", "down"), extras=()):
     return tensors
 
 
-def write(folder, architecture, tensors, limits=None, tensors_a_part=0):
+def write(folder, architecture, tensors, limits=None, tensors_a_part=0, constants=None, others=None, top_k=TOP_K):
     writer = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=tensors_a_part)
-    writer.add_expert_used_count(TOP_K)
+    if top_k:
+        writer.add_expert_used_count(top_k)
     if limits:
         writer.add_array(f"{architecture}.swiglu_clamp_exp", limits)
+    for key, value in (constants or {}).items():
+        writer.add_float32(f"{architecture}.{key}", value)
+    for name, values in (others or {}).items():
+        writer.add_tensor(name, values)
     for (kind, part), values in tensors.items():
         writer.add_tensor(f"blk.1.ffn_{kind}_exps.{part}", values)
     writer.write_header_to_file()
@@ -97,6 +103,9 @@ def check(path, call, tensors, activation, *options, weight_on_input=False):
         ("glm5-next", swiglu(), {}, [5.0, 0.0]),
         ("step35", capped, {}, [2.0]),
         ("gpt-oss", oai(), {"extras": ["bias"]}, None),
+        ("maple", swiglu(2), {}, [2.0]),
+        ("smallthinker", lambda gate, up: np.maximum(gate, 0) * up, {}, None),
+        ("nomic-bert-moe", lambda _, up: geglu(up, 1), {"kinds": ["up", "down"]}, None),
         ("minimax-m3", oai(), {}, None),
         ("gemma4", geglu, {"kinds": ["gate_up", "down"], "extras": ["scale", "bias"]}, None),
         ("nemotron_h_moe", relu2, {"kinds": ["up", "down"], "extras": ["scale", "input_scale"]}, None),
@@ -107,6 +116,66 @@ def test_the_architecture_decides(tmp_path, call, architecture, activation, layo
     tensors = make_tensors(**layout)
     (path,) = write(tmp_path, architecture, tensors, limits)
     check(path, call, tensors, activation, weight_on_input=architecture == "llama4")
+
+
+def test_situ_takes_its_constants_from_the_file(tmp_path, call):
+    tensors = make_tensors()
+    assert "situ_linear_beta is missing" in run(write(tmp_path, "kimi-k3", tensors)[0], call, status=1)
+    (path,) = write(
+        tmp_path, "kimi-k3", tensors, constants={"activation.situ_beta": 2, "activation.situ_linear_beta": 3}
+    )
+    check(path, call, tensors, lambda gate, up: 2 * np.tanh(gate / 2) * sigmoid(gate) * 3 * np.tanh(up / 3))
+
+
+def test_ollamas_gpt_oss_alternates_its_rows_and_others_with_biases_are_in_doubt(tmp_path, call):
+    tensors = make_tensors(["gate_up", "down"], ["bias"])
+    halves = {
+        key: np.concatenate([values[:, ::2], values[:, 1::2]], 1) if key[0] == "gate_up" else values
+        for key, values in tensors.items()
+    }
+    check(write(tmp_path, "gptoss", tensors)[0], call, halves, oai())
+    for architecture in ("gpt-oss", "novel"):
+        (path,) = write(tmp_path, architecture, tensors)
+        assert "halves or alternate" in run(path, call, "--activation", "swiglu_oai", status=1)
+
+
+def test_a_scale_for_each_expert_beside_the_router_applies_and_an_unknown_one_is_refused(tmp_path, call):
+    tensors, scales = make_tensors(extras=["scale"]), np.linspace(0.5, 2, EXPERTS, dtype=np.float32)
+    (path,) = write(tmp_path, "gemma4", tensors, others={"blk.1.ffn_gate_inp.per_expert_scale": scales})
+    check(path, call, tensors | {("down", "scale"): tensors["down", "scale"] * scales}, geglu)
+    for name in ("blk.1.ffn_gate_inp.gain", "blk.1.per_expert_gain.weight"):
+        assert "no place" in run(write(tmp_path, "gemma4", tensors, others={name: scales})[0], call, status=1)
+
+
+def test_a_router_with_more_outputs_than_experts_has_no_unused_id_among_them(tmp_path, call):
+    call["expert_ids"][0, 0] = EXPERTS
+    for outputs, status in [(EXPERTS, 0), (EXPERTS + 1, 1)]:
+        router = {"blk.1.ffn_gate_inp.weight": np.zeros((outputs, HIDDEN), np.float32)}
+        said = run(write(tmp_path, "qwen3moe", make_tensors(), others=router)[0], call, status=status)
+    assert "no expert with weights" in said
+
+
+def test_a_type_of_ik_llama_is_named(tmp_path, call):
+    (path,) = write(tmp_path, "qwen3moe", make_tensors())
+    data = bytearray(path.read_bytes())
+    name = b"blk.1.ffn_down_exps.weight"
+    data[data.index(name) + len(name) + 4 + 3 * 8] = 139
+    path.write_bytes(data)
+    assert "IQ4_K is one of ik_llama.cpp's own" in run(path, call, status=1)
+
+
+def test_thousands_of_parts_need_few_descriptors(tmp_path, call):
+    tensors, others = make_tensors(), {f"other.{index}": np.zeros(1, np.float32) for index in range(4096)}
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # The writer opens them all.
+        parts = write(tmp_path, "qwen3moe", tensors, tensors_a_part=1, others=others)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+        assert len(parts) == 4099
+        for layout in ("packed", "in_place"):
+            check(parts[0], call, tensors, swiglu(), "--layout", layout)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def test_an_unknown_architecture_runs_once_its_activation_is_stated(tmp_path, call):

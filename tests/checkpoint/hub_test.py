@@ -161,7 +161,10 @@ def test_a_dense_layer_or_model_is_refused(model):
     [
         ({"model_type": "novel\x1b"}, "'novel\\x1b' is unknown"),
         ({"model_type": None}, "model_type in config.json is missing"),
-        ({"hidden_act": "gelu"}, "hidden_act in config.json is 'gelu'"),
+        ({"hidden_act": "tanh"}, "hidden_act in config.json is 'tanh'"),
+        ({"hidden_act": "situ"}, "lacks the constants"),
+        ({"swiglu_limits": [0, 7]}, "has a swiglu_limit"),
+        ({"model_type": "step3p5", "swiglu_limits": [7]}, "list of limits"),
         ({"swiglu_limit": 7}, "has a swiglu_limit"),
         ({"model_type": "deepseek_v4", "swiglu_limit": "10"}, "must be a number"),
     ],
@@ -194,29 +197,63 @@ ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "
         (FP8 | {"weight_scale_inv": ("F32", [2, 1])}, {}, ["weight_scale_inv", "is [2, 1]", "imply [1, 1]"]),
         (FP8 | {"weight_scale": ("F32", [1, SIDE])}, {}, ["is [1, 64]"]),
         (FP8 | {"weight_scale": ("F32", [8, 2])}, {"weight_block_size": [8, 32]}, ["8 x 32", "not supported"]),
-        (FP8 | {"weight_scale": ("F32", [])}, {"quant_method": "quark"}, ["'quark' is not supported"]),
+        (FP8 | {"weight_scale": ("F32", [])}, {"quant_method": "hqq"}, ["'hqq' is not supported"]),
         (FP8 | {"weight_scale": ("F32", [])}, ROTATED, ["rotated"]),
         (FP8 | {"weight_scale_inv": ("F32", [])}, {"weight_scale_semantics": "inverse"}, ["divide"]),
         ({"weight": ("I8", SQUARE), "weight_scale": ("F32", [SIDE, 2])}, {}, ["imply [64, 1]"]),
         ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F8_E4M3", [SIDE, 4])}, {}, ["weight_scale_2", "missing"]),
         (
             {
-                "weight_packed": ("I32", [SIDE, 16]),
+                "weight_packed": ("I32", [SIDE, 6]),
                 "weight_scale": ("F16", [SIDE, 1]),
                 "weight_shape": np.int32(SQUARE),
             },
             {},
-            ["do not have 4 bits"],
+            ["do not have 4 or 8 bits"],
         ),
         (GPTQ | {"g_idx": np.arange(SIDE, dtype=np.int32) % 2}, GPTQ_CONFIG, ["g_idx", "activation order"]),
         (GPTQ, GPTQ_CONFIG | {"checkpoint_format": "marlin"}, ["qweight", "gptq_v2"]),
         (GPTQ, {}, ["quant_method gptq"]),
+        (GPTQ, GPTQ_CONFIG | {"bits": 8}, ["qzeros", "implies 4 bits, but the config says 8"]),
+        (GPTQ, GPTQ_CONFIG | {"sym": True}, ["qzeros", "sym is true"]),
+        (GPTQ | {"qzeros": np.full((2, 8), 0x88888888, np.uint32)}, GPTQ_CONFIG | {"sym": False}, ["sym is false"]),
+        (GPTQ, {"quant_method": "awq", "bits": 4, "version": "gemv"}, ["not 'awq gemv'"]),
+        ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F16", [SIDE, 2])}, {}, ["probably 4-bit integers"]),
     ],
 )
 def test_tensors_that_cannot_be_read_rightly_are_named(model, parts, quantization, causes):
     model.tensors = each_matrix(parts)
     model.config["quantization_config"] = quantization
     model.save().refuses(*causes)
+
+
+def test_an_mlx_folder_is_named_as_such(model):
+    model.tensors = {"model.layers.1.mlp.switch_mlp.up_proj.scales": ("F16", [EXPERTS, SIDE, 1])}
+    model.save().refuses("MLX", "GGUF")
+
+
+@pytest.mark.parametrize("config", [{"model_type": "deepseek_v4"}, {"model_type": "novel", "swiglu_limits": [0, 7]}])
+def test_a_stated_activation_that_leaves_out_the_limit_warns(model, config):
+    assert "warning" not in model.save().run("--activation", "swiglu").stderr
+    model.config |= config
+    assert "limit" in model.save().run("--activation", "swiglu").stderr
+    assert "limit" in hostmoe("inspect", model.folder, "--activation", "swiglu").stderr
+    assert "warning" not in model.run("--activation", "swiglu", "--limit", 10).stderr
+
+
+def test_the_id_of_an_expert_that_computes_nothing_is_not_dropped(model):
+    save_file(model.call | {"expert_ids": np.array([[0, EXPERTS], [1, 2]])}, model.root / "in")
+    model.save().run()
+    model.config |= {"model_type": "longcat_flash", "zero_expert_num": 2}
+    assert "no expert with weights" in model.save().run(status=1).stderr
+
+
+def test_counts_may_differ_by_layer(model):
+    model.config["block_configs"] = [{"num_local_experts": 8}, {"num_local_experts": EXPERTS}]
+    model.config["num_experts"] = 8
+    model.save().check()
+    model.config["block_configs"].reverse()
+    model.save().refuses("config.json says 8")
 
 
 def test_gpt_oss_split_by_an_unknown_tool_is_refused(model):

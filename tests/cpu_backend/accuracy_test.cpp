@@ -59,7 +59,18 @@ TEST_P(AccuracyTest, ActivationsScalesAndBiasesAreIndependentOfTheFormat) {
     for (std::size_t i = 0; i < own.size(); ++i) own[i] *= scales[i * shape.experts / own.size()];
     projection->scales = own;
   }
-  for (const Activation activation : {Activation{swiglu, 1}, {swiglu_capped, 1}, {swiglu_oai}, {geglu}, {relu2}}) {
+  for (const Activation activation : {Activation{swiglu, 1},
+                                      {swiglu_capped, 1},
+                                      {swiglu_oai},
+                                      {geglu},
+                                      {situ, 2, 1},
+                                      {reglu},
+                                      {geglu_erf},
+                                      {relu2},
+                                      {silu},
+                                      {relu},
+                                      {gelu},
+                                      {gelu_erf}}) {
     SCOPED_TRACE(static_cast<int>(activation.kind));
     varied.activation = activation;
     varied.router_weight_on_input = !varied.router_weight_on_input;

@@ -184,7 +184,8 @@ TEST_F(LayerTest, MalformedOptionsOfExpertsAreNamed) {
   refused({.alpha = INFINITY}, {}, "alpha");
   refused({ActivationKind::geglu, 7}, {}, "no limit");
   refused({ActivationKind::relu2}, {}, "has no gate");
-  refused({static_cast<ActivationKind>(9)}, {}, "kind");
+  refused({static_cast<ActivationKind>(-1)}, {}, "kind");
+  refused({ActivationKind::situ, 25, 0}, {}, "above 0");
 }
 
 TEST_F(LayerTest, FuturesRunInOrderSoOneMayFeedTheNext) {

@@ -81,7 +81,15 @@ TEST_P(ElementwiseTest, EveryActivationMatchesDoublePrecisionAndPassesNanOn) {
                                       {swiglu_oai, 7},
                                       {swiglu_oai, 5, 1.25F},
                                       {geglu, INFINITY},
-                                      {relu2, INFINITY}}) {
+                                      {relu2, INFINITY},
+                                      {situ, 25, 4},
+                                      {situ, INFINITY, 0.5F},
+                                      {reglu, INFINITY},
+                                      {geglu_erf, INFINITY},
+                                      {silu, INFINITY},
+                                      {relu, INFINITY},
+                                      {gelu, INFINITY},
+                                      {gelu_erf, INFINITY}}) {
     SCOPED_TRACE(static_cast<int>(activation.kind));
     table.activate(activation, gate.data(), up.data(), static_cast<int>(gate.size()), out.data());
     for (std::size_t i = 0; i < gate.size(); ++i) {

@@ -17,8 +17,6 @@ FAMILIES = sorted({path.parent.name for path in SOURCES if re.search("^@use_expe
 REFUSED = {
     "ergo": "normalizes each expert's output",
     "muse_spark": "normalizes each expert's output",
-    "inkling2": "activation that hostmoe does not compute",
-    "inkling2_loop": "activation that hostmoe does not compute",
 }
 
 

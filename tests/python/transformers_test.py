@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 
 import gguf
+import peft
 import pytest
 import torch
 import transformers
@@ -90,7 +91,7 @@ def test_backward_fails_rather_than_leaving_the_experts_out(model):
 
 
 @pytest.mark.parametrize(
-    "function", [torch.nn.GELU(), torch.nn.ReLU(), lambda x: torch.nn.functional.silu(x).clamp(max=900)]
+    "function", [torch.nn.Tanh(), torch.nn.LeakyReLU(), lambda x: torch.nn.functional.silu(x).clamp(max=900)]
 )
 def test_an_unknown_activation_is_refused(model, function):
     *_, last = experts_of(model).values()
@@ -173,6 +174,86 @@ def test_experts_come_from_a_gguf_file(tmp_path, model):
         offload(tiny_model("qwen3_moe", moe_intermediate_size=96), path)
 
 
+def test_shards_with_only_experts_are_not_needed_beside_a_gguf_file(tmp_path, model):
+    folder = tmp_path / "model"
+    model.save_pretrained(folder, max_shard_size="8KB")
+    path = write_experts(tmp_path / "experts.gguf", model, "qwen3moe")
+    shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    others = {shard for name, shard in shards.items() if ".experts." not in name}
+    assert len(others) < len(set(shards.values()))
+    for shard in set(shards.values()) - others:
+        (folder / shard).unlink()
+    ours = from_pretrained(folder, path, offload_options={"precise": True})
+    assert error_of(logits(ours), logits(model)) < 1e-4
+    assert ours.name_or_path == str(folder)
+    (folder / min(others)).unlink()
+    with pytest.raises(hostmoe.Error, match=f"{min(others)} is missing"):
+        from_pretrained(folder, path)
+
+
+def test_an_activation_lets_an_unknown_architecture_be_read(tmp_path, model):
+    model.save_pretrained(tmp_path / "model")
+    path = write_experts(tmp_path / "experts.gguf", model, "novel")
+    with pytest.raises(hostmoe.Error, match="'novel' is unknown"):
+        from_pretrained(tmp_path / "model", path)
+    ours = from_pretrained(tmp_path / "model", path, activation=hostmoe.Activation(), offload_options={"precise": True})
+    assert error_of(logits(ours), logits(model)) < 1e-4
+
+
+@pytest.mark.parametrize("function", ["gelu", "relu"])
+def test_the_function_in_the_config_is_followed(tmp_path, function):
+    model = tiny_model("qwen3_moe", hidden_act=function)
+    model.save_pretrained(tmp_path)
+    assert error_of(logits(from_pretrained(tmp_path)), logits(model)) < 1e-4
+
+
+def test_requests_that_cannot_work_are_refused_with_advice(tmp_path, model):
+    with pytest.raises(hostmoe.Error, match="as `checkpoint`"):
+        from_pretrained(tmp_path, gguf_file="model.gguf")
+    with pytest.raises(hostmoe.Error, match=r"has no config\.json"):
+        from_pretrained(tmp_path)
+    with pytest.raises(hostmoe.Error, match="nothing would compute"):
+        offload(model, left_out=[1])
+
+
+def with_adapter(folder, model, **targets):
+    """Saves the model in base, and the adapter beside it."""
+    model.save_pretrained(folder / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False, **targets)).eval()
+    adapted.save_pretrained(folder / "adapter")
+    assert error_of(logits(adapted), logits(model)) > 0.01
+    return adapted
+
+
+def test_an_adapter_elsewhere_applies(tmp_path, model):
+    expected = logits(with_adapter(tmp_path, model, target_modules=["v_proj"]))
+    assert error_of(logits(from_pretrained(tmp_path / "adapter")), expected) < 1e-4
+    ours = from_pretrained(tmp_path / "base")
+    ours.load_adapter(str(tmp_path / "adapter"))
+    assert error_of(logits(ours), expected) < 1e-4
+
+
+def test_an_adapter_on_the_experts_is_refused_until_it_is_merged(tmp_path, model):
+    adapted = with_adapter(
+        tmp_path, model, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+    )
+    expected = logits(adapted)
+    hooked = copy.deepcopy(adapted)
+    hooked.set_experts_implementation("hostmoe")
+    for attempt in (
+        lambda: from_pretrained(tmp_path / "adapter"),
+        lambda: from_pretrained(tmp_path / "base").load_adapter(str(tmp_path / "adapter")),
+        lambda: offload(adapted),
+        lambda: logits(hooked),
+    ):
+        with pytest.raises(hostmoe.Error, match="merge_and_unload"):
+            attempt()
+    merged = adapted.merge_and_unload()
+    offload(merged)
+    assert error_of(logits(merged), expected) < 1e-4
+
+
 def test_gemmas_expert_scale_is_applied_once(tmp_path):
     model = tiny_model("gemma4")
     routers = [module for module in model.modules() if hasattr(module, "per_expert_scale")]
@@ -187,7 +268,8 @@ def test_gemmas_expert_scale_is_applied_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "deepseek_v3", "gemma4"]
+    "family",
+    ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "deepseek_v3", "gemma4", "mimo_v2_flash", "qwen4_exp"],
 )
 def test_from_pretrained_never_loads_the_experts(tmp_path, monkeypatch, capfd, family):
     model = tiny_model(family)
@@ -197,7 +279,7 @@ def test_from_pretrained_never_loads_the_experts(tmp_path, monkeypatch, capfd, f
         assert all(module.down_proj.is_meta for module in experts_of(loaded).values())
         offload(loaded, *arguments, **options)
 
-    monkeypatch.setattr(hostmoe.transformers._offload, "offload", check_then_offload)
+    monkeypatch.setattr(hostmoe.transformers._loading, "offload", check_then_offload)
     assert error_of(logits(from_pretrained(tmp_path)), logits(model)) < 1e-4
     assert "UNEXPECTED" not in capfd.readouterr().err
     assert not any(each.is_meta for each in tiny_model(family).parameters())

@@ -78,6 +78,7 @@ struct Computation {
 
   Activation activation{};  // Its limit is a real one, or infinite.
   bool router_weight_on_input = false;
+  bool router_has_further_ids = false;
   kernels::Prefetch prefetch = kernels::Prefetch::two_streams;
   WorkspaceLayout layout{};
 };

@@ -27,7 +27,8 @@ bool ForwardJob::begin_next_chunk() {
   call_.chunk_number = call_.workspace.number_chunk();
   call_.workspace.meetings().clear_if_abandoned();
   Routing& routing = call_.workspace.routing();
-  routing.begin(call_.batch, call_.chunk, *call_.computation.residency, filter_);
+  routing.begin(call_.batch, call_.chunk, *call_.computation.residency, filter_,
+                call_.computation.router_has_further_ids);
   if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
   if (call_.chunk.is_short && call_.writes_slots()) clear_unused_slots(call_, 0);
   phases_begun_ = 0;

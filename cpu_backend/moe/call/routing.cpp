@@ -40,10 +40,12 @@ void Routing::reserve(int experts, int routes) {
   grow_to(reordered_room_, experts);
 }
 
-void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter) {
+void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter,
+                    bool has_further_ids) {
   batch_ = &batch;
   residency_ = &residency;
   filter_ = filter;
+  has_further_ids_ = has_further_ids;
   first_slot_ = chunk.first_token * batch.top_k;
   slots_ = chunk.slots();
   section_slots_ = chunk.section_slots();
@@ -97,6 +99,11 @@ void Routing::read_ids(std::span<int> slots) const {
   for (int& expert : slots) {
     const std::int64_t index = first_slot_ + (&expert - slot_experts_.data());
     const std::int64_t id = read_integer(batch_->expert_ids, index);
+    if (id >= experts && has_further_ids_) {
+      throw Error(ErrorKind::invalid_argument, fmt::format("expert_ids[{}][{}] is {}, which in this model is no expert "
+                                                           "with weights: compute it in the runtime, and pass -1",
+                                                           index / batch_->top_k, index % batch_->top_k, id));
+    }
     if (id < kUnused || id > experts) {
       throw Error(ErrorKind::invalid_argument,
                   fmt::format("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",

@@ -38,7 +38,8 @@ class Routing {
   void reserve(int experts, int routes);
 
   // The batch and the residency must outlast the passes.
-  void begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter);
+  void begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter,
+             bool has_further_ids);
 
   // Call these in this order, each once the one before is done for all sections. `count` throws Error for an id that is
   // out of range.
@@ -117,6 +118,7 @@ class Routing {
   alignas(runtime::kContendedAlignment) const Batch* batch_ = nullptr;
   const Residency* residency_ = nullptr;
   SlotFilter filter_;
+  bool has_further_ids_ = false;  // See Experts::router_has_further_ids.
   std::int64_t first_slot_ = 0;
   int slots_ = 0;
   int section_slots_ = 0;

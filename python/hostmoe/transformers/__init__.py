@@ -3,7 +3,8 @@
 from transformers.integrations.moe import ExpertsInterface
 
 from ._hook import experts_forward
-from ._offload import from_pretrained, offload
+from ._loading import from_pretrained
+from ._offload import offload
 
 __all__ = ["from_pretrained", "offload"]
 

@@ -1,5 +1,6 @@
 """Recognizes a module's activation by what it computes, since no attribute says which it is."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +20,18 @@ def candidates(module: Any, gate: torch.Tensor, up: torch.Tensor) -> Iterator[tu
     """Each activation that it might be, and that one's values."""
     if not module.has_gate:
         yield Activation("relu2"), relu(up) ** 2
+        yield Activation("relu"), relu(up)
+        yield Activation("silu"), silu(up)
+        yield Activation("gelu"), gelu(up, approximate="tanh")
+        yield Activation("gelu_erf"), gelu(up)
         return
     yield Activation("geglu"), gelu(gate, approximate="tanh") * up
+    yield Activation("geglu_erf"), gelu(gate) * up
+    yield Activation("reglu"), relu(gate) * up
+    caps = {cap for part in module.modules() for cap in numbers(part, "softcap", "beta", "linear_beta")}
+    for alpha, limit in itertools.product(caps, caps):
+        values = alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * limit * torch.tanh(up / limit)
+        yield Activation("situ", limit=limit, alpha=alpha), values
     for limit in [math.inf, *numbers(module, "limit", "swiglu_limit")]:
         low_gate, small_up = gate.clamp(max=limit), up.clamp(-limit, limit)
         yield Activation("swiglu", limit=limit), silu(low_gate) * small_up
@@ -30,10 +41,12 @@ def candidates(module: Any, gate: torch.Tensor, up: torch.Tensor) -> Iterator[tu
             yield Activation("swiglu_oai", limit=limit, alpha=alpha), values
 
 
-def activation_of(module: Any, width: int) -> Activation:
+def activation_of(module: Any, width: int, stated: Activation | None = None) -> Activation:
     name = type(module).__name__
     if getattr(module, "has_post_expert_norm", False):
         raise Error(f"{name} normalizes each expert's output, which hostmoe does not compute", kind="unsupported")
+    if stated is not None:
+        return stated
     # Dense where the curves bend, and far beyond any clamp.
     axis = torch.linspace(-11, 11, 89, dtype=torch.float32, device="cpu").sinh()
     pairs = torch.cartesian_prod(axis, axis)

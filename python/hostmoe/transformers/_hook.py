@@ -11,6 +11,7 @@ import torch
 
 from .. import Backend, Error, Layer
 from ..distributed import ShardedLayer
+from ._adapters import check_module
 from ._weights import describe, weight_names
 
 _backends: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()  # by process
@@ -99,6 +100,7 @@ class Mirror(Attachment):
 
     def layer(self) -> Layer:
         module = self._module()
+        check_module(module)
         source = os.getpid(), [fingerprint(getattr(module, name)) for name in self._names]
         if self._layer is None or source != self._packed_from:
             backend, self._layer = default_backend(), None

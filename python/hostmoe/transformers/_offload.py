@@ -1,26 +1,20 @@
 """Moves a model's experts into hostmoe, so that their weights are held once."""
 
-import contextlib
-import json
 import os
 import re
-import threading
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import transformers
 
-from .. import Backend, Checkpoint, Error, Experts
+from .. import Activation, Backend, Checkpoint, Error, Experts
 from .._backend import progress_bar
 from ..distributed import ShardedLayer
+from . import _adapters
 from ._activation import activation_of
 from ._hook import Offloaded, default_backend
 from ._weights import describe, is_experts_module, sizes_of, weight_names
-
-HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only", "proxies")
 
 
 def free_weights(module: Any) -> None:
@@ -31,7 +25,7 @@ def free_weights(module: Any) -> None:
         setattr(module, name, placeholder)
 
 
-def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any]) -> dict[str, Experts]:
+def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any], stated: Activation | None) -> dict[str, Experts]:
     """Checks them all before anything is freed."""
     found = {}
     layers = {name: re.findall(r"\blayers\.(\d+)\.", name) for name in modules}
@@ -42,8 +36,9 @@ def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any]) -> dict[str,
         )
     for name, module in modules.items():
         layer, sizes = int(layers[name][0]), sizes_of(module)
-        checkpoint.experts(layer)  # refuses an architecture whose tensors we could only guess at
-        experts = checkpoint.experts(layer, activation_of(module, sizes[2]))
+        if stated is None:
+            checkpoint.experts(layer)  # refuses an architecture whose tensors we could only guess at
+        experts = checkpoint.experts(layer, stated or activation_of(module, sizes[2]))
         if (stored := (experts.count, experts.hidden_size, experts.intermediate_size)) != sizes:
             raise Error(
                 f"{checkpoint.files[0]}: the expert count, hidden size and intermediate size of layer {layer} are "
@@ -62,6 +57,7 @@ def drop_router_scale(model: Any, experts_name: str) -> None:
 
 
 def require_hostmoe(module: Any, arguments: object) -> None:
+    _adapters.check_module(module)
     if module.config._experts_implementation != "hostmoe":
         raise Error(
             "hostmoe holds this model's experts, so no other experts_implementation can run them",
@@ -92,11 +88,13 @@ def offload(
     *,
     backend: Backend | None = None,
     group: torch.distributed.ProcessGroup | None = None,
+    activation: Activation | None = None,
     **options: Any,
 ) -> None:
     """Packs a model's experts, frees the originals, and selects hostmoe for them.
 
     With `checkpoint`, a GGUF file or a folder, the weights come from there. With `group`, each rank holds a share.
+    `activation` replaces the modules' own, and lets a checkpoint of an unknown architecture be read.
     `options` go to Backend.load, such as `quantize_bits=8`. If it is interrupted, the model still works.
     """
     modules = {name: module for name, module in model.named_modules() if is_experts_module(module)}
@@ -107,16 +105,22 @@ def offload(
     modules = {name: each for name, each in modules.items() if not isinstance(getattr(each, "_hostmoe", 0), Offloaded)}
     if not modules:
         raise Error("this model's experts are offloaded already", kind="invalid_argument")
+    if len(options.get("left_out", ())) > 0:
+        raise Error(
+            "with left_out, nothing would compute those experts: to share them out, pass a `group`",
+            kind="invalid_argument",
+        )
+    _adapters.check_model(model, modules)
     for module in modules.values():
-        activation_of(module, sizes_of(module)[2])
+        activation_of(module, sizes_of(module)[2], activation)
     source = None if checkpoint is None else Checkpoint(checkpoint)
-    stored = {} if source is None else stored_experts(source, modules)
+    stored = {} if source is None else stored_experts(source, modules, activation)
     backend = backend or default_backend()
     options.setdefault("progress", lambda done, total: None)
 
     with progress_bar("Packing experts", "layer") as report:
         for done, (name, module) in enumerate(modules.items(), 1):
-            experts = describe(module) if source is None else stored.pop(name)
+            experts = describe(module, activation) if source is None else stored.pop(name)
             if group is None:
                 module._hostmoe = Offloaded(backend.load(experts, **options))
             else:
@@ -130,52 +134,10 @@ def offload(
                 drop_router_scale(model, name)
             report(done, len(modules))
     model.set_experts_implementation("hostmoe")
+    if hasattr(type(model), "load_adapter"):
+        _adapters.guard_against_loading(model)
 
 
 def is_gguf(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"
-
-
-@contextlib.contextmanager
-def without_experts() -> Iterator[None]:
-    """Models that this thread builds meanwhile have no experts' weights, so that transformers reads none."""
-    thread = threading.get_ident()
-
-    def on_submodule(parent: Any, name: str, module: Any) -> None:
-        if threading.get_ident() != thread:
-            return
-        if is_experts_module(module):
-            free_weights(module)
-        if isinstance(parent, transformers.PreTrainedModel):
-            ignored = parent._keys_to_ignore_on_load_unexpected or ()
-            parent._keys_to_ignore_on_load_unexpected = {*ignored, r"\.experts\.", r"_moe\.(input|output)_linear\."}
-
-    with torch.nn.modules.module.register_module_module_registration_hook(on_submodule):
-        yield
-
-
-def from_pretrained(
-    name: str | os.PathLike[str],
-    checkpoint: str | os.PathLike[str] | None = None,
-    *,
-    model_class: Any = transformers.AutoModelForCausalLM,
-    offload_options: dict[str, Any] | None = None,
-    quantize_bits: int = 0,
-    **keywords: Any,
-) -> Any:
-    """Loads a model whose experts go straight from its files, or from `checkpoint`, into hostmoe.
-
-    `keywords` go to `model_class.from_pretrained`, and `offload_options` to offload().
-    """
-    hub_options = {key: keywords[key] for key in HUB_OPTIONS if key in keywords}
-    config = Path(transformers.utils.cached_file(name, "config.json", **hub_options))
-    # With a GPU, these quantizers would replace the experts' modules. The few other weights become floats.
-    method = (json.loads(config.read_bytes()).get("quantization_config") or {}).get("quant_method")
-    if method in ("fp8", "mxfp4"):
-        quantizer = transformers.FineGrainedFP8Config if method == "fp8" else transformers.Mxfp4Config
-        keywords.setdefault("quantization_config", quantizer(dequantize=True))
-    with without_experts():
-        model = model_class.from_pretrained(name, experts_implementation="hostmoe", **keywords)
-    offload(model, checkpoint or config.parent, **{"quantize_bits": quantize_bits, **(offload_options or {})})
-    return model

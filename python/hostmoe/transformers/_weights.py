@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import Error, Experts, Projection
+from .. import Activation, Error, Experts, Projection
 from ._activation import activation_of
 
 
@@ -24,7 +24,7 @@ def sizes_of(module: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if module.is_transposed else (count, rows, columns)
 
 
-def describe(module: Any) -> Experts:
+def describe(module: Any, stated: Activation | None = None) -> Experts:
     """It copies only what is transposed, interleaved or not on the CPU."""
 
     def tensor(name: str) -> torch.Tensor:
@@ -49,7 +49,7 @@ def describe(module: Any) -> Experts:
         ]
 
     width = sizes_of(module)[2]
-    activation = activation_of(module, width)
+    activation = activation_of(module, width, stated)
     (down,) = projections("down_proj", slice(None))
     if not module.has_gate:
         (up,) = projections("up_proj", slice(None))

@@ -129,6 +129,8 @@ std::vector<std::string> gguf_samples() {
   builders[2].numbers["deepseek4.swiglu_clamp_exp"] = 10;
   builders[2].tensors = {{"blk.1.ffn_gate_up_exps.weight", tensor({3, 4, 2}, 1, 48)},
                          {"blk.1.ffn_gate_up_exps.bias", tensor({4, 2}, 0, 32)},
+                         {"blk.1.ffn_gate_inp.per_expert_scale", tensor({2}, 0, 8)},
+                         {"blk.1.ffn_gate_inp.weight", tensor({3, 3}, 0, 36)},
                          {"blk.1.ffn_down_exps.scale", tensor({2}, 0, 8)},
                          {"blk.1.ffn_down_exps.weight", tensor({2, 3, 2}, 30, 24)}};
   std::vector<std::string> samples;
@@ -159,6 +161,16 @@ std::vector<std::string> safetensors_samples() {
                     {"weight_packed I32 64 8", "weight_scale BF16 64 2", "weight_zero_point I32 8 2"}),
       square_expert(R"("quant_method":"gptq","bits":4,"group_size":128)",
                     {"qweight I32 16 128", "scales F16 1 128", "qzeros I32 1 16", "g_idx I32 128"}),
+      square_expert(R"("quant_method":"gptq","bits":4,"group_size":32,"dynamic":{"a":{"bits":8}})",
+                    {"qweight I32 16 64", "scales F16 2 64", "qzeros I32 2 16"}),
+      square_expert(R"("quant_method":"awq","bits":4,"group_size":32,"version":"gemm")",
+                    {"qweight I32 64 8", "scales F16 2 64", "qzeros I32 2 8"}),
+      square_expert(R"("config_groups":{"a":{"weights":{"num_bits":8,"group_size":32}}})",
+                    {"weight_packed I32 64 16", "weight_scale BF16 64 2", "weight_zero_point I32 16 2"}),
+      stacked(R"({"model_type":"step3p5","swiglu_limits":[7.0,null],"block_configs":[{"num_experts":2}]})",
+              {"gate_proj BF16 2 17 20", "up_proj BF16 2 17 20", "down_proj F32 2 20 17"}),
+      stacked(R"({"model_type":"inkling2_text","mlp_gate_softcap":4,"mlp_up_softcap":25})",
+              {"w13_weight BF16 2 34 20", "w2_weight F32 2 20 17"}),
       stacked(R"({"model_type":"gpt_oss","swiglu_limit":7.0,"num_local_experts":2})",
               {"gate_up_proj_blocks U8 2 64 1 16", "gate_up_proj_scales U8 2 64 1", "gate_up_proj_bias BF16 2 64",
                "down_proj_blocks U8 2 32 1 16", "down_proj_scales U8 2 32 1"}),

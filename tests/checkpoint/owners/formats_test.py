@@ -179,6 +179,9 @@ def compressed(preset, **changes):
         ("W4A16", {"strategy": "channel", "group_size": None}, torch.float16, "int4_by_128", 96),
         ("W4A16_ASYM", {}, torch.bfloat16, "int4_by_128", 256),
         ("W4A16_ASYM", {"group_size": 32}, torch.float16, "int4_any", 96),
+        ("W8A16", {"strategy": "group", "group_size": 128}, torch.float16, "q8_0", 256),
+        ("W8A16", {"strategy": "channel", "group_size": None}, torch.bfloat16, "int8_any", 96),
+        ("W8A16", {"strategy": "group", "group_size": 32, "symmetric": False}, torch.float32, "int8_any", 96),
     ],
 )
 def test_compressed_tensors(check, preset, changes, dtype, form, intermediate):
@@ -252,29 +255,92 @@ def test_nvfp4_of_modelopt(check, nvfp4_tensor, exact):
 
 
 @pytest.mark.parametrize(
-    ("checkpoint_format", "group", "form", "intermediate"),
-    [("gptq", 128, "int4_by_128", 192), ("gptq_v2", 32, "int4_any", 96), ("gptq", -1, "int4_by_128", 256)],
+    ("checkpoint_format", "bits", "group", "form", "intermediate"),
+    [
+        ("gptq", 4, 128, "int4_by_128", 192),
+        ("gptq_v2", 4, 32, "int4_any", 96),
+        ("gptq", 4, -1, "int4_by_128", 256),
+        ("gptq", 8, 128, "int8_any", 256),
+        ("gptq_v2", 8, 32, "int8_any", 96),
+    ],
 )
-def test_gptq(check, checkpoint_format, group, form, intermediate):
+def test_gptq(check, checkpoint_format, bits, group, form, intermediate):
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
     def make(rows, columns):
-        module = TorchLinear(4, group, sym=False, desc_act=False, in_features=columns, out_features=rows)
+        module = TorchLinear(bits, group, sym=False, desc_act=False, in_features=columns, out_features=rows)
         groups = len(module.scales)
         linear = torch.nn.Linear(columns, rows, bias=False)
-        module.pack_original(linear, random_scales(rows, groups, size=0.005), torch.randint(16, (rows, groups)).float())
+        module.pack_original(
+            linear, random_scales(rows, groups, size=0.08 / 2**bits), torch.randint(2**bits, (rows, groups)).float()
+        )
         stored_scales, module.scales = module.scales, module.scales.float()
         module.post_init()
         values = module.dequantize_weight().T
         if checkpoint_format == "gptq":
-            convert_gptq_v2_to_v1_format_module(module, SimpleNamespace(bits=4, pack_dtype=torch.int32))
+            convert_gptq_v2_to_v1_format_module(module, SimpleNamespace(bits=bits, pack_dtype=torch.int32))
         return {name: getattr(module, name) for name in ("qweight", "qzeros", "g_idx")} | {
             "scales": stored_scales
         }, values
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "checkpoint_format": checkpoint_format}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "checkpoint_format": checkpoint_format}
     check(make, config, form, intermediate=intermediate)
+
+
+def random_words(*shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("config", "form", "intermediate"),
+    [
+        ({"quant_method": "awq", "version": "GEMM", "group_size": 128}, "int4_by_128", 256),
+        ({"quant_method": "awq", "group_size": 32}, "int4_any", 96),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "group_size": 64}, "int4_any", 192),
+    ],
+)
+def test_awq(check, config, form, intermediate):
+    from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
+
+    def make(rows, columns):
+        group = config["group_size"]
+        scales = random_scales(columns // group, rows, size=0.005, dtype=torch.float16)
+        parts = {"qweight": random_words(columns, rows // 8), "qzeros": random_words(columns // group, rows // 8)}
+        return parts | {"scales": scales}, dequantize_gemm(*parts.values(), scales.float(), 4, group).T
+
+    check(make, config | {"bits": 4}, form, intermediate=intermediate)
+
+
+@pytest.mark.parametrize(
+    ("config", "bits", "stored", "form"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "sym": True}, 4, 7, "int4_by_128"),
+        ({"quant_method": "gptq", "bits": 4, "sym": True}, 4, 8, "int4_by_128"),
+        ({"quant_method": "gptq", "bits": 4}, 4, 8, "int4_by_128"),
+        ({"quant_method": "gptq", "bits": 4, "sym": True, "checkpoint_format": "gptq_v2"}, 4, 7, "int4_by_128"),
+        ({"quant_method": "gptq", "bits": 4, "sym": True, "dynamic": {"+:.*": {"bits": 8}}}, 8, 127, "q8_0"),
+        (
+            {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 8, "sym": True},
+            8,
+            127,
+            "q8_0",
+        ),
+    ],
+)
+def test_symmetric_weights_have_the_middle_code_however_it_is_stored(check, config, bits, stored, form):
+    def make(rows, columns):
+        codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8)
+        scales = random_scales(columns // 128, rows, size=0.08 / 2**bits, dtype=torch.float16)
+
+        def words(values):
+            return (values if bits == 8 else values[:, ::2] | values[:, 1::2] << 4).contiguous().view(torch.int32)
+
+        zeros = torch.full(scales.shape, stored, dtype=torch.uint8)
+        values = (codes.float() - 2 ** (bits - 1)) * scales.float().T.repeat_interleave(128, 1)
+        return {"qweight": words(codes).T, "qzeros": words(zeros), "scales": scales}, values
+
+    check(make, config | {"group_size": 128}, form)
 
 
 GGUF_TYPES = (
@@ -282,7 +348,7 @@ GGUF_TYPES = (
 )
 
 
-@pytest.mark.parametrize("name", [*GGUF_TYPES.split(), "MXFP4", "NVFP4", "F16", "BF16", "F32"])
+@pytest.mark.parametrize("name", [*GGUF_TYPES.split(), "TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "F16", "BF16", "F32"])
 def test_gguf(tmp_path, decode, name):
     kind = gguf.GGMLQuantizationType[name]
     columns, size = gguf.GGML_QUANT_SIZES[kind]

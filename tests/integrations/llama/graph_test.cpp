@@ -1,4 +1,5 @@
 // The plug-in against ggml's own CPU backend, on single layers.
+#include <ggml-cpu.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -33,6 +34,16 @@ auto capped(float gate_limit, float up_limit) {
   };
 }
 
+auto situ(float gate_cap, float up_cap) {
+  return [=](ggml_context* context, Tensor gate, Tensor up) {
+    const auto capped = [&](Tensor x, float cap) {
+      return ggml_scale(context, ggml_tanh(context, ggml_scale(context, x, 1 / cap)), cap);
+    };
+    return ggml_mul(context, ggml_mul(context, capped(gate, gate_cap), ggml_sigmoid(context, gate)),
+                    up_cap > 0 ? capped(up, up_cap) : up);
+  };
+}
+
 Tensor oai(ggml_context* context, Tensor gate, Tensor up) { return ggml_swiglu_oai(context, gate, up, 1.5F, 0.8F); }
 
 TEST(Chain, RunsAsOneCallWithEachActivation) {
@@ -46,6 +57,14 @@ TEST(Chain, RunsAsOneCallWithEachActivation) {
        .activation = [](auto* context, auto, auto up) { return ggml_sqr(context, ggml_relu(context, up)); }},
       0);
   expect_agreement({.activation = ggml_geglu_split}, 0, 1e-3);  // ggml looks GELU up in a table of fp16
+  expect_agreement({.activation = ggml_geglu_erf_split}, 0);
+  expect_agreement({.activation = ggml_reglu_split}, 0);
+  for (const auto function : {ggml_silu, ggml_relu, ggml_gelu}) {
+    expect_agreement(
+        {.gated = false, .activation = [=](auto* context, auto, auto up) { return function(context, up); }}, 0, 1e-3);
+  }
+  expect_agreement({.activation = situ(0.5F, 0.8F)}, 0);
+  expect_agreement({.merged = true, .activation = situ(4, 0)}, 0);
 }
 
 TEST(Chain, RunsAsOneCallWithScalesBiasesAndMergedWeights) {
@@ -69,7 +88,7 @@ TEST(Chain, RunsAsOneCallWhenDownsInputIsRescaled) {
 }
 
 TEST(OtherGraphs, RunProductByProduct) {
-  expect_agreement({.activation = ggml_reglu_split}, 3);
+  expect_agreement({.activation = ggml_geglu_quick_split}, 3, 1e-3);
   expect_agreement({.activation = capped(0.5F, 0.7F)}, 3);
   expect_agreement({.weight_on_input = true}, 3);
   expect_agreement({.scaled = true, .biased = true, .lora = true}, 9);
@@ -121,18 +140,20 @@ TEST(Ids, MinusOneAddsNothingAndOthersOutOfRangeFail) {
 
 // Each side rounds its activations, and is up to 2% from the truth.
 TEST(Types, QuantizedOnesAgreeWithinTheirRounding) {
-  for (const ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q6_K, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_BF16}) {
+  for (const ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q6_K, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_BF16,
+                               GGML_TYPE_Q1_0, GGML_TYPE_Q2_0, GGML_TYPE_TQ1_0, GGML_TYPE_TQ2_0, GGML_TYPE_F8_E4M3}) {
     SCOPED_TRACE(ggml_type_name(type));
     expect_agreement({.type = type}, 0, 0.03);
-    expect_agreement({.type = type, .merged = true, .activation = ggml_reglu_split}, 2, 0.03);
+    expect_agreement({.type = type, .merged = true, .activation = ggml_geglu_quick_split}, 2, 0.03);
   }
 }
 
-TEST(Types, OneThatHostmoeLacksIsLeftToGgml) {
-  const Design design{.type = GGML_TYPE_TQ2_0, .biased = true};
-  const Outcome outcome = Model(design, true).run(3);
-  EXPECT_TRUE(same_bits(outcome.values, Model(design, false).run(3).values));
-  EXPECT_EQ(outcome.whole_layers + outcome.single_products, 0);
+TEST(Types, EveryOneThatGgmlMultipliesByIsTaken) {
+  for (int index = 0; index < GGML_TYPE_COUNT; ++index) {
+    const auto type = static_cast<ggml_type>(index);
+    if (ggml_get_type_traits_cpu(type)->vec_dot == nullptr) continue;
+    EXPECT_TRUE(plugin_takes("ffn_up_exps.weight", type, kHidden, kIntermediate, kExperts)) << ggml_type_name(type);
+  }
 }
 
 std::vector<std::byte> bytes_of(Tensor tensor, std::size_t offset, std::size_t size) {

@@ -35,20 +35,6 @@ void fill(Tensor tensor, float mean, float deviation) {
   ggml_backend_tensor_set(tensor, bytes.data(), 0, bytes.size());
 }
 
-// The question that llama.cpp's loader asks.
-bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows, int count) {
-  const ggml_context_ptr owner = make_context();
-  ggml_context* context = owner.get();
-  Tensor weight = ggml_set_name(ggml_new_tensor_3d(context, type, columns, rows, count), name.c_str());
-  const ggml_backend_buffer_ptr dummy(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin_device()), 0));
-  weight->buffer = dummy.get();
-  Tensor input = ggml_new_tensor_3d(context, GGML_TYPE_F32, columns, 2, 512);
-  Tensor ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, 512);
-  return ggml_backend_dev_supports_op(plugin_device(), name.ends_with(".bias")
-                                                           ? ggml_add_id(context, input, weight, ids)
-                                                           : ggml_mul_mat_id(context, weight, input, ids));
-}
-
 ggml_backend_buffer_type_t host_type() {
   return stand_in_gpu() != nullptr ? ggml_backend_dev_host_buffer_type(stand_in_gpu()) : ggml_backend_cpu_buffer_type();
 }
@@ -65,6 +51,19 @@ Tensor factors_for(ggml_context* context, Tensor rows) {
 }
 
 }  // namespace
+
+bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows, int count) {
+  const ggml_context_ptr owner = make_context();
+  ggml_context* context = owner.get();
+  Tensor weight = ggml_set_name(ggml_new_tensor_3d(context, type, columns, rows, count), name.c_str());
+  const ggml_backend_buffer_ptr dummy(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin_device()), 0));
+  weight->buffer = dummy.get();
+  Tensor input = ggml_new_tensor_3d(context, GGML_TYPE_F32, columns, 2, 512);
+  Tensor ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, 512);
+  return ggml_backend_dev_supports_op(plugin_device(), name.ends_with(".bias")
+                                                           ? ggml_add_id(context, input, weight, ids)
+                                                           : ggml_mul_mat_id(context, weight, input, ids));
+}
 
 double difference(const Outcome& actual, const Outcome& expected) {
   return fixtures::relative_error(actual.values, std::vector<double>(expected.values.begin(), expected.values.end()));

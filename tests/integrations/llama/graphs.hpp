@@ -49,6 +49,9 @@ struct Outcome {
 // Loads the plug-in, once.
 ggml_backend_dev_t plugin_device();
 
+// The question that llama.cpp's loader asks.
+bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows, int count);
+
 // The relative difference of the values.
 double difference(const Outcome& actual, const Outcome& expected);
 
