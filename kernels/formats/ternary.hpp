@@ -67,14 +67,23 @@ struct Tq10Format {
     }
   }
 
-  // No CPU multiplies bytes, so the even and the odd ones go through 16 bits apart.
+  // The first digit is how many of the two thirds a byte has reached. CPUs compare only signed bytes, and an odd factor
+  // keeps the offset of 128 that this takes.
   template <class Simd>
   HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int slice, int step) {
+    using U32 = typename Simd::U32;
+    using Bytes = Vector<std::uint8_t, sizeof(U32)>;
     const Digit digit = digit_of(kSliceColumns * slice + kStepColumns * step);
-    const auto bytes = bits_as<typename Simd::Pairs>(rows.word(digit.byte));
-    const auto even = (bytes * digit.power & 0xFF) * 3 >> 8;
-    const auto odd = ((bytes >> 8) * digit.power & 0xFF) * 3 & 0x0300;
-    return bits_as<typename Simd::U32>(even | odd);
+    const auto pairs = bits_as<typename Simd::Pairs>(rows.word(digit.byte) ^ 0x80808080);
+    const auto bytes = bits_as<Bytes>(pairs);
+    // Nor do they multiply bytes, so for the larger powers the even and the odd ones go through 16 bits apart.
+    const Bytes product = digit.power == 1   ? bytes
+                          : digit.power == 3 ? bytes + bytes + bytes
+                          : digit.power == 9
+                              ? bytes + (bytes << 3)
+                              : bits_as<Bytes>((pairs * digit.power & 0xFF) | (pairs & 0xFF00) * digit.power);
+    const auto fraction = bits_as<Vector<std::int8_t, sizeof(U32)>>(product);
+    return bits_as<U32>(-(fraction > 85 - 128) - (fraction > 170 - 128));
   }
 
   template <class Simd>

@@ -269,7 +269,17 @@ def test_gemmas_expert_scale_is_applied_once(tmp_path):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "deepseek_v3", "gemma4", "mimo_v2_flash", "qwen4_exp"],
+    [
+        "qwen3_moe",
+        "mixtral",
+        "granitemoe",
+        "gpt_oss",
+        "nemotron_h",
+        "deepseek_v3",
+        "gemma4",
+        "mimo_v2_flash",
+        "qwen4_exp",
+    ],
 )
 def test_from_pretrained_never_loads_the_experts(tmp_path, monkeypatch, capfd, family):
     model = tiny_model(family)

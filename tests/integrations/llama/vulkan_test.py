@@ -1,4 +1,4 @@
-"""Whole models beside llama.cpp's Vulkan backend, on Mesa's software driver. It shows placement and numbers, not speed."""
+"""Whole models beside llama.cpp's Vulkan backend, on a software driver. It shows placement and numbers, not speed."""
 
 import functools
 import os
