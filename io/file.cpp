@@ -50,10 +50,14 @@ InputFile::InputFile(const std::filesystem::path& path)
   fstat(descriptor_, &opened_);
 }
 
-InputFile::~InputFile() { close(); }
+InputFile::~InputFile() {
+  if (is_open()) ::close(descriptor_);
+}
 
 void InputFile::close() {
-  if (is_open()) ::close(std::exchange(descriptor_, -1));
+  std::error_code ignored;
+  absolute_path_ = std::filesystem::absolute(path_, ignored);
+  ::close(std::exchange(descriptor_, -1));
 }
 
 // Renaming another file over this one changes neither, and is safe, since the descriptor or the mapping keeps the old
@@ -62,7 +66,7 @@ void InputFile::check_unchanged() const {
   struct stat now {};
   if (is_open()) {
     if (fstat(descriptor_, &now) != 0) fail(last_error());
-  } else if (stat(path_.c_str(), &now) != 0 || now.st_ino != opened_.st_ino || now.st_dev != opened_.st_dev) {
+  } else if (stat(absolute_path_.c_str(), &now) != 0 || now.st_ino != opened_.st_ino || now.st_dev != opened_.st_dev) {
     return;
   }
   if (now.st_size < opened_.st_size) fail("it has been truncated since it was opened");

@@ -69,6 +69,7 @@ class InputFile {
 
  private:
   std::filesystem::path path_;
+  std::filesystem::path absolute_path_;  // A closed file is checked by this, since the program may change its folder.
   int descriptor_;
   struct stat opened_ {};
 };

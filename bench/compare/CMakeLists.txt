@@ -11,7 +11,7 @@ add_library(ggml_engine MODULE exports.cpp ggml_engine.cpp)
 target_include_directories(ggml_engine PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml_engine PRIVATE ggml::ggml)
 
-add_executable(time_experts EXCLUDE_FROM_ALL ../llama/time_experts.cpp)
+add_executable(time_experts EXCLUDE_FROM_ALL time_experts.cpp)
 target_link_libraries(time_experts PRIVATE hostmoe_fixtures ggml::ggml)
 
 set_target_properties(hostmoe_engine ggml_engine PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <climits>
 #include <cmath>
@@ -92,6 +93,32 @@ bool transforms_activations(const json& transforms) {
   return false;
 }
 
+std::string_view rotation_key(const json& config) {
+  if (transforms_activations(member(config, "transform_config"))) return "transform_config";
+  for (const char* key : {"rotation_config", "spinquant_config", "hadamard_config"}) {  // AutoRound's
+    if (!member(config, key).empty()) return key;
+  }
+  for (const json& step : member(config, "algo_config")) {  // Quark's
+    if (member(step, "r4") == true || member(step, "online_r1_rotation") == true) return "algo_config";
+  }
+  return {};
+}
+
+// AutoRound and Quark name the type for the whole model, and again for each layer that differs.
+bool has_other_nibbles(const json& config) {
+  const auto is_other = [](const json& level) {
+    const json& rounded = member(level, "data_type");
+    const json& quark = member(member(level, "weight"), "dtype");
+    return (rounded.is_string() && rounded.get<std::string>().starts_with("mx_int")) ||
+           (quark.is_string() && quark != "fp4" && !quark.get<std::string>().starts_with("fp8"));
+  };
+  const auto any_is_other = [&](const char* key) {
+    return std::any_of(member(config, key).begin(), member(config, key).end(), is_other);
+  };
+  return is_other(config) || is_other(member(config, "global_quant_config")) || any_is_other("extra_config") ||
+         any_is_other("layer_quant_config");
+}
+
 std::string lower_case(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return text;
@@ -124,7 +151,8 @@ Quantization read_quantization(const json& config, const char* usual_method = ""
     quantization.is_symmetric = symmetric.get<bool>();
   quantization.varies_by_layer = !member(config, "dynamic").empty() || !member(config, "extra_config").empty();
   quantization.divides_by_scales = !member(config, "weight_scale_semantics").is_null();
-  quantization.transforms_activations = transforms_activations(member(config, "transform_config"));
+  quantization.rotation_key = rotation_key(config);
+  quantization.has_other_nibbles = has_other_nibbles(config);
   read_block(member(config, "weight_block_size"), quantization);
 
   std::set<int> bits = {Settings::as_count(member(config, "bits")), 0};

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/families.hpp"
@@ -21,9 +22,10 @@ struct Quantization {
   std::string gptq_format =
       "gptq";  // how a qweight is laid out: gptq, gptq_v2, awq, or what the config calls another way
   std::optional<bool> is_symmetric{};
-  bool varies_by_layer = false;    // Some layers have other bits, groups or symmetry.
-  bool divides_by_scales = false;  // GPTQModel's FP8, under the names with which others multiply
-  bool transforms_activations = false;
+  bool varies_by_layer = false;     // Some layers have other bits, groups or symmetry.
+  bool divides_by_scales = false;   // GPTQModel's FP8, under the names with which others multiply
+  std::string_view rotation_key{};  // the setting that says that activations are rotated as the model runs, if any
+  bool has_other_nibbles = false;   // Bytes with MXFP4's scales may hold integers, or floats of another size.
 };
 
 // An activation's constant. Malformed ones are NaN, so that only a family that reads them is refused.

@@ -126,10 +126,10 @@ class HubModel final : public Model {
   }
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
-    if (files_.config.quantization.transforms_activations) {
+    if (const std::string_view key = files_.config.quantization.rotation_key; !key.empty()) {
       throw Error(
           ErrorKind::unsupported,
-          "transform_config in config.json says that the weights expect rotated inputs, which is not supported");
+          fmt::format("{} in config.json says that the weights expect rotated inputs, which is not supported", key));
     }
     return LayerReader(files_, layer, storage).read();
   }

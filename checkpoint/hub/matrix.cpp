@@ -125,6 +125,7 @@ class MatrixReader {
     } else if (scales.dtype() == "F8_E4M3") {
       read_nvfp4(scales);
     } else if (is_e8m0(scales)) {
+      if (quantization_.has_other_nibbles) codes_.refuse("it looks like MXFP4, but the config names another type too");
       set_codes(mxfp4_encoding());
       set_scales(scales, 1, 32);
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ggml-backend-impl.h>
+#include <ggml-cpp.h>
 #include <ggml-impl.h>
 
 #include <algorithm>

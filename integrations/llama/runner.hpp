@@ -2,8 +2,6 @@
 // steps between those with ggml's CPU code.
 #pragma once
 
-#include <ggml-cpp.h>
-
 #include <chrono>
 #include <cstdint>
 #include <functional>

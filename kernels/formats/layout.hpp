@@ -4,7 +4,8 @@
 //   kName, and kId unless the format is a private form in which only checkpoints or widening deliver weights
 //   kBlockColumns, kBlockBytes   the block that is packed; a whole number of slices
 //   kRowMultiple                 what a source row's length must be a multiple of
-//   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves
+//   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves.
+//                                A template must state its length, which Clang 14 does not deduce in time
 //   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
 //   decode(block, out)           the definition of the format, in scalar code
 // A float format adds column(rows, c), and perhaps factor(rows) for all columns of a block, and bf16_pair(rows, p) if

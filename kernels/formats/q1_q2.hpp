@@ -11,7 +11,7 @@ struct FewBitsBase {
   static constexpr int kBlockColumns = 128 / Bits;
   static constexpr int kBlockBytes = kCodesAt + 16;
   static constexpr int kRowMultiple = kBlockColumns;
-  static constexpr Field kFields[] = {{2, 1}, {4, 4}};
+  static constexpr Field kFields[2] = {{2, 1}, {4, 4}};
 
   template <class Simd>
   HOSTMOE_INLINE static void scales(PackedRows<Simd> rows, BlockScales<F, Simd>& out) {

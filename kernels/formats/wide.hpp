@@ -21,7 +21,7 @@ struct WideFormat {
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 138;
   static constexpr int kRowMultiple = kBlockColumns;
-  static constexpr Field kFields[] = {{4, 34}, {2, 1}};
+  static constexpr Field kFields[2] = {{4, 34}, {2, 1}};
   static constexpr Coding kCoding = Levels::kCoding;
 
   static constexpr int kMultipliersAt = 128;

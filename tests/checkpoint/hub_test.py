@@ -178,6 +178,7 @@ def test_an_activation_that_is_not_known_must_be_stated(model, config, cause):
 SQUARE = [SIDE, SIDE]
 FP8 = {"weight": ("F8_E4M3", SQUARE)}
 GPTQ = {"qweight": ("I32", [8, SIDE]), "scales": ("F16", [2, SIDE]), "qzeros": ("I32", [2, 8])}
+NIBBLES = {"weight_packed": ("U8", [SIDE, 32]), "weight_scale": ("U8", [SIDE, 2])}
 GPTQ_CONFIG = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}
 
@@ -214,6 +215,17 @@ ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "
         (GPTQ | {"g_idx": np.arange(SIDE, dtype=np.int32) % 2}, GPTQ_CONFIG, ["g_idx", "activation order"]),
         (GPTQ, GPTQ_CONFIG | {"checkpoint_format": "marlin"}, ["qweight", "gptq_v2"]),
         (GPTQ, {}, ["quant_method gptq"]),
+        (NIBBLES, {"quant_method": "auto-round", "extra_config": {"a": {"data_type": "mx_int"}}}, ["looks like MXFP4"]),
+        (
+            NIBBLES,
+            {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}},
+            ["looks like MXFP4"],
+        ),
+        (
+            NIBBLES,
+            {"quant_method": "auto-round", "rotation_config": {"block_size": 32}},
+            ["rotation_config", "rotated"],
+        ),
         (GPTQ, GPTQ_CONFIG | {"bits": 8}, ["qzeros", "implies 4 bits, but the config says 8"]),
         (GPTQ, GPTQ_CONFIG | {"sym": True}, ["qzeros", "sym is true"]),
         (GPTQ | {"qzeros": np.full((2, 8), 0x88888888, np.uint32)}, GPTQ_CONFIG | {"sym": False}, ["sym is false"]),

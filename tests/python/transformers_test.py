@@ -230,20 +230,24 @@ def test_an_adapter_elsewhere_applies(tmp_path, model):
     expected = logits(with_adapter(tmp_path, model, target_modules=["v_proj"]))
     assert error_of(logits(from_pretrained(tmp_path / "adapter")), expected) < 1e-4
     ours = from_pretrained(tmp_path / "base")
-    ours.load_adapter(str(tmp_path / "adapter"))
-    assert error_of(logits(ours), expected) < 1e-4
+    twin = copy.deepcopy(ours)
+    twin.load_adapter(str(tmp_path / "adapter"))
+    assert error_of(logits(twin), expected) < 1e-4
+    assert error_of(logits(ours), logits(model)) < 1e-4
 
 
 def test_an_adapter_on_the_experts_is_refused_until_it_is_merged(tmp_path, model):
     adapted = with_adapter(
-        tmp_path, model, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+        tmp_path, model, target_modules=["v_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
     )
     expected = logits(adapted)
-    hooked = copy.deepcopy(adapted)
+    bare, hooked = from_pretrained(tmp_path / "base"), copy.deepcopy(adapted)
     hooked.set_experts_implementation("hostmoe")
     for attempt in (
         lambda: from_pretrained(tmp_path / "adapter"),
-        lambda: from_pretrained(tmp_path / "base").load_adapter(str(tmp_path / "adapter")),
+        lambda: bare.load_adapter(str(tmp_path / "adapter")),
+        lambda: bare.load_adapter(str(tmp_path), adapter_kwargs={"subfolder": "adapter"}),
+        lambda: logits(peft.PeftModel.from_pretrained(from_pretrained(tmp_path / "base"), tmp_path / "adapter")),
         lambda: offload(adapted),
         lambda: logits(hooked),
     ):

@@ -1,6 +1,7 @@
 """hostmoe computes only a module's own weights, so a PEFT adapter on the experts would be dropped."""
 
 import os
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -46,15 +47,34 @@ def check_saved(name: str | os.PathLike[str], hub_options: dict[str, Any]) -> No
         check_weights(torch.load(file, "meta", weights_only=True), name)
 
 
-def guard_against_loading(model: Any) -> None:
-    """The reference is weak, since a cycle would keep the model's layers alive until a collection."""
-    stock = type(model).load_adapter
-    reference = weakref.ref(model)
+class GuardedLoader:
+    """Stands for a model's load_adapter. Its reference is weak, or the model's layers would outlive it."""
 
-    def load_adapter(peft_model_id: str | None = None, *arguments: Any, **keywords: Any) -> Any:
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+
+    def __call__(self, peft_model_id: str | None = None, *arguments: Any, **keywords: Any) -> Any:
+        options = {**keywords, **(keywords.get("download_kwargs") or {}), **(keywords.get("adapter_kwargs") or {})}
         if peft_model_id is not None:
-            check_saved(peft_model_id, {key: keywords[key] for key in HUB_OPTIONS if key in keywords})
+            check_saved(peft_model_id, {key: options[key] for key in HUB_OPTIONS if key in options})
         check_weights(keywords.get("adapter_state_dict") or (), "that was given")
-        return stock(reference(), peft_model_id, *arguments, **keywords)
+        model: Any = self._model()
+        return type(model).load_adapter(model, peft_model_id, *arguments, **keywords)
 
-    model.load_adapter = load_adapter
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GuardedLoader":
+        return GuardedLoader(memo.get(id(self._model()), self._model()))
+
+
+def check_configs(model: Any, arguments: object) -> None:
+    """A hook for each call. PEFT wraps a model without asking it, and only warns that the experts' weights are gone."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        targets = getattr(config, "target_parameters", None) or ()
+        if any(re.search(r"experts\.|^(gate_up|up|down)_proj$", target) for target in targets):
+            refuse(f"the adapter '{name}'")
+
+
+def guard(model: Any) -> None:
+    """For a model that has no experts' weights any more."""
+    if hasattr(type(model), "load_adapter"):
+        model.load_adapter = GuardedLoader(model)
+    model.register_forward_pre_hook(check_configs)

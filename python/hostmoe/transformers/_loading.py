@@ -44,7 +44,7 @@ def without_experts() -> Iterator[None]:
 def shards_beside_experts(name: str | os.PathLike[str], hub_options: dict[str, Any]) -> dict[str, str] | None:
     """The model's index without the shards that hold only experts, or None if it has none of those."""
     index = find_file(name, INDEX, hub_options)
-    if index is None:
+    if index is None or index.with_name("model.safetensors").exists():  # which transformers prefers
         return None
     shards: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
     needed = {shard for tensor, shard in shards.items() if not re.search("|".join(EXPERT_TENSORS), tensor)}
@@ -89,9 +89,12 @@ def from_pretrained(
         )
     hub_options = {key: keywords[key] for key in HUB_OPTIONS if key in keywords}
     base, base_options = name, hub_options
-    adapter = find_file(name, "adapter_config.json", hub_options)
+    adapter_options = hub_options | {
+        key: value for key, value in (keywords.get("adapter_kwargs") or {}).items() if key in HUB_OPTIONS
+    }
+    adapter = find_file(name, "adapter_config.json", adapter_options)
     if adapter is not None:
-        _adapters.check_saved(name, hub_options)
+        _adapters.check_saved(name, adapter_options)
         if not transformers.utils.is_peft_available():
             raise Error(f"{name} is an adapter, which needs the peft package", kind="unsupported")
         if find_file(name, "config.json", hub_options) is None:
@@ -106,7 +109,11 @@ def from_pretrained(
     if method in ("fp8", "mxfp4"):
         quantizer = transformers.FineGrainedFP8Config if method == "fp8" else transformers.Mxfp4Config
         keywords.setdefault("quantization_config", quantizer(dequantize=True))
-    shards = None if checkpoint is None else shards_beside_experts(base, base_options)
+    # These would look for further files in the folder that stands in for the model's.
+    needs_own_folder = any(
+        keywords.get(key) for key in ("trust_remote_code", "variant", "adapter_name", "adapter_kwargs")
+    )
+    shards = None if checkpoint is None or needs_own_folder else shards_beside_experts(base, base_options)
     keywords = {key: value for key, value in keywords.items() if key not in hub_options}
     with tempfile.TemporaryDirectory() as folder, without_experts():
         if shards is None:

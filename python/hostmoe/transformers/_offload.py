@@ -134,8 +134,7 @@ def offload(
                 drop_router_scale(model, name)
             report(done, len(modules))
     model.set_experts_implementation("hostmoe")
-    if hasattr(type(model), "load_adapter"):
-        _adapters.guard_against_loading(model)
+    _adapters.guard(model)
 
 
 def is_gguf(path: Path) -> bool:

@@ -7,7 +7,8 @@ add_dependencies(llama_tests hostmoe_ggml)
 
 # misfit(<kind> <version> <text> <replacement>) builds the plug-in's check against headers that differ in one way.
 function(misfit kind version text replacement)
-  foreach(header include/ggml.h include/ggml-alloc.h include/ggml-backend.h include/gguf.h src/ggml-backend-impl.h)
+  foreach(header include/ggml.h include/ggml-alloc.h include/ggml-backend.h include/ggml-cpp.h include/gguf.h
+                 src/ggml-backend-impl.h)
     file(READ ${HOSTMOE_LLAMA_CPP_DIR}/ggml/${header} source)
     string(REPLACE "${text}" "${replacement}" source "${source}")
     get_filename_component(name ${header} NAME)
