@@ -28,7 +28,7 @@ class Packer {
   static constexpr int kRowBytes = F::kBlockBytes - kPanelWideBytes<F>;
 
   // The width of the element that begins at an offset.
-  static consteval int width_at(int offset) {
+  static constexpr int width_at(int offset) {
     for (const Field field : F::kFields) {
       if (offset < field.width * field.count) return field.width;
       offset -= field.width * field.count;
