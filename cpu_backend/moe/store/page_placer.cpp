@@ -50,7 +50,7 @@ PagePlacer::PagePlacer(std::vector<Rows> projections, std::span<const topology::
                        std::span<const int> held_experts)
     : placed_(projections.front().source->experts) {
   for (const topology::Partition& partition : partitions) nodes_.push_back(partition.node.value());
-  for (Rows& rows : projections) examine(projections_.emplace_back(std::move(rows)), held_experts);
+  for (Rows& rows : projections) examine(projections_.emplace_back(Projection{std::move(rows)}), held_experts);
 }
 
 // Pinned pages cannot move, nor those that another process maps too, and a huge page moves only as a whole. One trial
