@@ -47,6 +47,7 @@ struct Subject {
   Experts experts;
   int top_k;
   int skipped_slots = 0;
+  std::string formats{};  // as they are held
 };
 
 Subject checkpoint_subject(const BenchArguments& arguments) {
@@ -91,6 +92,7 @@ Subject chosen_subject(const BenchArguments& arguments) {
   }
   subject.skipped_slots =
       std::min(static_cast<int>(std::lround(arguments.skipped_share * subject.top_k)), subject.top_k - 1);
+  subject.formats = formats_of(subject.experts, arguments.options);
   return subject;
 }
 
@@ -99,19 +101,22 @@ void print_heading(const Subject& subject, const BackendInfo& info, const bench:
   fmt::print("{}: hidden {}, intermediate {}, {} experts, top-{}{}, {}\n", subject.name, experts.hidden_size,
              experts.intermediate_size, experts.count, subject.top_k,
              subject.skipped_slots > 0 ? fmt::format(" with {} skipped", subject.skipped_slots) : "",
-             formats_of(experts));
+             subject.formats == formats_of(experts) ? subject.formats
+                                                    : fmt::format("{} from {}", subject.formats, formats_of(experts)));
   fmt::print("{} threads, {}, {:.1f} MB of weights{}\n\n", info.workers.size(), info.isa,
              static_cast<double>(layer.layer_bytes()) / 1e6,
              layer.copies() > 1 ? fmt::format(" in {} copies, to exceed the cache", layer.copies()) : "");
-  fmt::print("{:>7} {:>11} {:>11} {:>7} {:>8} {:>19} {:>8} {:>7}\n", "tokens", "p50 us", "p99 us", "GB/s", "GFLOP/s",
-             "of read bandwidth", "error", "calls");
+  fmt::print("{:>7} {:>11} {:>11} {:>7} {:>8} {:>23} {:>8} {:>7}\n", "tokens", "p50 us", "p99 us", "GB/s", "GFLOP/s",
+             "of the limit", "error", "calls");
 }
 
 void print_row(const bench::LayerTiming& timing) {
-  const std::string share =
-      fmt::format("{:.0f}% of {:.1f} GB/s", 100 * timing.weight_bytes_per_second / timing.read_bytes_per_second,
-                  timing.read_bytes_per_second / 1e9);
-  fmt::print("{:>7} {:>11.1f} {:>11.1f} {:>7.1f} {:>8.1f} {:>19} {:>8.1e} {:>7}\n", timing.tokens,
+  const std::string share = fmt::format("{:.0f}% of {}{}", 100 * timing.limit_share(),
+                                        timing.is_bound_by_arithmetic()
+                                            ? fmt::format("{:.0f} GFLOP/s", timing.peak_operations_per_second / 1e9)
+                                            : fmt::format("{:.1f} GB/s", timing.read_bytes_per_second / 1e9),
+                                        timing.is_steady() ? "" : " (?)");
+  fmt::print("{:>7} {:>11.1f} {:>11.1f} {:>7.1f} {:>8.1f} {:>23} {:>8.1e} {:>7}\n", timing.tokens,
              timing.median_seconds * 1e6, timing.p99_seconds * 1e6, timing.weight_bytes_per_second / 1e9,
              timing.operations_per_second / 1e9, share, timing.error, timing.calls);
 }
@@ -125,10 +130,13 @@ void print_row_json(const Subject& subject, const BackendInfo& info, const bench
       {"weight_gb_per_s", timing.weight_bytes_per_second / 1e9},
       {"gflop_per_s", timing.operations_per_second / 1e9},
       {"read_gb_per_s", timing.read_bytes_per_second / 1e9},
+      {"peak_gflop_per_s", timing.peak_operations_per_second / 1e9},
+      {"limit_share", timing.limit_share()},
+      {"steady", timing.is_steady()},
       {"error", timing.error},
       {"calls", timing.calls},
       {"shape", {experts.hidden_size, experts.intermediate_size, experts.count, subject.top_k}},
-      {"format", formats_of(experts)},
+      {"format", subject.formats},
       {"threads", info.workers.size()},
       {"isa", info.isa},
   };
@@ -205,6 +213,7 @@ void run_layer_bench(BenchArguments arguments) {
   const Subject subject = chosen_subject(arguments);
   const bool sweeps = arguments.thread_counts.size() > 1;
   bench::ThreadSweep sweep;
+  bool was_steady = true;
   for (const int threads : arguments.thread_counts) {
     arguments.backend.threads = threads;
     Backend backend(arguments.backend);
@@ -213,6 +222,7 @@ void run_layer_bench(BenchArguments arguments) {
     if (!arguments.json) print_heading(subject, info, layer);
     for (const int tokens : arguments.tokens) {
       const bench::LayerTiming timing = layer.run(tokens, subject.skipped_slots, arguments.seconds);
+      was_steady = was_steady && timing.is_steady();
       sweep.add(static_cast<int>(info.workers.size()), tokens, timing.median_seconds);
       arguments.json ? print_row_json(subject, info, timing) : print_row(timing);
       std::fflush(stdout);
@@ -220,6 +230,11 @@ void run_layer_bench(BenchArguments arguments) {
     if (sweeps && !arguments.json) fmt::print("\n");
   }
   if (sweeps) print_recommendation(sweep, arguments.json);
+  if (!was_steady && !arguments.json) {
+    fmt::print(
+        "\n(?) The limit changed meanwhile, or is too low: the machine is busy, the weights fit the cache, or AMX "
+        "ran.\n");
+  }
 }
 
 void check_seconds(const char* option, double seconds) {

@@ -3,6 +3,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
+#include "cpu_backend/moe/store/holding.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
@@ -110,9 +111,12 @@ std::string activation_name(ActivationKind kind) {
   return std::ranges::find_if(kKinds, [kind](const auto& entry) { return entry.second == kind; })->first;
 }
 
-std::string formats_of(const Experts& experts) {
-  std::vector names = {format_name(experts.up.format), format_name(experts.down.format)};
-  if (experts.activation.gated()) names.insert(names.begin(), format_name(experts.gate.format));
+std::string formats_of(const Experts& experts, const LayerOptions& options) {
+  std::vector<std::string_view> names;
+  for (const moe::GivenProjection& given : moe::projections_of(experts)) {
+    const std::optional<Format> held = moe::held_format(given.projection, options).public_id();
+    names.push_back(format_name(held.value_or(given.projection.format)));
+  }
   if (std::ranges::count(names, names[0]) == std::ssize(names)) names.resize(1);
   return fmt::format("{}", fmt::join(names, "/"));
 }

@@ -14,6 +14,12 @@
 
 namespace hostmoe::kernels {
 
+// Several results of one function. Unlike std::array, it has no members that targets could come to share.
+template <class T, int Count>
+struct Several {
+  T at[Count];
+};
+
 // The same value, but the compiler no longer knows that. As a loop's bound it keeps the loop rolled, and so within the
 // decoded-instruction cache; GCC 12 overrides a pragma that asks for the same.
 template <class T>

@@ -109,9 +109,13 @@ struct LooseCodes {
   std::size_t panel_bytes;
 };
 
+// Runs only the instructions that a kernel multiplies with, and returns how many operations those were.
+using PeakLoop = std::int64_t (*)(int rounds);
+
 struct BuiltinKernel {
   MultiplyKernel multiply;
   const InputCodec* input;
+  PeakLoop peak;
 };
 
 struct FormatKernels {

@@ -7,6 +7,7 @@
 
 #include "kernels/contract.hpp"
 #include "kernels/cpu_features.hpp"
+#include "kernels/trial.hpp"
 
 namespace hostmoe::kernels {
 
@@ -16,7 +17,8 @@ std::vector<const KernelTable*> usable_tables();
 
 struct SelectedTier {
   const KernelTable& table;
-  std::string warning;  // if the CPU has a better one that cannot be used
+  std::string warning;       // if the CPU has a better one that cannot be used
+  Trial trial = time_trial;  // A test that simulates a CPU also makes up its timings.
 };
 
 // The table of that name, or else of the one in HOSTMOE_ISA, or else the best. Throws Error for one that cannot run

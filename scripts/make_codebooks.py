@@ -12,7 +12,8 @@ HEADER = """\
 // decoder in the gguf package (MIT licence, the ggml authors).
 //
 // An entry gives each of its 4 or 8 columns the rank of its value among the codebook's values, in a nibble: byte j has
-// column j below and column j + 4 above. The tables are not inline, so that a target exports none of them.
+// column j below and column j + 4 above. IQ1's ranks take two bits, in the order of their columns. The tables are not
+// inline, so that a target exports none of them.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +35,8 @@ GRIDS: dict[str, Any] = {
 def entries(kind: Any) -> list[int]:
     kind.init_grid()
     ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
-    return [sum(int(rank) << (column % 4 * 8 + column // 4 * 4) for column, rank in enumerate(row)) for row in ranks]
+    places = [2 * column if kind is quants.IQ1_S else column % 4 * 8 + column // 4 * 4 for column in range(8)]
+    return [sum(int(rank) << places[column] for column, rank in enumerate(row)) for row in ranks]
 
 
 def main() -> None:

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/compare/contestant.hpp"
-#include "bench/layer/bandwidth.hpp"
+#include "bench/layer/ceilings.hpp"
 #include "hostmoe/hostmoe.hpp"
 #include "sources/row_source.hpp"
 
@@ -57,6 +57,6 @@ class OwnContestant final : public Contestant {
 std::unique_ptr<Contestant> make_contestant(const EngineLayer& layer) { return std::make_unique<OwnContestant>(layer); }
 
 HOSTMOE_ENGINE_API double read_bytes_per_second(int threads) {
-  static const bench::BandwidthProbe probe(Backend({.threads = threads}).info().workers);
-  return probe.measure();
+  static const bench::CeilingProbe probe(Backend({.threads = threads}).info().workers);
+  return probe.read_bytes_per_second();
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "bench/layer/bandwidth.hpp"
+#include "bench/layer/ceilings.hpp"
 #include "bench/layer/layer_bench.hpp"
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
@@ -43,9 +43,9 @@ double DecodeEstimator::seconds(const Experts& experts, int top_k) {
 double DecodeEstimator::measure(const Experts& experts, int top_k) {
   constexpr double kSeconds = 0.2;
   constexpr std::size_t kMostExperts = 4096;
-  const std::size_t wanted = BandwidthProbe::uncached_bytes(topology::Topology()) /
-                                 moe::packed_expert_bytes(moe::projections_of(experts), {}) +
-                             1;
+  const std::size_t wanted =
+      CeilingProbe::uncached_bytes(topology::Topology()) / moe::packed_expert_bytes(moe::projections_of(experts), {}) +
+      1;
   const int count = static_cast<int>(std::min(wanted, kMostExperts));
   const fixtures::Shape shape{experts.hidden_size, experts.intermediate_size, count, std::min(top_k, count)};
   const fixtures::Formats formats{experts.activation.gated() ? experts.gate.format : experts.up.format,

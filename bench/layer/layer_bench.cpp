@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <utility>
 
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
 #include "hostmoe/error.hpp"
+#include "kernels/dispatch.hpp"
 #include "topology/free_memory.hpp"
 
 namespace hostmoe::bench {
@@ -57,10 +59,24 @@ LayerBench::LayerBench(Backend& backend, Experts experts, int top_k, const Layer
       probe_(backend.info().workers) {
   constexpr std::size_t kMostCopies = 16384;  // each is a mapping, and Linux allows 65,530 by default
   layer_bytes_ = moe::packed_expert_bytes(moe::projections_of(experts_), options) * experts_.count;
+  const kernels::KernelTable& table = kernels::select_tier(backend.info().isa).table;
+  for (const moe::GivenProjection& given : moe::projections_of(experts_)) {
+    const kernels::FormatKernels own = table.format(moe::held_format(given.projection, options).wide_index);
+    peak_loops_.push_back((options.precise ? own.precise : own.usual).peak);
+  }
   do {
     layers_.push_back(backend.load(experts_, options));
   } while (options.layout != Layout::in_place && copies() * layers_.front().weight_bytes() < probe_.uncached_bytes() &&
            copies() < kMostCopies);
+}
+
+// The projections have equally many operations.
+double LayerBench::peak_operations_per_second() const {
+  double seconds_for_one = 0;
+  for (const kernels::PeakLoop loop : std::set(peak_loops_.begin(), peak_loops_.end())) {
+    seconds_for_one += static_cast<double>(std::ranges::count(peak_loops_, loop)) / probe_.operations_per_second(loop);
+  }
+  return static_cast<double>(peak_loops_.size()) / seconds_for_one;
 }
 
 double LayerBench::check(fixtures::Workload& workload) const {
@@ -79,7 +95,8 @@ LayerTiming LayerBench::run(int tokens, int skipped_slots, double seconds) {
   fixtures::Workload workload(shape_, tokens, random_);
   LayerTiming timing{.tokens = tokens, .error = check(workload)};
   workload.skipped_slots = skipped_slots;
-  timing.read_bytes_per_second = probe_.measure();
+  const double read_before = probe_.read_bytes_per_second();
+  const double peak_before = peak_operations_per_second();
 
   constexpr std::size_t kFewestCalls = 3;
   std::vector<double> durations;
@@ -93,6 +110,13 @@ LayerTiming LayerBench::run(int tokens, int skipped_slots, double seconds) {
     layer.forward(workload.batch());
     durations.push_back(seconds_since(start));
   }
+
+  const auto settle = [&](double before, double after) {
+    timing.drift = std::max({timing.drift, before / after, after / before});
+    return std::max(before, after);
+  };
+  timing.peak_operations_per_second = settle(peak_before, peak_operations_per_second());
+  timing.read_bytes_per_second = settle(read_before, probe_.read_bytes_per_second());
 
   const bool gated = experts_.activation.gated();
   const double bytes = static_cast<double>(layer_bytes_) / shape_.experts;

@@ -1,9 +1,10 @@
 // Times whole calls of Layer::forward, with fresh routing and weights that do not fit the caches.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
-#include "bench/layer/bandwidth.hpp"
+#include "bench/layer/ceilings.hpp"
 #include "fixtures/synthetic.hpp"
 #include "hostmoe/backend.hpp"
 
@@ -16,8 +17,22 @@ struct LayerTiming {
   double p99_seconds = 0;
   double weight_bytes_per_second = 0;  // each active expert counted once
   double operations_per_second = 0;
-  double read_bytes_per_second = 0;  // the ceiling, measured just before
-  double error = 0;                  // relative, against the reference
+  double error = 0;  // relative, against the reference
+
+  // Each ceiling is the higher of one measured just before the calls and one just after.
+  double read_bytes_per_second = 0;
+  double peak_operations_per_second = 0;
+  double drift = 1;  // The most by which two such measurements differ, as a factor.
+
+  [[nodiscard]] double bandwidth_share() const { return weight_bytes_per_second / read_bytes_per_second; }
+  [[nodiscard]] double arithmetic_share() const { return operations_per_second / peak_operations_per_second; }
+
+  // Of the two, the one that would take longer alone.
+  [[nodiscard]] bool is_bound_by_arithmetic() const { return arithmetic_share() > bandwidth_share(); }
+  [[nodiscard]] double limit_share() const { return std::max(arithmetic_share(), bandwidth_share()); }
+
+  // Quiet machines repeat their ceilings within a few percent.
+  [[nodiscard]] bool is_steady() const { return drift < 1.25 && limit_share() < 1.1; }
 };
 
 // Throws Error if the source and the packed weights would not fit the free memory together.
@@ -36,12 +51,14 @@ class LayerBench {
 
  private:
   double check(fixtures::Workload& workload) const;
+  [[nodiscard]] double peak_operations_per_second() const;
 
   Experts experts_;
   fixtures::Shape shape_;
   double tolerance_;
   std::size_t layer_bytes_ = 0;
-  BandwidthProbe probe_;
+  CeilingProbe probe_;
+  std::vector<kernels::PeakLoop> peak_loops_;  // one for each projection
   std::vector<Layer> layers_;
   fixtures::Random random_{1};
 };

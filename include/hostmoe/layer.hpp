@@ -26,7 +26,7 @@ enum class Layout {
   packed,    ///< A copy of the source's size, on the workers' nodes.
   in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
              ///< each call.
-  widened,   ///< Like packed, but IQ1, IQ2 and IQ3 expand to 4.3 bits a weight, which are faster to compute with.
+  widened,   ///< Like packed, but IQ1, IQ2 and IQ3 expand to 2.4, 3.3 and 4.3 bits, which compute faster.
 };
 
 struct LayerOptions {

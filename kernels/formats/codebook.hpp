@@ -1,7 +1,9 @@
-// What the codebook formats share. They have no kernels: each says how its block becomes one of a WideFormat, through
-//   octet(block, slice, index)   the wide word for 8 columns
-//   multipliers(block, slice)    the wide byte for a slice
-//   scale_bits(block)            the fp16 scale
+// What the codebook formats share. They have no kernels: each says how its block becomes one of a wide form, through
+//   indices(block, slice)           if they are more than bytes: a slice's, two in each word
+//   octets(block, slice, indices)   a word for each 8 columns of a slice, as its wide form describes
+//   multipliers(block, slice)       the wide byte for a slice
+//   shifts(block, slice)            in IQ1: the wide form's bits for a slice, as if it were the first
+//   scale_bits(block)               the fp16 scale
 // `block` is one row or a vector of rows, so that the scalar decoder and the kernel are the same few lines.
 #pragma once
 
@@ -10,23 +12,33 @@
 
 namespace hostmoe::kernels {
 
-struct ScalarBlock {
-  const std::uint8_t* block;
-
-  [[nodiscard]] std::uint32_t word(int offset) const { return load<std::uint32_t>(block + offset); }
-  [[nodiscard]] std::uint32_t half_word(int offset) const { return load<std::uint16_t>(block + offset); }
-  static std::uint32_t repeat_byte(std::uint32_t word, int index) { return (word >> 8 * index & 0xFF) * 0x01010101; }
-
-  template <const auto& Codebook>
-  static std::uint32_t entry(std::uint32_t index) {
-    return Codebook[index];
+// Calls put(offset, word) for all of the wide block but its scale.
+template <class F>
+HOSTMOE_INLINE void put_wide_words(auto block, auto put) {
+  using Wide = typename F::Wide;
+  using Word = decltype(block.word(0));
+  constexpr bool kHasShifts = requires { Wide::kShiftsAt; };
+  [[maybe_unused]] Word shifts{};
+  // Where a lookup reads its indices lane by lane, it would wait for ones that had only just been computed.
+  decltype(F::indices(block, 0)) indices[8];
+  HOSTMOE_UNROLL
+  for (int slice = 0; slice < 8; ++slice) indices[slice] = F::indices(block, slice);
+  for (int four = 0; four < 2; ++four) {
+    Word multipliers{};
+    HOSTMOE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int slice = 4 * four + i;
+      multipliers |= F::multipliers(block, slice) << 8 * i;
+      if constexpr (kHasShifts) shifts |= F::shifts(block, slice) << 2 * slice;
+      const auto words = Wide::fold(F::octets(block, slice, indices[slice]));
+      HOSTMOE_UNROLL
+      for (int index = 0; index < Wide::kSliceWords; ++index)
+        put(4 * (Wide::kSliceWords * slice + index), words.at[index]);
+    }
+    put(Wide::kMultipliersAt + 4 * four, multipliers);
   }
-
-  template <const auto& Codebook>
-  [[nodiscard]] std::uint32_t entry_at(int offset, int index) const {
-    return Codebook[block[offset + index]];
-  }
-};
+  if constexpr (kHasShifts) put(Wide::kShiftsAt, shifts);
+}
 
 template <class F, class WideBlock>
 struct CodebookBase {
@@ -37,11 +49,13 @@ struct CodebookBase {
   static void decode(const std::uint8_t* bytes, float* out) {
     const ScalarBlock block{bytes};
     std::uint8_t wide[Wide::kBlockBytes];
-    for (int index = 0; index < 32; ++index) store(wide + 4 * index, F::octet(block, index / 4, index % 4));
-    for (int slice = 0; slice < 8; ++slice) wide[Wide::kMultipliersAt + slice] = F::multipliers(block, slice);
+    put_wide_words<F>(block, [&](int offset, std::uint32_t word) { store(wide + offset, word); });
     store<std::uint16_t>(wide + Wide::kScaleAt, F::scale_bits(block));
     Wide::decode(wide, out);
   }
+
+  struct IndicesInBlock {};
+  HOSTMOE_INLINE static IndicesInBlock indices(auto /*block*/, int /*slice*/) { return {}; }
 
   HOSTMOE_INLINE static auto scale_bits(auto block) { return block.half_word(0); }
 
@@ -53,9 +67,33 @@ struct CodebookBase {
     return block.word(offset + index / kInWord * 4) >> index % kInWord * Bits & ((1U << Bits) - 1);
   }
 
+  // The even and the odd ones of four indices, from their low bytes and the `Bits` further bits of each. Those lie
+  // `Apart` bits apart in the low half of `high`.
+  template <int Bits, int Apart, class Word>
+  HOSTMOE_INLINE static Several<Word, 2> join_indices(Word low, Word high) {
+    constexpr std::uint32_t kHighMask = ((1U << Bits) - 1) * 0x01000100;
+    const Word both = high | high << (16 - 2 * Apart);
+    return {(low & 0x00FF00FF) | (both << 8 & kHighMask), (low >> 8 & 0x00FF00FF) | (both << (8 - Apart) & kHighMask)};
+  }
+
+  // Their entries, in order.
+  template <const auto& Codebook, class Word>
+  HOSTMOE_INLINE static Several<Word, 4> entries_of(auto block, const Several<Word, 2>& joined) {
+    const auto even = block.template entries_of_halves<Codebook>(joined.at[0]);
+    const auto odd = block.template entries_of_halves<Codebook>(joined.at[1]);
+    return {even.at[0], odd.at[0], even.at[1], odd.at[1]};
+  }
+
   // The eight sign bits in byte `index`, each moved to the top of its column's nibble by the carry of an addition.
   HOSTMOE_INLINE static auto minus_signs(auto block, auto sign_bytes, int index) {
     return ((block.repeat_byte(sign_bytes, index) & 0x88442211) + 0x00446677) & 0x88888888;
+  }
+
+  template <class Word>
+  HOSTMOE_INLINE static Several<Word, 4> with_signs(auto block, Several<Word, 4> ranks, Word sign_bytes) {
+    HOSTMOE_UNROLL
+    for (int index = 0; index < 4; ++index) ranks.at[index] |= minus_signs(block, sign_bytes, index);
+    return ranks;
   }
 
   // An eighth bit in each byte makes the number of minus signs even. It sums the seven bits below it and no others.

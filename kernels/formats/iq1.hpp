@@ -5,10 +5,6 @@
 
 namespace hostmoe::kernels {
 
-HOSTMOE_INLINE auto iq1_octet(auto block, auto low_bits, auto high_bits, auto shifted_down) {
-  return block.template entry<kIq1Codebook>(low_bits | high_bits << 8) | (-shifted_down & 0x88888888);
-}
-
 // An fp16 scale; the low 8 bits of 32 indices; then 16 bits for each slice: the top 3 bits of its four indices, a 3-bit
 // multiplier and the shift's sign.
 struct Iq1SFormat : CodebookBase<Iq1SFormat, Iq1WideFormat> {
@@ -20,9 +16,16 @@ struct Iq1SFormat : CodebookBase<Iq1SFormat, Iq1WideFormat> {
   static constexpr int kIndicesAt = 2;
   static constexpr int kRestAt = 34;
 
-  HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    const auto rest = element<16>(block, kRestAt, slice);
-    return iq1_octet(block, element<8>(block, kIndicesAt + 4 * slice, index), rest >> 3 * index & 7, rest >> 15);
+  HOSTMOE_INLINE static auto indices(auto block, int slice) {
+    return join_indices<3, 3>(block.word(kIndicesAt + 4 * slice), element<16>(block, kRestAt, slice));
+  }
+
+  HOSTMOE_INLINE static auto octets(auto block, int /*slice*/, const auto& indices) {
+    return entries_of<kIq1Codebook>(block, indices);
+  }
+
+  HOSTMOE_INLINE static auto shifts(auto block, int slice) {
+    return -(element<16>(block, kRestAt, slice) >> 15) & 0x00030003;
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) {
@@ -41,9 +44,18 @@ struct Iq1MFormat : CodebookBase<Iq1MFormat, Iq1WideFormat> {
   static constexpr int kNibblesAt = 32;
   static constexpr int kScalesAt = 48;
 
-  HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    const auto rest = element<16>(block, kNibblesAt, slice) >> 4 * index;
-    return iq1_octet(block, element<8>(block, 4 * slice, index), rest & 7, rest >> 3 & 1);
+  HOSTMOE_INLINE static auto indices(auto block, int slice) {
+    return join_indices<3, 4>(block.word(4 * slice), element<16>(block, kNibblesAt, slice));
+  }
+
+  HOSTMOE_INLINE static auto octets(auto block, int /*slice*/, const auto& indices) {
+    return entries_of<kIq1Codebook>(block, indices);
+  }
+
+  HOSTMOE_INLINE static auto shifts(auto block, int slice) {
+    const auto nibbles = element<16>(block, kNibblesAt, slice);
+    const auto by_half = (nibbles >> 3 & 0x0101) | (nibbles << 9 & 0x01010000);
+    return (by_half | by_half >> 7) & 0x00030003;
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) {

@@ -15,9 +15,9 @@ struct Iq2XxsFormat : CodebookBase<Iq2XxsFormat, Iq2WideFormat> {
   static constexpr int kIndicesAt = 2;
   static constexpr int kSignsAt = 6;
 
-  HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    return block.template entry_at<kIq2XxsCodebook>(kIndicesAt + 8 * slice, index) |
-           minus_signs(block, even_sign_bytes(block.word(kSignsAt + 8 * slice)), index);
+  HOSTMOE_INLINE static auto octets(auto block, int slice, IndicesInBlock /*indices*/) {
+    return with_signs(block, block.template entries_of_bytes<kIq2XxsCodebook>(kIndicesAt + 8 * slice),
+                      even_sign_bytes(block.word(kSignsAt + 8 * slice)));
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) {
@@ -35,10 +35,23 @@ struct Iq2XsFormat : CodebookBase<Iq2XsFormat, Iq2WideFormat> {
   static constexpr int kIndicesAt = 2;
   static constexpr int kMultipliersAt = 66;
 
-  HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    const auto two = block.word(kIndicesAt + 8 * slice + index / 2 * 4);
-    return block.template entry<kIq2XsCodebook>(two >> index % 2 * 16 & 511) |
-           minus_signs(block, with_parity(two >> 9 & 0x007F007F), index % 2 * 2);
+  HOSTMOE_INLINE static auto two_octets(auto block, int slice, int half) {
+    return block.word(kIndicesAt + 8 * slice + 4 * half);
+  }
+
+  HOSTMOE_INLINE static auto indices(auto block, int slice) {
+    return Several<decltype(block.word(0)), 2>{two_octets(block, slice, 0) & 0x01FF01FF,
+                                               two_octets(block, slice, 1) & 0x01FF01FF};
+  }
+
+  HOSTMOE_INLINE static auto octets(auto block, int slice, const auto& indices) {
+    const auto low = block.template entries_of_halves<kIq2XsCodebook>(indices.at[0]);
+    const auto high = block.template entries_of_halves<kIq2XsCodebook>(indices.at[1]);
+    const auto signs =
+        with_parity((two_octets(block, slice, 0) >> 9 & 0x007F007F) | (two_octets(block, slice, 1) >> 1 & 0x7F007F00));
+    return Several<decltype(block.word(0)), 4>{
+        low.at[0] | minus_signs(block, signs, 0), low.at[1] | minus_signs(block, signs, 2),
+        high.at[0] | minus_signs(block, signs, 1), high.at[1] | minus_signs(block, signs, 3)};
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return element<8>(block, kMultipliersAt, slice); }
@@ -56,10 +69,12 @@ struct Iq2SFormat : CodebookBase<Iq2SFormat, Iq2WideFormat> {
   static constexpr int kTopBitsAt = 66;
   static constexpr int kMultipliersAt = 74;
 
-  HOSTMOE_INLINE static auto octet(auto block, int slice, int index) {
-    const auto top_bits = element<8>(block, kTopBitsAt, slice) << (8 - 2 * index) & 0x300;
-    return block.template entry<kIq2SCodebook>(element<8>(block, kIndicesAt + 4 * slice, index) | top_bits) |
-           minus_signs(block, block.word(kSignsAt + 4 * slice), index);
+  HOSTMOE_INLINE static auto indices(auto block, int slice) {
+    return join_indices<2, 2>(block.word(kIndicesAt + 4 * slice), element<8>(block, kTopBitsAt, slice));
+  }
+
+  HOSTMOE_INLINE static auto octets(auto block, int slice, const auto& indices) {
+    return with_signs(block, entries_of<kIq2SCodebook>(block, indices), block.word(kSignsAt + 4 * slice));
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return element<8>(block, kMultipliersAt, slice); }

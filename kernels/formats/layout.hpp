@@ -111,31 +111,67 @@ struct PackedRows {
     return bits_as<typename Simd::F32>(half_word(offset) << 16);
   }
 
+  // The entries that the two halves of each word name.
   template <const auto& Codebook>
-  HOSTMOE_INLINE static auto entry(typename Simd::U32 indices) {
-    return Simd::template gather<Codebook>(indices);
+  HOSTMOE_INLINE static Several<typename Simd::U32, 2> entries_of_halves(const typename Simd::U32& indices) {
+    if constexpr (Simd::kGathersByLane) {
+      return Simd::template gather_fields<Codebook, 2>(&indices);
+    } else {
+      return {Simd::template gather<Codebook>(indices & 0xFFFF), Simd::template gather<Codebook>(indices >> 16)};
+    }
   }
 
-  // The entry that byte `index` of the words at `offset` names.
+  // The entries that the four bytes of the words at `offset` name.
   template <const auto& Codebook>
-  [[nodiscard]] HOSTMOE_INLINE auto entry_at(int offset, int index) const {
-    const int word_at = offset + index / 4 * 4;
-    if constexpr (requires { Simd::template gather_by_bytes<Codebook>(nullptr); }) {
-      return Simd::template gather_by_bytes<Codebook>(at(word_at, 4) + index % 4);
+  [[nodiscard]] HOSTMOE_INLINE Several<typename Simd::U32, 4> entries_of_bytes(int offset) const {
+    if constexpr (Simd::kGathersByLane) {
+      return Simd::template gather_fields<Codebook, 4>(at(offset, 4));
     } else {
-      return entry<Codebook>(word(word_at) >> index % 4 * 8 & 0xFF);
+      const auto indices = word(offset);
+      return {Simd::template gather<Codebook>(indices & 0xFF), Simd::template gather<Codebook>(indices >> 8 & 0xFF),
+              Simd::template gather<Codebook>(indices >> 16 & 0xFF), Simd::template gather<Codebook>(indices >> 24)};
     }
   }
 
   HOSTMOE_INLINE static auto repeat_byte(typename Simd::U32 words, int index) {
-    const auto twice = bits_as<typename Simd::U32>(Simd::spread_byte(words, index));
-    return twice | twice << 8;
+    return Simd::repeat_byte(words, index);
   }
 
   [[nodiscard]] HOSTMOE_INLINE const std::byte* at(int offset, int width) const {
     return block + (offset * kPanelRows + first_row * width);
   }
 };
+
+// One source row, with those members of PackedRows that serve the scalar decoders too.
+struct ScalarBlock {
+  const std::uint8_t* block;
+
+  [[nodiscard]] std::uint32_t word(int offset) const { return load<std::uint32_t>(block + offset); }
+  [[nodiscard]] std::uint32_t half_word(int offset) const { return load<std::uint16_t>(block + offset); }
+  static std::uint32_t repeat_byte(std::uint32_t word, int index) { return (word >> 8 * index & 0xFF) * 0x01010101; }
+
+  template <const auto& Codebook>
+  static Several<std::uint32_t, 2> entries_of_halves(std::uint32_t indices) {
+    return {Codebook[indices & 0xFFFF], Codebook[indices >> 16]};
+  }
+
+  template <const auto& Codebook>
+  [[nodiscard]] Several<std::uint32_t, 4> entries_of_bytes(int offset) const {
+    const std::uint8_t* index = block + offset;
+    return {Codebook[index[0]], Codebook[index[1]], Codebook[index[2]], Codebook[index[3]]};
+  }
+};
+
+// Shifts the words so that one bit takes the place of another.
+HOSTMOE_INLINE auto moved(auto words, int from_bit, int to_bit) {
+  return to_bit >= from_bit ? words << (to_bit - from_bit) : words >> (from_bit - to_bit);
+}
+
+// One bit of each byte, alone and in another place. A single shift does it only if its direction is known.
+HOSTMOE_INLINE auto bit_of_bytes(auto words, int from_bit, int to_bit) {
+  if (__builtin_constant_p(from_bit)) return moved(words, from_bit, to_bit) & 0x01010101U << to_bit;
+  return (words >> from_bit & 0x01010101) << to_bit;
+}
 
 // A step of the 16 bytes at `offset`, where byte j holds columns j (low nibble) and j + 16.
 template <class Simd>
@@ -174,11 +210,6 @@ struct BlockScales {
 };
 
 // Byte `index` of each lane.
-template <class Simd>
-HOSTMOE_INLINE typename Simd::I32 unsigned_byte(typename Simd::U32 words, int index) {
-  return bits_as<typename Simd::I32>(words >> (8 * index) & 0xFF);
-}
-
 template <class Simd>
 HOSTMOE_INLINE typename Simd::I32 signed_byte(typename Simd::U32 words, int index) {
   return bits_as<typename Simd::I32>(words << (24 - 8 * index)) >> 24;

@@ -43,7 +43,7 @@ struct Q2KFormat {
     for (int index = 0; index < 16; ++index) {
       const auto both = rows.word(index / 4 * 4);
       out.multipliers[index / 2][index % 2] = Simd::spread_byte(both & 0x0F0F0F0F, index % 4);
-      out.minimums[index / 2][index % 2] = to_float<Simd>(both >> (8 * (index % 4) + 4) & 15);
+      out.minimums[index / 2][index % 2] = to_float<Simd>(Simd::lone_byte(both >> 4 & 0x0F0F0F0F, index % 4));
     }
   }
 };

@@ -37,7 +37,7 @@ struct Q3KFormat {
   template <class Simd>
   HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
     const auto low = rows.word(kLowBitsAt + 32 * run + 4 * step) >> 2 * slice & 0x03030303;
-    return low | (rows.word(4 * step) >> (4 * run + slice) & 0x01010101) << 2;
+    return low | bit_of_bytes(rows.word(4 * step), 4 * run + slice, 2);
   }
 
   template <class Simd>

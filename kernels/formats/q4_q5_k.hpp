@@ -45,7 +45,7 @@ struct KBlockFormat {
   template <class Simd>
   HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
     auto codes = rows.word(kCodesAt + 32 * run + 4 * step) >> 4 * slice & 0x0F0F0F0F;
-    if constexpr (Bits == 5) codes |= (rows.word(kFifthBitsAt + 4 * step) >> (2 * run + slice) & 0x01010101) << 4;
+    if constexpr (Bits == 5) codes |= bit_of_bytes(rows.word(kFifthBitsAt + 4 * step), 2 * run + slice, 4);
     return codes;
   }
 
@@ -63,7 +63,7 @@ struct KBlockFormat {
     HOSTMOE_UNROLL
     for (int slice = 0; slice < 8; ++slice) {
       out.multipliers[slice][0] = Simd::spread_byte(scale_bytes[slice / 4], slice % 4);
-      out.minimums[slice][0] = to_float<Simd>(unsigned_byte<Simd>(minimum_bytes[slice / 4], slice % 4));
+      out.minimums[slice][0] = to_float<Simd>(Simd::lone_byte(minimum_bytes[slice / 4], slice % 4));
     }
   }
 };

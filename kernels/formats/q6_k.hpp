@@ -39,8 +39,7 @@ struct Q6KFormat {
   HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
     const auto low = rows.word(low_at(run, slice) + 4 * step) >> low_shift(slice);
     const auto high = rows.word(high_at(run) + 4 * step);
-    const int to_bit_4 = 4 - high_shift(slice);
-    return (low & 0x0F0F0F0F) | ((to_bit_4 >= 0 ? high << to_bit_4 : high >> -to_bit_4) & 0x30303030);
+    return (low & 0x0F0F0F0F) | (moved(high, high_shift(slice), 4) & 0x30303030);
   }
 
   template <class Simd>

@@ -27,7 +27,7 @@ class ByteBlock {
   using Staged = decltype(choose_staged());
   static constexpr int kRunSlices = kCoding.run_slices;
   static constexpr const InputCodec* kInput =
-      &kByteInputs<Simd, kCoding.zero_point + kBias, kCoding.groups(), kCoding.column_stride>;
+      &kByteInputs<Simd, kCoding.zero_point + kBias, kCoding.groups(), kCoding.groups(), kCoding.column_stride>;
 
   HOSTMOE_INLINE void read_scales(PackedRows<Simd> rows) { F::scales(rows, scales_); }
 

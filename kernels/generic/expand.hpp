@@ -18,7 +18,7 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
       const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
       HOSTMOE_UNROLL
       for (int i = 0; i < kStepColumns; ++i) {
-        const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : unsigned_byte<Simd>(codes, i);
+        const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : Simd::lone_byte(codes, i);
         auto weights = scale * to_float<Simd>(code - kCoding.zero_point);
         if constexpr (kCoding.minimum_is_zero_point) {
           weights = scale * (to_float<Simd>(code) - scales.minimums[slice][group]);

@@ -140,6 +140,8 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
         Stage decoded;
         stage(block, inputs.columns, decoded);
         Base::template staged<Tokens, 1>(&decoded, inputs, token, out);
+      } else if constexpr (Tokens * Base::kVectors <= kFewSums && NeedsFactor<F, Simd>) {
+        add_stage_in_pairs<Tokens>(block, inputs, token, out, prefetcher);
       } else {
         ColumnSource<F, Simd> source;
         Base::template add_stage<Tokens, Base::kVectors>(PackedColumns<Ahead>{block, prefetcher, source}, inputs, token,
@@ -159,6 +161,49 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   }
 
  private:
+  // With so few sums, each multiply-add would wait for the one before, which costs more than reading 8-bit weights. So
+  // two slices go side by side.
+  static constexpr int kFewSums = 4;
+
+  template <int Tokens>
+  HOSTMOE_INLINE static void add_stage_in_pairs(const std::byte* block, const StageInputs& from, int token, float* out,
+                                                auto& prefetcher) {
+    const float(*inputs[Tokens])[kSliceColumns];
+    from.point(token, inputs);
+    Sums<Simd, Tokens> sums{};
+    int slices = from.columns / kSliceColumns;
+    for (; slices >= 2; slices -= 2, block += 2 * kPackedBlockBytes<F>, advance(inputs, 2)) {
+      add_slices<2>(block, inputs, sums, prefetcher);
+    }
+    if (slices > 0) add_slices<1>(block, inputs, sums, prefetcher);
+    sums.add_to(out);
+  }
+
+  template <int Slices, int Tokens>
+  HOSTMOE_INLINE static void add_slices(const std::byte* block, const auto& inputs, Sums<Simd, Tokens>& out,
+                                        auto& prefetcher) {
+    ColumnSource<F, Simd> sources[Slices];
+    const std::byte* columns[Slices];
+    HOSTMOE_UNROLL
+    for (int s = 0; s < Slices; ++s) columns[s] = sources[s].open(block + s * kPackedBlockBytes<F>);
+    Sums<Simd, Tokens> sums[Slices] = {};
+    for (int body = 0; body < opaque(kSliceColumns); body += Base::kBodyColumns) {
+      prefetcher.template advance<Slices * kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
+      HOSTMOE_EACH(column, s, Base::kBodyColumns, Slices) {
+        const std::byte* first = columns[s] + body * ColumnSource<F, Simd>::kColumnBytes;
+        HOSTMOE_EACH(t, v, Tokens, Base::kVectors) {
+          Simd::add_product(sums[s].at[t][v], F::column(PackedRows<Simd>{first, v * Simd::kLanes}, column),
+                            Simd::load_operand(inputs[t][s] + body, column), column);
+        }
+      }
+    }
+    HOSTMOE_EACH(s, v, Slices, Base::kVectors) {
+      const auto factor = F::factor(PackedRows<Simd>{block + s * kPackedBlockBytes<F>, v * Simd::kLanes});
+      HOSTMOE_UNROLL
+      for (int t = 0; t < Tokens; ++t) out.at[t][v] = Simd::fma(sums[s].at[t][v], factor, out.at[t][v]);
+    }
+  }
+
   [[gnu::noinline]] static void stage_with_factors(const std::byte* block, int slices, float* out) {
     static_assert(F::kBlockColumns == kSliceColumns);
     for (; slices > 0; --slices, block += kPackedBlockBytes<F>, out += Base::kSliceFloats) {

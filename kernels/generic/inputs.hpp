@@ -9,15 +9,16 @@
 namespace hostmoe::kernels {
 
 // A group is the part of a slice that has one multiplier in the weights: all of it, or a half.
+// A chain is the part of a group that is summed in one integer: all of it, unless that would overflow 16 bits.
 // Scale and sums are floats because fp16 overflows on real models.
 template <class Simd>
 struct alignas(4 * Simd::kSplatCopies) ByteSlice {
   std::int8_t codes[kSliceColumns];  // -127 to 127
 
-  // Where each group's integer sum starts: at minus the weights' zero point times the sum of the codes, which turns
+  // Where each chain's integer sum starts: at minus the weights' zero point times the sum of the codes, which turns
   // unsigned codes into signed weights at no cost per step. With 16-bit sums it is a pair, as Simd::dot pairs bytes.
   // 32-bit sums start from kRoundingShift's bits as well, so that they end as a float and need no conversion.
-  std::uint32_t starts[2][Simd::kSplatCopies];
+  std::uint32_t starts[Simd::kWideSums ? 2 : 4][Simd::kSplatCopies];
   float unshift[Simd::kSplatCopies];  // -kRoundingShift * scale, exactly
 
   // The scale; then the scale times the sum of each group's codes, which multiplies a format's minimum.
@@ -48,27 +49,37 @@ HOSTMOE_INLINE void round_codes(const float* values, ByteSlice<Simd>& slice) {
   }
 }
 
-template <class Simd, int ZeroPoint, int Groups>
-HOSTMOE_INLINE void sum_codes(ByteSlice<Simd>& slice) {
-  using I16 = std::int16_t __attribute__((vector_size(16)));
-  using U16 = std::uint16_t __attribute__((vector_size(16)));
+// Its first two elements are the sums that Simd::dot would give for this part of the slice, with weights of 1.
+template <class Simd, int Parts>
+HOSTMOE_INLINE auto sum_pairs(const ByteSlice<Simd>& slice, int part) {
+  using I16 = Vector<std::int16_t, 16>;
+  using U16 = Vector<std::uint16_t, 16>;
+  I16 pairs{};
   HOSTMOE_UNROLL
-  for (int group = 0; group < Groups; ++group) {
-    I16 pairs{};
-    HOSTMOE_UNROLL
-    for (int half = group; half < 2; half += Groups) {
-      const auto bytes = load<I16>(slice.codes + 16 * half);
-      pairs += (bytes >> 8) + (bits_as<I16>(bits_as<U16>(bytes) << 8) >> 8);
-    }
-    pairs += __builtin_shufflevector(pairs, pairs, 4, 5, 6, 7, 0, 1, 2, 3);
-    pairs += __builtin_shufflevector(pairs, pairs, 2, 3, 0, 1, 6, 7, 4, 5);
+  for (int half = part * 2 / Parts; half <= (part * 2 + 1) / Parts; ++half) {
+    const auto bytes = load<I16>(slice.codes + 16 * half);
+    pairs += (bytes >> 8) + (bits_as<I16>(bits_as<U16>(bytes) << 8) >> 8);
+  }
+  const I16 swapped = __builtin_shufflevector(pairs, pairs, 4, 5, 6, 7, 0, 1, 2, 3);
+  pairs = Parts < 4 ? pairs + swapped : part % 2 == 0 ? pairs : swapped;
+  return pairs + __builtin_shufflevector(pairs, pairs, 2, 3, 0, 1, 6, 7, 4, 5);
+}
+
+template <class Simd, int ZeroPoint, int Groups, int Chains>
+HOSTMOE_INLINE void sum_codes(ByteSlice<Simd>& slice) {
+  int group_sums[Groups] = {};
+  HOSTMOE_UNROLL
+  for (int chain = 0; chain < Chains; ++chain) {
+    const auto pairs = sum_pairs<Simd, Chains>(slice, chain);
     const int sum = pairs[0] + pairs[1];
-    const U16 narrow_start = bits_as<U16>(pairs) * static_cast<std::uint16_t>(-ZeroPoint);
-    for (std::uint32_t& start : slice.starts[group]) {
+    const auto narrow_start = bits_as<Vector<std::uint16_t, 16>>(pairs) * static_cast<std::uint16_t>(-ZeroPoint);
+    for (std::uint32_t& start : slice.starts[chain]) {
       start = Simd::kWideSums ? bits_as<std::int32_t>(kRoundingShift) - ZeroPoint * sum : load<int>(&narrow_start);
     }
-    slice.factors[1 + group] = slice.scale() * static_cast<float>(sum);
+    group_sums[chain * Groups / Chains] += sum;
   }
+  for (int group = 0; group < Groups; ++group)
+    slice.factors[1 + group] = slice.scale() * static_cast<float>(group_sums[group]);
   if constexpr (Simd::kWideSums) {
     for (float& unshift : slice.unshift) unshift = -kRoundingShift * slice.scale();
   }
@@ -83,7 +94,7 @@ HOSTMOE_INLINE void reorder_codes(std::int8_t* codes, std::index_sequence<Index.
   store(codes + 16, __builtin_shufflevector(first, second, column_at(16 + Index, ColumnStride)...));
 }
 
-template <class Simd, int ZeroPoint, int Groups, int ColumnStride>
+template <class Simd, int ZeroPoint, int Groups, int Chains, int ColumnStride>
 void encode_bytes(const float* values, int count, void* out) {
   auto* slices = static_cast<ByteSlice<Simd>*>(out);
   // Two loops, so that the wide loads of the second do not wait for the narrow stores of the first.
@@ -91,7 +102,7 @@ void encode_bytes(const float* values, int count, void* out) {
   for (int i = 0; i < count / kSliceColumns; ++i) {
     if constexpr (ColumnStride > 1)
       reorder_codes<ColumnStride>(slices[i].codes, std::make_index_sequence<kSliceColumns / 2>());
-    sum_codes<Simd, ZeroPoint, Groups>(slices[i]);
+    sum_codes<Simd, ZeroPoint, Groups, Chains>(slices[i]);
   }
 }
 
@@ -105,8 +116,9 @@ void decode_bytes(const void* encoded, int count, float* __restrict out) {
   }
 }
 
-template <class Simd, int ZeroPoint, int Groups, int ColumnStride = 1>
-constexpr InputCodec kByteInputs = {sizeof(ByteSlice<Simd>), encode_bytes<Simd, ZeroPoint, Groups, ColumnStride>,
+template <class Simd, int ZeroPoint, int Groups, int Chains, int ColumnStride>
+constexpr InputCodec kByteInputs = {sizeof(ByteSlice<Simd>),
+                                    encode_bytes<Simd, ZeroPoint, Groups, Chains, ColumnStride>,
                                     decode_bytes<Simd, ColumnStride>};
 
 template <class Simd>

@@ -1,4 +1,4 @@
-// Integer weights times 8-bit activations, for CPUs without a dot product: exact 16-bit sums within a slice, floats
+// Integer weights times 8-bit activations, for CPUs without a dot product: exact integer sums within a slice, floats
 // across slices.
 #pragma once
 
@@ -20,15 +20,18 @@ class IntegerKernel {
   static constexpr int kSlices = kBlockSlices<F>;
   static constexpr int kRuns = kSlices / kCoding.run_slices;
 
-  // A group is the part of a slice that is summed in 16 bits.
   static constexpr int kGroups = kCoding.groups();
-  static constexpr int kGroupSteps = kSliceSteps / kGroups;
-  static constexpr int kGroupLimit = INT16_MAX / (kGroupSteps * 2 * 127);
 
-  // Codes without a zero point that are too large for that are summed as if they had one, which is then taken back.
-  static constexpr bool kRecentred = kCoding.zero_point == 0 && kCoding.max_code > kGroupLimit;
-  static constexpr int kCentre = kRecentred ? kGroupLimit : kCoding.zero_point;
-  static_assert(kCentre <= kGroupLimit && kCoding.max_code - kCentre <= kGroupLimit);
+  // A chain is as long as its two 16-bit sums cannot overflow.
+  static constexpr int kLargestWeight =
+      kCoding.max_code > 2 * kCoding.zero_point ? kCoding.max_code - kCoding.zero_point : kCoding.zero_point;
+  static constexpr int kLargestSliceSum = kSliceColumns / 2 * 127 * kLargestWeight;
+  static constexpr int kChains = kLargestSliceSum <= INT16_MAX ? kGroups : kLargestSliceSum <= 2 * INT16_MAX ? 2 : 4;
+  static constexpr int kChainSteps = kSliceSteps / kChains;
+  static_assert(kLargestSliceSum <= kChains * INT16_MAX && kCoding.max_code < 128);
+
+  // These many chains are added as integers, and then scaled together.
+  static constexpr int kScaledChains = kCoding.float_multipliers ? kChains / kGroups : kChains;
 
   using Scales = BlockScales<F, Simd>[kVectors];
 
@@ -75,7 +78,8 @@ class IntegerKernel {
   using Inputs = StageInputs;
   static constexpr RegisterShape kShape = Simd::kIntegerShape;
   static_assert(kShape.vectors == kVectors);
-  static constexpr const InputCodec* kInput = &kByteInputs<Simd, kCentre, kGroups, kCoding.column_stride>;
+  static constexpr const InputCodec *kInput = &kByteInputs < Simd, kCoding.zero_point, kGroups,
+                                    kCoding.zero_point == 0 ? kGroups : kChains, kCoding.column_stride > ;
 
   // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
   static constexpr int kDirectHeight = kCoding.run_slices <= 2 ? kShape.direct_tokens : 2;
@@ -146,13 +150,13 @@ class IntegerKernel {
     for (int v = 0; v < kVectors; ++v) F::scales(rows(block, v), scales[v]);
   }
 
-  HOSTMOE_INLINE static auto start(const Slice& input, int group) {
+  HOSTMOE_INLINE static auto start(const Slice& input, int chain) {
     if constexpr (kCoding.signed_bytes) {
       return I32{};
-    } else if constexpr (kCentre == 0) {
+    } else if constexpr (kCoding.zero_point == 0) {
       return Pairs{};
     } else {
-      return bits_as<Pairs>(Simd::broadcast(input.starts[group]));
+      return bits_as<Pairs>(Simd::broadcast(input.starts[chain]));
     }
   }
 
@@ -168,14 +172,14 @@ class IntegerKernel {
 
   // The inner loop: a broadcast of four inputs for each token, and a multiply and an add for each vector of rows.
   template <int Tokens, class Codes>
-  HOSTMOE_INLINE static void add_group(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs, int run,
-                                       int slice_in_run, int group, F32 (&in_units)[Tokens][kVectors]) {
+  HOSTMOE_INLINE static void add_chain(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs, int run,
+                                       int slice_in_run, int chain, I32 (&exact)[Tokens][kVectors]) {
     const int slice = run * Codes::kRunSlices + slice_in_run;
     decltype(start(*inputs[0], 0)) partial[Tokens][kVectors];
-    HOSTMOE_EACH(t, v, Tokens, kVectors) partial[t][v] = start(inputs[t][slice], group);
+    HOSTMOE_EACH(t, v, Tokens, kVectors) partial[t][v] = start(inputs[t][slice], chain);
     HOSTMOE_UNROLL
-    for (int i = 0; i < kGroupSteps; ++i) {
-      const int step = group * kGroupSteps + i;
+    for (int i = 0; i < kChainSteps; ++i) {
+      const int step = chain * kChainSteps + i;
       U32 weights[kVectors];
       HOSTMOE_UNROLL
       for (int v = 0; v < kVectors; ++v) weights[v] = codes.at(run, slice_in_run, step, v);
@@ -186,14 +190,22 @@ class IntegerKernel {
         for (int v = 0; v < kVectors; ++v) partial[t][v] = dot(partial[t][v], weights[v], four_inputs);
       }
     }
+    HOSTMOE_EACH(t, v, Tokens, kVectors)
+      exact[t][v] += finish(partial[t][v], scales[v].multipliers[slice][chain * kGroups / kChains]);
+  }
+
+  template <int Tokens, class Codes>
+  HOSTMOE_INLINE static void add_chains(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs, int run,
+                                        int slice_in_run, int first, F32 (&in_units)[Tokens][kVectors]) {
+    const int slice = run * Codes::kRunSlices + slice_in_run;
+    I32 exact[Tokens][kVectors] = {};
+    HOSTMOE_UNROLL
+    for (int i = 0; i < kScaledChains; ++i) add_chain(codes, scales, inputs, run, slice_in_run, first + i, exact);
     HOSTMOE_EACH(t, v, Tokens, kVectors) {
-      const Pairs& multiplier = scales[v].multipliers[slice][group];
-      I32 exact = finish(partial[t][v], multiplier);
-      if constexpr (kRecentred) exact -= finish(start(inputs[t][slice], group), multiplier);
-      F32 total = to_float<Simd>(exact);
-      if constexpr (kCoding.float_multipliers) total *= scales[v].factors[slice][group];
+      F32 total = to_float<Simd>(exact[t][v]);
+      if constexpr (kCoding.float_multipliers) total *= scales[v].factors[slice][first * kGroups / kChains];
       const F32 scale = broadcast_float<Simd>(&inputs[t][slice].scale());
-      in_units[t][v] = kSlices * kGroups == 1 ? total * scale : Simd::fma(total, scale, in_units[t][v]);
+      in_units[t][v] = kSlices * kChains == kScaledChains ? total * scale : Simd::fma(total, scale, in_units[t][v]);
     }
   }
 
@@ -201,16 +213,19 @@ class IntegerKernel {
   HOSTMOE_INLINE static void add_block(Codes& codes, const Scales& scales, Slices<Tokens>& inputs,
                                        Sums<Simd, Tokens>& sums) {
     F32 in_units[Tokens][kVectors] = {};
-    const int runs = kSlices == Codes::kRunSlices ? 1 : opaque(kSlices / Codes::kRunSlices);
-    int run = 0;
+    // For one token a whole block fits the decoded-instruction cache, and unrolled, its shifts are constants.
+    constexpr int kAllRuns = kSlices / Codes::kRunSlices;
+    constexpr int kUnrolledRuns = Tokens == 1 && Codes::kRunSlices > 1 ? kAllRuns : 1;
+    const int runs = kAllRuns == kUnrolledRuns ? kAllRuns : opaque(kAllRuns);
+    int first = 0;
     do {
-      HOSTMOE_UNROLL
-      for (int slice = 0; slice < Codes::kRunSlices; ++slice) {
+      HOSTMOE_EACH(run, slice, kUnrolledRuns, Codes::kRunSlices) {
         codes.begin_slice(slice);
         HOSTMOE_UNROLL
-        for (int group = 0; group < kGroups; ++group) add_group(codes, scales, inputs, run, slice, group, in_units);
+        for (int chain = 0; chain < kChains; chain += kScaledChains)
+          add_chains(codes, scales, inputs, kAllRuns == kUnrolledRuns ? run : first, slice, chain, in_units);
       }
-    } while (++run < runs);
+    } while ((first += kUnrolledRuns) < runs);
     HOSTMOE_EACH(t, v, Tokens, kVectors) sums.at[t][v] = Simd::fma(in_units[t][v], scales[v].unit, sums.at[t][v]);
     if constexpr (kCoding.has_minimum) subtract_minimums(scales, inputs, sums);
     advance(inputs, kSlices);

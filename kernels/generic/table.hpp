@@ -10,6 +10,7 @@
 #include "kernels/generic/matmul_operands.hpp"
 #include "kernels/generic/pack.hpp"
 #include "kernels/generic/pack_codes.hpp"
+#include "kernels/generic/peak.hpp"
 #include "kernels/generic/round_weights.hpp"
 #include "kernels/generic/widen.hpp"
 
@@ -19,7 +20,9 @@ namespace hostmoe::kernels {
 enum class Own { all, integer_kernels, bf16_kernels, nothing };
 
 template <class F, class Simd, class Kernel>
-constexpr BuiltinKernel kBuiltinKernel = {ProductWalk<F, Simd, Kernel>::run, Kernel::kInput};
+HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
+  return {ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
+}
 
 template <class F, class Simd, Own Owned>
 consteval FormatKernels format_kernels() {
@@ -28,17 +31,17 @@ consteval FormatKernels format_kernels() {
   if constexpr (Owned == Own::all && CodebookFormat<F>) {
     kernels.widen = widen<F, Simd>;
   } else if constexpr (Owned == Own::all) {
-    kernels.precise = kernels.usual = kBuiltinKernel<F, Simd, FloatKernel<F, Simd>>;
+    kernels.precise = kernels.usual = builtin_kernel<F, Simd, FloatKernel<F, Simd>>(float_peak<Simd>);
     kernels.expand = expand<F, Simd>;
   }
   if constexpr (IntegerFormat<F> && (Owned == Own::all || Owned == Own::integer_kernels)) {
     if constexpr (Simd::kWideSums) {
-      kernels.usual = kBuiltinKernel<F, Simd, DotKernel<F, Simd, ByteBlock<F, Simd>>>;
+      kernels.usual = builtin_kernel<F, Simd, DotKernel<F, Simd, ByteBlock<F, Simd>>>(byte_peak<Simd>);
     } else {
-      kernels.usual = kBuiltinKernel<F, Simd, IntegerKernel<F, Simd>>;
+      kernels.usual = builtin_kernel<F, Simd, IntegerKernel<F, Simd>>(byte_peak<Simd>);
     }
   } else if constexpr (Bf16Values<F> && Owned == Own::bf16_kernels) {
-    kernels.usual = kBuiltinKernel<F, Simd, DotKernel<F, Simd, Bf16Block<F, Simd>>>;
+    kernels.usual = builtin_kernel<F, Simd, DotKernel<F, Simd, Bf16Block<F, Simd>>>(bf16_peak<Simd>);
   }
   return kernels;
 }

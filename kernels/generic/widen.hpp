@@ -2,6 +2,7 @@
 // share.
 #pragma once
 
+#include "kernels/formats/codebook.hpp"
 #include "kernels/generic/walk.hpp"
 
 namespace hostmoe::kernels {
@@ -10,21 +11,7 @@ template <CodebookFormat F, class Simd>
 HOSTMOE_INLINE void widen_rows(PackedRows<Simd> rows, std::byte* __restrict out) {
   using Wide = typename F::Wide;
   const auto place = [&](int offset, int width) { return out + offset * kPanelRows + rows.first_row * width; };
-  for (int four = 0; four < 2; ++four) {
-    typename Simd::U32 multipliers{};
-    HOSTMOE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int slice = 4 * four + i;
-      multipliers |= F::multipliers(rows, slice) << 8 * i;
-      // All four before any store, after which GCC would decode the signs that they share again.
-      typename Simd::U32 octets[4];
-      HOSTMOE_UNROLL
-      for (int index = 0; index < 4; ++index) octets[index] = F::octet(rows, slice, index);
-      HOSTMOE_UNROLL
-      for (int index = 0; index < 4; ++index) store(place(16 * slice + 4 * index, 4), octets[index]);
-    }
-    store(place(Wide::kMultipliersAt + 4 * four, 4), multipliers);
-  }
+  put_wide_words<F>(rows, [&](int offset, typename Simd::U32 words) { store(place(offset, 4), words); });
   const auto scales = F::scale_bits(rows);
   for (int lane = 0; lane < Simd::kLanes; ++lane)
     store<std::uint16_t>(place(Wide::kScaleAt, 2) + 2 * lane, scales[lane]);

@@ -44,16 +44,10 @@ const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& forma
   return kind.takes_bf16() ? table.matmul.bf16_inputs : table.format(format.index).precise.input;
 }
 
-std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind) {
-  // Measured in docs/performance.md: on floats, oneDNN wins only with wider vectors than ours, and then only against
-  // the portable kernels, once enough tokens share the decoding and the cost of each call.
-  if (kind.operands == Operands::floats) {
-    return format.is_float && table.lanes < 8 && onednn_runs(dnnl::cpu_isa::avx) ? std::optional(16) : std::nullopt;
-  }
-  // Estimated in docs/cpus.md, and not measured. Without AMX, oneDNN has the instructions that the kernels have.
-  if (!table.matmul.has_amx) return std::nullopt;
-  if (format.is_float) return 8;
-  return kind.operands == Operands::packed_int8 ? 16 : 48;
+std::optional<int> sgemm_break_even(const KernelTable& table, const FormatInfo& format) {
+  // Measured in docs/performance.md: it wins only with wider vectors than ours, and then only against the portable
+  // kernels, once enough tokens share the decoding.
+  return format.is_float && table.lanes < 8 && onednn_runs(dnnl::cpu_isa::avx) ? std::optional(16) : std::nullopt;
 }
 
 std::unique_ptr<Multiplier> make_onednn_multiplier(const KernelTable& table, OneDnnKind kind, int threads) {

@@ -20,7 +20,7 @@ OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int c
 
 const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);
 
-// The tokens in a tile from which oneDNN beats the table's own kernel, if it ever does.
-std::optional<int> onednn_break_even(const KernelTable& table, const FormatInfo& format, OneDnnKind kind);
+// The tokens in a tile from which oneDNN on floats beats the table's own kernel, if it ever does.
+std::optional<int> sgemm_break_even(const KernelTable& table, const FormatInfo& format);
 
 }  // namespace hostmoe::kernels

@@ -1,99 +1,73 @@
-// Weights of any format are decoded to floats, a piece at a time.
+// Weights of any format are decoded to floats, a piece at a time, for oneDNN's sgemm.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <vector>
 
+#include "hostmoe/error.hpp"
+#include "kernels/onednn/choice.hpp"
 #include "kernels/onednn/matmuls.hpp"
 #include "kernels/onednn/primitives.hpp"
 
 namespace hostmoe::kernels {
 namespace {
 
-// A few fixed shapes serve every layer, and products are padded to them.
-// A piece of 256 columns holds whole blocks of every format and, decoded, stays in L2.
+// A piece holds whole blocks of every format and, decoded, stays in L2. On Zen 3, sgemm is as fast on one as on large
+// matrices. Sums over so many columns err by less than 1e-6.
 constexpr int kPieceColumns = 256;
-// A primitive sums this many columns in one chain. With longer ones, float rounding errs more than in ggml.
-constexpr int kChainColumns = kSliceColumns;
-constexpr std::array kPieceRows = {16, 32, 64, kMaxTileRows};
-constexpr std::array kPieceTokens = {1, 4, 8, 16, 24, 32, 48, kMaxTileTokens};
 
-template <std::size_t Size>
-std::size_t first_that_holds(const std::array<int, Size>& sizes, int count) {
-  return std::lower_bound(sizes.begin(), sizes.end(), count) - sizes.begin();
-}
-
-dnnl::memory::desc matrix(int rows, int columns) {
-  return {{rows, columns}, dnnl::memory::data_type::f32, dnnl::memory::format_tag::ab};
-}
-
-// [kPieceTokens][kPieceRows]
-std::vector<MatmulShape> float_shapes() {
-  std::vector<MatmulShape> shapes;
-  for (const int tokens : kPieceTokens) {
-    for (const int rows : kPieceRows) {
-      shapes.push_back({matrix(tokens, kChainColumns), matrix(kChainColumns, rows), matrix(tokens, rows), true});
-    }
-  }
-  return shapes;
-}
+// The extra cache line keeps rows from sharing a few L1 sets.
+constexpr int kInputStride = kPieceColumns + 16;
+constexpr int kWeightStride = kMaxTileRows + 16;
 
 class FloatMatmul final : public Multiplier {
  public:
-  explicit FloatMatmul(int threads) : primitives_(float_shapes(), threads), buffers_(threads) {
-    // Some implementations generate their code on first use.
+  explicit FloatMatmul(int threads) : buffers_(threads) {
+    // It generates its code on first use, and has other code for one token.
     const SingleThreaded limit;
-    for (std::size_t shape = 0; shape < kPieceTokens.size() * kPieceRows.size(); ++shape) {
-      primitives_.run(shape, buffers_[0].inputs.data(), buffers_[0].weights.data(), buffers_[0].sums.data(), 0);
+    std::vector<float> sums(std::size_t{kMaxTileTokens} * kSumsStride);
+    for (const int tokens : {1, kMaxTileTokens}) {
+      for (const bool adds : {false, true}) run(buffers_[0], tokens, kMaxTileRows, kPieceColumns, adds, sums.data());
     }
   }
 
   bool take_inputs(std::span<const void* const> /*inputs*/, int /*thread*/) override { return true; }
 
-  // Padding tokens and rows hold stale values, which only reach sums that nobody reads.
   void multiply(const Product& product, int thread) override {
     const SingleThreaded limit;
     Buffers& own = buffers_[thread];
-    const int rows = product.panels * kPanelRows;
-    const std::size_t row_class = first_that_holds(kPieceRows, rows);
-    const std::size_t token_class = first_that_holds(kPieceTokens, product.tokens);
-    const std::size_t shape = token_class * kPieceRows.size() + row_class;
-    const int stride = kPieceRows[row_class];
-
-    for (int token = 0; token < product.tokens; ++token) std::fill_n(product.sums + token * kSumsStride, rows, 0.0F);
     for (int first = 0; first < product.columns; first += kPieceColumns) {
       const int columns = std::min(kPieceColumns, product.columns - first);
       const std::byte* blocks = product.weights + product.panel_bytes * first / product.columns;
       for (int panel = 0; panel < product.panels; ++panel) {
-        product.expand(blocks + panel * product.panel_bytes, columns, own.weights.data() + panel * kPanelRows, stride);
-      }
-      std::fill_n(own.sums.data(), kPieceTokens[token_class] * stride, 0.0F);
-      for (int column = 0; column < columns; column += kChainColumns) {
-        for (int token = 0; token < product.tokens; ++token) {
-          std::copy_n(static_cast<const float*>(product.inputs[token]) + first + column, kChainColumns,
-                      own.inputs.data() + token * kChainColumns);
-        }
-        primitives_.run(shape, own.inputs.data(), own.weights.data() + column * stride, own.sums.data(), thread);
+        product.expand(blocks + panel * product.panel_bytes, columns, &own.weights[panel * kPanelRows], kWeightStride);
       }
       for (int token = 0; token < product.tokens; ++token) {
-        float* sums = product.sums + token * kSumsStride;
-        std::transform(sums, sums + rows, own.sums.data() + token * stride, sums, std::plus<>());
+        std::copy_n(static_cast<const float*>(product.inputs[token]) + first, columns,
+                    &own.inputs[token * kInputStride]);
       }
+      run(own, product.tokens, product.panels * kPanelRows, columns, first > 0, product.sums);
     }
   }
 
-  [[nodiscard]] std::size_t buffer_bytes() const override {
-    return buffers_.size() * sizeof(Buffers) + primitives_.buffer_bytes();
-  }
+  [[nodiscard]] std::size_t buffer_bytes() const override { return buffers_.size() * sizeof(Buffers); }
 
  private:
   struct Buffers {
-    alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kChainColumns> inputs{};
-    alignas(64) std::array<float, std::size_t{kPieceColumns} * kMaxTileRows> weights{};
-    alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kMaxTileRows> sums{};
+    alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kInputStride> inputs{};
+    alignas(64) std::array<float, std::size_t{kPieceColumns} * kWeightStride> weights{};
   };
 
-  Primitives primitives_;
+  static void run(const Buffers& own, int tokens, int rows, int columns, bool adds, float* sums) {
+    const dnnl::status status = dnnl::sgemm('N', 'N', tokens, rows, columns, 1, own.inputs.data(), kInputStride,
+                                            own.weights.data(), kWeightStride, adds ? 1 : 0, sums, kSumsStride);
+    if (status == dnnl::status::out_of_memory) throw std::bad_alloc();
+    if (status != dnnl::status::success) {
+      throw Error(fmt::format("oneDNN {}: sgemm failed with status {}", onednn_version(), static_cast<int>(status)));
+    }
+  }
+
   std::vector<Buffers> buffers_;
 };
 

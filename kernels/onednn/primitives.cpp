@@ -21,10 +21,7 @@ namespace {
 
 // Empty if oneDNN has no implementation.
 dnnl::matmul::primitive_desc describe(const dnnl::engine& engine, const MatmulShape& shape) {
-  dnnl::post_ops after;
-  if (shape.accumulates) after.append_sum();
   dnnl::primitive_attr attributes;
-  attributes.set_post_ops(after);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // lets threads share a primitive
   attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);        // whatever the environment's default
 #if DNNL_VERSION_MAJOR >= 3

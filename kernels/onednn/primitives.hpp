@@ -1,4 +1,4 @@
-// What both oneDNN kernels need: matmul primitives that run on the calling thread alone.
+// oneDNN's matmul primitives, made to run on the calling thread alone.
 #pragma once
 
 #include <cstddef>
@@ -22,12 +22,11 @@ class SingleThreaded {
   [[maybe_unused]] int previous_ = 1;
 };
 
-// sums[tokens, rows] = inputs[tokens, columns] * weights[columns, rows], or += if it accumulates.
+// sums[tokens, rows] = inputs[tokens, columns] * weights[columns, rows].
 struct MatmulShape {
   dnnl::memory::desc inputs;
   dnnl::memory::desc weights;
   dnnl::memory::desc sums;
-  bool accumulates = false;
 };
 
 // Whether oneDNN has more than its reference code for it, which is a thousand times slower.

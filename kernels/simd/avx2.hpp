@@ -20,6 +20,7 @@ struct Avx2Simd {
   static constexpr RegisterShape kFloatShape = {.vectors = 2, .tokens = 6, .direct_tokens = 6, .direct_passes = 2};
   static constexpr bool kWideSums = false;
   static constexpr int kSplatCopies = 1;
+  static constexpr bool kGathersByLane = true;
 
   using F32 = float __attribute__((vector_size(32)));
   using I32 = std::int32_t __attribute__((vector_size(32)));
@@ -64,9 +65,19 @@ struct Avx2Simd {
     return bits_as<I32>(_mm256_madd_epi16(raw(sums), raw(multiplier)));
   }
 
+  HOSTMOE_INLINE static I32 lone_byte(U32 words, int index) {
+    if (index == 0 || index == 3)
+      return bits_as<I32>(index == 0 ? words & 0xFF : words >> 24);  // This is one instruction too.
+    return bits_as<I32>(_mm256_shuffle_epi8(raw(words), raw((U32{0, 4, 8, 12, 0, 4, 8, 12} + index) | 0x80808000)));
+  }
+
   HOSTMOE_INLINE static Pairs spread_byte(U32 words, int index) {
     const U32 sources = (U32{0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x00010001 | 0x80008000;  // 0x80 gives zero
     return bits_as<Pairs>(_mm256_shuffle_epi8(raw(words), raw(sources)));
+  }
+
+  HOSTMOE_INLINE static U32 repeat_byte(U32 words, int index) {
+    return bits_as<U32>(_mm256_shuffle_epi8(raw(words), raw((U32{0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x01010101)));
   }
 
   HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
@@ -91,24 +102,17 @@ struct Avx2Simd {
     return bits_as<Pairs>(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7 & 0xBFFF;
   }
 
-  template <const auto& Table>
-  HOSTMOE_INLINE static U32 gather(U32 indices) {
-    // The mask takes ymm4 so that the indices cannot: qemu 7.2 reads them as zeros there.
-    U32 entries{};
-    asm("vpcmpeqd %%ymm4, %%ymm4, %%ymm4; vpgatherdd %%ymm4, (%[table], %[indices], 4), %[entries]"
-        : [entries] "+&x"(entries)
-        : [table] "r"(Table), [indices] "x"(indices)
-        : "xmm4");
+  // Each lane's word at `from` is two or four indices. On Zen 3 an entry takes 0.6 cycles this way, and 1.4 with the
+  // gather instruction. Loads are what limits it, so a word is loaded once and taken apart in a register.
+  template <const auto& Table, int Fields>
+  HOSTMOE_INLINE static Several<U32, Fields> gather_fields(const void* from) {
+    const auto* words = opaque(static_cast<const std::byte*>(from));
+    const auto low = gather_four_lanes<Table, Fields>(words);
+    const auto high = gather_four_lanes<Table, Fields>(words + 16);
+    Several<U32, Fields> entries;
+    HOSTMOE_UNROLL
+    for (int i = 0; i < Fields; ++i) entries.at[i] = bits_as<U32>(_mm256_set_m128i(high.at[i], low.at[i]));
     return entries;
-  }
-
-  // The indices are every fourth byte from `first`. On Zen 3, a token takes a fifth less time than with the gather.
-  template <const auto& Table>
-  HOSTMOE_INLINE static U32 gather_by_bytes(const std::byte* first) {
-    const auto entry = [&](int lane) { return raw(broadcast(Table + load<std::uint8_t>(first + 4 * lane))); };
-    const auto pair = [&](int lane) { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA); };
-    const auto four = [&](int lane) { return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC); };
-    return settled(bits_as<U32>(_mm256_blend_epi32(four(0), four(4), 0xF0)));
   }
 
   HOSTMOE_INLINE static void store_f16(std::uint16_t* to, F32 values) {
@@ -127,6 +131,31 @@ struct Avx2Simd {
   }
 
  private:
+  using FourLanes = long long __attribute__((vector_size(16)));
+
+  template <const auto& Table, int Fields, int Lane = 0>
+  HOSTMOE_INLINE static Several<FourLanes, Fields> gather_four_lanes(const std::byte* words,
+                                                                     Several<FourLanes, Fields> entries = {}) {
+    std::uint64_t word = load<std::uint32_t>(words + 4 * Lane);
+    HOSTMOE_UNROLL
+    for (int i = 0; i < Fields; ++i) {
+      std::uint64_t index = 0;
+      if (i == Fields / 2) word = opaque(word >> 16);
+      if (Fields == 4 && i % 2 == 1) {
+        asm("movzbl %h1, %k0" : "=R"(index) : "Q"(word));  // GCC would extend the result a second time.
+      } else {
+        index = Fields == 4 ? word & 0xFF : i == 0 ? word & 0xFFFF : word;
+      }
+      if constexpr (Lane == 0) {
+        asm volatile("vmovd %1, %0" : "=x"(entries.at[i]) : "m"(Table[index]));
+      } else {
+        asm volatile("vpinsrd %2, %1, %0, %0" : "+x"(entries.at[i]) : "m"(Table[index]), "n"(Lane));
+      }
+    }
+    if constexpr (Lane < 3) return gather_four_lanes<Table, Fields, Lane + 1>(words, entries);
+    return entries;
+  }
+
   template <class Vector>
   HOSTMOE_INLINE static __m256i raw(Vector vector) {
     return bits_as<__m256i>(vector);

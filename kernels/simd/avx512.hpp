@@ -41,6 +41,7 @@ struct Avx512Simd {
   static constexpr RegisterShape kFloatShape = {.vectors = 2, .tokens = 8, .direct_tokens = 8, .direct_passes = 1};
   static constexpr bool kWideSums = false;
   static constexpr int kSplatCopies = 1;
+  static constexpr bool kGathersByLane = false;
 
   using F32 = float __attribute__((vector_size(64)));
   using I32 = std::int32_t __attribute__((vector_size(64)));
@@ -82,9 +83,21 @@ struct Avx512Simd {
     return bits_as<I32>(_mm512_madd_epi16(raw(sums), raw(multiplier)));
   }
 
+  HOSTMOE_INLINE static I32 lone_byte(U32 words, int index) {
+    if (index == 0 || index == 3)
+      return bits_as<I32>(index == 0 ? words & 0xFF : words >> 24);  // This is one instruction too.
+    return bits_as<I32>(_mm512_shuffle_epi8(
+        raw(words), raw((U32{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + index) | 0x80808000)));
+  }
+
   HOSTMOE_INLINE static Pairs spread_byte(U32 words, int index) {
     const U32 sources = (U32{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x00010001 | 0x80008000;
     return bits_as<Pairs>(_mm512_shuffle_epi8(raw(words), raw(sources)));
+  }
+
+  HOSTMOE_INLINE static U32 repeat_byte(U32 words, int index) {
+    const U32 sources = (U32{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x01010101;
+    return bits_as<U32>(_mm512_shuffle_epi8(raw(words), raw(sources)));
   }
 
   HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {

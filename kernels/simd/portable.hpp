@@ -25,6 +25,9 @@ struct PlainSimd {
   // How often activations repeat a word that load_splat reads.
   static constexpr int kSplatCopies = 1;
 
+  // Whether avx2.hpp's gather_fields, which reads several indices for each lane from memory, replaces gather.
+  static constexpr bool kGathersByLane = false;
+
   using F32 = Vector<float, 4 * Lanes>;
   using I32 = Vector<std::int32_t, 4 * Lanes>;
   using U32 = Vector<std::uint32_t, 4 * Lanes>;
@@ -68,10 +71,19 @@ struct PlainSimd {
     return widen(sums) * (bits_as<I32>(multiplier) >> 16);
   }
 
-  // Byte `index` of each lane, unsigned, in both of its halves.
+  // Byte `index` of each lane, unsigned.
+  HOSTMOE_INLINE static I32 lone_byte(U32 words, int index) { return bits_as<I32>(words >> 8 * index & 0xFF); }
+
+  // The same in both of the lane's halves.
   HOSTMOE_INLINE static Pairs spread_byte(U32 words, int index) {
     const U32 byte = words >> 8 * index & 0xFF;
     return bits_as<Pairs>(byte | byte << 16);
+  }
+
+  // The same in all four of its bytes.
+  HOSTMOE_INLINE static U32 repeat_byte(U32 words, int index) {
+    const auto twice = bits_as<U32>(spread_byte(words, index));
+    return twice | twice << 8;
   }
 
   // Replaces each byte, which is below 16, by its entry.

@@ -158,7 +158,15 @@ def test_bench_json_is_consistent():
     for line in lines:
         assert line["gflop_per_s"] * line["median_us"] * 1e3 == pytest.approx(6 * 512 * 256 * 4 * line["tokens"])
         assert 0 < line["error"] < 0.03
+        shares = line["weight_gb_per_s"] / line["read_gb_per_s"], line["gflop_per_s"] / line["peak_gflop_per_s"]
+        assert line["limit_share"] == pytest.approx(max(shares))
+        assert line["limit_share"] < 1.1 or not line["steady"]
     assert lines[0]["weight_gb_per_s"] * lines[0]["median_us"] * 1e3 == pytest.approx(4 * 3 * 512 * 210)
+
+
+def test_bench_names_the_format_that_is_held():
+    options = ["--shape", "512,512,32,2", "--format", "bf16", "--down-format", "q6_k", "--quantize", 4, "--tokens", 1]
+    assert "q4_0/q4_0/q6_k from bf16/bf16/q6_k" in hostmoe("bench", *options, "--seconds", 0).stdout
 
 
 def test_bench_times_phases():
@@ -201,7 +209,7 @@ def test_bench_plans_a_layer_that_would_not_fit_and_starts_no_thread(tmp_path):
 
 def test_bench_takes_a_checkpoint(model):
     table = hostmoe("bench", "--checkpoint", model[0], "--layer", 1, "--tokens", 3, "--seconds", 0).stdout
-    for words in ["q8_0/bf16/mxfp4", "top-2", "copies", "p99", "of read bandwidth"]:
+    for words in ["q8_0/bf16/mxfp4", "top-2", "copies", "p99", "of the limit"]:
         assert words in table
 
 

@@ -2,13 +2,16 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "cpu_backend/moe/call/computation.hpp"
 #include "hostmoe/layer.hpp"
+#include "kernels/dispatch.hpp"
 #include "kernels/onednn/kind.hpp"
 
 namespace hostmoe::moe {
@@ -16,7 +19,8 @@ namespace hostmoe::moe {
 // Any thread may use it, also while calls run.
 class KernelChooser {
  public:
-  KernelChooser(const kernels::KernelTable& table, int threads) : table_(table), threads_(threads) {}
+  KernelChooser(const kernels::SelectedTier& tier, int threads)
+      : table_(tier.table), trial_(tier.trial), threads_(threads) {}
 
   // The weights must outlive the result. Throws Error if oneDNN cannot build what the options ask for.
   Operator make_operator(const HeldProjection& weights, bool is_down, const LayerOptions& options);
@@ -25,11 +29,14 @@ class KernelChooser {
 
  private:
   std::shared_ptr<kernels::Multiplier> onednn_multiplier(kernels::OneDnnKind kind);
+  std::optional<int> tried_break_even(const kernels::FormatInfo& format, kernels::OneDnnKind kind);
 
   const kernels::KernelTable& table_;
+  kernels::Trial trial_;
   int threads_;
   std::mutex mutex_;
   std::vector<std::pair<kernels::OneDnnKind, std::shared_ptr<kernels::Multiplier>>> onednn_;
+  std::map<std::tuple<int, kernels::Operands, int>, std::optional<int>> break_evens_;  // by format and kind
   std::atomic<std::size_t> buffer_bytes_{0};
 };
 

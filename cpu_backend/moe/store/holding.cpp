@@ -12,7 +12,6 @@
 #include "topology/free_memory.hpp"
 
 namespace hostmoe::moe {
-namespace {
 
 const kernels::FormatInfo& held_format(const Projection& projection, const LayerOptions& options) {
   const kernels::FormatInfo& source =
@@ -22,8 +21,6 @@ const kernels::FormatInfo& held_format(const Projection& projection, const Layer
   }
   return options.layout == Layout::widened ? source.wide() : source;
 }
-
-}  // namespace
 
 // The rows of gate and up become the columns of down, so they come in whole slices.
 std::vector<GivenProjection> projections_of(const Experts& experts) {

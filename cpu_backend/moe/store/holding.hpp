@@ -25,6 +25,8 @@ std::vector<GivenProjection> projections_of(const Experts& experts);
 // Describes the one projection of a Matrices, which may later serve a layer as any of the three.
 GivenProjection lone_projection(const Projection& projection, int experts, int rows, int columns);
 
+const kernels::FormatInfo& held_format(const Projection& projection, const LayerOptions& options);
+
 StoredShape stored_shape(const GivenProjection& given, const LayerOptions& options,
                          std::span<const topology::Partition> partitions);
 

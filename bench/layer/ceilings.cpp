@@ -1,4 +1,4 @@
-#include "bench/layer/bandwidth.hpp"
+#include "bench/layer/ceilings.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +10,8 @@
 
 namespace hostmoe::bench {
 namespace {
+
+constexpr int kPasses = 5;
 
 // One load for each cache line moves all of it, and keeps more lines in flight than reading every byte would.
 template <int Streams, int LinesAhead = 0>
@@ -30,7 +32,7 @@ void read_lines(const topology::Pages& buffer) {
 }  // namespace
 
 template <class Action>
-double BandwidthProbe::on_all_workers(Action action) const {
+double CeilingProbe::on_all_workers(Action action) const {
   std::vector<Clock::time_point> starts(workers_.size());
   std::vector<Clock::time_point> ends(workers_.size());
   std::atomic<std::size_t> ready{0};
@@ -53,19 +55,25 @@ double BandwidthProbe::on_all_workers(Action action) const {
       .count();
 }
 
-BandwidthProbe::BandwidthProbe(std::vector<WorkerInfo> workers) : workers_(std::move(workers)) {
+CeilingProbe::CeilingProbe(std::vector<WorkerInfo> workers) : workers_(std::move(workers)) {
   for (std::size_t i = 0; i < workers_.size(); ++i) buffers_.emplace_back(2 * uncached_bytes() / workers_.size());
   on_all_workers([](const topology::Pages& buffer) { std::fill_n(buffer.data(), buffer.size(), std::byte{1}); });
 }
 
-std::size_t BandwidthProbe::uncached_bytes(const topology::Topology& topology) {
+std::size_t CeilingProbe::uncached_bytes(const topology::Topology& topology) {
   constexpr std::size_t kTimesTheCache = 8;               // at most an eighth of the reads can then hit
   constexpr std::size_t kLeast = std::size_t{256} << 20;  // virtual machines misreport their caches
   return std::max(kTimesTheCache * topology.cache_bytes(), kLeast);
 }
 
-double BandwidthProbe::measure() const {
-  constexpr int kPasses = 5;
+double CeilingProbe::operations_per_second(kernels::PeakLoop loop) const {
+  constexpr int kRounds = 1'000'000;  // They take a few milliseconds, beside which starting the threads is nothing.
+  std::vector<double> seconds(kPasses);
+  for (double& pass : seconds) pass = on_all_workers([&](const topology::Pages& /*buffer*/) { loop(kRounds); });
+  return static_cast<double>(loop(1)) * kRounds * static_cast<double>(workers_.size()) / median(seconds);
+}
+
+double CeilingProbe::read_bytes_per_second() const {
   double best = 0;
   // Without the last, the kernels read faster than this ceiling on Ice Lake.
   for (const auto read : {read_lines<1>, read_lines<2>, read_lines<4>, read_lines<8>, read_lines<16, 16>}) {

@@ -1,24 +1,27 @@
-// How fast the workers' CPUs can read their own nodes' memory: the ceiling for a layer with few tokens.
+// How fast the workers' CPUs can read their own nodes' memory, and multiply: the ceilings for few tokens and for many.
 #pragma once
 
 #include <vector>
 
 #include "hostmoe/backend.hpp"
+#include "kernels/contract.hpp"
 #include "topology/pages.hpp"
 #include "topology/topology.hpp"
 
 namespace hostmoe::bench {
 
-class BandwidthProbe {
+class CeilingProbe {
  public:
-  explicit BandwidthProbe(std::vector<WorkerInfo> workers);
+  explicit CeilingProbe(std::vector<WorkerInfo> workers);
 
   // Enough memory that reading it in turn defeats the caches.
   [[nodiscard]] static std::size_t uncached_bytes(const topology::Topology& topology);
   [[nodiscard]] std::size_t uncached_bytes() const { return uncached_bytes(topology_); }
 
-  // Bytes a second: the median of several passes, of the way of reading that suits the machine best.
-  [[nodiscard]] double measure() const;
+  // The median of several passes, of the way of reading that suits the machine best.
+  [[nodiscard]] double read_bytes_per_second() const;
+
+  [[nodiscard]] double operations_per_second(kernels::PeakLoop loop) const;
 
  private:
   // Runs the action on a thread pinned to each worker's CPU. Returns the seconds from the first start to the last end.
