@@ -17,27 +17,35 @@ template <class F>
 HOSTMOE_INLINE void put_wide_words(auto block, auto put) {
   using Wide = typename F::Wide;
   using Word = decltype(block.word(0));
-  constexpr bool kHasShifts = requires { Wide::kShiftsAt; };
-  [[maybe_unused]] Word shifts{};
   // Where a lookup reads its indices lane by lane, it would wait for ones that had only just been computed.
   decltype(F::indices(block, 0)) indices[8];
   HOSTMOE_UNROLL
   for (int slice = 0; slice < 8; ++slice) indices[slice] = F::indices(block, slice);
-  for (int four = 0; four < 2; ++four) {
-    Word multipliers{};
+
+  Word multipliers[2] = {};
+  HOSTMOE_UNROLL
+  for (int slice = 0; slice < 8; ++slice) multipliers[slice / 4] |= F::multipliers(block, slice) << slice % 4 * 8;
+  put(Wide::kMultipliersAt, multipliers[0]);
+  put(Wide::kMultipliersAt + 4, multipliers[1]);
+  if constexpr (requires { Wide::kShiftsAt; }) {
+    Word shifts{};
     HOSTMOE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int slice = 4 * four + i;
-      multipliers |= F::multipliers(block, slice) << 8 * i;
-      if constexpr (kHasShifts) shifts |= F::shifts(block, slice) << 2 * slice;
+    for (int slice = 0; slice < 8; ++slice) shifts |= F::shifts(block, slice) << 2 * slice;
+    put(Wide::kShiftsAt, shifts);
+  }
+
+  // All of IQ3's slices at once would overflow the decoded-instruction cache.
+  constexpr int kUnrolled = Wide::kSliceWords < 4 ? 8 : 4;
+  for (int first = 0; first < (kUnrolled == 8 ? 8 : opaque(8)); first += kUnrolled) {
+    HOSTMOE_UNROLL
+    for (int i = 0; i < kUnrolled; ++i) {
+      const int slice = first + i;
       const auto words = Wide::fold(F::octets(block, slice, indices[slice]));
       HOSTMOE_UNROLL
       for (int index = 0; index < Wide::kSliceWords; ++index)
         put(4 * (Wide::kSliceWords * slice + index), words.at[index]);
     }
-    put(Wide::kMultipliersAt + 4 * four, multipliers);
   }
-  if constexpr (kHasShifts) put(Wide::kShiftsAt, shifts);
 }
 
 template <class F, class WideBlock>

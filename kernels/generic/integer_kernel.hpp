@@ -82,7 +82,9 @@ class IntegerKernel {
                                     kCoding.zero_point == 0 ? kGroups : kChains, kCoding.column_stride > ;
 
   // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
-  static constexpr int kDirectHeight = kCoding.run_slices <= 2 ? kShape.direct_tokens : 2;
+  static constexpr int kLongRunHeight = kCoding.run_slices <= 4 ? 3 : 2;
+  static constexpr int kDirectHeight =
+      kCoding.run_slices <= 2 ? kShape.direct_tokens : lesser(kShape.direct_tokens, kLongRunHeight);
   static constexpr int kDirectTokens = kDirectHeight * (kCoding.run_slices <= 2 ? kShape.direct_passes : 1);
 
   struct Stage {

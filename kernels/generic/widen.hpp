@@ -12,9 +12,8 @@ HOSTMOE_INLINE void widen_rows(PackedRows<Simd> rows, std::byte* __restrict out)
   using Wide = typename F::Wide;
   const auto place = [&](int offset, int width) { return out + offset * kPanelRows + rows.first_row * width; };
   put_wide_words<F>(rows, [&](int offset, typename Simd::U32 words) { store(place(offset, 4), words); });
-  const auto scales = F::scale_bits(rows);
-  for (int lane = 0; lane < Simd::kLanes; ++lane)
-    store<std::uint16_t>(place(Wide::kScaleAt, 2) + 2 * lane, scales[lane]);
+  store(place(Wide::kScaleAt, 2),
+        __builtin_convertvector(F::scale_bits(rows), Vector<std::uint16_t, 2 * Simd::kLanes>));
 }
 
 template <CodebookFormat F, class Simd>
