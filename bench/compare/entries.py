@@ -30,7 +30,7 @@ def entries(format: str, build: Path, deps: Path, others: list[list[str]]) -> It
     yield Entry("hostmoe", "packed", "native", ours, python, peak_memory=1)
     yield Entry("hostmoe", "in_place", "native", ours, python, peak_memory=1)
     if format.startswith(WIDENED_FORMATS):
-        yield Entry("hostmoe", "widened", "native", ours, python, peak_memory=2.8)
+        yield Entry("hostmoe", "widened", "native", ours, python, peak_memory=1.7)
     for name, library, *configurations in others:
         yield from (Entry(name, configuration, "native", library, python) for configuration in configurations)
     for buffer in ("CPU", "CPU_REPACK", "AMX"):
