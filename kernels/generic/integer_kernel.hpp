@@ -85,7 +85,10 @@ class IntegerKernel {
   static constexpr int kLongRunHeight = kCoding.run_slices <= 4 ? 3 : 2;
   static constexpr int kDirectHeight =
       kCoding.run_slices <= 2 ? kShape.direct_tokens : lesser(kShape.direct_tokens, kLongRunHeight);
-  static constexpr int kDirectTokens = kDirectHeight * (kCoding.run_slices <= 2 ? kShape.direct_passes : 1);
+  // With six bits a weight, memory takes long enough to hide a second decoding, which a stage in memory cannot do.
+  static constexpr int kLongRunPasses = F::kBlockBytes * 8 >= F::kBlockColumns * 6 ? 2 : 1;
+  static constexpr int kDirectTokens =
+      kDirectHeight * (kCoding.run_slices <= 2 ? kShape.direct_passes : kLongRunPasses);
 
   struct Stage {
     StagedBlock blocks[kStageColumns / F::kBlockColumns];
