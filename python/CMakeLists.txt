@@ -34,3 +34,12 @@ list(REMOVE_ITEM entries __pycache__)
 foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/hostmoe/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
+
+# Runtimes find their plug-ins through a distribution's metadata, so the build folder needs some too.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/pyproject.toml)
+file(READ ${PROJECT_SOURCE_DIR}/pyproject.toml settings)
+string(REGEX MATCHALL "\\[project\\.entry-points\\.[^[]*" entry_points "${settings}")
+string(REGEX REPLACE "project\\.entry-points\\.|[\";]" "" entry_points "${entry_points}")
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/hostmoe.dist-info)
+file(WRITE ${metadata}/entry_points.txt "${entry_points}")
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: hostmoe\nVersion: ${PROJECT_VERSION}\n")

@@ -52,11 +52,11 @@ install_build_packages() {
   fi
 }
 
-# install_requirements ENVIRONMENT FILE
+# install_requirements ENVIRONMENT FILE [OPTION]...
 # uv takes a fraction of pip's time, but only pip reads pip's settings, which may name a mirror.
 install_requirements() {
-  "$venv/bin/uv" pip install --quiet --no-cache --python "$1/bin/python" --requirement "$2" ||
-    "$venv/bin/pip" --python "$1/bin/python" install --quiet --requirement "$2"
+  "$venv/bin/uv" pip install --quiet --no-cache --python "$1/bin/python" --requirement "${@:2}" ||
+    "$venv/bin/pip" --python "$1/bin/python" install --quiet --requirement "${@:2}"
 }
 
 make_venv() {

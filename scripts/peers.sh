@@ -76,6 +76,17 @@ install_pytorch() {
   cp "$wanted" "$folder/"
 }
 
+# install_runtime sglang|vllm
+# The runtime itself comes without its dependencies, since most of those are for a GPU or cannot be had from PyPI.
+install_runtime() {
+  local wanted=$root/tests/integrations/$1 folder=$deps/$1
+  cat "$wanted"/{requirements,runtime}.txt | cmp -s - "$folder/requirements.txt" && return
+  python3 -m venv --clear --without-pip "$folder"
+  install_requirements "$folder" "$wanted/requirements.txt"
+  install_requirements "$folder" "$wanted/runtime.txt" --no-deps
+  cat "$wanted"/{requirements,runtime}.txt >"$folder/requirements.txt"
+}
+
 # Only its extension is used, which needs none of the package's dependencies.
 install_kt_kernel() {
   [[ -d $deps/kt ]] ||

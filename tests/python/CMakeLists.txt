@@ -6,3 +6,13 @@ hostmoe_pytest(python_package binding_test.py exit_test.py process_test.py stubs
 hostmoe_pytest(python_pytorch pytorch_test.py distributed_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
 hostmoe_pytest(python_streams stream_test.py sglang_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
 hostmoe_pytest(python_transformers transformers_test.py families_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
+
+# A serving runtime pins its own PyTorch, so each has an environment to itself.
+set(HOSTMOE_RUNTIME "" CACHE STRING "The serving runtime to test with: sglang or vllm")
+set(HOSTMOE_RUNTIME_PYTEST "" CACHE FILEPATH "The pytest of an environment that has it")
+if(HOSTMOE_RUNTIME)
+  add_test(NAME ${HOSTMOE_RUNTIME} COMMAND ${HOSTMOE_RUNTIME_PYTEST} -q -s -p no:cacheprovider
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests/integrations/${HOSTMOE_RUNTIME})
+  set_tests_properties(${HOSTMOE_RUNTIME} PROPERTIES LABELS ${HOSTMOE_RUNTIME} RUN_SERIAL ON TIMEOUT 3600
+                                                     ENVIRONMENT "${settings}")
+endif()
