@@ -25,6 +25,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     hostmoe_target(avx_vnni ${avx2} -mavxvnni)
     hostmoe_target(avx512 ${avx512})
     hostmoe_target(avx512_vnni ${avx512} -mavx512vnni)
+    hostmoe_target(avx512_vbmi ${avx512} -mavx512vnni -mavx512vbmi)
     hostmoe_target(avx512_bf16 ${avx512} -mavx512vnni -mavx512vbmi -mavx512bf16)
     hostmoe_target(amx ${avx512} -mavx512vnni -mavx512vbmi -mavx512bf16) # oneDNN holds the AMX instructions
   endif()

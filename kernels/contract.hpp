@@ -156,6 +156,7 @@ struct KernelTable {
     if (below == nullptr) return own_formats[index];
     FormatKernels kernels = below->format(index);
     if (own_formats[index].usual.multiply != nullptr) kernels.usual = own_formats[index].usual;
+    if (own_formats[index].widen != nullptr) kernels.widen = own_formats[index].widen;
     return kernels;
   }
 

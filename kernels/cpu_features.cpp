@@ -46,7 +46,8 @@ CpuFeatures detect_cpu_features() {
   has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
-  has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  has.avx512_vbmi = has.avx512_vnni && __builtin_cpu_supports("avx512vbmi");
+  has.avx512_bf16 = has.avx512_vbmi && __builtin_cpu_supports("avx512bf16");
   has.intel = __builtin_cpu_is("intel");
   has.amd = __builtin_cpu_is("amd");
   constexpr unsigned kAmxBf16TileInt8 = 1U << 22 | 1U << 24 | 1U << 25;

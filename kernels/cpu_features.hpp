@@ -16,6 +16,7 @@ struct CpuFeatures {
   bool avx_vnni = false;
   bool avx512 = false;
   bool avx512_vnni = false;
+  bool avx512_vbmi = false;
   bool avx512_bf16 = false;
   bool amx = false;
   bool neon_dot = false;

@@ -8,8 +8,8 @@
 
 namespace hostmoe::kernels {
 
-extern const KernelTable kPortableTable, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable, kAvx512Bf16Table,
-    kAmxTable, kNeonDotTable, kNeonI8mmTable;
+extern const KernelTable kPortableTable, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable, kAvx512VbmiTable,
+    kAvx512Bf16Table, kAmxTable, kNeonDotTable, kNeonI8mmTable;
 
 namespace {
 
@@ -33,6 +33,9 @@ constexpr Tier kTiers[] = {
 #endif
 #ifdef HOSTMOE_HAS_AVX512_VNNI
     {&kAvx512VnniTable, &CpuFeatures::avx512_vnni},
+#endif
+#ifdef HOSTMOE_HAS_AVX512_VBMI
+    {&kAvx512VbmiTable, &CpuFeatures::avx512_vbmi},
 #endif
 #ifdef HOSTMOE_HAS_AVX512_BF16
     // On Intel's cores, the bf16 dot product takes longer than the two multiply-adds that it replaces.

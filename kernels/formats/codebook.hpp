@@ -12,6 +12,24 @@
 
 namespace hostmoe::kernels {
 
+// An eighth bit in each byte makes the number of minus signs even. It sums the seven bits below it and no others.
+HOSTMOE_INLINE constexpr auto add_parity(auto seven_bit_bytes) {
+  auto parity = seven_bit_bytes ^ seven_bit_bytes << 4;
+  parity ^= parity << 2;
+  parity ^= parity << 1;
+  return seven_bit_bytes | (parity & 0x80808080);
+}
+
+struct EvenSigns {
+  constexpr EvenSigns() {
+    for (std::uint32_t signs = 0; signs < sizeof bytes; ++signs) bytes[signs] = add_parity(signs) & 0xFF;
+  }
+
+  alignas(kCacheLine) std::uint8_t bytes[128] = {};
+};
+
+constexpr EvenSigns kEvenSigns;
+
 // Calls put(offset, word) for all of the wide block but its scale.
 template <class F>
 HOSTMOE_INLINE void put_wide_words(auto block, auto put) {
@@ -75,26 +93,53 @@ struct CodebookBase {
     return block.word(offset + index / kInWord * 4) >> index % kInWord * Bits & ((1U << Bits) - 1);
   }
 
-  // The even and the odd ones of four indices, from their low bytes and the `Bits` further bits of each. Those lie
-  // `Apart` bits apart in the low half of `high`.
-  template <int Bits, int Apart, class Word>
-  HOSTMOE_INLINE static Several<Word, 2> join_indices(Word low, Word high) {
-    constexpr std::uint32_t kHighMask = ((1U << Bits) - 1) * 0x01000100;
-    const Word both = high | high << (16 - 2 * Apart);
-    return {(low & 0x00FF00FF) | (both << 8 & kHighMask), (low >> 8 & 0x00FF00FF) | (both << (8 - Apart) & kHighMask)};
+  // Four indices take two words. As a rule those have the even and the odd ones in their halves. For byte permutes they
+  // have what gather_bytes takes.
+
+  // From their low bytes and the `Bits` further bits of each. Those lie `Apart` bits apart in the low half of `high`.
+  template <int Bits, int Apart, class Block, class Word>
+  HOSTMOE_INLINE static Several<Word, 2> join_indices(Block /*block*/, Word low, Word high) {
+    if constexpr (Block::kPermutesBytes) {
+      const Word spread = Block::Traits::bytes_from(high, -1, Apart - 1, 2 * Apart - 1, 3 * Apart - 1);
+      return {low, (spread & ((1U << Bits) - 1) * 0x02020202) | (low >> 7 & 0x01010101)};
+    } else {
+      constexpr std::uint32_t kHighMask = ((1U << Bits) - 1) * 0x01000100;
+      const Word both = high | high << (16 - 2 * Apart);
+      return {(low & 0x00FF00FF) | (both << 8 & kHighMask),
+              (low >> 8 & 0x00FF00FF) | (both << (8 - Apart) & kHighMask)};
+    }
+  }
+
+  // From the low nine bits of each half.
+  template <class Block, class Word>
+  HOSTMOE_INLINE static Several<Word, 2> nine_bit_indices(Block /*block*/, Word even, Word odd) {
+    if constexpr (Block::kPermutesBytes) {
+      return {(even & 0x00FF00FF) | (odd << 8 & 0xFF00FF00), (even >> 7 & 0x00030003) | (odd << 1 & 0x03000300)};
+    } else {
+      return {even & 0x01FF01FF, odd & 0x01FF01FF};
+    }
   }
 
   // Their entries, in order.
-  template <const auto& Codebook, class Word>
-  HOSTMOE_INLINE static Several<Word, 4> entries_of(auto block, const Several<Word, 2>& joined) {
-    const auto even = block.template entries_of_halves<Codebook>(joined.at[0]);
-    const auto odd = block.template entries_of_halves<Codebook>(joined.at[1]);
-    return {even.at[0], odd.at[0], even.at[1], odd.at[1]};
+  template <const auto& Codebook, class Block, class Word>
+  HOSTMOE_INLINE static Several<Word, 4> entries_of(Block block, const Several<Word, 2>& indices) {
+    if constexpr (Block::kPermutesBytes) {
+      return Block::Traits::template gather_bytes<Codebook>(indices.at[0], indices.at[1]);
+    } else {
+      return block.template entries_of_halves<Codebook>(indices);
+    }
   }
 
-  // The eight sign bits in byte `index`, each moved to the top of its column's nibble by the carry of an addition.
-  HOSTMOE_INLINE static auto minus_signs(auto block, auto sign_bytes, int index) {
-    return ((block.repeat_byte(sign_bytes, index) & 0x88442211) + 0x00446677) & 0x88888888;
+  // The eight sign bits in byte `index`, each moved to the top of its column's nibble: by a shift for each byte where
+  // there is one, and otherwise by the carry of an addition.
+  template <class Block>
+  HOSTMOE_INLINE static auto minus_signs(Block block, auto sign_bytes, int index) {
+    if constexpr (Block::kPermutesBytes) {
+      const int at = 8 * index;
+      return Block::Traits::bytes_from(sign_bytes, at - 3, at - 2, at - 1, at) & 0x88888888;
+    } else {
+      return ((block.repeat_byte(sign_bytes, index) & 0x88442211) + 0x00446677) & 0x88888888;
+    }
   }
 
   template <class Word>
@@ -104,18 +149,24 @@ struct CodebookBase {
     return ranks;
   }
 
-  // An eighth bit in each byte makes the number of minus signs even. It sums the seven bits below it and no others.
-  HOSTMOE_INLINE static auto with_parity(auto seven_bit_bytes) {
-    auto parity = seven_bit_bytes ^ seven_bit_bytes << 4;
-    parity ^= parity << 2;
-    parity ^= parity << 1;
-    return seven_bit_bytes | (parity & 0x80808080);
+  template <class Block>
+  HOSTMOE_INLINE static auto with_parity(Block /*block*/, auto seven_bit_bytes) {
+    if constexpr (Block::kPermutesBytes) {
+      return Block::Traits::permute_bytes(kEvenSigns.bytes, seven_bit_bytes);
+    } else {
+      return add_parity(seven_bit_bytes);
+    }
   }
 
   // From four times seven bits in a row.
-  HOSTMOE_INLINE static auto even_sign_bytes(auto word) {
-    const auto halves = (word & 0x3FFF) | (word << 2 & 0x3FFF0000);
-    return with_parity(halves + (halves & 0x3F803F80));
+  template <class Block>
+  HOSTMOE_INLINE static auto even_sign_bytes(Block block, auto word) {
+    if constexpr (Block::kPermutesBytes) {
+      return with_parity(block, Block::Traits::bytes_from(word, 0, 7, 14, 21));
+    } else {
+      const auto halves = (word & 0x3FFF) | (word << 2 & 0x3FFF0000);
+      return add_parity(halves + (halves & 0x3F803F80));
+    }
   }
 };
 

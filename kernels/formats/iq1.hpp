@@ -17,7 +17,7 @@ struct Iq1SFormat : CodebookBase<Iq1SFormat, Iq1WideFormat> {
   static constexpr int kRestAt = 34;
 
   HOSTMOE_INLINE static auto indices(auto block, int slice) {
-    return join_indices<3, 3>(block.word(kIndicesAt + 4 * slice), element<16>(block, kRestAt, slice));
+    return join_indices<3, 3>(block, block.word(kIndicesAt + 4 * slice), element<16>(block, kRestAt, slice));
   }
 
   HOSTMOE_INLINE static auto octets(auto block, int /*slice*/, const auto& indices) {
@@ -45,7 +45,7 @@ struct Iq1MFormat : CodebookBase<Iq1MFormat, Iq1WideFormat> {
   static constexpr int kScalesAt = 48;
 
   HOSTMOE_INLINE static auto indices(auto block, int slice) {
-    return join_indices<3, 4>(block.word(4 * slice), element<16>(block, kNibblesAt, slice));
+    return join_indices<3, 4>(block, block.word(4 * slice), element<16>(block, kNibblesAt, slice));
   }
 
   HOSTMOE_INLINE static auto octets(auto block, int /*slice*/, const auto& indices) {

@@ -17,7 +17,7 @@ struct Iq2XxsFormat : CodebookBase<Iq2XxsFormat, Iq2WideFormat> {
 
   HOSTMOE_INLINE static auto octets(auto block, int slice, IndicesInBlock /*indices*/) {
     return with_signs(block, block.template entries_of_bytes<kIq2XxsCodebook>(kIndicesAt + 8 * slice),
-                      even_sign_bytes(block.word(kSignsAt + 8 * slice)));
+                      even_sign_bytes(block, block.word(kSignsAt + 8 * slice)));
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) {
@@ -40,18 +40,15 @@ struct Iq2XsFormat : CodebookBase<Iq2XsFormat, Iq2WideFormat> {
   }
 
   HOSTMOE_INLINE static auto indices(auto block, int slice) {
-    return Several<decltype(block.word(0)), 2>{two_octets(block, slice, 0) & 0x01FF01FF,
-                                               two_octets(block, slice, 1) & 0x01FF01FF};
+    return nine_bit_indices(block, two_octets(block, slice, 0), two_octets(block, slice, 1));
   }
 
   HOSTMOE_INLINE static auto octets(auto block, int slice, const auto& indices) {
-    const auto low = block.template entries_of_halves<kIq2XsCodebook>(indices.at[0]);
-    const auto high = block.template entries_of_halves<kIq2XsCodebook>(indices.at[1]);
+    // Both the entries and the signs come in the order 0, 2, 1, 3.
     const auto signs =
-        with_parity((two_octets(block, slice, 0) >> 9 & 0x007F007F) | (two_octets(block, slice, 1) >> 1 & 0x7F007F00));
-    return Several<decltype(block.word(0)), 4>{
-        low.at[0] | minus_signs(block, signs, 0), low.at[1] | minus_signs(block, signs, 2),
-        high.at[0] | minus_signs(block, signs, 1), high.at[1] | minus_signs(block, signs, 3)};
+        (two_octets(block, slice, 0) >> 9 & 0x007F007F) | (two_octets(block, slice, 1) >> 1 & 0x7F007F00);
+    const auto found = with_signs(block, entries_of<kIq2XsCodebook>(block, indices), with_parity(block, signs));
+    return decltype(found){found.at[0], found.at[2], found.at[1], found.at[3]};
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return element<8>(block, kMultipliersAt, slice); }
@@ -70,7 +67,7 @@ struct Iq2SFormat : CodebookBase<Iq2SFormat, Iq2WideFormat> {
   static constexpr int kMultipliersAt = 74;
 
   HOSTMOE_INLINE static auto indices(auto block, int slice) {
-    return join_indices<2, 2>(block.word(kIndicesAt + 4 * slice), element<8>(block, kTopBitsAt, slice));
+    return join_indices<2, 2>(block, block.word(kIndicesAt + 4 * slice), element<8>(block, kTopBitsAt, slice));
   }
 
   HOSTMOE_INLINE static auto octets(auto block, int slice, const auto& indices) {

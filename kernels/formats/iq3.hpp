@@ -25,7 +25,7 @@ struct Iq3XxsFormat : CodebookBase<Iq3XxsFormat, Iq3XxsWideFormat> {
   HOSTMOE_INLINE static auto octets(auto block, int slice, IndicesInBlock /*indices*/) {
     const auto low = block.template entries_of_bytes<kIq3XxsCodebook>(kIndicesAt + 8 * slice);
     const auto high = block.template entries_of_bytes<kIq3XxsCodebook>(kIndicesAt + 8 * slice + 4);
-    return with_signs(block, iq3_ranks(low, high), even_sign_bytes(block.word(kSignsAt + 4 * slice)));
+    return with_signs(block, iq3_ranks(low, high), even_sign_bytes(block, block.word(kSignsAt + 4 * slice)));
   }
 
   HOSTMOE_INLINE static auto multipliers(auto block, int slice) { return block.word(kSignsAt + 4 * slice) >> 28; }
@@ -45,8 +45,8 @@ struct Iq3SFormat : CodebookBase<Iq3SFormat, Iq3SWideFormat> {
 
   HOSTMOE_INLINE static auto indices(auto block, int slice) {
     const int at = kIndicesAt + 8 * slice;
-    const auto low = join_indices<1, 1>(block.word(at), element<4>(block, kNinthBitsAt, 2 * slice));
-    const auto high = join_indices<1, 1>(block.word(at + 4), element<4>(block, kNinthBitsAt, 2 * slice + 1));
+    const auto low = join_indices<1, 1>(block, block.word(at), element<4>(block, kNinthBitsAt, 2 * slice));
+    const auto high = join_indices<1, 1>(block, block.word(at + 4), element<4>(block, kNinthBitsAt, 2 * slice + 1));
     return Several<Several<decltype(block.word(0)), 2>, 2>{low, high};
   }
 

@@ -100,6 +100,9 @@ HOSTMOE_INLINE std::size_t source_bytes(int columns) {
 // element at offset o of row r to o * kPanelRows + r * width.
 template <class Simd>
 struct PackedRows {
+  using Traits = Simd;
+  static constexpr bool kPermutesBytes = requires { Simd::kPermutesBytes; };
+
   const std::byte* block;
   int first_row;
 
@@ -111,20 +114,27 @@ struct PackedRows {
     return bits_as<typename Simd::F32>(half_word(offset) << 16);
   }
 
-  // The entries that the two halves of each word name.
+  // The entries that the low halves of the two words name, and then those that their high halves name.
   template <const auto& Codebook>
-  HOSTMOE_INLINE static Several<typename Simd::U32, 2> entries_of_halves(const typename Simd::U32& indices) {
+  HOSTMOE_INLINE static Several<typename Simd::U32, 4> entries_of_halves(
+      const Several<typename Simd::U32, 2>& indices) {
+    const auto& [even, odd] = indices.at;
     if constexpr (Simd::kGathersByLane) {
-      return Simd::template gather_fields<Codebook, 2>(&indices);
+      const auto first = Simd::template gather_fields<Codebook, 2>(&even);
+      const auto second = Simd::template gather_fields<Codebook, 2>(&odd);
+      return {first.at[0], second.at[0], first.at[1], second.at[1]};
     } else {
-      return {Simd::template gather<Codebook>(indices & 0xFFFF), Simd::template gather<Codebook>(indices >> 16)};
+      return {Simd::template gather<Codebook>(even & 0xFFFF), Simd::template gather<Codebook>(odd & 0xFFFF),
+              Simd::template gather<Codebook>(even >> 16), Simd::template gather<Codebook>(odd >> 16)};
     }
   }
 
   // The entries that the four bytes of the words at `offset` name.
   template <const auto& Codebook>
   [[nodiscard]] HOSTMOE_INLINE Several<typename Simd::U32, 4> entries_of_bytes(int offset) const {
-    if constexpr (Simd::kGathersByLane) {
+    if constexpr (kPermutesBytes) {
+      return Simd::template gather_bytes<Codebook>(word(offset), typename Simd::U32{});
+    } else if constexpr (Simd::kGathersByLane) {
       return Simd::template gather_fields<Codebook, 4>(at(offset, 4));
     } else {
       const auto indices = word(offset);
@@ -144,6 +154,8 @@ struct PackedRows {
 
 // One source row, with those members of PackedRows that serve the scalar decoders too.
 struct ScalarBlock {
+  static constexpr bool kPermutesBytes = false;
+
   const std::uint8_t* block;
 
   [[nodiscard]] std::uint32_t word(int offset) const { return load<std::uint32_t>(block + offset); }
@@ -151,8 +163,9 @@ struct ScalarBlock {
   static std::uint32_t repeat_byte(std::uint32_t word, int index) { return (word >> 8 * index & 0xFF) * 0x01010101; }
 
   template <const auto& Codebook>
-  static Several<std::uint32_t, 2> entries_of_halves(std::uint32_t indices) {
-    return {Codebook[indices & 0xFFFF], Codebook[indices >> 16]};
+  static Several<std::uint32_t, 4> entries_of_halves(const Several<std::uint32_t, 2>& indices) {
+    const auto [even, odd] = indices.at;
+    return {Codebook[even & 0xFFFF], Codebook[odd & 0xFFFF], Codebook[even >> 16], Codebook[odd >> 16]};
   }
 
   template <const auto& Codebook>

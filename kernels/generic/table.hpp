@@ -17,7 +17,7 @@
 namespace hostmoe::kernels {
 
 // Which kernels a target has of its own. It takes the rest from the tier below it.
-enum class Own { all, integer_kernels, bf16_kernels, nothing };
+enum class Own { all, integer_kernels, widening, bf16_kernels, nothing };
 
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
@@ -28,7 +28,7 @@ template <class F, class Simd, Own Owned>
 consteval FormatKernels format_kernels() {
   FormatKernels kernels{};
   if constexpr (Owned == Own::all) kernels.pack = Packer<F, Simd>::pack;
-  if constexpr (Owned == Own::all && CodebookFormat<F>) {
+  if constexpr ((Owned == Own::all || Owned == Own::widening) && CodebookFormat<F>) {
     kernels.widen = widen<F, Simd>;
   } else if constexpr (Owned == Own::all) {
     kernels.precise = kernels.usual = builtin_kernel<F, Simd, FloatKernel<F, Simd>>(float_peak<Simd>);

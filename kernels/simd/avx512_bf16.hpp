@@ -1,7 +1,7 @@
 // Traits for AVX-512 with VNNI, BF16 and VBMI, and for the same beside AMX.
 #pragma once
 
-#include "kernels/simd/avx512.hpp"
+#include "kernels/simd/avx512_vbmi.hpp"
 
 namespace hostmoe::kernels {
 
@@ -31,7 +31,7 @@ constexpr ByteTable kPairOrder([](int i) { return (i % 16 / 8 * 2 + i % 2) * 16 
 // The 16-bit words of the two halves, in turns.
 constexpr ByteTable kZipOrder([](int i) { return i % 4 / 2 * 32 + i / 4 * 2 + i % 2; });
 
-struct Avx512Bf16Simd : Avx512VnniSimd {
+struct Avx512Bf16Simd : Avx512VbmiSimd {
   static constexpr const char* kName = "avx512_bf16";
   static constexpr bool kHasAmx = false;
 

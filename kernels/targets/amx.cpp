@@ -6,7 +6,7 @@ namespace {
 struct Target : AmxSimd {};
 }  // namespace
 
-extern const KernelTable kAvx512VnniTable;
-extern const KernelTable kAmxTable = make_table<Target, Own::nothing>(AllFormats{}, &kAvx512VnniTable);
+extern const KernelTable kAvx512VbmiTable;
+extern const KernelTable kAmxTable = make_table<Target, Own::nothing>(AllFormats{}, &kAvx512VbmiTable);
 
 }  // namespace hostmoe::kernels

@@ -102,6 +102,7 @@ kernels::CpuFeatures xeon(std::string (*enable_amx)()) {
           .avx_vnni = true,
           .avx512 = true,
           .avx512_vnni = true,
+          .avx512_vbmi = true,
           .avx512_bf16 = true,
           .amx = true,
           .enable_amx = enable_amx};
@@ -114,8 +115,8 @@ TEST(Amx, IsTakenWhenGrantedAndOtherwiseGivesWayAloud) {
   EXPECT_STREQ(kernels::select_tier("", xeon(granted)).table.isa, "amx");
   EXPECT_EQ(kernels::select_tier("", xeon(granted)).warning, "");
   const auto refusing = xeon([] { return std::string("no tiles"); });
-  EXPECT_EQ(kernels::select_tier("", refusing).warning, "no tiles: using avx512_vnni");
-  EXPECT_STREQ(kernels::select_tier("", refusing).table.isa, "avx512_vnni");
+  EXPECT_EQ(kernels::select_tier("", refusing).warning, "no tiles: using avx512_vbmi");
+  EXPECT_STREQ(kernels::select_tier("", refusing).table.isa, "avx512_vbmi");
   EXPECT_TRUE(fails_with([&] { kernels::select_tier("amx", refusing); }, {"'amx'", "no tiles"}));
 
   const moe::Engine engine({}, {*kernels::usable_tables().front(), "no tiles"});
