@@ -72,6 +72,10 @@ struct BackendOptions {
 
   /// Asks for transparent huge pages for the weights and the workspace, unless HOSTMOE_HUGE_PAGES is 0.
   bool huge_pages = true;
+
+  /// Promises that no two CUDA graphs with calls of this backend run at once on a device. They then share their pinned
+  /// staging memory, where otherwise each graph has its own.
+  bool graphs_share_staging = false;
 };
 
 struct WorkerInfo {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 namespace hostmoe {
 
 /// A CUDA stream: a cudaStream_t or a CUstream. Null is the legacy default stream of the thread's current context.
@@ -21,6 +23,10 @@ struct StreamCallOptions {
   /// Their sum is left out of this call's output and added to that of the call enqueued after its join, which must be
   /// on the same stream and in the same capture, if any. This changes the model's results.
   int deferred_experts = 0;
+
+  /// Optional. It is kept until the stream has passed the join, or for as long as the graph lives, so it can own the
+  /// batch's arrays. Any thread may release it.
+  std::shared_ptr<const void> owner{};
 };
 
 }  // namespace hostmoe
