@@ -19,5 +19,8 @@ endif()
 add_executable(time_cuts EXCLUDE_FROM_ALL layer/time_cuts.cpp)
 target_link_libraries(time_cuts PRIVATE hostmoe_fixtures)
 
+add_executable(time_serving EXCLUDE_FROM_ALL layer/time_serving.cpp)
+target_link_libraries(time_serving PRIVATE hostmoe_bench)
+
 add_subdirectory(compare)
 add_subdirectory(lines)

@@ -22,6 +22,8 @@ HOSTMOE_FIRST_SIZE(hostmoe_activation, alpha)
 HOSTMOE_FIRST_SIZE(hostmoe_experts, activation)
 HOSTMOE_FIRST_SIZE(hostmoe_layer_options, progress_context)
 HOSTMOE_FIRST_SIZE(hostmoe_batch, skipped_experts)
+HOSTMOE_FIRST_SIZE(hostmoe_counters, wake_ups)
+HOSTMOE_FIRST_SIZE(hostmoe_matrix_copy, zero_points_bytes)
 // NOLINTEND(bugprone-sizeof-expression)
 #undef HOSTMOE_FIRST_SIZE
 
@@ -47,11 +49,6 @@ Struct sized(const Struct* given, const char* name) {
   return copy;
 }
 
-template <class T>
-std::span<const T> array(const T* first, std::size_t count, const char* name) {
-  return {count > 0 ? required(first, name) : nullptr, count};
-}
-
 std::vector<int> list(const std::int32_t* first, std::size_t count, const char* name) {
   const std::span values = array(first, count, name);
   return {values.begin(), values.end()};
@@ -66,7 +63,7 @@ Enum choose(std::int64_t constant, const char* name, std::initializer_list<Enum>
   return choices.begin()[constant];
 }
 
-DType type(std::int32_t constant, const char* name, DType usual = DType::f32) {
+DType type(std::int64_t constant, const char* name, DType usual = DType::f32) {
   return choose(constant, name, {usual, DType::f32, DType::bf16, DType::f16, DType::i32, DType::i64});
 }
 
@@ -98,6 +95,7 @@ BackendOptions read(const hostmoe_backend_options* given) {
                                            {Handoff::automatic, Handoff::memory_operations, Handoff::host_functions})};
   options.workspace_limit = from.workspace_limit;
   options.huge_pages = from.no_huge_pages == 0;
+  options.graphs_share_staging = from.graphs_share_staging != 0;
   if (const std::int32_t spin = from.spin_microseconds; spin != 0) {
     options.spin_budget = std::chrono::microseconds(spin == HOSTMOE_NEVER_SPIN ? 0 : spin);
   }
@@ -117,11 +115,13 @@ LayerOptions read(const hostmoe_layer_options* given) {
       .kernels = choose(from.kernels, "kernels", {Kernels::automatic, Kernels::builtin, Kernels::onednn}),
       .layout = choose(from.layout, "layout", {Layout::packed, Layout::in_place, Layout::widened}),
       .quantize_bits = from.quantize_bits,
+      .expert_map = list(from.expert_map, from.expert_map_count, "expert_map"),
       .left_out = list(from.left_out, from.left_out_count, "left_out"),
       .check_memory = from.no_memory_check == 0};
   if (from.progress != nullptr) {
     options.progress = [progress = from.progress, context = from.progress_context](int done, int total) {
-      if (progress(context, done, total) != 0) throw Cancelled();
+      if (progress(context, done, total) != 0)
+        throw Error(ErrorKind::cancelled, "the progress callback cancelled the load");
     };
   }
   return options;
@@ -165,7 +165,37 @@ Batch read(const hostmoe_batch* given, StreamCallOptions* stream_options) {
           .expert_ids = {from.expert_ids, type(from.expert_ids_type, "expert_ids_type", DType::i32)},
           .router_weights = {from.router_weights, type(from.router_weights_type, "router_weights_type")},
           .output = {from.output, type(from.output_type, "output_type")},
-          .skipped_experts = from.skipped_experts};
+          .skipped_experts = from.skipped_experts,
+          .adds_to_output = from.adds_to_output != 0,
+          .background = from.background != 0};
+}
+
+// The program's structs may be larger than ours, so each is found by the size of the one before.
+std::vector<MatrixCopy> read(const hostmoe_matrix_copy* given, std::size_t count) {
+  const auto bytes = [](void* data, std::size_t size) {
+    return std::span(static_cast<std::byte*>(data), data != nullptr ? size : 0);
+  };
+  std::vector<MatrixCopy> copies;
+  while (copies.size() < count) {
+    const hostmoe_matrix_copy from = sized(given, "a copy");
+    given = reinterpret_cast<const hostmoe_matrix_copy*>(reinterpret_cast<const std::byte*>(given) + from.size);
+    copies.push_back({.expert = from.expert,
+                      .matrix = choose(from.matrix, "matrix", {MatrixKind::gate, MatrixKind::up, MatrixKind::down}),
+                      .codes = bytes(from.codes, from.codes_bytes),
+                      .scales = bytes(from.scales, from.scales_bytes),
+                      .zero_points = bytes(from.zero_points, from.zero_points_bytes),
+                      .shard = from.shard,
+                      .shards = from.shards != 0 ? from.shards : 1});
+    if (from.scale_type != 0) copies.back().scale_type = type(from.scale_type, "scale_type");
+  }
+  return copies;
+}
+
+void write(const Counters& counters, hostmoe_counters* given) {
+  const hostmoe_counters all{
+      sized(given, "counters").size, counters.calls,  counters.tokens,  counters.bytes_read, counters.queued_ns,
+      counters.computing_ns,         counters.sleeps, counters.wake_ups};
+  std::memcpy(given, &all, std::min(all.size, sizeof all));
 }
 
 }  // namespace hostmoe::c_api

@@ -2,22 +2,24 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "hostmoe/hostmoe.h"
 #include "hostmoe/hostmoe.hpp"
 
 namespace hostmoe::c_api {
 
-// Thrown through a load when its progress callback asks to stop.
-struct Cancelled : Error {
-  Cancelled() : Error("the progress callback cancelled the load") {}
-};
-
 template <class T>
 T* required(T* pointer, const char* name) {
   if (pointer == nullptr) throw Error(ErrorKind::invalid_argument, std::string(name) + " is NULL");
   return pointer;
+}
+
+template <class T>
+std::span<T> array(T* first, std::size_t count, const char* name) {
+  return {count > 0 ? required(first, name) : nullptr, count};
 }
 
 BackendOptions read(const hostmoe_backend_options* given);
@@ -27,5 +29,10 @@ Experts read(const hostmoe_experts* given);
 
 // Without `stream_options`, the batch may have none of them.
 Batch read(const hostmoe_batch* given, StreamCallOptions* stream_options = nullptr);
+
+std::vector<MatrixCopy> read(const hostmoe_matrix_copy* given, std::size_t count);
+
+// Writes those fields that the program's struct has.
+void write(const Counters& counters, hostmoe_counters* given);
 
 }  // namespace hostmoe::c_api

@@ -170,6 +170,7 @@ float read_scale(const std::byte* from, ScaleType type) {
     case ScaleType::f16: return f16_to_float(load<std::uint16_t>(from));
     case ScaleType::bf16: return bf16_to_float(load<std::uint16_t>(from));
     case ScaleType::e8m0: return e8m0_to_float(load<std::uint8_t>(from));
+    case ScaleType::e4m3: return e4m3_to_float(load<std::uint8_t>(from));
     case ScaleType::f32: break;
   }
   return load<float>(from);
@@ -212,6 +213,26 @@ Encoding grouped_int8_encoding(const StoredMatrix& matrix) {
     return recoded<Q80Format, 8>(Format::int8, Recoding::unsigned_bytes, write_16_bit_scales<Q80Format>);
   return recoded<Int8AnyFormat, 8>(Format::int8, Recoding::unsigned_bytes,
                                    float_scales_writer<Int8AnyFormat, 8>(matrix));
+}
+
+sources::Planes planes_of(const StoredMatrix& matrix) {
+  const Encoding& encoding = matrix.encoding;
+  const int format = encoding.blocks->index;
+  ScaleType type = matrix.scale_type;
+  if (encoding.format == Format::mxfp4 || encoding.format == Format::mxfp8) type = ScaleType::e8m0;
+  if (encoding.format == Format::nvfp4) type = ScaleType::e4m3;
+  sources::Planes planes{.bits = encoding.bits,
+                         .recoding = encoding.recoding,
+                         .group_rows = matrix.block_rows,
+                         .group_columns = matrix.block_columns,
+                         .scale_type = type,
+                         .held_scale_type = type,
+                         .codes_at = encoding.codes_at};
+  const bool has_float_scales = format == kFormatIndex<Int4AnyFormat> || format == kFormatIndex<Int8AnyFormat>;
+  if (has_float_scales || format == kFormatIndex<Fp8BlockFormat>) planes.held_scale_type = ScaleType::f32;
+  if (encoding.codes_at == 0) planes.scale_at = Fp8BlockFormat::kScaleAt;
+  if (!matrix.zero_points.bytes.empty()) planes.zero_point_at = scale_bytes(planes.held_scale_type);
+  return planes;
 }
 
 }  // namespace hostmoe::checkpoint

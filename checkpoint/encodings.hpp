@@ -15,4 +15,7 @@ Encoding nvfp4_encoding();
 Encoding int4_encoding(const StoredMatrix& matrix);
 Encoding grouped_int8_encoding(const StoredMatrix& matrix);
 
+// The encoding must have a write_scales.
+sources::Planes planes_of(const StoredMatrix& matrix);
+
 }  // namespace hostmoe::checkpoint

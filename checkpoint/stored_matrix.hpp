@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/registry.hpp"
+#include "sources/planes.hpp"
 
 namespace hostmoe::checkpoint {
 
@@ -22,7 +23,7 @@ struct Plane {
   }
 };
 
-enum class ScaleType { f32, f16, bf16, e8m0 };
+using sources::ScaleType;
 
 float read_scale(const std::byte* from, ScaleType type);
 

@@ -1,7 +1,9 @@
 #include "checkpoint/stored_rows.hpp"
 
 #include <algorithm>
+#include <numeric>
 
+#include "checkpoint/encodings.hpp"
 #include "kernels/rounding.hpp"
 #include "sources/row_source.hpp"
 
@@ -47,6 +49,25 @@ class StoredRows final : public sources::RowSource {
   [[nodiscard]] sources::Extents extents(int expert) const override {
     const StoredMatrix& matrix = matrices_[expert];
     return {matrix.codes.bytes, matrix.scales.bytes, matrix.zero_points.bytes};
+  }
+
+  [[nodiscard]] std::vector<sources::Planes> planes() const override {
+    std::vector<sources::Planes> all;
+    if (matrices_[0].encoding.write_scales == nullptr) return all;
+    for (const StoredMatrix& matrix : matrices_) {
+      int& group_rows = all.emplace_back(planes_of(matrix)).group_rows;
+      group_rows =
+          selection_.step == 1 ? std::gcd(group_rows, selection_.first) : divide_up(group_rows, selection_.step);
+    }
+    return all;
+  }
+
+  [[nodiscard]] bool owns_bytes() const override { return true; }
+
+  [[nodiscard]] std::optional<sources::Rows> plain_rows(int expert) const override {
+    const StoredMatrix& matrix = matrices_[expert];
+    if (matrix.encoding.write_scales != nullptr || is_transposed(matrix)) return {};
+    return sources::Rows{address(expert, 0), matrix.codes.row_stride * selection_.step, rows};
   }
 
   void check_unchanged() const override { storage_->check_unchanged(); }

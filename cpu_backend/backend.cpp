@@ -3,7 +3,6 @@
 #include <thread>
 #include <utility>
 
-#include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -18,26 +17,33 @@ void delete_unless_inherited(const detail::BackendState* state) {
 }  // namespace
 
 // Tasks finish first, with no lock held that their own calls might need.
-void detail::BackendState::shut_down() {
+void detail::BackendState::shut_down(Pending pending) {
+  const runtime::NoThreadCancel no_cancel;
+  // This comes before the lock, so that it can hurry a shutdown that another thread has begun.
+  if (pending == Pending::cancel) {
+    engine.tasks().cancel_all();
+    engine.pool().cancel_all();
+  }
   const std::lock_guard lock(shutdown_mutex);
   if (std::exchange(is_shut_down, true)) return;
+  watch.reset();
   engine.tasks().finish();
   bridge.shut_down_with_workers();
 }
 
 void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch) {
   bridge.report_failure();
-  moe::validate(batch);
-  moe::ForwardJob job(engine.workspace(), layer.computation(), batch);
+  layer.check(batch);
+  moe::ForwardJob job(engine.workspace(batch.background), layer.computation(), batch);
   engine.pool().run(job);
   job.rethrow();
 }
 
 void detail::BackendState::run_slots(const moe::LoadedLayer& layer, Batch batch) {
   bridge.report_failure();
-  moe::validate(batch, false);
+  layer.check(batch, false);
   batch.router_weights = {};
-  moe::ForwardJob job(engine.workspace(), layer.computation(), batch);
+  moe::ForwardJob job(engine.workspace(batch.background), layer.computation(), batch);
   engine.pool().run(job);
   job.rethrow();
 }
@@ -59,13 +65,22 @@ Backend::~Backend() {
     return;
   }
   // A task has dropped the backend or called exit(), and its worker cannot wait for itself.
-  std::thread([state = std::move(state_)] { state->shut_down(); }).detach();
+  State* state = state_.get();
+  state->itself = std::move(state_);
+  try {
+    const runtime::SignalsBlocked blocked;
+    std::thread([state] { std::exchange(state->itself, nullptr)->shut_down(); }).detach();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Without a thread the state keeps itself. Its workers finish what they have, and sleep until the process ends.
+  }
 }
 
-void Backend::shut_down() {
+void Backend::shut_down() { shut_down(Pending::finish); }
+
+void Backend::shut_down(Pending pending) {
   if (state().engine.pool().is_own_thread())
     throw Error(ErrorKind::invalid_argument, "a task cannot shut down its own backend");
-  state_->shut_down();
+  state_->shut_down(pending);
 }
 
 void Backend::share_cores(bool shared) { state().engine.pool().share_cores(shared); }
@@ -94,13 +109,19 @@ Matrices Backend::pack(const Projection& projection, int count, int outputs, int
   if (options.layout != Layout::in_place) {
     // The layers that share the store keep all of `loaded` alive through it.
     std::shared_ptr<const moe::Store> lent(loaded, loaded->weights().projections().front().store.get());
-    rows = std::make_shared<moe::SharedRows>(
-        std::make_shared<moe::SharedStore>(std::move(lent), state_->engine.identity), projection.format, count);
+    rows =
+        std::make_shared<moe::SharedRows>(std::make_shared<moe::SharedStore>(std::move(lent), state_->engine.identity),
+                                          projection.format, count, loaded->weights().projections().front().planes);
   }
   return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded), std::move(rows)}));
 }
 
 BackendInfo Backend::info() const { return state().engine.info(); }
+
+Counters Backend::counters() const { return state().engine.counters(); }
+
+void Backend::start_trace() { state().engine.pool().trace().start(); }
+std::string Backend::stop_trace() { return state().engine.pool().trace().stop(); }
 
 Handoff Backend::probe_cuda(int device) const { return state().bridge.probe(device); }
 

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -32,24 +31,57 @@ detail::BackendState& Layer::State::usable_backend() const {
   return *backend;
 }
 
+detail::BackendState& Layer::State::backend_for_change() const {
+  if (usable_backend().engine.pool().is_own_thread())
+    throw Error(ErrorKind::invalid_argument, "a task cannot drop or load experts of its own backend");
+  return *backend;
+}
+
 void Layer::forward(const Batch& batch) const { state().usable_backend().run(*state_->loaded, batch); }
 
 void Layer::forward_slots(const Batch& batch) const { state().usable_backend().run_slots(*state_->loaded, batch); }
 
+// The future gives the call back, even if it never gets a job.
+Future Layer::new_future() const {
+  const std::lock_guard lock(state_->calls_mutex);
+  Future::Call* call = state_->free_calls != nullptr ? state_->free_calls : &state_->calls.emplace_front();
+  state_->free_calls = std::exchange(call->next_free, nullptr);
+  call->layer = state_;
+  return Future(call);
+}
+
 Future Layer::submit(const Batch& batch) const {
   state().usable_backend().bridge.report_failure();
-  moe::validate(batch);
+  state_->loaded->check(batch);
   moe::Engine& engine = state_->backend->engine;
-  Future::Call* call = nullptr;
-  {
-    const std::lock_guard lock(state_->calls_mutex);
-    call = state_->free_calls != nullptr ? state_->free_calls : &state_->calls.emplace_front();
-    state_->free_calls = call->next_free;
-  }
-  call->layer = state_;
-  Future future(call);  // It gives the call back if the pool refuses the job.
-  engine.pool().submit(call->job.emplace(engine.workspace(), state_->loaded->computation(), batch));
+  Future future = new_future();
+  Future::Call& call = *future.call_;
+  call.job = &call.forward.emplace(engine.workspace(batch.background), state_->loaded->computation(), batch);
+  engine.pool().submit(*call.job);
   return future;
+}
+
+Future Layer::write_experts(std::span<const MatrixCopy> copies) const {
+  moe::Engine& engine = state().usable_backend().engine;
+  Future future = new_future();
+  Future::Call& call = *future.call_;
+  call.job = &call.copy.emplace(engine, state_->loaded->weights(), copies);
+  engine.pool().submit(*call.job);
+  return future;
+}
+
+CopyBytes Layer::copy_bytes(const MatrixCopy& copy) const {
+  return moe::MatrixWriter(state().backend->engine.kernels(), state_->loaded->weights(), copy).bytes();
+}
+
+void Layer::drop_experts(std::span<const int> experts) {
+  (void)state().backend_for_change();
+  state_->loaded->drop_experts(experts);
+}
+
+void Layer::load_experts(const Experts& source, std::span<const int> experts) {
+  moe::Engine& engine = state().backend_for_change().engine;
+  state_->loaded->load_experts(engine, source, experts);
 }
 
 void Layer::submit(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
@@ -57,7 +89,10 @@ void Layer::submit(const Batch& batch, Stream stream, const StreamCallOptions& o
 }
 
 void Layer::enqueue(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
-  state().usable_backend().bridge.enqueue(state_->loaded, batch, stream.handle, options);
+  state().loaded->check(batch);
+  if (batch.background || batch.adds_to_output)
+    throw Error(ErrorKind::invalid_argument, "a call on a stream cannot be in the background, or add to its output");
+  state_->usable_backend().bridge.enqueue(state_->loaded, batch, stream.handle, options);
 }
 
 void Layer::join(Stream stream) const { state().usable_backend().bridge.join(state_->loaded, stream.handle); }
@@ -71,41 +106,13 @@ int Layer::expert_count() const { return state().loaded->experts(); }
 int Layer::hidden_size() const { return state().loaded->hidden_size(); }
 int Layer::intermediate_size() const { return state().loaded->intermediate_size(); }
 std::size_t Layer::weight_bytes() const { return state().loaded->weights().bytes(); }
-std::vector<std::uint64_t> Layer::expert_hits() const { return state().loaded->weights().residency().hits(); }
+std::vector<std::uint64_t> Layer::expert_hits() const { return state().loaded->weights().residency().hits(false); }
+std::vector<std::uint64_t> Layer::reset_expert_hits() { return state().loaded->weights().residency().hits(true); }
+Counters Layer::counters() const { return state().loaded->computation().meter->read(); }
 
 Experts Layer::unpack(int expert) const {
   (void)state().usable_backend();  // A child of fork() would see zeros in place of the weights.
   return state_->loaded->unpack(expert);
-}
-
-Future::Future() noexcept = default;
-Future::Future(Call* call) noexcept : call_(call) {}
-Future::Future(Future&& other) noexcept : call_(std::exchange(other.call_, nullptr)) {}
-
-Future& Future::operator=(Future&& other) noexcept {
-  Future previous(std::move(other));
-  std::swap(call_, previous.call_);
-  return *this;
-}
-
-Future::~Future() {
-  if (call_ == nullptr || call_->layer->backend->origin.inherited()) return;
-  const std::shared_ptr<Layer::State> layer = std::move(call_->layer);
-  if (call_->job) layer->backend->engine.pool().wait(*call_->job);
-  call_->job.reset();
-  const std::lock_guard lock(layer->calls_mutex);
-  call_->next_free = std::exchange(layer->free_calls, call_);
-}
-
-bool Future::ready() const {
-  return call_ == nullptr || call_->job->done() || call_->layer->backend->origin.inherited();
-}
-
-void Future::wait() {
-  if (call_ == nullptr) return;
-  if (!call_->job->done()) call_->layer->usable_backend().engine.pool().wait(*call_->job);
-  const Future finished(std::move(*this));
-  finished.call_->job->rethrow();
 }
 
 }  // namespace hostmoe

@@ -23,7 +23,7 @@ Projection Matrices::projection() const { return {.format = state().rows->nomina
 
 std::vector<std::byte> Matrices::unpack(int expert) const {
   const moe::LayerWeights& weights = state().loaded->weights();
-  return moe::unpack_rows(*weights.projections().front().store, weights.residency(), expert);
+  return moe::unpack_rows(*weights.projections().front().store, moe::Residency::View(weights.residency()), expert);
 }
 
 }  // namespace hostmoe

@@ -10,8 +10,10 @@
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
+#include "cpu_backend/moe/store/copy_job.hpp"
 #include "cpu_backend/moe/store/shared_store.hpp"
 #include "cpu_backend/runtime/fork_guard.hpp"
+#include "cpu_backend/watch.hpp"
 #include "hostmoe/backend.hpp"
 #include "hostmoe/layer.hpp"
 
@@ -20,10 +22,11 @@ namespace hostmoe {
 // The backend shares this with its layers and queues, so that one which outlives the backend gets an error rather than
 // a dangling pointer.
 struct __attribute__((visibility("hidden"))) detail::BackendState {
-  explicit BackendState(const BackendOptions& options) : engine(options), bridge(engine, options) {}
+  explicit BackendState(const BackendOptions& options)
+      : engine(options), bridge(engine, options), watch(Watch::if_asked_for(engine)) {}
 
   // Any number of threads may call it, but not a worker.
-  void shut_down();
+  void shut_down(Pending pending = Pending::finish);
 
   // These make a blocking call. The second gives each slot a row of the output.
   void run(const moe::LoadedLayer& layer, const Batch& batch);
@@ -32,13 +35,17 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
   runtime::ForkGuard origin;
   moe::Engine engine;
   cuda::Bridge bridge;
+  std::unique_ptr<Watch> watch;
   std::mutex shutdown_mutex;
   bool is_shut_down = false;
+  std::shared_ptr<BackendState> itself;  // This keeps a backend that a task has dropped.
 };
 
 struct __attribute__((visibility("hidden"))) Future::Call {
   std::shared_ptr<Layer::State> layer;  // It keeps the weights while the job runs, and is null otherwise.
-  std::optional<moe::ForwardJob> job;
+  std::optional<moe::ForwardJob> forward;
+  std::optional<moe::CopyJob> copy;
+  runtime::Job* job = nullptr;  // This is whichever of the two there is.
   Call* next_free = nullptr;
 };
 
@@ -53,8 +60,11 @@ struct __attribute__((visibility("hidden"))) Layer::State {
   // Throws Error in a child of fork().
   [[nodiscard]] detail::BackendState& usable_backend() const;
 
+  // It also throws on a worker, since a change waits for calls that may be behind the task.
+  [[nodiscard]] detail::BackendState& backend_for_change() const;
+
   std::shared_ptr<detail::BackendState> backend;
-  std::shared_ptr<const moe::LoadedLayer> loaded;  // Streams and graphs refer to it weakly.
+  std::shared_ptr<moe::LoadedLayer> loaded;  // Streams and graphs refer to it weakly.
 
   // Calls are reused, so that submitting allocates only when more are in flight than ever before.
   std::mutex calls_mutex;

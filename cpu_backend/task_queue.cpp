@@ -25,7 +25,7 @@ detail::TaskHandle TaskQueue::push(std::unique_ptr<detail::Callable> callable, b
 void TaskQueue::wait(std::size_t leave_pending) const { runner_of(state_).wait_for_all_but(leave_pending); }
 
 detail::TaskHandle::~TaskHandle() {
-  if (task_ != nullptr && !as_task(task_).origin().inherited()) as_task(task_).release();
+  if (task_ != nullptr && !as_task(task_).origin().inherited()) as_task(task_).release_with_result();
 }
 
 bool detail::TaskHandle::ready() const {

@@ -35,7 +35,8 @@ std::error_code write_parts(const std::filesystem::path& path,
 std::filesystem::path follow_links(std::filesystem::path path) {
   constexpr int kMostLinks = 40;  // the kernel's limit
   std::error_code ignored;
-  for (int links = 0; links < kMostLinks && std::filesystem::is_symlink(path, ignored); ++links) {
+  for (int links = 0; std::filesystem::is_symlink(path, ignored); ++links) {
+    if (links == kMostLinks) fail(path, "cannot write: it is a loop of symbolic links");
     path = path.parent_path() / std::filesystem::read_symlink(path);
   }
   return path;

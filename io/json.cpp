@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <sstream>
 #include <string>
 #include <string_view>
 
@@ -55,16 +56,30 @@ std::string checked_standard_json(std::string_view text) {
   return out;
 }
 
+// The nesting has been checked, so the recursion is shallow.
+void empty_from_within(nlohmann::json& value) {
+  if (!value.is_structured()) return;
+  for (nlohmann::json& child : value) empty_from_within(child);
+  value.clear();
+}
+
 }  // namespace
 
-nlohmann::json parse_json_object(std::span<const std::byte> bytes) {
+JsonDocument::~JsonDocument() { empty_from_within(root); }  // NOLINT(bugprone-exception-escape): iterating cannot throw
+
+JsonDocument parse_json_object(std::span<const std::byte> bytes) {
   refuse_lfs_pointer(bytes);
   if (bytes.size() > kMaxBytes)
     throw Error(ErrorKind::bad_file, fmt::format("its JSON has {} bytes; the limit is {}", bytes.size(), kMaxBytes));
   try {
-    auto parsed = nlohmann::json::parse(
+    // Unlike parse, this builds the value in place, so that a half-built one is ours to destroy.
+    std::istringstream text(
         checked_standard_json(text_of({reinterpret_cast<const char*>(bytes.data()), bytes.size()})));
-    if (!parsed.is_object()) throw Error(ErrorKind::bad_file, "it is not a JSON object");
+    JsonDocument parsed;
+    text >> parsed.root;
+    if (char rest = 0; text >> rest && rest != 0)
+      throw Error(ErrorKind::bad_file, "its JSON is malformed: more follows its end");
+    if (!parsed.root.is_object()) throw Error(ErrorKind::bad_file, "it is not a JSON object");
     return parsed;
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();

@@ -68,7 +68,8 @@ std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> 
   if (length > file.size() - sizeof length)
     throw Error(ErrorKind::bad_file, "the file is truncated within its safetensors header");
 
-  const json header = parse_json_object(file.subspan(sizeof length, length));
+  const JsonDocument document = parse_json_object(file.subspan(sizeof length, length));
+  const json& header = document.root;
   std::map<std::string, TensorEntry> tensors;
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;

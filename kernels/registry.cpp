@@ -30,7 +30,8 @@ constexpr kernels::FormatInfo describe() {
                   !IntegerFormat<F> && !CodebookFormat<F>,
                   kFormatIndex<F>,
                   decode_row<F>,
-                  unpack_row<F>};
+                  unpack_row<F>,
+                  unpack_blocks<F>};
   if constexpr (CodebookFormat<F>) info.wide_index = kFormatIndex<typename F::Wide>;
   if constexpr (PublicFormat<F>) static_assert(static_cast<int>(F::kId) == kFormatIndex<F>, "listed out of order");
   return info;

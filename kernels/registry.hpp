@@ -27,6 +27,9 @@ struct FormatInfo {
   // One source row back from a packed panel.
   void (*unpack_row)(const std::byte* panel, int row, int columns, std::byte* out);
 
+  // Some blocks of all of a panel's rows, which are `stride` apart in `out`. It leaves out panel-wide bytes.
+  void (*unpack_blocks)(const std::byte* packed, int blocks, std::byte* out, std::size_t stride);
+
   [[nodiscard]] const FormatInfo& wide() const;
   [[nodiscard]] std::optional<Format> public_id() const;
 

@@ -29,6 +29,15 @@ class MappedRows final : public RowSource {
     return source_->address(map_[expert], row);
   }
 
+  [[nodiscard]] std::vector<Planes> planes() const override {
+    const std::vector<Planes> all = source_->planes();
+    std::vector<Planes> chosen;
+    if (!all.empty()) std::ranges::transform(map_, std::back_inserter(chosen), [&](int expert) { return all[expert]; });
+    return chosen;
+  }
+
+  [[nodiscard]] bool owns_bytes() const override { return source_->owns_bytes(); }
+  [[nodiscard]] std::optional<Rows> plain_rows(int expert) const override { return source_->plain_rows(map_[expert]); }
   [[nodiscard]] bool is_transposed() const override { return source_->is_transposed(); }
   [[nodiscard]] Extents extents(int expert) const override { return source_->extents(map_[expert]); }
   void check_unchanged() const override { source_->check_unchanged(); }

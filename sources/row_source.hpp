@@ -10,6 +10,7 @@
 
 #include "hostmoe/weights.hpp"
 #include "kernels/registry.hpp"
+#include "sources/planes.hpp"
 
 namespace hostmoe {
 namespace moe {
@@ -22,6 +23,13 @@ namespace sources {
 struct RowRun {
   int expert;
   int first;
+  int count;
+};
+
+// Rows in the blocks of their format.
+struct Rows {
+  const std::byte* first;
+  std::size_t stride;
   int count;
 };
 
@@ -70,6 +78,15 @@ class detail::RowSource {
   // Returns the rows in the blocks of the format.
   [[nodiscard]] virtual std::vector<std::byte> read(sources::RowRun run) const;
 
+  // If the weights came as planes and not as blocks, this has an entry for each expert.
+  [[nodiscard]] virtual std::vector<sources::Planes> planes() const { return {}; }
+
+  // Whether the rows stay valid for as long as this object lives.
+  [[nodiscard]] virtual bool owns_bytes() const { return false; }
+
+  // Where the expert's first row is and how far apart the rows are, if they lie in the blocks of the format.
+  [[nodiscard]] virtual std::optional<sources::Rows> plain_rows(int /*expert*/) const { return {}; }
+
   // These are empty if the rows are not in memory that could be paged.
   [[nodiscard]] virtual sources::Extents extents(int /*expert*/) const { return {}; }
 
@@ -97,13 +114,6 @@ class detail::RowSource {
 namespace sources {
 
 using detail::RowSource;
-
-// Rows in the blocks of their format, as RowSource::pack takes them.
-struct Rows {
-  const std::byte* first;
-  std::size_t stride;
-  int count;
-};
 
 // What the packer of one panel should prefetch if the next one's rows span so many bytes.
 inline kernels::Upcoming share_of_packer(const std::byte* upcoming, std::size_t span, std::size_t panel_bytes) {

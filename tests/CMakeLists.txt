@@ -61,7 +61,7 @@ hostmoe_suite(unit
   checkpoint/checkpoint_test.cpp checkpoint/encodings_test.cpp checkpoint/fuzz/mutation_test.cpp
   checkpoint/fuzz/readers.cpp
   cpu_backend/accuracy_test.cpp cpu_backend/error_test.cpp cpu_backend/layer_test.cpp cpu_backend/matrices_test.cpp
-  cpu_backend/moe/schedule_test.cpp cpu_backend/moe/store_test.cpp)
+  cpu_backend/moe/schedule_test.cpp cpu_backend/moe/store_test.cpp cpu_backend/moe/write_experts_test.cpp)
 
 # Only the build for AddressSanitizer compiles it. The others know the target, so that clang-tidy does.
 add_library(plain_target OBJECT EXCLUDE_FROM_ALL kernels/plain_target.cpp)
@@ -76,8 +76,8 @@ hostmoe_suite(runtime
   bench/thread_sweep_test.cpp cpu_backend/moe/environment_test.cpp
   topology/container_test.cpp topology/placement_test.cpp
   cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
-  cpu_backend/tasks/task_queue_test.cpp)
-target_link_libraries(runtime_tests PRIVATE hostmoe_bench)
+  cpu_backend/moe/residency_test.cpp cpu_backend/serving_test.cpp cpu_backend/tasks/task_queue_test.cpp)
+target_link_libraries(runtime_tests PRIVATE hostmoe_bench nlohmann_json::nlohmann_json)
 
 if(TARGET hostmoe::cuda_headers)
   add_subdirectory(cpu_backend/cuda)
@@ -90,12 +90,12 @@ add_executable(fuzzer EXCLUDE_FROM_ALL checkpoint/fuzz/fuzzer.cpp checkpoint/fuz
 target_link_libraries(fuzzer PRIVATE hostmoe_static)
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 
-# The rest replace malloc, inspect the binaries or load uninstrumented code.
+# The rest replace malloc, limit the address space, inspect the binaries or load uninstrumented code.
 if(HOSTMOE_SANITIZE)
   return()
 endif()
 
-hostmoe_suite(memory cpu_backend/memory_test.cpp cpu_backend/moe/pager_test.cpp)
+hostmoe_suite(memory cpu_backend/host_program_test.cpp cpu_backend/memory_test.cpp cpu_backend/moe/pager_test.cpp)
 target_link_libraries(memory_tests PRIVATE hostmoe_bench)
 add_subdirectory(cpu_backend/runtime/model)
 add_subdirectory(c_api)

@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <fstream>
@@ -14,18 +15,27 @@
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::topology {
+namespace {
 
-Pages::Pages(std::size_t bytes, PageSize page_size) {
-  if (bytes == 0) return;
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+// Sizes are not rounded to huge pages: the tail then takes small ones, and nothing unused becomes resident.
+std::size_t in_whole_pages(std::size_t bytes) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  // The size is not rounded to huge pages: the tail then takes small ones, and nothing unused becomes resident.
-  const std::size_t size = (bytes + page - 1) / page * page;
-  void* mapping = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) {
-    throw Error(ErrorKind::out_of_memory,
-                fmt::format("cannot allocate {} bytes: {}", bytes, std::generic_category().message(errno)));
-  }
+  return (bytes + page - 1) / page * page;
+}
+
+[[noreturn]] void throw_no_room(std::size_t bytes) {
+  throw Error(ErrorKind::out_of_memory,
+              fmt::format("cannot allocate {} bytes: {}", bytes, std::generic_category().message(errno)));
+}
+
+}  // namespace
+
+Pages::Pages(std::size_t bytes, PageSize page_size, std::size_t capacity) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  const std::size_t size = in_whole_pages(std::max(bytes, capacity));
+  if (size == 0) return;
+  void* mapping = mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) throw_no_room(size);
   const std::size_t lead = -reinterpret_cast<std::uintptr_t>(mapping) % kHugePage;
   std::byte* start = static_cast<std::byte*>(mapping) + lead;
   if (lead > 0) munmap(mapping, lead);
@@ -35,6 +45,17 @@ Pages::Pages(std::size_t bytes, PageSize page_size) {
   madvise(start, size, page_size == PageSize::huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   // A child cannot use them. Shared with it, they would make fork slow, and be split and moved when next written.
   madvise(start, size, MADV_WIPEONFORK);
+  resize(bytes);
+}
+
+void Pages::resize(std::size_t bytes) {
+  const std::size_t size = in_whole_pages(bytes);
+  if (size > size_ && mprotect(data() + size_, size - size_, PROT_READ | PROT_WRITE) != 0) throw_no_room(bytes);
+  if (size < size_) {
+    madvise(data() + size, size_ - size, MADV_DONTNEED);
+    mprotect(data() + size, size_ - size, PROT_NONE);
+  }
+  size_ = size;
 }
 
 void Pages::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }

@@ -17,6 +17,12 @@ std::span<std::byte> from_page_start(std::span<const std::byte> bytes) {
   return {const_cast<std::byte*>(bytes.data()) - lead, bytes.size() + lead};
 }
 
+void advise(std::span<const std::byte> bytes, int advice) {
+  if (bytes.empty()) return;
+  const std::span pages = from_page_start(bytes);
+  madvise(pages.data(), pages.size(), advice);
+}
+
 long blocks_read_by_this_thread() {
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
@@ -38,11 +44,14 @@ bool request_pages(std::span<const std::byte> bytes) {
   return blocks_read_by_this_thread() != before;
 }
 
+void await_pages(std::span<const std::byte> bytes) {
+  constexpr int kPopulateRead = 22;  // This is MADV_POPULATE_READ, which older headers lack.
+  advise(bytes, kPopulateRead);
+}
+
 void cool_pages(std::span<const std::byte> bytes) {
   constexpr int kCold = 20;  // This is MADV_COLD, from Linux 5.4, which older headers lack.
-  if (bytes.empty()) return;
-  const std::span pages = from_page_start(bytes);
-  madvise(pages.data(), pages.size(), kCold);
+  advise(bytes, kCold);
 }
 
 void move_pages(std::span<const std::byte> bytes, int node) {

@@ -11,6 +11,9 @@ namespace hostmoe::topology {
 // Starts reading those of the pages that are not in memory, and no others. Returns whether there were any.
 bool request_pages(std::span<const std::byte> bytes);
 
+// Returns when they are in memory, and mapped. Before Linux 5.14 it does nothing.
+void await_pages(std::span<const std::byte> bytes);
+
 // Makes the pages the first to go when memory is short.
 void cool_pages(std::span<const std::byte> bytes);
 

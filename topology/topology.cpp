@@ -42,6 +42,23 @@ std::error_code status_of(int result) {
   return result == 0 ? std::error_code() : std::error_code(errno, std::generic_category());
 }
 
+// hwloc takes time by the square of the CPUs. Each level ends in its arity, and attributes are in brackets.
+void check_synthetic_size(const std::string& description) {
+  constexpr double kMostCpus = 8192;  // Linux supports no more.
+  double cpus = 1;
+  int depth = 0;
+  for (std::size_t at = 0; at < description.size(); ++at) {
+    const char letter = description[at];
+    depth += letter == '(' || letter == '[' ? 1 : letter == ')' || letter == ']' ? -1 : 0;
+    if (depth == 0 && (at == 0 || description[at - 1] == ':' || description[at - 1] == ' ') && letter != ' ')
+      cpus *= std::max(static_cast<double>(std::strtoull(&description[at], nullptr, 0)), 1.0);
+  }
+  if (cpus > kMostCpus) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("topology '{}' has {:.0f} CPUs; the limit is {}", description, cpus, kMostCpus));
+  }
+}
+
 void load(hwloc_topology_t handle, const std::string& description) {
   std::error_code ignored;
   if (description.empty()) {
@@ -55,7 +72,8 @@ void load(hwloc_topology_t handle, const std::string& description) {
       throw Error(ErrorKind::invalid_argument,
                   fmt::format("{}: not an XML topology that this hwloc can read", description));
     }
-  } else if (hwloc_topology_set_synthetic(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
+  } else if (check_synthetic_size(description);
+             hwloc_topology_set_synthetic(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("topology '{}' is neither a file nor a synthetic description such as "
                             "'pack:2 [numa] core:8 pu:2'",

@@ -41,6 +41,8 @@ class TimedJob final : public runtime::Job {
     threads_[tile.thread].busy_seconds[kind()] += seconds_since(start);
   }
 
+  void on_end(const std::exception_ptr& error) noexcept override { job_.end(*this, error); }
+
   [[nodiscard]] CallRecord record() const {
     CallRecord total = record_;
     for (const Thread& thread : threads_) {

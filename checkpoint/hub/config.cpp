@@ -232,7 +232,8 @@ Activation HubConfig::activation(int layer) const {
 }
 
 HubConfig parse_hub_config(std::span<const std::byte> file) {
-  const json top = io::parse_json_object(file);
+  const io::JsonDocument document = io::parse_json_object(file);
+  const json& top = document.root;
   const Settings settings(top);
   HubConfig config;
   config.model_type = settings.text("model_type").value_or("");
@@ -271,7 +272,7 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
 }
 
 Quantization parse_quantize_config(std::span<const std::byte> file) {
-  return read_quantization(io::parse_json_object(file), "gptq");
+  return read_quantization(io::parse_json_object(file).root, "gptq");
 }
 
 }  // namespace hostmoe::checkpoint

@@ -1,5 +1,6 @@
 #include "checkpoint/hub/files.hpp"
 
+#include <dirent.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -30,11 +31,14 @@ auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
 
 [[noreturn]] void refuse_folder(const fs::path& folder, std::string_view missing) {
   std::string_view advice;
-  std::error_code ignored;
-  for (fs::directory_iterator at(folder, ignored); at != fs::directory_iterator(); at.increment(ignored)) {
-    if (at->path().extension() == ".gguf") advice = "; for a GGUF model, name one of its files";
-    if (at->path().filename() == "snapshots") advice = "; in the hub's cache, name a folder under snapshots";
-    if (at->path().filename().string().starts_with("pytorch_model")) advice = "; PyTorch's own files are not read";
+  // The standard library's iterator ends the process if it cannot allocate.
+  const std::unique_ptr<DIR, int (*)(DIR*)> entries(opendir(folder.c_str()), closedir);
+  while (const dirent* entry =
+             entries ? readdir(entries.get()) : nullptr) {  // NOLINT(concurrency-mt-unsafe): ours alone
+    const std::string_view name = entry->d_name;
+    if (name.ends_with(".gguf")) advice = "; for a GGUF model, name one of its files";
+    if (name == "snapshots") advice = "; in the hub's cache, name a folder under snapshots";
+    if (name.starts_with("pytorch_model")) advice = "; PyTorch's own files are not read";
   }
   throw Error(ErrorKind::bad_file, fmt::format("{}: the folder has no {}{}", folder.string(), missing, advice));
 }
@@ -50,7 +54,8 @@ bool is_plain_name(const std::string& name) {
 
 // For each shard, how many tensors of experts it should have.
 std::map<std::string, std::size_t> parse_index(std::span<const std::byte> file) {
-  const nlohmann::json index = io::parse_json_object(file);
+  const io::JsonDocument document = io::parse_json_object(file);
+  const nlohmann::json& index = document.root;
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object()) throw Error(ErrorKind::bad_file, "it has no weight_map");
   std::map<std::string, std::size_t> shards;

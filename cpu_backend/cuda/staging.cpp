@@ -96,7 +96,8 @@ bool StagingArea::RoundJob::next_phase(runtime::Phase& phase) {
   if (is_deferred_) {
     Batch batch = area_.batch_in(area_.deferred_copy_.data(), request);
     batch.output = area_.deferred_sum();
-    return forward_.emplace(engine->workspace(), layer->computation(), batch, filter).next_phase(phase);
+    return forward_.emplace(engine->workspace(), layer->computation(), batch, filter, nullptr, &*view)
+        .next_phase(phase);
   }
   layer = request.layer.lock();
   if (!layer) throw Error(ErrorKind::invalid_argument, "its layer had been destroyed");
@@ -108,7 +109,11 @@ bool StagingArea::RoundJob::next_phase(runtime::Phase& phase) {
 }
 
 void StagingArea::RoundJob::on_end(const std::exception_ptr& error) noexcept {
+  if (forward_ && !is_deferred_ && !error && request.deferred_experts > 0)
+    area_.deferred_.view.emplace(forward_->view());
+  if (forward_) forward_->end(*this, error);
   forward_.reset();
+  view.reset();
   area_.has_deferred_sum_ = is_deferred_ && !error;
   if (!is_deferred_) {
     area_.finish_round(error);
@@ -134,6 +139,7 @@ void StagingArea::finish_round(std::exception_ptr error) noexcept {
   try {
     if (!error && request.deferred_experts > 0) defer();
   } catch (...) {
+    deferred_.view.reset();
     deferred_.layer.reset();
     error = std::current_exception();
   }

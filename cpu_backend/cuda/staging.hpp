@@ -107,6 +107,7 @@ class StagingArea {
    public:
     RoundJob(StagingArea& area, bool is_deferred) : area_(area), is_deferred_(is_deferred) {}
 
+    [[nodiscard]] const char* name() const override { return is_deferred_ ? "deferred call" : "stream call"; }
     bool next_phase(runtime::Phase& phase) override;
     void run_tile(runtime::TileId tile) override { forward_->run_tile(tile); }
     void on_end(const std::exception_ptr& error) noexcept override;
@@ -114,6 +115,7 @@ class StagingArea {
     moe::Engine* engine = nullptr;
     Request request;
     std::shared_ptr<const moe::LoadedLayer> layer;
+    std::optional<moe::Residency::View> view;  // A deferred job must split the same experts as its round.
 
    private:
     StagingArea& area_;

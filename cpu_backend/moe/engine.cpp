@@ -24,12 +24,12 @@ std::string explain_waiting(const BackendOptions& options, bool spins) {
 // A job is the only way to be sure that no call is using the workspace.
 class WorkspaceGrowth final : public runtime::Job {
  public:
-  WorkspaceGrowth(Workspace& workspace, const Computation& computation, int threads)
-      : workspace_(workspace), computation_(computation), threads_(threads) {}
+  WorkspaceGrowth(Workspace& workspace, const Computation& computation)
+      : workspace_(workspace), computation_(computation) {}
 
  private:
   bool next_phase(runtime::Phase& /*phase*/) override {
-    workspace_.reserve_for(computation_, threads_);
+    workspace_.reserve_for(computation_);
     return false;
   }
 
@@ -37,7 +37,6 @@ class WorkspaceGrowth final : public runtime::Job {
 
   Workspace& workspace_;
   const Computation& computation_;
-  int threads_;
 };
 
 }  // namespace
@@ -67,6 +66,7 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
       placement_(placement_for(topology_, settings)),
       log_(settings.options.log),
       workspace_(page_size_),
+      background_workspace_(page_size_),
       tasks_(pool_, static_cast<int>(placement_.seats.size()), settings.options),
       pool_(topology_, placement_, settings.options, tasks_),
       kernel_chooser_(tier, pool_.max_threads()) {
@@ -91,15 +91,15 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
   }
   // This is a trial, so that a refusal to bind shows before the first layer is loaded.
   for (std::size_t partition = 0; partition < partitions().size(); ++partition) {
-    (void)allocate(static_cast<int>(partition), 1);
+    (void)allocate(static_cast<int>(partition), 1, 0);
   }
 }
 
-topology::Pages Engine::allocate(int partition, std::size_t bytes) {
-  topology::Pages pages(bytes, page_size_);
+topology::Pages Engine::allocate(int partition, std::size_t bytes, std::size_t capacity) {
+  topology::Pages pages(bytes, page_size_, capacity);
   const std::optional<int> node = partitions()[partition].node;
-  if (node && bytes > 0) {
-    if (const std::error_code error = topology_.bind_memory(pages.data(), pages.size(), *node)) {
+  if (node && pages.capacity() > 0) {
+    if (const std::error_code error = topology_.bind_memory(pages.data(), pages.capacity(), *node)) {
       warn(fmt::format("cannot bind memory to NUMA nodes ({}): it goes where the workers first touch it",
                        error.message()));
     }
@@ -149,9 +149,32 @@ void Engine::keep_local(std::span<const topology::Pages> memory) {
 }
 
 void Engine::make_room_for(const Computation& computation) {
-  WorkspaceGrowth job(workspace_, computation, pool_.max_threads());
+  WorkspaceGrowth job(workspace_, computation);
   pool_.run(job);
   job.rethrow();
+}
+
+std::shared_ptr<Meter> Engine::add_meter() {
+  auto meter = std::make_shared<Meter>(meter_);
+  const std::lock_guard lock(meters_mutex_);
+  std::erase_if(layer_meters_, [](const auto& each) { return each.expired(); });
+  layer_meters_.emplace_back(meter);
+  return meter;
+}
+
+Counters Engine::counters() const {
+  Counters counters = meter_->read();
+  pool_.idle_workers().count_naps(counters);
+  return counters;
+}
+
+std::vector<Counters> Engine::layer_counters() const {
+  std::vector<Counters> counters;
+  const std::lock_guard lock(meters_mutex_);
+  for (const std::weak_ptr<const Meter>& each : layer_meters_) {
+    if (const auto meter = each.lock()) counters.push_back(meter->read());
+  }
+  return counters;
 }
 
 BackendInfo Engine::info() const {

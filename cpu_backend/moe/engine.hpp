@@ -30,7 +30,8 @@ class Engine final : public StoreHost {
   [[nodiscard]] const kernels::KernelTable& kernels() const override { return kernels_; }
   [[nodiscard]] std::span<const topology::Partition> partitions() const override { return placement_.partitions; }
   [[nodiscard]] runtime::WorkerPool& pool() override { return pool_; }
-  [[nodiscard]] topology::Pages allocate(int partition, std::size_t bytes) override;
+  [[nodiscard]] topology::Pages allocate(int partition, std::size_t bytes, std::size_t capacity) override;
+  void keep_local(std::span<const topology::Pages> memory) override;
   [[nodiscard]] topology::PageSize page_size() const override { return page_size_; }
   [[nodiscard]] bool spans_nodes() const override;
 
@@ -41,18 +42,26 @@ class Engine final : public StoreHost {
   [[nodiscard]] tasks::TaskRunner& tasks() { return tasks_; }
   [[nodiscard]] KernelChooser& kernel_chooser() { return kernel_chooser_; }
 
-  // Only the running job may touch the workspace's memory.
-  [[nodiscard]] Workspace& workspace() { return workspace_; }
+  // Each of the two queues has one, and only its running job may touch the memory.
+  [[nodiscard]] Workspace& workspace(bool background = false) {
+    return background ? background_workspace_ : workspace_;
+  }
 
   // Grows the workspace for a new layer's calls, after the jobs that have been accepted so far.
   void make_room_for(const Computation& computation);
 
-  // Takes a layer's memory, a mapping for each partition, once it has been filled. Moves the pages that have spilled to
-  // their own nodes, and warns of those that do not fit.
-  void keep_local(std::span<const topology::Pages> memory);
-
   // See Backend::workspace_bytes.
-  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes() + kernel_chooser_.buffer_bytes(); }
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return workspace_.bytes() + background_workspace_.bytes() + kernel_chooser_.buffer_bytes();
+  }
+
+  // Makes the meter of a new layer, whose counts also go to the engine's.
+  [[nodiscard]] std::shared_ptr<Meter> add_meter();
+
+  [[nodiscard]] Counters counters() const;
+
+  // Those of the layers that are still there, in the order of their loads.
+  [[nodiscard]] std::vector<Counters> layer_counters() const;
 
   [[nodiscard]] BackendInfo info() const;
 
@@ -77,7 +86,12 @@ class Engine final : public StoreHost {
   double remote_bytes_ = 0;
   double reported_remote_share_ = 0;
 
+  const std::shared_ptr<Meter> meter_ = std::make_shared<Meter>(nullptr);
+  mutable std::mutex meters_mutex_;
+  std::vector<std::weak_ptr<const Meter>> layer_meters_;
+
   Workspace workspace_;
+  Workspace background_workspace_;
   tasks::TaskRunner tasks_;
   runtime::WorkerPool pool_;  // Its jobs use the members above, so it must be destroyed before them.
   KernelChooser kernel_chooser_;

@@ -119,6 +119,7 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOpti
                    .activation = with_real_limit(experts.activation),
                    .router_weight_on_input = experts.router_weight_on_input,
                    .router_has_further_ids = experts.router_has_further_ids} {
+  reloading_ = {.expert_map = options.expert_map, .check_memory = options.check_memory};
   if (!experts.warning.empty()) engine.warn(experts.warning);
   finish_loading(engine, options);
 }
@@ -136,6 +137,8 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
   std::vector<const kernels::InputCodec*>& codecs = computation_.input_codecs;
   for (const HeldProjection& held : weights_.projections()) {
     const bool is_down = std::ssize(computation_.first) == computation_.outline.first.matrices;
+    computation_.expert_bytes +=
+        held.store->shape.padded_rows() / kernels::kPanelRows * held.store->shape.panel_bytes();
     Operator made = engine.kernel_chooser().make_operator(held, is_down, options);
     if (is_down) {
       computation_.down = std::move(made);
@@ -145,6 +148,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
       if (std::ranges::count(codecs, choice.input) == 0) codecs.push_back(choice.input);
     }
   }
+  computation_.meter = engine.add_meter();
   computation_.prefetch = engine.prefetch();
   if (PagePlacer* placer = computation_.placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
   WorkspaceNeeds needs = workspace_needs(computation_);
@@ -155,7 +159,18 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
   computation_.layout = lay_out_workspace(computation_, engine.pool().max_threads());
   engine.make_room_for(computation_);
   weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.
-  engine.keep_local(weights_.memory());
+}
+
+void LoadedLayer::load_experts(Engine& engine, const Experts& source, std::span<const int> wanted) {
+  const Experts experts = checked_and_mapped(source, {.expert_map = reloading_.expert_map, .check_memory = false});
+  weights_.take(engine, projections_of(experts), wanted, reloading_.check_memory);
+}
+
+void LoadedLayer::check(const Batch& batch, bool has_router_weights) const {
+  validate(batch, has_router_weights);
+  const Outline& outline = computation_.outline;
+  check_overlaps(batch, has_router_weights, experts(), hidden_size(),
+                 outline.has_down() ? outline.down.rows : outline.first.rows);
 }
 
 void LoadedLayer::fetch(std::span<const int> wanted) const {
@@ -165,9 +180,10 @@ void LoadedLayer::fetch(std::span<const int> wanted) const {
                 fmt::format("there is no expert {} among the layer's {}", expert, experts()));
   }
   Pager* pager = weights_.pager();
+  const Residency::View view(weights_.residency());
   for (int projection = 0; pager != nullptr && projection < pager->projections(); ++projection) {
     for (const int expert : wanted) {
-      if (expert != -1 && expert != experts() && weights_.residency().holds(expert)) pager->fetch(expert, projection);
+      if (expert != -1 && expert != experts() && view.holds(expert)) pager->fetch(expert, projection);
     }
   }
 }
@@ -175,7 +191,8 @@ void LoadedLayer::fetch(std::span<const int> wanted) const {
 Experts LoadedLayer::unpack(int expert) const {
   if (Pager* pager = weights_.pager()) pager->check_unchanged();
   const auto copies = std::make_shared<std::vector<UnpackedProjection>>();
-  for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, weights_.residency(), expert);
+  const Residency::View view(weights_.residency());
+  for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, view, expert);
   Activation activation = computation_.activation;
   if (activation.kind != ActivationKind::swiglu_oai && std::isinf(activation.limit)) activation.limit = 0;
   return {.count = 1,

@@ -26,6 +26,13 @@ class LoadedLayer {
   [[nodiscard]] int hidden_size() const { return computation_.outline.inputs; }
   [[nodiscard]] int intermediate_size() const { return computation_.outline.first.rows; }
 
+  // Throws Error if a call could not take the batch. Without router weights, the output has a row for each slot.
+  void check(const Batch& batch, bool has_router_weights = true) const;
+
+  // See Layer's functions of the same names.
+  void drop_experts(std::span<const int> dropped) { weights_.drop(dropped); }
+  void load_experts(Engine& engine, const Experts& source, std::span<const int> wanted);
+
   // See Layer::fetch.
   void fetch(std::span<const int> wanted) const;
 
@@ -39,6 +46,7 @@ class LoadedLayer {
 
   LayerWeights weights_;
   Computation computation_;
+  LayerOptions reloading_;  // These are those of the options that matter to load_experts.
 };
 
 // What the schedule would know of the layer if it were loaded. Only the description's sizes and formats are read.

@@ -160,12 +160,35 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
 
 void validate(const Batch& batch, bool has_router_weights) {
   check_range("tokens", batch.tokens, 0, kMaxTokens);
+  if (batch.adds_to_output && !has_router_weights)
+    throw Error(ErrorKind::invalid_argument, "a call with a row for each slot cannot add to its output");
   if (batch.tokens == 0) return;
   check_range("top_k", batch.top_k, 1, kMaxTopK);
   check_array("hidden_states", batch.hidden_states.data, batch.hidden_states.type, true);
   check_array("expert_ids", batch.expert_ids.data, batch.expert_ids.type, false);
   if (has_router_weights) check_array("router_weights", batch.router_weights.data, batch.router_weights.type, true);
   check_array("output", batch.output.data, batch.output.type, true);
+}
+
+void check_overlaps(const Batch& batch, bool has_router_weights, int experts, int inputs, int outputs) {
+  if (batch.tokens == 0) return;
+  const std::int64_t slots = batch.tokens * batch.top_k;
+  const auto start = reinterpret_cast<std::uintptr_t>(batch.output.data);
+  const auto end = start + (has_router_weights ? batch.tokens : slots) * outputs * element_bytes(batch.output.type);
+  const auto check = [&](std::string_view name, const void* data, std::size_t bytes) {
+    if (const auto other = reinterpret_cast<std::uintptr_t>(data);
+        data != nullptr && other < end && start < other + bytes)
+      throw Error(ErrorKind::invalid_argument, fmt::format("output overlaps {}", name));
+  };
+  const Input& hidden = batch.hidden_states;
+  if (!has_router_weights || hidden.data != batch.output.data || hidden.type != batch.output.type) {
+    check(has_router_weights ? "hidden_states without being the same array, of the same type" : "hidden_states",
+          hidden.data, batch.tokens * inputs * element_bytes(hidden.type));
+  }
+  check("expert_ids", batch.expert_ids.data, slots * element_bytes(batch.expert_ids.type));
+  if (has_router_weights)
+    check("router_weights", batch.router_weights.data, slots * element_bytes(batch.router_weights.type));
+  check("skipped_experts", batch.skipped_experts, experts);
 }
 
 }  // namespace hostmoe::moe

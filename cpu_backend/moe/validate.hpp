@@ -12,4 +12,7 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
 // The expert ids are checked later, as they are read.
 void validate(const Batch& batch, bool has_router_weights = true);
 
+// The batch must be valid. `inputs` and `outputs` are the widths of its rows.
+void check_overlaps(const Batch& batch, bool has_router_weights, int experts, int inputs, int outputs);
+
 }  // namespace hostmoe::moe

@@ -28,16 +28,18 @@ class WorkerPool::WaitingCaller {
   }
 
   template <class Condition>
-  void stay_until(Condition done) {
-    if (at_work_) return work_until(done);
+  void stay_until(Condition holds, Deadline deadline = {}) {
+    const auto done = [&] { return holds() || has_passed(deadline); };
+    if (at_work_) return work_until(done, deadline);
     pool_.recall_if_needed();
     SpinBudget none;
-    pool_.onlookers_.wait(near_ == kNobody ? pool_.onlooker_budget_ : none, done);
+    pool_.onlookers_.wait(
+        near_ == kNobody ? pool_.onlooker_budget_ : none, done, [] {}, deadline);
   }
 
  private:
   template <class Condition>
-  void work_until(Condition done) {
+  void work_until(Condition done, Deadline deadline) {
     SpinBudget none;
     while (!done()) {
       const std::uint64_t seen = pool_.jobs_.epoch();
@@ -45,22 +47,28 @@ class WorkerPool::WaitingCaller {
           near_, pool_.max_threads() - 1, pool_.caller_budget_, [&] { return !done(); }, [] { return false; });
       // While the replaced worker is awake it needs this core, perhaps to finish a tile, so the caller must not spin.
       const bool alone = pool_.idle_.asleep(near_);
-      pool_.helpers_.wait(alone ? pool_.caller_budget_ : none, [&] {
-        return done() || pool_.jobs_.epoch() != seen || (alone && !pool_.idle_.asleep(near_));
-      });
+      pool_.helpers_.wait(
+          alone ? pool_.caller_budget_ : none,
+          [&] { return done() || pool_.jobs_.epoch() != seen || (alone && !pool_.idle_.asleep(near_)); }, [] {},
+          deadline);
     }
   }
 
+  NoThreadCancel no_cancel_;
   WorkerPool& pool_;
   int near_;
   bool at_work_ = false;
 };
 
 void WorkerPool::run(Job& job) {
+  if (job.is_background()) {
+    post(job);
+    return wait(job);
+  }
   const int worker = this_worker();
   if (worker == kNobody) {
     WaitingCaller caller(*this);
-    jobs_.try_push(job);
+    jobs_.push(job);
     return caller.stay_until([&job] { return job.done(); });
   }
   if (tasks_.holds_turn(worker)) {
@@ -72,7 +80,8 @@ void WorkerPool::run(Job& job) {
 }
 
 void WorkerPool::submit(Job& job) {
-  if (const int worker = this_worker(); worker != kNobody && tasks_.holds_turn(worker)) return run(job);
+  const int worker = this_worker();
+  if (worker != kNobody && tasks_.holds_turn(worker) && !job.is_background()) return run(job);
   push_when_there_is_room(job);
 }
 
@@ -80,24 +89,31 @@ Turn WorkerPool::reserve_turn(Reservation& reservation) { return push_when_there
 
 // A worker does not wait for room, since it may be the only thread that can make any.
 Turn WorkerPool::push_when_there_is_room(Job& job) {
-  const std::uint64_t capacity = is_own_thread() ? JobQueue::kUnbounded : capacity_;
-  Turn turn = jobs_.try_push(job, capacity);
-  for (; turn == kNoTurn; turn = jobs_.try_push(job, capacity)) {
-    if (const Turn accepted = jobs_.accepted(); accepted >= capacity) wait_for_turn(accepted - capacity + 1);
-  }
+  JobQueue& queue = queue_of(job);
+  const std::uint64_t ticket = queue.take_ticket();
+  const auto has_room = [&] { return queue.has_room_for(ticket, capacity_); };
+  if (!is_own_thread() && !has_room())
+    job.is_background() ? onlookers_.sleep(has_room) : WaitingCaller(*this).stay_until(has_room);
+  const Turn turn = queue.push(job, true);
   recall_if_needed();
   return turn;
 }
 
 void WorkerPool::post(Job& job) {
-  jobs_.try_push(job);
+  queue_of(job).push(job);
   recall_if_needed();
 }
 
-void WorkerPool::wait(const Job& job) {
-  if (job.done()) return;
-  if (const int worker = this_worker(); worker != kNobody) return tasks_.await_job(worker, job);
-  WaitingCaller(*this).stay_until([&job] { return job.done(); });
+// Only workers run background tiles, so that a caller is never in the middle of one when its own job is done.
+void WorkerPool::wait(const Job& job, Deadline deadline) {
+  const auto is_done = [&job] { return job.done(); };
+  if (is_done()) return;
+  const int worker = this_worker();
+  if (job.is_background())
+    return worker != kNobody ? work_for_background(workers_[worker], job, deadline)
+                             : onlookers_.sleep(is_done, deadline);
+  if (worker != kNobody) return tasks_.await_job(worker, job);
+  WaitingCaller(*this).stay_until(is_done, deadline);
 }
 
 void WorkerPool::wait_for_turn(Turn turn) {
@@ -113,7 +129,7 @@ void WorkerPool::expect(Doorbell& doorbell, int signals) {
 }
 
 bool WorkerPool::needs_every_worker() const {
-  return (jobs_.unfinished() > 0 || doorbell_.expecting()) && !caller_at_work_.load();
+  return (jobs_.unfinished() > 0 || doorbell_.expecting() || background_.unfinished() > 0) && !caller_at_work_.load();
 }
 
 // Every change that can make needs_every_worker true must be followed by this call.

@@ -40,6 +40,14 @@ void IdleWorkers::wake_all(int near, int except) {
   if (owes_own_block) relay(near);
 }
 
+void IdleWorkers::count_naps(Counters& counters) const {
+  for (const Bed& bed : beds_) {
+    const std::uint64_t naps = bed.naps.load(std::memory_order_relaxed);
+    counters.sleeps += (naps + 1) / 2;
+    counters.wake_ups += naps / 2;
+  }
+}
+
 void IdleWorkers::relay(int worker) {
   const int first = worker / block_size_ * block_size_;
   for (int step = 1; step <= block_size_; ++step) wake_if_owed(first + (worker + step) % block_size_);

@@ -11,6 +11,7 @@
 
 #include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
+#include "hostmoe/counters.hpp"
 
 namespace hostmoe::runtime {
 
@@ -58,9 +59,11 @@ class IdleWorkers {
         budget, [&] { return (lay_down && !asleep_.contains(worker)) || holds(); },
         [&] {
           lay_down = true;
+          bed.naps.fetch_add(1, std::memory_order_relaxed);
           asleep_.insert(worker);
         });
     const bool woken = lay_down && !asleep_.erase(worker);
+    if (lay_down) bed.naps.fetch_add(1, std::memory_order_relaxed);
     bed.looking.store(false);
     if (woken) relay(worker);
   }
@@ -78,12 +81,16 @@ class IdleWorkers {
   [[nodiscard]] bool asleep(int worker) const { return asleep_.contains(worker); }
   [[nodiscard]] bool any_asleep() const { return !asleep_.empty(); }
 
+  // Sets those of the counters that are about workers.
+  void count_naps(Counters& counters) const;
+
  private:
   struct Bed {
     WaitPoint point;
 
     // While this is set, the worker will check for all kinds of work before it begins any.
     alignas(kContendedAlignment) std::atomic<bool> looking{false};
+    std::atomic<std::uint64_t> naps{0};  // It rises when the worker lies down, and again when it gets up.
   };
 
   // Wakes all that are owed it in this worker's block, and the worker itself last.

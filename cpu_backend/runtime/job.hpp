@@ -7,6 +7,7 @@
 #include <exception>
 #include <optional>
 
+#include "cpu_backend/runtime/spin_budget.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::runtime {
@@ -20,14 +21,17 @@ inline constexpr Turn kNoTurn = 0;
 
 [[noreturn]] inline void throw_shut_down() { throw Error(ErrorKind::shut_down, "the backend has been shut down"); }
 
+inline Error cancelled_error() { return {ErrorKind::cancelled, "it was cancelled"}; }
+
 inline constexpr int kLongestRun = 4095;
 
 // A phase's tiles are numbered in runs of equal length, so a job should make them about equally costly. Each run is
 // dealt to one worker, in the workers' order. Fewer runs than workers are spread evenly, as by topology::share_start.
 struct Phase {
-  int runs = 0;             // This is at most the number of workers. A phase without runs is passed over.
-  int run_length = 1;       // This is from 1 to kLongestRun.
-  bool local_only = false;  // Forbids a worker to take tiles that were dealt to another NUMA node.
+  int runs = 0;                // This is at most the number of workers. A phase without runs is passed over.
+  int run_length = 1;          // This is from 1 to kLongestRun.
+  bool local_only = false;     // Forbids a worker to take tiles that were dealt to another NUMA node.
+  const char* name = "phase";  // This is for the trace.
 
   [[nodiscard]] int tiles() const { return runs * run_length; }
 };
@@ -43,15 +47,36 @@ struct TileId {
   std::optional<int> next{};
 };
 
+// Lets more urgent work run on the calling worker, and returns when the background may go on.
+class Overtaking {
+ public:
+  virtual void give_way(int worker) = 0;
+
+ protected:
+  ~Overtaking() = default;
+};
+
 // The submitter owns the job and keeps it alive until it is done. It may then be submitted again.
 class Job {
  public:
-  Job() = default;
+  // Background jobs have a queue of their own. They run in order among themselves, and any other job overtakes them.
+  explicit Job(bool background = false) : is_background_(background) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   virtual ~Job() = default;
 
   [[nodiscard]] bool done() const { return done_.load(); }
+
+  [[nodiscard]] bool is_background() const { return is_background_; }
+  [[nodiscard]] Clock::time_point accepted_at() const { return accepted_at_; }
+  [[nodiscard]] Clock::time_point started_at() const { return started_at_; }
+
+  // A tile should call this every millisecond or so. It throws if the job has been cancelled, and in a background job
+  // it may run other jobs' tiles on this thread.
+  void between_steps(int thread) const {
+    if (cancelled_.load(std::memory_order_relaxed)) throw cancelled_error();
+    if (overtaking_ != nullptr) overtaking_->give_way(thread);
+  }
 
   // A job that a task runs within its own turn has kNoTurn.
   [[nodiscard]] Turn turn() const { return turn_; }
@@ -63,7 +88,9 @@ class Job {
 
   // The functions below are called by the queue, or by a job that wraps this one.
 
-  // Describes the next phase, or returns false to end the job. No tile of any job runs meanwhile.
+  [[nodiscard]] virtual const char* name() const { return "job"; }
+
+  // Describes the next phase, or returns false to end the job. No tile of any job of its queue runs meanwhile.
   virtual bool next_phase(Phase& phase) = 0;
 
   // An exception skips the tiles that have not begun, and ends the job.
@@ -78,8 +105,15 @@ class Job {
 
   Job* next_ = nullptr;
   bool is_reservation_ = false;
+  bool is_background_;
+  bool holds_ticket_ = false;
   Turn turn_ = kNoTurn;
+  Turn last_turn_ = kNoTurn;  // Its end also ends the turns of cancelled jobs that were behind it.
+  Clock::time_point accepted_at_;
+  Clock::time_point started_at_;
+  Overtaking* overtaking_ = nullptr;
   std::exception_ptr error_;
+  std::atomic<bool> cancelled_{false};
   std::atomic<bool> failed_{false};
   std::atomic<bool> done_{true};
 };
@@ -91,6 +125,7 @@ class Reservation : public Job {
   Reservation() { is_reservation_ = true; }
 
  private:
+  [[nodiscard]] const char* name() const final { return "task"; }
   bool next_phase(Phase& /*phase*/) final { return false; }
   void run_tile(TileId /*tile*/) final {}
 };

@@ -4,36 +4,72 @@
 
 namespace hostmoe::runtime {
 
-void JobQueue::reset(Job& job) {
+void JobQueue::reset(Job& job) const {
   job.next_ = nullptr;
   job.error_ = nullptr;
   job.turn_ = kNoTurn;
+  job.holds_ticket_ = false;
+  job.overtaking_ = overtaking_;
+  job.started_at_ = job.accepted_at_ = Clock::now();
+  job.cancelled_.store(cancels_all_.load(), std::memory_order_relaxed);
   job.failed_.store(false, std::memory_order_relaxed);
   job.done_.store(false, std::memory_order_relaxed);
 }
 
-Turn JobQueue::try_push(Job& job, std::uint64_t capacity) {
-  Turn turn = kNoTurn;
-  {
-    const std::lock_guard lock(mutex_);
-    if (closed_ || (closed_to_reservations_ && job.is_reservation_)) throw_shut_down();
-    if (unfinished() >= capacity) return kNoTurn;
-    reset(job);
-    turn = job.turn_ = accepted_.fetch_add(1) + 1;
-    if (turn > finished() + 1) {
-      newest_ = newest_->next_ = &job;
-      return turn;
-    }
-    newest_ = current_ = &job;
+Turn JobQueue::push(Job& job, bool with_ticket) {
+  std::unique_lock lock(mutex_);
+  if (closed_ || (closed_to_reservations_ && job.is_reservation_)) {
+    if (with_ticket) tickets_returned_.fetch_add(1);
+    lock.unlock();
+    listener_.job_done();
+    throw_shut_down();
   }
+  reset(job);
+  job.holds_ticket_ = with_ticket;
+  const Turn turn = job.turn_ = job.last_turn_ = accepted_.fetch_add(1) + 1;
+  if (turn > finished() + 1) {
+    newest_ = newest_->next_ = &job;
+    return turn;
+  }
+  newest_ = current_ = &job;
+  lock.unlock();
   advance(job);
   return turn;
 }
 
 void JobQueue::push_within_turn(Job& job) {
-  reset(job);
-  job.next_ = std::exchange(current_, &job);
+  {
+    const std::lock_guard lock(mutex_);
+    reset(job);
+    job.next_ = std::exchange(current_, &job);
+  }
   advance(job);
+}
+
+void JobQueue::cancel(Job& job) {
+  if (job.done()) return;
+  const std::exception_ptr error = std::make_exception_ptr(cancelled_error());
+  {
+    const std::lock_guard lock(mutex_);
+    job.cancelled_.store(true);
+    Job* before = current_;
+    while (before != nullptr && before->next_ != &job) before = before->next_;
+    if (before == nullptr) return;
+    before->next_ = job.next_;
+    before->last_turn_ = job.last_turn_;
+    if (newest_ == &job) newest_ = before;
+    if (job.holds_ticket_) tickets_returned_.fetch_add(1);
+  }
+  job.started_at_ = Clock::now();
+  job.on_end(job.error_ = error);
+  job.done_.store(true);
+  listener_.job_done();
+}
+
+void JobQueue::cancel_all() {
+  const std::lock_guard lock(mutex_);
+  cancels_all_.store(true);
+  for (Job* job = current_; job != nullptr; job = job->next_) job->cancelled_.store(true);
 }
 
 void JobQueue::close_to_reservations() {
@@ -53,17 +89,22 @@ Reservation* JobQueue::take_due_reservation(Turn last) {
 }
 
 void JobQueue::end_turn() {
+  is_reserved_.store(false);
   if (retire(*current_)) advance(*current_);
 }
 
 void JobQueue::run(TileId tile) {
   Job& job = shares_.job();
   if (job.failed_.load(std::memory_order_relaxed)) return;
+  const bool is_traced = trace_.is_on() && traced_phase_ != nullptr;
+  const Clock::time_point start = is_traced ? Clock::now() : Clock::time_point();
   try {
+    job.between_steps(tile.thread);
     job.run_tile(tile);
   } catch (...) {
     record_failure(job);
   }
+  if (is_traced) trace_.record(tile.thread, traced_phase_, start);
 }
 
 void JobQueue::record_failure(Job& job) {
@@ -79,34 +120,50 @@ void JobQueue::advance(Job& job) {
 // Returns whether this thread must go on advancing, which it must if it has published nothing for others to finish.
 bool JobQueue::begin_phase(Job& job) {
   if (job.is_reservation_) {
+    is_reserved_.store(true);
     due_.store(job.turn_);
     listener_.reservation_due();
     return false;
   }
+  trace_phase_end();
   Phase phase;
   bool has_phase = false;
   try {
     has_phase = !job.failed_.load() && job.next_phase(phase);
+    if (has_phase && job.cancelled_.load()) throw cancelled_error();
   } catch (...) {
+    has_phase = false;
     record_failure(job);
   }
   if (!has_phase) return retire(job);
   if (phase.runs == 0) return true;
+  if (trace_.is_on()) {
+    traced_phase_ = phase.name;
+    phase_start_ = Clock::now();
+  }
   shares_.deal(phase, job);
   listener_.tiles_published();
   return false;
 }
 
+void JobQueue::trace_phase_end() {
+  if (traced_phase_ == nullptr) return;
+  trace_.record(trace_.queue_track(overtaking_ != nullptr), std::exchange(traced_phase_, nullptr), phase_start_);
+}
+
 // Returns whether another job is waiting, which this thread must then start.
 bool JobQueue::retire(Job& job) {
+  if (trace_.is_on()) trace_.record(trace_.queue_track(overtaking_ != nullptr), job.name(), job.started_at_);
   job.on_end(job.error_);
   bool has_next = false;
   {
     const std::lock_guard lock(mutex_);
     current_ = job.next_;
     // A job without a turn ran within a reservation, which is current again and goes on.
-    const Turn turn = job.turn_;
+    const Turn turn = job.turn_ == kNoTurn ? kNoTurn : job.last_turn_;
     has_next = turn != kNoTurn && current_ != nullptr;
+    if (has_next) current_->started_at_ = Clock::now();
+    if (job.holds_ticket_) tickets_returned_.fetch_add(1);
     job.done_.store(true);  // The owner may destroy the job from here on.
     if (turn != kNoTurn) finished_.store(turn);
   }

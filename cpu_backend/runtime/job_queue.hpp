@@ -9,6 +9,7 @@
 
 #include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/tile_shares.hpp"
+#include "cpu_backend/runtime/trace.hpp"
 #include "cpu_backend/runtime/wait_point.hpp"
 
 namespace hostmoe::runtime {
@@ -29,10 +30,25 @@ class JobQueue {
 
   static constexpr std::uint64_t kUnbounded = std::numeric_limits<std::uint64_t>::max();
 
-  JobQueue(std::span<const topology::Seat> seats, Listener& listener) : listener_(listener), shares_(seats) {}
+  // Only the queue of background jobs has an `overtaking`.
+  JobQueue(std::span<const topology::Seat> seats, Listener& listener, Trace& trace, Overtaking* overtaking)
+      : listener_(listener), trace_(trace), overtaking_(overtaking), shares_(seats) {}
 
-  // Returns the job's turn, or kNoTurn if `capacity` turns are unfinished. Throws Error once the queue is closed.
-  Turn try_push(Job& job, std::uint64_t capacity = kUnbounded);
+  // Returns the job's turn. Throws Error once the queue is closed.
+  Turn push(Job& job, bool with_ticket = false);
+
+  // A job that counts against the queue's capacity takes a ticket first, and so waits its turn for room. Pushing gives
+  // the ticket back in the end, whatever happens.
+  [[nodiscard]] std::uint64_t take_ticket() { return tickets_taken_.fetch_add(1); }
+  [[nodiscard]] bool has_room_for(std::uint64_t ticket, std::uint64_t capacity) const {
+    return ticket < tickets_returned_.load() + capacity;
+  }
+
+  // A job that has not begun ends here and now, and one that has at its next step. Any thread may call this.
+  void cancel(Job& job);
+
+  // Has all jobs end at their next step, also those that are pushed later.
+  void cancel_all();
 
   // Starts a job at once. Only the worker that holds a reservation may call this, and it must see the job done before
   // it ends the turn.
@@ -49,6 +65,9 @@ class JobQueue {
     const Turn done = finished();
     return accepted() - done;
   }
+
+  // Whether more tiles will come, or the job will end, without any task having to run.
+  [[nodiscard]] bool is_running_job() const { return unfinished() > 0 && !is_reserved_.load(); }
 
   // This number changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return shares_.current().epoch; }
@@ -98,13 +117,21 @@ class JobQueue {
   void advance(Job& job);
   bool begin_phase(Job& job);
   bool retire(Job& job);
-  static void reset(Job& job);
+  void reset(Job& job) const;
+  void trace_phase_end();
   static void record_failure(Job& job);
 
   Listener& listener_;
+  Trace& trace_;
+  Overtaking* overtaking_;
   TileShares shares_;
 
   alignas(kContendedAlignment) std::atomic<Turn> due_{kNoTurn};
+  std::atomic<bool> is_reserved_{false};
+
+  // These are set only while there is a trace, and describe the present phase.
+  const char* traced_phase_ = nullptr;
+  Clock::time_point phase_start_;
 
   // The thread that ends a job touches only these, which fit one cache line.
   alignas(kContendedAlignment) std::mutex mutex_;
@@ -115,6 +142,9 @@ class JobQueue {
   alignas(kContendedAlignment) Job* newest_ = nullptr;  // This means nothing while no turn is unfinished.
   bool closed_to_reservations_ = false;
   bool closed_ = false;
+  std::atomic<bool> cancels_all_{false};
+  std::atomic<std::uint64_t> tickets_taken_{0};
+  std::atomic<std::uint64_t> tickets_returned_{0};
 };
 
 }  // namespace hostmoe::runtime

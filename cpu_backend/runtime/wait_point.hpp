@@ -5,9 +5,11 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "cpu_backend/runtime/spin_budget.hpp"
+#include "cpu_backend/runtime/thread_state.hpp"
 
 namespace hostmoe::runtime {
 
@@ -23,6 +25,11 @@ inline void relax_cpu() {
 #endif
 }
 
+// Only a caller that asks for it has one. The workers set no timers.
+using Deadline = std::optional<Clock::time_point>;
+
+inline bool has_passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
+
 // Spins for a time, then sleeps on a condition variable. Notifying costs one load, unless someone has gone to sleep
 // since the last time.
 //
@@ -33,23 +40,26 @@ class alignas(kContendedAlignment) WaitPoint {
   // `before_sleep` runs once, if spinning was not enough.
   template <class Condition, class Action = void (*)()>
   void wait(
-      SpinBudget& budget, Condition holds, Action before_sleep = [] {}) {
+      SpinBudget& budget, Condition holds, Action before_sleep = [] {}, Deadline deadline = {}) {
     if (holds()) return;
     const Clock::time_point start = Clock::now();
-    if (spin(budget, start, holds)) return;
+    if (spin(budget, start, [&] { return holds() || has_passed(deadline); })) return;
     before_sleep();
-    sleep(holds);
+    sleep(holds, deadline);
     budget.learn(Clock::now() - start);
   }
 
   template <class Condition>
-  void sleep(Condition holds) {
+  void sleep(Condition holds, Deadline deadline = {}) {
     if (holds()) return;
+    const NoThreadCancel no_cancel;
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] {
+    const auto may_wake = [&] {
       has_sleepers_.store(true);
       return holds();
-    });
+    };
+    if (!deadline) return wake_.wait(lock, may_wake);
+    wake_.wait_until(lock, *deadline, may_wake);
   }
 
   void notify_all() {

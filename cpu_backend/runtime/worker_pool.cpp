@@ -34,7 +34,9 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
     : tasks_(tasks),
       workers_(placement.seats.size()),
       capacity_(options.queue_capacity),
-      jobs_(placement.seats, *this),
+      trace_(max_threads()),
+      jobs_(placement.seats, *this, trace_, nullptr),
+      background_(placement.seats, *this, trace_, this),
       idle_(worker_count()) {
   try {
     start_workers(topology, placement, options);
@@ -66,6 +68,7 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
     worker.pool = this;
     worker.index = index++;
     try {
+      const SignalsBlocked blocked;
       worker.thread = std::thread(live, std::ref(worker), fmt::format("hostmoe-{}", worker.index));
     } catch (const std::system_error& error) {
       throw Error(fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
@@ -100,9 +103,11 @@ void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& 
 }
 
 void WorkerPool::shut_down() {
+  const NoThreadCancel no_cancel;
   tasks_.finish();
   jobs_.close();
-  onlookers_.sleep([this] { return jobs_.unfinished() == 0; });
+  background_.close();
+  onlookers_.sleep([this] { return jobs_.unfinished() == 0 && background_.unfinished() == 0; });
   stopping_.store(true);
   helpers_.notify_all();
   idle_.wake_all(kNobody);
@@ -115,8 +120,10 @@ void WorkerPool::shut_down() {
 // A worker's whole life. It alternates between a phase's tiles and a task, so that neither kind starves the other.
 void WorkerPool::serve(Worker& self) {
   std::uint64_t served_epoch = 0;
+  std::uint64_t served_in_background = 0;
   const auto has_news = [&] {
-    return jobs_.epoch() != served_epoch || is_replaced(self) || stopping_.load() || tasks_.has_task();
+    return jobs_.epoch() != served_epoch || is_replaced(self) || stopping_.load() || tasks_.has_task() ||
+           background_.epoch() != served_in_background;
   };
   while (!stopping_.load()) {
     const std::uint64_t epoch = jobs_.epoch();
@@ -124,6 +131,9 @@ void WorkerPool::serve(Worker& self) {
 
     if (is_replaced(self)) {
       stand_by(self);
+    } else if (const std::uint64_t due = background_.epoch(); due != served_in_background) {
+      if (run_background_phase(self)) served_in_background = due;
+      tasks_.run_some(self.index);
     } else if (doorbell_.unwatched()) {
       watch_doorbell([&] { return !has_news(); });
       tasks_.run_some(self.index);

@@ -1,5 +1,5 @@
-// The threads that run jobs and tasks. worker_pool.cpp has the workers' side, and callers.cpp has the side of the
-// threads that submit jobs and wait for them.
+// The threads that run jobs and tasks. worker_pool.cpp has the workers' side, callers.cpp has the side of the
+// threads that submit jobs and wait for them, and background.cpp has what is special to background jobs.
 //
 // A waiting caller that runs on a worker's core would compete with that worker, so it replaces it: the caller runs the
 // worker's tiles, and the worker sleeps. The worker stays replaced between calls, since the caller is still using the
@@ -25,7 +25,7 @@
 
 namespace hostmoe::runtime {
 
-class WorkerPool final : JobQueue::Listener {
+class WorkerPool final : JobQueue::Listener, Overtaking {
  public:
   // The pool reads the options for waiting and the queue's capacity. The topology must outlive only the constructor,
   // and the TaskSource must outlive the pool.
@@ -40,11 +40,22 @@ class WorkerPool final : JobQueue::Listener {
   void submit(Job& job);  // Waits only while the queue is full, but acts like run in a task that holds a turn.
   void post(Job& job);    // Never waits, so the caller must bound the number of its jobs itself.
 
-  void wait(const Job& job);
+  // A task keeps to the deadline only for a background job.
+  void wait(const Job& job, Deadline deadline = {});
+
+  // Neither waits. See JobQueue.
+  void cancel(Job& job) { queue_of(job).cancel(job); }
+  void cancel_all() {
+    jobs_.cancel_all();
+    background_.cancel_all();
+  }
 
   // These wait for the turns up to that one, or for all that have been accepted. A worker must not call them.
   void wait_for_turn(Turn turn);
   void wait_for_jobs() { wait_for_turn(jobs_.accepted()); }
+
+  [[nodiscard]] Trace& trace() { return trace_; }
+  [[nodiscard]] const IdleWorkers& idle_workers() const { return idle_; }
 
   // Announces that so many more signals will come. Until all have, one idle worker watches the doorbell instead of
   // sleeping. A pool has one doorbell, which must stay valid until shutdown.
@@ -122,6 +133,7 @@ class WorkerPool final : JobQueue::Listener {
     const WorkerPool* pool = nullptr;
     int index = 0;
     SpinBudget budget;
+    Clock::time_point background_until;  // Until then it gives way to nothing.
     std::error_code pinning_error;
     std::exception_ptr start_error;
     std::thread thread;
@@ -136,6 +148,10 @@ class WorkerPool final : JobQueue::Listener {
   void serve(Worker& self);
   bool run_phase(Worker& self);
   void stand_by(Worker& self);
+  bool run_background_phase(Worker& self);
+  void work_for_background(Worker& self, const Job& job, Deadline deadline);
+  void give_way(int worker) override;
+  [[nodiscard]] JobQueue& queue_of(const Job& job) { return job.is_background() ? background_ : jobs_; }
   [[nodiscard]] bool is_replaced(const Worker& worker) const { return replaced_.load() == worker.index; }
 
   template <class KeepGoing, class Condition>
@@ -166,7 +182,9 @@ class WorkerPool final : JobQueue::Listener {
   std::atomic<bool> stopping_{false};
   std::atomic<int> replaced_{kNobody};
 
+  Trace trace_;
   JobQueue jobs_;
+  JobQueue background_;
   IdleWorkers idle_;
   DoorbellWatch doorbell_;
 

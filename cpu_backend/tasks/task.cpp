@@ -2,11 +2,15 @@
 
 namespace hostmoe::tasks {
 
-bool Task::try_run(int worker) {
+bool Task::try_run(int worker, bool is_cancelled) {
   if (std::int16_t nobody = kNobody; !worker_.compare_exchange_strong(nobody, static_cast<std::int16_t>(worker))) {
     return false;
   }
   try {
+    if (is_cancelled) {
+      callable_.reset();
+      throw runtime::cancelled_error();
+    }
     callable_->run();
   } catch (...) {
     error_ = std::current_exception();

@@ -35,8 +35,8 @@ class Task {
   Task& operator=(const Task&) = delete;
   ~Task() { delete sleepers_.load(); }
 
-  // Runs the task, or returns false if another thread has begun it.
-  bool try_run(int worker);
+  // Runs the task, or fails it if it is cancelled. Returns false if another thread has begun it.
+  bool try_run(int worker, bool is_cancelled);
 
   // Only waits. The runner's own workers must use TaskRunner::wait, since they may have to run the task themselves.
   void wait();
@@ -44,6 +44,15 @@ class Task {
   // The queue and the future each call this once, and the second call deletes the task.
   void release() {
     if (owners_.fetch_sub(1) == 1) delete this;
+  }
+
+  // A task that a waiting worker has run stays in its shard for a while. Its result need not.
+  void release_with_result() {
+    if (done()) {
+      callable_.reset();
+      error_ = nullptr;
+    }
+    release();
   }
 
   // Hands the exception over, so that it ends on the thread that handles it and not on a worker.

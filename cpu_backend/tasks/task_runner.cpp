@@ -23,6 +23,23 @@ struct TaskReservation final : runtime::Reservation {
   Task& task;
 };
 
+// A task that awaits another runs it on top of itself, so a long chain of them would overflow the stack.
+void require_room_on_stack() {
+  thread_local const std::uintptr_t limit = [] {
+    pthread_attr_t attributes;
+    void* lowest = nullptr;
+    std::size_t size = 0;
+    if (pthread_getattr_np(pthread_self(), &attributes) != 0) throw std::bad_alloc();
+    pthread_attr_getstack(&attributes, &lowest, &size);
+    pthread_attr_destroy(&attributes);
+    return reinterpret_cast<std::uintptr_t>(lowest) + size / 4;  // The last task gets a quarter of it.
+  }();
+  if (reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0)) < limit) {
+    throw Error(ErrorKind::out_of_memory,
+                "too many tasks await one another for a worker's stack: await the earliest first");
+  }
+}
+
 int shard_count(const BackendOptions& options, int workers) {
   if (options.queue_shards < 0 || options.queue_shards > topology::kMaxThreads) {
     throw Error(ErrorKind::invalid_argument, fmt::format("queue_shards must be between 0 and {}, not {}",
@@ -91,7 +108,8 @@ bool TaskRunner::run_due_task(int worker, Turn last) {
 }
 
 void TaskRunner::run_unless_begun(int worker, Task& task) {
-  if (task.try_run(holds_turn(worker) ? kWithinTurn : worker) && awaiting_tasks_.load() > 0) pool_.notify_helpers();
+  if (task.try_run(holds_turn(worker) ? kWithinTurn : worker, cancels_all_.load()) && awaiting_tasks_.load() > 0)
+    pool_.notify_helpers();
 }
 
 void TaskRunner::wait(Task& task) {
@@ -126,6 +144,7 @@ void TaskRunner::work_until(int worker, Turn last_needed, const std::function<bo
 
 // The worker runs the task itself if nobody has begun it. Otherwise all workers could end up waiting for queued tasks.
 void TaskRunner::await_unordered(int worker, Task& task) {
+  if (task.worker() == kNobody) require_room_on_stack();
   unordered_.list(task.name());
   run_unless_begun(worker, task);
   unordered_.unlist(task.name());
@@ -170,11 +189,11 @@ void TaskRunner::wait_for_all_but(std::size_t newest) {
 }
 
 void TaskRunner::finish() {
-  unordered_.close();
+  const TaskShards::Mark& all = unordered_.close();
   pool_.jobs().close_to_reservations();
   const Turn accepted = pool_.jobs().accepted();
   SpinBudget none;
-  unordered_.wait_for(unordered_.mark(), none);
+  unordered_.wait_for(all, none);
   pool_.sleep_until_finished(accepted);
 }
 

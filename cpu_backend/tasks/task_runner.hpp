@@ -35,6 +35,9 @@ class TaskRunner final : public runtime::TaskSource {
 
   void finish() override;
 
+  // From now on, tasks fail instead of beginning.
+  void cancel_all() { cancels_all_.store(true); }
+
  private:
   struct alignas(runtime::kContendedAlignment) WorkerState {
     bool holds_turn = false;
@@ -60,6 +63,7 @@ class TaskRunner final : public runtime::TaskSource {
   runtime::WorkerPool& pool_;
   std::vector<WorkerState> workers_;
   std::atomic<int> awaiting_tasks_{0};  // How many workers wait, inside a task, for a task on another worker.
+  std::atomic<bool> cancels_all_{false};
   TaskShards unordered_;
 };
 

@@ -6,7 +6,7 @@
 
 namespace hostmoe::tasks {
 
-TaskShards::TaskShards(int shards, int capacity, int workers) : takers_(workers) {
+TaskShards::TaskShards(int shards, int capacity, int workers) : takers_(workers), last_mark_(shards + 1) {
   for (int shard = 0; shard < shards; ++shard) shards_.push_back(std::make_unique<AwaitableShard>(capacity));
   for (int worker = 0; worker < workers; ++worker) takers_[worker].shard_index = worker % shards;
 }
@@ -85,11 +85,15 @@ bool TaskShards::has_task() const {
 }
 
 TaskShards::Mark TaskShards::mark() {
-  Mark mark;
-  for (const auto& entry : shards_) mark.push_back(entry->shard.accepted());
-  const std::lock_guard lock(mutex_);
-  mark.push_back(overflowed_);
+  Mark mark(index_count());
+  fill(mark);
   return mark;
+}
+
+void TaskShards::fill(Mark& mark) {
+  std::ranges::transform(shards_, mark.begin(), [](const auto& entry) { return entry->shard.accepted(); });
+  const std::lock_guard lock(mutex_);
+  mark.back() = overflowed_;
 }
 
 void TaskShards::wait_for(const Mark& mark, SpinBudget& budget) {
@@ -112,10 +116,14 @@ void TaskShards::wait_for(const Mark& mark, SpinBudget& budget) {
   });
 }
 
-void TaskShards::close() {
+const TaskShards::Mark& TaskShards::close() {
   for (const auto& entry : shards_) entry->shard.close();
-  const std::lock_guard lock(mutex_);
-  closed_ = true;
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  fill(last_mark_);
+  return last_mark_;
 }
 
 }  // namespace hostmoe::tasks

@@ -55,7 +55,8 @@ class TaskShards {
   // Returns when the tasks before the mark have finished, whatever later ones do.
   void wait_for(const Mark& mark, SpinBudget& budget);
 
-  void close();
+  // Returns the mark behind all tasks. It allocates nothing, since destructors call it.
+  const Mark& close();
 
  private:
   // A worker moves on after this many, so that a shard which never runs dry cannot starve the others.
@@ -86,6 +87,7 @@ class TaskShards {
     return name != kNothing && name / index_count() < mark[name % index_count()];
   }
 
+  void fill(Mark& mark);
   void push_overflow(Task& task);
   Task* pop_shard(Taker& taker);
   Task* pop_overflow();
@@ -100,6 +102,7 @@ class TaskShards {
   Shard::Number overflowed_ = 0;
   std::multiset<TaskName> listed_;  // These are unfinished, though no shard or Taker may show it.
   bool closed_ = false;
+  Mark last_mark_;
   alignas(kContendedAlignment) std::atomic<bool> has_overflow_{false};
   WaitPoint unlisted_;
 };

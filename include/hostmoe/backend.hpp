@@ -92,6 +92,12 @@ struct BackendInfo {
   std::vector<std::string> warnings{};  ///< What the system refused, and what that costs.
 };
 
+/// What a shutdown does with the calls and tasks that have been accepted.
+enum class Pending {
+  finish,
+  cancel,  ///< They fail with ErrorKind::cancelled. A task that has begun runs to its end.
+};
+
 /// Owns the workers, their queue and one workspace that all its layers share.
 class HOSTMOE_API Backend {
  public:
@@ -105,6 +111,7 @@ class HOSTMOE_API Backend {
   /// Finishes the calls and tasks already accepted, and stops the workers. Later ones throw Error, and batches that a
   /// CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context that the backend has used.
   void shut_down();
+  void shut_down(Pending pending);
 
   /// Says whether the caller's own threads need the workers' cores between calls. While they do, workers sleep as
   /// soon as a call ends, unless the spin budget is fixed. It is cheap enough to say before each call.
@@ -123,7 +130,16 @@ class HOSTMOE_API Backend {
 
   [[nodiscard]] BackendInfo info() const;
 
+  /// The sums over all its layers and Matrices, past and present, and what the workers have done.
+  [[nodiscard]] Counters counters() const;
+
+  /// Records when each call, phase and worker runs, up to a million spans. Stopping returns them as the JSON of
+  /// Chrome's trace events, which Perfetto opens.
+  void start_trace();
+  [[nodiscard]] std::string stop_trace();
+
   /// The most memory that calls can use beside the weights. It depends on the layers loaded, not on batch sizes.
+  /// Background calls add a workspace of their own.
   [[nodiscard]] std::size_t workspace_bytes() const;
 
   /// The hand-off that streams of this CUDA device get. Starts the driver, and throws Error if that cannot be done.

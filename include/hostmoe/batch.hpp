@@ -32,7 +32,8 @@ struct Output {
 /// One call of a layer: output[t] = sum over j of router_weights[t][j] * expert(expert_ids[t][j])(hidden_states[t]).
 ///
 /// An id of -1, or equal to the expert count, marks an unused slot, whose weight is ignored. Any other id out of range
-/// fails the call. After a failed call the output's contents are unspecified.
+/// fails the call. After a failed call the output's contents are unspecified. The output may overlap no input,
+/// except as stated.
 struct Batch {
   std::int64_t tokens = 0;
   int top_k = 0;
@@ -43,6 +44,13 @@ struct Batch {
 
   /// Optional, [expert count]: slots that name an expert whose byte is not 0 add nothing.
   const std::uint8_t* skipped_experts = nullptr;
+
+  /// The sum is added to what the output holds, in f32, and rounded once. It is not for calls on streams.
+  bool adds_to_output = false;
+
+  /// Other calls overtake this one, within about a millisecond. Background calls and loads keep their order among
+  /// themselves. It is not for calls on streams.
+  bool background = false;
 };
 
 }  // namespace hostmoe

@@ -17,6 +17,7 @@ enum class ErrorKind {
   unknown_architecture,  ///< A checkpoint names one that hostmoe does not know. It can run with a stated activation.
   out_of_memory,
   shut_down,  ///< The backend has been shut down, or its workers stayed in the parent of this forked process.
+  cancelled,
 };
 
 /// Thrown for bad arguments, bad files and anything that hostmoe cannot do. The message names the cause.

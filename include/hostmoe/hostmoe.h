@@ -23,7 +23,7 @@ typedef int32_t hostmoe_status;
 enum {
   HOSTMOE_OK = 0,
   HOSTMOE_FAILED = 1,    /**< Of none of the kinds below. */
-  HOSTMOE_CANCELLED = 2, /**< By a progress callback. */
+  HOSTMOE_CANCELLED = 2, /**< By a progress callback, hostmoe_future_cancel or hostmoe_backend_shut_down. */
   HOSTMOE_INVALID_ARGUMENT = 3,
   HOSTMOE_BAD_FILE = 4,
   HOSTMOE_UNSUPPORTED = 5,
@@ -65,6 +65,7 @@ typedef struct hostmoe_backend_options {
   void* log_context;
   size_t workspace_limit; /**< In bytes; 0 gives 900 MiB. */
   int64_t no_huge_pages;
+  int64_t graphs_share_staging; /**< Promises that no two CUDA graphs with its calls run at once on a device. */
 } hostmoe_backend_options;
 
 /** `options` may be NULL. */
@@ -73,6 +74,30 @@ HOSTMOE_API hostmoe_status hostmoe_backend_create(const hostmoe_backend_options*
 
 /** Finishes the calls already submitted. Layers and futures may outlive the backend, but new calls then fail. */
 HOSTMOE_API void hostmoe_backend_destroy(hostmoe_backend* backend);
+
+/** Does the same but keeps the handle. With `cancel`, what has been submitted fails instead of finishing. */
+HOSTMOE_API hostmoe_status hostmoe_backend_shut_down(hostmoe_backend* backend, int cancel, hostmoe_error* error);
+
+/** The library fills in the fields after `size`. counters.hpp describes them. */
+typedef struct hostmoe_counters {
+  size_t size;
+  uint64_t calls;
+  uint64_t tokens;
+  uint64_t bytes_read;
+  uint64_t queued_ns;
+  uint64_t computing_ns;
+  uint64_t sleeps;
+  uint64_t wake_ups;
+} hostmoe_counters;
+
+HOSTMOE_API hostmoe_status hostmoe_backend_counters(const hostmoe_backend* backend, hostmoe_counters* counters,
+                                                    hostmoe_error* error);
+
+/** Records calls, phases and workers. Stopping hands `receive` the trace, as JSON that Perfetto opens. */
+HOSTMOE_API hostmoe_status hostmoe_backend_start_trace(hostmoe_backend* backend, hostmoe_error* error);
+HOSTMOE_API hostmoe_status hostmoe_backend_stop_trace(hostmoe_backend* backend,
+                                                      void (*receive)(void* context, const char* json), void* context,
+                                                      hostmoe_error* error);
 
 /* Checkpoints */
 
@@ -90,6 +115,23 @@ HOSTMOE_API const int32_t* hostmoe_checkpoint_layers(const hostmoe_checkpoint* c
 
 /** How many experts the model's router picks for a token, or 0 if the files do not say. */
 HOSTMOE_API int32_t hostmoe_checkpoint_top_k(const hostmoe_checkpoint* checkpoint);
+
+/** A tensor, or one expert's slice of one, exactly as the file has it. */
+typedef struct hostmoe_tensor {
+  size_t size;
+  const char* name;
+  const char* type;     /**< As the container spells it, such as "Q4_K" or "F8_E4M3". */
+  const int64_t* shape; /**< Slowest dimension first. */
+  size_t dimensions;
+  const void* data;
+  size_t data_bytes;
+} hostmoe_tensor;
+
+/** Hands `receive` each tensor that the files hold for one expert. It is valid until `receive` returns. */
+HOSTMOE_API hostmoe_status hostmoe_checkpoint_tensors(const hostmoe_checkpoint* checkpoint, int32_t layer,
+                                                      int32_t expert,
+                                                      void (*receive)(void* context, const hostmoe_tensor* tensor),
+                                                      void* context, hostmoe_error* error);
 
 /* Layers */
 
@@ -157,7 +199,9 @@ typedef struct hostmoe_layer_options {
   size_t left_out_count;
   int (*progress)(void* context, int32_t done, int32_t total); /**< On the loading thread. Nonzero cancels the load. */
   void* progress_context;
-  int64_t no_memory_check; /**< Loads even a layer that exceeds the free memory. */
+  int64_t no_memory_check;   /**< Loads even a layer that exceeds the free memory. */
+  const int32_t* expert_map; /**< Optional: the layer's expert i is the source's expert_map[i]. */
+  size_t expert_map_count;
 } hostmoe_layer_options;
 
 /** Packs weights that are in memory. `options` may be NULL. */
@@ -177,6 +221,25 @@ HOSTMOE_API void hostmoe_layer_destroy(hostmoe_layer* layer);
 /** For a layer in place, starts reading these experts from disk, if they are not in memory. */
 HOSTMOE_API hostmoe_status hostmoe_layer_fetch(const hostmoe_layer* layer, const int32_t* experts, size_t count,
                                                hostmoe_error* error);
+
+/** Leaves these experts out from now on, and frees their memory. It waits for the layer's earlier calls. */
+HOSTMOE_API hostmoe_status hostmoe_layer_drop_experts(hostmoe_layer* layer, const int32_t* experts, size_t count,
+                                                      hostmoe_error* error);
+
+/** These two take experts that were dropped or left out, from the source that the layer was loaded from. */
+HOSTMOE_API hostmoe_status hostmoe_layer_load_experts(hostmoe_layer* layer, const hostmoe_experts* source,
+                                                      const int32_t* experts, size_t count, hostmoe_error* error);
+HOSTMOE_API hostmoe_status hostmoe_layer_load_checkpoint_experts(hostmoe_layer* layer,
+                                                                 const hostmoe_checkpoint* checkpoint, int32_t index,
+                                                                 const int32_t* experts, size_t count,
+                                                                 hostmoe_error* error);
+
+/** For each expert, how many slots have named it. `count` is the layer's. With `reset`, they count from 0 again. */
+HOSTMOE_API hostmoe_status hostmoe_layer_expert_hits(hostmoe_layer* layer, uint64_t* hits, size_t count, int reset,
+                                                     hostmoe_error* error);
+
+HOSTMOE_API hostmoe_status hostmoe_layer_counters(const hostmoe_layer* layer, hostmoe_counters* counters,
+                                                  hostmoe_error* error);
 
 HOSTMOE_API int32_t hostmoe_layer_expert_count(const hostmoe_layer* layer);
 HOSTMOE_API int32_t hostmoe_layer_hidden_size(const hostmoe_layer* layer);
@@ -202,6 +265,8 @@ typedef struct hostmoe_batch {
   const void* router_weights;     /**< [tokens, top_k] */
   void* output;                   /**< [tokens, hidden_size] */
   const uint8_t* skipped_experts; /**< Optional, [expert count]: experts whose byte is not 0 add nothing. */
+  int32_t adds_to_output;         /**< The sum is added to what the output holds. */
+  int32_t background;             /**< Other calls overtake this one. */
 } hostmoe_batch;
 
 /** Returns when the output is written. */
@@ -218,6 +283,12 @@ HOSTMOE_API hostmoe_status hostmoe_layer_submit(const hostmoe_layer* layer, cons
 /** Whether hostmoe_future_wait would return at once. */
 HOSTMOE_API int hostmoe_future_ready(const hostmoe_future* future);
 
+/** Waits for at most so long, and then returns the same. */
+HOSTMOE_API int hostmoe_future_wait_for(const hostmoe_future* future, int64_t nanoseconds);
+
+/** Has the call end as soon as it can, with HOSTMOE_CANCELLED unless it was done by then. It does not wait. */
+HOSTMOE_API hostmoe_status hostmoe_future_cancel(const hostmoe_future* future, hostmoe_error* error);
+
 /** Waits for the call, returns its status, and destroys the future. Every future needs exactly one such call. */
 HOSTMOE_API hostmoe_status hostmoe_future_wait(hostmoe_future* future, hostmoe_error* error);
 
@@ -231,6 +302,34 @@ HOSTMOE_API hostmoe_status hostmoe_layer_join(const hostmoe_layer* layer, void* 
 
 /** Fails with the cause of a batch that failed on a stream, if no other call has reported it yet. */
 HOSTMOE_API hostmoe_status hostmoe_backend_check_streams(const hostmoe_backend* backend, hostmoe_error* error);
+
+/* Reading experts back */
+
+enum { HOSTMOE_GATE = 0, HOSTMOE_UP = 1, HOSTMOE_DOWN = 2 };
+
+/** One matrix of one expert, in the encoding of its checkpoint. matrix_copy.hpp describes the arrays. */
+typedef struct hostmoe_matrix_copy {
+  size_t size;
+  int32_t expert;
+  int32_t matrix; /**< HOSTMOE_GATE, HOSTMOE_UP or HOSTMOE_DOWN. */
+  int32_t shard;  /**< One of `shards` equal shares of the intermediate size. */
+  int32_t shards;
+  int64_t scale_type; /**< 0 keeps the checkpoint's. */
+  void* codes;        /**< An array that is NULL is not written. */
+  size_t codes_bytes;
+  void* scales;
+  size_t scales_bytes;
+  void* zero_points;
+  size_t zero_points_bytes;
+} hostmoe_matrix_copy;
+
+/** Sets the three sizes to what the arrays must have. */
+HOSTMOE_API hostmoe_status hostmoe_layer_copy_bytes(const hostmoe_layer* layer, hostmoe_matrix_copy* copy,
+                                                    hostmoe_error* error);
+
+/** Starts writing an array of copies, in the background. Their arrays must stay valid until the future is ready. */
+HOSTMOE_API hostmoe_status hostmoe_layer_write_experts(const hostmoe_layer* layer, const hostmoe_matrix_copy* copies,
+                                                       size_t count, hostmoe_future** future, hostmoe_error* error);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -8,7 +9,9 @@
 #include <vector>
 
 #include "hostmoe/batch.hpp"
+#include "hostmoe/counters.hpp"
 #include "hostmoe/export.h"
+#include "hostmoe/matrix_copy.hpp"
 #include "hostmoe/stream.hpp"
 #include "hostmoe/weights.hpp"
 
@@ -70,6 +73,13 @@ class HOSTMOE_API Future {
   /// waiting for an empty future does nothing.
   void wait();
 
+  /// Blocks until it is ready or the time has passed, and returns whether it is ready.
+  [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
+
+  /// Has the call end as soon as it can, and returns. Unless it was done by then, wait() throws ErrorKind::cancelled.
+  /// Another thread may be in wait_for() meanwhile.
+  void cancel() const;
+
  private:
   friend class Layer;
   struct Call;
@@ -78,7 +88,7 @@ class HOSTMOE_API Future {
 };
 
 /// One layer's experts, packed and placed by Backend::load. Calls may come from any thread; those on one backend run
-/// in the order of their submission.
+/// in the order of their submission, apart from those in the background.
 class HOSTMOE_API Layer {
  public:
   Layer(Layer&& other) noexcept;
@@ -111,6 +121,23 @@ class HOSTMOE_API Layer {
   /// the disk's queue has taken the reads. Ids count as in a batch. For any other layer it only checks them.
   void fetch(std::span<const int> experts) const;
 
+  /// Leaves these experts out from now on, and frees their memory. It waits for the layer's earlier calls, which still
+  /// have them, and holds up no later one. A task may not call it. Experts that are not here are passed over.
+  void drop_experts(std::span<const int> experts);
+
+  /// The reverse, also for experts that the load left out. `source` must be what Backend::load was given, or describe
+  /// the same weights. Calls that are submitted after it returns have the experts.
+  void load_experts(const Experts& source, std::span<const int> experts);
+
+  /// Starts writing matrices into the caller's memory, in the background, and returns. The arrays must stay valid until
+  /// the future is ready.
+  [[nodiscard]] Future write_experts(std::span<const MatrixCopy> copies) const;
+
+  /// The sizes that the copy's arrays must have. Those that it has are not looked at.
+  [[nodiscard]] CopyBytes copy_bytes(const MatrixCopy& copy) const;
+
+  [[nodiscard]] Counters counters() const;
+
   [[nodiscard]] int expert_count() const;
   [[nodiscard]] int hidden_size() const;
   [[nodiscard]] int intermediate_size() const;
@@ -120,6 +147,9 @@ class HOSTMOE_API Layer {
 
   /// For each expert, how many slots have named it since the load, even where it was left out or skipped.
   [[nodiscard]] std::vector<std::uint64_t> expert_hits() const;
+
+  /// Returns the same, and counts from 0 again.
+  std::vector<std::uint64_t> reset_expert_hits();
 
   /// A copy of one expert, with the bytes that were loaded, or those that they were quantized to. Throws Error for
   /// weights held in a private form: widened ones, some from safetensors, and quantized rows that end within a block.
@@ -132,6 +162,7 @@ class HOSTMOE_API Layer {
   struct State;
   explicit Layer(std::shared_ptr<State> state);
   [[nodiscard]] State& state() const;
+  [[nodiscard]] Future new_future() const;
   std::shared_ptr<State> state_;
 };
 

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/formats/layout.hpp"
+#include "kernels/formats/unpack_field.hpp"
 
 namespace hostmoe::kernels {
 
@@ -22,6 +23,21 @@ void unpack_row(const std::byte* panel, int row, int columns, std::byte* out) {
     std::copy_n(panel + offset * kPanelRows, kPanelWideBytes<F>, block + offset);
     std::memcpy(out + at, block, std::min<std::size_t>(F::kBlockBytes, row_size - at));
   }
+}
+
+template <class F, std::size_t Index = 0>
+HOSTMOE_INLINE void unpack_fields(const std::byte* packed, std::byte* out, std::size_t stride) {
+  if constexpr (Index < std::size(F::kFields)) {
+    constexpr int kBytes = F::kFields[Index].width * F::kFields[Index].count;
+    unpack_field<F::kFields[Index].width>(packed, kBytes, out, stride);
+    unpack_fields<F, Index + 1>(packed + kBytes * kPanelRows, out + kBytes, stride);
+  }
+}
+
+template <class F>
+void unpack_blocks(const std::byte* packed, int blocks, std::byte* out, std::size_t stride) {
+  for (int block = 0; block < blocks; ++block)
+    unpack_fields<F>(packed + block * kPackedBlockBytes<F>, out + block * F::kBlockBytes, stride);
 }
 
 template <class F>

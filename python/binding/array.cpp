@@ -52,9 +52,9 @@ std::string shape_name(std::span<const std::int64_t> shape) {
 Array::Array(const char* name, nb::handle object, Reader reader, bool written) : name_(name) {
   bool writable = false;
   try {
-    const DLPackExchangeAPI* api = exchange_api_of(object);
-    writable = api != nullptr ? import_through_c(*api, object, reader == Reader::blocking_call && !written)
-                              : import_through_python(object, reader, written);
+    api_ = exchange_api_of(object);
+    writable = api_ != nullptr ? import_through_c(*api_, object, reader == Reader::blocking_call && !written)
+                               : import_through_python(object, reader, written);
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     nb::raise_from(error, PyExc_TypeError, "%s cannot be exported through DLPack", name);
@@ -78,7 +78,13 @@ bool Array::import_through_c(const DLPackExchangeAPI& api, nb::handle object, bo
   return (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0;
 }
 
-bool Array::import_through_python(nb::handle object, Reader reader, bool written) {
+bool Array::import_through_python(nb::handle given, Reader reader, bool written) {
+  // PyTorch exports no tensor this way that records gradients, though it does the other way.
+  static PyObject* const detach = PyUnicode_InternFromString("detach");
+  const nb::object object =
+      _PyType_Lookup(Py_TYPE(given.ptr()), detach) != nullptr && nb::hasattr(given, "requires_grad")
+          ? given.attr(detach)()
+          : nb::borrow(given);
   const auto array = std::make_shared<nb::ndarray<nb::ro>>();
   nb::ndarray<> writable;
   if (written && nb::try_cast(without_synchronizing(object, reader), writable, false)) {
@@ -120,6 +126,16 @@ std::span<const std::byte> Array::bytes() const {
   return {data(), extent};
 }
 
+// A library that does not tell its current stream is trusted: a graph that kept all its arrays would fill the GPU.
+bool Array::is_freed_in_order_of(void* stream) const {
+  if (!owner_) return true;
+  if (!is_on_device()) return false;
+  if (api_ == nullptr) return true;
+  void* current = nullptr;
+  if (api_->current_work_stream(kDLCUDA, tensor_.device.device_id, &current) != 0) throw nb::python_error();
+  return current == stream;
+}
+
 DType Array::float_type() const {
   if (type() == nb::dtype<float>()) return DType::f32;
   if (type() == kBfloat16) return DType::bf16;
@@ -143,6 +159,10 @@ void Array::require_shape(std::initializer_list<std::int64_t> shape, int first_d
     throw nb::value_error(
         fmt::format("{} must have the shape {}, not {}", name_, shape_name(shape), shape_name(actual)).c_str());
   }
+  require_dense(first_dense);
+}
+
+void Array::require_dense(int first_dense) const {
   std::int64_t dense_stride = 1;
   for (int i = dimensions() - 1; i >= 0 && !empty(); dense_stride *= size(i--)) {
     if (size(i) == 1 || (i < first_dense ? tensor_.strides[i] >= dense_stride : tensor_.strides[i] == dense_stride))

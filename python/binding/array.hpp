@@ -46,18 +46,24 @@ class Array {
   // From the first element to the end of the last. No stride may be negative.
   [[nodiscard]] std::span<const std::byte> bytes() const;
 
+  [[nodiscard]] bool is_on_device() const { return tensor_.device.device_type == nb::device::cuda::value; }
+
+  // Whether its memory, if it were released now, could be reused only behind what is already on that stream.
+  [[nodiscard]] bool is_freed_in_order_of(void* stream) const;
+
   [[nodiscard]] DType float_type() const;
   [[nodiscard]] DType index_type() const;
 
   // That shape, and row-major without gaps from dimension `first_dense` on.
   void require_shape(std::initializer_list<std::int64_t> shape, int first_dense = 0) const;
+  void require_dense(int first_dense = 0) const;
   void require_aligned() const;
   [[noreturn]] void refuse_type(std::string_view wanted) const;
 
  private:
   // Both return whether the memory is writable.
   bool import_through_c(const DLPackExchangeAPI& api, nb::handle object, bool borrows);
-  bool import_through_python(nb::handle object, Reader reader, bool written);
+  bool import_through_python(nb::handle given, Reader reader, bool written);
 
   void require_device(Reader reader) const;
   [[nodiscard]] bool empty() const;
@@ -69,6 +75,7 @@ class Array {
   const char* name_ = nullptr;
   nb::dlpack::dltensor tensor_;
   std::shared_ptr<void> owner_;
+  const DLPackExchangeAPI* api_ = nullptr;
 };
 
 // An array of the same kind, type and device, in the given shape.

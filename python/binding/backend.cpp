@@ -17,7 +17,7 @@ using namespace nb::literals;
 
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, std::string_view handoff,
-                  int staging_tokens, std::size_t workspace_limit, bool huge_pages) {
+                  int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging) {
   BackendOptions options{
       .threads = threads,
       .cpus = std::move(cpus),
@@ -29,7 +29,8 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
       .handoff = choice<Handoff>("handoff", handoff, {"automatic", "memory_operations", "host_functions"}),
       .staging_tokens = staging_tokens,
       .workspace_limit = workspace_limit,
-      .huge_pages = huge_pages};
+      .huge_pages = huge_pages,
+      .graphs_share_staging = graphs_share_staging};
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
   new (self) PyBackend(std::move(options), share_cores);
   self->backend->share_cores(share_cores);
@@ -75,6 +76,22 @@ void bind_info(nb::module_& module) {
           kGuarded);
 }
 
+void bind_counters(nb::module_& module) {
+  nb::class_<Counters>(module, "Counters")
+      .def_ro("calls", &Counters::calls)
+      .def_ro("tokens", &Counters::tokens)
+      .def_ro("bytes_read", &Counters::bytes_read)
+      .def_ro("queued_ns", &Counters::queued_ns)
+      .def_ro("computing_ns", &Counters::computing_ns)
+      .def_ro("sleeps", &Counters::sleeps)
+      .def_ro("wake_ups", &Counters::wake_ups)
+      .def("__repr__", [](const Counters& self) {
+        return fmt::format(
+            "Counters(calls={}, tokens={}, bytes_read={}, queued_ns={}, computing_ns={}, sleeps={}, wake_ups={})",
+            self.calls, self.tokens, self.bytes_read, self.queued_ns, self.computing_ns, self.sleeps, self.wake_ups);
+      });
+}
+
 }  // namespace
 
 PyBackend::PyBackend(BackendOptions options, bool shares) : shares_cores(shares) {
@@ -100,21 +117,33 @@ void PyBackend::log_warnings() {
 
 void bind_backend(nb::module_& module) {
   bind_info(module);
+  bind_counters(module);
   nb::class_<PyBackend>(module, "Backend")
       .def("__init__", make_backend, kGuarded, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(),
            "nodes"_a = nb::tuple(), "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false,
            "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
            "staging_tokens"_a = BackendOptions{}.staging_tokens, "workspace_limit"_a = BackendOptions{}.workspace_limit,
-           "huge_pages"_a = true)
+           "huge_pages"_a = true, "graphs_share_staging"_a = false)
       .def("_load", load, kGuarded, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a,
            "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
       .def(
           "info", [](const PyBackend& self) { return self.backend->info(); }, kGuarded)
       .def("check_streams", [](const PyBackend& self) { self.backend->check_streams(); })
-      .def("shut_down", [](PyBackend& self) {
-        const WithoutGil released;
-        self.backend->shut_down();
-      });
+      .def(
+          "counters", [](const PyBackend& self) { return self.backend->counters(); }, kGuarded)
+      .def("start_trace", [](PyBackend& self) { self.backend->start_trace(); })
+      .def("stop_trace",
+           [](PyBackend& self) {
+             const WithoutGil released;
+             return self.backend->stop_trace();
+           })
+      .def(
+          "shut_down",
+          [](PyBackend& self, bool cancel) {
+            const WithoutGil released;
+            self.backend->shut_down(cancel ? Pending::cancel : Pending::finish);
+          },
+          nb::kw_only(), "cancel"_a = false);
 }
 
 }  // namespace hostmoe::python

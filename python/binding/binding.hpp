@@ -19,6 +19,8 @@ namespace hostmoe::python {
 
 void bind_weights(nb::module_& module);
 void bind_backend(nb::module_& module);
+void bind_future(nb::module_& module);
+void bind_matrix_copy(nb::module_& module);
 void bind_layer(nb::module_& module);
 
 // The library never holds a Python object, so that none of its threads needs the GIL.
@@ -38,6 +40,18 @@ struct PyBackend {
   std::vector<std::string> warnings;
   std::optional<Backend> backend;  // unset only until it is constructed
   bool shares_cores;
+};
+
+// Its arrays are Python's, or bare addresses.
+struct PyMatrixCopy {
+  // Returns it with its arrays, and adds those that are Python's to `kept`.
+  [[nodiscard]] MatrixCopy with_arrays(const Layer& layer, std::vector<Array>& kept) const;
+
+  MatrixCopy copy;
+  nb::object codes;
+  nb::object scales;
+  nb::object zero_points;
+  GuardedDestruction guard{};
 };
 
 // `source` is kept as long as the layer.

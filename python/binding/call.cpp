@@ -21,7 +21,7 @@ void require_apart(const Array& output, const Array& input) {
 
 }  // namespace
 
-Call::Call(const Layer& layer, const CallArguments& arguments, Reader reader)
+Call::Call(const Layer& layer, const CallArguments& arguments, Reader reader, void* stream)
     : hidden_states("hidden_states", arguments.hidden_states, reader),
       expert_ids("expert_ids", arguments.expert_ids, reader),
       router_weights("router_weights", arguments.router_weights, reader) {
@@ -34,8 +34,18 @@ Call::Call(const Layer& layer, const CallArguments& arguments, Reader reader)
   router_weights.require_shape({batch.tokens, expert_ids.size(1)});
   batch.router_weights = {router_weights.bytes().data(), router_weights.float_type()};
 
-  result = arguments.output.is_none() ? new_matrix_like(arguments.hidden_states, batch.tokens, layer.hidden_size())
-                                      : nb::borrow(arguments.output);
+  batch.adds_to_output = arguments.adds_to_output;
+  batch.background = arguments.background;
+  if (!arguments.output.is_none()) {
+    result = nb::borrow(arguments.output);
+  } else if (batch.adds_to_output) {
+    throw nb::value_error("adds_to_output needs an output");
+  } else if (hidden_states.is_on_device() && !hidden_states.is_freed_in_order_of(stream)) {
+    result = nb::module_::import_("hostmoe._streams")
+                 .attr("empty_like_on")(reinterpret_cast<std::uintptr_t>(stream), arguments.hidden_states);
+  } else {
+    result = new_matrix_like(arguments.hidden_states, batch.tokens, layer.hidden_size());
+  }
   output = Array("output", result, reader, true);
   output.require_shape({batch.tokens, layer.hidden_size()});
   batch.output = {const_cast<std::byte*>(output.bytes().data()), output.float_type()};

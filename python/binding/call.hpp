@@ -1,6 +1,8 @@
 // The checked arrays of one call, which live as long as it does.
 #pragma once
 
+#include <vector>
+
 #include "hostmoe/layer.hpp"
 #include "python/binding/array.hpp"
 
@@ -12,10 +14,16 @@ struct CallArguments {
   nb::handle router_weights;
   nb::handle output;           // or None, for a new one
   nb::handle skipped_experts;  // or None
+  bool adds_to_output = false;
+  bool background = false;
 };
 
 struct Call {
-  Call(const Layer& layer, const CallArguments& arguments, Reader reader);
+  Call(const Layer& layer, const CallArguments& arguments, Reader reader, void* stream = nullptr);
+
+  [[nodiscard]] std::vector<Array> arrays() const {
+    return {hidden_states, expert_ids, router_weights, output, skipped_experts};
+  }
 
   Array hidden_states;
   Array expert_ids;

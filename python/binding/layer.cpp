@@ -1,16 +1,18 @@
-// Layer and Future.
+// Layer.
 #include <dlfcn.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <atomic>
+#include <list>
 #include <map>
 #include <memory>
 
 #include "integrations/openmp.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/call.hpp"
+#include "python/binding/future.hpp"
 #include "python/binding/gil.hpp"
 
 namespace hostmoe::python {
@@ -26,58 +28,13 @@ integrations::OpenMp global_openmp() {
   return runtime;
 }
 
-class PyFuture {
- public:
-  PyFuture(nb::object owner, const Layer& layer, Call call) : owner_(std::move(owner)), call_(std::move(call)) {
-    const WithoutGil released;
-    future_ = layer.submit(call_.batch);
-  }
-
-  PyFuture(const PyFuture&) = delete;
-  PyFuture& operator=(const PyFuture&) = delete;
-
-  ~PyFuture() {
-    if (future_.ready()) return;
-    const WithoutGil released;
-    future_ = {};
-  }
-
-  [[nodiscard]] bool ready() {
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    return lock && future_.ready();
-  }
-
-  nb::object wait() {
-    if (getpid() != process_) throw Error(ErrorKind::shut_down, "a child of fork() cannot wait for its parent's call");
-    {
-      const WithoutGil released;
-      const std::lock_guard lock(mutex_);
-      try {
-        future_.wait();
-      } catch (...) {
-        error_ = std::current_exception();
-      }
-      if (error_) std::rethrow_exception(error_);
-    }
-    return call_.result;
-  }
-
- private:
-  nb::object owner_;
-  Call call_;
-  pid_t process_ = getpid();
-  std::mutex mutex_;  // several threads may wait
-  std::exception_ptr error_;
-  Future future_;
-  GuardedDestruction guard_;
-};
-
 class PyLayer {
  public:
   PyLayer(PyBackend& backend, Layer layer, nb::object source)
       : backend_(backend), backend_object_(nb::find(backend)), source_(std::move(source)), layer_(std::move(layer)) {}
 
   [[nodiscard]] const Layer& layer() const { return layer_; }
+  [[nodiscard]] Layer& layer() { return layer_; }
 
   [[nodiscard]] nb::object forward(const CallArguments& arguments) const {
     const Call call(layer_, arguments, Reader::blocking_call);
@@ -85,23 +42,42 @@ class PyLayer {
       const WithoutGil released;
       if (backend_.shares_cores) {
         backend_.backend->check_streams();  // throws in a child of fork(), where OpenMP would hang
-        global_openmp().run_while_team_sleeps(0, [&] { layer_.forward(call.batch); });
+        global_openmp().run_while_team_sleeps(0, [&] { compute(call.batch, released); });
       } else {
-        layer_.forward(call.batch);
+        compute(call.batch, released);
       }
     }
     return call.result;
   }
 
   [[nodiscard]] std::unique_ptr<PyFuture> submit(const CallArguments& arguments) const {
-    return std::make_unique<PyFuture>(nb::find(*this), layer_, Call(layer_, arguments, Reader::cpu));
+    const Call call(layer_, arguments, Reader::cpu);
+    return std::make_unique<PyFuture>(nb::find(*this), call.arrays(), call.result,
+                                      [&] { return layer_.submit(call.batch); });
+  }
+
+  [[nodiscard]] std::unique_ptr<PyFuture> write_experts(const std::vector<PyMatrixCopy>& given) const {
+    std::vector<Array> arrays;
+    std::vector<MatrixCopy> copies;
+    copies.reserve(given.size());
+    for (const PyMatrixCopy& copy : given) copies.push_back(copy.with_arrays(layer_, arrays));
+    return std::make_unique<PyFuture>(nb::find(*this), std::move(arrays), nb::none(),
+                                      [&] { return layer_.write_experts(copies); });
   }
 
   void enqueue(void* stream, const CallArguments& arguments, int deferred_experts) {
-    Call call(layer_, arguments, Reader::stream);
+    let_go_of_passed_arrays();
+    Call call(layer_, arguments, Reader::stream, stream);
+    StreamCallOptions options{deferred_experts};
+    std::vector<Array> arrays = call.arrays();
+    std::erase_if(arrays, [&](const Array& array) { return array.is_freed_in_order_of(stream); });
+    if (!arrays.empty()) {
+      options.owner = std::make_shared<char>();
+      in_use_.push_back({options.owner, std::move(arrays)});
+    }
     {
       const WithoutGil released;
-      layer_.enqueue(call.batch, Stream(stream), {deferred_experts});
+      layer_.enqueue(call.batch, Stream(stream), options);
     }
     enqueued_.insert_or_assign(stream, std::move(call));
     backend_.log_warnings();
@@ -116,14 +92,38 @@ class PyLayer {
       layer_.join(Stream(stream));
     }
     enqueued_.erase(stream);  // only now, so that a refused join can be repeated
+    let_go_of_passed_arrays();
     return result;
   }
 
  private:
+  // Arrays that a stream or a graph uses for as long as it keeps the token. The library's threads cannot release them.
+  struct InUse {
+    std::weak_ptr<const void> token;
+    std::vector<Array> arrays;
+  };
+
+  // Releasing an array may let another thread in, so the list is not walked meanwhile.
+  void let_go_of_passed_arrays() {
+    std::list<InUse> passed;
+    for (auto next = in_use_.begin(); next != in_use_.end();) {
+      if (const auto each = next++; each->token.expired()) passed.splice(passed.end(), in_use_, each);
+    }
+  }
+
+  void compute(const Batch& batch, const WithoutGil& released) const {
+    constexpr int kLongCallTokens = 32;  // Fewer take well under a second, and a future would slow them down.
+    if (batch.tokens < kLongCallTokens && !batch.background) return layer_.forward(batch);
+    Future future = layer_.submit(batch);
+    (void)wait_unless_interrupted(future, released);
+    future.wait();
+  }
+
   PyBackend& backend_;
   nb::object backend_object_;
   nb::object source_;
   std::map<void*, Call> enqueued_;
+  std::list<InUse> in_use_;
   Layer layer_;  // It must be destroyed before the members that it reads.
   GuardedDestruction guard_;
 };
@@ -140,8 +140,8 @@ void* stream_handle(nb::handle stream) {
 
 template <class Result, Result (PyLayer::*Method)(const CallArguments&) const>
 Result host_call(const PyLayer& self, nb::handle states, nb::handle ids, nb::handle weights, nb::handle output,
-                 nb::handle skipped) {
-  return (self.*Method)({states, ids, weights, output, skipped});
+                 nb::handle skipped, bool adds_to_output, bool background) {
+  return (self.*Method)({states, ids, weights, output, skipped, adds_to_output, background});
 }
 
 void enqueue(PyLayer& self, nb::handle stream, nb::handle states, nb::handle ids, nb::handle weights, nb::handle output,
@@ -156,18 +156,18 @@ nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source) {
 }
 
 void bind_layer(nb::module_& module) {
-  nb::class_<PyFuture>(module, "Future").def("ready", &PyFuture::ready).def("wait", &PyFuture::wait);
-
   const auto states = "hidden_states"_a.none();
   const auto ids = "expert_ids"_a.none();
   const auto weights = "router_weights"_a.none();
   const auto output = "output"_a = nb::none();
   const auto skipped = "skipped_experts"_a = nb::none();
+  const auto adds = "adds_to_output"_a = false;
+  const auto background = "background"_a = false;
   nb::class_<PyLayer>(module, "Layer", nb::is_weak_referenceable())
       .def("forward", host_call<nb::object, &PyLayer::forward>, kGuarded, states, ids, weights, nb::kw_only(), output,
-           skipped)
+           skipped, adds, background)
       .def("submit", host_call<std::unique_ptr<PyFuture>, &PyLayer::submit>, kGuarded, states, ids, weights,
-           nb::kw_only(), output, skipped)
+           nb::kw_only(), output, skipped, adds, background)
       .def("enqueue", enqueue, kGuarded, "stream"_a, states, ids, weights, nb::kw_only(), output, skipped,
            "deferred_experts"_a = 0)
       .def(
@@ -183,6 +183,32 @@ void bind_layer(nb::module_& module) {
           kGuarded, "experts"_a)
       .def(
           "expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); }, kGuarded)
+      .def(
+          "reset_expert_hits", [](PyLayer& self) { return self.layer().reset_expert_hits(); }, kGuarded)
+      .def(
+          "drop_experts",
+          [](PyLayer& self, const std::vector<int>& experts) {
+            const WithoutGil released;
+            self.layer().drop_experts(experts);
+          },
+          kGuarded, "experts"_a)
+      .def(
+          "load_experts",
+          [](PyLayer& self, const PyExperts& source, const std::vector<int>& experts) {
+            const WithoutGil released;
+            self.layer().load_experts(source.experts, experts);
+          },
+          kGuarded, "source"_a, "experts"_a)
+      .def("write_experts", &PyLayer::write_experts, kGuarded, "copies"_a)
+      .def(
+          "copy_bytes",
+          [](const PyLayer& self, const PyMatrixCopy& copy) {
+            const CopyBytes bytes = self.layer().copy_bytes(copy.copy);
+            return std::tuple(bytes.codes, bytes.scales, bytes.zero_points);
+          },
+          kGuarded, "copy"_a)
+      .def(
+          "counters", [](const PyLayer& self) { return self.layer().counters(); }, kGuarded)
       .def_prop_ro("expert_count", [](const PyLayer& self) { return self.layer().expert_count(); })
       .def_prop_ro("hidden_size", [](const PyLayer& self) { return self.layer().hidden_size(); })
       .def_prop_ro("intermediate_size", [](const PyLayer& self) { return self.layer().intermediate_size(); })

@@ -11,6 +11,7 @@ const char* name_of(hostmoe::ErrorKind kind) {
     case unknown_architecture: return "unknown_architecture";
     case out_of_memory: return "out_of_memory";
     case shut_down: return "shut_down";
+    case cancelled: return "cancelled";
     case other: break;
   }
   return "other";
@@ -38,6 +39,8 @@ NB_MODULE(_core, module) {
   });
 
   bind_weights(module);
+  bind_future(module);
+  bind_matrix_copy(module);
   bind_layer(module);
   bind_backend(module);
 }

@@ -158,6 +158,11 @@ void bind_activation(nb::module_& module) {
 }
 
 void bind_checkpoint(nb::module_& module) {
+  nb::class_<StoredTensor>(module, "StoredTensor")
+      .def_ro("name", &StoredTensor::name)
+      .def_ro("type", &StoredTensor::type)
+      .def_ro("shape", &StoredTensor::shape, kGuarded)
+      .def_prop_ro("data", [](const StoredTensor& self) { return nb::bytes(self.bytes.data(), self.bytes.size()); });
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def(
           "__init__",
@@ -175,7 +180,14 @@ void bind_checkpoint(nb::module_& module) {
             const WithoutGil released;
             return PyExperts{self.experts(layer, activation)};
           },
-          kGuarded, "layer"_a, "activation"_a = nb::none());
+          kGuarded, "layer"_a, "activation"_a = nb::none())
+      .def(
+          "tensors",
+          [](const Checkpoint& self, int layer, int expert) {
+            const WithoutGil released;
+            return self.tensors(layer, expert);
+          },
+          kGuarded, "layer"_a, "expert"_a);
 }
 
 }  // namespace

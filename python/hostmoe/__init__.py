@@ -4,8 +4,32 @@ The modules `transformers`, `sglang` and `distributed` need PyTorch, and are imp
 """
 
 from ._backend import Backend
-from ._core import Activation, BackendInfo, Checkpoint, Experts, Future, Layer, Projection
+from ._core import (
+    Activation,
+    BackendInfo,
+    Checkpoint,
+    Counters,
+    Experts,
+    Future,
+    Layer,
+    MatrixCopy,
+    Projection,
+    StoredTensor,
+)
 from ._core import __version__ as __version__
 from ._error import Error
 
-__all__ = ["Activation", "Backend", "BackendInfo", "Checkpoint", "Error", "Experts", "Future", "Layer", "Projection"]
+__all__ = [
+    "Activation",
+    "Backend",
+    "BackendInfo",
+    "Checkpoint",
+    "Counters",
+    "Error",
+    "Experts",
+    "Future",
+    "Layer",
+    "MatrixCopy",
+    "Projection",
+    "StoredTensor",
+]

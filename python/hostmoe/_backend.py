@@ -59,4 +59,4 @@ class Backend(_core.Backend):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.shut_down()
+        self.shut_down(cancel=KeyboardInterrupt in exception)

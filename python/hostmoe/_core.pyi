@@ -80,6 +80,19 @@ class Experts:
     def activation(self) -> Activation: ...
 
 @final
+class StoredTensor:
+    """A tensor, or one expert's slice of one, exactly as the file has it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def type(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def data(self) -> bytes: ...
+
+@final
 class Checkpoint:
     """A GGUF model or a Hugging Face folder. Opening it reads only its headers."""
 
@@ -93,6 +106,47 @@ class Checkpoint:
     def top_k(self) -> int | None: ...
     def experts(self, layer: int, activation: Activation | None = None) -> Experts:
         """Maps one layer's experts. An activation replaces the architecture's, and is needed for an unknown one."""
+    def tensors(self, layer: int, expert: int) -> list[StoredTensor]:
+        """Copies of all that the files hold for one expert."""
+
+@final
+class Counters:
+    """What a layer or a backend has done so far, as in the C++ Counters."""
+
+    @property
+    def calls(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def bytes_read(self) -> int: ...
+    @property
+    def queued_ns(self) -> int: ...
+    @property
+    def computing_ns(self) -> int: ...
+    @property
+    def sleeps(self) -> int: ...
+    @property
+    def wake_ups(self) -> int: ...
+
+@final
+class MatrixCopy:
+    """Asks Layer.write_experts for one matrix, as the C++ MatrixCopy does.
+
+    Each array is contiguous host memory of any element type, or its address, of the size that Layer.copy_bytes gives.
+    """
+
+    def __init__(
+        self,
+        expert: int,
+        matrix: Literal["gate", "up", "down"],
+        codes: _Array | int | None = None,
+        scales: _Array | int | None = None,
+        zero_points: _Array | int | None = None,
+        *,
+        shard: int = 0,
+        shards: int = 1,
+        scale_type: Literal["f32", "bf16", "f16"] | None = None,
+    ) -> None: ...
 
 @final
 class Future:
@@ -100,7 +154,11 @@ class Future:
 
     def ready(self) -> bool: ...
     def wait(self) -> Any:
-        """Returns the output, or raises what made the call fail."""
+        """Returns the output, or raises what made the call fail. Ctrl-C cancels the call."""
+    def wait_for(self, seconds: float) -> bool:
+        """Waits for at most so long, and returns whether it is ready."""
+    def cancel(self) -> None:
+        """Has the call end as soon as it can. Unless it was done by then, `wait` raises an Error of kind cancelled."""
 
 @final
 class Layer:
@@ -119,8 +177,10 @@ class Layer:
         *,
         output: _A | None = None,
         skipped_experts: _Array | None = None,
+        adds_to_output: bool = False,
+        background: bool = False,
     ) -> _A:
-        """Computes arrays in host memory, and returns the output."""
+        """Computes arrays in host memory, and returns the output. Other calls overtake one in the background."""
     def submit(
         self,
         hidden_states: _Array,
@@ -129,6 +189,8 @@ class Layer:
         *,
         output: _Array | None = None,
         skipped_experts: _Array | None = None,
+        adds_to_output: bool = False,
+        background: bool = False,
     ) -> Future:
         """Starts the same. The inputs must stay unchanged until the future is ready."""
     def enqueue(
@@ -144,8 +206,9 @@ class Layer:
     ) -> None:
         """Puts a call on a CUDA stream. Its arrays are device or pinned memory; with pinned states, give an output.
 
-        The layer keeps them until `join` returns. That is enough for device tensors that were made on this stream.
-        Keep any others, and the arrays of a graph, until the stream has passed the call.
+        The layer keeps host arrays, and tensors while another stream is current, until the stream has passed the join
+        or the graph is gone. Other tensors are safe from their allocator once `join` returns, if they were made on this
+        stream. A graph needs those to live as long as it does, or to come from its own pool.
         """
     def join(self, stream: int | _TorchStream) -> Any:
         """Makes the stream wait for that call, and returns its output at once."""
@@ -153,6 +216,17 @@ class Layer:
         """For a layer in place, starts reading these experts from disk, if they are not in memory."""
     def expert_hits(self) -> list[int]:
         """For each expert, how many slots have named it since the load."""
+    def reset_expert_hits(self) -> list[int]:
+        """Returns the same, and counts from 0 again."""
+    def drop_experts(self, experts: Sequence[int]) -> None:
+        """Leaves these out from now on, and frees their memory. It waits for the layer's earlier calls."""
+    def load_experts(self, source: Experts, experts: Sequence[int]) -> None:
+        """Takes experts that were dropped or left out, from what the layer was loaded from."""
+    def write_experts(self, copies: Sequence[MatrixCopy]) -> Future:
+        """Starts writing matrices into the caller's memory, in their checkpoint's encoding."""
+    def copy_bytes(self, copy: MatrixCopy) -> tuple[int, int, int]:
+        """The sizes that its codes, scales and zero points must have."""
+    def counters(self) -> Counters: ...
     @property
     def expert_count(self) -> int: ...
     @property
@@ -193,6 +267,7 @@ class Backend:
         staging_tokens: int = 2048,
         workspace_limit: int = 0,
         huge_pages: bool = True,
+        graphs_share_staging: bool = False,
     ) -> None:
         """The options are those of the C++ BackendOptions.
 
@@ -214,5 +289,9 @@ class Backend:
     def info(self) -> BackendInfo: ...
     def check_streams(self) -> None:
         """Raises the error of a call that failed on a CUDA stream, if nothing has reported it yet."""
-    def shut_down(self) -> None:
-        """Finishes the calls already submitted, and stops the workers."""
+    def counters(self) -> Counters: ...
+    def start_trace(self) -> None: ...
+    def stop_trace(self) -> str:
+        """Returns the calls, phases and tiles since the start, as JSON that Perfetto opens."""
+    def shut_down(self, *, cancel: bool = False) -> None:
+        """Finishes the calls already submitted, or cancels them, and stops the workers."""

@@ -3,7 +3,14 @@
 from typing import Literal
 
 Kind = Literal[
-    "other", "invalid_argument", "bad_file", "unsupported", "unknown_architecture", "out_of_memory", "shut_down"
+    "other",
+    "invalid_argument",
+    "bad_file",
+    "unsupported",
+    "unknown_architecture",
+    "out_of_memory",
+    "shut_down",
+    "cancelled",
 ]
 
 

@@ -23,6 +23,7 @@ file(GENERATE OUTPUT grown/hostmoe/hostmoe.h CONTENT "${grown}")
 get_target_property(sources hostmoe_c_api SOURCES)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/c_api/)
 add_library(grown_c_api STATIC ${sources})
+target_compile_options(grown_c_api PRIVATE -Wno-missing-field-initializers) # The added fields are meant to stay zero.
 target_include_directories(grown_c_api BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/grown ${PROJECT_SOURCE_DIR})
 target_compile_definitions(grown_c_api PRIVATE HOSTMOE_VERSION="later")
 target_link_libraries(grown_c_api PRIVATE hostmoe fmt::fmt)

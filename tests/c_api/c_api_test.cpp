@@ -260,5 +260,96 @@ TEST_F(CApi, ALongMessageKeepsItsEndAndWholeCharacters) {
   }
 }
 
+TEST_F(CApi, ExpertsAreMappedDroppedLoadedCountedAndWrittenBack) {
+  const CExperts described(experts);
+  const std::array<std::int32_t, 6> map = {5, 4, 3, 2, 1, 0};
+  auto options = blank<hostmoe_layer_options>();
+  options.expert_map = map.data();
+  options.expert_map_count = map.size();
+  const CLayer layer = described.load(backend, &options);
+  ASSERT_EQ(hostmoe_layer_drop_experts(layer.get(), map.data(), 3, &error), HOSTMOE_OK);
+  ASSERT_EQ(hostmoe_layer_load_experts(layer.get(), &described.experts, map.data(), 1, &error), HOSTMOE_OK);
+  ASSERT_EQ(hostmoe_layer_forward(layer.get(), &batch, &error), HOSTMOE_OK);
+  EXPECT_TRUE(same_bits(work.output, from_cpp({.expert_map = {map.begin(), map.end()}, .left_out = {4, 3}})));
+
+  std::array<std::uint64_t, 6> hits{};
+  EXPECT_TRUE(refused(hostmoe_layer_expert_hits(layer.get(), hits.data(), 5, 0, &error), "expert count"));
+  ASSERT_EQ(hostmoe_layer_expert_hits(layer.get(), hits.data(), hits.size(), 1, &error), HOSTMOE_OK);
+  EXPECT_EQ(hits[3], std::ranges::count(work.expert_ids, 3));
+  ASSERT_EQ(hostmoe_layer_expert_hits(layer.get(), hits.data(), hits.size(), 0, &error), HOSTMOE_OK);
+  EXPECT_EQ(hits, decltype(hits){});
+  auto counters = blank<hostmoe_counters>();
+  ASSERT_EQ(hostmoe_layer_counters(layer.get(), &counters, &error), HOSTMOE_OK);
+  EXPECT_EQ(counters.tokens, 5);
+
+  std::array<std::vector<std::byte>, 2> codes;
+  std::array copies = {blank<hostmoe_matrix_copy>(), blank<hostmoe_matrix_copy>()};
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    copies[i].expert = 5;
+    copies[i].matrix = i == 0 ? HOSTMOE_UP : HOSTMOE_DOWN;
+    ASSERT_EQ(hostmoe_layer_copy_bytes(layer.get(), &copies[i], &error), HOSTMOE_OK);
+    codes[i].resize(copies[i].codes_bytes);
+    copies[i].codes = codes[i].data();
+  }
+  hostmoe_future* future = nullptr;
+  ASSERT_EQ(hostmoe_layer_write_experts(layer.get(), copies.data(), copies.size(), &future, &error), HOSTMOE_OK);
+  EXPECT_EQ(hostmoe_future_wait_for(future, INT64_MAX), 1);
+  ASSERT_EQ(hostmoe_future_wait(future, &error), HOSTMOE_OK);
+  EXPECT_TRUE(std::ranges::equal(codes[0], experts.up.data.first(experts.up.data.size() / 6)));
+  EXPECT_TRUE(std::ranges::equal(codes[1], experts.down.data.first(experts.down.data.size() / 6)));
+}
+
+TEST_F(CApi, ACheckpointGivesItsTensorsAndTheExpertsThatALayerLacks) {
+  const TemporaryFile file("c.gguf");
+  GgufBuilder builder;
+  builder.add_layer(2, experts);
+  builder.write(file.path());
+  hostmoe_checkpoint* checkpoint = nullptr;
+  ASSERT_EQ(hostmoe_checkpoint_open(file.path().c_str(), &checkpoint, &error), HOSTMOE_OK);
+  std::map<std::string, std::size_t> sizes;
+  const auto note = [](void* found, const hostmoe_tensor* tensor) {
+    (*static_cast<decltype(sizes)*>(found))[tensor->name] = tensor->data_bytes;
+  };
+  EXPECT_EQ(hostmoe_checkpoint_tensors(checkpoint, 2, 1, note, &sizes, &error), HOSTMOE_OK);
+  EXPECT_EQ(sizes["blk.2.ffn_up_exps.weight"], experts.up.data.size() / 6);
+
+  const CLayer layer = CExperts(experts).load(backend);
+  EXPECT_EQ(hostmoe_layer_drop_experts(layer.get(), work.expert_ids.data(), 2, &error), HOSTMOE_OK);
+  EXPECT_EQ(hostmoe_layer_load_checkpoint_experts(layer.get(), checkpoint, 2, work.expert_ids.data(), 2, &error),
+            HOSTMOE_OK);
+  hostmoe_checkpoint_destroy(checkpoint);
+  EXPECT_EQ(hostmoe_layer_forward(layer.get(), &batch, &error), HOSTMOE_OK);
+  EXPECT_TRUE(same_bits(work.output, from_cpp()));
+}
+
+TEST_F(CApi, BackgroundCallsAddAreTracedAndAreCancelled) {
+  const CLayer layer = CExperts(experts).load(backend);
+  batch.background = batch.adds_to_output = 1;
+  std::ranges::fill(work.output, 0.0F);
+  ASSERT_EQ(hostmoe_backend_start_trace(backend.get(), &error), HOSTMOE_OK);
+  for (int call = 0; call < 2; ++call) ASSERT_EQ(hostmoe_layer_forward(layer.get(), &batch, &error), HOSTMOE_OK);
+  EXPECT_EQ(work.output[7], 2 * from_cpp()[7]);
+  std::string trace;
+  const auto keep = [](void* text, const char* json) { *static_cast<std::string*>(text) = json; };
+  ASSERT_EQ(hostmoe_backend_stop_trace(backend.get(), keep, &trace, &error), HOSTMOE_OK);
+  EXPECT_NE(trace.find("gate_up"), std::string::npos);
+
+  // The last of so many long calls cannot have begun.
+  Workload prompt(kShape, 20'000, random);
+  batch = c_batch(prompt.batch());
+  std::vector<hostmoe_future*> futures(2000);
+  for (hostmoe_future*& future : futures)
+    ASSERT_EQ(hostmoe_layer_submit(layer.get(), &batch, &future, &error), HOSTMOE_OK);
+  EXPECT_EQ(hostmoe_future_cancel(futures.back(), &error), HOSTMOE_OK);
+  EXPECT_EQ(hostmoe_future_ready(futures.back()), 1);
+  EXPECT_EQ(hostmoe_backend_shut_down(backend.get(), 1, &error), HOSTMOE_OK);
+  EXPECT_GT(std::ranges::count_if(
+                futures, [](auto* future) { return hostmoe_future_wait(future, nullptr) == HOSTMOE_CANCELLED; }),
+            1);
+  auto counters = blank<hostmoe_counters>();
+  ASSERT_EQ(hostmoe_backend_counters(backend.get(), &counters, &error), HOSTMOE_OK);
+  EXPECT_EQ(counters.calls, 2002);
+}
+
 }  // namespace
 }  // namespace hostmoe::test

@@ -52,11 +52,11 @@ constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
 
 class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> {
  protected:
-  StoredMatrix make_matrix(const StoredKind& kind, int rows, bool transposed) {
+  StoredMatrix make_matrix(const StoredKind& kind, int rows, bool transposed, int columns = 640) {
     // Where the format allows it, a row ends within a block. Its scales end within a square.
     const bool is_plain = kind.block_columns == 0;
     StoredMatrix matrix{.rows = rows,
-                        .columns = is_plain && kind.format != Format::int8 ? 77 : 640,
+                        .columns = is_plain && kind.format != Format::int8 ? 77 : columns,
                         .element_bytes = kind.element_bytes,
                         .rows_in_element = kind.is_awq ? 8 : 1,
                         .scale_type = kind.scale_type,
@@ -150,6 +150,68 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     }
   }
 
+  // Writes the matrix from a layer, and reads the result as a checkpoint of plain rows.
+  static void expect_written_back(const StoredMatrix& matrix, checkpoint::RowSelection selection, Layout layout,
+                                  MatrixCopy copy = {}) {
+    const auto storage = std::make_shared<checkpoint::LayerStorage>();
+    std::deque<checkpoint::ModelFile> files;
+    for (const checkpoint::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
+      files.push_back({"", [bytes = plane.bytes] { return io::Mapping{bytes, nullptr}; }});
+      storage->bytes(files.back(), 0, plane.bytes.size());
+    }
+    const Projection given = checkpoint::make_projection({matrix}, selection, storage);
+    const bool is_down = copy.matrix == MatrixKind::down;
+    const std::vector<std::byte> zeros(sizeof(float) * selection.count * matrix.columns);
+    const Projection other{.data = zeros};
+    Backend backend({.threads = 2, .isa = GetParam()->isa});
+    const Layer layer = backend.load({.count = 1,
+                                      .hidden_size = is_down ? selection.count : matrix.columns,
+                                      .intermediate_size = is_down ? matrix.columns : selection.count,
+                                      .gate = is_down ? other : given,
+                                      .up = is_down ? other : given,
+                                      .down = is_down ? given : other},
+                                     {.layout = layout});
+    const CopyBytes bytes = layer.copy_bytes(copy);
+    const Guarded<std::byte> codes(bytes.codes);
+    const Guarded<std::byte> scales(bytes.scales);
+    const Guarded<std::byte> zero_points(bytes.zero_points);
+    copy.codes = codes.span();
+    copy.scales = scales.span();
+    copy.zero_points = zero_points.span();
+    layer.write_experts({&copy, 1}).wait();
+
+    const std::size_t rows = selection.count / (is_down ? 1 : copy.shards);
+    StoredMatrix written{.encoding = matrix.encoding,
+                         .columns = matrix.columns / (is_down ? copy.shards : 1),
+                         .codes = {codes.span(), bytes.codes / rows, 1},
+                         .scale_type = copy.scale_type ? ScaleType::f32 : matrix.scale_type,
+                         .block_rows = std::max(matrix.block_rows / selection.step, 1),
+                         .block_columns = matrix.block_columns};
+    const std::size_t groups = matrix.block_columns == 0 ? 0 : written.groups();
+    const std::size_t width = sources::scale_bytes(written.scale_type);
+    written.scales = {scales.span(), groups * width, width};
+    ASSERT_EQ(bytes.scales, divide_up<std::size_t>(rows, written.block_rows) * groups * width);
+    ASSERT_EQ(bytes.zero_points, matrix.zero_points.bytes.empty() ? 0 : rows * groups);
+
+    std::vector<std::byte> words(4 * rows * groups);
+    const std::size_t in_word = 32 / matrix.encoding.bits;
+    for (std::size_t i = 0; i < bytes.zero_points; ++i) {
+      const std::size_t bit = i / groups % in_word * matrix.encoding.bits;
+      words[4 * (i / groups / in_word * groups + i % groups) + bit / 8] |= zero_points[i] << bit % 8;
+    }
+    if (bytes.zero_points > 0) written.zero_points = {words, 4 * groups, 4};
+
+    for (int row = 0; row < static_cast<int>(rows); ++row) {
+      for (int column = 0; column < written.columns; ++column) {
+        const int given_row = row + (is_down ? 0 : copy.shard * static_cast<int>(rows));
+        const float expected = weight_at(matrix, selection.first + given_row * selection.step,
+                                         column + (is_down ? copy.shard * written.columns : 0));
+        if (!std::isfinite(expected)) continue;
+        ASSERT_EQ(weight_at(written, row, column), expected) << "row " << row << ", column " << column;
+      }
+    }
+  }
+
  private:
   Random random_{3};
   std::deque<Guarded<std::byte>> memory_;
@@ -171,6 +233,31 @@ TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
     }
   }
 }
+
+// Only the packing depends on the instruction set, and the test above has that.
+class WrittenEncodingTest : public EncodingTest {};
+
+TEST_P(WrittenEncodingTest, ALayerWritesBackPlanesWithTheSameWeights) {
+  for (const StoredKind& kind : kStoredKinds) {
+    for (const Layout layout : {Layout::packed, Layout::in_place}) {
+      for (const bool transposed : {kind.is_awq, true}) {
+        SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data()
+                                        << (transposed ? ", transposed" : ""));
+        expect_written_back(make_matrix(kind, 40, transposed), {40}, layout);
+        const StoredMatrix merged = make_matrix(kind, 128, transposed, 1536);
+        expect_written_back(merged, checkpoint::RowSelection::half(1, 128, !kind.is_awq), layout,
+                            {.shard = 1, .shards = 2});
+        if (merged.columns % 2 != 0) continue;
+        MatrixCopy down{.matrix = MatrixKind::down, .shard = 1, .shards = 2};
+        if (kind.format != Format::nvfp4) down.scale_type = DType::f32;
+        expect_written_back(merged, checkpoint::RowSelection::half(1, 128, false), layout, down);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, WrittenEncodingTest, testing::Values(kernels::usable_tables().back()),
+                         testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(, EncodingTest, testing::ValuesIn(kernels::tested_tables()),
                          testing::PrintToStringParamName());

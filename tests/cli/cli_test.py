@@ -145,6 +145,15 @@ def test_run_writes_through_a_link_and_keeps_permissions(model, call):
     assert real.stat().st_mode & 0o777 == 0o600
 
 
+def test_run_leaves_a_loop_of_links_alone(model, call):
+    link = model[0].parent / "loop"
+    link.symlink_to(link.name)
+    save_file(call, link.parent / "call")
+    result = hostmoe("run", model[0], "--layer", 1, "--input", link.parent / "call", "--output", link, status=1)
+    assert "loop of symbolic links" in result.stderr
+    assert link.is_symlink()
+
+
 def test_numbers_are_decimal_and_values_not_empty(model):
     assert "layer 10 has" in hostmoe("bench", "--checkpoint", model[0], "--layer", "010", status=1).stderr
     assert "empty" in hostmoe("bench", "--checkpoint", model[0], "--layer", "", status=2).stderr

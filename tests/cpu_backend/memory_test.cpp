@@ -11,6 +11,9 @@
 
 namespace {
 std::atomic<long> allocations{0};
+
+// After so many more of this thread's calls of malloc, all of them fail. A negative number never runs out.
+thread_local long mallocs_left = -1;
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-inconsistent-declaration-parameter-name): glibc's own names
@@ -21,7 +24,10 @@ void* __libc_realloc(void*, std::size_t);
 void* __libc_memalign(std::size_t, std::size_t);
 
 #pragma GCC visibility push(default)
-void* malloc(std::size_t size) noexcept { return ++allocations, __libc_malloc(size); }
+void* malloc(std::size_t size) noexcept {
+  if (mallocs_left == 0) return nullptr;
+  return --mallocs_left, ++allocations, __libc_malloc(size);
+}
 void* calloc(std::size_t count, std::size_t size) noexcept { return ++allocations, __libc_calloc(count, size); }
 void* realloc(void* old, std::size_t size) noexcept { return ++allocations, __libc_realloc(old, size); }
 void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {
@@ -69,6 +75,72 @@ TEST(Memory, SourcePagesGoWhileALayerLoads) {
   Workload work({2048, 768, 128, 8}, 2, random);
   layer.forward(work.batch());
   EXPECT_LE(work.error(experts), 0.018) << "the layer was loaded in several batches";
+}
+
+TEST(Memory, DroppedExpertsLeaveTheResidentSetAndAreNotHeldTwiceOnTheirReturn) {
+  Random random(5);
+  const Experts experts = random_experts({2048, 768, 32, 8}, Format::q8_0, random);
+  Backend backend({.threads = 1});
+  Layer layer = backend.load(experts);
+  const auto half = static_cast<double>(layer.weight_bytes()) / 2;
+  std::vector<int> even;
+  for (int expert = 0; expert < experts.count; expert += 2) even.push_back(expert);
+  const double before = resident_bytes();
+  std::ofstream("/proc/self/clear_refs") << 5;
+  layer.drop_experts(even);
+  EXPECT_NEAR(resident_bytes(), before - half, 4e6);
+  layer.load_experts(experts, even);
+  EXPECT_NEAR(static_cast<double>(bench::peak_resident_bytes()), before, 8e6);
+}
+
+TEST(Memory, ResultsThatATaskHasAwaitedAreFreedAtOnce) {
+  const Backend backend({.threads = 1});
+  const TaskQueue queue = backend.queue();
+  const auto growth = [&] {
+    const double before = resident_bytes();
+    for (int task = 0; task < 1000; ++task) queue.enqueue([] { return std::vector<char>(1 << 20, 1); }).wait();
+    return resident_bytes() - before;
+  };
+  EXPECT_LT(queue.enqueue(growth).get(), 20e6);
+}
+
+TEST(Memory, ABackendEndsWithoutAnyAllocation) {
+  std::optional<Backend> backend(std::in_place, BackendOptions{.threads = 2, .queue_shards = 2});
+  const TaskFuture<void> task = backend->queue().enqueue([] {});
+  mallocs_left = 0;
+  backend.reset();
+  mallocs_left = -1;
+  EXPECT_TRUE(task.ready());
+}
+
+TEST(Memory, OpeningACheckpointSurvivesTheFailureOfEachAllocation) {
+  const TemporaryFile folder("starved");
+  std::filesystem::create_directories(folder.path() / "empty");
+  Random random(6);
+  const Experts experts = random_experts({32, 32, 2, 1}, Format::f32, random);
+  GgufBuilder builder;
+  builder.add_layer(0, experts);
+  builder.write(folder.path() / "model.gguf");
+  std::ofstream(folder.path() / "empty" / "notes.txt") << "This folder has no model.";
+  std::ofstream(folder.path() / "config.json") << R"({"model_type": "qwen3_moe", "nested": [{"deeper": [1, {}]}]})";
+  const std::string header =
+      R"({"model.layers.0.mlp.experts.0.up_proj.weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [0, 4]}})";
+  const std::uint64_t length = header.size();
+  std::ofstream(folder.path() / "model.safetensors")
+      << std::string_view(reinterpret_cast<const char*>(&length), sizeof length) << header << "0000";
+
+  for (const std::filesystem::path& path : {folder.path() / "model.gguf", folder.path() / "empty", folder.path()}) {
+    long allowed = 0;
+    for (bool ran_out = true; ran_out; ++allowed) {
+      mallocs_left = allowed;
+      try {
+        (void)Checkpoint::open(path);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): anything but an abort will do
+      }
+      ran_out = std::exchange(mallocs_left, -1) == 0;
+    }
+    EXPECT_GT(allowed, 10) << path;
+  }
 }
 
 TEST(Memory, CallsOnTheBuiltInTilesAllocateNothing) {

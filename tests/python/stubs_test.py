@@ -14,7 +14,8 @@ PACKAGE = Path(hostmoe.__file__).parent
 
 def test_the_stubs_have_the_extensions_names(tmp_path):
     # No stub can say that a class has nanobind's metaclass, or that it has no constructor.
-    (tmp_path / "allowed").write_text(r"hostmoe\._core\.([A-Z]\w+|(BackendInfo|Future|Layer)\.__init__)")
+    unmade = "BackendInfo|Counters|Future|Layer|StoredTensor"
+    (tmp_path / "allowed").write_text(rf"hostmoe\._core\.([A-Z]\w+|({unmade})\.__init__)")
     command = [sys.executable, "-m", "mypy.stubtest", "--allowlist", "allowed", "hostmoe._core"]
     environment = os.environ | {"MYPYPATH": str(PACKAGE.parent)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)

@@ -84,19 +84,23 @@ inline void expect_workers_to_fall_silent() {
   EXPECT_EQ(worker_activity(), before);
 }
 
-// Runs `action` on a thread to which, as to the threads that it starts, the kernel answers these calls with `error`.
-template <class Action>
-void with_calls_refused(const std::vector<unsigned>& calls, unsigned error, Action action) {
+// From now on the kernel answers these calls with `error`, to this thread and to the threads that it starts.
+inline void refuse_calls(const std::vector<unsigned>& calls, unsigned error) {
   std::vector<sock_filter> filter = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
   for (const unsigned call : calls) {
     filter.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1));
     filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error));
   }
   filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
+  const sock_fprog program{static_cast<unsigned short>(filter.size()), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+template <class Action>
+void with_calls_refused(const std::vector<unsigned>& calls, unsigned error, Action action) {
   const std::jthread thread([&] {
-    const sock_fprog program{static_cast<unsigned short>(filter.size()), filter.data()};
-    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+    ASSERT_NO_FATAL_FAILURE(refuse_calls(calls, error));
     action();
   });
 }

@@ -126,7 +126,7 @@ TEST_F(NumaTest, WeightsLieOnceOnTheirWorkersNodesInProportion) {
 TEST_F(NumaTest, BindingDecidesWhoeverTouchesThePages) {
   moe::Engine engine({});
   for (int partition = 0; partition < 3; ++partition) {
-    const topology::Pages pages = engine.allocate(partition, 1 << 20);
+    const topology::Pages pages = engine.allocate(partition, 1 << 20, 0);
     std::fill_n(pages.data(), pages.size(), std::byte{1});
     EXPECT_EQ(pages_by_node(pages), (std::map{std::pair(partition, std::size_t{256})}));
   }
@@ -142,7 +142,7 @@ TEST_F(NumaTest, FirstTouchPlacesThemWhenBindingIsRefused) {
 
 TEST_F(NumaTest, AFullNodeSpillsInsteadOfKilling) {
   moe::Engine engine({.nodes = {1}});
-  const topology::Pages pages = engine.allocate(0, std::size_t{600} << 20);
+  const topology::Pages pages = engine.allocate(0, std::size_t{600} << 20, 0);
   for (std::size_t at = 0; at < pages.size(); at += sysconf(_SC_PAGESIZE)) pages.data()[at] = std::byte{1};
   const std::map<int, std::size_t> counts = pages_by_node(pages);
   EXPECT_GT(counts.size(), 1);
@@ -151,7 +151,7 @@ TEST_F(NumaTest, AFullNodeSpillsInsteadOfKilling) {
 
 // Memory that the kernel may drop at any time, as it may a model's file. The rig has no disk for a real one.
 topology::Pages fill_with_cache(moe::Engine& engine, std::size_t bytes) {
-  topology::Pages cache = engine.allocate(0, bytes);
+  topology::Pages cache = engine.allocate(0, bytes, 0);
   for (std::size_t at = 0; at < cache.size(); at += sysconf(_SC_PAGESIZE)) cache.data()[at] = std::byte{1};
   EXPECT_EQ(madvise(cache.data(), cache.size(), MADV_FREE), 0);
   return cache;
@@ -164,7 +164,7 @@ double share_on(int node, const topology::Pages& memory) {
 TEST_F(NumaTest, WeightsPushTheCacheOffTheirNode) {
   moe::Engine engine({.nodes = {1}});
   const topology::Pages cache = fill_with_cache(engine, std::size_t{520} << 20);
-  const topology::Pages plain = engine.allocate(0, 8 << 20);
+  const topology::Pages plain = engine.allocate(0, 8 << 20, 0);
   std::fill_n(plain.data(), plain.size(), std::byte{1});
   ASSERT_LT(share_on(1, plain), 0.5) << "binding alone was enough, so this test shows nothing";
 
@@ -176,7 +176,7 @@ TEST_F(NumaTest, WeightsPushTheCacheOffTheirNode) {
 TEST_F(NumaTest, WeightsThatDoNotFitTheirNodeStillWorkAndAreReported) {
   const std::vector<float> expected = output_of({.threads = 1});
   moe::Engine engine({.nodes = {1}});
-  const topology::Pages others = engine.allocate(0, std::size_t{420} << 20);
+  const topology::Pages others = engine.allocate(0, std::size_t{420} << 20, 0);
   for (std::size_t at = 0; at < others.size(); at += sysconf(_SC_PAGESIZE)) others.data()[at] = std::byte{1};
   std::vector<int> map(128);
   for (int expert = 0; expert < 128; ++expert) map[expert] = expert % kShape.experts;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "cpu_backend/moe/call/meter.hpp"
 #include "cpu_backend/moe/schedule/outline.hpp"
 #include "cpu_backend/moe/store/layer_weights.hpp"
 #include "kernels/multiplier.hpp"
@@ -60,6 +61,7 @@ struct WorkspaceLayout {
   std::size_t panels = 0;
   std::size_t panel_stride = 0;
   std::size_t bytes = 0;
+  int threads = 0;
 };
 
 struct Computation {
@@ -81,6 +83,9 @@ struct Computation {
   bool router_has_further_ids = false;
   kernels::Prefetch prefetch = kernels::Prefetch::two_streams;
   WorkspaceLayout layout{};
+
+  std::shared_ptr<Meter> meter{};
+  std::size_t expert_bytes = 0;  // A chunk reads so many for each expert that it uses.
 };
 
 }  // namespace hostmoe::moe

@@ -8,10 +8,26 @@ namespace hostmoe::moe {
 
 // The job starts as if at the end of an empty chunk.
 ForwardJob::ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, SlotFilter filter,
-                       const float* addend)
-    : call_{computation, *computation.kernels, workspace, batch, addend, {.top_k = batch.top_k}},
+                       const float* addend, const Residency::View* view)
+    : Job(batch.background),
+      call_{*this, computation, *computation.kernels, workspace, batch, addend, {.top_k = batch.top_k}},
       filter_(filter),
-      phases_begun_(computation.outline.phases.size()) {}
+      phases_begun_(computation.outline.phases.size()) {
+  view != nullptr ? view_.emplace(*view) : view_.emplace(*computation.residency);
+}
+
+void ForwardJob::end(const Job& queued, const std::exception_ptr& error) noexcept {
+  view_.reset();
+  // Only a job that has begun may touch the workspace, and only it can have left meetings incomplete.
+  if (error && call_.chunk_number != 0) call_.workspace.meetings().clear();
+  const auto nanoseconds = [](std::chrono::nanoseconds span) { return static_cast<std::uint64_t>(span.count()); };
+  const bool is_own_call = !filter_.keep_lightest;
+  call_.computation.meter->add({.calls = is_own_call ? 1U : 0U,
+                                .tokens = is_own_call ? static_cast<std::uint64_t>(call_.batch.tokens) : 0,
+                                .bytes_read = experts_read_ * call_.computation.expert_bytes,
+                                .queued_ns = nanoseconds(queued.started_at() - queued.accepted_at()),
+                                .computing_ns = nanoseconds(runtime::Clock::now() - queued.started_at())});
+}
 
 bool ForwardJob::next_phase(runtime::Phase& phase) {
   const std::vector<PhaseKind>& kinds = call_.computation.outline.phases;
@@ -23,12 +39,11 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
 
 bool ForwardJob::begin_next_chunk() {
   if (call_.chunk.first_token + call_.chunk.tokens == call_.batch.tokens) return false;
+  if (is_background() && call_.chunk_number == 0) call_.workspace.reserve_for(call_.computation);
   call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline);
   call_.chunk_number = call_.workspace.number_chunk();
-  call_.workspace.meetings().clear_if_abandoned();
   Routing& routing = call_.workspace.routing();
-  routing.begin(call_.batch, call_.chunk, *call_.computation.residency, filter_,
-                call_.computation.router_has_further_ids);
+  routing.begin(call_.batch, call_.chunk, *view_, filter_, call_.computation.router_has_further_ids);
   if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
   if (call_.chunk.is_short && call_.writes_slots()) clear_unused_slots(call_, 0);
   phases_begun_ = 0;
@@ -44,6 +59,7 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
     call_.chunk.experts = routing.experts();
     call_.routes = call_.chunk.routes();
   }
+  if (kind == PhaseKind::gate_up || kind == PhaseKind::multiply) experts_read_ += call_.chunk.experts.size();
   if (kind == PhaseKind::fetch) decide_paging();
   if (kind == PhaseKind::place) decide_placing();
   if (call_.chunk.fetches && (kind == PhaseKind::gate_up || kind == PhaseKind::multiply)) {
@@ -56,7 +72,7 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   const Cut cut(kind, call_.computation.outline, call_.chunk);
   if (cut.runs() == 0) return false;
   cut_ = cut;
-  phase = {cut.runs(), cut.run_length()};
+  phase = {.runs = cut.runs(), .run_length = cut.run_length(), .name = kPhaseNames[static_cast<int>(kind)].data()};
   return true;
 }
 
@@ -83,15 +99,6 @@ void ForwardJob::decide_placing() {
 void ForwardJob::run_tile(runtime::TileId id) {
   prefetch(this);
   if (call_.chunk.is_short) call_.workspace.routing().prefetch_routes(call_.chunk);
-  try {
-    run_phase_tile(id);
-  } catch (...) {
-    call_.workspace.meetings().abandon();
-    throw;
-  }
-}
-
-void ForwardJob::run_phase_tile(runtime::TileId id) {
   switch (cut_->kind()) {
     case PhaseKind::count: return run_count_tile(call_, *cut_, id);
     case PhaseKind::prepare: return run_prepare_tile(call_, *cut_, id);

@@ -11,12 +11,21 @@ namespace hostmoe::moe {
 
 class ForwardJob final : public runtime::Job {
  public:
-  // The batch must have been validated, and the workspace reserved for the computation.
+  // The batch must have been validated, and the workspace must be that of its queue. Unless it is given a view, the job
+  // sees the experts that the layer holds now. It runs once.
   ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, SlotFilter filter = {},
-             const float* addend = nullptr);
+             const float* addend = nullptr, const Residency::View* view = nullptr);
 
+  [[nodiscard]] const char* name() const override { return "call"; }
   bool next_phase(runtime::Phase& phase) override;
   void run_tile(runtime::TileId id) override;
+  void on_end(const std::exception_ptr& error) noexcept override { end(*this, error); }
+
+  // A job that wraps this one calls this from its own on_end, and passes itself.
+  void end(const Job& queued, const std::exception_ptr& error) noexcept;
+
+  // This is valid until the end.
+  [[nodiscard]] const Residency::View& view() const { return *view_; }
 
   // The phase that next_phase has last described.
   [[nodiscard]] PhaseKind phase_kind() const { return cut_->kind(); }
@@ -26,14 +35,15 @@ class ForwardJob final : public runtime::Job {
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
   void decide_paging();
   void decide_placing();
-  void run_phase_tile(runtime::TileId id);
 
   Call call_;
   SlotFilter filter_;
+  std::optional<Residency::View> view_;
 
   // These change with each phase, so they keep off the lines of the members above.
   alignas(kCacheLineBytes) std::size_t phases_begun_;  // This counts within the chunk.
   std::optional<Cut> cut_;
+  std::uint64_t experts_read_ = 0;
 };
 
 }  // namespace hostmoe::moe

@@ -24,12 +24,9 @@ class Meetings {
     return true;
   }
 
-  // A tile that fails must say so, since some meetings will then never be complete. The next call clears them.
-  void abandon() { abandoned_.store(true); }
-  void clear_if_abandoned() {
-    if (!abandoned_.load()) return;
+  // A call that fails must call this, since some meetings will then never be complete.
+  void clear() {
     for (Arrivals& arrivals : arrivals_) arrivals.count.store(0, std::memory_order_relaxed);
-    abandoned_.store(false);
   }
 
   [[nodiscard]] std::size_t bytes() const { return arrivals_.size() * sizeof(Arrivals); }
@@ -40,7 +37,6 @@ class Meetings {
   };
 
   std::vector<Arrivals> arrivals_;
-  std::atomic<bool> abandoned_{false};
 };
 
 }  // namespace hostmoe::moe

@@ -11,6 +11,7 @@ namespace hostmoe::moe {
 
 // The state of one call. It changes only between phases.
 struct Call {
+  const runtime::Job& job;
   const Computation& computation;
   const kernels::KernelTable& kernels;
   Workspace& workspace;

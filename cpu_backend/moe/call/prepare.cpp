@@ -41,7 +41,10 @@ void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id) {
 
 void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   cut.for_each_chore(id.index, [&](const Chore& chore) {
-    for (int i = 0; i < chore.tokens; ++i) encode_token(call, chore.first_token + i, id.thread);
+    for (int i = 0; i < chore.tokens; ++i) {
+      call.job.between_steps(id.thread);
+      encode_token(call, chore.first_token + i, id.thread);
+    }
     if (!chore.section) return;
 
     Routing& routing = call.workspace.routing();

@@ -81,6 +81,7 @@ void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier,
 
 void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece, int thread, float* sums,
                     const std::byte* upcoming) {
+  call.job.between_steps(thread);  // Not later: whatever overtakes uses the same multiplier's buffers.
   const RouteGroup& group = piece.group;
   const topology::RowRange rows = piece.rows;
   std::array<const void*, kernels::kMaxTileTokens> inputs;

@@ -40,10 +40,10 @@ void Routing::reserve(int experts, int routes) {
   grow_to(reordered_room_, experts);
 }
 
-void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter,
+void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency::View& view, SlotFilter filter,
                     bool has_further_ids) {
   batch_ = &batch;
-  residency_ = &residency;
+  view_ = &view;
   filter_ = filter;
   has_further_ids_ = has_further_ids;
   first_slot_ = chunk.first_token * batch.top_k;
@@ -53,7 +53,7 @@ void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency& res
 }
 
 std::span<int> Routing::tally(int section, Tally kind) {
-  const std::size_t experts = residency_->experts();
+  const std::size_t experts = view_->residency().experts();
   return {&tallies_[(section * static_cast<int>(Tally::kinds) + static_cast<int>(kind)) * experts], experts};
 }
 
@@ -70,7 +70,7 @@ void Routing::read_slots(const kernels::KernelTable& kernels, int section, Hit h
   for (int& expert : slots) {
     if (expert == kUnused) continue;
     hit(expert);
-    if (!residency_->holds(expert) || (batch_->skipped_experts != nullptr && batch_->skipped_experts[expert] != 0))
+    if (!view_->holds(expert) || (batch_->skipped_experts != nullptr && batch_->skipped_experts[expert] != 0))
       expert = kUnused;
   }
   const int first = section * section_slots_;
@@ -95,7 +95,7 @@ void Routing::count(const kernels::KernelTable& kernels, int section) {
 }
 
 void Routing::read_ids(std::span<int> slots) const {
-  const int experts = residency_->experts();
+  const int experts = view_->residency().experts();
   for (int& expert : slots) {
     const std::int64_t index = first_slot_ + (&expert - slot_experts_.data());
     const std::int64_t id = read_integer(batch_->expert_ids, index);
@@ -142,7 +142,7 @@ void Routing::add_up() {
   for (int expert = 0; expert < std::ssize(hits); ++expert) {
     if (hits[expert] == 0) continue;
     // Both sides of a filter see the same ids, so only one of them counts the hits.
-    if (!filter_.keep_lightest) residency_->count_hits(expert, hits[expert]);
+    if (!filter_.keep_lightest) view_->residency().count_hits(expert, hits[expert]);
     starts[expert] = next;
     next += routes[expert];
   }
@@ -171,7 +171,7 @@ void Routing::order_by_token(int section) {
 
 void Routing::sort_at_once(const kernels::KernelTable& kernels) {
   read_slots(kernels, 0, [&](int expert) {
-    if (!filter_.keep_lightest) residency_->count_hits(expert, 1);
+    if (!filter_.keep_lightest) view_->residency().count_hits(expert, 1);
   });
   std::size_t routes = 0;
   for (int slot = 0; slot < slots_; ++slot) {

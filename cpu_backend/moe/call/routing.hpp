@@ -37,8 +37,8 @@ class Routing {
  public:
   void reserve(int experts, int routes);
 
-  // The batch and the residency must outlast the passes.
-  void begin(const Batch& batch, const Chunk& chunk, const Residency& residency, SlotFilter filter,
+  // The batch and the view must outlast the passes.
+  void begin(const Batch& batch, const Chunk& chunk, const Residency::View& view, SlotFilter filter,
              bool has_further_ids);
 
   // Call these in this order, each once the one before is done for all sections. `count` throws Error for an id that is
@@ -116,7 +116,7 @@ class Routing {
 
   // Every tile reads the members above, so those that change with each chunk are on another cache line.
   alignas(runtime::kContendedAlignment) const Batch* batch_ = nullptr;
-  const Residency* residency_ = nullptr;
+  const Residency::View* view_ = nullptr;
   SlotFilter filter_;
   bool has_further_ids_ = false;  // See Experts::router_has_further_ids.
   std::int64_t first_slot_ = 0;

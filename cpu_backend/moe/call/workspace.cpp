@@ -55,7 +55,8 @@ WorkspaceLayout lay_out_workspace(const Computation& computation, int threads) {
   const Outline& outline = computation.outline;
   WorkspaceLayout layout{.intermediate_stride = intermediate_stride(computation),
                          .panel_stride = panel_stride(computation),
-                         .bytes = outline.workers * kFragmentBytesPerWorker};
+                         .bytes = outline.workers * kFragmentBytesPerWorker,
+                         .threads = threads};
   const auto append = [&](std::size_t bytes) { return std::exchange(layout.bytes, layout.bytes + bytes); };
 
   const int input_rows = std::max(outline.most_chunk_tokens, threads * kShortChunkTokens);
@@ -69,7 +70,7 @@ WorkspaceLayout lay_out_workspace(const Computation& computation, int threads) {
   return layout;
 }
 
-void Workspace::reserve_for(const Computation& computation, int threads) {
+void Workspace::reserve_for(const Computation& computation) {
   const auto grow = [&](topology::Pages& pages, std::size_t bytes) {
     if (pages.size() < bytes) pages = topology::Pages(bytes, page_size_);
   };
@@ -77,7 +78,7 @@ void Workspace::reserve_for(const Computation& computation, int threads) {
   routing_.reserve(outline.experts, outline.most_chunk_routes);
   // The meetings of down follow those of the fragments, and are numbered by their first panel.
   meetings_.reserve(kMeetingsPerWorker * outline.workers + divide_up(outline.down.rows, kernels::kPanelRows));
-  grow(scratch_, threads * sizeof(TileScratch));
+  grow(scratch_, computation.layout.threads * sizeof(TileScratch));
   grow(arrays_, computation.layout.bytes);
   bytes_.store(routing_.bytes() + meetings_.bytes() + scratch_.size() + arrays_.size());
 }

@@ -1,5 +1,6 @@
-// All the scratch memory that a call needs. Jobs run one at a time, so one workspace serves every layer. It grows only
-// when a layer is loaded, and its pages are touched only as far as the batches reach.
+// All the scratch memory that a call needs. A queue's jobs run one at a time, so one workspace serves every layer. It
+// grows when a layer is loaded, or the background's at a layer's first call there. Its pages are touched only as far as
+// the batches reach.
 #pragma once
 
 #include <array>
@@ -45,7 +46,7 @@ class Workspace {
   explicit Workspace(topology::PageSize page_size) : page_size_(page_size) {}
 
   // This may move the memory, so no call may be running.
-  void reserve_for(const Computation& computation, int threads);
+  void reserve_for(const Computation& computation);
 
   [[nodiscard]] Routing& routing() { return routing_; }
   [[nodiscard]] Meetings& meetings() { return meetings_; }

@@ -17,8 +17,12 @@ class StoreHost {
   [[nodiscard]] virtual std::span<const topology::Partition> partitions() const = 0;
   [[nodiscard]] virtual runtime::WorkerPool& pool() = 0;
 
-  // Returns untouched memory, which is bound to the partition's node if the system allows it.
-  [[nodiscard]] virtual topology::Pages allocate(int partition, std::size_t bytes) = 0;
+  // Returns untouched memory, which is bound to the partition's node if the system allows it. See Pages.
+  [[nodiscard]] virtual topology::Pages allocate(int partition, std::size_t bytes, std::size_t capacity) = 0;
+
+  // Takes a layer's memory, a mapping for each partition, once it has been filled. Moves the pages that have spilled to
+  // their own nodes, and warns of those that do not fit.
+  virtual void keep_local(std::span<const topology::Pages> memory) = 0;
 
   [[nodiscard]] virtual topology::PageSize page_size() const = 0;
 

@@ -1,13 +1,16 @@
 // All of a layer's weights: a store for each projection, the scales and biases, and which experts are present.
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <vector>
 
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/moe/store/load_job.hpp"
+#include "cpu_backend/moe/store/packed_store.hpp"
 #include "cpu_backend/moe/store/page_placer.hpp"
 #include "cpu_backend/moe/store/pager.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
@@ -18,10 +21,19 @@ namespace hostmoe::moe {
 struct HeldProjection {
   std::shared_ptr<const Store> store;
 
+  // These say how the checkpoint had each expert's matrix. They are empty if it was in blocks, or has been quantized.
+  std::vector<sources::Planes> planes{};
+
+  // The source's format, which a later source must have too.
+  const kernels::FormatInfo* source_format = nullptr;
+
+  // This is set if the weights are not to be read back from the store: in place, or widened from a checkpoint.
+  std::shared_ptr<const sources::RowSource> kept_source{};
+
   // Each of these is empty if the projection has none. The last two are [expert][padded rows].
-  std::vector<float> expert_scales;
-  std::vector<float> row_scales;
-  std::vector<float> bias;
+  std::vector<float> expert_scales{};
+  std::vector<float> row_scales{};
+  std::vector<float> bias{};
 
   // Finds a row in row_scales or bias, or returns null if that is empty.
   [[nodiscard]] const float* at(const std::vector<float>& values, int expert, int row) const {
@@ -41,12 +53,17 @@ class LayerWeights {
   // Packs, on the host's workers, the stores that need it. Call it once, before any store is read.
   void fill(StoreHost& host, const LayerOptions& options);
 
+  // See Layer::drop_experts and Layer::load_experts. Any thread but a worker may call these.
+  void drop(std::span<const int> experts);
+  void take(StoreHost& host, std::span<const GivenProjection> given, std::span<const int> experts, bool check_memory);
+
   [[nodiscard]] const Residency& residency() const { return residency_; }
 
   // They are in the order in which they were given.
   [[nodiscard]] std::span<const HeldProjection> projections() const { return projections_; }
 
   // One mapping for each partition holds all the packed stores, so that little is lost to partly used huge pages.
+  // Each expert's matrices lie together, and the experts that are held fill the mapping from its start.
   [[nodiscard]] std::span<const topology::Pages> memory() const { return memory_; }
 
   // This is null unless the weights stay in place.
@@ -59,16 +76,23 @@ class LayerWeights {
   [[nodiscard]] const std::shared_ptr<const void>& source_owner() const { return source_owner_; }
 
   // The memory that the layer owns, which leaves out shared weights and those in place.
-  [[nodiscard]] std::size_t bytes() const;
+  [[nodiscard]] std::size_t bytes() const { return bytes_.load(); }
 
  private:
-  std::vector<std::byte*> allocate(StoreHost& host, std::span<const GivenProjection> given,
-                                   const LayerOptions& options);
+  std::vector<PackedStore::Room> allocate(StoreHost& host, std::span<const GivenProjection> given,
+                                          const LayerOptions& options);
+  void resize(int places);
+  void close_gaps(std::span<const int> dropped, std::span<const int> held);
+  [[nodiscard]] std::vector<int> those_that_change(std::span<const int> experts, bool to_held) const;
+  void check_same_weights(std::span<const GivenProjection> given, std::span<const int> experts) const;
 
   Residency residency_;
   bool is_in_place_;
   std::shared_ptr<const void> source_owner_;
   std::vector<topology::Pages> memory_;
+  std::vector<std::size_t> place_bytes_;  // One expert takes so many in each partition.
+  std::atomic<std::size_t> bytes_{0};
+  std::mutex change_mutex_;
   std::vector<HeldProjection> projections_;
   std::vector<PackingOrder> to_pack_;
   std::unique_ptr<Pager> pager_;

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <future>
 #include <utility>
 #include <vector>
 
 #include "cpu_backend/moe/store/packed_store.hpp"
+#include "cpu_backend/moe/store/partition_tile.hpp"
 #include "cpu_backend/runtime/job.hpp"
 #include "kernels/rounding.hpp"
+#include "topology/paging.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -20,9 +23,6 @@ constexpr std::size_t kLoadBandBytes = std::size_t{2} << 20;
 
 // A job ends with workers idle for half a band, which is 3% of it at this size.
 constexpr std::size_t kLoadJobBytesPerWorker = 16 * kLoadBandBytes;
-
-// A job's bands are shared out among so many tiles for each worker. That is more than there usually are bands.
-constexpr int kLoadRunLength = 64;
 
 // Every expert is cut into the same bands.
 struct LoadBand {
@@ -48,7 +48,8 @@ std::vector<LoadBand> bands_of_an_expert(std::span<const PackingOrder> orders, i
 class LoadJob final : public runtime::Job {
  public:
   LoadJob(StoreHost& host, std::span<const PackingOrder> orders)
-      : table_(host.kernels()),
+      : Job(true),
+        table_(host.kernels()),
         pool_(host.pool()),
         partitions_(host.partitions()),
         orders_(orders),
@@ -75,24 +76,21 @@ class LoadJob final : public runtime::Job {
   }
 
  private:
+  [[nodiscard]] const char* name() const override { return "load"; }
+
   bool next_phase(runtime::Phase& phase) override {
     // Where the system refuses to bind memory, a page goes to the node of the thread that first writes it.
-    phase = {.runs = pool_.worker_count(), .run_length = kLoadRunLength, .local_only = true};
+    phase = {.runs = pool_.worker_count(), .run_length = PartitionTile::kRunLength, .local_only = true, .name = "pack"};
     return !std::exchange(has_begun_, true);
   }
 
   void run_tile(runtime::TileId id) override {
-    const int experts = static_cast<int>(experts_.size());
-    int partition = 0;
-    int tile = id.index;
-    const auto tiles = [&] { return partitions_[partition].workers * kLoadRunLength; };
-    for (; tile >= tiles(); ++partition) tile -= tiles();
-    const std::vector<LoadBand>& bands = bands_[partition];
+    const PartitionTile tile(partitions_, id.index);
+    const std::vector<LoadBand>& bands = bands_[tile.partition()];
     const int each = static_cast<int>(bands.size());
-    const auto start = [&](int share) { return topology::share_start(share, tiles(), each * experts); };
-    for (int index = start(tile); index < start(tile + 1); ++index) {
-      pack_band(bands[index % each], partition, experts_[index / each], id.thread);
-    }
+    tile.for_each_band(each * static_cast<int>(experts_.size()), [&](int index) {
+      pack_band(bands[index % each], tile.partition(), experts_[index / each], id.thread);
+    });
   }
 
   // Rows that change their format are first packed into spare panels, since the conversions work on those.
@@ -101,6 +99,7 @@ class LoadJob final : public runtime::Job {
     const bool is_converted = &order.source->format != order.store->shape.format;
     std::byte* spare = spare_.data() + thread * spare_bytes_;
     for (int first = band.rows.first; first < band.rows.end(); first += kLoadRows) {
+      between_steps(thread);
       const int count = std::min(kLoadRows, band.rows.end() - first);
       const auto place = [&](int row) { return order.store->locate({partition, expert, first + row}); };
       order.source->load(table_, {expert, first, count}, is_converted ? spare : place(0), copies_[thread]);
@@ -139,21 +138,70 @@ class LoadJob final : public runtime::Job {
   bool has_begun_ = false;
 };
 
+// Brings some experts in from the disk, on threads of its own, so that no worker waits for it.
+class ReadAhead {
+ public:
+  ReadAhead(std::span<const PackingOrder> orders, std::size_t expert_bytes)
+      : orders_(orders), expert_bytes_(expert_bytes) {}
+
+  void start(std::span<const int> experts) {
+    constexpr std::size_t kMostReaders = 4;  // One thread cannot fill the page cache as fast as an SSD reads.
+    constexpr std::size_t kBytesWorthThreads = 8 << 20;  // For less, the loading thread reads when it waits.
+    const std::size_t readers = std::min(kMostReaders, experts.size());
+    const bool has_threads = experts.size() * expert_bytes_ >= kBytesWorthThreads;
+    const runtime::SignalsBlocked blocked;
+    for (std::size_t first = 0; first < readers; ++first) {
+      readers_.push_back(std::async(has_threads ? std::launch::async | std::launch::deferred : std::launch::deferred,
+                                    [this, experts, first, readers] {
+                                      for (std::size_t i = first; i < experts.size(); i += readers) read(experts[i]);
+                                    }));
+    }
+  }
+
+  void wait() {
+    for (std::future<void>& reader : std::exchange(readers_, {})) reader.get();
+  }
+
+ private:
+  void read(int expert) const {
+    bool was_missing = false;
+    for (const PackingOrder& order : orders_) {
+      for (const auto extent : order.source->extents(expert)) was_missing |= topology::request_pages(extent);
+    }
+    for (const PackingOrder& order : was_missing ? orders_ : orders_.first(0)) {
+      for (const auto extent : order.source->extents(expert)) topology::await_pages(extent);
+      order.source->release(expert);  // They stay in the page cache.
+    }
+  }
+
+  std::span<const PackingOrder> orders_;
+  std::size_t expert_bytes_;
+  std::vector<std::future<void>> readers_;  // Destroying these waits for their threads.
+};
+
 }  // namespace
 
-void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, const Residency& residency,
+void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, std::span<const int> experts,
                   const std::function<void(int done, int total)>& progress) {
   std::size_t expert_bytes = 0;
   for (const PackingOrder& order : orders) expert_bytes += order.source->row_size * order.source->rows;
   if (expert_bytes == 0) return;
-  const std::vector<int> experts = residency.held_experts();
   const std::size_t at_a_time = divide_up(kLoadJobBytesPerWorker * host.pool().worker_count(), expert_bytes);
 
+  const auto few_from = [&](std::size_t first) {
+    return experts.subspan(first, std::min(at_a_time, experts.size() - first));
+  };
+
+  const runtime::NoThreadCancel no_cancel;
   LoadJob job(host, orders);
+  ReadAhead read_ahead(orders, expert_bytes);
+  read_ahead.start(few_from(0));
   for (std::size_t done = 0; done < experts.size();) {
-    const std::size_t count = std::min(at_a_time, experts.size() - done);
-    job.run(std::span(experts).subspan(done, count));
-    done += count;
+    const std::span<const int> few = few_from(done);
+    done += few.size();
+    read_ahead.wait();
+    read_ahead.start(few_from(done));
+    job.run(few);
     if (progress) progress(static_cast<int>(done), static_cast<int>(experts.size()));
   }
 }

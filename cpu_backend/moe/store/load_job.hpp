@@ -6,7 +6,6 @@
 #include <span>
 
 #include "cpu_backend/moe/store/host.hpp"
-#include "cpu_backend/moe/store/residency.hpp"
 #include "sources/row_source.hpp"
 
 namespace hostmoe::moe {
@@ -19,9 +18,9 @@ struct PackingOrder {
   const PackedStore* store;
 };
 
-// Packs the experts that are held, a few at a time. After each few, other calls can run, the source's pages are let go,
-// and `progress` is called if it is set.
-void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, const Residency& residency,
+// Packs these experts in the background, a few at a time. After each few, the source's pages are let go, and `progress`
+// is called if it is set.
+void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, std::span<const int> experts,
                   const std::function<void(int done, int total)>& progress);
 
 }  // namespace hostmoe::moe

@@ -6,30 +6,35 @@
 
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/moe/store/store.hpp"
+#include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 
 class PackedStore final : public Store {
  public:
-  // The bytes that one expert takes in a partition.
+  // The bytes that one expert takes in a partition. What follows starts on a cache line of its own.
   static std::size_t expert_bytes(const StoredShape& shape, int partition) {
-    return shape.panel_bytes() * (shape.split[partition].count / kernels::kPanelRows);
+    return round_up(shape.panel_bytes() * (shape.split[partition].count / kernels::kPanelRows), kCacheLineBytes);
   }
 
-  // `memory` has, for each partition, zeroed room for the experts that are held. The store owns neither it nor the
-  // residency.
-  PackedStore(StoredShape stored_shape, const Residency& residency, std::vector<std::byte*> memory)
+  // Where the store's rows are in one partition. The memory is zeroed.
+  struct Room {
+    std::byte* first;    // This is for the expert in the first place.
+    std::size_t stride;  // The other projections lie in between.
+  };
+
+  // The store owns neither the memory nor the residency.
+  PackedStore(StoredShape stored_shape, const Residency& residency, std::vector<Room> rooms)
       : Store(std::move(stored_shape)),
         residency_(residency),
-        memory_(std::move(memory)),
+        rooms_(std::move(rooms)),
         panel_bytes_(shape.panel_bytes()) {}
 
   // The load writes through this.
   [[nodiscard]] std::byte* locate(PanelId panel) const {
-    const topology::RowRange rows = shape.split[panel.partition];
-    const std::size_t rows_before =
-        std::size_t{1} * residency_.place(panel.expert) * rows.count + panel.row - rows.first;
-    return memory_[panel.partition] + rows_before / kernels::kPanelRows * panel_bytes_;
+    const Room& room = rooms_[panel.partition];
+    const std::size_t panels_before = (panel.row - shape.split[panel.partition].first) / kernels::kPanelRows;
+    return room.first + residency_.place(panel.expert) * room.stride + panels_before * panel_bytes_;
   }
 
   [[nodiscard]] int least_built_panels() const override { return 0; }
@@ -43,7 +48,7 @@ class PackedStore final : public Store {
 
  private:
   const Residency& residency_;
-  std::vector<std::byte*> memory_;
+  std::vector<Room> rooms_;
   std::size_t panel_bytes_;
 };
 

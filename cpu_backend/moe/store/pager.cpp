@@ -25,7 +25,8 @@ bool Pager::begin_chunk() {
   constexpr unsigned kChunksBetweenChecks = 31;
   const bool is_wary = is_short_of_memory();
   if (is_wary) wary_chunks_.fetch_sub(1, std::memory_order_relaxed);
-  return ++chunks_ % kChunksBetweenChecks == 0 || is_wary || has_changed_.load();
+  return (chunks_.fetch_add(1, std::memory_order_relaxed) + 1) % kChunksBetweenChecks == 0 || is_wary ||
+         has_changed_.load();
 }
 
 void Pager::fetch(int expert, int projection) {
@@ -46,6 +47,15 @@ void Pager::cool(int expert) const {
   for (const auto& source : sources_) {
     for (const std::span<const std::byte> extent : source->extents(expert)) topology::cool_pages(extent);
   }
+}
+
+void Pager::release(int expert) {
+  cool(expert);
+  for (std::size_t projection = 0; projection < sources_.size(); ++projection) {
+    sources_[projection]->release(expert);
+    fetched_[expert * sources_.size() + projection].store(false);
+  }
+  states_[expert].store(State::unseen, std::memory_order_relaxed);
 }
 
 }  // namespace hostmoe::moe

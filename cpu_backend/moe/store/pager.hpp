@@ -42,6 +42,9 @@ class Pager {
   // Lets the expert be evicted before others.
   void cool(int expert) const;
 
+  // Takes the expert's pages of a mapped file out of the resident set, and lets them be evicted before others.
+  void release(int expert);
+
  private:
   enum class State : char { unseen, was_present, was_read };
 
@@ -50,7 +53,7 @@ class Pager {
   std::vector<std::atomic<bool>> fetched_;  // This has an entry for each matrix of each expert.
   std::atomic<int> wary_chunks_{0};
   std::atomic<bool> has_changed_{false};  // A file has, so every later call must look again, and fail.
-  unsigned chunks_ = 0;
+  std::atomic<unsigned> chunks_{0};
 };
 
 }  // namespace hostmoe::moe

@@ -1,50 +1,84 @@
-// Which of a layer's experts are here, and how often each has been asked for.
+// Which of a layer's experts are here, where they are, and how often each has been asked for.
+//
+// Experts come and go while calls run. A call looks through a View, which shows one version for as long as it lives.
+// Each change waits for the views of the version before, so no view is ever more than one version behind.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "cpu_backend/runtime/wait_point.hpp"
+
 namespace hostmoe::moe {
 
 class Residency {
  public:
-  Residency(int experts, std::span<const int> left_out) : places_(experts), hits_(experts) {
-    for (const int expert : left_out) places_[expert] = kAbsent;
-    for (int& place : places_) {
-      if (place != kAbsent) place = held_++;
+  // The weights of the experts that it holds stay readable. The residency must outlive it.
+  class View {
+   public:
+    explicit View(const Residency& residency);
+    View(const View& other);
+    View& operator=(const View&) = delete;
+    ~View();
+
+    [[nodiscard]] const Residency& residency() const { return residency_; }
+
+    [[nodiscard]] bool holds(int expert) const {
+      const Presence presence = residency_.presences_[expert].load();
+      return (presence % 2 == 1) != (presence / 2 > version_);
     }
-  }
+
+    // Throws Error unless there is such an expert and it is held.
+    void require(int expert) const;
+
+   private:
+    const Residency& residency_;
+    std::uint64_t version_;
+  };
+
+  Residency(int experts, std::span<const int> left_out);
 
   [[nodiscard]] int experts() const { return static_cast<int>(places_.size()); }
+
+  // Throws Error unless there is such an expert.
+  void check_id(int expert) const;
+
+  // The expert's number among those that are held. If it changes, a view can still use the old one.
+  [[nodiscard]] int place(int expert) const { return places_[expert].load(std::memory_order_acquire); }
+
+  void count_hits(int expert, int count) const { hits_[expert].fetch_add(count, std::memory_order_relaxed); }
+
+  // Resetting loses none that are counted meanwhile.
+  [[nodiscard]] std::vector<std::uint64_t> hits(bool reset) const;
+
+  // One thread at a time may use the functions below.
+
   [[nodiscard]] int held() const { return held_; }
-  [[nodiscard]] bool holds(int expert) const { return places_[expert] != kAbsent; }
+  [[nodiscard]] bool holds(int expert) const { return presences_[expert].load() % 2 == 1; }
+  [[nodiscard]] std::vector<int> held_experts() const;
 
-  [[nodiscard]] std::vector<int> held_experts() const {
-    std::vector<int> held;
-    for (int expert = 0; expert < experts(); ++expert) {
-      if (holds(expert)) held.push_back(expert);
-    }
-    return held;
-  }
+  void set_place(int expert, int place) { places_[expert].store(place, std::memory_order_release); }
 
-  // The expert's number among those that are held.
-  [[nodiscard]] int place(int expert) const { return places_[expert]; }
-
-  // One thread at a time counts, so this needs no locked instruction.
-  void count_hits(int expert, int count) const {
-    hits_[expert].store(hits_[expert].load(std::memory_order_relaxed) + count, std::memory_order_relaxed);
-  }
-
-  [[nodiscard]] std::vector<std::uint64_t> hits() const { return {hits_.begin(), hits_.end()}; }
+  // Makes these experts held if they were not, and the reverse. Returns when no view shows anything earlier.
+  void flip(std::span<const int> changed);
 
  private:
-  static constexpr int kAbsent = -1;
+  // Twice the version that brought it, plus one if the expert is held.
+  using Presence = std::uint64_t;
 
-  std::vector<int> places_;
-  int held_ = 0;
+  void leave(std::uint64_t version) const;
+
+  std::vector<std::atomic<Presence>> presences_;
+  std::vector<std::atomic<int>> places_;
   mutable std::vector<std::atomic<std::uint64_t>> hits_;
+  int held_ = 0;
+
+  alignas(runtime::kContendedAlignment) std::atomic<std::uint64_t> version_{0};
+  mutable std::array<std::atomic<int>, 2> views_{};  // These count the views of even and of odd versions.
+  mutable runtime::WaitPoint view_ended_;
 };
 
 }  // namespace hostmoe::moe

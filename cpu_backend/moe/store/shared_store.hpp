@@ -33,11 +33,14 @@ class SharedStore final : public Store {
 // Carries a shared store through the public Projection, whose one opaque field is a source.
 class SharedRows final : public sources::RowSource {
  public:
-  SharedRows(std::shared_ptr<const SharedStore> store, Format source_format, int expert_count)
+  SharedRows(std::shared_ptr<const SharedStore> store, Format source_format, int expert_count,
+             std::vector<sources::Planes> held_planes)
       : RowSource(store->shape.format->public_id().value_or(source_format), *store->shape.format, expert_count,
                   store->shape.rows, store->shape.columns),
-        store_(std::move(store)) {}
+        store_(std::move(store)),
+        planes_(std::move(held_planes)) {}
 
+  [[nodiscard]] std::vector<sources::Planes> planes() const override { return planes_; }
   [[nodiscard]] std::shared_ptr<const SharedStore> shared_store() const override { return store_; }
 
   const std::byte* pack(const kernels::KernelTable& /*table*/, sources::RowRun run, std::byte* panels,
@@ -56,6 +59,7 @@ class SharedRows final : public sources::RowSource {
 
  private:
   std::shared_ptr<const SharedStore> store_;
+  std::vector<sources::Planes> planes_;
 };
 
 // Null unless the projection comes from Matrices.

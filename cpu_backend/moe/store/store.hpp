@@ -37,7 +37,7 @@ struct PanelId {
 };
 
 // Any number of threads may use a store at once, and none of its functions allocates. They may be asked only for
-// experts that the layer's Residency holds.
+// experts that a view of the layer's Residency holds.
 class Store {
  public:
   explicit Store(StoredShape stored_shape) : shape(std::move(stored_shape)) {}

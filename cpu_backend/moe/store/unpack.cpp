@@ -6,14 +6,8 @@
 
 namespace hostmoe::moe {
 
-std::vector<std::byte> unpack_rows(const Store& store, const Residency& residency, int expert) {
-  if (expert < 0 || expert >= residency.experts()) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("there is no expert {} among {}", expert, residency.experts()));
-  }
-  if (!residency.holds(expert)) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("expert {} was left out of the layer", expert));
-  }
+std::vector<std::byte> unpack_rows(const Store& store, const Residency::View& held_experts, int expert) {
+  held_experts.require(expert);
   const StoredShape& shape = store.shape;
   if (!shape.format->public_id()) {
     throw Error(ErrorKind::unsupported,
@@ -33,8 +27,8 @@ std::vector<std::byte> unpack_rows(const Store& store, const Residency& residenc
   return rows;
 }
 
-UnpackedProjection::UnpackedProjection(const HeldProjection& held, const Residency& residency, int expert)
-    : rows(unpack_rows(*held.store, residency, expert)), format(*held.store->shape.format->public_id()) {
+UnpackedProjection::UnpackedProjection(const HeldProjection& held, const Residency::View& held_experts, int expert)
+    : rows(unpack_rows(*held.store, held_experts, expert)), format(*held.store->shape.format->public_id()) {
   const auto copy_of = [&](const std::vector<float>& values) {
     const float* first = held.at(values, expert, 0);
     return first != nullptr ? std::vector(first, first + held.store->shape.rows) : std::vector<float>();

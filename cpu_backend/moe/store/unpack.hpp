@@ -9,11 +9,11 @@
 
 namespace hostmoe::moe {
 
-std::vector<std::byte> unpack_rows(const Store& store, const Residency& residency, int expert);
+std::vector<std::byte> unpack_rows(const Store& store, const Residency::View& held_experts, int expert);
 
 // The expert's rows, scales and bias, in memory of their own.
 struct UnpackedProjection {
-  UnpackedProjection(const HeldProjection& held, const Residency& residency, int expert);
+  UnpackedProjection(const HeldProjection& held, const Residency::View& held_experts, int expert);
 
   [[nodiscard]] Projection view() const { return {.format = format, .data = rows, .scales = scales, .bias = bias}; }
 

@@ -1,0 +1,49 @@
+// Writes one of a layer's matrices into the caller's memory, in the encoding of its checkpoint.
+#pragma once
+
+#include <vector>
+
+#include "cpu_backend/moe/store/layer_weights.hpp"
+#include "hostmoe/matrix_copy.hpp"
+
+namespace hostmoe::moe {
+
+class MatrixWriter {
+ public:
+  // What one thread works in.
+  struct Buffers {
+    std::vector<std::byte> panels;
+    std::vector<std::byte> rows;
+  };
+
+  // Throws Error for a copy that cannot be made. It looks neither at the copy's arrays nor at who holds the expert.
+  MatrixWriter(const kernels::KernelTable& table, const LayerWeights& weights, const MatrixCopy& copy);
+
+  [[nodiscard]] CopyBytes bytes() const;
+  [[nodiscard]] const StoredShape& shape() const { return held_.store->shape; }
+  [[nodiscard]] topology::RowRange rows() const { return rows_; }
+
+  // Writes those of these rows that are in the shard. They must begin a panel, and lie in that partition.
+  void write(int partition, topology::RowRange band, Buffers& buffers) const;
+
+ private:
+  [[nodiscard]] std::size_t code_bytes(int columns) const;
+  [[nodiscard]] int groups() const;
+  [[nodiscard]] topology::RowRange in_shard(topology::RowRange band) const;
+  void check_shard() const;
+  void write_codes(const std::byte* panel, int first_row, std::vector<std::byte>& staged) const;
+  void write_groups(const std::byte* panel, int first_row) const;
+  void write_product_scales(topology::RowRange band) const;
+  void write_scales(const float* values, int count, std::byte* out) const;
+
+  const kernels::KernelTable& table_;
+  MatrixCopy copy_;
+  const HeldProjection& held_;
+  const kernels::FormatInfo& format_;  // This is the format of the panels that are read.
+  const sources::Planes* planes_;      // This is null for a format that is written in blocks.
+  sources::ScaleType scale_type_;
+  topology::RowRange rows_;
+  topology::RowRange columns_;
+};
+
+}  // namespace hostmoe::moe

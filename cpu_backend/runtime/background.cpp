@@ -1,0 +1,62 @@
+// The part of WorkerPool that runs background jobs, and lets the others overtake them.
+//
+// A background tile is never interrupted. It calls give_way between its steps, and the worker then runs the other
+// queue's tiles on top of it. So the two queues' jobs must share no scratch memory.
+#include "cpu_backend/runtime/worker_pool.hpp"
+
+namespace hostmoe::runtime {
+
+// It runs at least one tile, so that tasks cannot starve it. Returns false if it has left some.
+bool WorkerPool::run_background_phase(Worker& self) {
+  bool has_run = false;
+  bool has_left = false;
+  const auto keep_going = [&] {
+    if (std::exchange(has_run, true) && tasks_.has_task()) has_left = true;
+    return !has_left;
+  };
+  const DefaultFloatMode float_mode;
+  background_.work(self.index, self.index, keep_going, [](const auto& /*is_over*/) {});
+  return !has_left;
+}
+
+void WorkerPool::give_way(int worker) {
+  // Calls that never pause still leave the background a tenth of the time, so that a load ends.
+  constexpr std::chrono::milliseconds kLongestPause{9};
+  constexpr std::chrono::milliseconds kOwnTime{1};
+  Worker& self = workers_[worker];
+  watch_doorbell([] { return false; });
+  const auto is_under_caller = [&] { return is_replaced(self) && caller_at_work_.load(); };
+  const auto is_overtaken = [&] { return jobs_.is_running_job() || is_under_caller(); };
+  if (!is_overtaken()) return;
+  const Clock::time_point start = Clock::now();
+  if (start < self.background_until) return;
+
+  const auto is_overdue = [&] { return Clock::now() - start > kLongestPause; };
+  while (is_overtaken() && !is_overdue()) {
+    if (is_under_caller()) {
+      SpinBudget none;
+      idle_.wait(worker, none, [&] { return !is_under_caller(); });
+      std::this_thread::yield();  // The caller has woken this worker from its own core, and has yet to return.
+      continue;
+    }
+    const std::uint64_t seen = jobs_.epoch();
+    run_tiles(
+        worker, worker, self.budget, [&] { return !is_under_caller(); }, [] { return false; });
+    helpers_.wait(self.budget, [&] { return jobs_.epoch() != seen || !jobs_.is_running_job() || is_under_caller(); });
+  }
+  if (is_overdue()) self.background_until = Clock::now() + kOwnTime;
+}
+
+// The task may hold the turn of the other queue, and its worker may be the only one.
+void WorkerPool::work_for_background(Worker& self, const Job& job, Deadline deadline) {
+  const auto is_over = [&] { return job.done() || has_passed(deadline); };
+  const DefaultFloatMode float_mode;
+  while (!is_over()) {
+    const std::uint64_t seen = background_.epoch();
+    background_.work(
+        self.index, self.index, [&] { return !is_over(); }, [](const auto& /*is_over*/) {});
+    helpers_.sleep([&] { return job.done() || background_.epoch() != seen; }, deadline);
+  }
+}
+
+}  // namespace hostmoe::runtime

@@ -1,0 +1,40 @@
+// Keeps what a program does to its own threads away from ours, and from our waits.
+#pragma once
+
+#include <pthread.h>
+
+#include <csignal>
+
+namespace hostmoe::runtime {
+
+// pthread_cancel unwinds a thread's stack, where the workers may be using a job. Within this scope it is put off.
+class NoThreadCancel {
+ public:
+  NoThreadCancel() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_); }
+  NoThreadCancel(const NoThreadCancel&) = delete;
+  NoThreadCancel& operator=(const NoThreadCancel&) = delete;
+  ~NoThreadCancel() { pthread_setcancelstate(previous_, nullptr); }
+
+ private:
+  int previous_ = 0;
+};
+
+// Threads that start within this scope take no signal that is meant for the process. They still take those of their own
+// faults, and a profiler's.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (const int own : {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP}) sigdelset(&blocked, own);
+    pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ private:
+  sigset_t previous_{};
+};
+
+}  // namespace hostmoe::runtime

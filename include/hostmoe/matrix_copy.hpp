@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "hostmoe/batch.hpp"
+
+namespace hostmoe {
+
+enum class MatrixKind { gate, up, down };
+
+/// Asks Layer::write_experts for one matrix of one expert, in the encoding of its checkpoint. Each array is dense and
+/// row-major, [outputs, inputs], and has the size that Layer::copy_bytes gives. One left unset is not written.
+struct MatrixCopy {
+  int expert = 0;
+  MatrixKind matrix = MatrixKind::gate;
+
+  /// The blocks of a block format, or else the codes alone. Of two 4-bit codes in a byte, the low one comes first.
+  std::span<std::byte> codes{};
+
+  /// One for each group of weights that shares one. Without such groups, those of Projection::scales.
+  std::span<std::byte> scales{};
+
+  /// A byte for each scale, if the checkpoint has them. It is what is subtracted from a code.
+  std::span<std::byte> zero_points{};
+
+  /// Takes one of so many equal shares of the intermediate size: rows of gate and up, and columns of down.
+  int shard = 0;
+  int shards = 1;
+
+  /// f32, bf16 or f16 converts the scales. By default they have the checkpoint's type, or f32 for Projection::scales.
+  std::optional<DType> scale_type{};
+};
+
+struct CopyBytes {
+  std::size_t codes = 0;
+  std::size_t scales = 0;
+  std::size_t zero_points = 0;
+};
+
+}  // namespace hostmoe

@@ -1,0 +1,77 @@
+#include "python/binding/future.hpp"
+
+#include <algorithm>
+
+namespace hostmoe::python {
+
+bool wait_unless_interrupted(const Future& future, const WithoutGil& released, std::optional<double> seconds) {
+  using Seconds = std::chrono::duration<double>;
+  constexpr Seconds kBetweenChecks{0.05};  // A person takes this for at once.
+  const auto start = std::chrono::steady_clock::now();
+  for (Seconds left{seconds.value_or(kBetweenChecks.count())}; left.count() > 0;) {
+    if (future.wait_for(std::chrono::ceil<std::chrono::nanoseconds>(std::min(left, kBetweenChecks)))) return true;
+    released.with_gil([&] {
+      if (PyErr_CheckSignals() == 0) return;
+      future.cancel();
+      throw nb::python_error();
+    });
+    if (seconds) left = Seconds(*seconds) - (std::chrono::steady_clock::now() - start);
+  }
+  return future.ready();
+}
+
+PyFuture::PyFuture(nb::object layer, std::vector<Array> arrays, nb::object result, const std::function<Future()>& start)
+    : layer_(std::move(layer)), arrays_(std::move(arrays)), result_(std::move(result)) {
+  const WithoutGil released;
+  future_ = start();
+}
+
+PyFuture::~PyFuture() {
+  if (future_.ready()) return;
+  const WithoutGil released;
+  future_ = {};
+}
+
+// No thread locks the others out before the call has ended.
+bool PyFuture::ready() {
+  const std::shared_lock lock(mutex_, std::try_to_lock);
+  return !lock || future_.ready();
+}
+
+void PyFuture::cancel() {
+  if (const std::shared_lock lock(mutex_, std::try_to_lock); lock) future_.cancel();
+}
+
+bool PyFuture::wait_for(std::optional<double> seconds) {
+  if (getpid() != process_) throw Error(ErrorKind::shut_down, "a child of fork() cannot wait for its parent's call");
+  const WithoutGil released;
+  const std::shared_lock lock(mutex_);
+  return wait_unless_interrupted(future_, released, seconds);
+}
+
+nb::object PyFuture::wait() {
+  (void)wait_for(std::nullopt);
+  {
+    const WithoutGil released;
+    const std::lock_guard lock(mutex_);
+    try {
+      future_.wait();
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+  return result_;
+}
+
+void bind_future(nb::module_& module) {
+  nb::class_<PyFuture>(module, "Future")
+      .def("ready", &PyFuture::ready)
+      .def("wait", &PyFuture::wait, kGuarded)
+      .def(
+          "wait_for", [](PyFuture& self, double seconds) { return self.wait_for(seconds); }, kGuarded,
+          nb::arg("seconds"))
+      .def("cancel", &PyFuture::cancel);
+}
+
+}  // namespace hostmoe::python

@@ -1,0 +1,107 @@
+// Layers give back the blocks that they were loaded from. encodings_test.cpp has the weights that come as planes.
+#include <deque>
+
+#include "tests/support/common.hpp"
+#include "tests/support/gguf_builder.hpp"
+#include "tests/support/guarded.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+void expect_blocks_back(const Layer& layer, const Experts& experts, int shards) {
+  constexpr int kExpert = 3;
+  for (const MatrixKind kind : {MatrixKind::gate, MatrixKind::up, MatrixKind::down}) {
+    const bool is_down = kind == MatrixKind::down;
+    const Projection& source = is_down ? experts.down : kind == MatrixKind::up ? experts.up : experts.gate;
+    const std::size_t matrix_bytes = source.data.size() / experts.count;
+    std::deque<Guarded<std::byte>> arrays;
+    std::vector<MatrixCopy> copies;
+    for (int shard = 0; shard < shards; ++shard)
+      copies.push_back({kExpert, kind, arrays.emplace_back(matrix_bytes / shards).span(), {}, {}, shard, shards});
+    layer.write_experts(copies).wait();
+
+    std::vector<std::byte> joined;
+    const std::size_t run = matrix_bytes / shards / (is_down ? experts.hidden_size : 1);
+    for (std::size_t at = 0; at < matrix_bytes / shards; at += run) {
+      for (const auto& array : arrays) joined.insert(joined.end(), &array[at], &array[at] + run);
+    }
+    EXPECT_TRUE(std::ranges::equal(joined, source.data.subspan(kExpert * matrix_bytes, matrix_bytes)));
+  }
+}
+
+class WriteExpertsTest : public testing::TestWithParam<Format> {};
+
+TEST_P(WriteExpertsTest, EveryLayoutGivesTheSourcesBytesWholeAndInShards) {
+  Random random(8);
+  Shape shape = odd_shape(GetParam());
+  shape.intermediate *= 2;
+  const Experts experts = random_experts(shape, GetParam(), random);
+  Backend backend({.topology = kThreeNodes});
+  for (const Layout layout : {Layout::packed, Layout::in_place, Layout::widened}) {
+    const kernels::FormatInfo& info = kernels::format_info(GetParam());
+    Layer layer = backend.load(experts, {.layout = layout, .left_out = {1}});
+    if (layout == Layout::widened && &info.wide() != &info) {
+      EXPECT_TRUE(fails_with([&] { (void)layer.copy_bytes({}); }, {"widened from the caller's arrays"}));
+      const TemporaryFile file("widened.gguf");
+      GgufBuilder builder;
+      builder.add_layer(0, experts);
+      builder.write(file.path());
+      layer = backend.load(Checkpoint::open(file.path()).experts(0), {.layout = layout});
+    }
+    expect_blocks_back(layer, experts, 1);
+    expect_blocks_back(layer, experts, 2);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, WriteExpertsTest, testing::ValuesIn(all_formats().begin(), all_formats().end()),
+                         testing::PrintToStringParamName());
+
+TEST(WriteExperts, TheScalesOfRowsAndOfMatricesComeBack) {
+  constexpr Shape kShape{64, 40, 2, 1};
+  Random random(9);
+  Experts experts = random_experts(kShape, Format::fp8, random);
+  std::vector<float> by_row(std::size_t{kShape.experts} * kShape.intermediate);
+  std::ranges::generate(by_row, [&] { return static_cast<float>(random() % 1000); });
+  const std::vector<float> by_matrix = {2, 3};
+  experts.up.scales = by_row;
+  experts.down.scales = by_matrix;
+  Backend backend({.topology = kThreeNodes});
+  const Layer layer = backend.load(experts);
+
+  std::vector<float> rows(20);
+  std::array<std::uint16_t, 1> matrix{};
+  layer
+      .write_experts(std::vector<MatrixCopy>{{.expert = 1,
+                                              .matrix = MatrixKind::up,
+                                              .scales = std::as_writable_bytes(std::span(rows)),
+                                              .shard = 1,
+                                              .shards = 2},
+                                             {.expert = 1,
+                                              .matrix = MatrixKind::down,
+                                              .scales = std::as_writable_bytes(std::span(matrix)),
+                                              .scale_type = DType::bf16}})
+      .wait();
+  EXPECT_TRUE(std::ranges::equal(rows, std::span(by_row).last(20)));
+  EXPECT_EQ(matrix[0], 0x4040);
+}
+
+TEST(WriteExperts, BadCopiesAreRefused) {
+  Random random(10);
+  Backend backend({.threads = 1});
+  const Layer layer = backend.load(random_experts({64, 96, 2, 1}, Format::q8_0, random), {.left_out = {1}});
+  std::vector<std::byte> room(100);
+  const auto refused = [&](const MatrixCopy& copy, std::string_view cause) {
+    return fails_with([&] { (void)layer.write_experts({&copy, 1}); }, {cause});
+  };
+  EXPECT_TRUE(refused({.codes = room}, "take 6528 bytes, not 100"));
+  EXPECT_TRUE(refused({.scales = room}, "take 0 bytes"));
+  EXPECT_TRUE(refused({.expert = 1}, "left out"));
+  EXPECT_TRUE(refused({.expert = 2}, "no expert 2"));
+  EXPECT_TRUE(refused({.shard = 2, .shards = 2}, "no shard 2"));
+  EXPECT_TRUE(refused({.shards = 5}, "no shard 0 of 5"));
+  EXPECT_TRUE(refused({.matrix = MatrixKind::down, .shards = 2}, "encoded 32 together"));
+  EXPECT_TRUE(refused({.scale_type = DType::i32}, "scale_type"));
+}
+
+}  // namespace
+}  // namespace hostmoe::test

@@ -1,0 +1,268 @@
+// What a server needs beside right results: background calls, cancelling, counters and traces.
+#include <latch>
+#include <nlohmann/json.hpp>
+
+#include "tests/support/system.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+testing::AssertionResult was_cancelled(auto wait) {
+  try {
+    wait();
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::cancelled ? testing::AssertionSuccess()
+                                                : testing::AssertionFailure() << error.what();
+  }
+  return testing::AssertionFailure() << "it ran to its end";
+}
+
+class ServingTest : public testing::TestWithParam<int> {
+ protected:
+  static constexpr Shape kShape{96, 64, 6, 2};
+
+  // It would take many minutes, so every test must cancel it.
+  Future submit_endless(bool background) {
+    constexpr Shape kWide{32, 32768, 1, 64};
+    constexpr int kTokens = 1 << 16;
+    if (!wide_) wide_ = backend.load(random_experts(kWide, Format::f32, random));
+    states_.resize(std::size_t{kTokens} * kWide.top_k);
+    ids_.resize(states_.size());
+    output_.resize(states_.size());
+    return wide_->submit({.tokens = kTokens,
+                          .top_k = kWide.top_k,
+                          .hidden_states = states_.data(),
+                          .expert_ids = ids_.data(),
+                          .router_weights = states_.data(),
+                          .output = output_.data(),
+                          .background = background});
+  }
+
+  void expect_right_result(bool background = false) {
+    std::ranges::fill(work.output, 0.0F);
+    Batch batch = work.batch();
+    batch.background = background;
+    layer.forward(batch);
+    EXPECT_LE(work.error(experts), kPreciseLimit);
+  }
+
+  Random random{5};
+  Experts experts = random_experts(kShape, Format::q8_0, random);
+  Workload work{kShape, 2, random};
+  Backend backend{{.threads = GetParam()}};
+  Layer layer = backend.load(experts, {.precise = true, .kernels = Kernels::builtin});
+
+ private:
+  std::optional<Layer> wide_;
+  std::vector<float> states_;
+  std::vector<float> output_;
+  std::vector<std::int32_t> ids_;
+};
+
+TEST_P(ServingTest, CallsAndTasksOvertakeABackgroundCall) {
+  Future endless = submit_endless(true);
+  EXPECT_FALSE(endless.wait_for(20ms));
+  for (int call = 0; call < 20; ++call) expect_right_result();
+  layer.submit(work.batch()).wait();
+  backend.queue().enqueue_in_order([&] { expect_right_result(); }).get();
+  backend.queue().enqueue([&] { expect_right_result(); }).get();
+  EXPECT_FALSE(endless.ready());
+  endless.cancel();
+  EXPECT_TRUE(was_cancelled([&] { endless.wait(); }));
+  expect_right_result(true);
+}
+
+TEST_P(ServingTest, AnOvertakenCallGivesTheSameBits) {
+  for (const int tokens : {3, 3000}) {
+    Workload prompt(kShape, tokens, random);
+    layer.forward(prompt.batch());
+    const std::vector<float> alone = prompt.output;
+    for (int round = 0; round < 5; ++round) {
+      std::ranges::fill(prompt.output, 0.0F);
+      Batch batch = prompt.batch();
+      batch.background = true;
+      Future future = layer.submit(batch);
+      while (!future.ready()) expect_right_result();
+      future.wait();
+      EXPECT_TRUE(same_bits(prompt.output, alone));
+    }
+  }
+}
+
+TEST_P(ServingTest, ALoadGoesOnBesideAnEndlessCallAndWithinATask) {
+  backend.queue()
+      .enqueue_in_order([&] {
+        layer = backend.load(experts, {.precise = true});
+        expect_right_result(true);
+      })
+      .get();
+  const std::vector<int> some = {1, 2};
+  layer.drop_experts(some);
+  Future endless = submit_endless(false);
+  layer.load_experts(experts, some);
+  endless.cancel();
+  expect_right_result();
+}
+
+TEST_P(ServingTest, ACancelledCallLeavesTheQueueAndTheOthersKeepTheirOrder) {
+  Future endless = submit_endless(false);
+  Workload skipped = work;
+  std::ranges::fill(skipped.output, 0.0F);
+  Future before = layer.submit(work.batch());
+  Future queued = layer.submit(skipped.batch());
+  TaskFuture<bool> after = backend.queue().enqueue_in_order([&] { return before.ready(); });
+  queued.cancel();
+  EXPECT_TRUE(was_cancelled([&] { queued.wait(); }));
+  EXPECT_FALSE(before.ready());
+  endless.cancel();
+  EXPECT_TRUE(after.get());
+  backend.queue().wait();
+  before.cancel();  // It is too late for that.
+  before.wait();
+  EXPECT_LE(work.error(experts), kPreciseLimit);
+  EXPECT_EQ(std::ranges::count(skipped.output, 0.0F), std::ssize(skipped.output));
+  EXPECT_TRUE(was_cancelled([&] { endless.wait(); }));
+}
+
+TEST_P(ServingTest, CancellingAtAnyMomentSpoilsNoLaterCall) {
+  for (int round = 0; round < 300; ++round) {
+    Batch batch = work.batch();
+    batch.background = round % 2 == 0;
+    Future future = layer.submit(batch);
+    (void)future.wait_for(std::chrono::nanoseconds(random() % 30'000));
+    future.cancel();
+    future = {};
+    expect_right_result(batch.background);
+  }
+}
+
+TEST_P(ServingTest, ShutdownCanDropWhatIsQueued) {
+  Future behind = submit_endless(true);
+  Future endless = submit_endless(false);
+  Future queued = layer.submit(work.batch());
+  TaskFuture<void> task = backend.queue().enqueue_in_order([] {});
+  backend.shut_down(Pending::cancel);
+  for (Future* future : {&behind, &endless, &queued}) EXPECT_TRUE(was_cancelled([&] { future->wait(); }));
+  EXPECT_TRUE(was_cancelled([&] { task.get(); }));
+}
+
+TEST_P(ServingTest, ACallCanAddToItsOutput) {
+  for (const int tokens : {1, 70, 700}) {
+    Workload sum(kShape, tokens, random);
+    layer.forward(sum.batch());
+    std::vector<float> expected = sum.output;
+    std::ranges::transform(expected, sum.hidden_states, expected.begin(), std::plus<>());
+    Batch batch = sum.batch();
+    batch.output = sum.hidden_states.data();
+    batch.adds_to_output = true;
+    layer.forward(batch);
+    EXPECT_TRUE(same_bits(sum.hidden_states, expected));
+    EXPECT_TRUE(fails_with([&] { layer.forward_slots(batch); }, {"cannot add"}));
+  }
+}
+
+TEST_P(ServingTest, AnOutputThatOverlapsAnInputIsRefused) {
+  const auto refused = [&](std::string_view name, auto change) {
+    Batch batch = work.batch();
+    change(batch);
+    return fails_with([&] { layer.forward(batch); }, {"overlaps", name}) &&
+           fails_with([&] { (void)layer.submit(batch); }, {"overlaps", name}) &&
+           fails_with([&] { layer.enqueue(batch, Stream(nullptr)); }, {"overlaps", name});
+  };
+  float* last = &work.output.back();
+  EXPECT_TRUE(refused("hidden_states", [](Batch& batch) { batch.hidden_states = {batch.output.data, DType::bf16}; }));
+  EXPECT_TRUE(refused("hidden_states", [&](Batch& batch) { batch.hidden_states = last; }));
+  EXPECT_TRUE(refused("expert_ids", [&](Batch& batch) { batch.expert_ids.data = last; }));
+  EXPECT_TRUE(refused("router_weights", [&](Batch& batch) { batch.router_weights = last; }));
+  EXPECT_TRUE(refused("skipped", [&](Batch& batch) { batch.skipped_experts = reinterpret_cast<std::uint8_t*>(last); }));
+  Batch slots = work.batch();
+  slots.output = work.hidden_states.data();
+  EXPECT_TRUE(fails_with([&] { layer.forward_slots(slots); }, {"overlaps"}));
+}
+
+TEST_P(ServingTest, CountersAddUpOverLayersAndStandStillWhenIdle) {
+  backend.load(experts).forward(work.batch());
+  std::latch held(1);
+  backend.queue().enqueue_in_order([&] { held.wait(); });
+  Future queued = layer.submit(work.batch());
+  std::this_thread::sleep_for(5ms);
+  held.count_down();
+  queued.wait();
+
+  const Counters own = layer.counters();
+  EXPECT_EQ(own.calls, 1);
+  EXPECT_EQ(own.tokens, 2);
+  EXPECT_EQ(own.bytes_read, work.active_experts() * (3 * experts.up.data.size() / kShape.experts));
+  EXPECT_GE(own.queued_ns, 5'000'000) << "it cannot have begun before the task ended";
+  EXPECT_GT(own.computing_ns, 0);
+
+  expect_workers_to_fall_silent();
+  const Counters all = backend.counters();
+  EXPECT_EQ(all.calls, 2);
+  EXPECT_EQ(all.bytes_read, 2 * own.bytes_read);
+  EXPECT_EQ(all.sleeps, all.wake_ups + GetParam());
+  backend.queue().enqueue([] {}).get();
+  EXPECT_GT(backend.counters().wake_ups, all.wake_ups);
+}
+
+std::multiset<std::string> span_names(const std::string& trace) {
+  std::multiset<std::string> names;
+  for (const nlohmann::json document = nlohmann::json::parse(trace);
+       const nlohmann::json& event : document["traceEvents"]) {
+    if (event["ph"] == "X") names.insert(event["name"].get<std::string>());
+  }
+  return names;
+}
+
+TEST_P(ServingTest, ATraceHasTheCallsBetweenItsStartAndItsEnd) {
+  expect_right_result();
+  backend.start_trace();
+  expect_right_result();
+  expect_right_result(true);
+  const std::multiset<std::string> names = span_names(backend.stop_trace());
+  EXPECT_EQ(names.count("call"), 2);
+  EXPECT_GE(names.count("down"), 4) << "each call has the phase, and at least one tile of it";
+  expect_right_result();
+  EXPECT_TRUE(span_names(backend.stop_trace()).empty());
+}
+
+INSTANTIATE_TEST_SUITE_P(, ServingTest, testing::Values(1, 2, 5), testing::PrintToStringParamName());
+
+TEST(Watch, PipesGiveCountersAndATraceWithoutWakingAWorker) {
+  const TemporaryFile folder("watched");
+  const Variable variable("HOSTMOE_WATCH", folder.path().c_str());
+  EXPECT_TRUE(fails_with([] { Backend(); }, {"HOSTMOE_WATCH", "No such file"}));
+  std::filesystem::create_directory(folder.path());
+  Backend backend({.threads = 2});
+  Random random(1);
+  constexpr Shape kShape{64, 64, 4, 2};
+  const Layer layer = backend.load(random_experts(kShape, Format::q8_0, random));
+  Workload work(kShape, 3, random);
+  layer.forward(work.batch());
+  expect_workers_to_fall_silent();
+
+  const std::set<std::filesystem::path> pipes(std::filesystem::directory_iterator(folder.path()), {});
+  ASSERT_EQ(pipes.size(), 2);
+  const std::uint64_t wake_ups = backend.counters().wake_ups;
+  for (int reader = 0; reader < 50; ++reader) {
+    const nlohmann::json counters = nlohmann::json::parse(std::ifstream(*pipes.begin()));
+    EXPECT_EQ(counters["layers"][0]["tokens"], 3);
+    EXPECT_EQ(counters["wake_ups"], wake_ups);
+  }
+  (void)std::ifstream(*pipes.rbegin());  // This reader leaves without its answer.
+  std::string trace;
+  {
+    const std::jthread caller([&](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(10ms)) layer.forward(work.batch());
+    });
+    std::getline(std::ifstream(*pipes.rbegin()), trace);
+  }
+  EXPECT_GT(span_names(trace).count("call"), 0);
+  backend.shut_down();
+  EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+}
+
+}  // namespace
+}  // namespace hostmoe::test
