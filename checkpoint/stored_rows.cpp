@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "checkpoint/encodings.hpp"
 #include "kernels/rounding.hpp"
@@ -64,10 +65,12 @@ class StoredRows final : public sources::RowSource {
 
   [[nodiscard]] bool owns_bytes() const override { return true; }
 
-  [[nodiscard]] std::optional<sources::Rows> plain_rows(int expert) const override {
+  [[nodiscard]] std::optional<sources::PlainRow> plain_row(int expert, int row) const override {
     const StoredMatrix& matrix = matrices_[expert];
-    if (matrix.encoding.write_scales != nullptr || is_transposed(matrix)) return {};
-    return sources::Rows{address(expert, 0), matrix.codes.row_stride * selection_.step, rows};
+    if (is_transposed(matrix) || !matrix.zero_points.bytes.empty()) return {};
+    if (matrix.encoding.write_scales == nullptr) return sources::PlainRow{address(expert, row)};
+    if (std::cmp_not_equal(matrix.scales.column_stride, scale_bytes(planes_of(matrix).scale_type))) return {};
+    return sources::PlainRow{address(expert, row), matrix.scales.at(stored_row(row) / matrix.block_rows, 0)};
   }
 
   void check_unchanged() const override { storage_->check_unchanged(); }

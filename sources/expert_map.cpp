@@ -37,7 +37,9 @@ class MappedRows final : public RowSource {
   }
 
   [[nodiscard]] bool owns_bytes() const override { return source_->owns_bytes(); }
-  [[nodiscard]] std::optional<Rows> plain_rows(int expert) const override { return source_->plain_rows(map_[expert]); }
+  [[nodiscard]] std::optional<PlainRow> plain_row(int expert, int row) const override {
+    return source_->plain_row(map_[expert], row);
+  }
   [[nodiscard]] bool is_transposed() const override { return source_->is_transposed(); }
   [[nodiscard]] Extents extents(int expert) const override { return source_->extents(map_[expert]); }
   void check_unchanged() const override { source_->check_unchanged(); }

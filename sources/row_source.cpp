@@ -27,8 +27,8 @@ class MemoryRows final : public RowSource {
     return data_ + expert * expert_stride_ + row * row_size;
   }
 
-  [[nodiscard]] std::optional<Rows> plain_rows(int expert) const override {
-    return Rows{address(expert, 0), row_size, rows};
+  [[nodiscard]] std::optional<PlainRow> plain_row(int expert, int row) const override {
+    return PlainRow{address(expert, row)};
   }
 
   [[nodiscard]] Extents extents(int expert) const override { return {std::span(address(expert, 0), row_size * rows)}; }

@@ -26,11 +26,9 @@ struct RowRun {
   int count;
 };
 
-// Rows in the blocks of their format.
-struct Rows {
-  const std::byte* first;
-  std::size_t stride;
-  int count;
+struct PlainRow {
+  const std::byte* codes;
+  const std::byte* scales = nullptr;
 };
 
 // A load packs so many rows at once. A transposed source gives whole cache lines from this many on, and they still fit
@@ -84,8 +82,8 @@ class detail::RowSource {
   // Whether the rows stay valid for as long as this object lives.
   [[nodiscard]] virtual bool owns_bytes() const { return false; }
 
-  // Where the expert's first row is and how far apart the rows are, if they lie in the blocks of the format.
-  [[nodiscard]] virtual std::optional<sources::Rows> plain_rows(int /*expert*/) const { return {}; }
+  // Where a row is, if it lies just as Layer::write_experts gives it.
+  [[nodiscard]] virtual std::optional<sources::PlainRow> plain_row(int /*expert*/, int /*row*/) const { return {}; }
 
   // These are empty if the rows are not in memory that could be paged.
   [[nodiscard]] virtual sources::Extents extents(int /*expert*/) const { return {}; }
@@ -114,6 +112,13 @@ class detail::RowSource {
 namespace sources {
 
 using detail::RowSource;
+
+// Rows in the blocks of their format, as RowSource::pack takes them.
+struct Rows {
+  const std::byte* first;
+  std::size_t stride;
+  int count;
+};
 
 // What the packer of one panel should prefetch if the next one's rows span so many bytes.
 inline kernels::Upcoming share_of_packer(const std::byte* upcoming, std::size_t span, std::size_t panel_bytes) {

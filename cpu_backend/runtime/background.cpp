@@ -5,6 +5,13 @@
 #include "cpu_backend/runtime/worker_pool.hpp"
 
 namespace hostmoe::runtime {
+namespace {
+
+// Calls that never pause still leave the background a tenth of the time, so that a load ends.
+constexpr std::chrono::milliseconds kLongestPause{9};
+constexpr std::chrono::milliseconds kOwnTime{1};
+
+}  // namespace
 
 // It runs at least one tile, so that tasks cannot starve it. Returns false if it has left some.
 bool WorkerPool::run_background_phase(Worker& self) {
@@ -20,9 +27,6 @@ bool WorkerPool::run_background_phase(Worker& self) {
 }
 
 void WorkerPool::give_way(int worker) {
-  // Calls that never pause still leave the background a tenth of the time, so that a load ends.
-  constexpr std::chrono::milliseconds kLongestPause{9};
-  constexpr std::chrono::milliseconds kOwnTime{1};
   Worker& self = workers_[worker];
   watch_doorbell([] { return false; });
   const auto is_under_caller = [&] { return is_replaced(self) && caller_at_work_.load(); };
@@ -36,7 +40,8 @@ void WorkerPool::give_way(int worker) {
     if (is_under_caller()) {
       SpinBudget none;
       idle_.wait(worker, none, [&] { return !is_under_caller(); });
-      std::this_thread::yield();  // The caller has woken this worker from its own core, and has yet to return.
+      // The caller has woken this worker from its own core, and has yet to return. The scheduler may ignore a yield.
+      std::this_thread::sleep_for(std::chrono::microseconds(1));
       continue;
     }
     const std::uint64_t seen = jobs_.epoch();
@@ -45,6 +50,20 @@ void WorkerPool::give_way(int worker) {
     helpers_.wait(self.budget, [&] { return jobs_.epoch() != seen || !jobs_.is_running_job() || is_under_caller(); });
   }
   if (is_overdue()) self.background_until = Clock::now() + kOwnTime;
+}
+
+// It looks again after a while. If the end of a call woke it, it would take the core of the caller that is returning.
+void WorkerPool::step_aside() {
+  constexpr std::chrono::microseconds kBetweenLooks{300};
+  thread_local Clock::time_point own_until;
+  if (is_own_thread()) return;
+  std::this_thread::yield();
+  const Clock::time_point start = Clock::now();
+  for (; start >= own_until && jobs_.is_running_job(); std::this_thread::sleep_for(kBetweenLooks)) {
+    if (Clock::now() - start < kLongestPause) continue;
+    own_until = Clock::now() + kOwnTime;
+    return;
+  }
 }
 
 // The task may hold the turn of the other queue, and its worker may be the only one.

@@ -93,7 +93,7 @@ Turn WorkerPool::push_when_there_is_room(Job& job) {
   const std::uint64_t ticket = queue.take_ticket();
   const auto has_room = [&] { return queue.has_room_for(ticket, capacity_); };
   if (!is_own_thread() && !has_room())
-    job.is_background() ? onlookers_.sleep(has_room) : WaitingCaller(*this).stay_until(has_room);
+    job.is_background() ? background_waiters_.sleep(has_room) : WaitingCaller(*this).stay_until(has_room);
   const Turn turn = queue.push(job, true);
   recall_if_needed();
   return turn;
@@ -111,7 +111,7 @@ void WorkerPool::wait(const Job& job, Deadline deadline) {
   const int worker = this_worker();
   if (job.is_background())
     return worker != kNobody ? work_for_background(workers_[worker], job, deadline)
-                             : onlookers_.sleep(is_done, deadline);
+                             : background_waiters_.sleep(is_done, deadline);
   if (worker != kNobody) return tasks_.await_job(worker, job);
   WaitingCaller(*this).stay_until(is_done, deadline);
 }

@@ -21,7 +21,7 @@ Turn JobQueue::push(Job& job, bool with_ticket) {
   if (closed_ || (closed_to_reservations_ && job.is_reservation_)) {
     if (with_ticket) tickets_returned_.fetch_add(1);
     lock.unlock();
-    listener_.job_done();
+    listener_.job_done(is_background());
     throw_shut_down();
   }
   reset(job);
@@ -63,7 +63,7 @@ void JobQueue::cancel(Job& job) {
   job.started_at_ = Clock::now();
   job.on_end(job.error_ = error);
   job.done_.store(true);
-  listener_.job_done();
+  listener_.job_done(is_background());
 }
 
 void JobQueue::cancel_all() {
@@ -148,12 +148,12 @@ bool JobQueue::begin_phase(Job& job) {
 
 void JobQueue::trace_phase_end() {
   if (traced_phase_ == nullptr) return;
-  trace_.record(trace_.queue_track(overtaking_ != nullptr), std::exchange(traced_phase_, nullptr), phase_start_);
+  trace_.record(trace_.queue_track(is_background()), std::exchange(traced_phase_, nullptr), phase_start_);
 }
 
 // Returns whether another job is waiting, which this thread must then start.
 bool JobQueue::retire(Job& job) {
-  if (trace_.is_on()) trace_.record(trace_.queue_track(overtaking_ != nullptr), job.name(), job.started_at_);
+  if (trace_.is_on()) trace_.record(trace_.queue_track(is_background()), job.name(), job.started_at_);
   job.on_end(job.error_);
   bool has_next = false;
   {
@@ -167,7 +167,7 @@ bool JobQueue::retire(Job& job) {
     job.done_.store(true);  // The owner may destroy the job from here on.
     if (turn != kNoTurn) finished_.store(turn);
   }
-  listener_.job_done();
+  listener_.job_done(is_background());
   return has_next;
 }
 

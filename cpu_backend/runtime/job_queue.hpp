@@ -22,7 +22,7 @@ class JobQueue {
    public:
     virtual void tiles_published() = 0;
     virtual void reservation_due() = 0;
-    virtual void job_done() = 0;
+    virtual void job_done(bool background) = 0;
 
    protected:
     ~Listener() = default;
@@ -113,6 +113,7 @@ class JobQueue {
     return finished > 0 && shares_.report(deal, team, finished);
   }
 
+  [[nodiscard]] bool is_background() const { return overtaking_ != nullptr; }
   void run(TileId tile);
   void advance(Job& job);
   bool begin_phase(Job& job);

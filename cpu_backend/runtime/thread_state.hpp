@@ -37,4 +37,10 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
+// The calling thread keeps its share of the CPU, but when it wakes it waits for the running thread's time slice to end.
+inline void never_preempt_on_waking() {
+  const sched_param unused{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
+}
+
 }  // namespace hostmoe::runtime

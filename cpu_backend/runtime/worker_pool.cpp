@@ -107,7 +107,8 @@ void WorkerPool::shut_down() {
   tasks_.finish();
   jobs_.close();
   background_.close();
-  onlookers_.sleep([this] { return jobs_.unfinished() == 0 && background_.unfinished() == 0; });
+  onlookers_.sleep([this] { return jobs_.unfinished() == 0; });
+  background_waiters_.sleep([this] { return background_.unfinished() == 0; });
   stopping_.store(true);
   helpers_.notify_all();
   idle_.wake_all(kNobody);
@@ -201,9 +202,9 @@ void WorkerPool::reservation_due() {
   helpers_.notify_all();
 }
 
-void WorkerPool::job_done() {
+void WorkerPool::job_done(bool background) {
   helpers_.notify_all();
-  onlookers_.notify_all();
+  (background ? background_waiters_ : onlookers_).notify_all();
 }
 
 int WorkerPool::this_worker() const {

@@ -43,6 +43,10 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   // A task keeps to the deadline only for a background job.
   void wait(const Job& job, Deadline deadline = {});
 
+  // A thread that prepares background work calls this between short steps. It sleeps while any other job runs, but for
+  // a few milliseconds at most.
+  void step_aside();
+
   // Neither waits. See JobQueue.
   void cancel(Job& job) { queue_of(job).cancel(job); }
   void cancel_all() {
@@ -165,7 +169,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
 
   void tiles_published() override;
   void reservation_due() override;
-  void job_done() override;
+  void job_done(bool background) override;
 
   static thread_local const Worker* current_worker_;
 
@@ -192,8 +196,9 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   alignas(kContendedAlignment) std::atomic<bool> caller_at_work_{false};
   SpinBudget caller_budget_;
   SpinBudget onlooker_budget_;
-  WaitPoint helpers_;    // Helpers run tiles while they wait: that caller, and workers inside a task.
-  WaitPoint onlookers_;  // Onlookers only wait, so new tiles do not wake them.
+  WaitPoint helpers_;             // Helpers run tiles while they wait: that caller, and workers inside a task.
+  WaitPoint onlookers_;           // Onlookers only wait, so new tiles do not wake them.
+  WaitPoint background_waiters_;  // They are apart, so that no other call has to wake them.
 };
 
 // A thread that may not spin, or that has other work, searches the other teams at once. It must never leave the search

@@ -71,7 +71,10 @@ class LoadJob final : public runtime::Job {
     rethrow();
     for (const PackingOrder& order : orders_) {
       order.source->check_unchanged();
-      for (const int expert : experts) order.source->release(expert);
+      for (const int expert : experts) {
+        pool_.step_aside();
+        order.source->release(expert);
+      }
     }
   }
 
@@ -141,8 +144,8 @@ class LoadJob final : public runtime::Job {
 // Brings some experts in from the disk, on threads of its own, so that no worker waits for it.
 class ReadAhead {
  public:
-  ReadAhead(std::span<const PackingOrder> orders, std::size_t expert_bytes)
-      : orders_(orders), expert_bytes_(expert_bytes) {}
+  ReadAhead(runtime::WorkerPool& pool, std::span<const PackingOrder> orders, std::size_t expert_bytes)
+      : pool_(pool), orders_(orders), expert_bytes_(expert_bytes) {}
 
   void start(std::span<const int> experts) {
     constexpr std::size_t kMostReaders = 4;  // One thread cannot fill the page cache as fast as an SSD reads.
@@ -152,7 +155,8 @@ class ReadAhead {
     const runtime::SignalsBlocked blocked;
     for (std::size_t first = 0; first < readers; ++first) {
       readers_.push_back(std::async(has_threads ? std::launch::async | std::launch::deferred : std::launch::deferred,
-                                    [this, experts, first, readers] {
+                                    [this, experts, first, readers, loader = std::this_thread::get_id()] {
+                                      if (std::this_thread::get_id() != loader) runtime::never_preempt_on_waking();
                                       for (std::size_t i = first; i < experts.size(); i += readers) read(experts[i]);
                                     }));
     }
@@ -165,15 +169,26 @@ class ReadAhead {
  private:
   void read(int expert) const {
     bool was_missing = false;
+    for_each_step(expert, [&](std::span<const std::byte> bytes) { was_missing |= topology::request_pages(bytes); });
+    if (!was_missing) return;
+    for_each_step(expert, topology::await_pages);
+    for (const PackingOrder& order : orders_) order.source->release(expert);  // They stay in the page cache.
+  }
+
+  // A reader may have taken a worker's core, and would keep it for a whole time slice. So it steps aside for calls.
+  void for_each_step(int expert, auto step) const {
+    constexpr std::size_t kStepBytes = std::size_t{256} << 10;  // They take a tenth of a millisecond or so.
     for (const PackingOrder& order : orders_) {
-      for (const auto extent : order.source->extents(expert)) was_missing |= topology::request_pages(extent);
-    }
-    for (const PackingOrder& order : was_missing ? orders_ : orders_.first(0)) {
-      for (const auto extent : order.source->extents(expert)) topology::await_pages(extent);
-      order.source->release(expert);  // They stay in the page cache.
+      for (const std::span<const std::byte> extent : order.source->extents(expert)) {
+        for (std::size_t at = 0; at < extent.size(); at += kStepBytes) {
+          pool_.step_aside();
+          step(extent.subspan(at, std::min(kStepBytes, extent.size() - at)));
+        }
+      }
     }
   }
 
+  runtime::WorkerPool& pool_;
   std::span<const PackingOrder> orders_;
   std::size_t expert_bytes_;
   std::vector<std::future<void>> readers_;  // Destroying these waits for their threads.
@@ -194,7 +209,7 @@ void pack_experts(StoreHost& host, std::span<const PackingOrder> orders, std::sp
 
   const runtime::NoThreadCancel no_cancel;
   LoadJob job(host, orders);
-  ReadAhead read_ahead(orders, expert_bytes);
+  ReadAhead read_ahead(host.pool(), orders, expert_bytes);
   read_ahead.start(few_from(0));
   for (std::size_t done = 0; done < experts.size();) {
     const std::span<const int> few = few_from(done);

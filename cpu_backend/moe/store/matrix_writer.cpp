@@ -3,14 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cstring>
 
+#include "cpu_backend/moe/store/convert_scales.hpp"
 #include "cpu_backend/moe/store/plain_codes.hpp"
 #include "hostmoe/error.hpp"
+#include "kernels/formats/unpack_field.hpp"
 #include "kernels/rounding.hpp"
-#include "kernels/scalar.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -34,29 +33,10 @@ ScaleType scale_type_for(const MatrixCopy& copy, const sources::Planes* planes) 
   throw Error(ErrorKind::invalid_argument, "scale_type must be f32, bf16 or f16");
 }
 
-using PanelFloats = std::array<float, kPanelRows>;
-
-PanelFloats read_scales(const kernels::KernelTable& table, const std::byte* held, ScaleType type) {
-  using kernels::load;
-  PanelFloats values;
-  if (type == ScaleType::f32) return load<PanelFloats>(held);
-  if (scale_bytes(type) == 2) {
-    const auto halves = load<std::array<std::uint16_t, kPanelRows>>(held);
-    (type == ScaleType::f16 ? table.from_f16 : table.from_bf16)(halves.data(), kPanelRows, values.data());
-    return values;
-  }
-  const auto bytes = load<std::array<std::uint8_t, kPanelRows>>(held);
-  if (type == ScaleType::e8m0) {
-    std::ranges::transform(bytes, values.begin(), [](std::uint8_t each) { return kernels::e8m0_to_float(each); });
-  } else {
-    std::ranges::transform(bytes, values.begin(), [](std::uint8_t each) { return kernels::e4m3_to_float(each); });
-  }
-  return values;
-}
-
-template <int Width>
-void scatter(const std::byte* values, int count, std::byte* out, std::size_t stride) {
-  for (int i = 0; i < count; ++i) std::memcpy(out + i * stride, values + i * Width, Width);
+// The memory starts a cache line.
+std::byte* room_in(std::vector<std::byte>& buffer, std::size_t bytes) {
+  if (buffer.size() < bytes + kCacheLineBytes) buffer.resize(bytes + kCacheLineBytes);
+  return buffer.data() + -reinterpret_cast<std::uintptr_t>(buffer.data()) % kCacheLineBytes;
 }
 
 }  // namespace
@@ -120,21 +100,11 @@ topology::RowRange MatrixWriter::in_shard(topology::RowRange band) const {
 void MatrixWriter::write(int partition, topology::RowRange band, Buffers& buffers) const {
   const sources::RowSource* source = held_.kept_source.get();
   if (planes_ == nullptr && !copy_.scales.empty()) write_product_scales(in_shard(band));
-  if (const auto plain = source != nullptr ? source->plain_rows(copy_.expert) : std::nullopt) {
-    const std::size_t row_size = code_bytes(columns_.count);
-    const std::byte* first = plain->first + code_bytes(columns_.first);
-    const topology::RowRange wanted = in_shard(band);
-    const int at_once = plain->stride == row_size ? wanted.count : 1;
-    for (int row = wanted.first; row < wanted.end() && !copy_.codes.empty(); row += at_once)
-      std::copy_n(first + row * plain->stride, at_once * row_size, &copy_.codes[(row - rows_.first) * row_size]);
-    return;
-  }
+  if (source != nullptr && source->plain_row(copy_.expert, 0)) return write_plain_rows(in_shard(band));
 
   const std::size_t panel_bytes = format_.panel_bytes(shape().columns);
   const int at_once = source != nullptr && source->is_transposed() ? sources::kLoadRows : kPanelRows;
-  buffers.panels.resize(std::max(buffers.panels.size(), at_once / kPanelRows * panel_bytes + kCacheLineBytes));
-  std::byte* scratch =
-      buffers.panels.data() + -reinterpret_cast<std::uintptr_t>(buffers.panels.data()) % kCacheLineBytes;
+  std::byte* scratch = room_in(buffers.panels, at_once / kPanelRows * panel_bytes);
   for (int first = band.first; first < band.end(); first += at_once) {
     const int count = std::min(at_once, band.end() - first);
     const std::byte* upcoming =
@@ -146,99 +116,131 @@ void MatrixWriter::write(int partition, topology::RowRange band, Buffers& buffer
       panel = held_.store->read({partition, copy_.expert, first}, 1, scratch, upcoming);
     }
     for (int row = first; row < first + count; row += kPanelRows, panel += panel_bytes) {
-      if (!copy_.codes.empty()) write_codes(panel, row, buffers.rows);
-      if (planes_ != nullptr) write_groups(panel, row);
+      if (!copy_.codes.empty()) write_codes(panel, row, buffers);
+      if (planes_ != nullptr) write_groups(panel, row, buffers);
     }
   }
 }
 
-// The rows are put together in the cache, so that the caller's memory is only written, and from front to back.
-void MatrixWriter::write_codes(const std::byte* panel, int first_row, std::vector<std::byte>& staged) const {
-  const int first_block = columns_.first / format_.block_columns;
-  const int blocks = divide_up(columns_.end(), format_.block_columns) - first_block;
-  const std::size_t block_bytes = code_bytes(format_.block_columns);
-  // An odd number of lines keeps the rows in different sets of the cache.
-  const std::size_t stride = round_up(blocks * block_bytes, kCacheLineBytes) | kCacheLineBytes;
-  staged.resize(std::max(staged.size(), kPanelRows * stride));
-  const std::byte* packed = panel + format_.panel_bytes(first_block * format_.block_columns);
-  if (planes_ != nullptr) {
-    unpack_plain_codes(format_, *planes_, packed, blocks, staged.data(), stride);
-  } else {
-    format_.unpack_blocks(packed, blocks, staged.data(), stride);
-  }
+void MatrixWriter::write_plain_rows(topology::RowRange rows) const {
+  if (rows.count == 0) return;
+  const auto plain = [&](int row) {
+    return held_.kept_source->plain_row(copy_.expert, row).value_or(sources::PlainRow{});
+  };
   const std::size_t row_size = code_bytes(columns_.count);
-  const std::byte* first = staged.data() + code_bytes(columns_.first % format_.block_columns);
-  const topology::RowRange wanted = in_shard({first_row, kPanelRows});
-  for (int row = wanted.first; row < wanted.end(); ++row)
-    std::copy_n(first + (row - first_row) * stride, row_size, &copy_.codes[(row - rows_.first) * row_size]);
+  const sources::PlainRow first = plain(rows.first);
+  const sources::PlainRow last = plain(rows.end() - 1);
+  // One long copy is half again as fast as a copy for each row.
+  const auto at_once = [&](std::size_t span, std::size_t each) {
+    return span == (rows.count - 1) * each ? rows.count : 1;
+  };
+
+  const int code_rows = at_once(last.codes - first.codes, row_size);
+  for (int row = rows.first; row < rows.end() && !copy_.codes.empty(); row += code_rows) {
+    std::copy_n(plain(row).codes + code_bytes(columns_.first), code_rows * row_size,
+                &copy_.codes[(row - rows_.first) * row_size]);
+  }
+  if (planes_ == nullptr || copy_.scales.empty()) return;
+  const std::size_t width = scale_bytes(planes_->scale_type);
+  const int scale_rows = planes_->group_rows > 1 ? 1 : at_once(last.scales - first.scales, groups() * width);
+  for (int row = rows.first; row < rows.end(); row += scale_rows) {
+    if (row % planes_->group_rows != 0) continue;
+    const std::size_t before = std::size_t{1} * (row - rows_.first) / planes_->group_rows * groups();
+    convert_scales(table_, plain(row).scales + columns_.first / planes_->group_columns * width, planes_->scale_type,
+                   scale_rows * groups(), &copy_.scales[before * scale_bytes(scale_type_)], scale_type_);
+  }
 }
 
-void MatrixWriter::write_groups(const std::byte* panel, int first_row) const {
-  const sources::Planes& planes = *planes_;
-  topology::RowRange wanted = in_shard({first_row, kPanelRows});
-  if (wanted.count == 0 || wanted.first % planes.group_rows != 0) return;
-  if (planes.group_rows > 1) wanted.count = 1;
-  const bool is_panel_wide = format_.panel_wide_bytes() > 0;
-  const int width = scale_bytes(scale_type_);
-  const auto scatter_scales = width == 1 ? scatter<1> : width == 2 ? scatter<2> : scatter<4>;
-  const int lane = wanted.first - first_row;
-  const std::size_t in_row = groups();
-  const std::size_t first = (wanted.first - rows_.first) / planes.group_rows * in_row;
-
-  // Either several groups share a block, or a group has whole blocks.
-  const std::size_t in_block = std::max(format_.block_columns / planes.group_columns, 1);
-  const std::size_t block_step =
-      std::size_t{1} * std::max(planes.group_columns / format_.block_columns, 1) * format_.packed_block_bytes;
-  const std::byte* block = panel + format_.panel_bytes(columns_.first / format_.block_columns * format_.block_columns);
-  for (std::size_t group = 0, part = 0; group < in_row; ++group) {
-    if (!copy_.scales.empty()) {
-      const std::byte* scales = block + (planes.scale_at + part * scale_bytes(planes.held_scale_type)) * kPanelRows;
-      std::array<std::byte, sizeof(PanelFloats)> converted;
-      if (is_panel_wide || scale_type_ != planes.held_scale_type) {
-        PanelFloats values;
-        if (is_panel_wide) {
-          values.fill(kernels::load<float>(scales));
-        } else {
-          values = read_scales(table_, scales, planes.held_scale_type);
-        }
-        write_scales(values.data(), kPanelRows, converted.data());
-        scales = converted.data();
-      }
-      scatter_scales(scales + lane * width, wanted.count, &copy_.scales[(first + group) * width], in_row * width);
+// Rows are put together in L1, a stretch at a time. The caller's are often a power of two apart, and so few of them
+// fit.
+void MatrixWriter::write_codes(const std::byte* panel, int first_row, Buffers& buffers) const {
+  constexpr std::size_t kStretchBytes = 512;  // Half and twice as many are as fast.
+  const std::size_t block_bytes = code_bytes(format_.block_columns);
+  const int at_once = static_cast<int>(divide_up(kStretchBytes, block_bytes));
+  const std::size_t stride = round_up(at_once * block_bytes, kCacheLineBytes) | kCacheLineBytes;
+  std::byte* staged = room_in(buffers.rows, kPanelRows * stride);
+  const topology::RowRange wanted = in_shard({first_row, kPanelRows});
+  const std::size_t start = code_bytes(columns_.first);
+  const std::size_t row_size = code_bytes(columns_.count);
+  const int end = divide_up(columns_.end(), format_.block_columns);
+  for (int block = columns_.first / format_.block_columns; block < end; block += at_once) {
+    const int blocks = std::min(at_once, end - block);
+    const std::byte* packed = panel + std::size_t{1} * block * format_.packed_block_bytes;
+    if (planes_ != nullptr) {
+      unpack_plain_codes(format_, *planes_, packed, blocks, staged, stride);
+    } else {
+      format_.unpack_blocks(packed, blocks, staged, stride);
     }
-    for (int i = 0; !copy_.zero_points.empty() && i < wanted.count; ++i) {
-      const std::byte held = block[planes.zero_point_at.value_or(0) * kPanelRows + lane + i];
-      copy_.zero_points[first + i * in_row + group] = planes.bits == 4 ? held & std::byte{15} : held ^ std::byte{0x80};
+    const std::size_t from = std::max(start, block * block_bytes);
+    const std::size_t bytes = std::min(start + row_size, (block + blocks) * block_bytes) - from;
+    for (int row = wanted.first; row < wanted.end(); ++row) {
+      std::copy_n(staged + (row - first_row) * stride + (from - block * block_bytes), bytes,
+                  &copy_.codes[(row - rows_.first) * row_size + (from - start)]);
     }
-    if (++part < in_block) continue;
-    part = 0;
-    block += block_step;
   }
+}
+
+// A strip has one group's values for all of a panel's rows. Either several groups share a block, or one has whole
+// blocks.
+template <int Width>
+void MatrixWriter::gather_strips(const std::byte* field, bool is_panel_wide, std::byte* strips) const {
+  constexpr int kStripBytes = Width * kPanelRows;
+  const int in_block = std::max(format_.block_columns / planes_->group_columns, 1);
+  const std::size_t step =
+      std::size_t{1} * std::max(planes_->group_columns / format_.block_columns, 1) * format_.packed_block_bytes;
+  std::size_t at = format_.panel_bytes(columns_.first);
+  for (const std::byte* end = strips + groups() * kStripBytes; strips < end; at += step) {
+    for (int part = 0; part < in_block; ++part, strips += kStripBytes) {
+      if (!is_panel_wide) std::memcpy(strips, field + at + part * kStripBytes, kStripBytes);
+      for (int row = 0; is_panel_wide && row < kPanelRows; ++row) std::memcpy(strips + row * Width, field + at, Width);
+    }
+  }
+}
+
+void MatrixWriter::write_strips(const std::byte* strips, int width, int first_row, std::span<std::byte> out,
+                                Buffers& buffers) const {
+  const int row_size = groups() * width;
+  const topology::RowRange wanted = in_shard({first_row, kPanelRows});
+  std::byte* first = &out[std::size_t{1} * (wanted.first - rows_.first) / planes_->group_rows * row_size];
+  const int rows = planes_->group_rows > 1 ? 1 : wanted.count;
+  std::byte* staged = rows == kPanelRows ? first : room_in(buffers.rows, std::size_t{1} * kPanelRows * row_size);
+  if (width == 1) kernels::unpack_field<1>(strips, row_size, staged, row_size);
+  if (width == 2) kernels::unpack_field<2>(strips, row_size, staged, row_size);
+  if (width == 4) kernels::unpack_field<4>(strips, row_size, staged, row_size);
+  if (staged != first) std::copy_n(staged + (wanted.first - first_row) * row_size, rows * row_size, first);
+}
+
+void MatrixWriter::write_groups(const std::byte* panel, int first_row, Buffers& buffers) const {
+  const sources::Planes& planes = *planes_;
+  const topology::RowRange wanted = in_shard({first_row, kPanelRows});
+  if (wanted.count == 0 || wanted.first % planes.group_rows != 0) return;
+  const int count = groups() * kPanelRows;
+  std::byte* strips = room_in(buffers.strips, sizeof(float) * count);
+  if (!copy_.scales.empty()) {
+    const std::byte* field = panel + planes.scale_at * kPanelRows;
+    const int width = scale_bytes(planes.held_scale_type);
+    if (width == 1) gather_strips<1>(field, false, strips);
+    if (width == 2) gather_strips<2>(field, false, strips);
+    if (width == 4) gather_strips<4>(field, format_.panel_wide_bytes() > 0, strips);
+    std::byte* converted = room_in(buffers.converted, sizeof(float) * count);
+    convert_scales(table_, strips, planes.held_scale_type, count, converted, scale_type_);
+    write_strips(converted, scale_bytes(scale_type_), first_row, copy_.scales, buffers);
+  }
+  if (copy_.zero_points.empty() || !planes.zero_point_at) return;
+  gather_strips<1>(panel + *planes.zero_point_at * kPanelRows, false, strips);
+  std::transform(strips, strips + count, strips, [is_nibble = planes.bits == 4](std::byte held) {
+    return is_nibble ? held & std::byte{15} : held ^ std::byte{0x80};
+  });
+  write_strips(strips, 1, first_row, copy_.zero_points, buffers);
 }
 
 void MatrixWriter::write_product_scales(topology::RowRange band) const {
-  if (held_.row_scales.empty()) {
-    if (band.first == rows_.first) write_scales(&held_.expert_scales[copy_.expert], 1, copy_.scales.data());
-    return;
-  }
-  for (int row = band.first; row < band.end(); row += kPanelRows) {
-    write_scales(held_.at(held_.row_scales, copy_.expert, row), std::min(kPanelRows, band.end() - row),
-                 &copy_.scales[(row - rows_.first) * scale_bytes(scale_type_)]);
-  }
-}
-
-// It takes up to a panel's worth. E8M0 is only ever asked of scales that had that type, so it needs no rounding.
-void MatrixWriter::write_scales(const float* values, int count, std::byte* out) const {
-  if (scale_type_ == ScaleType::f32) {
-    std::memcpy(out, values, count * sizeof(float));
-  } else if (scale_type_ == ScaleType::e8m0) {
-    std::transform(values, values + count, out,
-                   [](float value) { return static_cast<std::byte>(std::bit_cast<std::uint32_t>(value) >> 23); });
-  } else {
-    std::array<std::uint16_t, kPanelRows> halves;
-    (scale_type_ == ScaleType::f16 ? table_.to_f16 : table_.to_bf16)(values, count, halves.data());
-    std::memcpy(out, halves.data(), count * sizeof(halves[0]));
-  }
+  const bool is_by_row = !held_.row_scales.empty();
+  if (!is_by_row && band.first != rows_.first) return;
+  const float* scales =
+      is_by_row ? held_.at(held_.row_scales, copy_.expert, band.first) : &held_.expert_scales[copy_.expert];
+  convert_scales(table_, reinterpret_cast<const std::byte*>(scales), ScaleType::f32, is_by_row ? band.count : 1,
+                 &copy_.scales[(band.first - rows_.first) * scale_bytes(scale_type_)], scale_type_);
 }
 
 }  // namespace hostmoe::moe

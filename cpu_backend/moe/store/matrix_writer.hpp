@@ -14,6 +14,8 @@ class MatrixWriter {
   struct Buffers {
     std::vector<std::byte> panels;
     std::vector<std::byte> rows;
+    std::vector<std::byte> strips;
+    std::vector<std::byte> converted;
   };
 
   // Throws Error for a copy that cannot be made. It looks neither at the copy's arrays nor at who holds the expert.
@@ -31,10 +33,15 @@ class MatrixWriter {
   [[nodiscard]] int groups() const;
   [[nodiscard]] topology::RowRange in_shard(topology::RowRange band) const;
   void check_shard() const;
-  void write_codes(const std::byte* panel, int first_row, std::vector<std::byte>& staged) const;
-  void write_groups(const std::byte* panel, int first_row) const;
+  void write_plain_rows(topology::RowRange rows) const;
+  void write_codes(const std::byte* panel, int first_row, Buffers& buffers) const;
+  void write_groups(const std::byte* panel, int first_row, Buffers& buffers) const;
+  void write_strips(const std::byte* strips, int width, int first_row, std::span<std::byte> out,
+                    Buffers& buffers) const;
   void write_product_scales(topology::RowRange band) const;
-  void write_scales(const float* values, int count, std::byte* out) const;
+
+  template <int Width>
+  void gather_strips(const std::byte* field, bool is_panel_wide, std::byte* strips) const;
 
   const kernels::KernelTable& table_;
   MatrixCopy copy_;

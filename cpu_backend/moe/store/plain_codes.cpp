@@ -21,10 +21,27 @@ HOSTMOE_INLINE Bytes16 plain(Bytes16 codes) {
   return bits_as<Bytes16>(__builtin_shufflevector(words, words, 0, 2, 1, 3));
 }
 
+// The codes are made plain while they are in registers.
 template <Recoding Held>
-void make_plain(std::byte* rows, std::size_t stride, std::size_t bytes) {
-  for (std::byte* row = rows; row < rows + kPanelRows * stride; row += stride) {
-    for (std::size_t at = 0; at < bytes; at += sizeof(Bytes16)) store(row + at, plain<Held>(load<Bytes16>(row + at)));
+void unpack_words(const FormatInfo& format, int codes_at, const std::byte* packed, int blocks, std::byte* out,
+                  std::size_t stride) {
+  constexpr int kSide = 4;
+  for (const std::byte* end = packed + blocks * format.packed_block_bytes; packed < end;) {
+    request_ahead(packed, codes_at * kPanelRows);
+    const std::byte* block_end = packed + format.packed_block_bytes;
+    for (packed += codes_at * kPanelRows; packed < block_end;
+         packed += sizeof(Bytes16) * kPanelRows, out += sizeof(Bytes16)) {
+      request_ahead(packed, sizeof(Bytes16) * kPanelRows);
+      HOSTMOE_UNROLL
+      for (int first = 0; first < kPanelRows; first += kSide) {
+        Bytes16 rows[kSide];
+        HOSTMOE_UNROLL
+        for (int i = 0; i < kSide; ++i) rows[i] = load<Bytes16>(packed + 4 * (i * kPanelRows + first));
+        transpose_squares<4>(rows);
+        HOSTMOE_UNROLL
+        for (int i = 0; i < kSide; ++i) store(out + (first + i) * stride, plain<Held>(rows[i]));
+      }
+    }
   }
 }
 
@@ -32,19 +49,18 @@ void make_plain(std::byte* rows, std::size_t stride, std::size_t bytes) {
 
 void unpack_plain_codes(const FormatInfo& format, const sources::Planes& planes, const std::byte* packed, int blocks,
                         std::byte* out, std::size_t stride) {
-  const int bytes = format.block_columns * planes.bits / 8;
-  packed += planes.codes_at * kPanelRows;
-  for (int block = 0; block < blocks; ++block, packed += format.packed_block_bytes) {
-    format.code_width == 1 ? unpack_field<1>(packed, bytes, out + block * bytes, stride)
-                           : unpack_field<4>(packed, bytes, out + block * bytes, stride);
-  }
-  const std::size_t row_size = std::size_t{1} * blocks * bytes;
+  const auto words = [&](auto unpack) { unpack(format, planes.codes_at, packed, blocks, out, stride); };
   switch (planes.recoding) {
-    case Recoding::none: return;
-    case Recoding::unsigned_bytes: return make_plain<Recoding::unsigned_bytes>(out, stride, row_size);
-    case Recoding::nibbles_by_8: return make_plain<Recoding::nibbles_by_8>(out, stride, row_size);
+    case Recoding::unsigned_bytes: return words(unpack_words<Recoding::unsigned_bytes>);
+    case Recoding::nibbles_by_8: return words(unpack_words<Recoding::nibbles_by_8>);
     case Recoding::nibbles_by_16:
-    case Recoding::awq: return make_plain<Recoding::nibbles_by_16>(out, stride, row_size);
+    case Recoding::awq: return words(unpack_words<Recoding::nibbles_by_16>);
+    case Recoding::none: break;
+  }
+  // Only FP8 is left, whose blocks begin with their codes.
+  for (int block = 0; block < blocks; ++block, packed += format.packed_block_bytes, out += kSliceColumns) {
+    unpack_field<1>(packed, kSliceColumns, out, stride);
+    request_ahead(packed + kSliceColumns * kPanelRows, 1);
   }
 }
 
