@@ -1,4 +1,4 @@
-"""Streams, graphs and memory of the simulated CUDA driver."""
+"""Streams, events, graphs and memory of the simulated CUDA driver."""
 
 import ctypes
 import os
@@ -44,10 +44,61 @@ def pinned(values):
     return torch.frombuffer(memory, dtype=values.dtype).view(values.shape).copy_(values).as_subclass(Pinned)
 
 
-class Stream:
+def pinned_bytes():
+    """All that is pinned in this process."""
+    library.hostmoeSimulatedPinnedBytes.restype = c_size_t
+    return library.hostmoeSimulatedPinnedBytes()
+
+
+def synchronize():
+    """Waits for every stream. So does each allocation, be it a DeviceArray or hostmoe's first call of a size."""
+    driver("cuCtxSynchronize")
+
+
+class Event:
+    """In a capture, waiting for one brings the waiting stream into the capture, which it must rejoin."""
+
     def __init__(self):
-        self.handle = made_by("cuStreamCreate", 1)
-        self.cuda_stream = self.handle.value
+        self.handle = made_by("cuEventCreate", 2)
+
+    def record(self, stream):
+        driver("cuEventRecord", self.handle, stream.handle)
+
+    def wait(self, stream):
+        driver("cuStreamWaitEvent", stream.handle, self.handle, 0)
+
+    def query(self):
+        return library.cuEventQuery(self.handle) == 0
+
+    def synchronize(self):
+        driver("cuEventSynchronize", self.handle)
+
+
+LEGACY_DEFAULT, PER_THREAD_DEFAULT = 0, 2
+
+
+class Stream:
+    """A new stream that ignores the default one, as PyTorch's do, or else the stream with that handle."""
+
+    def __init__(self, handle=None):
+        self.handle = made_by("cuStreamCreate", 1) if handle is None else c_void_p(handle)
+        self.cuda_stream = self.handle.value or 0
+
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        event.wait(self)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def is_capturing(self):
+        status = ctypes.c_int()
+        driver("cuStreamIsCapturing", self.handle, byref(status))
+        return status.value != 0
 
     def copy(self, to, source):
         addresses = c_uint64(to.data_ptr()), c_uint64(source.data_ptr())

@@ -1,5 +1,5 @@
 set(simulated_folder ${PROJECT_BINARY_DIR}/simulated-driver)
-add_library(simulated_driver SHARED simulated_driver.cpp)
+add_library(simulated_driver SHARED simulator/api.cpp simulator/kernel.cpp simulator/streams.cpp)
 target_include_directories(simulated_driver PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(simulated_driver PRIVATE hostmoe::cuda_headers Threads::Threads)
 set_target_properties(simulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default

@@ -8,8 +8,10 @@ class FailureTest : public StreamFixture {
  protected:
   Gate gate{gpu};
 
-  // The first call allocates, which may wait for the device, so it must not meet a closed gate.
-  void SetUp() override { expect_eager_call_works(call); }
+  // A call that allocates may wait for the device, so it must not meet a closed gate. This one warms up, and must be
+  // repeated after a capture, which can take its staging area.
+  void warm_up() { expect_eager_call_works(call); }
+  void SetUp() override { warm_up(); }
 
   void enqueue_behind_gate() {
     call.upload(stream);
@@ -26,6 +28,7 @@ class FailureTest : public StreamFixture {
 
 TEST_P(FailureTest, ABadIdSpoilsOneCall) {
   const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  warm_up();
   call.work.expert_ids[4] = 77;
   enqueue_behind_gate();
   gate.open();
@@ -58,6 +61,7 @@ TEST_P(FailureTest, AJoinThatReportsAFailureStillDelivers) {
 
 TEST_P(FailureTest, ALayerDestroyedWithWorkInFlight) {
   const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  warm_up();
   enqueue_behind_gate();
   layer.reset();
   gate.open();

@@ -1,11 +1,14 @@
 // The suites in this folder run against whichever libcuda.so.1 is loaded: the simulated driver or a real one.
 #pragma once
 
+#include <dlfcn.h>
+
 #include <atomic>
 #include <cmath>
 #include <optional>
 
 #include "fixtures/gpu.hpp"
+#include "tests/cpu_backend/cuda/simulator/controls.hpp"
 #include "tests/support/common.hpp"
 
 namespace hostmoe::test {
@@ -13,6 +16,11 @@ namespace hostmoe::test {
 using fixtures::Gpu;
 
 inline constexpr Shape kShape{96, 64, 6, 3};
+
+// Null on a real driver.
+inline const simulator::Controls* simulated() {
+  return static_cast<const simulator::Controls*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "hostmoeSimulatorControls"));
+}
 
 // A call's arrays in device memory, with pinned mirrors.
 class DeviceCall {

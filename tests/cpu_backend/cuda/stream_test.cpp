@@ -1,6 +1,4 @@
 // Calls on streams and in graphs that succeed.
-#include <dlfcn.h>
-
 #include <deque>
 #include <thread>
 
@@ -42,8 +40,7 @@ TEST_P(StreamTest, CallsReturnAtOnceAndInputsMayBeOverwritten) {
   }
 }
 
-// On a GPU, the odd offset takes the copy kernel's narrow path. The simulator copies with memcpy instead, so there this
-// checks only the element types, the addresses and the sizes.
+// The odd offset takes the copy kernel's narrow path.
 TEST_P(StreamTest, PinnedAndUnalignedSixteenBitArraysWork) {
   const Workload& work = call.work;
   const auto states = gpu.allocate_pinned<std::uint16_t>(work.hidden_states.size() + 1).subspan(1);
@@ -240,13 +237,9 @@ TEST_P(StreamTest, TasksMayUseStreamsEvenDuringShutdown) {
 // Only the simulated driver can count its allocations, or pretend to be old.
 class SimulatedTest : public StreamFixture {};
 
-std::size_t (*simulated_allocations())() {
-  return reinterpret_cast<std::size_t (*)()>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "hostmoeSimulatedAllocations"));
-}
-
 TEST_P(SimulatedTest, StagingIsReusedAndThenFreed) {
-  const auto allocations = simulated_allocations();
-  if (allocations == nullptr) GTEST_SKIP() << "this is a real driver";
+  if (simulated() == nullptr) GTEST_SKIP() << "this is a real driver";
+  const auto allocations = simulated()->allocations;
   const Stream other = gpu.new_stream();
   call.upload(stream);
   const std::size_t at_start = allocations();
@@ -271,7 +264,7 @@ TEST_P(SimulatedTest, StagingIsReusedAndThenFreed) {
 
 TEST_P(SimulatedTest, AnOldDriverGetsHostFunctions) {
   EXPECT_EQ(backend->probe_cuda(), GetParam());
-  if (simulated_allocations() == nullptr) GTEST_SKIP() << "this is a real driver";
+  if (simulated() == nullptr) GTEST_SKIP() << "this is a real driver";
   setenv("HOSTMOE_SIMULATE_OLD_DRIVER", "1", 1);  // NOLINT(concurrency-mt-unsafe)
   if (GetParam() == Handoff::memory_operations) {
     EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"memory operations"}));
