@@ -2,16 +2,18 @@
 #pragma once
 
 #include <atomic>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
+#include "cpu_backend/cuda/default_streams.hpp"
 #include "cpu_backend/cuda/device.hpp"
 #include "hostmoe/backend.hpp"
 
 namespace hostmoe::cuda {
 
-class Bridge final : runtime::Doorbell {
+class Bridge {
  public:
   using LayerPointer = std::shared_ptr<const moe::LoadedLayer>;
 
@@ -31,40 +33,42 @@ class Bridge final : runtime::Doorbell {
   void shut_down_with_workers() noexcept;
 
  private:
+  // A CUDA call can wait for its GPU, and that GPU for another, as in a collective. So each context has its own lock,
+  // and no thread holds two. Only the threads that enqueue take them, and never a worker or a callback.
   struct Context {
-    Context(Driver& driver, Link& link, Doorbell& doorbell, Handle handle, Handoff wanted, Context* previous)
-        : device(driver, link, doorbell, handle, wanted), older(previous) {}
-
-    Device device;
-    Context* older;
+    std::mutex mutex;
+    std::optional<Device> device;
   };
 
   // All that callbacks and graphs can reach. If any may still come after shutdown, it is left in memory for them.
   struct Shared {
-    explicit Shared(moe::Engine& engine) : link(engine) {}
+    explicit Shared(moe::Engine& engine) : link(engine), watch_list(engine) {}
 
     Link link;
-    std::list<Context> contexts;
+    WatchList watch_list;
+    std::map<Handle, Context> contexts;
   };
 
-  int answer() noexcept override;
   Driver& driver();
-  Device& device_of(Handle context);
-  Booking& booking_for(Device& device, const Destination& destination, Handle stream, Request& request,
-                       std::int64_t all_tokens);
-  void enqueue_start(Device& device, Booking& booking, Handle stream, const Request& request,
-                     std::span<const DeviceAddress, 3> inputs, DeviceAddress mask);
-  void enqueue_finish(Device& device, Booking& booking, Handle stream);
+  Context& context_to_enqueue_on(Handle context);
+  Context* known_context(Handle context);
+  void enqueue_in(Handle context, const LayerPointer& layer, const Batch& batch, Handle stream,
+                  const StreamCallOptions& options);
+  void stage(Device& device, const Destination& destination, const LayerPointer& layer, const Batch& batch,
+             const StreamCallOptions& options);
+  bool try_to_join(Handle context, const LayerPointer& layer, Handle stream);
+  bool try_to_free(Handle handle, Context& context) noexcept;
 
   moe::Engine& engine_;
   Handoff wanted_;
   int staging_tokens_;
+  bool graphs_share_staging_;
   std::unique_ptr<Shared> shared_;
-  std::atomic<Context*> newest_context_{nullptr};  // The doorbell's watcher takes no lock, so it follows this list.
+  DefaultStreams default_streams_;
 
-  std::mutex mutex_;  // Only the threads that enqueue take it, and never a worker or a callback.
+  std::mutex mutex_;  // It guards the opening of the driver and the map of contexts, and nothing that waits for a GPU.
   std::unique_ptr<Driver> driver_;
-  bool shut_down_ = false;
+  std::atomic<bool> shut_down_{false};
   bool still_referenced_ = false;
 };
 

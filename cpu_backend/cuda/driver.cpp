@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
+#include <vector>
 
 #include "cpu_backend/cuda/library.hpp"
 #include "hostmoe/error.hpp"
@@ -15,6 +17,10 @@ constexpr const char* kCopyPtx =
 
 class LoadedDriver final : public Driver {
  public:
+  ~LoadedDriver() override {
+    for (const auto& [device, context] : lasting_contexts_) LoadedDriver::release_primary_context(device);
+  }
+
   Handle retain_primary_context(int device) override {
     CUdevice handle = 0;
     CUcontext context = nullptr;
@@ -28,24 +34,60 @@ class LoadedDriver final : public Driver {
     if (device_get_(&handle, device) == CUDA_SUCCESS) primary_release_(handle);
   }
 
+  // Two threads may both retain it, since no lock is held meanwhile. Each is then released.
+  Handle lasting_primary_context(int device) override {
+    std::unique_lock lock(lasting_mutex_);
+    for (const auto& [known, context] : lasting_contexts_) {
+      if (known == device) return context;
+    }
+    lock.unlock();
+    Handle context = retain_primary_context(device);
+    lock.lock();
+    return lasting_contexts_.emplace_back(device, context).second;
+  }
+
+  Current current() override {
+    CUcontext context = nullptr;
+    CUdevice device = 0;
+    check(context_current_(&context), "cuCtxGetCurrent");
+    if (context == nullptr) return {};
+    check(context_device_(&device), "cuCtxGetDevice");
+    return {context, device};
+  }
+
+  // Whatever is wrong with the memory is reported later, when its address is asked for by the array's name.
+  Residence residence_of(const void* memory) override {
+    CUcontext context = nullptr;
+    unsigned type = 0;
+    int device = 0;
+    std::array attributes = {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    std::array<void*, 3> results = {static_cast<void*>(&context), &type, &device};
+    if (pointer_attributes_(attributes.size(), attributes.data(), results.data(),
+                            reinterpret_cast<CUdeviceptr>(memory)) != CUDA_SUCCESS) {
+      return {};
+    }
+    return type == CU_MEMORYTYPE_DEVICE && device >= 0 ? Residence{context, device} : Residence{context};
+  }
+
   Handle context_of(Handle stream) override {
     CUcontext context = nullptr;
     check(stream_context_(as_stream(stream), &context), "cuStreamGetCtx");
     return context;
   }
 
-  Destination destination_of(Handle context, Handle stream) override {
+  Destination destination_of(Handle stream) override {
+    const std::thread::id thread = stream == kPerThreadStream ? std::this_thread::get_id() : std::thread::id();
     CUstreamCaptureStatus status{};
     cuuint64_t capture = 0;
     CUgraph graph = nullptr;
     check(capture_info_(as_stream(stream), &status, &capture, &graph, nullptr, nullptr), "cuStreamGetCaptureInfo");
     if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
       throw Error(ErrorKind::invalid_argument, "the stream's capture has been invalidated");
-    if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
-      return {context, reinterpret_cast<std::uintptr_t>(stream), capture, graph};
+    if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return {stream, thread, 0, capture, graph};
     unsigned long long id = 0;
     check(stream_id_(as_stream(stream), &id), "cuStreamGetId");
-    return {context, id};
+    return {stream, thread, id};
   }
 
   int enter(Handle context) override {
@@ -92,6 +134,25 @@ class LoadedDriver final : public Driver {
     return address;
   }
 
+  // An array is usually allocated just before its use, so the search begins with the newest node.
+  bool is_allocated_by(Handle graph, const void* memory) override {
+    std::size_t count = 0;
+    check(graph_nodes_(static_cast<CUgraph>(graph), nullptr, &count), "cuGraphGetNodes");
+    if (count == 0) return false;
+    std::vector<CUgraphNode> nodes(count);
+    check(graph_nodes_(static_cast<CUgraph>(graph), nodes.data(), &count), "cuGraphGetNodes");
+    const std::optional<int> device = current().device;
+    return std::any_of(nodes.rend() - count, nodes.rend(), [&](CUgraphNode node) {
+      CUgraphNodeType type{};
+      check(node_type_(node, &type), "cuGraphNodeGetType");
+      if (type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) return false;
+      CUDA_MEM_ALLOC_NODE_PARAMS allocation{};
+      check(node_allocation_(node, &allocation), "cuGraphMemAllocNodeGetParams");
+      return reinterpret_cast<CUdeviceptr>(memory) - allocation.dptr < allocation.bytesize &&
+             is_open_to(allocation, *device);
+    });
+  }
+
   Handle create_event() override {
     CUevent event = nullptr;
     check(event_create_(&event, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
@@ -132,6 +193,10 @@ class LoadedDriver final : public Driver {
           "cuLaunchKernel");
   }
 
+  void enqueue_wait(Handle stream, Handle event) override {
+    check(stream_wait_(as_stream(stream), static_cast<CUevent>(event), CU_EVENT_WAIT_DEFAULT), "cuStreamWaitEvent");
+  }
+
   void enqueue_call(Handle stream, HostFunction function, void* argument) override {
     check(launch_host_function_(as_stream(stream), function, argument), "cuLaunchHostFunc");
   }
@@ -151,6 +216,17 @@ class LoadedDriver final : public Driver {
 
  private:
   static CUstream as_stream(Handle stream) { return static_cast<CUstream>(stream); }
+
+  static bool is_open_to(const CUDA_MEM_ALLOC_NODE_PARAMS& allocation, int device) {
+    const auto is_device = [&](const CUmemLocation& location) {
+      return location.type == CU_MEM_LOCATION_TYPE_DEVICE && location.id == device;
+    };
+    return is_device(allocation.poolProps.location) ||
+           std::ranges::any_of(
+               std::span(allocation.accessDescs, allocation.accessDescCount), [&](const CUmemAccessDesc& access) {
+                 return is_device(access.location) && access.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+               });
+  }
 
   static CUstreamBatchMemOpParams translate(const MemoryOperation& operation) {
     CUstreamBatchMemOpParams out{};
@@ -178,10 +254,14 @@ class LoadedDriver final : public Driver {
   void check(CUresult result, const char* call) const { library_.check(result, call); }
 
   Library library_;
+  std::mutex lasting_mutex_;
+  std::vector<std::pair<int, Handle>> lasting_contexts_;
 
   HOSTMOE_CUDA_FUNCTION(device_get_, cuDeviceGet, 2000);
   HOSTMOE_CUDA_FUNCTION(primary_retain_, cuDevicePrimaryCtxRetain, 7000);
   HOSTMOE_CUDA_FUNCTION(primary_release_, cuDevicePrimaryCtxRelease, 11000);
+  HOSTMOE_CUDA_FUNCTION(context_current_, cuCtxGetCurrent, 4000);
+  HOSTMOE_CUDA_FUNCTION(context_device_, cuCtxGetDevice, 2000);
   HOSTMOE_CUDA_FUNCTION(context_push_, cuCtxPushCurrent, 4000);
   HOSTMOE_CUDA_FUNCTION(context_pop_, cuCtxPopCurrent, 4000);
   HOSTMOE_CUDA_FUNCTION(exchange_capture_mode_, cuThreadExchangeStreamCaptureMode, 10010);
@@ -191,6 +271,7 @@ class LoadedDriver final : public Driver {
   HOSTMOE_CUDA_FUNCTION(host_allocate_, cuMemHostAlloc, 2020);
   HOSTMOE_CUDA_FUNCTION(host_free_, cuMemFreeHost, 2000);
   HOSTMOE_CUDA_FUNCTION(pointer_attribute_, cuPointerGetAttribute, 4000);
+  HOSTMOE_CUDA_FUNCTION(pointer_attributes_, cuPointerGetAttributes, 7000);
   HOSTMOE_CUDA_FUNCTION(event_create_, cuEventCreate, 2000);
   HOSTMOE_CUDA_FUNCTION(event_destroy_, cuEventDestroy, 4000);
   HOSTMOE_CUDA_FUNCTION(event_record_, cuEventRecord, 2000);
@@ -200,10 +281,14 @@ class LoadedDriver final : public Driver {
   HOSTMOE_CUDA_FUNCTION(stream_synchronize_, cuStreamSynchronize, 2000);
   HOSTMOE_CUDA_FUNCTION(stream_context_, cuStreamGetCtx, 9020);
   HOSTMOE_CUDA_FUNCTION(stream_id_, cuStreamGetId, 12000);
+  HOSTMOE_CUDA_FUNCTION(stream_wait_, cuStreamWaitEvent, 3020);
   HOSTMOE_CUDA_FUNCTION(capture_info_, cuStreamGetCaptureInfo, 11030);
   HOSTMOE_CUDA_FUNCTION(object_create_, cuUserObjectCreate, 11030);
   HOSTMOE_CUDA_FUNCTION(object_release_, cuUserObjectRelease, 11030);
   HOSTMOE_CUDA_FUNCTION(graph_retain_, cuGraphRetainUserObject, 11030);
+  HOSTMOE_CUDA_FUNCTION(graph_nodes_, cuGraphGetNodes, 10000);
+  HOSTMOE_CUDA_FUNCTION(node_type_, cuGraphNodeGetType, 10000);
+  HOSTMOE_CUDA_FUNCTION(node_allocation_, cuGraphMemAllocNodeGetParams, 11040);
   HOSTMOE_CUDA_FUNCTION(launch_kernel_, cuLaunchKernel, 4000);
   HOSTMOE_CUDA_FUNCTION(launch_host_function_, cuLaunchHostFunc, 10000);
   HOSTMOE_CUDA_FUNCTION(batch_operations_, cuStreamBatchMemOp, 11070);

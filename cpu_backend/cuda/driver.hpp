@@ -5,13 +5,25 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <thread>
 
 namespace hostmoe::cuda {
 
 using Handle = void*;
 using DeviceAddress = std::uint64_t;
 using HostFunction = void (*)(void*);
+
+// These are CUDA's handles for the two default streams of whichever context is current. Null also means the first.
+// NOLINTBEGIN(performance-no-int-to-ptr)
+inline void* const kLegacyStream = reinterpret_cast<Handle>(1);
+inline void* const kPerThreadStream = reinterpret_cast<Handle>(2);
+// NOLINTEND(performance-no-int-to-ptr)
+
+inline bool is_default_stream(Handle stream) {
+  return stream == nullptr || stream == kLegacyStream || stream == kPerThreadStream;
+}
 
 struct Copy {
   DeviceAddress to = 0;
@@ -26,13 +38,17 @@ struct MemoryOperation {
   std::uint64_t value;
 };
 
-// Where work that is enqueued on a stream goes: to the stream itself, or into a graph under capture.
+// Where work that is enqueued on one of a context's streams goes: to the stream itself, or into a graph under capture.
 struct Destination {
-  Handle context = nullptr;
-  std::uint64_t stream = 0;  // the stream's unique id, or under capture its handle
+  Handle stream = nullptr;
+  std::thread::id thread{};     // This is set only for the per-thread stream.
+  std::uint64_t stream_id = 0;  // It tells apart streams that have had the same handle, but is 0 under capture.
   std::uint64_t capture = 0;
   Handle graph = nullptr;  // null unless under capture
 
+  [[nodiscard]] bool has_stream_of(const Destination& other) const {
+    return stream == other.stream && thread == other.thread;
+  }
   bool operator==(const Destination&) const = default;
 };
 
@@ -43,8 +59,23 @@ class Driver {
 
   virtual Handle retain_primary_context(int device) = 0;
   virtual void release_primary_context(int device) noexcept = 0;
+  virtual Handle lasting_primary_context(int device) = 0;  // It stays retained for as long as this object lives.
   virtual Handle context_of(Handle stream) = 0;
-  virtual Destination destination_of(Handle context, Handle stream) = 0;
+  virtual Destination destination_of(Handle stream) = 0;
+
+  // Both are empty on a thread without a context.
+  struct Current {
+    Handle context = nullptr;
+    std::optional<int> device{};
+  };
+  virtual Current current() = 0;
+
+  // Pinned memory has no device, a pool's has no context, and pageable memory has neither. This needs no context.
+  struct Residence {
+    Handle context = nullptr;
+    std::optional<int> device{};
+  };
+  virtual Residence residence_of(const void* memory) = 0;
 
   // See ContextScope.
   virtual int enter(Handle context) = 0;
@@ -63,6 +94,9 @@ class Driver {
   // Zero for memory that the device cannot reach.
   virtual DeviceAddress device_address(const void* memory) = 0;
 
+  // Whether a node of the graph allocates the memory for this device. Until a launch, device_address does not know it.
+  virtual bool is_allocated_by(Handle graph, const void* memory) = 0;
+
   virtual Handle create_event() = 0;
   virtual void destroy_event(Handle event) noexcept = 0;
   virtual void record(Handle event, Handle stream) = 0;
@@ -72,6 +106,7 @@ class Driver {
   virtual void tie_to_graph(Handle graph, HostFunction release, void* argument) = 0;
 
   virtual void enqueue_copies(Handle stream, Kernel kernel, std::span<const Copy> copies) = 0;
+  virtual void enqueue_wait(Handle stream, Handle event) = 0;
   virtual void enqueue_call(Handle stream, HostFunction function, void* argument) = 0;
   virtual void enqueue_operations(Handle stream, std::span<const MemoryOperation> operations) = 0;
 

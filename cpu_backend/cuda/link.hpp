@@ -11,6 +11,9 @@
 
 namespace hostmoe::cuda {
 
+// Whether two shared or weak pointers have the same object, even if it is gone.
+bool same_owner(const auto& one, const auto& other) { return !one.owner_before(other) && !other.owner_before(one); }
+
 class Link {
  public:
   explicit Link(moe::Engine& engine) : engine_(&engine) {}

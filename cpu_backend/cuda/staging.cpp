@@ -1,5 +1,6 @@
 #include "cpu_backend/cuda/staging.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <new>
@@ -29,7 +30,10 @@ bool Request::operator<(const Request& other) const {
 }
 
 std::size_t StagingLayout::half_bytes(const Request& request) {
-  return array_bytes(request.tokens, request.hidden_size, sizeof(float)) +
+  const std::size_t element = request.deferred_experts > 0 ? sizeof(float)
+                                                           : std::max(moe::element_bytes(request.hidden_type),
+                                                                      moe::element_bytes(request.output_type));
+  return array_bytes(request.tokens, request.hidden_size, element) +
          array_bytes(request.tokens, request.top_k, sizeof(std::int64_t)) +
          array_bytes(request.tokens, request.top_k, sizeof(float)) + array_bytes(1, request.experts, 1);
 }
@@ -48,9 +52,8 @@ StagingArea::StagingArea(Link& link, std::byte* memory, DeviceAddress address, s
   new (memory) Flags;
 }
 
-const Request& StagingArea::remember(const Request& request) {
+void StagingArea::prepare_for(const Request& request) {
   if (request.deferred_experts > 0 && deferred_copy_.empty()) deferred_copy_.resize(sizeof(Flags) + 2 * half_);
-  return *requests_.insert(request).first;
 }
 
 Batch StagingArea::batch_in(std::byte* base, const Request& request) const {
@@ -75,7 +78,6 @@ bool StagingArea::answer(moe::Engine& engine) noexcept {
 }
 
 void StagingArea::start(moe::Engine* engine, const Request& request) noexcept {
-  rounds_started_.fetch_add(1);
   round_.engine = engine;
   round_.request = request;
   try {

@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "cpu_backend/cuda/driver.hpp"
@@ -54,7 +53,8 @@ struct Flags {
 // Offsets in a staging area. Behind the flags come two equal halves, one for the output and one for the inputs, so new
 // inputs never overwrite NaN that was left in the output.
 struct StagingLayout {
-  // The bytes of a half that fits the request, whatever its element types and with or without a mask.
+  // The bytes of a half that fits the request, with any type of ids and weights, and with or without a mask. If the
+  // request defers experts, the half also fits their f32 sum, and the next call whatever its types.
   static std::size_t half_bytes(const Request& request);
 
   StagingLayout(const Request& request, std::size_t half);
@@ -73,11 +73,8 @@ class StagingArea {
 
   // These functions are for the threads that enqueue, one at a time.
 
-  // Returns a copy of the request that never moves. It allocates only for a request that it has not seen before.
-  const Request& remember(const Request& request);
-
-  // No stream or graph may still refer to the area.
-  void forget_requests() { requests_.clear(); }
+  // Allocates what the workers will need for the request.
+  void prepare_for(const Request& request);
 
   [[nodiscard]] std::byte* memory() const { return memory_; }
   [[nodiscard]] DeviceAddress address() const { return address_; }
@@ -97,8 +94,13 @@ class StagingArea {
   // NaN, for a stream that may still expect a result.
   void close(bool spoil) noexcept;
 
-  [[nodiscard]] std::uint64_t rounds_started() const { return rounds_started_.load(); }
   [[nodiscard]] bool at_rest() const { return round_.done() && deferred_.done(); }
+
+  // This belongs to the WatchList.
+  struct {
+    std::atomic<int> announced{0};  // So many rounds have been announced and have not started.
+    StagingArea* next = nullptr;
+  } watch;
 
  private:
   // Computes a request's deferred experts, or else all its others. It sets itself up in its first phase, because only
@@ -134,8 +136,6 @@ class StagingArea {
   std::byte* memory_;
   DeviceAddress address_;
   std::size_t half_;
-  std::set<Request> requests_;
-  std::atomic<std::uint64_t> rounds_started_{0};
 
   RoundJob round_{*this, false};
   RoundJob deferred_{*this, true};

@@ -4,7 +4,8 @@
 
 namespace hostmoe {
 
-/// A CUDA stream: a cudaStream_t or a CUstream. Null is the legacy default stream of the thread's current context.
+/// A CUDA stream: a cudaStream_t or a CUstream. Null is the legacy default stream. That and cudaStreamPerThread mean the
+/// stream of the GPU that holds the batch's arrays, or of the thread's current context if they are all pinned.
 struct Stream {
   explicit Stream(void* cuda_stream) : handle(cuda_stream) {}
 
@@ -25,7 +26,7 @@ struct StreamCallOptions {
   int deferred_experts = 0;
 
   /// Optional. It is kept until the stream has passed the join, or for as long as the graph lives, so it can own the
-  /// batch's arrays. Any thread may release it.
+  /// batch's arrays. A later enqueue on that GPU releases it, on whichever thread, or else the backend's shutdown.
   std::shared_ptr<const void> owner{};
 };
 

@@ -82,6 +82,40 @@ TEST_P(FailureTest, ShutdownWithWorkInFlight) {
   EXPECT_TRUE(all_nan(call.download(stream)));
 }
 
+TEST_P(FailureTest, ShutdownBeforeTheStreamArrivesIsReported) {
+  enqueue_behind_gate();
+  backend->shut_down();
+  gate.open();
+  expect_failure("shut down");
+}
+
+TEST_P(FailureTest, ShutdownAfterTheStreamHasPassedIsNoFailure) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  gpu.launch(graph, stream);
+  warm_up();
+  backend->shut_down();
+  EXPECT_NO_THROW(backend->check_streams());
+}
+
+TEST_P(FailureTest, RunningOutOfPinnedMemoryHarmsNothing) {
+  if (simulated() == nullptr) GTEST_SKIP() << "this is a real driver";
+  DeviceCall larger(gpu, kStagingTokens, random);
+  const std::size_t usual = simulated()->limit_pinned(simulated()->pinned_bytes());
+  const auto expect_refusal = [&] {
+    EXPECT_TRUE(fails_with([&] { layer->enqueue(larger.batch, stream); }, {"cuMemHostAlloc"}));
+  };
+  expect_refusal();
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    expect_refusal();
+    enqueue(call, stream);
+  });
+  simulated()->limit_pinned(usual);
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  expect_eager_call_works(larger);
+}
+
 TEST_P(FailureTest, AGraphReplayedAfterEverythingIsGone) {
   const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
   gpu.launch(graph, stream);

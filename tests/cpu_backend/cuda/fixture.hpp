@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cmath>
 #include <optional>
+#include <thread>
 
 #include "fixtures/gpu.hpp"
 #include "tests/cpu_backend/cuda/simulator/controls.hpp"
@@ -95,6 +96,17 @@ inline bool all_nan(const std::vector<float>& values) {
   return std::ranges::all_of(values, [](float value) { return std::isnan(value); });
 }
 
+// For what a driver does a little later. The limit is only there to end a test that fails.
+template <class Condition>
+bool eventually(Condition holds) {
+  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > limit) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
 class StreamFixture : public testing::TestWithParam<Handoff> {
  protected:
   static constexpr int kStagingTokens = 40;
@@ -113,6 +125,12 @@ class StreamFixture : public testing::TestWithParam<Handoff> {
     return work.output;
   }
 
+  void restart(BackendOptions options) {
+    options.handoff = GetParam();
+    backend.emplace(options);
+    layer = backend->load(experts, {.kernels = Kernels::builtin});
+  }
+
   void enqueue(const DeviceCall& which, Stream on) const {
     layer->enqueue(which.batch, on);
     layer->join(on);
@@ -125,7 +143,7 @@ class StreamFixture : public testing::TestWithParam<Handoff> {
   }
 };
 
-inline auto each_handoff() { return testing::Values(Handoff::memory_operations, Handoff::host_functions); }
+inline auto each_handoff() { return testing::Values(Handoff::host_functions, Handoff::memory_operations); }
 
 inline std::string name_handoff(const testing::TestParamInfo<Handoff>& info) {
   return info.param == Handoff::host_functions ? "host_functions" : "memory_operations";

@@ -61,6 +61,25 @@ TEST_P(StreamTest, PinnedAndUnalignedSixteenBitArraysWork) {
   EXPECT_TRUE(std::ranges::equal(output, expected));
 }
 
+// The copy kernel's threads each take several elements only beyond 256 KB, or 16 KB on its narrow path.
+TEST_P(StreamTest, LargeArraysAreCopiedWholeAndNoFurther) {
+  restart({});
+  DeviceCall large(gpu, 701, random);
+  const std::vector<float> expected = blocking(large.work);
+  constexpr std::size_t kMargin = 8;
+  const auto memory = gpu.allocate_pinned<float>(expected.size() + 2 * kMargin);
+  large.upload(stream);
+  for (const std::size_t offset : {4, 5}) {
+    std::ranges::fill(memory, 7.0F);
+    std::vector<float> wanted(memory.begin(), memory.end());
+    std::ranges::copy(expected, wanted.begin() + offset);
+    large.batch.output.data = &memory[offset];
+    enqueue(large, stream);
+    gpu.synchronize(stream);
+    EXPECT_TRUE(same_bits(std::vector(memory.begin(), memory.end()), wanted)) << offset;
+  }
+}
+
 TEST_P(StreamTest, EachReplayReadsTheMaskAnew) {
   const auto mask = gpu.allocate_pinned<std::uint8_t>(kShape.experts + 1).subspan(1);
   call.batch.skipped_experts = mask.data();
@@ -207,6 +226,25 @@ TEST_P(StreamTest, DeferredExpertsArriveWithTheNextLayer) {
   expect_eager_call_works(call);
 }
 
+TEST_P(StreamTest, ASixteenBitCallCanDeferToAnF32Call) {
+  DeviceCall next(gpu, call.work.tokens, random);
+  const auto states = gpu.allocate_pinned<std::uint16_t>(call.work.hidden_states.size());
+  for (std::size_t i = 0; i < states.size(); ++i) {
+    states[i] = kernels::float_to_bf16(call.work.hidden_states[i]);
+    call.work.hidden_states[i] = std::bit_cast<float>(std::uint32_t{states[i]} << 16);
+  }
+  call.batch.hidden_states = {states.data(), DType::bf16};
+  call.batch.output.type = DType::bf16;
+  call.upload(stream);
+  next.upload(stream);
+  layer->enqueue(call.batch, stream, {.deferred_experts = kShape.top_k});
+  layer->join(stream);
+  enqueue(next, stream);
+  std::vector<float> expected = blocking(next.work);
+  std::ranges::transform(expected, blocking(call.work), expected.begin(), std::plus<>());
+  EXPECT_TRUE(same_bits(next.download(stream), expected));
+}
+
 TEST_P(StreamTest, WorkersDoNotWakeWhenIdleAfterReplays) {
   const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
   call.upload(stream);
@@ -260,6 +298,19 @@ TEST_P(SimulatedTest, StagingIsReusedAndThenFreed) {
   EXPECT_EQ(allocations(), before + 1);
   eager_only = Backend();
   EXPECT_EQ(allocations(), before);
+}
+
+TEST_P(SimulatedTest, SixteenBitArraysPinHalfAsMuch) {
+  if (simulated() == nullptr) GTEST_SKIP() << "this is a real driver";
+  DeviceCall large(gpu, 500, random);
+  const auto pinned_for = [&](DType type) {
+    restart({});
+    large.batch.hidden_states.type = large.batch.output.type = type;
+    const std::size_t before = simulated()->pinned_bytes();
+    const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(large, stream); });
+    return static_cast<double>(simulated()->pinned_bytes() - before);
+  };
+  EXPECT_NEAR(pinned_for(DType::bf16) / pinned_for(DType::f32), 0.5, 0.01);
 }
 
 TEST_P(SimulatedTest, AnOldDriverGetsHostFunctions) {

@@ -1,0 +1,165 @@
+// Many graphs, graphs of many streams, and graphs that allocate.
+#include <sys/mman.h>
+
+#include <deque>
+
+#include "bench/cuda/prefill_graphs.hpp"
+#include "kernels/scalar.hpp"
+#include "tests/cpu_backend/cuda/fixture.hpp"
+
+namespace hostmoe::test {
+namespace {
+
+class GraphsTest : public StreamFixture {
+ protected:
+  // Each call has a stream of its own, and they all run at once.
+  Gpu::Graph capture_side_by_side(std::deque<DeviceCall>& calls, std::span<const Stream> streams) {
+    return gpu.capture(stream, [&] {
+      for (const Stream side : streams) gpu.follow(side, stream);
+      for (std::size_t i = 0; i < calls.size(); ++i) enqueue(calls[i], streams[i]);
+      for (const Stream side : streams) gpu.follow(stream, side);
+    });
+  }
+
+  void expect_replay_works(const Gpu::Graph& graph, std::deque<DeviceCall>& calls) {
+    for (DeviceCall& each : calls) {
+      each.work.reroute(random);
+      each.upload(stream);
+    }
+    gpu.launch(graph, stream);
+    for (DeviceCall& each : calls) ASSERT_TRUE(same_bits(each.download(stream), blocking(each.work)));
+  }
+};
+
+// Ascending sizes are the worse order, since no area fits the sizes that follow.
+TEST_P(GraphsTest, ALargeModelCapturedLayerByLayerPinsLittle) {
+  using bench::PrefillGraphs;
+  restart({.graphs_share_staging = true});
+  const std::size_t before = simulated() != nullptr ? simulated()->pinned_bytes() : 0;
+  PrefillGraphs model(gpu, *backend);
+  const std::vector<int> sizes = PrefillGraphs::sizes();
+  for (const int tokens : sizes) model.capture_each_layer(tokens);
+  const Gpu::Graph decode = model.capture_decode();
+  ASSERT_EQ(model.prefill.size(), 58U * 58);
+  if (simulated() != nullptr) {
+    RecordProperty("pinned_bytes", std::to_string(simulated()->pinned_bytes() - before));
+    EXPECT_LE(simulated()->pinned_bytes() - before, 1'000'000'000U);
+  }
+
+  Workload work(PrefillGraphs::kShape, sizes[0], random);
+  std::vector<std::uint16_t> states(work.hidden_states.size());
+  std::ranges::transform(work.hidden_states, states.begin(), [](float value) { return kernels::float_to_bf16(value); });
+  const Batch on_device = model.batch(work.tokens);
+  model.upload(on_device.hidden_states.data, states);
+  model.upload(on_device.expert_ids.data, work.expert_ids);
+  model.upload(on_device.router_weights.data, work.router_weights);
+  const auto expect_output_of = [&](const Gpu::Graph& graph, const Layer& last, int tokens) {
+    std::vector<std::uint16_t> actual(std::size_t{1} * tokens * work.shape.hidden);
+    std::vector<std::uint16_t> expected = actual;
+    gpu.launch(graph, model.stream);
+    gpu.copy(model.stream, actual.data(), on_device.output.data, actual.size() * sizeof(actual[0]));
+    gpu.synchronize(model.stream);
+    last.forward({tokens, 1, {states.data(), DType::bf16}, work.expert_ids.data(), work.router_weights.data(),
+                  {expected.data(), DType::bf16}});
+    EXPECT_EQ(actual, expected);
+  };
+  for (const int index : {0, 30, 1}) expect_output_of(model.prefill[index], model.layers[index], work.tokens);
+  expect_output_of(decode, model.layers.back(), 1);
+}
+
+// The other graphs' staging memory is made unreadable, so a look at any of their flags would crash.
+TEST_P(GraphsTest, TheWatcherLeavesIdleGraphsAlone) {
+  if (simulated() == nullptr) GTEST_SKIP() << "this is a real driver";
+  std::vector<Gpu::Graph> idle;
+  std::vector<std::span<std::byte>> areas;
+  const std::size_t before = simulated()->allocations();
+  call.upload(stream);
+  for (int index = 0; index < 50; ++index) {
+    gpu.launch(idle.emplace_back(gpu.capture(stream, [&] { enqueue(call, stream); })), stream);
+    areas.push_back(simulated()->newest_pinned());
+  }
+  ASSERT_EQ(simulated()->allocations(), before + areas.size());  // Without the option, graphs share nothing.
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  expect_eager_call_works(call);
+
+  const auto protect = [&](int access) {
+    for (const std::span<std::byte> area : areas) ASSERT_EQ(mprotect(area.data(), area.size(), access), 0);
+  };
+  protect(PROT_NONE);
+  call.upload(stream);
+  gpu.launch(graph, stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  expect_eager_call_works(call);
+  protect(PROT_READ | PROT_WRITE);
+}
+
+TEST_P(GraphsTest, GraphsThatShareKeepTheirOwnStreamsApart) {
+  restart({.graphs_share_staging = true});
+  const std::array streams = {gpu.new_stream(), gpu.new_stream(), gpu.new_stream()};
+  std::array<std::deque<DeviceCall>, 2> calls;
+  for (auto& group : calls) {
+    for (std::size_t i = 0; i < streams.size(); ++i) group.emplace_back(gpu, 8, random);
+  }
+  Gpu::Graph first = capture_side_by_side(calls[0], streams);
+  const std::size_t before = simulated() != nullptr ? simulated()->allocations() : 0;
+  const Gpu::Graph second = capture_side_by_side(calls[1], streams);
+  if (simulated() != nullptr) {
+    EXPECT_EQ(simulated()->allocations(), before);
+  }
+  for (int round = 0; round < 20; ++round) {
+    expect_replay_works(first, calls[0]);
+    expect_replay_works(second, calls[1]);
+  }
+
+  // Eager calls are no part of the promise, and one graph's end must not give them what the other still uses.
+  first.reset();
+  for (int round = 0; round < 20; ++round) {
+    call.upload(streams[0]);
+    for (int repeat = 0; repeat < 5; ++repeat) enqueue(call, streams[0]);
+    expect_replay_works(second, calls[1]);
+    ASSERT_TRUE(same_bits(call.download(streams[0]), blocking(call.work)));
+  }
+}
+
+TEST_P(GraphsTest, AGraphOfManyStreamsIsAnnouncedOnce) {
+  std::vector<Stream> streams;
+  std::deque<DeviceCall> calls;
+  for (int index = 0; index < 8; ++index) {
+    streams.push_back(gpu.new_stream());
+    calls.emplace_back(gpu, 1 + index, random);
+  }
+  const Gpu::Graph graph = capture_side_by_side(calls, streams);
+  for (int round = 0; round < 10; ++round) expect_replay_works(graph, calls);
+  if (simulated() == nullptr) return;
+  const int before = simulated()->host_functions_run();
+  expect_replay_works(graph, calls);
+  EXPECT_EQ(simulated()->host_functions_run() - before, GetParam() == Handoff::host_functions ? 2 * 8 : 1);
+}
+
+TEST_P(GraphsTest, ArraysMayBeAllocatedInsideTheCapture) {
+  const std::size_t bytes = sizeof(float) * call.work.output.size();
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    auto* both = static_cast<std::byte*>(gpu.allocate_on(stream, 2 * bytes));
+    gpu.copy(stream, both, call.batch.hidden_states.data, bytes);
+    Batch batch = call.batch;
+    batch.hidden_states.data = both;
+    batch.output.data = call.work.output.data();
+    EXPECT_TRUE(fails_with([&] { layer->enqueue(batch, stream); }, {"output", "pinned"}));
+    batch.output.data = both + bytes;
+    layer->enqueue(batch, stream);
+    layer->join(stream);
+    gpu.copy(stream, call.batch.output.data, batch.output.data, bytes);
+    gpu.free_on(stream, both);
+  });
+  for (int replay = 0; replay < 3; ++replay) {
+    call.work = Workload(kShape, call.work.tokens, random);
+    call.upload(stream);
+    gpu.launch(graph, stream);
+    EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, GraphsTest, each_handoff(), name_handoff);
+
+}  // namespace
+}  // namespace hostmoe::test

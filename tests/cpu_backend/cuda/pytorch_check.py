@@ -1,0 +1,165 @@
+"""PyTorch's own CUDA tensors, streams, allocators and graphs. This needs a GPU, so only the bundle runs it.
+
+    pytorch_check.py --list | CHECK
+
+The bundle's host may have no pytest. The status is 77 if the check cannot run there, and the last line says why.
+"""
+
+import importlib.util
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 64, 8, 2
+
+
+def skip(reason):
+    print(reason)
+    sys.exit(77)
+
+
+if "async_allocator" in sys.argv[-1]:  # PyTorch reads this when it is imported.
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+for needed in ("torch", "numpy", "hostmoe"):
+    if importlib.util.find_spec(needed) is None:
+        skip(f"{sys.executable} has no {needed}: name another in PYTHON")
+package = Path(importlib.util.find_spec("hostmoe").origin).parent
+if not (package / f"_core{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+    skip(f"the bundle has no binding for Python {sysconfig.get_python_version()}: see scripts/bundle")
+
+import torch  # noqa: E402
+
+import hostmoe  # noqa: E402
+
+
+def new_layer(**options):
+    shapes = (INTERMEDIATE, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
+    weights = [torch.randn(EXPERTS, *shape).numpy() / 8 for shape in shapes]
+    return hostmoe.Backend(threads=1, **options).load(hostmoe.Experts(*weights), kernels="builtin")
+
+
+def new_call(tokens=5, dtype=torch.float32):
+    weights, ids = torch.rand(tokens, EXPERTS).topk(TOP_K)
+    return [torch.randn(tokens, HIDDEN).to(dtype), ids, weights]
+
+
+def run(layer, stream, arrays, **options):
+    layer.enqueue(stream, *arrays, **options)
+    return layer.join(stream)
+
+
+def expect(layer, output, call):
+    torch.testing.assert_close(output.cpu(), layer.forward(*call), rtol=0, atol=0)
+
+
+def delay_current_stream():
+    """For a fraction of a second, so that whatever is not ordered behind the stream's work comes too early."""
+    torch.cuda._sleep(300_000_000)
+
+
+def upload_late(call, device):
+    arrays = [torch.zeros_like(array, device=device) for array in call]
+    uploaded = [array.to(device) for array in call]
+    delay_current_stream()
+    return [array.copy_(values) for array, values in zip(arrays, uploaded, strict=True)]
+
+
+def check_each_type_on_a_stream():
+    layer, stream = new_layer(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            call = new_call(dtype=dtype)
+            expect(layer, run(layer, stream, [array.cuda() for array in call]), call)
+
+
+def check_the_default_stream():
+    layer = new_layer()
+    for call in (new_call(), new_call()):  # The first call waits for the device.
+        expect(layer, run(layer, torch.cuda.default_stream(), upload_late(call, "cuda")), call)
+
+
+def check_the_default_stream_of_another_gpu():
+    if torch.cuda.device_count() < 2:
+        skip("this needs two GPUs")
+    layer = new_layer()
+    torch.zeros(1, device="cuda:0").to("cuda:1")  # This turns on peer access, if there is any.
+    for call in (new_call(), new_call()):
+        with torch.cuda.device(1):
+            arrays = upload_late(call, "cuda:1")
+        torch.cuda.set_device(0)
+        expect(layer, run(layer, torch.cuda.default_stream(1), arrays), call)
+
+
+def check_states_that_require_gradients():
+    layer, call = new_layer(), new_call()
+    arrays = [call[0].cuda().requires_grad_(), call[1].cuda(), call[2].cuda()]
+    expect(layer, run(layer, torch.cuda.current_stream(), arrays), call)
+
+
+def expect_temporaries_to_last(move):
+    """The stream is not current, so PyTorch reuses the arrays' memory as soon as they are dropped."""
+    layer, stream = new_layer(), torch.cuda.Stream()
+    for call in (new_call(), new_call(), new_call()):
+        arrays, output = [move(array) for array in call], torch.empty_like(call[0], device="cuda")
+        zeros = [torch.zeros_like(array) for array in call]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            delay_current_stream()
+        run(layer, stream, arrays, output=output)
+        del arrays
+        successors = [move(array) for array in zeros]
+        stream.synchronize()
+        expect(layer, output, call)
+        del successors
+
+
+def check_temporary_pinned_tensors():
+    expect_temporaries_to_last(torch.Tensor.pin_memory)
+
+
+def check_temporary_device_tensors():
+    expect_temporaries_to_last(torch.Tensor.cuda)
+
+
+def expect_graphs_to_replay(handoff):
+    layer = new_layer(handoff=handoff, graphs_share_staging=True)
+    graphs = []
+    for tokens in (16, 1):
+        arrays = [array.cuda() for array in new_call(tokens)]
+        run(layer, torch.cuda.current_stream(), [array.clone() for array in arrays]).clone()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # The copies and the output are allocated inside the capture.
+            output = run(layer, torch.cuda.current_stream(), [array.clone() for array in arrays]).clone()
+        graphs.append((graph, arrays, output))
+    for graph, arrays, output in graphs * 20:
+        call = new_call(len(output))
+        for array, values in zip(arrays, call, strict=True):
+            array.copy_(values)
+        graph.replay()
+        expect(layer, output, call)
+
+
+def check_graphs_with_host_functions():
+    expect_graphs_to_replay("host_functions")
+
+
+def check_graphs():
+    expect_graphs_to_replay("automatic")
+
+
+def check_graphs_with_the_async_allocator():
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    expect_graphs_to_replay("automatic")
+
+
+if __name__ == "__main__":
+    checks = {name: check for name, check in globals().items() if name.startswith("check_")}
+    if len(sys.argv) != 2 or sys.argv[1] not in ("--list", *checks):
+        sys.exit(__doc__)
+    if not torch.cuda.is_available():
+        skip(f"PyTorch {torch.__version__} finds no GPU")
+    if sys.argv[1] == "--list":
+        print(*checks, sep="\n")
+    else:
+        checks[sys.argv[1]]()
