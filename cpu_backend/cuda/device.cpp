@@ -10,8 +10,13 @@
 namespace hostmoe::cuda {
 namespace {
 
+// Without memory for the message, the lack of memory is recorded instead.
 void record_shutdown(Link& link) noexcept {
-  link.record_failure(std::make_exception_ptr(Error(ErrorKind::shut_down, "the backend has been shut down")));
+  try {
+    runtime::throw_shut_down();
+  } catch (...) {
+    link.record_failure(std::current_exception());
+  }
 }
 
 // A replay does not pass through enqueue, and a flag wakes nobody. So this host node announces them all before the
@@ -225,15 +230,14 @@ void Device::collect_graphs(std::vector<Owner>& expired) {
 // A round that was announced and has not started never will. No callback comes for it, so its failure is recorded here.
 void Device::release_streams() noexcept {
   if (!signalling_.needs_watcher) return;
-  std::set<const Booking*> replayable;
   for (const auto& [capture, use] : graphs_) {
     if (use.released.load()) continue;
-    for (const GraphUse::Claim& claim : use.claims) replayable.insert(claim.booking);
+    for (const GraphUse::Claim& claim : use.claims) claim.booking->outlives_backend = true;
   }
   for (Booking& booking : bookings_) {
     const bool loses_rounds = booking.area.watch.announced.load() > 0;
     if (loses_rounds) record_shutdown(link_);
-    booking.area.close(loses_rounds || replayable.contains(&booking));
+    booking.area.close(loses_rounds || booking.outlives_backend);
   }
 }
 

@@ -26,6 +26,7 @@ struct Booking {
 
   StagingArea area;
   int graphs = 0;
+  bool outlives_backend = false;  // Shutdown sets it if a graph can still be replayed.
 
   // The rest is for eager calls.
   Destination destination;

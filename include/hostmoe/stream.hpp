@@ -4,8 +4,8 @@
 
 namespace hostmoe {
 
-/// A CUDA stream: a cudaStream_t or a CUstream. Null is the legacy default stream. That and cudaStreamPerThread mean the
-/// stream of the GPU that holds the batch's arrays, or of the thread's current context if they are all pinned.
+/// A CUDA stream: a cudaStream_t or a CUstream. Null is the legacy default stream. That and cudaStreamPerThread mean
+/// the stream of the GPU that holds the batch's arrays, or of the thread's current context if they are all pinned.
 struct Stream {
   explicit Stream(void* cuda_stream) : handle(cuda_stream) {}
 

@@ -1,11 +1,12 @@
 """Calls on CUDA streams, over the simulated driver."""
 
+import gc
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from simulated_gpu import DeviceArray, Stream, pinned
+from simulated_gpu import LEGACY_DEFAULT, PER_THREAD_DEFAULT, DeviceArray, Stream, pinned, pinned_bytes
 from support import random_call, small_layer
 
 import hostmoe
@@ -25,16 +26,62 @@ def test_device_arrays_are_exported_without_synchronizing(layer):
     assert {export for array in arrays for export in array.export_streams} == {-1}
 
 
-def test_arrays_live_until_the_join(layer):
-    stream, call = Stream(), [pinned(values) for values in random_call()]
+def enqueue_temporary_states(layer, stream, call, output):
+    """Returns a weak reference to the hidden states, which only hostmoe keeps alive."""
     states = call[0].numpy()
-    alive = weakref.ref(states)
-    layer.enqueue(stream, states, *call[1:], output=pinned(call[0]))
-    del states
-    assert alive() is not None
+    layer.enqueue(stream, states, *call[1:], output=output)
     layer.join(stream)
+    return weakref.ref(states)
+
+
+def test_host_arrays_live_until_the_stream_has_passed_the_join(layer):
+    stream, call = Stream(), [pinned(values) for values in random_call()]
+    output = pinned(call[0])
+    enqueue_temporary_states(layer, stream, call, output)  # The first call may wait for the stream.
+    with stream.held():
+        states = enqueue_temporary_states(layer, stream, call, output)
+        enqueue_temporary_states(layer, stream, call, output)
+        assert states() is not None
+    enqueue_temporary_states(layer, stream, call, output)
+    assert states() is None
     stream.synchronize()
-    assert alive() is None
+
+
+def test_a_graph_keeps_its_host_arrays(layer):
+    stream, values = Stream(), random_call()
+    call, output = [pinned(array) for array in values], pinned(values[0])
+    states, replay = stream.capture(lambda: enqueue_temporary_states(layer, stream, call, output))
+    for _ in range(2):
+        enqueue_temporary_states(layer, stream, call, pinned(output))
+        stream.synchronize()
+    assert states() is not None
+    replay()
+    assert np.array_equal(output.numpy(), layer.forward(*values))
+
+
+@pytest.mark.parametrize("handle", [LEGACY_DEFAULT, PER_THREAD_DEFAULT])
+def test_a_default_stream_orders_the_call(layer, handle):
+    stream, values = Stream(handle), random_call()
+    call, late_states = [pinned(array) for array in (values[0] * 0, *values[1:])], pinned(values[0])
+    layer.enqueue(stream, *call)
+    layer.join(stream)
+    with stream.held():
+        stream.copy(call[0], late_states)
+        layer.enqueue(stream, *call)
+        output = layer.join(stream)
+    assert np.array_equal(output.numpy(), layer.forward(*values))
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_graphs_share_staging_only_on_request(share):
+    layer, stream = small_layer(graphs_share_staging=share), Stream()
+    call = [pinned(values) for values in random_call()]
+    output, pinned_after = pinned(call[0]), []
+    gc.collect()  # An earlier test's backend must not give back its memory meanwhile.
+    for _ in range(2):
+        stream.capture(lambda: enqueue_temporary_states(layer, stream, call, output))
+        pinned_after.append(pinned_bytes())
+    assert (pinned_after[0] == pinned_after[1]) == share
 
 
 def test_memory_in_the_wrong_place_is_named(layer):

@@ -50,8 +50,9 @@ TEST_P(DefaultStreamTest, PinnedArraysGiveAThreadItsContext) {
   };
   const Workload& work = call.work;
   float* output = pinned(work.output);
-  const Batch batch{work.tokens, kShape.top_k, pinned(work.hidden_states), pinned(work.expert_ids),
-                    pinned(work.router_weights), output};
+  const Batch batch{
+      work.tokens, kShape.top_k, pinned(work.hidden_states), pinned(work.expert_ids), pinned(work.router_weights),
+      output};
   on_new_thread([&] {
     layer->enqueue(batch, kNull);
     layer->join(kNull);

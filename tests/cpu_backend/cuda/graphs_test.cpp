@@ -59,7 +59,11 @@ TEST_P(GraphsTest, ALargeModelCapturedLayerByLayerPinsLittle) {
     gpu.launch(graph, model.stream);
     gpu.copy(model.stream, actual.data(), on_device.output.data, actual.size() * sizeof(actual[0]));
     gpu.synchronize(model.stream);
-    last.forward({tokens, 1, {states.data(), DType::bf16}, work.expert_ids.data(), work.router_weights.data(),
+    last.forward({tokens,
+                  1,
+                  {states.data(), DType::bf16},
+                  work.expert_ids.data(),
+                  work.router_weights.data(),
                   {expected.data(), DType::bf16}});
     EXPECT_EQ(actual, expected);
   };

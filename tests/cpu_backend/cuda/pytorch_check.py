@@ -122,6 +122,30 @@ def check_temporary_device_tensors():
     expect_temporaries_to_last(torch.Tensor.cuda)
 
 
+def check_the_output_of_a_stream_that_is_not_current():
+    """Work on the current stream still writes to memory that PyTorch would hand out on that stream."""
+    layer, stream = new_layer(), torch.cuda.Stream()
+    for call in (new_call(), new_call(), new_call()):
+        arrays = [array.cuda() for array in call]
+        torch.cuda.synchronize()
+        predecessor = torch.empty_like(arrays[0])
+        delay_current_stream()
+        predecessor.fill_(7)
+        del predecessor
+        output = run(layer, stream, arrays)
+        torch.cuda.synchronize()
+        expect(layer, output, call)
+
+
+def check_the_output_of_the_default_stream_when_it_is_not_current():
+    layer = new_layer()
+    for call in (new_call(), new_call()):
+        arrays = upload_late(call, "cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            output = run(layer, torch.cuda.default_stream(), arrays)
+        expect(layer, output, call)
+
+
 def expect_graphs_to_replay(handoff):
     layer = new_layer(handoff=handoff, graphs_share_staging=True)
     graphs = []

@@ -1,9 +1,9 @@
 // The driver API over a GPU made of threads, built as libcuda.so.1 so that it is loaded as the real one would be.
 //
-// It keeps the documented rules, and takes every liberty that they give a driver. Streams are asynchronous and in order.
-// Host functions share one thread and may not call CUDA. A graph freezes values at capture. Allocating, freeing and
-// loading wait for the device. The CPU cannot touch device memory, and pinned memory is limited.
-// With HOSTMOE_SIMULATE_OLD_DRIVER set, it refuses stream memory operations.
+// It keeps the documented rules, and takes every liberty that they give a driver. Streams are asynchronous and in
+// order. Host functions share one thread and may not call CUDA. A graph freezes values at capture. Allocating, freeing
+// and loading wait for the device. The CPU cannot touch device memory, and pinned memory is limited. With
+// HOSTMOE_SIMULATE_OLD_DRIVER set, it refuses stream memory operations.
 #include <array>
 #include <atomic>
 #include <bit>
@@ -162,7 +162,9 @@ CUresult cuDeviceGet(CUdevice* device, int index) {
 CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
   return std::snprintf(name, size, "simulated GPU"), CUDA_SUCCESS;
 }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, primary_context(device)); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return give(context, primary_context(device));
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice /*device*/) { return enter(), CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) {
   if (context_or_null() != nullptr) context_stack.pop_back();
@@ -355,7 +357,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   });
 }
 
-CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) { return begin_capture(own_stream(handle)); }
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
+  return begin_capture(own_stream(handle));
+}
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   return end_capture(resolve_stream(handle, context_or_null()), graph);
 }

@@ -26,7 +26,8 @@ std::string without_comments(const std::string& text) {
 
 // The opcode says what each operand is, so brackets and commas add nothing.
 std::vector<std::string> words_of(std::string text) {
-  std::ranges::replace_if(text, [](char each) { return std::strchr(",{}[]()+", each) != nullptr; }, ' ');
+  std::ranges::replace_if(
+      text, [](char each) { return std::strchr(",{}[]()+", each) != nullptr; }, ' ');
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
 }
@@ -52,7 +53,8 @@ Kernel::Kernel(const std::string& ptx) {
 // A register starts with a value that is no address and no size.
 int Kernel::slot_of(const std::string& word) {
   const auto [found, is_new] = slots_.try_emplace(word, static_cast<int>(slots_.size()));
-  if (is_new) initial_values_.push_back(std::isdigit(word[0]) != 0 ? std::stoull(word, nullptr, 0) : 0xBADBADBADBADBAD1);
+  if (is_new)
+    initial_values_.push_back(std::isdigit(word[0]) != 0 ? std::stoull(word, nullptr, 0) : 0xBADBADBADBADBAD1);
   return found->second;
 }
 
@@ -64,26 +66,25 @@ void Kernel::parse_statement(std::vector<std::string> words) {
     std::uint64_t mask = k64;
     unsigned element_bytes = 0;
   };
-  static const std::map<std::string_view, Opcode> kOpcodes = {
-      {"mov.u32", {Code::move, k32}},
-      {"cvt.u64.u32", {Code::move, k32}},
-      {"setp.eq.u32", {Code::equal}},
-      {"setp.ne.u64", {Code::unequal}},
-      {"setp.ge.u64", {Code::at_least}},
-      {"add.u64", {Code::add}},
-      {"mul.wide.u32", {Code::multiply}},
-      {"mul.lo.u64", {Code::multiply}},
-      {"mad.lo.u32", {Code::multiply_add, k32}},
-      {"or.b64", {Code::either}},
-      {"and.b64", {Code::both}},
-      {"selp.u64", {Code::select}},
-      {"ld.param.u64", {Code::parameter}},
-      {"ld.volatile.global.u8", {Code::load, k64, 1}},
-      {"ld.volatile.global.v4.b32", {Code::load, k64, 4}},
-      {"st.global.u8", {Code::store, k64, 1}},
-      {"st.global.v4.b32", {Code::store, k64, 4}},
-      {"bra", {Code::branch}},
-      {"ret", {Code::finish}}};
+  static const std::map<std::string_view, Opcode> kOpcodes = {{"mov.u32", {Code::move, k32}},
+                                                              {"cvt.u64.u32", {Code::move, k32}},
+                                                              {"setp.eq.u32", {Code::equal}},
+                                                              {"setp.ne.u64", {Code::unequal}},
+                                                              {"setp.ge.u64", {Code::at_least}},
+                                                              {"add.u64", {Code::add}},
+                                                              {"mul.wide.u32", {Code::multiply}},
+                                                              {"mul.lo.u64", {Code::multiply}},
+                                                              {"mad.lo.u32", {Code::multiply_add, k32}},
+                                                              {"or.b64", {Code::either}},
+                                                              {"and.b64", {Code::both}},
+                                                              {"selp.u64", {Code::select}},
+                                                              {"ld.param.u64", {Code::parameter}},
+                                                              {"ld.volatile.global.u8", {Code::load, k64, 1}},
+                                                              {"ld.volatile.global.v4.b32", {Code::load, k64, 4}},
+                                                              {"st.global.u8", {Code::store, k64, 1}},
+                                                              {"st.global.v4.b32", {Code::store, k64, 4}},
+                                                              {"bra", {Code::branch}},
+                                                              {"ret", {Code::finish}}};
 
   if (words.empty() || words[0] == ".reg") return;
   auto word = words.begin();

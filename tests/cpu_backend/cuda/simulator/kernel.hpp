@@ -33,7 +33,23 @@ class Kernel {
   void run(const Launch& launch, int device);
 
  private:
-  enum class Code { move, equal, unequal, at_least, add, multiply, multiply_add, either, both, select, parameter, load, store, branch, finish };
+  enum class Code {
+    move,
+    equal,
+    unequal,
+    at_least,
+    add,
+    multiply,
+    multiply_add,
+    either,
+    both,
+    select,
+    parameter,
+    load,
+    store,
+    branch,
+    finish
+  };
 
   // Registers and constants alike are indexes into the values.
   struct Instruction {
