@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from published import METHODS, write_checkpoint
+from published import METHODS, spread, write_checkpoint
 from simulated_gpu import Stream, pinned
 from support import (
     EXPERTS,
@@ -107,7 +108,7 @@ def test_physical_experts_may_repeat_logical_ones(folder):
 
 
 class FakeTorchStream(Stream):
-    """The simulated driver has no waits between streams, so the host waits."""
+    """PyTorch cannot make a stream on the simulated driver. In place of a wait between two, the host waits."""
 
     def __init__(self, handle=None, device=None):
         super().__init__()
@@ -118,13 +119,32 @@ class FakeTorchStream(Stream):
         other.synchronize()
 
 
+@pytest.fixture
+def made_current(monkeypatch):
+    """Lists the streams that have been made PyTorch's current one."""
+    streams = []
+
+    @contextmanager
+    def make_current(stream):
+        streams.append(stream.cuda_stream)
+        yield
+
+    for name, fake in (("Stream", FakeTorchStream), ("ExternalStream", FakeTorchStream), ("stream", make_current)):
+        monkeypatch.setattr(torch.cuda, name, fake)
+    return streams
+
+
+def test_stream_0_is_the_default_one(monkeypatch):
+    """ExternalStream(0) would be a new stream, which nothing orders."""
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device: f"the default of {device}")
+    assert hostmoe.sglang._deferral.torch_stream(0, torch.device("cuda:1")) == "the default of cuda:1"
+
+
 @pytest.mark.parametrize("caller", ["upstream", "fork"])
-def test_deferred_experts_join_the_next_layer(folder, monkeypatch, caller):
-    """The fork has a stream for each layer."""
-    for name in ("Stream", "ExternalStream"):
-        monkeypatch.setattr(torch.cuda, name, FakeTorchStream)
+def test_deferred_experts_join_the_next_layer(folder, made_current, caller):
+    """The fork has a stream for each layer. The last layer is told to defer too, as in a model with a text_config."""
     keywords = {"gpu_experts_mask": IDENTITY < 0} if caller == "fork" else {}
-    first, last = (wrapper_of(folder, layer_idx=n, max_deferred_experts_per_token=2 - n, **keywords) for n in (1, 2))
+    first, last = (wrapper_of(folder, layer_idx=n, max_deferred_experts_per_token=1, **keywords) for n in (1, 2))
     first.load_weights(IDENTITY)
     last.load_weights(IDENTITY)
     stream, (states, ids, weights) = Stream(), random_call()
@@ -138,6 +158,61 @@ def test_deferred_experts_join_the_next_layer(folder, monkeypatch, caller):
         with pytest.raises(hostmoe.Error, match="on another stream"):
             run(last, next_call)
     assert error_of(run(last, next_call, stream), reference(LAYERS[2], *next_call) + later) < 1e-5
+    assert len(set(made_current)) == (caller == "fork")
+
+
+def test_a_core_is_left_to_each_scheduler(folder, monkeypatch):
+    monkeypatch.delenv("HOSTMOE_THREADS", raising=False)
+    with hostmoe.Backend() as on_all_cores:
+        cores = len(on_all_cores.info().cpus)
+    assert len(wrapper_of(folder, cpuinfer_threads=None)._backend.info().cpus) == max(cores - 1, 1)
+    assert len(wrapper_of(folder, cpuinfer_threads=cores)._backend.info().cpus) == cores
+
+
+def write_expert(wrapper, expert, buffers):
+    """`buffers` has the fork's four, each [GPUs, ...]."""
+    addresses = [[each.data_ptr() for each in buffer] for buffer in buffers]
+    wrapper.submit_write_weight_scale_to_buffer(len(buffers[0]), expert, *addresses)
+    wrapper.sync_write_weight_scale_to_buffer()
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_the_fork_gets_each_gpus_share_of_an_expert(tmp_path, gpus):
+    """kt_kernel_test.py compares the bytes with kt-kernel's, for every method."""
+    stored = write_checkpoint(tmp_path, "FP8", {1: random_weights(hidden=128, intermediate=256)})[1]
+    wrapper = wrapper_of(
+        tmp_path, method="FP8", hidden_size=128, moe_intermediate_size=256, gpu_experts_mask=IDENTITY == 1
+    )
+    wrapper.load_weights(IDENTITY.flip(0))
+    shapes = (512 // gpus, 128), (128, 256 // gpus)
+    w13, w2 = (torch.zeros(gpus, *shape, dtype=torch.float8_e4m3fn) for shape in shapes)
+    w13_scales, w2_scales = (torch.zeros(gpus, rows // 128, columns // 128) for rows, columns in shapes)
+    write_expert(wrapper, 1, [w13, w13_scales, w2, w2_scales])
+    gate, up, down = (torch.from_numpy(matrices[EXPERTS - 2]) for matrices in stored)
+    for gpu in range(gpus):
+        expected = torch.cat([gate.chunk(gpus)[gpu], up.chunk(gpus)[gpu]])
+        assert torch.equal(w13[gpu].float() * spread(w13_scales[gpu], w13[gpu]), expected)
+        assert torch.equal(w2[gpu].float() * spread(w2_scales[gpu], w2[gpu]), down.chunk(gpus, 1)[gpu])
+
+
+@pytest.mark.parametrize(
+    ("method", "files", "message"),
+    [
+        *((method, method, "needs one of the methods BF16") for method in ("GPTQ_INT4", "LLAMAFILE", "NVFP4")),
+        ("FP8", "BF16", "to be FP8"),
+        ("FP8", "MXFP8", "to be FP8"),
+        ("BF16", "F32", "to be BF16"),
+        ("RAWINT4", "MXFP4", "to be RAWINT4"),
+    ],
+)
+def test_experts_that_do_not_fit_the_forks_buffers_are_not_written(tmp_path, method, files, message):
+    write_checkpoint(tmp_path, files, {1: random_weights(hidden=128, intermediate=128)})
+    wrapper = wrapper_of(tmp_path, method=method, hidden_size=128, moe_intermediate_size=128)
+    wrapper.load_weights(IDENTITY)
+    buffers = torch.zeros(4, 1, 1 << 16)
+    with pytest.raises(hostmoe.Error, match=f"{message}.*leave out --kt-gpu-prefill-token-threshold"):
+        write_expert(wrapper, 0, buffers)
+    assert not buffers.any()
 
 
 @pytest.mark.parametrize(("limit", "alpha"), [(0.5, 0), (0.5, 1.3), (0, 1.3)])
@@ -227,15 +302,15 @@ def test_masks_take_the_most_frequent_of_all_layers():
     assert generate_gpu_experts_masks(counts, 99).all()
 
 
-def test_the_launcher_hides_kt_kernel_only_when_told(tmp_path):
+def test_the_launcher_hides_kt_kernel(tmp_path):
     """The server stands for SGLang's: it imports kt_kernel in a spawned process."""
     (tmp_path / "kt_kernel.py").write_text("")
     (tmp_path / "sglang").mkdir()
     (tmp_path / "sglang/launch_server.py").write_text(
-        "import multiprocessing, sys\n"
+        "import multiprocessing, os, sys\n"
         "def scheduler():\n"
         "    from kt_kernel import KTMoEWrapper, generate_gpu_experts_masks\n"
-        "    print(KTMoEWrapper.__module__, sys.argv[1:])\n"
+        "    print(KTMoEWrapper.__module__, sys.argv[1:], os.environ['HOSTMOE_SGLANG'])\n"
         "if __name__ == '__main__':\n"
         "    multiprocessing.get_context('spawn').Process(target=scheduler).start()\n"
     )
@@ -245,10 +320,16 @@ def test_the_launcher_hides_kt_kernel_only_when_told(tmp_path):
         command = [sys.executable, "-m", "hostmoe.sglang", "--tp", "2", *arguments]
         return subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
 
-    refused = launch()
-    assert (refused.returncode, refused.stdout) == (1, "")
-    assert "--replace-kt-kernel" in refused.stderr
-    assert launch("--replace-kt-kernel").stdout == "hostmoe.sglang._wrapper ['--tp', '2']\n"
+    for arguments in ([], ["--replace-kt-kernel"]):
+        assert launch(*arguments).stdout == "hostmoe.sglang._wrapper ['--tp', '2'] 1\n"
+
+
+def test_stand_in_hides_kt_kernel_only_when_told(tmp_path, monkeypatch):
+    (tmp_path / "kt_kernel.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(hostmoe.Error, match="hide it with replace=True") as refusal:
+        hostmoe.sglang.stand_in()
+    assert "uninstall" not in str(refusal.value)  # The fork's GPU kernels are in that package.
 
 
 def test_only_stand_in_provides_the_name(tmp_path):

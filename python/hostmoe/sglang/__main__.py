@@ -1,4 +1,4 @@
-"""python -m hostmoe.sglang [--replace-kt-kernel] [ARGUMENT]... runs sglang.launch_server with those arguments."""
+"""python -m hostmoe.sglang [ARGUMENT]... runs sglang.launch_server with those arguments, and with hostmoe."""
 
 import os
 import sys
@@ -6,15 +6,13 @@ import sys
 from .. import Error
 from ._stand_in import stand_in
 
-FLAG = "--replace-kt-kernel"
-
 
 def main() -> None:
     try:
-        stand_in(replace=FLAG in sys.argv)
+        stand_in(replace=True)
     except Error as error:
         sys.exit(f"hostmoe: {error}")
-    arguments = [argument for argument in sys.argv[1:] if argument != FLAG]
+    arguments = [argument for argument in sys.argv[1:] if argument != "--replace-kt-kernel"]  # It is the default.
     os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *arguments])
 
 

@@ -1,4 +1,4 @@
-"""A deferred sum goes to the next call on the same stream, but the fork gives each layer a stream of its own."""
+"""Chooses the stream for each call, and keeps track of the sums that one layer defers to the next."""
 
 import functools
 from collections.abc import Iterator
@@ -14,23 +14,45 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
+def torch_stream(handle: int, device: torch.device) -> torch.cuda.Stream:
+    if handle == 0:  # ExternalStream(0) is a new stream, not the default one.
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(handle, device)  # type: ignore[no-untyped-call]
+
+
 class Deferral:
-    """Chooses the stream for the calls of all layers on one backend."""
+    """What the layers on one backend share.
+
+    The fork gives each layer a stream of its own. Their calls all go through one side stream, because a deferred sum
+    goes to the next call on the same stream, and because each stream that a graph uses costs it a host node.
+    """
 
     def __init__(self) -> None:
-        self.uses_side_stream = False
+        self.layers_have_own_streams = False
+        self._any_layer_defers = False
+        self._last_layer = -1
         self._owed_on: int | None = None
 
+    def add_layer(self, layer: int, defers: bool) -> None:
+        self._last_layer = max(self._last_layer, layer)
+        self._any_layer_defers |= defers
+
+    def may_defer(self, layer: int) -> bool:
+        """No call follows the last layer with experts, which need not be the last that SGLang knows of."""
+        return layer < self._last_layer
+
     @contextmanager
-    def stream_for(self, callers: int, device: torch.device) -> Iterator[int]:
+    def stream_for(self, callers: int, states: torch.Tensor) -> Iterator[int]:
         """Work on it is ordered as if it were on the caller's."""
-        if not self.uses_side_stream:
+        if not (self.layers_have_own_streams and (states.is_cuda or self._any_layer_defers)):
             yield callers
             return
-        side, outer = side_stream(device), torch.cuda.ExternalStream(callers, device)  # type: ignore[no-untyped-call]
+        side, outer = side_stream(states.device), torch_stream(callers, states.device)
         side.wait_stream(outer)
         try:
-            yield side.cuda_stream
+            # Unless the stream is current, the layer must keep a call's tensors for as long as its graph lives.
+            with torch.cuda.stream(side):
+                yield side.cuda_stream
         finally:
             outer.wait_stream(side)
 

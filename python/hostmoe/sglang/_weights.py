@@ -12,7 +12,8 @@ METHODS = ("BF16", "FP8", "FP8_PERCHANNEL", "GPTQ_INT4", "LLAMAFILE", "MXFP4", "
 CONVERTED_METHODS = ("AMXINT4", "AMXINT8", "MOE_INT4", "MOE_INT8")
 
 
-def check_method(method: str) -> None:
+def check_method(method: str | None) -> None:
+    """None leaves it to the checkpoint."""
     if method in CONVERTED_METHODS:
         raise ValueError(
             f"method {method} reads weights that kt-kernel has converted, and hostmoe does not. Point --kt-weight-path "
@@ -20,7 +21,7 @@ def check_method(method: str) -> None:
         )
     if method == "SYCL_GPTQ_INT4":
         raise ValueError("method SYCL_GPTQ_INT4 runs on a GPU: use GPTQ_INT4 for the same checkpoint on the CPU")
-    if method not in METHODS:
+    if method is not None and method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
 
 
@@ -36,9 +37,10 @@ def only_gguf_model(folder: Path) -> Path:
 
 
 @functools.lru_cache(maxsize=1)  # every layer asks for the same
-def open_checkpoint(weight_path: str, method: str) -> Checkpoint:
+def open_checkpoint(weight_path: str, method: str | None) -> Checkpoint:
     path = Path(weight_path)
-    return Checkpoint(only_gguf_model(path) if method == "LLAMAFILE" and path.is_dir() else path)
+    is_gguf = method == "LLAMAFILE" if method else any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
+    return Checkpoint(only_gguf_model(path) if is_gguf and path.is_dir() else path)
 
 
 @functools.lru_cache(maxsize=1)
@@ -53,7 +55,11 @@ def may_be_plain_silu(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def stored_experts(weight_path: str, method: str, layer: int, activation: Activation | None) -> Experts:
+def stored_types(weight_path: str, method: str | None, layer: int) -> set[str]:
+    return {tensor.type for tensor in open_checkpoint(weight_path, method).tensors(layer, 0)}
+
+
+def stored_experts(weight_path: str, method: str | None, layer: int, activation: Activation | None) -> Experts:
     checkpoint = open_checkpoint(weight_path, method)
     try:
         return checkpoint.experts(layer, activation)

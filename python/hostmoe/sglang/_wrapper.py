@@ -1,21 +1,15 @@
 """kt-kernel's class for one layer, as upstream SGLang and the KTransformers fork call it."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar
 
 import torch
 
-from .. import Activation, Backend, Error, Experts, Future, Layer
-from ._deferral import Deferral
-from ._weights import check_method, stored_experts
-
-
-@functools.cache
-def shared_backend(threads: int, nodes: tuple[int, ...]) -> tuple[Backend, Deferral]:
-    """All layers must share one: it carries deferred sums from each to the next."""
-    return Backend(threads=threads, nodes=nodes), Deferral()
+from .. import Activation, Error, Experts, Future, Layer
+from ._backend import shared_backend
+from ._gpu_prefill import ExpertWriter
+from ._weights import check_method, stored_experts, stored_types
 
 
 def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
@@ -47,7 +41,7 @@ class KTMoEWrapper:
         chunked_prefill_size: int | None = None,
         cpu_save: bool = False,
         max_deferred_experts_per_token: int | None = None,
-        method: str = "AMXINT4",
+        method: str | None = "AMXINT4",
         numa_nodes: Sequence[int] | None = None,
         mode: str = "inference",
         num_gpu_experts: int | None = None,
@@ -86,14 +80,19 @@ class KTMoEWrapper:
         if swiglu_alpha:
             self._activation = Activation("swiglu_oai", limit=swiglu_limit or math.inf, alpha=swiglu_alpha)
         self._backend, self._deferral = shared_backend(cpuinfer_threads or 0, tuple(numa_nodes or ()))
-        if gpu_experts_mask is not None and self.max_deferred_experts_per_token > 0:
-            self._deferral.uses_side_stream = True
+        self._deferral.add_layer(layer_idx, defers=self.max_deferred_experts_per_token > 0)
+        if gpu_experts_mask is not None:  # Only the fork passes a mask.
+            self._deferral.layers_have_own_streams = True
         self._layer: Layer | None = None
         self._future: Future | None = None
+        self._given_types: set[str] = set()
+        self._writer: ExpertWriter | None = None
+        self._writes: list[Future] = []
 
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
         experts = stored_experts(str(self.weight_path), self.method, self.layer_idx, self._activation)
         self._load(experts, physical_to_logical_map_cpu)
+        self._given_types = set()
 
     def load_weights_from_tensors(
         self,
@@ -104,6 +103,7 @@ class KTMoEWrapper:
     ) -> None:
         weights = (tensor.detach().cpu().contiguous() for tensor in (gate_proj, up_proj, down_proj))
         self._load(Experts(*weights, activation=self._activation), physical_to_logical_map_cpu)
+        self._given_types = {"BF16" if gate_proj.dtype == torch.bfloat16 else str(gate_proj.dtype)}
 
     def _load(self, experts: Experts, logical_ids: torch.Tensor | None) -> None:
         expert_map = [] if logical_ids is None else logical_ids.tolist()
@@ -116,6 +116,7 @@ class KTMoEWrapper:
                 kind="invalid_argument",
             )
         self._layer = self._backend.load(experts, expert_map=expert_map, left_out=self._left_out)
+        self._writer = None
 
     def _loaded_layer(self) -> Layer:
         if self._layer is None:
@@ -128,17 +129,18 @@ class KTMoEWrapper:
         """The inputs may be overwritten afterwards. Without a stream, they are CPU tensors and nothing is deferred."""
         layer = self._loaded_layer()
         inputs = [each.reshape(-1, each.shape[-1]).contiguous() for each in (hidden_states, topk_ids, topk_weights)]
-        mask, deferred = self.gpu_experts_mask, self.max_deferred_experts_per_token
+        mask = self.gpu_experts_mask
         if cuda_stream is None:
             self._future = layer.submit(*(tensor.clone() for tensor in inputs), skipped_experts=mask.clone())
             return
-        with self._deferral.stream_for(cuda_stream, hidden_states.device) as stream:
+        deferred = self.max_deferred_experts_per_token if self._deferral.may_defer(self.layer_idx) else 0
+        with self._deferral.stream_for(cuda_stream, hidden_states) as stream:
             self._deferral.note_call(stream, deferred > 0)
             layer.enqueue(stream, *inputs, skipped_experts=mask, deferred_experts=deferred)
 
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:
         if cuda_stream is not None:
-            with self._deferral.stream_for(cuda_stream, hidden_states.device) as stream:
+            with self._deferral.stream_for(cuda_stream, hidden_states) as stream:
                 output: torch.Tensor = self._loaded_layer().join(stream)
         elif self._future is not None:
             future, self._future = self._future, None
@@ -153,11 +155,28 @@ class KTMoEWrapper:
         self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
         return self.sync_forward(hidden_states, cuda_stream)
 
-    def submit_write_weight_scale_to_buffer(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise Error(
-            "hostmoe does not stream experts to the GPU for prefill: leave out --kt-gpu-prefill-token-threshold",
-            kind="invalid_argument",
-        )
+    def submit_write_weight_scale_to_buffer(
+        self,
+        gpu_tp_count: int,
+        expert_id: int,
+        w13_weight_ptrs: Sequence[int],
+        w13_scale_ptrs: Sequence[int],
+        w2_weight_ptrs: Sequence[int],
+        w2_scale_ptrs: Sequence[int],
+    ) -> None:
+        """Starts writing an expert for the fork's prefill on the GPU. Each list has an address for each GPU."""
+        layer, buffers = self._loaded_layer(), (w13_weight_ptrs, w13_scale_ptrs, w2_weight_ptrs, w2_scale_ptrs)
+        if any(len(addresses) != gpu_tp_count for addresses in buffers):
+            raise ValueError(f"each list must have an address for each of the {gpu_tp_count} GPUs")
+        if self._writer is None:
+            types = self._given_types or stored_types(str(self.weight_path), self.method, self.layer_idx)
+            self._writer = ExpertWriter(layer, self.method, types)
+        self._writes.append(layer.write_experts([*self._writer.copies(expert_id, [*zip(*buffers, strict=True)])]))
+
+    def sync_write_weight_scale_to_buffer(self) -> None:
+        writes, self._writes = self._writes, []
+        for write in writes:
+            write.wait()
 
     @staticmethod
     def set_capture_batch_sizes(capture_bs: Sequence[int]) -> None:

@@ -1,0 +1,130 @@
+"""How upstream SGLang's FusedMoE layer computes when some of its experts are hostmoe's."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers.moe.kt_ep_wrapper import mask_cpu_expert_ids
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.moe.topk import TopKOutputChecker
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.runtime_context import get_model, get_parallel
+from sglang.srt.utils import is_cuda
+
+from . import _backend
+from ._wrapper import KTMoEWrapper
+
+
+def share_of_this_scheduler() -> _backend.Share:
+    """Each replica and each pipeline stage on this host has a backend, in its tensor-parallel rank 0."""
+    parallel = get_parallel()
+    stages_here = max(parallel.pp_size // parallel.nnodes, 1)
+    hosts_of_a_stage = max(parallel.nnodes // parallel.pp_size, 1)
+    replica = parallel.dp_rank if parallel.dp_size > 1 else 0
+    return _backend.Share(
+        rank=replica * stages_here + parallel.pp_rank % stages_here,
+        ranks=parallel.dp_size * stages_here,
+        schedulers=parallel.tp_size // hosts_of_a_stage,
+    )
+
+
+def local_path(weight_path: str) -> str:
+    """A model that is named by its repository is in the hub's cache by now, since SGLang has loaded it."""
+    model = get_model()
+    if weight_path != model.model_path or Path(weight_path).exists():
+        return weight_path
+    return snapshot_download(weight_path, revision=model.revision, cache_dir=model.download_dir, local_files_only=True)
+
+
+class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
+    """Takes the place of SGLang's class of this name, by which FusedMoE's weight loader knows it.
+
+    It is not derived from that class, because models disagree about who applies the routed scaling factor under it:
+    DeepSeek scales the sum, GLM does so only in a graph, and others never. This one looks to them like any method
+    for the GPU, and scales as one does.
+    """
+
+    def __init__(self, gpu_method: Any, kt_config: Any) -> None:
+        self.gpu_method = gpu_method
+        self.kt_config = kt_config
+        self.num_gpu_experts = gpu_method.num_gpu_experts = kt_config.num_gpu_experts
+        self.wrapper: KTMoEWrapper | None = None
+        self._routed_scale = 1.0
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "gpu_method":  # A copy is asked for attributes before it has any.
+            raise AttributeError(name)
+        return getattr(self.gpu_method, name)
+
+    def create_weights(self, layer: Any, num_experts: int, hidden_size: int, **keywords: Any) -> None:
+        runner, config = layer.moe_runner_config, self.kt_config
+        if runner.activation != "silu" or runner.no_combine or runner.num_fused_shared_experts:
+            raise ValueError(
+                "in SGLang, hostmoe runs only SiLU experts whose outputs are summed, with no fused shared expert: "
+                f"serve the model of {layer.layer_name} without it"
+            )
+        if not 0 <= self.num_gpu_experts <= num_experts:
+            raise ValueError(f"--kt-num-gpu-experts must be between 0 and {num_experts}, not {self.num_gpu_experts}")
+        self.gpu_method.create_weights(
+            layer=layer, num_experts=self.num_gpu_experts, hidden_size=hidden_size, **keywords
+        )
+        if get_parallel().tp_rank == 0:
+            _backend.share = share_of_this_scheduler()
+            self.wrapper = KTMoEWrapper(
+                config.layer_idx,
+                num_experts,
+                layer.top_k,
+                hidden_size,
+                keywords["moe_intermediate_size"],
+                num_gpu_experts=self.num_gpu_experts,
+                cpuinfer_threads=config.cpuinfer_threads,
+                method=config.method,
+                max_deferred_experts_per_token=config.max_deferred_experts_per_token,
+            )
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        if is_cuda():  # On the CPU engine, the models apply the factor themselves.
+            self._routed_scale = moe_runner_config.routed_scaling_factor or 1.0
+        moe_runner_config.routed_scaling_factor = None
+        moe_runner_config.num_local_experts = self.num_gpu_experts
+        self.moe_runner_config = moe_runner_config
+        self.gpu_method.create_moe_runner(layer, moe_runner_config)
+
+    def get_moe_runner_backend(self, layer: Any) -> Any:
+        return self.gpu_method.get_moe_runner_backend(layer)
+
+    def get_moe_routing_method_type(self, layer: Any, requested_method: Any) -> Any:
+        return self.gpu_method.get_moe_routing_method_type(layer, requested_method)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.num_gpu_experts > 0:
+            self.gpu_method.process_weights_after_loading(layer)
+        if self.wrapper is not None:
+            locations = get_global_expert_location_metadata() if layer.uses_expert_location else None
+            logical_ids = None if locations is None else locations.physical_to_logical_map_cpu[layer.layer_id]
+            self.wrapper.weight_path = local_path(self.kt_config.weight_path)
+            self.wrapper.load_weights(logical_ids)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        states, routing = dispatch_output.hidden_states, dispatch_output.topk_output
+        if TopKOutputChecker.format_is_bypassed(routing):
+            routing = routing.to_standard()
+        stream = torch.cuda.current_stream(states.device).cuda_stream if states.is_cuda else None
+        if self.wrapper is not None:
+            self.wrapper.submit_forward(states, routing.topk_ids, routing.topk_weights, stream)
+
+        output = None
+        if self.num_gpu_experts > 0:
+            routing = routing._replace(topk_ids=mask_cpu_expert_ids(routing.topk_ids, self.num_gpu_experts))
+            output = self.gpu_method.apply(layer, dispatch_output._replace(topk_output=routing)).hidden_states
+        if self.wrapper is not None:
+            ours = self.wrapper.sync_forward(states, stream)
+            output = ours if output is None else ours.add_(output)
+
+        if output is None:
+            output = torch.zeros_like(states)
+        elif self._routed_scale != 1.0 and not layer.should_fuse_routed_scaling_factor_in_topk:
+            output.mul_(self._routed_scale)
+        return StandardCombineInput(hidden_states=output)

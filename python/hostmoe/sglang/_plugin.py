@@ -1,0 +1,55 @@
+"""What upstream SGLang runs at the start of each of its processes, once HOSTMOE_SGLANG is set."""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+TESTED_VERSION = "1.0.1"
+FUSED_MOE = "sglang.srt.layers.moe.fused_moe_triton.layer"
+
+
+def config_unless_draft(create_config: Callable[..., object], *arguments: Any, **keywords: Any) -> object:
+    """A draft numbers its layers anew, so it would get another layer's experts. It stays on the GPU."""
+    from sglang.srt.layers.moe.utils import is_draft_moe_model
+
+    return None if is_draft_moe_model() else create_config(*arguments, **keywords)
+
+
+def refuse_lora_on_our_experts(self: object, base_layer: Any, *arguments: Any, **keywords: Any) -> None:
+    from ._method import KTEPWrapperMethod
+
+    if isinstance(base_layer.quant_method, KTEPWrapperMethod):
+        raise ValueError(
+            "hostmoe cannot apply LoRA to experts: leave gate_up_proj and down_proj out of --lora-target-modules, "
+            "or merge the adapter into the checkpoint"
+        )
+
+
+def install_hooks() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from ._arguments import resolve
+    from ._method import KTEPWrapperMethod
+
+    for target, hook, kind in (
+        ("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", resolve, HookType.AROUND),
+        (f"{FUSED_MOE}.create_kt_config_from_server_args", config_unless_draft, HookType.AROUND),
+        ("sglang.srt.lora.layers.FusedMoEWithLoRA.__init__", refuse_lora_on_our_experts, HookType.BEFORE),
+    ):
+        pkgutil.resolve_name(target)  # The registry would only log that it is missing.
+        HookRegistry.register(target, hook, kind)
+    # The registry would replace the class in the models' modules too, and they must not recognize ours.
+    pkgutil.resolve_name(f"{FUSED_MOE}.KTEPWrapperMethod")
+    pkgutil.resolve_name(FUSED_MOE).KTEPWrapperMethod = KTEPWrapperMethod
+
+
+def register() -> None:
+    try:
+        install_hooks()
+    except Exception as error:
+        # SGLang would log an exception and go on, to serve with only some of the hooks.
+        sys.exit(
+            f"hostmoe cannot attach to this SGLang ({type(error).__name__}: {error}). "
+            f"Install sglang=={TESTED_VERSION}, or run it without hostmoe"
+        )

@@ -1,0 +1,138 @@
+"""SGLang's own loader, layers and models on our method, including branches that it takes only on a GPU."""
+
+import contextlib
+import os
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed.bootstrap import init_parallel_runtime
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.utils import current_moe_backends, draft_build_moe_backends
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.model_loader import get_model as load_model
+from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_parallel, publish
+
+STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def scheduler(resolved, models, tmp_path_factory):
+    """Makes this process what a scheduler is before it loads its model."""
+    store = (tmp_path_factory.mktemp("scheduler") / "store").as_uri()
+    with mock.patch.dict(os.environ, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=store):
+        server_args = resolved(models["deepseek_v3"])
+        publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+        init_parallel_runtime(server_args=server_args, device="cpu", dist_port=0)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def last_block(folder, **settings):
+    """The last layer's router, routed experts and shared expert."""
+    config = ModelConfig(str(folder), dtype="float32")
+    with get_exec().moe.override(**{"kt_weight_path": str(folder)} | settings):
+        model = load_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
+    return model.model.layers[-1].mlp
+
+
+def assert_same(actual, expected):
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Gives a function after which a model's module takes its branches for CUDA, still with CPU tensors."""
+    unscaled = UnquantizedFusedMoEMethod.apply
+
+    def scaling_as_triton_does(self, layer, dispatch_output):
+        result = unscaled(self, layer, dispatch_output)
+        result.hidden_states.mul_(self.runner.config.routed_scaling_factor or 1)
+        return result
+
+    def switch(block):
+        monkeypatch.setattr(UnquantizedFusedMoEMethod, "apply", scaling_as_triton_does)
+        monkeypatch.setattr("hostmoe.sglang._method.is_cuda", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+        monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
+        return mock.patch.object(sys.modules[type(block).__module__], "_is_cuda", True)
+
+    return switch
+
+
+@pytest.mark.parametrize("gpu_experts", [None, 0, 3, 8], ids=lambda count: f"{count}_on_the_gpu")
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_routed_experts_are_scaled_once(models, as_on_a_gpu, family, gpu_experts):
+    """The case without hostmoe shows that the stand-in for Triton scales as the models expect."""
+    alone = last_block(models[family], kt_weight_path=None)
+    expected = alone.forward_normal(STATES.clone())
+    cuda_branches = as_on_a_gpu(alone)
+    settings = {"kt_weight_path": None} if gpu_experts is None else {"kt_num_gpu_experts": gpu_experts}
+    block = last_block(models[family], **settings)
+    assert len(block.experts.w13_weight) == (8 if gpu_experts is None else gpu_experts)
+    block.alt_stream = mock.Mock()
+    with cuda_branches:
+        assert_same(block.forward_normal(STATES.clone()), expected)
+        assert_same(block.forward_normal_dual_stream(STATES.clone()), expected)  # It takes this one in a capture.
+
+
+def test_the_factor_is_left_to_a_router_that_applies_it(models, as_on_a_gpu, monkeypatch):
+    alone = last_block(models["deepseek_v3"], kt_weight_path=None)
+    expected = alone.forward_normal(STATES.clone())
+    cuda_branches = as_on_a_gpu(alone)
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "fuse_routed_scaling_factor_in_topk", True, raising=False)
+    block = last_block(models["deepseek_v3"], kt_num_gpu_experts=3)
+    assert block.topk.topk_config.apply_routed_scaling_factor_on_output
+    with cuda_branches:
+        assert_same(block.forward_normal(STATES.clone()), expected)
+
+
+def test_without_gpu_experts_their_method_is_not_run(models, monkeypatch):
+    for name in ("apply", "process_weights_after_loading"):
+        monkeypatch.setattr(UnquantizedFusedMoEMethod, name, mock.Mock(side_effect=AssertionError))
+    assert last_block(models["deepseek_v3"]).forward_normal(STATES.clone()).isfinite().all()
+
+
+def experts_layer(**changes):
+    return FusedMoE(num_experts=8, hidden_size=64, intermediate_size=32, layer_id=1, top_k=2, **changes)
+
+
+def test_only_rank_0_has_a_backend(models):
+    block = last_block(models["deepseek_v3"])
+    routing = block.topk(STATES, block.gate(STATES))
+    with get_parallel().override(tp_size=2, tp_rank=1):
+        layer = experts_layer()
+    layer.quant_method.process_weights_after_loading(layer)
+    assert not layer(STATES, routing).any()
+
+
+def test_a_draft_keeps_its_experts():
+    with get_model().override(moe_backends=draft_build_moe_backends(current_moe_backends())):
+        assert len(experts_layer().w13_weight) == 8
+    assert len(experts_layer().w13_weight) == 0
+
+
+def test_a_model_from_the_hub_is_found_in_its_cache(models, tmp_path):
+    repository, commit = tmp_path / "models--tiny--deepseek", "0" * 40
+    shutil.copytree(models["deepseek_v3"], repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    with get_model().override(model_path="tiny/deepseek", download_dir=str(tmp_path)):
+        block = last_block(models["deepseek_v3"], kt_weight_path="tiny/deepseek")
+    assert block.experts.quant_method.wrapper.weight_path == str(repository / "snapshots" / commit)
+
+
+def test_layers_that_it_cannot_compute_are_refused():
+    with pytest.raises(ValueError, match="cannot apply LoRA to experts"):
+        FusedMoEWithLoRA(experts_layer(), mock.Mock())
+    for changes in ({"activation": "gelu"}, {"no_combine": True, "inplace": False}, {"num_fused_shared_experts": 1}):
+        with pytest.raises(ValueError, match="only SiLU experts whose outputs are summed"):
+            experts_layer(**changes)
+    with get_exec().moe.override(kt_num_gpu_experts=9), pytest.raises(ValueError, match="between 0 and 8"):
+        experts_layer()

@@ -1,0 +1,67 @@
+"""SGLang's server generates the same through hostmoe as it does alone."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from server import LAUNCHER, SGLANG_SERVE, serving
+
+PROMPTS = [np.random.default_rng(length).integers(3, 128, length).tolist() for length in (1, 7, 90)]
+NEW_TOKENS = 24
+ANNOUNCEMENT = "hostmoe runs the routed experts"
+
+
+def switches_of_workers(process):
+    """How often the kernel has taken each of our workers off a CPU, and how long it has run."""
+    tasks = [task for task in Path(f"/proc/{process}/task").iterdir() if (task / "comm").read_text()[:8] == "hostmoe-"]
+    return {
+        task.name: (
+            [line for line in (task / "status").read_text().splitlines() if "ctxt_switches" in line],
+            (task / "stat").read_text().split()[13:15],
+        )
+        for task in tasks
+    }
+
+
+def assert_idle(process):
+    time.sleep(1)  # The workers spin for milliseconds after a call.
+    before = switches_of_workers(process)
+    time.sleep(3)
+    assert before
+    assert switches_of_workers(process) == before
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "command", "arguments", "variables"),
+    [
+        ("qwen3_moe", 3, LAUNCHER, [], {}),
+        ("deepseek_v3", 2, SGLANG_SERVE, ["--kt-num-gpu-experts", "3"], {"HOSTMOE_SGLANG": "1"}),
+    ],
+    ids=["qwen3_by_the_launcher", "deepseek_by_sglang_serve"],
+)
+def test_it_serves_the_same_tokens_and_then_idles(
+    models, tmp_path_factory, family, layers, command, arguments, variables
+):
+    with serving(tmp_path_factory.mktemp("alone"), SGLANG_SERVE, models[family]) as server:
+        expected_tokens, expected_scores = server.generate(PROMPTS, NEW_TOKENS)
+        assert ANNOUNCEMENT not in server.log.read_text()
+    assert len(np.unique(expected_tokens)) > NEW_TOKENS  # A model that repeats itself would show little.
+
+    folder = tmp_path_factory.mktemp("hostmoe")
+    with serving(folder, command, models[family], *arguments, HOSTMOE_WATCH=str(folder), **variables) as server:
+        tokens, scores = server.generate(PROMPTS, NEW_TOKENS)
+        assert tokens == expected_tokens
+        print(f"{family}: log-probabilities differ by up to {np.abs(np.subtract(scores, expected_scores)).max():.1e}")
+        np.testing.assert_allclose(scores, expected_scores, atol=1e-3)
+        assert server.log.read_text().count(ANNOUNCEMENT) == 1
+
+        (watched,) = folder.glob("counters-*.json")
+        scheduler = watched.stem.removeprefix("counters-")
+        counters = json.loads(watched.read_text())
+        assert len(counters["layers"]) == layers
+        assert counters["calls"] >= layers * NEW_TOKENS
+        assert_idle(scheduler)
+        assert json.loads(watched.read_text())["wake_ups"] == counters["wake_ups"]
+        assert "traceEvents" in json.loads((folder / f"trace-{scheduler}.json").read_text())
