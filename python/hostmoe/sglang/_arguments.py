@@ -25,7 +25,7 @@ def conflicts(settings: Any) -> Iterator[str]:
     if settings.moe_a2a_backend not in (None, "none"):
         yield f"--moe-a2a-backend {settings.moe_a2a_backend} sends tokens to experts on other GPUs: use none"
     if settings.enable_eplb:
-        yield "--enable-eplb moves experts after they are loaded: leave it out, and use --init-expert-location"
+        yield "--enable-eplb moves experts after they are loaded: leave it out"
     if settings.enforce_shared_experts_fusion:
         yield "--enforce-shared-experts-fusion counts the shared expert among the routed ones: leave it out"
     if settings.kt_max_deferred_experts_per_token and settings.pp_size > 1:

@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 TESTED_VERSION = "1.0.1"
@@ -14,6 +14,17 @@ def config_unless_draft(create_config: Callable[..., object], *arguments: Any, *
     from sglang.srt.layers.moe.utils import is_draft_moe_model
 
     return None if is_draft_moe_model() else create_config(*arguments, **keywords)
+
+
+def only_gpu_experts(
+    destinations: Callable[..., Iterator[int]], layer: Any, *arguments: Any, **keywords: Any
+) -> Iterator[int]:
+    """SGLang's loader passes over our experts only in a model that has a table of expert locations."""
+    from ._method import KTEPWrapperMethod
+
+    for expert in destinations(layer, *arguments, **keywords):
+        if not isinstance(layer.quant_method, KTEPWrapperMethod) or expert < layer.quant_method.num_gpu_experts:
+            yield expert
 
 
 def refuse_lora_on_our_experts(self: object, base_layer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -35,6 +46,7 @@ def install_hooks() -> None:
     for target, hook, kind in (
         ("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", resolve, HookType.AROUND),
         (f"{FUSED_MOE}.create_kt_config_from_server_args", config_unless_draft, HookType.AROUND),
+        (f"{FUSED_MOE}.FusedMoE._weight_loader_expert_ids", only_gpu_experts, HookType.AROUND),
         ("sglang.srt.lora.layers.FusedMoEWithLoRA.__init__", refuse_lora_on_our_experts, HookType.BEFORE),
     ):
         pkgutil.resolve_name(target)  # The registry would only log that it is missing.

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 from sglang.srt.arg_groups.model_override_base import resolving_view
-from sglang.srt.runtime_context import SpawnRanks, publish, restore_context, snapshot_context, spawn_world_rank
+from sglang.srt.runtime_context import SpawnRanks, publish, reset_context, spawn_world_rank
 from sglang.srt.utils import numa_utils
 
 DEFERRAL = ["--kt-max-deferred-experts-per-token", "1"]
@@ -100,13 +100,13 @@ def test_replicas_and_stages_share_the_host(resolved, models, arguments, stage, 
     from hostmoe.sglang._backend import Share
     from hostmoe.sglang._method import share_of_this_scheduler
 
-    server_args, before = resolved(models["qwen3_moe"], *arguments.split()), snapshot_context()
+    server_args = resolved(models["qwen3_moe"], *arguments.split())
     ranks = SpawnRanks(spawn_world_rank(server_args, tp_rank=0, pp_rank=stage), dp_rank=replica, gpu_id=0)
     try:
         publish(server_args, role="scheduler", ranks=ranks)
         assert share_of_this_scheduler() == Share(*share)
     finally:
-        restore_context(before)
+        reset_context()
 
 
 def test_it_exits_if_a_hooked_name_has_moved(resolved, monkeypatch):

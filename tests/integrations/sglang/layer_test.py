@@ -12,12 +12,13 @@ from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.bootstrap import init_parallel_runtime
+from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import current_moe_backends, draft_build_moe_backends
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.model_loader import get_model as load_model
-from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_parallel, publish
+from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_resources, publish
 
 STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
@@ -30,7 +31,8 @@ def scheduler(resolved, models, tmp_path_factory):
         server_args = resolved(models["deepseek_v3"])
         publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
         init_parallel_runtime(server_args=server_args, device="cpu", dist_port=0)
-    yield
+    with torch.no_grad():
+        yield
     torch.distributed.destroy_process_group()
 
 
@@ -60,6 +62,7 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(UnquantizedFusedMoEMethod, "apply", scaling_as_triton_does)
         monkeypatch.setattr("hostmoe.sglang._method.is_cuda", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
         return mock.patch.object(sys.modules[type(block).__module__], "_is_cuda", True)
 
@@ -93,6 +96,19 @@ def test_the_factor_is_left_to_a_router_that_applies_it(models, as_on_a_gpu, mon
         assert_same(block.forward_normal(STATES.clone()), expected)
 
 
+@pytest.mark.parametrize("gpu_experts", [0, 3])
+def test_both_sides_follow_the_table_of_expert_locations(models, monkeypatch, gpu_experts):
+    folder, logical = models["deepseek_v3"], torch.tensor([5, 2, 7, 0, 3, 6, 1, 4])
+    alone = last_block(folder, kt_weight_path=None)
+    routing = alone.topk(STATES, alone.gate(STATES))
+    expected = alone.experts(STATES.clone(), routing)
+    table = ExpertLocationMetadata.init_by_mapping(ModelConfig(str(folder)), logical.repeat(3, 1))
+    monkeypatch.setattr(get_resources(), "expert_location_metadata", table)
+    block = last_block(folder, kt_num_gpu_experts=gpu_experts)
+    physical = routing._replace(topk_ids=logical.argsort()[routing.topk_ids].int())
+    assert_same(block.experts(STATES.clone(), physical), expected)
+
+
 def test_without_gpu_experts_their_method_is_not_run(models, monkeypatch):
     for name in ("apply", "process_weights_after_loading"):
         monkeypatch.setattr(UnquantizedFusedMoEMethod, name, mock.Mock(side_effect=AssertionError))
@@ -103,11 +119,11 @@ def experts_layer(**changes):
     return FusedMoE(num_experts=8, hidden_size=64, intermediate_size=32, layer_id=1, top_k=2, **changes)
 
 
-def test_only_rank_0_has_a_backend(models):
+def test_only_rank_0_has_a_backend(models, monkeypatch):
     block = last_block(models["deepseek_v3"])
     routing = block.topk(STATES, block.gate(STATES))
-    with get_parallel().override(tp_size=2, tp_rank=1):
-        layer = experts_layer()
+    monkeypatch.setattr("hostmoe.sglang._method.get_parallel", lambda: mock.Mock(tp_rank=1))
+    layer = experts_layer()
     layer.quant_method.process_weights_after_loading(layer)
     assert not layer(STATES, routing).any()
 
