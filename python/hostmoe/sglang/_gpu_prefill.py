@@ -26,7 +26,7 @@ class Encoding:
         return rows * columns * self.bits // 8, groups * self.scale_bytes, 0
 
 
-# The fork has no buffers for GPTQ_INT4, LLAMAFILE and NVFP4.
+# The fork has no buffers for GPTQ_INT4 and LLAMAFILE, nor any that fit the scales that kt-kernel writes for NVFP4.
 ENCODINGS = {
     "BF16": [Encoding(16, stored_type="BF16")],
     "FP8": [Encoding(8, 4, "f32", 128, 128)],
