@@ -1,0 +1,197 @@
+"""The method by which one of vLLM's layers holds and computes its experts."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.compilation import backends
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+from vllm.platforms import current_platform
+
+from .. import Backend, Error, Layer
+from ._backend import shared_backend
+from ._settings import check_config, chosen_layers, refusal
+from ._weights import activation_of, stored_experts
+
+# vLLM shows the information of the loggers below its own.
+progress_log = logging.getLogger("vllm.hostmoe")
+
+# The other subclasses compute something of their own.
+KNOWN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
+
+# The models' loaders look up a parameter for each tensor of an expert, by these names after "w13_" or "w2_".
+TENSOR_NAMES = (
+    *("weight", "bias", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    *("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    *("qweight", "qzeros", "scales", "g_idx"),
+    *("input_scale", "input_global_scale", "input_zero_point"),
+)
+
+
+def backend_for(config: Any) -> Backend:
+    return shared_backend(0 if current_platform.is_cpu() else config.parallel_config.local_world_size)
+
+
+def stream_of(states: torch.Tensor) -> Any:
+    """None on vLLM's CPU platform."""
+    return torch.cuda.current_stream(states.device) if states.is_cuda else None
+
+
+def without_padding(ids: torch.Tensor) -> torch.Tensor:
+    """A batch is padded to the size of a graph. Only some routers mark those rows, whose experts cost us a read."""
+    padding = get_forward_context().is_padding if envs.VLLM_MOE_SKIP_PADDING else None
+    if padding is None or len(padding) != len(ids):
+        return ids
+    return ids.masked_fill(padding.unsqueeze(1), -1)
+
+
+class Placeholder(torch.nn.Parameter):
+    """An empty parameter, into which vLLM believes that it loads."""
+
+    weight_loader: Callable[..., bool]
+
+    def copy_(self, *arguments: Any, **keywords: Any) -> "Placeholder":
+        self.weight_loader()  # The loader of gpt-oss copies its float weights itself.
+        return self
+
+
+class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
+    """The first rank computes all experts. The others give zeros, to which vLLM adds the first's result."""
+
+    mk_can_overlap_shared_experts = True  # vLLM then leaves it to `apply` to run them.
+    topk_indices_dtype = torch.int32
+
+    def __init__(self, moe: Any, config: Any, number: int) -> None:
+        super().__init__(moe)
+        self.config, self.number = config, number
+        self.is_loaded = False
+        self.host_layer: Layer | None = None
+
+    def create_weights(self, layer: torch.nn.Module, **sizes: Any) -> None:
+        for name in TENSOR_NAMES:
+            for stack in ("w13", "w2"):
+                placeholder = Placeholder(torch.empty(0), requires_grad=False)
+                placeholder.weight_loader = self.discard_weights
+                layer.register_parameter(f"{stack}_{name}", placeholder)
+
+    def discard_weights(self, *arguments: Any, **keywords: Any) -> bool:
+        if self.is_loaded:
+            raise refusal("weights that are loaded again", "restart the server")
+        return True
+
+    def get_fused_moe_quant_config(self, layer: torch.nn.Module) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        if self.is_loaded:
+            return
+        self.is_loaded = True
+        if self.moe.tp_rank == 0:
+            self.host_layer = backend_for(self.config).load(stored_experts(self.config, layer, self.number))
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        def run_shared_experts() -> None:
+            if shared_experts is not None:
+                shared_experts(shared_experts_input, SharedExpertsOrder.MK_INTERNAL_OVERLAPPED)
+
+        if self.moe.tp_rank != 0:
+            run_shared_experts()
+            return torch.zeros_like(x)
+        states, ids, weights = x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous()
+        stream = stream_of(x)
+        if stream is None:
+            run_shared_experts()
+            output: torch.Tensor = blocking_experts(states, ids, weights, layer.layer_name)
+            return output
+        host_layer = self.loaded_layer()
+        host_layer.enqueue(stream, states, without_padding(ids), weights)
+        try:
+            run_shared_experts()  # The GPU computes them while the CPU computes the routed ones.
+        finally:
+            output = host_layer.join(stream)  # Without a join, the layer would refuse every later batch.
+        return output
+
+    def loaded_layer(self) -> Layer:
+        if self.host_layer is None:
+            raise Error(f"vLLM calls layer {self.number} before it has loaded it", kind="invalid_argument")
+        return self.host_layer
+
+
+@torch.library.custom_op("hostmoe::vllm_experts", mutates_args=())
+def blocking_experts(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer_name: str) -> torch.Tensor:
+    """On the CPU, unlike on a GPU, vLLM's compiler traces `apply`. It does not look into an operator."""
+    method: HostExperts = get_forward_context().no_compile_layers[layer_name].routed_experts.quant_method
+    return method.loaded_layer().forward(states, ids, weights)
+
+
+@blocking_experts.register_fake
+def _(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer_name: str) -> torch.Tensor:
+    return states.new_empty(states.shape)
+
+
+def host_methods(config: Any) -> list[HostExperts]:
+    """Those of the layers that vLLM has built so far."""
+    layers = config.compilation_config.static_forward_context.values()
+    methods = (getattr(getattr(layer, "routed_experts", None), "quant_method", None) for layer in layers)
+    return [method for method in methods if isinstance(method, HostExperts)]
+
+
+def report_load(config: Any) -> None:
+    methods = host_methods(config)
+    if not methods:
+        logging.getLogger("hostmoe").warning(
+            "hostmoe holds nothing: the chosen layers have no experts, or the model has its own code for them"
+        )
+    elif methods[0].moe.tp_rank == 0:
+        info, size = backend_for(config).info(), sum(method.loaded_layer().weight_bytes for method in methods) / 2**30
+        summary = "hostmoe holds the experts of %d layers in %.2f GiB, for %d workers with %s"
+        progress_log.info(summary, len(methods), size, len(info.cpus), info.isa)
+
+
+def is_building_draft() -> bool:
+    return bool(backends.model_tag != "backbone")
+
+
+def check_layer(layer: Any, config: Any, number: int) -> None:
+    moe, leave_it = layer.moe_config, "leave its layer out of HOSTMOE_VLLM_LAYERS"
+    if type(layer).__name__ not in KNOWN_LAYERS:
+        raise refusal(f"{layer.layer_name}, which is a {type(layer).__name__}", leave_it)
+    if any(method.number == number for method in host_methods(config)):
+        raise refusal(f"{layer.layer_name}, a second stack of experts with the number {number}", leave_it)
+    if moe.is_lora_enabled:
+        raise refusal("LoRA on the experts", "merge the adapter into the model")
+    # The checkpoint's family decides this for hostmoe, and only Llama 4 has it.
+    if layer.apply_router_weight_on_input != config.model_config.hf_config.model_type.startswith("llama4"):
+        raise refusal(f"the place where {layer.layer_name} applies the router's weights", leave_it)
+    activation_of(moe)  # A refusal should come before the long wait for the weights.
+
+
+def method_for(layer: Any) -> HostExperts | None:
+    """For a RoutedExperts that vLLM is building. None leaves it to vLLM."""
+    # A draft model numbers its layers like the main one, and is small enough for the GPU.
+    if is_building_draft():
+        return None
+    match = re.search(r"\blayers\.(\d+)\.", layer.layer_name)
+    if match is None:
+        logging.getLogger("hostmoe").warning("hostmoe leaves %s to vLLM: it is in no numbered layer", layer.layer_name)
+        return None
+    number, chosen, config = int(match[1]), chosen_layers(), get_current_vllm_config()
+    if chosen is not None and number not in chosen:
+        return None
+    check_config(config)
+    check_layer(layer, config, number)
+    return HostExperts(layer.moe_config, config, number)

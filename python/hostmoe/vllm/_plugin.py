@@ -1,0 +1,89 @@
+"""Attaches to vLLM, which has no interface for experts on the host, by wrapping three of its methods."""
+
+import functools
+import inspect
+import logging
+import pkgutil
+from typing import Any
+
+import vllm
+
+from .. import Error
+
+TESTED_VERSIONS = ("0.32.0", "0.36.0")
+
+MOE = "vllm.model_executor.layers.fused_moe"
+# What the plug-in wraps, overrides or reads, with the parameters that it relies on.
+HOOKS = {
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config": None,
+    "vllm.engine.arg_utils:EngineArgs.numa_bind": None,
+    "vllm.compilation.backends:model_tag": None,
+    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model": "self vllm_config model_config prefix",
+    f"{MOE}.routed_experts:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
+    f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.apply": (
+        "self layer x topk_weights topk_ids shared_experts shared_experts_input"
+    ),
+    f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.mk_can_overlap_shared_experts": None,
+    f"{MOE}.runner.shared_experts:SharedExperts.forward": "self shared_experts_input order",
+    f"{MOE}.runner.shared_experts:SharedExpertsOrder.MK_INTERNAL_OVERLAPPED": None,
+}
+
+
+def misfit(cause: str) -> Error:
+    return Error(
+        f"hostmoe's plug-in does not fit vLLM {vllm.__version__}: {cause}. Install vLLM "
+        f"{' or '.join(TESTED_VERSIONS)}, or unset HOSTMOE_VLLM",
+        kind="unsupported",
+    )
+
+
+def check_hooks() -> None:
+    for name, parameters in HOOKS.items():
+        try:
+            hook = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise misfit(f"{name} is missing") from error
+        if parameters is not None and list(inspect.signature(hook).parameters) != parameters.split():
+            raise misfit(f"{name} has other parameters")
+
+
+@functools.cache  # vLLM may load its plug-ins more than once in a process.
+def register() -> None:
+    check_hooks()
+    try:
+        from vllm.engine.arg_utils import EngineArgs
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+        from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+        from ._method import is_building_draft, method_for, report_load
+        from ._settings import adjust_arguments, check_config
+    except ImportError as error:
+        raise misfit(str(error)) from error
+
+    stock_config, stock_method = EngineArgs.create_engine_config, RoutedExperts._get_quant_method
+    stock_load = BaseModelLoader.load_model
+
+    @functools.wraps(stock_config)
+    def create_engine_config(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
+            tested = " and ".join(TESTED_VERSIONS)
+            logging.getLogger("hostmoe").warning("hostmoe was tested with vLLM %s, not %s", tested, vllm.__version__)
+        adjust_arguments(self)
+        config = stock_config(self, *arguments, **keywords)
+        check_config(config)
+        return config
+
+    @functools.wraps(stock_method)
+    def get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        return method_for(self) or stock_method(self, prefix, quant_config, moe_config)
+
+    @functools.wraps(stock_load)
+    def load_model(self: Any, vllm_config: Any, *arguments: Any, **keywords: Any) -> Any:
+        model = stock_load(self, vllm_config, *arguments, **keywords)
+        if not is_building_draft():
+            report_load(vllm_config)
+        return model
+
+    EngineArgs.create_engine_config, BaseModelLoader.load_model = create_engine_config, load_model
+    # vLLM's registry of layers goes by the exact class, so a model's own subclass would reach the GPU unnoticed.
+    RoutedExperts._get_quant_method = get_quant_method

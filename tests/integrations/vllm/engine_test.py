@@ -1,0 +1,118 @@
+"""vLLM's engine generates the same greedy tokens with the plug-in as without."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TOKENS = 16
+# They differ in length, so that one batch mixes them.
+TINY_PROMPTS = [[3, 4, 5], [9, 8, 7, 6, 5, 4, 3], list(range(10, 50))]
+TEXTS = ["The capital of France is", "def fibonacci(n):"]
+TIME_LIMIT = 1500  # It is for hangs.
+
+
+def environment(**settings):
+    return {name: value for name, value in os.environ.items() if name != "HOSTMOE_VLLM"} | settings
+
+
+@pytest.fixture(scope="module")
+def generate(tiny, tmp_path_factory):
+    prompts = [{"prompt_token_ids": prompt} for prompt in TINY_PROMPTS]
+    jobs = {
+        family: {"model": str(tiny[family][0]), "prompts": prompts, "options": {"skip_tokenizer_init": True}}
+        for family in ("qwen3_moe", "deepseek_v3")
+    }
+    jobs["granite"] = {"model": GRANITE, "prompts": TEXTS, "options": {}}
+
+    def run(**settings):
+        file = tmp_path_factory.mktemp("generate") / "jobs.json"
+        file.write_text(json.dumps({name: job | {"tokens": TOKENS} for name, job in jobs.items()}))
+        command = [sys.executable, Path(__file__).with_name("generate.py"), file]
+        subprocess.run(command, env=environment(**settings), timeout=TIME_LIMIT, check=True)
+        return json.loads(file.read_text())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def stock(generate):
+    return generate()
+
+
+@pytest.fixture(scope="module")
+def ours(generate):
+    return generate(HOSTMOE_VLLM="1")
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe", "deepseek_v3", "granite"])
+def test_greedy_tokens_are_stocks(stock, ours, model):
+    assert not any(ours[model]["vllm_bytes"])
+    assert min(ours[model]["hostmoe_slots"]) > 0
+    assert ours[model]["tokens"] == stock[model]["tokens"]
+    assert ours[model]["log_probabilities"] == pytest.approx(stock[model]["log_probabilities"], abs=0.1)
+
+
+def test_granite_makes_sense(ours):
+    assert "Paris" in ours["granite"]["texts"][0]
+
+
+def test_the_plug_in_is_inert_until_asked(stock):
+    for result in stock.values():
+        assert min(result["vllm_bytes"]) > 0
+        assert not result["imported"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until_served(server, address):
+    deadline = time.monotonic() + TIME_LIMIT
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            return requests.get(f"{address}/health", timeout=TIME_LIMIT).raise_for_status()
+        except requests.ConnectionError:
+            time.sleep(1)
+    pytest.fail("the server did not start")
+
+
+def stop(server):
+    processes = [] if server.poll() is not None else psutil.Process(server.pid).children(recursive=True)
+    server.terminate()
+    server.wait()
+    for process in psutil.wait_procs(processes, timeout=10)[1]:
+        process.kill()
+
+
+def test_a_compiled_model_is_served_by_two_ranks(tiny, stock, tmp_path):
+    """One MoE layer is hostmoe's and the other vLLM's, and both have shared experts that the ranks divide."""
+    port, watched = free_port(), tmp_path / "watched"
+    watched.mkdir()
+    address = f"http://127.0.0.1:{port}"
+    command = [Path(sys.executable).with_name("vllm"), "serve", tiny["deepseek_v3"][0], "--skip-tokenizer-init"]
+    command += f"--host 127.0.0.1 --port {port} --tensor-parallel-size 2 --dtype float32 --max-model-len 128".split()
+    command += ["--kv-cache-memory-bytes", "128M"]
+    settings = {"HOSTMOE_VLLM": "1", "HOSTMOE_VLLM_LAYERS": "2", "HOSTMOE_WATCH": str(watched)}
+    settings |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_DISABLE_COMPILE_CACHE": "1"}
+    server = subprocess.Popen(command, env=environment(**settings))
+    try:
+        wait_until_served(server, address)
+        request = {"prompt": TINY_PROMPTS, "max_tokens": TOKENS, "temperature": 0}
+        request |= {"ignore_eos": True, "return_token_ids": True}
+        choices = requests.post(f"{address}/v1/completions", json=request, timeout=TIME_LIMIT).json()["choices"]
+        counters = [json.loads(fifo.read_text()) for fifo in watched.glob("counters-*.json")]
+    finally:
+        stop(server)
+    assert [choice["token_ids"] for choice in choices] == stock["deepseek_v3"]["tokens"]
+    assert len(counters) == 1  # Only the first rank has a backend.
+    assert counters[0]["tokens"] >= sum(len(prompt) + TOKENS - 1 for prompt in TINY_PROMPTS)

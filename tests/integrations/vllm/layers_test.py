@@ -1,0 +1,247 @@
+"""What the plug-in takes from vLLM's loaders, what it leaves to them, and what it refuses."""
+
+import json
+import os
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loading import Loaded, configure, expected_mlp, random_states
+from safetensors.torch import load_file, save_file
+from support import error_of, random_call, random_weights, reference
+from vllm.compilation.backends import set_model_tag
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import activation as functions
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+import hostmoe
+from hostmoe.vllm import _plugin
+from hostmoe.vllm._backend import shared_backend
+from hostmoe.vllm._weights import activation_of
+
+TOLERANCE = 1e-2  # Without `precise`, CPUs with BF16 instructions round the inputs of each product.
+
+
+def vllm_bytes(stack):
+    return sum(weights.nbytes for name, weights in stack.named_parameters() if name.startswith("w"))
+
+
+def copy_of(folder, destination, **settings):
+    shutil.copytree(folder, destination, dirs_exist_ok=True)
+    config = destination / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    return destination
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_hostmoe_alone_holds_the_experts(tiny, family):
+    folder, model = tiny[family]
+    loaded, states = Loaded(folder), random_states(9)
+    assert vllm_bytes(loaded.stack(1)) == 0
+    assert error_of(loaded.mlp(1, states), expected_mlp(model, 1, states).numpy()) < TOLERANCE
+
+
+def test_layers_outside_the_range_stay_with_vllm(tiny, monkeypatch):
+    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", "0-1")
+    loaded = Loaded(tiny["deepseek_v3"][0])
+    assert vllm_bytes(loaded.stack(1)) == 0
+    assert vllm_bytes(loaded.stack(2)) == 3 * 8 * 64 * 32 * 4
+
+
+def test_a_range_without_experts_is_reported(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", "0")
+    Loaded(tiny["deepseek_v3"][0])
+    assert "hostmoe holds nothing" in caplog.text
+
+
+def test_a_gpus_backend_leaves_it_a_core_and_is_watched(monkeypatch, tmp_path):
+    with hostmoe.Backend() as backend:
+        cores = len(backend.info().cpus)
+    monkeypatch.setenv("HOSTMOE_WATCH", str(tmp_path))
+    with shared_backend.__wrapped__(gpus=1) as backend:
+        assert len(backend.info().cpus) == max(cores - 1, 1)
+        assert [pipe.name for pipe in tmp_path.glob("counters-*")] == [f"counters-{os.getpid()}.json"]
+
+
+def test_a_draft_stays_with_vllm(tiny):
+    with set_model_tag("eagle_head"):
+        assert vllm_bytes(Loaded(tiny["qwen3_moe"][0]).stack(0)) > 0
+
+
+def quantized_copy(folder, destination, pattern, quantize, quantization_config):
+    """Returns the values that the tensors which match `pattern` now stand for."""
+    file = copy_of(folder, destination, quantization_config=quantization_config) / "model.safetensors"
+    tensors, values = load_file(file), {}
+    for name in [name for name in tensors if re.search(pattern, name)]:
+        stored, values[name] = quantize(tensors[name])
+        tensors |= {name + suffix: tensor for suffix, tensor in stored.items()}
+    save_file(tensors, file)
+    return values
+
+
+def check_quantized_experts(loaded, values, tolerance):
+    names = "model.layers.1.mlp.experts.{}.{}_proj.weight"
+    weights = [torch.stack([values[names.format(e, part)] for e in range(8)]) for part in ("gate", "up", "down")]
+    call = random_call(experts=8)
+    states, ids, router_weights = map(torch.tensor, call)
+    with loaded.running():
+        output = loaded.stack(1).forward_modular(states, router_weights, ids.int())
+    assert vllm_bytes(loaded.stack(1)) == 0
+    assert error_of(output, reference([each.numpy() for each in weights], *call)) < tolerance
+
+
+def test_attention_keeps_its_quantization(tiny, tmp_path):
+    def to_int8(weights):
+        scales = weights.abs().amax(1, keepdim=True) / 127
+        codes = (weights / scales).round().to(torch.int8)
+        return {"": codes, "_scale": scales}, codes * scales
+
+    integers = {"num_bits": 8, "type": "int", "symmetric": True}
+    scheme = {
+        "targets": ["Linear"],
+        "weights": integers | {"strategy": "channel", "dynamic": False},
+        "input_activations": integers | {"strategy": "token", "dynamic": True},
+    }
+    config = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all": scheme}}
+    config["ignore"] = ["lm_head", "re:.*mlp.gate$"]
+    values = quantized_copy(tiny["qwen3_moe"][0], tmp_path, r"_proj\.weight$", to_int8, config)
+    loaded = Loaded(tmp_path)
+    check_quantized_experts(loaded, values, 3e-2)  # The inputs are rounded to 8 bits.
+    assert "Int8" in type(loaded.layers[1].self_attn.o_proj.scheme).__name__
+
+
+def test_deepseeks_loader_passes_over_fp8_experts(tiny, tmp_path):
+    def to_fp8(weights):
+        scale = weights.abs().max().reshape(1, 1) / 448
+        codes = (weights / scale).to(torch.float8_e4m3fn)
+        return {"": codes, "_scale_inv": scale}, codes.float() * scale
+
+    folder = tiny["deepseek_v3"][0]
+    modules = {name.removesuffix(".weight") for name in load_file(folder / "model.safetensors")}
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    # vLLM has FP8 kernels for the other modules only on CPUs with AMX.
+    config["ignored_layers"] = [name for name in modules if ".experts." not in name]
+    values = quantized_copy(folder, tmp_path, r"\.experts\.", to_fp8, config)
+    check_quantized_experts(Loaded(tmp_path, dtype="bfloat16"), values, TOLERANCE)
+
+
+def side_by_side(function, *arguments):
+    return lambda gate, up: function(*arguments).forward_native(torch.cat([gate, up], -1))
+
+
+def alternating(gate, up):
+    return functions.SwigluOAIAndMul().forward_native(torch.stack([gate, up], -1).flatten(-2))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "function"),
+    [
+        ("silu", {}, side_by_side(functions.SiluAndMul)),
+        ("silu", {"swiglu_limit": 2.0}, side_by_side(functions.SiluAndMulWithClamp, 2.0)),
+        ("gelu", {}, side_by_side(functions.GeluAndMul)),
+        ("gelu_tanh", {}, side_by_side(functions.GeluAndMul, "tanh")),
+        ("swigluoai", {}, alternating),
+        (
+            "swigluoai_uninterleave",
+            {"swiglu_limit": 2.0, "swiglu_alpha": 1.25, "swiglu_beta": 1.0},
+            side_by_side(functions.SiluAndMulWithClamp, 2.0, 1.25, 1.0),
+        ),
+        ("swiglustep", {}, side_by_side(functions.SwigluStepAndMul)),
+        ("situ", {"activation_situ_beta": 2.0}, side_by_side(functions.SituAndMul, 2.0)),
+        (
+            "situ",
+            {"activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0},
+            side_by_side(functions.SituAndMul, 2.0, 3.0),
+        ),
+        ("silu_no_mul", {}, lambda gate, up: F.silu(up)),
+        ("gelu_no_mul", {}, lambda gate, up: F.gelu(up)),
+        ("gelu_tanh_no_mul", {}, lambda gate, up: F.gelu(up, approximate="tanh")),
+        ("relu2_no_mul", {}, lambda gate, up: F.relu(up) ** 2),
+    ],
+)
+def test_activations_are_vllms(tiny, name, settings, function):
+    unset = dict.fromkeys(["swiglu_limit", "swiglu_alpha", "swiglu_beta", "activation_situ_linear_beta"])
+    moe = SimpleNamespace(activation=MoEActivation(name), **unset | settings)
+    gate, up, down = weights = [matrix * 4 for matrix in random_weights()]  # Products must reach the limit of 7.
+    experts = hostmoe.Experts(gate if moe.activation.is_gated else None, up, down, activation=activation_of(moe))
+    call = random_call()
+    with set_current_vllm_config(configure(tiny["qwen3_moe"][0])):
+        expected = reference(weights, *call, lambda gate, up: function(torch.tensor(gate), torch.tensor(up)).numpy())
+    with hostmoe.Backend() as backend:
+        assert error_of(backend.load(experts, precise=True).forward(*call), expected) < 1e-5
+
+
+def test_numa_binding_is_off_unless_asked_for(tiny, caplog):
+    folder = tiny["qwen3_moe"][0]
+    assert configure(folder).parallel_config.numa_bind is False
+    assert configure(folder, numa_bind=True).parallel_config.numa_bind
+    assert "confines hostmoe" in caplog.text
+
+
+def test_each_choice_of_layers_is_compiled_apart(tiny, monkeypatch):
+    all_layers = configure(tiny["qwen3_moe"][0]).compute_hash()
+    assert configure(tiny["qwen3_moe"][0]).compute_hash() == all_layers
+    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", "1")
+    assert configure(tiny["qwen3_moe"][0]).compute_hash() != all_layers
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"enable_expert_parallel": True}, "leave out --enable-expert-parallel"),
+        ({"data_parallel_size": 2}, "data parallelism: use --tensor-parallel-size"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism: use --tensor-parallel-size"),
+        ({"load_format": "dummy"}, "--load-format dummy: serve a model's safetensors"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "leave out --weight-transfer-config"),
+    ],
+)
+def test_settings_are_refused_before_anything_starts(tiny, arguments, advice):
+    with pytest.raises(hostmoe.Error, match=advice):
+        configure(tiny["qwen3_moe"][0], **arguments)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [("1-0", "must be a list"), ("all", "must be a list"), ("0-2", "model's are 0 to 1")]
+)
+def test_a_bad_range_is_refused(tiny, monkeypatch, layers, message):
+    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", layers)
+    with pytest.raises(hostmoe.Error, match=message):
+        configure(tiny["qwen3_moe"][0])
+
+
+def test_lora_on_the_experts_is_refused(tiny):
+    with pytest.raises(hostmoe.Error, match="merge the adapter"):
+        Loaded(tiny["qwen3_moe"][0], enable_lora=True)
+
+
+def test_a_model_that_differs_from_its_files_is_refused(tiny):
+    with pytest.raises(hostmoe.Error, match=r"\(8, 64, 32\), but vLLM's model.layers.0.mlp.experts has \(8, 64, 16\)"):
+        Loaded(tiny["qwen3_moe"][0], hf_overrides={"moe_intermediate_size": 16})
+
+
+def test_an_unknown_architecture_takes_vllms_activation(tiny, tmp_path, caplog):
+    folder, model = tiny["qwen3_moe"]
+    loaded = Loaded(copy_of(folder, tmp_path, model_type="newcomer"), hf_config_path=str(folder))
+    states = random_states(4)
+    assert "does not know this architecture" in caplog.text
+    assert error_of(loaded.mlp(1, states), expected_mlp(model, 1, states).numpy()) < TOLERANCE
+
+
+def test_new_weights_are_not_dropped_silently(tiny):
+    folder = tiny["qwen3_moe"][0]
+    loaded = Loaded(folder)
+    with pytest.raises(hostmoe.Error, match="loaded again"):
+        loaded.model.load_weights(load_file(folder / "model.safetensors").items())
+
+
+def test_a_hook_that_has_moved_is_named(monkeypatch):
+    monkeypatch.setattr(RoutedExperts, "_get_quant_method", lambda self, prefix: None)
+    with pytest.raises(hostmoe.Error, match=r"_get_quant_method has other parameters\. Install vLLM 0\.32\.0"):
+        _plugin.check_hooks()
+    monkeypatch.delattr(RoutedExperts, "_get_quant_method")
+    with pytest.raises(hostmoe.Error, match="_get_quant_method is missing"):
+        _plugin.check_hooks()
