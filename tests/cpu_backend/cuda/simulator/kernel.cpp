@@ -103,8 +103,10 @@ void Kernel::parse_statement(std::vector<std::string> words) {
   instruction.element_bytes = opcode->second.element_bytes;
   for (; word != words.end(); ++word) instruction.operands.push_back(slot_of(*word == parameter_ ? "0" : *word));
   if (instruction.code == Code::parameter) instruction.operands.resize(3, slot_of("0"));
+  if (instruction.code != Code::load) return;
   // A load's address is moved to the front, where a store has it.
-  if (instruction.code == Code::load) std::ranges::rotate(instruction.operands, instruction.operands.end() - 1);
+  instruction.operands.insert(instruction.operands.begin(), instruction.operands.back());
+  instruction.operands.pop_back();
 }
 
 void Kernel::check_that_data_is_only_moved() const {
