@@ -9,7 +9,7 @@ import pytest
 from server import ON_THE_CPU
 
 SHIM = str(Path(__file__).parent / "shim")
-sys.path.append(SHIM)
+sys.path += [SHIM, str(Path(__file__).parents[2] / "python")]  # The latter has writers of checkpoints.
 
 # SGLang reads some of these when it is imported.
 os.environ |= {

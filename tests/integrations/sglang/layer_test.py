@@ -8,17 +8,22 @@ from unittest import mock
 
 import pytest
 import torch
+from published import BY_BLOCK, write_checkpoint
+from safetensors.torch import load_file
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.bootstrap import init_parallel_runtime
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import current_moe_backends, draft_build_moe_backends
+from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.model_loader import get_model as load_model
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_resources, publish
+from support import error_of, random_call, random_weights, reference
 
 STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
@@ -113,6 +118,22 @@ def test_without_gpu_experts_their_method_is_not_run(models, monkeypatch):
     for name in ("apply", "process_weights_after_loading"):
         monkeypatch.setattr(UnquantizedFusedMoEMethod, name, mock.Mock(side_effect=AssertionError))
     assert last_block(models["deepseek_v3"]).forward_normal(STATES.clone()).isfinite().all()
+
+
+def test_an_fp8_layer_needs_no_gpu_experts(tmp_path):
+    """That is the default, and SGLang's method for FP8 then holds empty weights and scales."""
+    stored = write_checkpoint(tmp_path, "FP8", {1: random_weights(hidden=256, intermediate=128)})[1]
+    quantization = Fp8Config.from_config(BY_BLOCK | {"activation_scheme": "dynamic"})
+    with get_exec().moe.override(kt_weight_path=str(tmp_path)):
+        layer = FusedMoE(6, 256, 128, layer_id=1, top_k=2, quant_config=quantization, prefix="experts")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in ("weight", "weight_scale_inv"):
+        parameter, tensor = getattr(layer, f"w2_{name}"), tensors[f"model.layers.1.mlp.experts.0.down_proj.{name}"]
+        parameter.weight_loader(parameter, tensor, f"w2_{name}", shard_id="w2", expert_id=0)
+    layer.quant_method.process_weights_after_loading(layer)
+    states, ids, weights = map(torch.from_numpy, call := random_call(hidden=256))
+    assert layer.w13_weight.dtype == torch.float8_e4m3fn
+    assert error_of(layer(states, StandardTopKOutput(weights, ids, None)), reference(stored, *call)) < 0.02
 
 
 def experts_layer(**changes):
