@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "bench/layer/held_formats.hpp"
 #include "bench/layer/layer_bench.hpp"
 #include "bench/layer/presets.hpp"
 #include "bench/runtime/threads.hpp"
@@ -92,7 +93,7 @@ Subject chosen_subject(const BenchArguments& arguments) {
   }
   subject.skipped_slots =
       std::min(static_cast<int>(std::lround(arguments.skipped_share * subject.top_k)), subject.top_k - 1);
-  subject.formats = formats_of(subject.experts, arguments.options);
+  subject.formats = bench::formats_of(subject.experts, arguments.options);
   return subject;
 }
 
@@ -101,8 +102,9 @@ void print_heading(const Subject& subject, const BackendInfo& info, const bench:
   fmt::print("{}: hidden {}, intermediate {}, {} experts, top-{}{}, {}\n", subject.name, experts.hidden_size,
              experts.intermediate_size, experts.count, subject.top_k,
              subject.skipped_slots > 0 ? fmt::format(" with {} skipped", subject.skipped_slots) : "",
-             subject.formats == formats_of(experts) ? subject.formats
-                                                    : fmt::format("{} from {}", subject.formats, formats_of(experts)));
+             subject.formats == bench::formats_of(experts)
+                 ? subject.formats
+                 : fmt::format("{} from {}", subject.formats, bench::formats_of(experts)));
   fmt::print("{} threads, {}, {:.1f} MB of weights{}\n\n", info.workers.size(), info.isa,
              static_cast<double>(layer.layer_bytes()) / 1e6,
              layer.copies() > 1 ? fmt::format(" in {} copies, to exceed the cache", layer.copies()) : "");

@@ -23,9 +23,6 @@ inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face fo
 
 std::string activation_name(ActivationKind kind);
 
-// One name, or those of gate, up and down with slashes between.
-std::string formats_of(const Experts& experts, const LayerOptions& options = {});
-
 inline const char* handoff_name(Handoff handoff) {
   return handoff == Handoff::host_functions ? "host_functions" : "memory_operations";
 }

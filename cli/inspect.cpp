@@ -4,6 +4,7 @@
 
 #include "bench/layer/disk.hpp"
 #include "bench/layer/estimate.hpp"
+#include "bench/layer/held_formats.hpp"
 #include "cli/commands.hpp"
 #include "cli/json.hpp"
 #include "topology/id_list.hpp"
@@ -82,7 +83,7 @@ Json traits_of(const Experts& experts, std::size_t memory) {
   return {{"experts", experts.count},
           {"hidden_size", experts.hidden_size},
           {"intermediate_size", experts.intermediate_size},
-          {"format", formats_of(experts)},
+          {"format", bench::formats_of(experts)},
           {"activation", activation_name(activation.kind)},
           {"limit", activation.limit},
           {"bias", !experts.down.bias.empty()},

@@ -3,7 +3,6 @@
 
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
-#include "cpu_backend/moe/store/holding.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
@@ -109,16 +108,6 @@ CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>
 
 std::string activation_name(ActivationKind kind) {
   return std::ranges::find_if(kKinds, [kind](const auto& entry) { return entry.second == kind; })->first;
-}
-
-std::string formats_of(const Experts& experts, const LayerOptions& options) {
-  std::vector<std::string_view> names;
-  for (const moe::GivenProjection& given : moe::projections_of(experts)) {
-    const std::optional<Format> held = moe::held_format(given.projection, options).public_id();
-    names.push_back(format_name(held.value_or(given.projection.format)));
-  }
-  if (std::ranges::count(names, names[0]) == std::ssize(names)) names.resize(1);
-  return fmt::format("{}", fmt::join(names, "/"));
 }
 
 }  // namespace hostmoe::cli

@@ -21,7 +21,7 @@ struct TunedCores {
 constexpr TunedCores kTunedCores[] = {
     // On Ice Lake, a token takes a tenth to a quarter less time than with two streams. More streams gain nothing.
     {"Intel's cores", &CpuFeatures::intel, Prefetch::eight_streams},
-    // Eight streams took up to 40% longer on Zen 3, and up to 30% longer on Zen 5.
+    // Eight streams took up to 40% longer on Zen 3, 25% on Zen 4 and 30% on Zen 5.
     {"AMD's cores", &CpuFeatures::amd, Prefetch::two_streams},
     {"most cores", &CpuFeatures::baseline, Prefetch::two_streams},
 };

@@ -31,7 +31,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "sources", "topology"),
     "cli": ("bench", "io", "topology"),
     "examples": (),
-    "c_api": (),
+    "c_api": (RUNTIME,),
     "integrations": ("topology",),
     "python": ("integrations",),
 }

@@ -75,9 +75,9 @@ class Server {
   }
 
   void write_trace(const std::filesystem::path& path) {
+    backend_.start_trace();
     Future future = layer_.submit(background_);
     std::this_thread::sleep_for(100ms);
-    backend_.start_trace();
     int left = 10;
     tokens_while([&] { return --left > 0; });
     future.cancel();

@@ -96,7 +96,7 @@ void JobQueue::end_turn() {
 void JobQueue::run(TileId tile) {
   Job& job = shares_.job();
   if (job.failed_.load(std::memory_order_relaxed)) return;
-  const bool is_traced = trace_.is_on() && traced_phase_ != nullptr;
+  const bool is_traced = trace_.is_on();
   const Clock::time_point start = is_traced ? Clock::now() : Clock::time_point();
   try {
     job.between_steps(tile.thread);
@@ -104,7 +104,7 @@ void JobQueue::run(TileId tile) {
   } catch (...) {
     record_failure(job);
   }
-  if (is_traced) trace_.record(tile.thread, traced_phase_, start);
+  if (is_traced) trace_.record(tile.thread, phase_name_, start);
 }
 
 void JobQueue::record_failure(Job& job) {
@@ -137,18 +137,16 @@ bool JobQueue::begin_phase(Job& job) {
   }
   if (!has_phase) return retire(job);
   if (phase.runs == 0) return true;
-  if (trace_.is_on()) {
-    traced_phase_ = phase.name;
-    phase_start_ = Clock::now();
-  }
+  phase_name_ = phase.name;
+  if (trace_.is_on()) phase_start_ = Clock::now();
   shares_.deal(phase, job);
   listener_.tiles_published();
   return false;
 }
 
 void JobQueue::trace_phase_end() {
-  if (traced_phase_ == nullptr) return;
-  trace_.record(trace_.queue_track(is_background()), std::exchange(traced_phase_, nullptr), phase_start_);
+  if (phase_start_) trace_.record(trace_.queue_track(is_background()), phase_name_, *phase_start_);
+  phase_start_.reset();
 }
 
 // Returns whether another job is waiting, which this thread must then start.

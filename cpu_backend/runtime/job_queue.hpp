@@ -130,9 +130,9 @@ class JobQueue {
   alignas(kContendedAlignment) std::atomic<Turn> due_{kNoTurn};
   std::atomic<bool> is_reserved_{false};
 
-  // These are set only while there is a trace, and describe the present phase.
-  const char* traced_phase_ = nullptr;
-  Clock::time_point phase_start_;
+  // These describe the present phase. Tiles read them only while there is a trace.
+  alignas(kContendedAlignment) const char* phase_name_ = nullptr;
+  std::optional<Clock::time_point> phase_start_;
 
   // The thread that ends a job touches only these, which fit one cache line.
   alignas(kContendedAlignment) std::mutex mutex_;

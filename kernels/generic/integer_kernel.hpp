@@ -84,7 +84,7 @@ class IntegerKernel {
   // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
   static constexpr int kLongRunHeight = kCoding.run_slices <= 4 ? 3 : 2;
   static constexpr int kDirectHeight =
-      kCoding.run_slices <= 2 ? kShape.direct_tokens : lesser(kShape.direct_tokens, kLongRunHeight);
+      kCoding.run_slices <= 2 ? kShape.direct_tokens : lesser(Simd::kIntegerShape.direct_tokens, kLongRunHeight);
   // With six bits a weight, memory takes long enough to hide a second decoding, which a stage in memory cannot do.
   static constexpr int kLongRunPasses = F::kBlockBytes * 8 >= F::kBlockColumns * 6 ? 2 : 1;
   static constexpr int kDirectTokens =
