@@ -1,16 +1,18 @@
 """KTMoEWrapper in the order of calls that SGLang makes, over the simulated driver."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from published import METHODS, spread, write_checkpoint
-from simulated_gpu import Stream, pinned
+from simulated_gpu import Stream, pinned, pinned_bytes
 from support import (
     EXPERTS,
     HIDDEN,
@@ -84,6 +86,22 @@ def test_upstream_eagerly_and_in_a_graph(folder):
         expected = refill(seed)
         replay()
         assert error_of(output, expected) < 1e-5
+
+
+def test_a_graph_for_each_layer_pins_no_more_than_one(folder):
+    """SGLang cuts a prefill into such graphs, for each of some fifty sizes."""
+    wrappers = [wrapper_of(folder, layer_idx=layer) for layer in LAYERS]
+    for wrapper in wrappers:
+        wrapper.load_weights(IDENTITY)
+    stream, inputs, graphs, held = Stream(), [pinned(values) for values in random_call()], [], set()
+    gc.collect()  # An earlier test's backend must not give back its memory meanwhile.
+    for wrapper in wrappers * 3:
+        graphs.append((wrapper.layer_idx, *stream.capture(partial(wrapper.forward, *inputs, stream.cuda_stream))))
+        held.add(pinned_bytes())
+    assert len(held) == 1
+    for layer, output, replay in graphs:
+        replay()
+        assert error_of(output, reference(LAYERS[layer], *random_call())) < 1e-5
 
 
 def test_the_forks_mask_can_change_under_a_graph(folder):
