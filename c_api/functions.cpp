@@ -96,9 +96,10 @@ hostmoe_status hostmoe_backend_create(const hostmoe_backend_options* options, ho
 void hostmoe_backend_destroy(hostmoe_backend* backend) { delete backend; }
 
 hostmoe_status hostmoe_backend_shut_down(hostmoe_backend* backend, int cancel, hostmoe_error* error) {
-  using hostmoe::Pending;
-  return attempt(
-      error, [&] { required(backend, "backend")->backend.shut_down(cancel != 0 ? Pending::cancel : Pending::finish); });
+  return attempt(error, [&] {
+    hostmoe::Backend& ending = required(backend, "backend")->backend;
+    cancel != 0 ? ending.cancel_and_shut_down() : ending.shut_down();
+  });
 }
 
 hostmoe_status hostmoe_backend_counters(const hostmoe_backend* backend, hostmoe_counters* counters,

@@ -17,13 +17,8 @@ void delete_unless_inherited(const detail::BackendState* state) {
 }  // namespace
 
 // Tasks finish first, with no lock held that their own calls might need.
-void detail::BackendState::shut_down(Pending pending) {
+void detail::BackendState::shut_down() {
   const runtime::NoThreadCancel no_cancel;
-  // This comes before the lock, so that it can hurry a shutdown that another thread has begun.
-  if (pending == Pending::cancel) {
-    engine.tasks().cancel_all();
-    engine.pool().cancel_all();
-  }
   const std::lock_guard lock(shutdown_mutex);
   if (std::exchange(is_shut_down, true)) return;
   watch.reset();
@@ -75,12 +70,19 @@ Backend::~Backend() {
   }
 }
 
-void Backend::shut_down() { shut_down(Pending::finish); }
-
-void Backend::shut_down(Pending pending) {
+void Backend::shut_down() {
   if (state().engine.pool().is_own_thread())
     throw Error(ErrorKind::invalid_argument, "a task cannot shut down its own backend");
-  state_->shut_down(pending);
+  state_->shut_down();
+}
+
+// It cancels without the shutdown's lock, so that it can hurry one that another thread has begun.
+void Backend::cancel_and_shut_down() {
+  if (!state().engine.pool().is_own_thread()) {
+    state_->engine.tasks().cancel_all();
+    state_->engine.pool().cancel_all();
+  }
+  shut_down();
 }
 
 void Backend::share_cores(bool shared) { state().engine.pool().share_cores(shared); }

@@ -26,7 +26,7 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
       : engine(options), bridge(engine, options), watch(Watch::if_asked_for(engine)) {}
 
   // Any number of threads may call it, but not a worker.
-  void shut_down(Pending pending = Pending::finish);
+  void shut_down();
 
   // These make a blocking call. The second gives each slot a row of the output.
   void run(const moe::LoadedLayer& layer, const Batch& batch);

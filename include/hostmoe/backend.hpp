@@ -92,12 +92,6 @@ struct BackendInfo {
   std::vector<std::string> warnings{};  ///< What the system refused, and what that costs.
 };
 
-/// What a shutdown does with the calls and tasks that have been accepted.
-enum class Pending {
-  finish,
-  cancel,  ///< They fail with ErrorKind::cancelled. A task that has begun runs to its end.
-};
-
 /// Owns the workers, their queue and one workspace that all its layers share.
 class HOSTMOE_API Backend {
  public:
@@ -111,7 +105,9 @@ class HOSTMOE_API Backend {
   /// Finishes the calls and tasks already accepted, and stops the workers. Later ones throw Error, and batches that a
   /// CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context that the backend has used.
   void shut_down();
-  void shut_down(Pending pending);
+
+  /// The same, but those calls and tasks fail with ErrorKind::cancelled. A task that has begun runs to its end.
+  void cancel_and_shut_down();
 
   /// Says whether the caller's own threads need the workers' cores between calls. While they do, workers sleep as
   /// soon as a call ends, unless the spin budget is fixed. It is cheap enough to say before each call.

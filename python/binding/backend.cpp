@@ -141,7 +141,7 @@ void bind_backend(nb::module_& module) {
           "shut_down",
           [](PyBackend& self, bool cancel) {
             const WithoutGil released;
-            self.backend->shut_down(cancel ? Pending::cancel : Pending::finish);
+            cancel ? self.backend->cancel_and_shut_down() : self.backend->shut_down();
           },
           nb::kw_only(), "cancel"_a = false);
 }

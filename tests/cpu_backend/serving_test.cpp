@@ -143,7 +143,7 @@ TEST_P(ServingTest, ShutdownCanDropWhatIsQueued) {
   Future endless = submit_endless(false);
   Future queued = layer.submit(work.batch());
   TaskFuture<void> task = backend.queue().enqueue_in_order([] {});
-  backend.shut_down(Pending::cancel);
+  backend.cancel_and_shut_down();
   for (Future* future : {&behind, &endless, &queued}) EXPECT_TRUE(was_cancelled([&] { future->wait(); }));
   EXPECT_TRUE(was_cancelled([&] { task.get(); }));
 }
