@@ -122,8 +122,8 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         try:
             run_shared_experts()  # The GPU computes them while the CPU computes the routed ones.
         finally:
-            output = host_layer.join(stream)  # Without a join, the layer would refuse every later batch.
-        return output
+            joined: torch.Tensor = host_layer.join(stream)  # Without a join, the layer would refuse every later batch.
+        return joined
 
     def loaded_layer(self) -> Layer:
         if self.host_layer is None:

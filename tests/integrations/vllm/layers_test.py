@@ -13,6 +13,7 @@ from loading import Loaded, configure, expected_mlp, random_states
 from safetensors.torch import load_file, save_file
 from support import error_of, random_call, random_weights, reference
 from vllm.compilation.backends import set_model_tag
+from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import activation as functions
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -183,10 +184,10 @@ def test_numa_binding_is_off_unless_asked_for(tiny, caplog):
 
 
 def test_each_choice_of_layers_is_compiled_apart(tiny, monkeypatch):
-    all_layers = configure(tiny["qwen3_moe"][0]).compute_hash()
-    assert configure(tiny["qwen3_moe"][0]).compute_hash() == all_layers
+    all_layers = aot_compile_hash_factors(configure(tiny["qwen3_moe"][0]))
+    assert aot_compile_hash_factors(configure(tiny["qwen3_moe"][0])) == all_layers
     monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", "1")
-    assert configure(tiny["qwen3_moe"][0]).compute_hash() != all_layers
+    assert aot_compile_hash_factors(configure(tiny["qwen3_moe"][0])) != all_layers
 
 
 @pytest.mark.parametrize(
