@@ -29,7 +29,8 @@ bool WorkerPool::run_background_phase(Worker& self) {
 void WorkerPool::give_way(int worker) {
   Worker& self = workers_[worker];
   watch_doorbell([] { return false; });
-  const auto is_under_caller = [&] { return is_replaced(self) && caller_at_work_.load(); };
+  // A caller that waits behind a task needs no core, and that task may be waiting for the background.
+  const auto is_under_caller = [&] { return is_replaced(self) && caller_at_work_.load() && !jobs_.is_reserved(); };
   const auto is_overtaken = [&] { return jobs_.is_running_job() || is_under_caller(); };
   if (!is_overtaken()) return;
   const Clock::time_point start = Clock::now();
@@ -39,14 +40,17 @@ void WorkerPool::give_way(int worker) {
   while (is_overtaken() && !is_overdue()) {
     if (is_under_caller()) {
       SpinBudget none;
-      idle_.wait(worker, none, [&] { return !is_under_caller(); });
+      idle_.wait(
+          worker, none, [&] { return !is_under_caller(); }, start + kLongestPause);
       // The caller has woken this worker from its own core, and has yet to return. The scheduler may ignore a yield.
       std::this_thread::sleep_for(std::chrono::microseconds(1));
       continue;
     }
     const std::uint64_t seen = jobs_.epoch();
-    run_tiles(
-        worker, worker, self.budget, [&] { return !is_under_caller(); }, [] { return false; });
+    bool has_left_tiles = false;
+    const auto keep_going = [&] { return !(has_left_tiles = has_left_tiles || is_under_caller()); };
+    run_tiles(worker, worker, self.budget, keep_going, [] { return false; });
+    if (has_left_tiles) continue;  // The caller may leave without them.
     helpers_.wait(self.budget, [&] { return jobs_.epoch() != seen || !jobs_.is_running_job() || is_under_caller(); });
   }
   if (is_overdue()) self.background_until = Clock::now() + kOwnTime;

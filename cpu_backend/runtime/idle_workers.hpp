@@ -49,9 +49,9 @@ class IdleWorkers {
  public:
   explicit IdleWorkers(int workers);
 
-  // Returns when the condition holds or someone has woken this worker.
+  // Returns when the condition holds, someone has woken this worker, or the deadline has passed.
   template <class Condition>
-  void wait(int worker, SpinBudget& budget, Condition holds) {
+  void wait(int worker, SpinBudget& budget, Condition holds, Deadline deadline = {}) {
     Bed& bed = beds_[worker];
     bool lay_down = false;
     bed.looking.store(true);
@@ -61,7 +61,8 @@ class IdleWorkers {
           lay_down = true;
           bed.naps.fetch_add(1, std::memory_order_relaxed);
           asleep_.insert(worker);
-        });
+        },
+        deadline);
     const bool woken = lay_down && !asleep_.erase(worker);
     if (lay_down) bed.naps.fetch_add(1, std::memory_order_relaxed);
     bed.looking.store(false);

@@ -140,7 +140,7 @@ bool JobQueue::begin_phase(Job& job) {
   phase_name_ = phase.name;
   if (trace_.is_on()) phase_start_ = Clock::now();
   shares_.deal(phase, job);
-  listener_.tiles_published();
+  listener_.tiles_published(is_background());
   return false;
 }
 

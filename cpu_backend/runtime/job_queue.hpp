@@ -20,7 +20,7 @@ class JobQueue {
   // see the change.
   class Listener {
    public:
-    virtual void tiles_published() = 0;
+    virtual void tiles_published(bool background) = 0;
     virtual void reservation_due() = 0;
     virtual void job_done(bool background) = 0;
 
@@ -68,6 +68,8 @@ class JobQueue {
 
   // Whether more tiles will come, or the job will end, without any task having to run.
   [[nodiscard]] bool is_running_job() const { return unfinished() > 0 && !is_reserved_.load(); }
+
+  [[nodiscard]] bool is_reserved() const { return is_reserved_.load(); }
 
   // This number changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return shares_.current().epoch; }

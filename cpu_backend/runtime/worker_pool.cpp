@@ -130,11 +130,11 @@ void WorkerPool::serve(Worker& self) {
     const std::uint64_t epoch = jobs_.epoch();
     if (epoch != served_epoch && !is_replaced(self) && run_phase(self)) served_epoch = epoch;
 
-    if (is_replaced(self)) {
-      stand_by(self);
-    } else if (const std::uint64_t due = background_.epoch(); due != served_in_background) {
+    if (const std::uint64_t due = background_.epoch(); due != served_in_background) {
       if (run_background_phase(self)) served_in_background = due;
       tasks_.run_some(self.index);
+    } else if (is_replaced(self)) {
+      stand_by(self, due);
     } else if (doorbell_.unwatched()) {
       watch_doorbell([&] { return !has_news(); });
       tasks_.run_some(self.index);
@@ -161,15 +161,18 @@ bool WorkerPool::run_phase(Worker& self) {
   return !was_replaced;
 }
 
-// What a replaced worker does. The caller runs only tiles in its place, so the worker still runs tasks.
-void WorkerPool::stand_by(Worker& self) {
+// What a replaced worker does. The caller runs only tiles in its place, so the worker still runs tasks, and
+// the background.
+void WorkerPool::stand_by(Worker& self, std::uint64_t served_in_background) {
   if (int index = self.index; needs_every_worker()) {
     replaced_.compare_exchange_strong(index, kNobody);
   } else if (!tasks_.run_some(self.index)) {
     pass_on_need(self.index);
     SpinBudget none;
-    idle_.wait(self.index, none,
-               [&] { return !is_replaced(self) || stopping_.load() || needs_every_worker() || tasks_.has_task(); });
+    idle_.wait(self.index, none, [&] {
+      return !is_replaced(self) || stopping_.load() || needs_every_worker() || tasks_.has_task() ||
+             background_.epoch() != served_in_background;
+    });
   }
 }
 
@@ -192,8 +195,9 @@ void WorkerPool::wake_for_tiles() {
   if (idle_.any_asleep()) idle_.wake_all(worker_on_this_core(), replaced_.load());
 }
 
-void WorkerPool::tiles_published() {
+void WorkerPool::tiles_published(bool background) {
   wake_for_tiles();
+  if (const int replaced = background ? replaced_.load() : kNobody; replaced != kNobody) idle_.wake(replaced);
   helpers_.notify_all();
 }
 

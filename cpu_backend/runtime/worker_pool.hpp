@@ -151,7 +151,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   void choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin);
   void serve(Worker& self);
   bool run_phase(Worker& self);
-  void stand_by(Worker& self);
+  void stand_by(Worker& self, std::uint64_t served_in_background);
   bool run_background_phase(Worker& self);
   void work_for_background(Worker& self, const Job& job, Deadline deadline);
   void give_way(int worker) override;
@@ -167,7 +167,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   [[nodiscard]] bool needs_every_worker() const;
   void recall_if_needed();
 
-  void tiles_published() override;
+  void tiles_published(bool background) override;
   void reservation_due() override;
   void job_done(bool background) override;
 

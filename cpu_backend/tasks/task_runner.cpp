@@ -131,6 +131,7 @@ void TaskRunner::await_turn(int worker, Turn turn, const std::function<bool()>& 
   }
   announce_awaited(worker, turn);
   work_until(worker, turn, done);
+  announce_awaited(worker, kNoTurn);  // A cancelled job is done before its turn has come.
 }
 
 // A worker that waits inside a task may be the only worker, so it runs every turn up to the one that it needs. It takes
@@ -159,6 +160,7 @@ void TaskRunner::await_unordered(int worker, Task& task) {
     if (!holds_turn(worker)) announce_awaited(worker, known);
   }
   awaiting_tasks_.fetch_sub(1);
+  if (!holds_turn(worker)) announce_awaited(worker, kNoTurn);
   if (!task.done()) {
     throw Error(ErrorKind::invalid_argument,
                 "a task that runs in order cannot wait for one whose layer call comes after it");

@@ -106,6 +106,45 @@ TEST_P(ServingTest, ALoadGoesOnBesideAnEndlessCallAndWithinATask) {
   expect_right_result();
 }
 
+// Unpinned, so that a waiting caller always takes the first worker's place.
+TEST(CallerAtWork, ItHoldsUpNeitherATaskThatLoadsNorACallThatIsPolled) {
+  constexpr Shape kShape{96, 64, 6, 2};
+  Random random(12);
+  const Experts experts = random_experts(kShape, Format::q8_0, random);
+  Workload token(kShape, 1, random);
+  Workload prompt(kShape, 3000, random);
+  Batch background = prompt.batch();
+  background.background = true;
+  for (const char* topology : {"pack:1 [numa] core:1 pu:1", "pack:2 [numa] core:1 pu:1"}) {
+    Backend backend({.pin = false, .topology = topology});
+    const Layer layer = backend.load(experts, {.precise = true});
+    for (int round = 0; round < 10; ++round) {
+      backend.queue().enqueue_in_order([&] { backend.load(experts).forward(background); });
+      backend.queue().wait();
+
+      const Future behind = layer.submit(background);
+      backend.queue().enqueue_in_order([] {});
+      layer.forward(token.batch());
+      while (!behind.ready()) {
+        for (const Future polled = layer.submit(token.batch()); !polled.wait_for(0ns);) std::this_thread::yield();
+      }
+    }
+    EXPECT_LE(token.error(experts), kPreciseLimit);
+  }
+}
+
+TEST_P(ServingTest, TheBackgroundGoesOnWhileACallerWorksOnAnEndlessCall) {
+  Workload prompt(kShape, 300, random);
+  Batch batch = prompt.batch();
+  batch.background = true;
+  Future endless = submit_endless(false);
+  std::jthread caller([&] { (void)endless.wait_for(1h); });
+  for (int call = 0; call < 3; ++call) layer.forward(batch);
+  endless.cancel();
+  caller.join();
+  EXPECT_LE(prompt.error(experts, 50), kPreciseLimit);
+}
+
 TEST_P(ServingTest, ACancelledCallLeavesTheQueueAndTheOthersKeepTheirOrder) {
   Future endless = submit_endless(false);
   Workload skipped = work;
