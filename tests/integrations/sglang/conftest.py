@@ -27,7 +27,7 @@ SIZES = {
     "vocab_size": 128,
     "hidden_size": 64,
     "intermediate_size": 64,
-    "moe_intermediate_size": 32,
+    "moe_intermediate_size": 64,  # With less, the CPU engine would pad the share of each of two ranks.
     "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,

@@ -137,7 +137,7 @@ def test_an_fp8_layer_needs_no_gpu_experts(tmp_path):
 
 
 def experts_layer(**changes):
-    return FusedMoE(num_experts=8, hidden_size=64, intermediate_size=32, layer_id=1, top_k=2, **changes)
+    return FusedMoE(num_experts=8, hidden_size=64, intermediate_size=64, layer_id=1, top_k=2, **changes)
 
 
 def test_only_rank_0_has_a_backend(models, monkeypatch):

@@ -1,5 +1,6 @@
 """SGLang's server generates the same through hostmoe as it does alone."""
 
+import functools
 import json
 import time
 from pathlib import Path
@@ -11,6 +12,10 @@ from server import LAUNCHER, SGLANG_SERVE, serving
 PROMPTS = [np.random.default_rng(length).integers(3, 128, length).tolist() for length in (1, 7, 90)]
 NEW_TOKENS = 24
 ANNOUNCEMENT = "hostmoe runs the routed experts"
+
+# The CPU engine wants a list of cores for each rank. It would take up PyTorch's NCCL, which needs a GPU.
+TWO_RANKS = ["--tp-size", "2", "--disable-custom-all-reduce", "--kt-num-gpu-experts", "3"]
+FOR_TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "none"}
 
 
 def switches_of_workers(process):
@@ -33,20 +38,30 @@ def assert_idle(process):
     assert switches_of_workers(process) == before
 
 
+@pytest.fixture(scope="module")
+def without_hostmoe(models, tmp_path_factory):
+    @functools.cache
+    def generate(family):
+        with serving(tmp_path_factory.mktemp("alone"), SGLANG_SERVE, models[family]) as server:
+            assert ANNOUNCEMENT not in server.log.read_text()
+            return server.generate(PROMPTS, NEW_TOKENS)
+
+    return generate
+
+
 @pytest.mark.parametrize(
     ("family", "layers", "command", "arguments", "variables"),
     [
+        ("qwen3_moe", 3, LAUNCHER, TWO_RANKS, FOR_TWO_RANKS),
         ("qwen3_moe", 3, LAUNCHER, [], {}),
         ("deepseek_v3", 2, SGLANG_SERVE, ["--kt-num-gpu-experts", "3"], {"HOSTMOE_SGLANG": "1"}),
     ],
-    ids=["qwen3_by_the_launcher", "deepseek_by_sglang_serve"],
+    ids=["qwen3_on_two_ranks", "qwen3_by_the_launcher", "deepseek_by_sglang_serve"],
 )
 def test_it_serves_the_same_tokens_and_then_idles(
-    models, tmp_path_factory, family, layers, command, arguments, variables
+    models, without_hostmoe, tmp_path_factory, family, layers, command, arguments, variables
 ):
-    with serving(tmp_path_factory.mktemp("alone"), SGLANG_SERVE, models[family]) as server:
-        expected_tokens, expected_scores = server.generate(PROMPTS, NEW_TOKENS)
-        assert ANNOUNCEMENT not in server.log.read_text()
+    expected_tokens, expected_scores = without_hostmoe(family)
     assert len(np.unique(expected_tokens)) > NEW_TOKENS  # A model that repeats itself would show little.
 
     folder = tmp_path_factory.mktemp("hostmoe")
