@@ -3,6 +3,7 @@
 import pytest
 import torch
 from loading import Loaded, expected_mlp, random_states
+from simulated_gpu import pinned_bytes
 from stream_order import StreamOrder
 from support import error_of
 
@@ -58,12 +59,14 @@ def test_eager_calls_run_in_stream_order(models, gpu):
 
 def test_graphs_of_several_sizes_replay_in_any_order(models, gpu):
     loaded, reference = models
-    graphs = {}
+    graphs, pinned = {}, set()
     for tokens in (16, 4, 1):  # vLLM captures the largest first, each after a run that warms up.
         states = gpu.upload(random_states(tokens))
         step(loaded, gpu, states)
         gpu.stream.synchronize()
         graphs[tokens] = states, *gpu.stream.capture(lambda states=states: step(loaded, gpu, states))
+        pinned.add(pinned_bytes())
+    assert len(pinned) == 1  # The later graphs share the staging of the first.
     for seed, tokens in enumerate((1, 16, 4, 1), start=1):
         states, output, replay = graphs[tokens]
         states.copy_(random_states(tokens, seed))
