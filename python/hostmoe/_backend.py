@@ -1,5 +1,6 @@
-"""What Backend does in Python: progress bars, and `with`."""
+"""What Backend does in Python: progress bars, `with`, and counting the cores that it would get."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -60,3 +61,14 @@ class Backend(_core.Backend):
 
     def __exit__(self, *exception: object) -> None:
         self.shut_down(cancel=KeyboardInterrupt in exception)
+
+
+def count_cores(create: Callable[[], Backend]) -> int:
+    """Nobody watches the backend that this makes, so the lasting one gets the first names in HOSTMOE_WATCH."""
+    watched = os.environ.pop("HOSTMOE_WATCH", None)
+    try:
+        with create() as on_all_cores:
+            return len(on_all_cores.info().cpus)
+    finally:
+        if watched is not None:
+            os.environ["HOSTMOE_WATCH"] = watched

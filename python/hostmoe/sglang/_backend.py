@@ -2,12 +2,11 @@
 
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from .. import Backend
+from .._backend import Backend, count_cores
 from ._deferral import Deferral
 
 
@@ -21,17 +20,6 @@ class Share:
 
 
 share: Share | None = None  # Upstream's plug-in sets it. The fork has no plug-ins.
-
-
-def count_cores(create: Callable[[], Backend]) -> int:
-    """Nobody watches the backend that this makes, so the lasting one gets the first names in HOSTMOE_WATCH."""
-    watched = os.environ.pop("HOSTMOE_WATCH", None)
-    try:
-        with create() as on_all_cores:
-            return len(on_all_cores.info().cpus)
-    finally:
-        if watched is not None:
-            os.environ["HOSTMOE_WATCH"] = watched
 
 
 @functools.cache

@@ -3,18 +3,7 @@
 import functools
 import os
 
-from .. import Backend
-
-
-def count_cores() -> int:
-    """The backend that this makes is not watched, so the lasting one gets the first names in HOSTMOE_WATCH."""
-    folder = os.environ.pop("HOSTMOE_WATCH", None)
-    try:
-        with Backend() as backend:
-            return len(backend.info().cpus)
-    finally:
-        if folder is not None:
-            os.environ["HOSTMOE_WATCH"] = folder
+from .._backend import Backend, count_cores
 
 
 @functools.cache
@@ -22,7 +11,7 @@ def shared_backend(gpus: int) -> Backend:
     threads = 0
     if gpus > 0 and not os.environ.get("HOSTMOE_THREADS", "").strip("0"):
         # The thread that drives each GPU spins, and would take turns with a worker. On a small host, half must do.
-        cores = count_cores()
+        cores = count_cores(Backend)
         threads = max(cores - gpus, (cores + 1) // 2)
     # vLLM replays one graph at a time, and has one for each layer and batch size.
     return Backend(threads=threads, share_cores=gpus == 0, graphs_share_staging=True)
