@@ -99,7 +99,7 @@ void report() {
   const int format = kernels::format_info(kFormat).index;
   std::vector<kernels::FormatKernels> formats(format + 1, table.format(format));
   codec = {formats[format].usual.input->slice_bytes, encode, nullptr};
-  formats[format].usual = {multiply, &codec};
+  formats[format].usual = {multiply, &codec, nullptr};
   table.own_formats = formats.data();
   table.add_scaled = add_scaled;
 

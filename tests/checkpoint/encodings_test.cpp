@@ -195,7 +195,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
 
     std::vector<std::byte> words(4 * rows * groups);
     const std::size_t in_word = 32 / matrix.encoding.bits;
-    for (std::size_t i = 0; i < bytes.zero_points; ++i) {
+    for (std::size_t i = 0; groups > 0 && i < bytes.zero_points; ++i) {
       const std::size_t bit = i / groups % in_word * matrix.encoding.bits;
       words[4 * (i / groups / in_word * groups + i % groups) + bit / 8] |= zero_points[i] << bit % 8;
     }
