@@ -48,7 +48,7 @@ void WorkerPool::give_way(int worker) {
     }
     const std::uint64_t seen = jobs_.epoch();
     bool has_left_tiles = false;
-    const auto keep_going = [&] { return !(has_left_tiles = has_left_tiles || is_under_caller()); };
+    const auto keep_going = [&] { return !(has_left_tiles = has_left_tiles || is_under_caller() || is_overdue()); };
     run_tiles(worker, worker, self.budget, keep_going, [] { return false; });
     if (has_left_tiles) continue;  // The caller may leave without them.
     helpers_.wait(self.budget, [&] { return jobs_.epoch() != seen || !jobs_.is_running_job() || is_under_caller(); });

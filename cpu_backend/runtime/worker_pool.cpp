@@ -128,7 +128,7 @@ void WorkerPool::serve(Worker& self) {
   };
   while (!stopping_.load()) {
     const std::uint64_t epoch = jobs_.epoch();
-    if (epoch != served_epoch && !is_replaced(self) && run_phase(self)) served_epoch = epoch;
+    if (epoch != served_epoch && !is_replaced(self) && run_phase(self, served_in_background)) served_epoch = epoch;
 
     if (const std::uint64_t due = background_.epoch(); due != served_in_background) {
       if (run_background_phase(self)) served_in_background = due;
@@ -149,16 +149,16 @@ void WorkerPool::serve(Worker& self) {
   }
 }
 
-// Returns false if a caller replaced the worker meanwhile. Tiles may be left then, so the worker must look at this
-// phase again when it is recalled.
-bool WorkerPool::run_phase(Worker& self) {
-  bool was_replaced = false;
+// Returns false if a caller replaced the worker meanwhile, or the background has new tiles, from which the worker gives
+// way to these for most of the time. Tiles may be left then, so the worker must look at this phase again.
+bool WorkerPool::run_phase(Worker& self, std::uint64_t served_in_background) {
+  bool has_left = false;
   const auto keep_going = [&] {
-    if (is_replaced(self)) was_replaced = true;
-    return !was_replaced;
+    if (is_replaced(self) || background_.epoch() != served_in_background) has_left = true;
+    return !has_left;
   };
   run_tiles(self.index, self.index, self.budget, keep_going, [&] { return tasks_.has_task() || yields_cores(); });
-  return !was_replaced;
+  return !has_left;
 }
 
 // What a replaced worker does. The caller runs only tiles in its place, so the worker still runs tasks, and

@@ -150,7 +150,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
                      const BackendOptions& options);
   void choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin);
   void serve(Worker& self);
-  bool run_phase(Worker& self);
+  bool run_phase(Worker& self, std::uint64_t served_in_background);
   void stand_by(Worker& self, std::uint64_t served_in_background);
   bool run_background_phase(Worker& self);
   void work_for_background(Worker& self, const Job& job, Deadline deadline);
