@@ -25,7 +25,7 @@ inline void relax_cpu() {
 #endif
 }
 
-// Only a caller that asks for it has one. The workers set no timers.
+// Only a caller that asks for it has one, and a worker that holds background work. Idle workers set no timers.
 using Deadline = std::optional<Clock::time_point>;
 
 inline bool has_passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
