@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -268,24 +270,26 @@ TEST_F(CheckpointTest, ADescriptionThatOutgrowsItsFileIsRefused) {
   EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"up projection", "cannot be changed"}));
 }
 
-// The file is sparse, and its three tensors overlap.
 TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
-  constexpr std::uint64_t kExperts = 65536;
   constexpr std::uint64_t kSide = 2048;
-  for (auto& entry : builder.tensors) entry.second = {{kSide, kSide, kExperts}, 0, {}};
+  constexpr std::uint64_t kMatrixBytes = kSide * kSide * sizeof(float);
+  // The three tensors share one hole in the file, of half the machine's memory. A size that exceeds every machine's
+  // would not always find addresses under ThreadSanitizer, which leaves a program as little as half a terabyte.
+  const std::uint64_t count = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2 / kMatrixBytes;
+  for (auto& entry : builder.tensors) entry.second = {{kSide, kSide, count}, 0, {}};
   builder.write(file.path());
-  std::filesystem::resize_file(file.path(), builder.header().size() + kExperts * kSide * kSide * sizeof(float));
+  std::filesystem::resize_file(file.path(), builder.header().size() + count * kMatrixBytes);
   const Experts experts = Checkpoint::open(file.path()).experts(2);
   Backend backend;
-  EXPECT_TRUE(
-      fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", "3298.53 GB", "free"}));
+  const std::string needed = fmt::format("{:.2f} GB", static_cast<double>(3 * count * kMatrixBytes) / 1e9);
+  EXPECT_TRUE(fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", needed, "free"}));
   const auto stop = [](int, int) { throw Error("stopped"); };
   EXPECT_FALSE(
       fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
   setenv("HOSTMOE_CHECK_MEMORY", "0", 1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it
   EXPECT_FALSE(fails_with([&] { (void)backend.load(experts, {.progress = stop}); }, {"are free"}));
   unsetenv("HOSTMOE_CHECK_MEMORY");  // NOLINT(concurrency-mt-unsafe)
-  Workload work({kSide, kSide, kExperts, 1}, 1, random);
+  Workload work({kSide, kSide, static_cast<int>(count), 1}, 1, random);
   backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
   EXPECT_EQ(work.output, std::vector<float>(kSide));
 }
