@@ -17,6 +17,7 @@ namespace {
 ggml_backend_device_i stock_device;
 ggml_backend_reg_i stock_registration;
 ggml_backend_set_n_threads_t stock_set_threads;
+ggml_backend_set_abort_callback_t stock_set_abort_callback;
 std::vector<ggml_backend_buffer_type_t> repacking_types;
 std::vector<ggml_backend_buffer_type_t> offered_types;  // ours, then those, then null
 
@@ -46,6 +47,12 @@ void set_threads(ggml_backend_t backend, int threads) {
   stock_set_threads(backend, threads);
   if (backend->iface.graph_compute == HookedBackend::compute)
     static_cast<HookedBackend*>(backend)->runner.set_threads(threads);
+}
+
+void set_abort_callback(ggml_backend_t backend, ggml_abort_callback callback, void* data) {
+  stock_set_abort_callback(backend, callback, data);
+  if (backend->iface.graph_compute == HookedBackend::compute)
+    static_cast<HookedBackend*>(backend)->runner.set_abort_callback(callback, data);
 }
 
 // The loader's buffer is empty and is freed straight after its question, so it may stand for another type meanwhile.
@@ -88,11 +95,14 @@ bool cpu_supports(ggml_backend_dev_t device, const ggml_tensor* node) {
 }
 
 constexpr const char* kSetThreads = "ggml_backend_set_n_threads";
+constexpr const char* kSetAbortCallback = "ggml_backend_set_abort_callback";
 constexpr const char* kListExtraTypes = "ggml_backend_dev_get_extra_bufts";
 
 void* find_cpu_function(ggml_backend_reg_t registration, const char* name) {
   const ggml_backend_dev_get_extra_bufts_t list_types = [](ggml_backend_dev_t) { return offered_types.data(); };
   if (name == std::string_view(kSetThreads)) return reinterpret_cast<void*>(set_threads);
+  if (name == std::string_view(kSetAbortCallback) && stock_set_abort_callback != nullptr)
+    return reinterpret_cast<void*>(set_abort_callback);
   if (name == std::string_view(kListExtraTypes)) return reinterpret_cast<void*>(list_types);
   return stock_registration.get_proc_address(registration, name);
 }
@@ -105,6 +115,8 @@ void hook_cpu_device(ggml_backend_dev_t our_device) {
   stock_set_threads =
       reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(cpu->reg, kSetThreads));
   if (stock_set_threads == nullptr) return;
+  stock_set_abort_callback = reinterpret_cast<ggml_backend_set_abort_callback_t>(
+      ggml_backend_reg_get_proc_address(cpu->reg, kSetAbortCallback));
   if (void* list = ggml_backend_reg_get_proc_address(cpu->reg, kListExtraTypes)) {
     auto* type = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(list)(cpu);
     for (; type != nullptr && *type != nullptr; ++type) repacking_types.push_back(*type);

@@ -71,7 +71,13 @@ void* find_function(ggml_backend_reg_t /*registration*/, const char* name) {
   const ggml_backend_set_n_threads_t set_threads = [](ggml_backend_t backend, int threads) {
     runner(backend).set_threads(threads);
   };
-  return name == std::string_view("ggml_backend_set_n_threads") ? reinterpret_cast<void*>(set_threads) : nullptr;
+  const ggml_backend_set_abort_callback_t set_abort_callback = [](ggml_backend_t backend, ggml_abort_callback callback,
+                                                                  void* data) {
+    runner(backend).set_abort_callback(callback, data);
+  };
+  if (name == std::string_view("ggml_backend_set_n_threads")) return reinterpret_cast<void*>(set_threads);
+  if (name == std::string_view("ggml_backend_set_abort_callback")) return reinterpret_cast<void*>(set_abort_callback);
+  return nullptr;
 }
 
 ggml_backend_reg make_registration() {

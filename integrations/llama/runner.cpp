@@ -14,7 +14,7 @@
 namespace hostmoe::llama {
 namespace {
 
-// ggml's CPU backend has ended a graph early, as its abort callback may ask.
+// The graph ends early, as the abort callback may ask.
 struct Stopped {
   ggml_status status;
 };
@@ -98,6 +98,7 @@ void Runner::run_graph(ggml_cgraph& graph) {
     next = chain->first_node;
     if (!ids_agree(*chain)) continue;
     run_chain(*chain, *graph.nodes[chain->last_node]);
+    stop_if_asked();
     next = chain->last_node + 1;
   }
   run_nodes(graph, next, graph.n_nodes);
@@ -110,6 +111,7 @@ void Runner::run_nodes(ggml_cgraph& graph, int first, int end) {
     if (Weights* weights = has_float_rows(*product.src[1]) ? weights_of(*product.src[0]) : nullptr) {
       run_steps(graph, std::exchange(first, node + 1), node);
       run_product(product, *weights);
+      stop_if_asked();
     } else if (is_models_experts(*product.src[0]) && !std::exchange(has_named_left_experts_, true)) {
       say(fmt::format("{} ({}, in a {} buffer) is left to ggml, as are all experts like it", product.src[0]->name,
                       ggml_type_name(product.src[0]->type), ggml_backend_buffer_name(product.src[0]->buffer)));
@@ -131,6 +133,10 @@ void Runner::run_steps(ggml_cgraph& graph, int first, int end) {
   if (threads_ > 0) set_cpu_threads_(cpu_.get(), threads_);
   if (uses_team) team_last_ran_ = std::chrono::steady_clock::now();
   if (status != GGML_STATUS_SUCCESS) throw Stopped{status};
+}
+
+void Runner::stop_if_asked() const {
+  if (abort_callback_ != nullptr && abort_callback_(abort_data_)) throw Stopped{GGML_STATUS_ABORTED};
 }
 
 // Where a GPU computes all the rest, ggml's team stays asleep, and our workers may spin until the next call.

@@ -27,6 +27,12 @@ class Runner {
   // Of ggml's team, not of our workers.
   void set_threads(int threads) { threads_ = threads; }
 
+  // It is asked after each of our calls, as ggml asks it after each node.
+  void set_abort_callback(ggml_abort_callback callback, void* data) {
+    abort_callback_ = callback;
+    abort_data_ = data;
+  }
+
   // Logs the cause of a failure.
   [[nodiscard]] ggml_status compute(ggml_cgraph& graph);
 
@@ -34,6 +40,7 @@ class Runner {
   void run_graph(ggml_cgraph& graph);
   void run_nodes(ggml_cgraph& graph, int first, int end);
   void run_steps(ggml_cgraph& graph, int first, int end);
+  void stop_if_asked() const;
   void run_chain(const Chain& chain, const ggml_tensor& output);
   void run_product(const ggml_tensor& node, Weights& weights);
   void on_workers(const Weights& weights, bool alternates_with_cpu, const std::function<void()>& call);
@@ -49,6 +56,8 @@ class Runner {
   int threads_ = 0;  // Until llama.cpp has said, the backend keeps its own count.
   std::chrono::steady_clock::time_point team_last_ran_{};
   std::weak_ptr<Workers> workers_;
+  ggml_abort_callback abort_callback_ = nullptr;
+  void* abort_data_ = nullptr;
 
   std::vector<Chain> chains_;
   std::vector<float> rows_;

@@ -60,6 +60,16 @@ TEST_F(BesideGpu, OtherGraphsRunProductByProductAndALoraIsLeftToGgml) {
   EXPECT_EQ(compare({.merged = true, .weight_on_input = true}, 3).single_products, 2);
 }
 
+// The CPU has nothing but the experts here, so ggml's own code never comes to ask.
+TEST_F(BesideGpu, TheAbortCallbackEndsTheGraphAsInStock) {
+  for (const Design& design : {Design{.aborts = true}, Design{.lora = true, .aborts = true}}) {
+    EXPECT_EQ(Model(design, false).run(3).status, GGML_STATUS_ABORTED);
+    const Outcome outcome = Model(design, true).run(3);
+    EXPECT_EQ(outcome.status, GGML_STATUS_ABORTED);
+    EXPECT_EQ(outcome.whole_layers + outcome.single_products, 1);
+  }
+}
+
 TEST_F(BesideGpu, AMapThatRenumbersTheExpertsIsNotTakenForTheCaches) {
   const Design design{.biased = true, .cached = true};
   const Model stock(design, false);

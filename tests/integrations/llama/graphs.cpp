@@ -217,8 +217,12 @@ Outcome Model::run(int tokens, const std::string& observed, int first_id) const 
     for (ggml_backend_t backend : backends) {
       types.push_back(backend == cpu.get() ? host_type() : ggml_backend_get_default_buffer_type(backend));
       if (backend == gpu.get()) continue;
-      reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(
-          ggml_backend_dev_backend_reg(ggml_backend_get_device(backend)), "ggml_backend_set_n_threads"))(backend, 2);
+      const auto function = [&](const char* name) {
+        return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(ggml_backend_get_device(backend)), name);
+      };
+      reinterpret_cast<ggml_backend_set_n_threads_t>(function("ggml_backend_set_n_threads"))(backend, 2);
+      reinterpret_cast<ggml_backend_set_abort_callback_t>(function("ggml_backend_set_abort_callback"))(
+          backend, [](void* aborts) { return *static_cast<const bool*>(aborts); }, const_cast<bool*>(&design.aborts));
     }
     const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
         backends.data(), types.data(), static_cast<int>(backends.size()), 256, false, design.op_offload));

@@ -28,6 +28,7 @@ struct Design {
   bool rescaled = false;  // Down's input is, as in Mistral 4.
   bool cached = false;    // It is the CPU's branch of the MoE cache, whose products have -1 for the odd experts.
   bool op_offload = true;
+  bool aborts = false;  // The abort callback of each backend but the GPU says to stop.
   int slots = 3;
   int summed_slots = 3;
   std::function<Tensor(ggml_context*, Tensor gate, Tensor up)> activation = ggml_swiglu_split;
