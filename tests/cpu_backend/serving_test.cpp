@@ -2,6 +2,7 @@
 #include <latch>
 #include <nlohmann/json.hpp>
 
+#include "tests/support/endless_call.hpp"
 #include "tests/support/system.hpp"
 
 namespace hostmoe::test {
@@ -23,21 +24,9 @@ class ServingTest : public testing::TestWithParam<int> {
  protected:
   static constexpr Shape kShape{96, 64, 6, 2};
 
-  // It would take many minutes, so every test must cancel it.
   Future submit_endless(bool background) {
-    constexpr Shape kWide{32, 32768, 1, 64};
-    constexpr int kTokens = 1 << 16;
-    if (!wide_) wide_ = backend.load(random_experts(kWide, Format::f32, random));
-    states_.resize(std::size_t{kTokens} * kWide.top_k);
-    ids_.resize(states_.size());
-    output_.resize(states_.size());
-    return wide_->submit({.tokens = kTokens,
-                          .top_k = kWide.top_k,
-                          .hidden_states = states_.data(),
-                          .expert_ids = ids_.data(),
-                          .router_weights = states_.data(),
-                          .output = output_.data(),
-                          .background = background});
+    if (!endless_) endless_.emplace(backend, random);
+    return endless_->submit(background);
   }
 
   void expect_right_result(bool background = false) {
@@ -55,10 +44,7 @@ class ServingTest : public testing::TestWithParam<int> {
   Layer layer = backend.load(experts, {.precise = true, .kernels = Kernels::builtin});
 
  private:
-  std::optional<Layer> wide_;
-  std::vector<float> states_;
-  std::vector<float> output_;
-  std::vector<std::int32_t> ids_;
+  std::optional<EndlessCall> endless_;
 };
 
 TEST_P(ServingTest, CallsAndTasksOvertakeABackgroundCall) {

@@ -5,6 +5,7 @@
 #include "kernels/scalar.hpp"
 #include "tests/cpu_backend/cuda/fixture.hpp"
 #include "tests/support/c_api.hpp"
+#include "tests/support/endless_call.hpp"
 #include "tests/support/system.hpp"
 
 namespace hostmoe::test {
@@ -21,6 +22,18 @@ TEST_P(StreamTest, AnySizeEqualsTheBlockingCall) {
   layer->enqueue({}, stream);
   layer->join(stream);
   expect_eager_call_works(call);
+}
+
+TEST_P(StreamTest, CallsOvertakeABackgroundCall) {
+  EndlessCall endless(*backend, random);
+  Future future = endless.submit(true);
+  for (const int tokens : {1, 8, 2 * kStagingTokens + 1}) {
+    DeviceCall sized(gpu, tokens, random);
+    for (int round = 0; round < 5; ++round) expect_eager_call_works(sized);
+  }
+  EXPECT_FALSE(future.ready());
+  future.cancel();
+  EXPECT_THROW(future.wait(), Error);
 }
 
 TEST_P(StreamTest, CallsReturnAtOnceAndInputsMayBeOverwritten) {
