@@ -116,6 +116,11 @@ struct BuiltinKernel {
   MultiplyKernel multiply;
   const InputCodec* input;
   PeakLoop peak;
+
+  // Gives the same bits for up to `row_tokens` tokens from weights that are not packed: each "panel" is kPanelRows
+  // source rows of whole blocks, end to end. Some kernels have none, and their `row_tokens` is 0.
+  MultiplyKernel multiply_rows = nullptr;
+  int row_tokens = 0;
 };
 
 struct FormatKernels {

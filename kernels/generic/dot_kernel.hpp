@@ -80,19 +80,23 @@ class DotKernel : public Block::Staged {
   using typename Block::Staged::Stage;
   static constexpr const InputCodec* kInput = Block::kInput;
 
+  static constexpr bool kReadsRows = true;
+
   // A long run, unrolled for many tokens, overflows the decoded-instruction cache.
   static constexpr int kDirectHeight = lesser(Simd::kDotShape.direct_tokens, kRunSlices > 2 ? 4 : kMaxTileTokens);
   static constexpr int kDirectTokens =
       kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * Simd::kDotShape.direct_passes;
 
-  template <int Tokens, class Ahead>
-  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
-                                       Ahead* ahead) {
-    Ahead prefetcher = *ahead;  // in registers
+  template <int Tokens, class Feed>
+  [[gnu::noinline]] static void direct(const std::byte* next, const StageInputs& from, int token, float* out,
+                                       Feed* kept_feed) {
+    Feed feed = *kept_feed;  // in registers
     const typename Dots::Slice* inputs[Tokens];
     from.point(token, inputs);
     Sums<Simd, Tokens> sums{};
-    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
+    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, next += kPackedBlockBytes<F>) {
+      typename Feed::Room room;
+      const std::byte* block = feed.open(next, room);
       Block scales[kVectors];
       HOSTMOE_UNROLL
       for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(block, v));
@@ -101,7 +105,7 @@ class DotKernel : public Block::Staged {
       do {
         HOSTMOE_UNROLL
         for (int slice = 0; slice < kRunSlices; ++slice) {
-          prefetcher.template begin_slice<F, kRunSlices>(slice);
+          feed.template begin_slice<F, kRunSlices>(slice);
           // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
           const bool shared = kRunSlices > 1;
           const PackedSlice weights{shared ? opaque(block) : block, scales, shared ? opaque(run) : run, slice};
@@ -111,7 +115,7 @@ class DotKernel : public Block::Staged {
       } while (++run < runs);
     }
     sums.write(out);
-    *ahead = prefetcher;
+    *kept_feed = feed;
   }
 
   [[gnu::noinline]] static void stage(const std::byte* __restrict block, int columns, Stage& __restrict stage) {

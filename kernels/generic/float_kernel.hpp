@@ -120,6 +120,8 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   using typename Base::Stage;
   static constexpr const InputCodec* kInput = &kFloatInputs<Simd>;
 
+  static constexpr bool kReadsRows = kNeedsNoStage<F>;
+
   // Only floats are cheap to decode twice. A stage that is a mere copy pays only by sharing broadcasts between panels:
   // on Skylake-SP from 20 tokens, and a quarter at 64.
   static constexpr int kDirectHeight = Base::kShape.direct_tokens;
@@ -127,29 +129,30 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   static constexpr int kDirectTokens =
       kNeedsNoStage<F> ? kTokensWithoutCopy : kDirectHeight * (IntegerFormat<F> ? 1 : Base::kShape.direct_passes);
 
-  template <int Tokens, class Ahead>
+  template <int Tokens, class Feed>
   [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
-                                       Ahead* ahead) {
-    Ahead prefetcher = *ahead;  // in registers
+                                       Feed* kept_feed) {
+    Feed feed = *kept_feed;  // in registers
     Sums<Simd, Tokens>{}.write(out);
     for (StageInputs inputs = from; inputs.first_column < from.columns; inputs.first_column += kStageColumns) {
       inputs.columns = stage_columns(from.columns, inputs.first_column);
       const int blocks = inputs.columns / F::kBlockColumns;
       if constexpr (IntegerFormat<F>) {
-        for (int i = 0; i < blocks; ++i) prefetcher.template advance<kPackedBlockBytes<F>>();
+        for (int i = 0; i < blocks; ++i) feed.template advance<kPackedBlockBytes<F>>();
         Stage decoded;
         stage(block, inputs.columns, decoded);
         Base::template staged<Tokens, 1>(&decoded, inputs, token, out);
       } else if constexpr (Tokens * Base::kVectors <= kFewSums && NeedsFactor<F, Simd>) {
-        add_stage_in_pairs<Tokens>(block, inputs, token, out, prefetcher);
+        add_stage_in_pairs<Tokens>(block, inputs, token, out, feed);
       } else {
         ColumnSource<F, Simd> source;
-        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns<Ahead>{block, prefetcher, source}, inputs, token,
+        typename Feed::Room room;
+        Base::template add_stage<Tokens, Base::kVectors>(PackedColumns<Feed>{block, feed, room, source}, inputs, token,
                                                          out);
       }
       block += blocks * kPackedBlockBytes<F>;
     }
-    *ahead = prefetcher;
+    *kept_feed = feed;
   }
 
   static void stage(const std::byte* blocks, int columns, Stage& out) {
@@ -167,28 +170,28 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
 
   template <int Tokens>
   HOSTMOE_INLINE static void add_stage_in_pairs(const std::byte* block, const StageInputs& from, int token, float* out,
-                                                auto& prefetcher) {
+                                                auto& feed) {
     const float(*inputs[Tokens])[kSliceColumns];
     from.point(token, inputs);
     Sums<Simd, Tokens> sums{};
     int slices = from.columns / kSliceColumns;
     for (; slices >= 2; slices -= 2, block += 2 * kPackedBlockBytes<F>, advance(inputs, 2)) {
-      add_slices<2>(block, inputs, sums, prefetcher);
+      add_slices<2>(block, inputs, sums, feed);
     }
-    if (slices > 0) add_slices<1>(block, inputs, sums, prefetcher);
+    if (slices > 0) add_slices<1>(block, inputs, sums, feed);
     sums.add_to(out);
   }
 
   template <int Slices, int Tokens>
   HOSTMOE_INLINE static void add_slices(const std::byte* block, const auto& inputs, Sums<Simd, Tokens>& out,
-                                        auto& prefetcher) {
+                                        auto& feed) {
     ColumnSource<F, Simd> sources[Slices];
     const std::byte* columns[Slices];
     HOSTMOE_UNROLL
     for (int s = 0; s < Slices; ++s) columns[s] = sources[s].open(block + s * kPackedBlockBytes<F>);
     Sums<Simd, Tokens> sums[Slices] = {};
     for (int body = 0; body < opaque(kSliceColumns); body += Base::kBodyColumns) {
-      prefetcher.template advance<Slices * kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
+      feed.template advance<Slices * kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
       HOSTMOE_EACH(column, s, Base::kBodyColumns, Slices) {
         const std::byte* first = columns[s] + body * ColumnSource<F, Simd>::kColumnBytes;
         HOSTMOE_EACH(t, v, Tokens, Base::kVectors) {
@@ -214,21 +217,22 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   }
 
   // A float format's block is one slice, and starts with its columns.
-  template <class Ahead>
+  template <class Feed>
   struct PackedColumns {
     static constexpr int kBodyBytes = ColumnSource<F, Simd>::kColumnBytes * Base::kBodyColumns;
     const std::byte* next_block;
-    Ahead& prefetcher;
+    Feed& feed;
+    typename Feed::Room& room;
     ColumnSource<F, Simd>& source;
     const std::byte* body = nullptr;
 
     HOSTMOE_INLINE void begin_slice() {
-      body = source.open(next_block);
+      body = source.open(feed.open(next_block, room));
       next_block += kPackedBlockBytes<F>;
     }
 
     HOSTMOE_INLINE void advance() {
-      prefetcher.template advance<kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
+      feed.template advance<kPackedBlockBytes<F> * Base::kBodyColumns / kSliceColumns>();
       body += kBodyBytes;
     }
 

@@ -40,14 +40,14 @@ class IntegerKernel {
   using Slices = const Slice* [Tokens];
 
   // A block's codes can be read from two places: here they are decoded from the packed weights on the fly,
-  template <class Ahead>
+  template <class Feed>
   struct PackedCodes {
     static constexpr int kRunSlices = kCoding.run_slices;
     const std::byte* block;
-    Ahead& prefetcher;
+    Feed& feed;
 
     HOSTMOE_INLINE void begin_slice(int slice) {
-      prefetcher.template begin_slice<F, kRunSlices>(slice);
+      feed.template begin_slice<F, kRunSlices>(slice);
       // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
       if constexpr (kRunSlices > 1) block = opaque(block);
     }
@@ -81,6 +81,8 @@ class IntegerKernel {
   static constexpr const InputCodec *kInput = &kByteInputs < Simd, kCoding.zero_point, kGroups,
                                     kCoding.zero_point == 0 ? kGroups : kChains, kCoding.column_stride > ;
 
+  static constexpr bool kReadsRows = true;
+
   // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
   static constexpr int kLongRunHeight = kCoding.run_slices <= 4 ? 3 : 2;
   static constexpr int kDirectHeight =
@@ -94,21 +96,23 @@ class IntegerKernel {
     StagedBlock blocks[kStageColumns / F::kBlockColumns];
   };
 
-  template <int Tokens, class Ahead>
-  [[gnu::noinline]] static void direct(const std::byte* block, const StageInputs& from, int token, float* out,
-                                       Ahead* ahead) {
-    Ahead prefetcher = *ahead;  // in registers
+  template <int Tokens, class Feed>
+  [[gnu::noinline]] static void direct(const std::byte* next, const StageInputs& from, int token, float* out,
+                                       Feed* kept_feed) {
+    Feed feed = *kept_feed;  // in registers
     Slices<Tokens> inputs;
     from.point(token, inputs);
     Sums<Simd, Tokens> sums{};
-    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, block += kPackedBlockBytes<F>) {
+    for (int blocks = from.columns / F::kBlockColumns; blocks > 0; --blocks, next += kPackedBlockBytes<F>) {
+      typename Feed::Room room;
+      const std::byte* block = feed.open(next, room);
       Scales scales;
       decode_scales(block, scales);
-      PackedCodes<Ahead> codes{block, prefetcher};
+      PackedCodes<Feed> codes{block, feed};
       add_block(codes, scales, inputs, sums);
     }
     sums.write(out);
-    *ahead = prefetcher;
+    *kept_feed = feed;
   }
 
   [[gnu::noinline]] static void stage(const std::byte* block, int columns, Stage& stage) {

@@ -24,6 +24,21 @@ class Packer {
     }
   }
 
+  // Packs one block of all rows, and advances the requests kRequestsInBlock times.
+  HOSTMOE_INLINE static void interleave_block(const std::byte* from, std::size_t stride, std::byte* to,
+                                              auto& requests) {
+    if constexpr (kNarrowBytes > 0) requests.advance();
+    for (int at = 0; at < kNarrowBytes; at += 2 * kStripBytes) {
+      interleave_narrow_strips<Simd, kFirst.width>(from + at, stride, to + at * kPanelRows);
+    }
+    HOSTMOE_UNROLL
+    for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
+      if constexpr (kNarrowBytes == 0) requests.advance();
+      interleave_from<kNarrowBytes>({from + row * stride, stride}, to, row);
+    }
+    __builtin_memcpy(to + kRowBytes * kPanelRows, from + kRowBytes, kPanelWideBytes<F>);
+  }
+
  private:
   static constexpr int kRowBytes = F::kBlockBytes - kPanelWideBytes<F>;
 
@@ -42,21 +57,13 @@ class Packer {
   static constexpr int kNarrowBytes =
       kFirst.width < 4 ? kFirst.width * kFirst.count / (2 * kStripBytes) * 2 * kStripBytes : 0;
 
+  static constexpr int kRequestsInBlock = kNarrowBytes > 0 ? 1 : kPanelRows / Simd::kLanes;
+
   [[gnu::noinline]] static void interleave_blocks(const std::byte* from, std::size_t stride, std::size_t blocks,
                                                   std::byte* to, Upcoming upcoming) {
-    constexpr int kRequestsInBlock = kNarrowBytes > 0 ? 1 : kPanelRows / Simd::kLanes;
     Requests requests(upcoming, blocks * kRequestsInBlock);
     for (; blocks > 0; --blocks, from = opaque(from + F::kBlockBytes), to += kPackedBlockBytes<F>) {
-      if constexpr (kNarrowBytes > 0) requests.advance();
-      for (int at = 0; at < kNarrowBytes; at += 2 * kStripBytes) {
-        interleave_narrow_strips<Simd, kFirst.width>(from + at, stride, to + at * kPanelRows);
-      }
-      HOSTMOE_UNROLL
-      for (int row = 0; row < kPanelRows; row += Simd::kLanes) {
-        if constexpr (kNarrowBytes == 0) requests.advance();
-        interleave_from<kNarrowBytes>({from + row * stride, stride}, to, row);
-      }
-      __builtin_memcpy(to + kRowBytes * kPanelRows, from + kRowBytes, kPanelWideBytes<F>);
+      interleave_block(from, stride, to, requests);
     }
   }
 

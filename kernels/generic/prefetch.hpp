@@ -26,6 +26,10 @@ class Prefetcher {
     }
   }
 
+  // Requests one run of memory while as much is read once. It has no use for begin_panel.
+  HOSTMOE_INLINE Prefetcher(std::uintptr_t run, std::size_t bytes)
+      : product_(nullptr), pace_(kFullPace), stream_bytes_(bytes / kStreams), at_(run) {}
+
   HOSTMOE_INLINE void begin_panel(int panel) {
     if ((panel & (window_panels_ - 1)) != 0) return;
     const int next = panel + window_panels_;

@@ -12,6 +12,7 @@
 #include "kernels/generic/pack_codes.hpp"
 #include "kernels/generic/peak.hpp"
 #include "kernels/generic/round_weights.hpp"
+#include "kernels/generic/row_walk.hpp"
 #include "kernels/generic/widen.hpp"
 
 namespace hostmoe::kernels {
@@ -21,7 +22,13 @@ enum class Own { all, integer_kernels, widening, bf16_kernels, nothing };
 
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
-  return {ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
+  BuiltinKernel kernel{ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
+  // The private forms have no identifier, and no source holds their blocks.
+  if constexpr (Kernel::kReadsRows && requires { F::kId; }) {
+    kernel.multiply_rows = RowWalk<F, Simd, Kernel>::run;
+    kernel.row_tokens = RowWalk<F, Simd, Kernel>::kTokens;
+  }
+  return kernel;
 }
 
 template <class F, class Simd, Own Owned>

@@ -61,10 +61,31 @@ HOSTMOE_INLINE void advance(const Slice* (&slices)[Tokens], int count) {
   for (int t = 0; t < Tokens; ++t) slices[t] += count;
 }
 
+// A feed gives a kernel's direct path its packed blocks, one after the other, and prefetches those to come. These are
+// multiplied where they lie; row_walk.hpp has the feed that builds each in a Room.
+template <class Simd, Prefetch Way>
+struct PackedFeed : Prefetcher<Simd, Way> {
+  struct Room {};
+
+  HOSTMOE_INLINE PackedFeed(const Product& product, int passes) : Prefetcher<Simd, Way>(product, passes) {}
+
+  HOSTMOE_INLINE static const std::byte* open(const std::byte* block, Room& /*room*/) { return block; }
+};
+
+// Runs a kernel's direct path for a count of tokens from 1 to `Tokens`.
+template <class Kernel, int Tokens>
+HOSTMOE_INLINE void direct_pass(int tokens, const auto&... arguments) {
+  if constexpr (Tokens > 1) {
+    if (tokens < Tokens) return direct_pass<Kernel, Tokens - 1>(tokens, arguments...);
+  }
+  Kernel::template direct<Tokens>(arguments...);
+}
+
 // Computes a product with a Kernel that offers:
 //   kShape, kDirectHeight   what fits the registers in the staged and in the direct path
 //   kDirectTokens           up to how many tokens the direct path is faster
 //   direct<Tokens>          the sums of a whole panel, decoding weights in registers
+//   kReadsRows              whether that opens its blocks through the feed, and so can take a RowFeed
 //   Stage, stage            part of a panel, decoded once for more tokens than that
 //   Inputs                  the activations for that part
 //   staged<Tokens, Panels>  adds the products of stages to the sums
@@ -89,12 +110,13 @@ class ProductWalk {
     const int height = product.tokens / passes;
     const int taller = product.tokens % passes;
     const StageInputs inputs(product, 0, product.columns);
-    Prefetcher<Simd, Way> prefetcher(product, passes);
+    PackedFeed<Simd, Way> feed(product, passes);
     for (int panel = 0; panel < product.panels; ++panel) {
-      prefetcher.begin_panel(panel);
+      feed.begin_panel(panel);
       for (int pass = 0, token = 0; pass < passes; token += height + (pass < taller ? 1 : 0), ++pass) {
-        direct_pass(height + (pass < taller ? 1 : 0), product.weights + panel * product.panel_bytes, inputs, token,
-                    product.sums + token * kSumsStride + panel * kPanelRows, &prefetcher);
+        direct_pass<Kernel, kDirectHeight>(height + (pass < taller ? 1 : 0),
+                                           product.weights + panel * product.panel_bytes, inputs, token,
+                                           product.sums + token * kSumsStride + panel * kPanelRows, &feed);
       }
     }
   }
@@ -107,14 +129,6 @@ class ProductWalk {
   static_assert(kPanels <= 2);
 
   static constexpr int kDirectHeight = Kernel::kDirectHeight;
-
-  template <int Tokens = kDirectHeight>
-  HOSTMOE_INLINE static void direct_pass(int tokens, const auto&... arguments) {
-    if constexpr (Tokens > 1) {
-      if (tokens < Tokens) return direct_pass<Tokens - 1>(tokens, arguments...);
-    }
-    Kernel::template direct<Tokens>(arguments...);
-  }
 
   template <int Tokens = kTokens>
   HOSTMOE_INLINE static void staged_pass(int tokens, int panels, const auto&... arguments) {

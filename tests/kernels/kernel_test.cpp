@@ -29,6 +29,7 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
   Random random{7};
   const std::size_t panel_bytes = info.wide().panel_bytes(columns);
   Guarded<std::byte> packed{kPanels * panel_bytes};
+  Guarded<std::byte> unpacked{kRows * info.row_bytes(columns)};
   std::vector<float> decoded = std::vector<float>(static_cast<std::size_t>(kRows) * columns);
   std::vector<float> inputs = std::vector<float>(static_cast<std::size_t>(kMaxTileTokens) * columns);
   std::vector<float> seen;  // the inputs as the last kernel saw them
@@ -44,6 +45,7 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
 
   void use_weights(const std::vector<std::byte>& source) {
     const std::size_t row = info.row_bytes(columns);
+    std::ranges::copy(source, unpacked.data());
     for (int r = 0; r < kRows; ++r) info.decode_row(&source[r * row], columns, &decoded[r * columns]);
     for (int p = 0; p < kPanels; ++p) {
       const Guarded<std::byte> panel(info.panel_bytes(columns));
@@ -119,6 +121,13 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
     for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
       const std::vector<float> expected(full.begin(), full.begin() + tokens * kRows);
       EXPECT_TRUE(same_bits(run(kernel, tokens), expected)) << tokens;
+      if (tokens <= product.row_tokens) {
+        const auto from_rows = [&](Product in_place) {
+          in_place.weights = unpacked.data();
+          product.multiply_rows(in_place);
+        };
+        EXPECT_TRUE(same_bits(run(from_rows, tokens), expected)) << tokens << ", from rows";
+      }
       if (table.lanes < kernels::kLanesForEightStreams) continue;
       EXPECT_TRUE(same_bits(run(kernel, tokens, kernels::Prefetch::eight_streams), expected)) << tokens;
     }

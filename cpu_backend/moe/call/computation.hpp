@@ -16,6 +16,10 @@ struct KernelChoice {
   int from_tokens;  // Experts with fewer routes pass this choice over.
   const kernels::InputCodec* input;
   std::shared_ptr<kernels::Multiplier> multiplier;
+
+  // As in kernels::BuiltinKernel; oneDNN has neither.
+  kernels::MultiplyKernel multiply_rows = nullptr;
+  int row_tokens = 0;
 };
 
 // One projection, with the kernels that multiply by it.

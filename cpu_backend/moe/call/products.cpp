@@ -10,10 +10,10 @@ bool is_down_of(const Call& call, const Operator& matrix) {
   return call.computation.down && &matrix == &*call.computation.down;
 }
 
-// Points `inputs` at the group's activations, and returns the first multiplier that accepts them. The intermediates
+// Points `inputs` at the group's activations, and returns the first choice that accepts them. The intermediates
 // exist in only one encoding, so the first choice for down must never refuse.
-kernels::Multiplier& offer_inputs(const Call& call, const Operator& matrix, const RouteGroup& group, int thread,
-                                  std::span<const void*> inputs) {
+const KernelChoice& offer_inputs(const Call& call, const Operator& matrix, const RouteGroup& group, int thread,
+                                 std::span<const void*> inputs) {
   const bool is_down = is_down_of(call, matrix);
   for (const KernelChoice* choice = matrix.first_choice(group.expert_routes);; ++choice) {
     const ActivationRows from = is_down ? call.workspace.intermediates(call.computation, group.expert_routes)
@@ -21,7 +21,7 @@ kernels::Multiplier& offer_inputs(const Call& call, const Operator& matrix, cons
     for (int i = 0, route = group.first; i < group.count; ++i, ++route) {
       inputs[i] = from.row(is_down ? route : input_row(call, call.workspace.routing().route(route).token, thread));
     }
-    if (choice->multiplier->take_inputs(inputs, thread)) return *choice->multiplier;
+    if (choice->multiplier->take_inputs(inputs, thread)) return *choice;
   }
 }
 
@@ -85,7 +85,7 @@ void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece
   const RouteGroup& group = piece.group;
   const topology::RowRange rows = piece.rows;
   std::array<const void*, kernels::kMaxTileTokens> inputs;
-  kernels::Multiplier& multiplier = offer_inputs(call, matrix, group, thread, std::span(inputs).first(group.count));
+  const KernelChoice& choice = offer_inputs(call, matrix, group, thread, std::span(inputs).first(group.count));
 
   kernels::Product product{.weights = nullptr,
                            .panel_bytes = matrix.panel_bytes,
@@ -101,10 +101,14 @@ void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece
   if (upcoming == nullptr) product.upcoming = matrix.store().address(first);
   if (matrix.most_readied_panels == 0) {
     product.weights = matrix.store().read(first, product.panels, nullptr, product.upcoming);
-    multiplier.multiply(product, thread);
+    choice.multiplier->multiply(product, thread);
+  } else if (const std::byte* unpacked =
+                 group.count <= choice.row_tokens ? matrix.store().unpacked_rows(first, product.panels) : nullptr) {
+    product.weights = unpacked;
+    choice.multiply_rows(product);
   } else {
-    ready_and_multiply(matrix, multiplier, product, first, call.workspace.panel_scratch(call.computation, thread),
-                       thread);
+    ready_and_multiply(matrix, *choice.multiplier, product, first,
+                       call.workspace.panel_scratch(call.computation, thread), thread);
   }
   scale_and_add_bias(call, matrix, group, rows, sums);
 }

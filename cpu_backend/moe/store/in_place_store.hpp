@@ -1,4 +1,4 @@
-// The in-place layout: the weights stay in their source, and each panel is packed anew whenever a call needs it.
+// The in-place layout: the weights stay in their source, and are packed anew whenever a call needs them.
 #pragma once
 
 #include <algorithm>
@@ -33,6 +33,15 @@ class InPlaceStore final : public Store {
     std::fill(scratch + divide_up(count, kPanelRows) * source_->panel_bytes, scratch + panels * source_->panel_bytes,
               std::byte{});
     return scratch;
+  }
+
+  [[nodiscard]] const std::byte* unpacked_rows(PanelId first, int panels) const override {
+    using kernels::kPanelRows;
+    if (first.row + panels * kPanelRows > shape.rows || source_->panel_bytes != kPanelRows * source_->row_size)
+      return nullptr;
+    const std::optional<sources::PlainRow> row = source_->plain_row(first.expert, first.row);
+    if (!row || row->scales != nullptr) return nullptr;
+    return source_->address(first.expert, first.row + 1) == row->codes + source_->row_size ? row->codes : nullptr;
   }
 
   [[nodiscard]] const std::byte* address(PanelId panel) const override {

@@ -21,6 +21,10 @@ class SharedStore final : public Store {
     return lent_->read(first, panels, scratch, upcoming);
   }
 
+  [[nodiscard]] const std::byte* unpacked_rows(PanelId first, int panels) const override {
+    return lent_->unpacked_rows(first, panels);
+  }
+
   [[nodiscard]] const std::byte* address(PanelId panel) const override { return lent_->address(panel); }
 
   // The split follows this backend's partitions, so no other backend can use the store.

@@ -53,6 +53,9 @@ class Store {
   [[nodiscard]] virtual const std::byte* read(PanelId first, int panels, std::byte* scratch,
                                               const std::byte*& upcoming) const = 0;
 
+  // Returns the same panels as rows of whole blocks that lie end to end, if that is how they are held, or else null.
+  [[nodiscard]] virtual const std::byte* unpacked_rows(PanelId /*first*/, int /*panels*/) const { return nullptr; }
+
   // The memory that `read` will touch first, for prefetching.
   [[nodiscard]] virtual const std::byte* address(PanelId panel) const = 0;
 

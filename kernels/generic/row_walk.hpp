@@ -1,0 +1,79 @@
+// Multiplies a few tokens by a source's own rows. Each block is packed as the kernel comes to it, so it never leaves
+// L1, and the kernel's prefetching keeps memory busy throughout. Packing a whole panel first takes a fifth longer.
+#pragma once
+
+#include "kernels/generic/pack.hpp"
+#include "kernels/generic/walk.hpp"
+
+namespace hostmoe::kernels {
+
+// The feed for one panel's rows. It prefetches in two streams on every CPU: a panel is too short for eight, and each
+// way would take its own copy of the kernels.
+template <class F, class Simd>
+class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
+ public:
+  struct Room {
+    alignas(kCacheLine) std::byte bytes[kPackedBlockBytes<F>];
+  };
+
+  HOSTMOE_INLINE RowFeed(const std::byte* rows, std::size_t panel_bytes, std::uintptr_t upcoming)
+      : Prefetcher<Simd, Prefetch::two_streams>(upcoming, panel_bytes),
+        next_(rows),
+        stride_(panel_bytes / kPanelRows) {}
+
+  // A call for each block costs a short block a third of its speed. It costs a long one nothing, and compiles sooner.
+  HOSTMOE_INLINE const std::byte* open(const std::byte* /*if_packed*/, Room& room) {
+    if constexpr (F::kBlockColumns > 2 * kSliceColumns) {
+      pack_by_call(next_, stride_, room);
+    } else {
+      pack(next_, stride_, room);
+    }
+    next_ = opaque(next_ + F::kBlockBytes);
+    return room.bytes;
+  }
+
+ private:
+  struct NoRequests {
+    HOSTMOE_INLINE static void advance() {}
+  };
+
+  HOSTMOE_INLINE static void pack(const std::byte* from, std::size_t stride, Room& room) {
+    NoRequests none;
+    Packer<F, Simd>::interleave_block(from, stride, room.bytes, none);
+  }
+
+  [[gnu::noinline]] static void pack_by_call(const std::byte* from, std::size_t stride, Room& room) {
+    pack(from, stride, room);
+  }
+
+  const std::byte* next_;
+  std::size_t stride_;
+};
+
+template <class F, class Simd, class Kernel>
+class RowWalk {
+ public:
+  // With more tokens, packing is a small part of the work.
+  static constexpr int kTokens = lesser(Kernel::kDirectHeight, 4);
+
+  static void run(const Product& product) {
+    const int lead = product.panels > 1 && product.panel_bytes < kShortPanelBytes ? 2 : 1;
+    const StageInputs inputs(product, 0, product.columns);
+    for (int panel = 0; panel < product.panels; ++panel) {
+      const std::byte* rows = product.weights + panel * product.panel_bytes;
+      const int beyond = panel + lead - product.panels;
+      const std::uintptr_t upcoming = beyond < 0
+                                          ? bits_as<std::uintptr_t>(rows) + lead * product.panel_bytes
+                                          : bits_as<std::uintptr_t>(product.upcoming) + beyond * product.panel_bytes;
+      RowFeed<F, Simd> feed(rows, product.panel_bytes, upcoming);
+      direct_pass<Kernel, kTokens>(product.tokens, rows, inputs, 0, product.sums + panel * kPanelRows, &feed);
+    }
+  }
+
+ private:
+  // The first block needs the start of the last row, which is requested last. In a short panel that would come too
+  // late, so the requests run two panels ahead, which gains up to a quarter. Two long ones would crowd L2.
+  static constexpr std::size_t kShortPanelBytes = 32768;
+};
+
+}  // namespace hostmoe::kernels
