@@ -120,7 +120,8 @@ class FloatKernel : public FloatProducts<Simd, kChainColumns<F>, NeedsFactor<F, 
   using typename Base::Stage;
   static constexpr const InputCodec* kInput = &kFloatInputs<Simd>;
 
-  static constexpr bool kReadsRows = kNeedsNoStage<F>;
+  // Only the plainest of the direct paths opens its blocks through the feed.
+  static constexpr bool kReadsRows = kNeedsNoStage<F> && !IntegerFormat<F> && !NeedsFactor<F, Simd>;
 
   // Only floats are cheap to decode twice. A stage that is a mere copy pays only by sharing broadcasts between panels:
   // on Skylake-SP from 20 tokens, and a quarter at 64.

@@ -23,8 +23,10 @@ enum class Own { all, integer_kernels, widening, bf16_kernels, nothing };
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
   BuiltinKernel kernel{ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
-  // The private forms have no identifier, and no source holds their blocks.
-  if constexpr (Kernel::kReadsRows && requires { F::kId; }) {
+  // The private forms have no identifier, and no source holds their blocks. The portable tier is too slow to wait for
+  // memory, and takes the longest to compile.
+  constexpr bool kIsPortable = Simd::kLanes < 8 && !Simd::kWideSums;
+  if constexpr (Kernel::kReadsRows && requires { F::kId; } && !kIsPortable) {
     kernel.multiply_rows = RowWalk<F, Simd, Kernel>::run;
     kernel.row_tokens = RowWalk<F, Simd, Kernel>::kTokens;
   }
