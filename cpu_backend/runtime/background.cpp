@@ -15,15 +15,16 @@ constexpr std::chrono::milliseconds kOwnTime{1};
 
 // It runs at least one tile, so that tasks cannot starve it. Returns false if it has left some.
 bool WorkerPool::run_background_phase(Worker& self) {
-  bool has_run = false;
   bool has_left = false;
-  const auto keep_going = [&] {
-    if (std::exchange(has_run, true) && tasks_.has_task()) has_left = true;
-    return !has_left;
-  };
   const DefaultFloatMode float_mode;
-  background_.work(self.index, self.index, keep_going, [](const auto& /*is_over*/) {});
+  background_.work_for_a_tile_at_least(self.index, [&] { return !(has_left = has_left || tasks_.has_task()); });
   return !has_left;
+}
+
+// Runs the tiles of the background's present phase, and leaves the rest once the condition holds.
+void WorkerPool::run_background_until(Worker& self, const std::function<bool()>& holds) {
+  const DefaultFloatMode float_mode;
+  background_.work(self.index, self.index, std::not_fn(std::cref(holds)), [](const auto& /*is_over*/) {});
 }
 
 void WorkerPool::give_way(int worker) {
@@ -73,11 +74,9 @@ void WorkerPool::step_aside() {
 // The task may hold the turn of the other queue, and its worker may be the only one.
 void WorkerPool::work_for_background(Worker& self, const Job& job, Deadline deadline) {
   const auto is_over = [&] { return job.done() || has_passed(deadline); };
-  const DefaultFloatMode float_mode;
   while (!is_over()) {
     const std::uint64_t seen = background_.epoch();
-    background_.work(
-        self.index, self.index, [&] { return !is_over(); }, [](const auto& /*is_over*/) {});
+    run_background_until(self, is_over);
     helpers_.sleep([&] { return job.done() || background_.epoch() != seen; }, deadline);
   }
 }

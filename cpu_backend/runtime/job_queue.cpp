@@ -42,6 +42,7 @@ void JobQueue::push_within_turn(Job& job) {
     const std::lock_guard lock(mutex_);
     reset(job);
     job.next_ = std::exchange(current_, &job);
+    is_reserved_.store(false);
   }
   advance(job);
 }
@@ -159,6 +160,7 @@ bool JobQueue::retire(Job& job) {
     current_ = job.next_;
     // A job without a turn ran within a reservation, which is current again and goes on.
     const Turn turn = job.turn_ == kNoTurn ? kNoTurn : job.last_turn_;
+    if (turn == kNoTurn) is_reserved_.store(true);
     has_next = turn != kNoTurn && current_ != nullptr;
     if (has_next) current_->started_at_ = Clock::now();
     if (job.holds_ticket_) tickets_returned_.fetch_add(1);

@@ -69,7 +69,11 @@ class JobQueue {
   // Whether more tiles will come, or the job will end, without any task having to run.
   [[nodiscard]] bool is_running_job() const { return unfinished() > 0 && !is_reserved_.load(); }
 
+  // Whether the queue stands still for a task. It does not while that task's own job runs.
   [[nodiscard]] bool is_reserved() const { return is_reserved_.load(); }
+
+  // Whether the present phase may have tiles that only the workers of one node can take.
+  [[nodiscard]] bool has_local_tiles() const { return unfinished() > 0 && shares_.current().local_only != 0; }
 
   // This number changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return shares_.current().epoch; }
@@ -85,14 +89,17 @@ class JobQueue {
   // epoch has changed. A short phase will have ended by the time that `linger` returns, which saves the search.
   template <class KeepGoing, class Linger>
   void work(int worker, int thread, KeepGoing keep_going, Linger linger) {
-    const Deal deal = shares_.current();
-    const auto is_over = [&] { return epoch() != deal.epoch; };
-    for (int visit = 0; visit < shares_.teams(); ++visit) {
-      if (visit == 1) linger(is_over);
-      if (visit > 0 && (is_over() || !keep_going() || unfinished() == 0)) return;
-      if (work_in_team(deal, shares_.team_to_visit(worker, visit), worker, thread, keep_going))
-        return advance(shares_.job());
-    }
+    work(worker, thread, keep_going, linger, [] {});
+  }
+
+  // The same for a worker that never lingers. If there is any tile that it may take, in whichever team, it runs one
+  // before it asks `keep_going`.
+  template <class KeepGoing>
+  void work_for_a_tile_at_least(int worker, KeepGoing keep_going) {
+    bool has_run = false;
+    work(
+        worker, worker, [&] { return !has_run || keep_going(); }, [](const auto& /*is_over*/) {},
+        [&] { has_run = true; });
   }
 
   // Whether a reservation's turn has come and nobody has taken it. Turns after `last` do not count.
@@ -107,12 +114,21 @@ class JobQueue {
   void end_turn();
 
  private:
-  // Returns whether the thread ended the phase.
-  template <class KeepGoing>
-  bool work_in_team(Deal deal, int team, int worker, int thread, KeepGoing& keep_going) {
-    int finished = 0;
-    for (TileId tile{.thread = thread}; keep_going() && shares_.claim(deal, team, worker, tile); ++finished) run(tile);
-    return finished > 0 && shares_.report(deal, team, finished);
+  template <class KeepGoing, class Linger, class AfterTile>
+  void work(int worker, int thread, KeepGoing keep_going, Linger linger, AfterTile after_tile) {
+    const Deal deal = shares_.current();
+    const auto is_over = [&] { return epoch() != deal.epoch; };
+    for (int visit = 0; visit < shares_.teams(); ++visit) {
+      if (visit == 1) linger(is_over);
+      if (visit > 0 && (is_over() || !keep_going() || unfinished() == 0)) return;
+      const int team = shares_.team_to_visit(worker, visit);
+      int finished = 0;
+      for (TileId tile{.thread = thread}; keep_going() && shares_.claim(deal, team, worker, tile); ++finished) {
+        run(tile);
+        after_tile();
+      }
+      if (finished > 0 && shares_.report(deal, team, finished)) return advance(shares_.job());
+    }
   }
 
   [[nodiscard]] bool is_background() const { return overtaking_ != nullptr; }

@@ -178,12 +178,23 @@ void WorkerPool::stand_by(Worker& self, std::uint64_t served_in_background) {
 
 void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds) {
   Worker& self = workers_[worker];
+  // The awaited task may be loading a layer, and all the workers of this node may be waiting for it. Other background
+  // tiles are left alone, since they can be long and the one who waits for them can run them.
+  std::uint64_t served_in_background = 0;
+  const auto is_needed_by_load = [&] {
+    return !jobs_.is_running_job() && background_.has_local_tiles() && background_.epoch() != served_in_background;
+  };
   while (!holds()) {
+    if (is_needed_by_load()) {
+      served_in_background = background_.epoch();
+      run_background_until(self, holds);
+    }
     const std::uint64_t seen = jobs_.epoch();
     SpinBudget none;
     run_tiles(
         worker, worker, is_replaced(self) ? none : self.budget, [] { return true; }, std::cref(holds));
-    helpers_.wait(is_replaced(self) ? none : self.budget, [&] { return holds() || jobs_.epoch() != seen; });
+    helpers_.wait(is_replaced(self) ? none : self.budget,
+                  [&] { return holds() || jobs_.epoch() != seen || is_needed_by_load(); });
   }
 }
 

@@ -153,6 +153,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   bool run_phase(Worker& self, std::uint64_t served_in_background);
   void stand_by(Worker& self, std::uint64_t served_in_background);
   bool run_background_phase(Worker& self);
+  void run_background_until(Worker& self, const std::function<bool()>& holds);
   void work_for_background(Worker& self, const Job& job, Deadline deadline);
   void give_way(int worker) override;
   [[nodiscard]] JobQueue& queue_of(const Job& job) { return job.is_background() ? background_ : jobs_; }

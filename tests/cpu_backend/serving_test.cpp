@@ -119,6 +119,35 @@ TEST(CallerAtWork, ItHoldsUpNeitherATaskThatLoadsNorACallThatIsPolled) {
   }
 }
 
+TEST(LoadInATask, ItEndsThoughAllTheWorkersOfAnotherNodeWaitForIt) {
+  constexpr Shape kShape{256, 256, 4, 2};
+  constexpr int kWorkers = 4;
+  Random random(3);
+  const Experts experts = random_experts(kShape, Format::q8_0, random);
+  Backend backend({.pin = false, .topology = "pack:2 [numa] core:2 pu:1"});
+  const Layer layer = backend.load(experts);
+  for (const bool in_order : {false, true}) {
+    std::latch has_begun(1);
+    std::latch all_in_tasks(kWorkers);
+    Workload token(kShape, 1, random);
+    const auto load = [&] {
+      has_begun.count_down();
+      all_in_tasks.arrive_and_wait();
+      backend.load(experts, {.precise = true}).forward(token.batch());
+    };
+    auto loading = in_order ? backend.queue().enqueue_in_order(load) : backend.queue().enqueue(load);
+    has_begun.wait();
+    for (int worker = 1; worker < kWorkers; ++worker) {
+      backend.queue().enqueue([&, behind = Workload(kShape, 1, random)]() mutable {
+        all_in_tasks.count_down();
+        in_order ? layer.forward(behind.batch()) : loading.wait();
+      });
+    }
+    backend.queue().wait();
+    EXPECT_LE(token.error(experts), kPreciseLimit);
+  }
+}
+
 TEST_P(ServingTest, TheBackgroundGoesOnWhileACallerWorksOnAnEndlessCall) {
   Workload prompt(kShape, 300, random);
   Batch batch = prompt.batch();

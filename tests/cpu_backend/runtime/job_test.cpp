@@ -1,6 +1,7 @@
 // The queue and its workers, with jobs that know nothing of MoE.
 #include <deque>
 #include <functional>
+#include <latch>
 #include <map>
 #include <numeric>
 #include <thread>
@@ -23,7 +24,7 @@ struct Machine {
 // Counts with plain integers, so that ThreadSanitizer also checks the ordering between phases and jobs.
 class CountingJob final : public runtime::Job {
  public:
-  CountingJob(int phases, Phase each) : phases_(phases), each_(each) {}
+  CountingJob(int phases, Phase each, bool background = false) : Job(background), phases_(phases), each_(each) {}
 
   std::function<void(TileId)> on_tile;
   int complete_phases = 0;  // those in which every tile ran exactly once
@@ -229,6 +230,85 @@ TEST(Tiles, TeamsFollowTheCachesAndFewRunsSpreadOverThem) {
     TileId tile;
     for (int team = 0; team < teams; ++team) EXPECT_TRUE(shares.claim(shares.current(), team, 0, tile)) << description;
   }
+}
+
+// While it is open, there is always one more task. Only the worker that runs `body` can hold a turn.
+class EndlessTasks final : public runtime::TaskSource {
+ public:
+  std::function<void(int worker)> body;
+  std::atomic<bool> is_open{false};
+  std::atomic<int> turn_holder{runtime::kNobody};
+
+ private:
+  [[nodiscard]] bool has_task() const override { return is_open.load(); }
+  bool run_some(int worker) override {
+    if (!is_open.load()) return false;
+    body(worker);
+    return true;
+  }
+  [[nodiscard]] bool holds_turn(int worker) const override { return turn_holder.load() == worker; }
+  void await_job(int /*worker*/, const runtime::Job& /*job*/) override { throw Error("no task here waits for a turn"); }
+  void finish() override {}
+};
+
+TEST(BackgroundBesideTasks, ShortTasksDoNotKeepWorkersFromTheTilesOfABusyTeam) {
+  const topology::Topology machine("l3:2 core:2 pu:1");
+  EndlessTasks tasks;
+  std::latch team_is_busy(2);
+  std::latch job_is_done(1);
+  tasks.body = [&](int worker) {
+    if (worker < 2) return std::this_thread::yield();
+    team_is_busy.count_down();
+    job_is_done.wait();
+  };
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, tasks);
+  tasks.is_open = true;
+  CountingJob wakes_everyone(1, Phase{1});
+  pool.post(wakes_everyone);
+  team_is_busy.wait();
+
+  CountingJob job(3, {4, 2}, true);
+  pool.run(job);
+  tasks.is_open = false;
+  job_is_done.count_down();
+  pool.wait(wakes_everyone);
+  EXPECT_EQ(job.complete_phases, 3);
+}
+
+TEST(BackgroundBesideTasks, TheJobOfATaskThatHoldsTheTurnOvertakesIt) {
+  const topology::Topology machine("core:2 pu:1");
+  EndlessTasks tasks;
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, tasks);
+
+  // Each of its two tiles waits for the other, so it ends only if the worker in the background comes to help.
+  CountingJob urgent(1, Phase{2});
+  std::latch both_work(2);
+  urgent.on_tile = [&](TileId) { both_work.arrive_and_wait(); };
+  std::latch is_under_way(1);
+  std::atomic<bool> task_is_done{false};
+  CountingJob background(1, Phase{1}, true);
+  background.on_tile = [&](TileId tile) {
+    for (is_under_way.count_down(); !task_is_done.load(); std::this_thread::yield())
+      background.between_steps(tile.thread);
+  };
+  tasks.body = [&](int worker) {
+    tasks.is_open = false;
+    tasks.turn_holder = worker;
+    EXPECT_NE(pool.jobs().take_due_reservation(runtime::JobQueue::kUnbounded), nullptr);
+    pool.run(urgent);
+    EXPECT_FALSE(pool.jobs().is_running_job());
+    pool.jobs().end_turn();
+    task_is_done = true;
+  };
+
+  pool.post(background);
+  is_under_way.wait();
+  runtime::Reservation turn;
+  pool.reserve_turn(turn);
+  tasks.is_open = true;
+  pool.wake_for_task(runtime::kNobody);
+  pool.wait(background);
+  EXPECT_EQ(urgent.complete_phases, 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(, JobTest,
