@@ -1,6 +1,7 @@
 #include "integrations/llama/workers.hpp"
 
 #include <fmt/format.h>
+#include <sched.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -17,9 +18,31 @@ std::mutex starting;
 std::weak_ptr<Workers> running;
 std::shared_ptr<Workers> started_early;  // It keeps them until the first weights do.
 
+// ggml's graphs leave the thread's affinity narrower with `-C`, and wider with `--numa`. While this lives, the thread
+// has the affinity under which the workers first started, so that those of a later model get the same cores.
+class FirstAffinity {
+ public:
+  FirstAffinity() {
+    if (sched_getaffinity(0, sizeof present_, &present_) != 0) return;
+    static const cpu_set_t first = present_;
+    is_changed_ = !CPU_EQUAL(&first, &present_) && sched_setaffinity(0, sizeof first, &first) == 0;
+  }
+  FirstAffinity(const FirstAffinity&) = delete;
+  FirstAffinity& operator=(const FirstAffinity&) = delete;
+  ~FirstAffinity() {
+    if (is_changed_) sched_setaffinity(0, sizeof present_, &present_);
+  }
+
+ private:
+  cpu_set_t present_{};
+  bool is_changed_ = false;
+};
+
 std::shared_ptr<Workers> find_or_start() {
   std::shared_ptr<Workers> workers = running.lock();
-  if (!workers) running = workers = std::make_shared<Workers>();
+  if (workers) return workers;
+  const FirstAffinity as_at_first;
+  running = workers = std::make_shared<Workers>();
   return workers;
 }
 

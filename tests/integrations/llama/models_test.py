@@ -123,7 +123,16 @@ def test_llama_cli_says_the_same(models):
 
     ours = answer(True)
     assert calls(ours.stderr)[0] >= 24
-    assert ours.stdout == answer(False).stdout
+    # Before the prompt comes a spinner, whose length depends on the time that loading takes.
+    assert ours.stdout.split("> Hello", 1)[1] == answer(False).stdout.split("> Hello", 1)[1]
+
+
+def test_a_second_model_gets_the_cores_of_the_first(models):
+    first_cpu = hex(1 << min(os.sched_getaffinity(0)))
+    twice = ["-m", models["float"], "-m", models["qwen3moe"]]
+    said = run("llama-bench", *twice, "-p", 0, "-n", 2, "-r", 1, "-t", 2, "-C", first_cpu, plugin=True).stderr
+    first, second = re.findall(r"hostmoe: (\d+) workers", said)
+    assert first == second
 
 
 def test_llama_server_says_the_same(models, tmp_path):
