@@ -24,6 +24,8 @@ def conflicts(settings: Any) -> Iterator[str]:
             yield f"{flag} {size} spreads the experts' work over ranks, but one rank has them all: use --tp-size alone"
     if settings.moe_a2a_backend not in (None, "none"):
         yield f"--moe-a2a-backend {settings.moe_a2a_backend} sends tokens to experts on other GPUs: use none"
+    if settings.moe_runner_backend == "flashinfer_cutedsl" and settings.kt_num_gpu_experts:
+        yield "--moe-runner-backend flashinfer_cutedsl needs all experts on the GPU: use flashinfer_cutlass"
     if settings.enable_eplb:
         yield "--enable-eplb moves experts after they are loaded: leave it out"
     if settings.enforce_shared_experts_fusion:

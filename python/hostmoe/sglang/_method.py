@@ -1,6 +1,7 @@
 """How upstream SGLang's FusedMoE layer computes when some of its experts are hostmoe's."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.kt_ep_wrapper import mask_cpu_expert_ids
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
+from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.utils import is_cuda
@@ -46,6 +48,9 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
     for the GPU, and scales as one does.
     """
 
+    # If this were Triton's, Beam would run those kernels itself, on the GPU's experts alone. It fails on None.
+    runner = SimpleNamespace(runner_backend=MoeRunnerBackend.AUTO)
+
     def __init__(self, gpu_method: Any, kt_config: Any) -> None:
         self.gpu_method = gpu_method
         self.kt_config = kt_config
@@ -67,6 +72,9 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             )
         if not 0 <= self.num_gpu_experts <= num_experts:
             raise ValueError(f"--kt-num-gpu-experts must be between 0 and {num_experts}, not {self.num_gpu_experts}")
+        layer.num_local_experts = self.num_gpu_experts  # Some methods go by this, and not by their argument.
+        # SGLang looks for this reason before it overwrites any weight.
+        layer._derived_weight_cache_error = "hostmoe cannot update its experts while serving: restart the server"
         self.gpu_method.create_weights(
             layer=layer, num_experts=self.num_gpu_experts, hidden_size=hidden_size, **keywords
         )
@@ -100,6 +108,10 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.num_gpu_experts > 0:
+            # NVFP4 has room for all experts' input scales and takes their maximum, but only the GPU's are loaded.
+            for parameter in layer.parameters():
+                if getattr(parameter, "_sglang_require_global_experts", False):
+                    parameter.data = parameter.data[: self.num_gpu_experts]
             self.gpu_method.process_weights_after_loading(layer)
         if self.wrapper is not None:
             locations = get_global_expert_location_metadata() if layer.uses_expert_location else None

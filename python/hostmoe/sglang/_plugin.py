@@ -27,6 +27,18 @@ def only_gpu_experts(
             yield expert
 
 
+def load_only_gpu_part(
+    load: Callable[..., None], layer: Any, param: Any, loaded_weight: Any, *arguments: Any, **keywords: Any
+) -> None:
+    """A tensor that comes without an expert's id, as in gpt-oss, is the stack of them all."""
+    from ._method import KTEPWrapperMethod
+
+    expert = arguments[2] if len(arguments) > 2 else keywords.get("expert_id")
+    if expert is None and isinstance(layer.quant_method, KTEPWrapperMethod):
+        loaded_weight = loaded_weight[: layer.quant_method.num_gpu_experts]
+    load(layer, param, loaded_weight, *arguments, **keywords)
+
+
 def refuse_lora_on_our_experts(self: object, base_layer: Any, *arguments: Any, **keywords: Any) -> None:
     from ._method import KTEPWrapperMethod
 
@@ -47,6 +59,8 @@ def install_hooks() -> None:
         ("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", resolve, HookType.AROUND),
         (f"{FUSED_MOE}.create_kt_config_from_server_args", config_unless_draft, HookType.AROUND),
         (f"{FUSED_MOE}.FusedMoE._weight_loader_expert_ids", only_gpu_experts, HookType.AROUND),
+        (f"{FUSED_MOE}.FusedMoE.weight_loader", load_only_gpu_part, HookType.AROUND),
+        (f"{FUSED_MOE}.FusedMoE.weight_loader_fused", load_only_gpu_part, HookType.AROUND),
         ("sglang.srt.lora.layers.FusedMoEWithLoRA.__init__", refuse_lora_on_our_experts, HookType.BEFORE),
     ):
         pkgutil.resolve_name(target)  # The registry would only log that it is missing.

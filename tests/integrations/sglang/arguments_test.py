@@ -73,6 +73,7 @@ def test_only_deferral_rules_out_graphs_of_part_of_a_pass(resolved, models):
         ("--tp-size 2 --moe-dp-size 2", "--moe-dp-size 2 .* use --tp-size alone"),
         ("--tp-size 2 --dwdp-size 2", "--dwdp-size 2 .* use --tp-size alone"),
         ("--moe-a2a-backend deepep", "deepep .* use none"),
+        ("--moe-runner-backend flashinfer_cutedsl --kt-num-gpu-experts 2", "cutedsl .* use flashinfer_cutlass"),
         ("--enable-eplb", "--enable-eplb .* leave it out"),
         ("--enforce-shared-experts-fusion", "--enforce-shared-experts-fusion .* leave it out"),
         ("--enable-paged-experts", "--enable-paged-experts .* leave it out"),

@@ -50,6 +50,7 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 8, "head_dim": 16, "norm_topk_prob": True},
     "deepseek_v3": SCALED | LATENT | DEEPSEEK,
     "glm4_moe": SCALED | {"head_dim": 16},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
 }
 
 

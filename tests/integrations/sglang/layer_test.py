@@ -17,13 +17,16 @@ from sglang.srt.distributed.bootstrap import init_parallel_runtime
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.layers.moe.utils import current_moe_backends, draft_build_moe_backends
+from sglang.srt.layers.moe.utils import MoeRunnerBackend, current_moe_backends, draft_build_moe_backends
+from sglang.srt.layers.quantization import modelopt_quant, mxfp4
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader import get_model as load_model
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_resources, publish
 from support import error_of, random_call, random_weights, reference
+from transformers import AutoModelForCausalLM
 
 STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
@@ -134,6 +137,56 @@ def test_an_fp8_layer_needs_no_gpu_experts(tmp_path):
     states, ids, weights = map(torch.from_numpy, call := random_call(hidden=256))
     assert layer.w13_weight.dtype == torch.float8_e4m3fn
     assert error_of(layer(states, StandardTopKOutput(weights, ids, None)), reference(stored, *call)) < 0.02
+
+
+@pytest.mark.parametrize("gpu_experts", [0, 3])
+def test_a_stack_of_all_experts_is_cut_to_the_gpus(models, gpu_experts):
+    alone = last_block(models["gpt_oss"], kt_weight_path=None)
+    block = last_block(models["gpt_oss"], kt_num_gpu_experts=gpu_experts)
+    assert torch.equal(block.experts.w13_weight, alone.experts.w13_weight[:gpu_experts])
+    ids, weights = torch.arange(18).reshape(9, 2).int() % 8, torch.full((9, 2), 0.5)
+    owner = AutoModelForCausalLM.from_pretrained(models["gpt_oss"]).model.layers[-1].mlp.experts
+    expected = owner(STATES, ids.long(), weights)
+    assert_same(block.experts(STATES.clone(), StandardTopKOutput(weights, ids, None)), expected)
+
+
+def four_bit_layer(quantization, gpu_experts, monkeypatch):
+    """The runners of these methods cannot be made without a GPU."""
+    for method in (modelopt_quant.ModelOptNvFp4FusedMoEMethod, mxfp4.Mxfp4MoEMethod):
+        monkeypatch.setattr(method, "create_moe_runner", mock.Mock())
+    monkeypatch.setattr(modelopt_quant, "get_moe_runner_backend", lambda: MoeRunnerBackend.MARLIN)
+    monkeypatch.setattr("hostmoe.sglang._method.get_parallel", lambda: mock.Mock(tp_rank=1))
+    with get_exec().moe.override(kt_num_gpu_experts=gpu_experts):
+        return FusedMoE(8, 256, 128, layer_id=1, top_k=2, quant_config=quantization, params_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("gpu_experts", [0, 3])
+def test_mxfp4_takes_memory_only_for_the_gpus_experts(monkeypatch, gpu_experts):
+    layer = four_bit_layer(mxfp4.Mxfp4Config(is_checkpoint_mxfp4_serialized=True), gpu_experts, monkeypatch)
+    stack = torch.arange(8, dtype=torch.uint8).reshape(8, 1, 1).expand(8, 256, 128)
+    layer.w13_weight.weight_loader(layer.w13_weight, stack, weight_name="w13_weight", shard_id=None, expert_id=None)
+    assert layer.w13_weight[:, 0, 0].tolist() == list(range(gpu_experts))
+
+
+def test_nvfp4_has_only_the_gpus_experts_and_their_input_scales(monkeypatch):
+    quantization = modelopt_quant.ModelOptFp4Config(True, group_size=16, exclude_modules=[], packed_modules_mapping={})
+    layer = four_bit_layer(quantization, 3, monkeypatch)
+    assert len(layer.w13_weight) == 3
+    for expert in range(8):
+        layer.weight_loader(layer.w2_input_scale, torch.tensor(0.25), "w2_input_scale", "w2", expert)
+    monkeypatch.setattr(layer.quant_method.gpu_method, "process_weights_after_loading", mock.Mock())
+    layer.quant_method.process_weights_after_loading(layer)
+    assert layer.w2_input_scale.tolist() == [0.25] * 3
+
+
+def test_new_weights_are_refused_before_any_is_written(models):
+    for settings, is_refused in (({}, True), ({"kt_weight_path": None}, False)):
+        updater = mock.Mock(get_model=mock.Mock(return_value=last_block(models["qwen3_moe"], **settings)))
+        assert ("restart the server" in str(WeightUpdater.load_rejection(updater, "update"))) == is_refused
+
+
+def test_no_model_is_invited_to_run_tritons_kernels_itself():
+    assert not experts_layer().quant_method.runner.runner_backend.is_triton()
 
 
 def experts_layer(**changes):
