@@ -3,7 +3,10 @@
 import functools
 import inspect
 import logging
+import os
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import vllm
@@ -47,7 +50,25 @@ def check_hooks() -> None:
             raise misfit(f"{name} has other parameters")
 
 
+@contextmanager
+def keeping_break_points() -> Iterator[None]:
+    """Our imports bring in vLLM's attention earlier than its own would.
+
+    Version 0.32 makes attention a break in CUDA graphs only if this variable is set at the import, and for some models
+    sets it itself, later. A break point does nothing unless such a graph is being captured.
+    """
+    name = "VLLM_USE_BREAKABLE_CUDAGRAPH"
+    is_unset = name not in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if is_unset:
+            del os.environ[name]
+
+
 @functools.cache  # vLLM may load its plug-ins more than once in a process.
+@keeping_break_points()
 def register() -> None:
     check_hooks()
     try:

@@ -40,7 +40,20 @@ def refusal(what: str, advice: str) -> Error:
     return Error(f"hostmoe does not work with {what}: {advice}, or unset HOSTMOE_VLLM", kind="unsupported")
 
 
+def check_model(config: Any) -> None:
+    """These models handle the experts' tensors themselves, and would fail later with a message that names no cause."""
+    model = config.model_config
+    if model.architecture.startswith("InklingFor"):
+        raise refusal("Inkling, whose loader writes the experts itself", "use hostmoe.transformers")
+    if model.architecture == "GptOssForCausalLM" and model.quantization == "quark":
+        raise refusal("Quark's gpt-oss, whose loader writes the experts itself", "serve the original checkpoint")
+    is_alone = current_platform.is_cuda() and config.parallel_config.tensor_parallel_size == 1
+    if model.architecture == "FlintForCausalLM" and is_alone and current_platform.is_device_capability_family(100):
+        raise refusal("Flint on one SM100 GPU, where its own kernels read the experts", "use --tensor-parallel-size 2")
+
+
 def check_config(config: Any) -> None:
+    check_model(config)
     parallel, kernels, load_format = config.parallel_config, config.kernel_config, config.load_config.load_format
     use_tensors = "use --tensor-parallel-size for several GPUs"
     if not (current_platform.is_cuda() or current_platform.is_cpu()):

@@ -1,9 +1,12 @@
 """What the plug-in takes from vLLM's loaders, what it leaves to them, and what it refuses."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +23,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import hostmoe
-from hostmoe.vllm import _plugin
+from hostmoe.vllm import _plugin, _settings
 from hostmoe.vllm._backend import shared_backend
 from hostmoe.vllm._weights import activation_of
 
@@ -212,6 +215,41 @@ def test_a_bad_range_is_refused(tiny, monkeypatch, layers, message):
     monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", layers)
     with pytest.raises(hostmoe.Error, match=message):
         configure(tiny["qwen3_moe"][0])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "quantization", "ranks", "advice"),
+    [
+        ("InklingForCausalLM", None, 1, "Inkling.*use hostmoe.transformers"),
+        ("GptOssForCausalLM", "quark", 1, "serve the original checkpoint"),
+        ("GptOssForCausalLM", "mxfp4", 1, None),
+        ("FlintForCausalLM", None, 1, "use --tensor-parallel-size 2"),
+        ("FlintForCausalLM", None, 2, None),
+    ],
+)
+def test_models_that_handle_the_experts_themselves_are_refused(monkeypatch, architecture, quantization, ranks, advice):
+    sm100 = SimpleNamespace(is_cuda=lambda: True, is_device_capability_family=lambda family: family == 100)
+    monkeypatch.setattr(_settings, "current_platform", sm100)
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(architecture=architecture, quantization=quantization),
+        parallel_config=SimpleNamespace(tensor_parallel_size=ranks),
+    )
+    with pytest.raises(hostmoe.Error, match=advice) if advice else contextlib.nullcontext():
+        _settings.check_model(config)
+
+
+def test_attention_stays_a_break_in_graphs_that_vllm_turns_on_later():
+    program = """
+import os
+from hostmoe.vllm._plugin import register
+register()
+assert "VLLM_USE_BREAKABLE_CUDAGRAPH" not in os.environ
+os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+from vllm.model_executor.layers.attention import attention, mla_attention
+for function in (attention.unified_attention_with_output, mla_attention.unified_mla_attention_with_output):
+    assert function.__code__.co_filename.endswith("breakable_cudagraph.py")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_lora_on_the_experts_is_refused(tiny):
