@@ -12,6 +12,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.utils import is_cuda
 
@@ -40,6 +41,12 @@ def local_path(weight_path: str) -> str:
     return snapshot_download(weight_path, revision=model.revision, cache_dir=model.download_dir, local_files_only=True)
 
 
+def routes_by_itself(layer: Any, gpu_method: Any) -> bool:
+    """Two of FlashInfer's kernels take the router's logits, and so cannot be told which experts to pass over."""
+    is_int4 = type(getattr(layer, "scheme", None)).__name__ == "CompressedTensorsMxInt4MoE"
+    return is_int4 or getattr(gpu_method, "_fi_kernel", None) == "trtllm_sm100"
+
+
 class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
     """Takes the place of SGLang's class of this name, by which FusedMoE's weight loader knows it.
 
@@ -52,9 +59,9 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
     runner = SimpleNamespace(runner_backend=MoeRunnerBackend.AUTO)
 
     def __init__(self, gpu_method: Any, kt_config: Any) -> None:
-        self.gpu_method = gpu_method
+        self.gpu_method = gpu_method or UnquantizedFusedMoEMethod()  # A layer that ModelOpt excludes has none.
         self.kt_config = kt_config
-        self.num_gpu_experts = gpu_method.num_gpu_experts = kt_config.num_gpu_experts
+        self.num_gpu_experts = self.gpu_method.num_gpu_experts = kt_config.num_gpu_experts
         self.wrapper: KTMoEWrapper | None = None
         self._routed_scale = 1.0
 
@@ -72,6 +79,11 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             )
         if not 0 <= self.num_gpu_experts <= num_experts:
             raise ValueError(f"--kt-num-gpu-experts must be between 0 and {num_experts}, not {self.num_gpu_experts}")
+        if self.num_gpu_experts > 0 and routes_by_itself(layer, self.gpu_method):
+            raise ValueError(
+                "this format's FlashInfer kernel cannot share a layer with hostmoe: use --moe-runner-backend marlin, "
+                "or leave out --kt-num-gpu-experts"
+            )
         layer.num_local_experts = self.num_gpu_experts  # Some methods go by this, and not by their argument.
         # SGLang looks for this reason before it overwrites any weight.
         layer._derived_weight_cache_error = "hostmoe cannot update its experts while serving: restart the server"
@@ -84,7 +96,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 config.layer_idx,
                 num_experts,
                 layer.top_k,
-                hidden_size,
+                layer.hidden_size_unpadded,
                 keywords["moe_intermediate_size"],
                 num_gpu_experts=self.num_gpu_experts,
                 cpuinfer_threads=config.cpuinfer_threads,
@@ -131,6 +143,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if self.num_gpu_experts > 0:
             routing = routing._replace(topk_ids=mask_cpu_expert_ids(routing.topk_ids, self.num_gpu_experts))
             output = self.gpu_method.apply(layer, dispatch_output._replace(topk_output=routing)).hidden_states
+            output = output[..., : states.shape[-1]]  # Some kernels pad their rows.
         if self.wrapper is not None:
             ours = self.wrapper.sync_forward(states, stream)
             output = ours if output is None else ours.add_(output)

@@ -150,14 +150,13 @@ def test_a_stack_of_all_experts_is_cut_to_the_gpus(models, gpu_experts):
     assert_same(block.experts(STATES.clone(), StandardTopKOutput(weights, ids, None)), expected)
 
 
-def four_bit_layer(quantization, gpu_experts, monkeypatch):
+def four_bit_layer(quantization, gpu_experts, monkeypatch, hidden=256):
     """The runners of these methods cannot be made without a GPU."""
     for method in (modelopt_quant.ModelOptNvFp4FusedMoEMethod, mxfp4.Mxfp4MoEMethod):
         monkeypatch.setattr(method, "create_moe_runner", mock.Mock())
     monkeypatch.setattr(modelopt_quant, "get_moe_runner_backend", lambda: MoeRunnerBackend.MARLIN)
-    monkeypatch.setattr("hostmoe.sglang._method.get_parallel", lambda: mock.Mock(tp_rank=1))
     with get_exec().moe.override(kt_num_gpu_experts=gpu_experts):
-        return FusedMoE(8, 256, 128, layer_id=1, top_k=2, quant_config=quantization, params_dtype=torch.bfloat16)
+        return FusedMoE(8, hidden, 128, layer_id=1, top_k=2, quant_config=quantization, params_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("gpu_experts", [0, 3])
@@ -175,8 +174,42 @@ def test_nvfp4_has_only_the_gpus_experts_and_their_input_scales(monkeypatch):
     for expert in range(8):
         layer.weight_loader(layer.w2_input_scale, torch.tensor(0.25), "w2_input_scale", "w2", expert)
     monkeypatch.setattr(layer.quant_method.gpu_method, "process_weights_after_loading", mock.Mock())
+    layer.quant_method.wrapper = None  # There are no files for the other experts.
     layer.quant_method.process_weights_after_loading(layer)
     assert layer.w2_input_scale.tolist() == [0.25] * 3
+
+
+def test_flashinfers_mxfp4_pads_only_its_own_rows_and_shares_no_layer(monkeypatch):
+    quantization = mxfp4.Mxfp4Config(is_checkpoint_mxfp4_serialized=True)
+    monkeypatch.setattr(
+        sys.modules[FusedMoE.__module__], "get_moe_runner_backend", lambda: MoeRunnerBackend.FLASHINFER_MXFP4
+    )
+    layer = four_bit_layer(quantization, 0, monkeypatch, hidden=192)
+    assert (layer.hidden_size, layer.quant_method.wrapper.hidden_size) == (256, 192)
+
+    on_sm100 = mock.Mock(_fi_kernel="trtllm_sm100")
+    monkeypatch.setattr(quantization, "get_quant_method", lambda layer, prefix: on_sm100)
+    with pytest.raises(ValueError, match="use --moe-runner-backend marlin"):
+        four_bit_layer(quantization, 3, monkeypatch)
+
+
+def test_the_gpus_rows_may_be_padded(models, monkeypatch):
+    block = last_block(models["deepseek_v3"], kt_num_gpu_experts=3)
+    expected, unpadded = block.forward_normal(STATES.clone()), UnquantizedFusedMoEMethod.apply
+
+    def padding_as_marlin_does(*arguments):
+        result = unpadded(*arguments)
+        return result._replace(hidden_states=torch.nn.functional.pad(result.hidden_states, (0, 32)))
+
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "apply", padding_as_marlin_does)
+    assert_same(block.forward_normal(STATES.clone()), expected)
+
+
+def test_a_layer_that_modelopt_excludes_is_taken_unquantized():
+    quantization = modelopt_quant.ModelOptFp4Config(
+        True, group_size=16, exclude_modules=["mlp*"], packed_modules_mapping={}
+    )
+    assert experts_layer(quant_config=quantization, prefix="mlp.experts").w13_weight.dtype == torch.float32
 
 
 def test_new_weights_are_refused_before_any_is_written(models):
