@@ -73,7 +73,8 @@ void WorkerPool::run(Job& job) {
   }
   if (tasks_.holds_turn(worker)) {
     jobs_.push_within_turn(job);
-    return run_tiles_until(worker, [&job] { return job.done(); });
+    return run_tiles_until(
+        worker, [&job] { return job.done(); }, Awaited::turn);
   }
   post(job);
   tasks_.await_job(worker, job);

@@ -176,23 +176,29 @@ void WorkerPool::stand_by(Worker& self, std::uint64_t served_in_background) {
   }
 }
 
-void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds) {
+// A task that is awaited, or that holds up the queue, may be loading a layer while all the workers of this node wait
+// for it. So the worker runs a load's tiles too. Other background tiles it leaves alone, since they can be long and
+// whoever waits for them can run them. The condition may hold for a moment only, and then tiles may have been left.
+void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds, Awaited awaited) {
   Worker& self = workers_[worker];
-  // The awaited task may be loading a layer, and all the workers of this node may be waiting for it. Other background
-  // tiles are left alone, since they can be long and the one who waits for them can run them.
   std::uint64_t served_in_background = 0;
   const auto is_needed_by_load = [&] {
-    return !jobs_.is_running_job() && background_.has_local_tiles() && background_.epoch() != served_in_background;
+    return (awaited == Awaited::task || !jobs_.is_running_job()) && background_.has_local_tiles() &&
+           background_.epoch() != served_in_background;
   };
   while (!holds()) {
+    bool has_left = false;
     if (is_needed_by_load()) {
-      served_in_background = background_.epoch();
-      run_background_until(self, holds);
+      const std::uint64_t due = background_.epoch();
+      run_background_until(self, [&] { return has_left = has_left || holds(); });
+      if (!has_left) served_in_background = due;
+      continue;
     }
     const std::uint64_t seen = jobs_.epoch();
     SpinBudget none;
-    run_tiles(
-        worker, worker, is_replaced(self) ? none : self.budget, [] { return true; }, std::cref(holds));
+    const auto keep_going = [&] { return !(has_left = has_left || (awaited == Awaited::task && is_needed_by_load())); };
+    run_tiles(worker, worker, is_replaced(self) ? none : self.budget, keep_going, std::cref(holds));
+    if (has_left) continue;
     helpers_.wait(is_replaced(self) ? none : self.budget,
                   [&] { return holds() || jobs_.epoch() != seen || is_needed_by_load(); });
   }

@@ -122,7 +122,8 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
 
   // Has a worker that waits inside a task run tiles until the condition holds. Whoever changes what the condition reads
   // must call notify_helpers; the pool does so itself when a job ends or a reservation is due.
-  void run_tiles_until(int worker, const std::function<bool()>& holds);
+  enum class Awaited { turn, task };
+  void run_tiles_until(int worker, const std::function<bool()>& holds, Awaited awaited);
   void notify_helpers() { helpers_.notify_all(); }
 
   // Unlike wait_for_turn, this runs no tiles and never spins.

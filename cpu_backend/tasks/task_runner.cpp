@@ -137,8 +137,10 @@ void TaskRunner::await_turn(int worker, Turn turn, const std::function<bool()>& 
 // A worker that waits inside a task may be the only worker, so it runs every turn up to the one that it needs. It takes
 // no other task, because that one might wait for the task beneath it on the stack.
 void TaskRunner::work_until(int worker, Turn last_needed, const std::function<bool()>& done) {
+  using enum runtime::WorkerPool::Awaited;
+  const auto has_news = [&] { return done() || pool_.jobs().has_due_reservation(last_needed); };
   while (!done()) {
-    pool_.run_tiles_until(worker, [&] { return done() || pool_.jobs().has_due_reservation(last_needed); });
+    pool_.run_tiles_until(worker, has_news, last_needed == kNoTurn ? task : turn);
     run_due_task(worker, last_needed);
   }
 }

@@ -275,6 +275,37 @@ TEST(BackgroundBesideTasks, ShortTasksDoNotKeepWorkersFromTheTilesOfABusyTeam) {
   EXPECT_EQ(job.complete_phases, 3);
 }
 
+TEST(BackgroundBesideTasks, NeitherAFalseAlarmNorEndlessCallsKeepAWaitingWorkerFromItsNodesTiles) {
+  const topology::Topology machine("pack:2 [numa] core:1 pu:1");
+  EndlessTasks tasks;
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, tasks);
+  CountingJob load(1, {2, 4, true}, true);
+  std::atomic<bool> is_over{false};
+  bool alarm = false;
+  load.on_tile = [&](TileId tile) {
+    if (tile.thread == 1) alarm = true;
+  };
+  std::latch is_waiting(1);
+  tasks.body = [&](int worker) {
+    if (worker == 0) return std::this_thread::yield();
+    tasks.is_open = false;
+    is_waiting.count_down();
+    const auto holds = [&] { return is_over.load() || std::exchange(alarm, false); };
+    while (!is_over.load()) pool.run_tiles_until(worker, holds, runtime::WorkerPool::Awaited::task);
+  };
+  tasks.is_open = true;
+  CountingJob endless(std::numeric_limits<int>::max(), Phase{2});
+  pool.post(endless);
+  is_waiting.wait();
+
+  pool.run(load);
+  is_over = true;
+  pool.notify_helpers();
+  pool.cancel(endless);
+  pool.wait(endless);
+  EXPECT_EQ(load.complete_phases, 1);
+}
+
 TEST(BackgroundBesideTasks, TheJobOfATaskThatHoldsTheTurnOvertakesIt) {
   const topology::Topology machine("core:2 pu:1");
   EndlessTasks tasks;
