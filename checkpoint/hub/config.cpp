@@ -157,12 +157,15 @@ Quantization read_quantization(const json& config, const char* usual_method = ""
 
   std::set<int> bits = {Settings::as_count(member(config, "bits")), 0};
   std::set<int> group_sizes = {Settings::as_count(member(config, "group_size")), 0};
+  std::set<bool> symmetries;
   for (const json& group : member(config, "config_groups")) {
     const json& weights = member(group, "weights");
+    if (weights.is_object()) symmetries.insert(member(weights, "symmetric") != false);
     read_block(member(weights, "block_structure"), quantization);
     bits.insert(Settings::as_count(member(weights, "num_bits")));
     group_sizes.insert(Settings::as_count(member(weights, "group_size")));
   }
+  if (symmetries.size() == 1 && !quantization.is_symmetric) quantization.is_symmetric = *symmetries.begin();
   quantization.bits = bits.size() == 2 ? *bits.rbegin() : 0;
   quantization.group_size = group_sizes.size() == 2 ? *group_sizes.rbegin() : 0;
   return quantization;

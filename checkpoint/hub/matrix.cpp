@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "checkpoint/encodings.hpp"
@@ -238,6 +239,9 @@ class MatrixReader {
       refuse_shape(scales, fmt::format("{} rows, each in groups of a multiple of {} of its {} columns", matrix_.rows,
                                        kernels::kSliceColumns, matrix_.columns));
     }
+    // Two groups of 96 columns look the same as one of 128 and a short one, which is the likelier.
+    if (size != quantization_.group_size && groups > 1 && !order && !std::has_single_bit(std::uint64_t(size)))
+      scales.refuse("its groups are not of the config's group_size, and their own size is in doubt");
     set_scales(scales, 1, static_cast<int>(size));
     if (order) check_groups_in_order(*order, size);
   }
@@ -285,7 +289,10 @@ class MatrixReader {
                       : sizes.empty() || codes_.shape.empty() ? 0
                                                               : bits_of(sizes.back(), codes_.shape.back()));
     set_groups(scales, find({"weight_g_idx"}));
-    if (const auto zero_points = find({"weight_zero_point"})) set_zero_points(*zero_points, 0);
+    const auto zero_points = quantization_.is_symmetric == false
+                                 ? tensors_.require(kind_, expert_, {"weight_zero_point"})
+                                 : find({"weight_zero_point"});
+    if (zero_points) set_zero_points(*zero_points, 0);
     choose_integer_encoding();
   }
 

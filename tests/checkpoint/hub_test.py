@@ -215,6 +215,12 @@ ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "
         (GPTQ | {"g_idx": np.arange(SIDE, dtype=np.int32) % 2}, GPTQ_CONFIG, ["g_idx", "activation order"]),
         (GPTQ, GPTQ_CONFIG | {"checkpoint_format": "marlin"}, ["qweight", "gptq_v2"]),
         (GPTQ, {}, ["quant_method gptq"]),
+        (GPTQ | {"qweight": ("I32", [24, SIDE])}, GPTQ_CONFIG, ["scales", "size is in doubt"]),
+        (
+            {"weight_packed": ("I32", [SIDE, 8]), "weight_scale": ("F16", [SIDE, 2])},
+            {"config_groups": {"all": {"weights": {"num_bits": 4, "group_size": 32, "symmetric": False}}}},
+            ["weight_zero_point", "missing"],
+        ),
         (NIBBLES, {"quant_method": "auto-round", "extra_config": {"a": {"data_type": "mx_int"}}}, ["looks like MXFP4"]),
         (
             NIBBLES,
