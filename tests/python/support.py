@@ -71,7 +71,8 @@ def write_program(folder, text):
 
 def run_program(folder, text, *arguments, status=0, **options):
     """The time-out is for hangs."""
-    command = [sys.executable, write_program(folder, text), *map(str, arguments)]
+    # A shell's background job would pass on that it ignores Ctrl-C.
+    command = ["env", "--default-signal=INT", sys.executable, write_program(folder, text), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False, **options)
     assert result.returncode == status, result.stderr
     return result
