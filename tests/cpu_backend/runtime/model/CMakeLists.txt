@@ -10,6 +10,7 @@ function(check_model model)
   string(JOIN _ name model ${model} ${check_MACROS})
   set(arguments ${CMAKE_CURRENT_SOURCE_DIR}/${model}.pml ${check_MACROS})
   add_test(NAME ${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check sound ${arguments})
+  set_tests_properties(${name} PROPERTIES COST 50) # Some take minutes, and must not be left to run alone at the end.
   foreach(precaution ${check_BREAKS})
     add_test(NAME ${name}_fails_with_${precaution} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check broken ${arguments}
                                                            BREAK_${precaution})
