@@ -13,9 +13,10 @@ namespace {
 using namespace kernels;
 
 // Calls `visit` with each group of columns and its scales for all of the panel's rows, side by side. Missing rows have
-// zeros.
+// zeros. It is inlined, since what `visit` captures would otherwise be read from memory again after each store of
+// bytes.
 template <int Width>
-void for_each_group(const StoredMatrix& matrix, PanelRows rows, auto visit) {
+HOSTMOE_INLINE void for_each_group(const StoredMatrix& matrix, PanelRows rows, auto visit) {
   constexpr int kSide = 16 / Width;
   const std::byte* first = matrix.scales.at(rows.first, 0);
   const std::size_t row_stride = matrix.scales.row_stride * rows.step;
@@ -86,26 +87,29 @@ class GroupBlocks {
 };
 
 template <class F, int ScaleAt = 0>
-void write_e8m0_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+Codes write_e8m0_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
   for_each_group<1>(matrix, rows, [panel](std::size_t block, const std::byte* scales) {
     std::memcpy(panel + block * kPackedBlockBytes<F> + ScaleAt * kPanelRows, scales, kPanelRows);
   });
+  return Codes::untouched;
 }
 
 template <class F>
-void write_16_bit_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+Codes write_16_bit_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+  constexpr std::uint8_t kIsBf16 = Int4By128Format::kScaleIsBf16;
+  const Bytes16 type = matrix.scale_type == ScaleType::bf16 ? Bytes16{} + kIsBf16 : Bytes16{};
   for_each_group<2>(matrix, rows, [&, blocks = GroupBlocks<F>(matrix, panel)](int group, const std::byte* scales) {
     blocks.template fill<2 * kPanelRows>(group, 0, scales);
     if constexpr (std::is_same_v<F, Int4By128Format>) {
-      const std::uint8_t type = matrix.scale_type == ScaleType::bf16 ? F::kScaleIsBf16 : 0;
       const Bytes16 zero_points = zero_points_of<4>(matrix, rows, group) | type;
       blocks.template fill<kPanelRows>(group, F::kZeroPointAt, &zero_points);
     }
   });
+  return Codes::untouched;
 }
 
 template <class F, int Bits, int Width>
-void write_float_scales(const KernelTable& table, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+Codes write_float_scales(const KernelTable& table, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
   const GroupBlocks<F> blocks(matrix, panel);
   const auto widen = matrix.scale_type == ScaleType::bf16 ? table.from_bf16 : table.from_f16;
   for_each_group<Width>(matrix, rows, [&](int group, const std::byte* scales) {
@@ -119,10 +123,11 @@ void write_float_scales(const KernelTable& table, const StoredMatrix& matrix, Pa
     blocks.template fill<sizeof(floats)>(group, 0, floats.data());
     blocks.template fill<kPanelRows>(group, F::kZeroPointAt, &zero_points);
   });
+  return Codes::untouched;
 }
 
 // The block's scales have no sign, so a minus moves to the codes. Hardly any file has one.
-void write_nvfp4_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
+Codes write_nvfp4_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
   constexpr std::size_t kScales = Nvfp4Format::kCodesAt;
   const auto block_of = [panel](std::size_t group) { return panel + group / kScales * kPackedBlockBytes<Nvfp4Format>; };
   Bytes16 all{};
@@ -130,22 +135,24 @@ void write_nvfp4_scales(const KernelTable& /*table*/, const StoredMatrix& matrix
     all |= load<Bytes16>(scales);
     store(block_of(group) + group % kScales * kPanelRows, load<Bytes16>(scales) & 0x7F);
   });
-  if (bits_as<std::array<std::uint64_t, 2>>(all & 0x80) == std::array<std::uint64_t, 2>{}) return;
+  if (bits_as<std::array<std::uint64_t, 2>>(all & 0x80) == std::array<std::uint64_t, 2>{}) return Codes::untouched;
   for_each_group<1>(matrix, rows, [&](std::size_t group, const std::byte* scales) {
     std::byte* codes = block_of(group) + (Nvfp4Format::kCodesAt + 8 * (group % kScales)) * kPanelRows;
     for (int word = 0; word < 2 * kPanelRows; ++word, codes += 4) {
       if (scales[word % kPanelRows] >= std::byte{0x80}) store(codes, load<std::uint32_t>(codes) ^ 0x88888888);
     }
   });
+  return Codes::changed;
 }
 
-void write_fp8_block_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows,
-                            std::byte* panel) {
+Codes write_fp8_block_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows,
+                             std::byte* panel) {
   const GroupBlocks<Fp8BlockFormat> blocks(matrix, panel);
   for (int group = 0; group < matrix.groups(); ++group) {
     const float scale = read_scale(matrix.scales.at(rows.first / matrix.block_rows, group), matrix.scale_type);
     blocks.fill<sizeof(scale)>(group, Fp8BlockFormat::kScaleAt, &scale);
   }
+  return Codes::untouched;
 }
 
 template <class F>
@@ -153,9 +160,15 @@ Encoding byte_encoding(Format format, ScalesWriter write_scales) {
   return {.format = format, .blocks = &format_infos()[kFormatIndex<F>], .bits = 8, .write_scales = write_scales};
 }
 
-template <class F, int Bits = 4>
-Encoding recoded(Format format, Recoding recoding, ScalesWriter write_scales) {
-  return {format, &format_infos()[kFormatIndex<F>], Bits, F::kCodesAt, recoding, write_scales};
+template <class F>
+Encoding unsigned_byte_encoding(ScalesWriter write_scales) {
+  return {Format::int8, &format_infos()[kFormatIndex<F>], 8, F::kCodesAt, Recoding::unsigned_bytes, write_scales};
+}
+
+template <class F>
+Encoding nibble_encoding(Format format, ScalesWriter write_scales, bool is_awq = false) {
+  const Recoding recoding = is_awq ? Recoding::awq : F::kRecoding;
+  return {format, &format_infos()[kFormatIndex<F>], 4, F::kCodesAt, recoding, write_scales};
 }
 
 template <class F, int Bits>
@@ -187,32 +200,29 @@ Encoding mxfp8_encoding() {
   return byte_encoding<Mxfp8Format>(Format::mxfp8, write_e8m0_scales<Mxfp8Format, Mxfp8Format::kScaleAt>);
 }
 
-Encoding mxfp4_encoding() {
-  return recoded<Mxfp4Format>(Format::mxfp4, Recoding::nibbles_by_16, write_e8m0_scales<Mxfp4Format>);
-}
+Encoding mxfp4_encoding() { return nibble_encoding<Mxfp4Format>(Format::mxfp4, write_e8m0_scales<Mxfp4Format>); }
 
-Encoding nvfp4_encoding() { return recoded<Nvfp4Format>(Format::nvfp4, Recoding::nibbles_by_8, write_nvfp4_scales); }
+Encoding nvfp4_encoding() { return nibble_encoding<Nvfp4Format>(Format::nvfp4, write_nvfp4_scales); }
 
 Encoding int4_encoding(const StoredMatrix& matrix) {
   constexpr int kLong = Int4By128Format::kBlockColumns;
-  const Recoding recoding = matrix.rows_in_element > 1 ? Recoding::awq : Recoding::nibbles_by_16;
+  const bool is_awq = matrix.rows_in_element > 1;
   const bool is_bf16 = matrix.scale_type == ScaleType::bf16;
   if (is_bf16 || matrix.scale_type == ScaleType::f16) {
     if (matrix.block_columns % kLong == 0 && matrix.columns % kLong == 0)
-      return recoded<Int4By128Format>(Format::int4, recoding, write_16_bit_scales<Int4By128Format>);
+      return nibble_encoding<Int4By128Format>(Format::int4, write_16_bit_scales<Int4By128Format>, is_awq);
     if (matrix.zero_points.bytes.empty()) {
-      return is_bf16 ? recoded<Int4Format>(Format::int4, recoding, write_16_bit_scales<Int4Format>)
-                     : recoded<Q40Format>(Format::int4, recoding, write_16_bit_scales<Q40Format>);
+      return is_bf16 ? nibble_encoding<Int4Format>(Format::int4, write_16_bit_scales<Int4Format>, is_awq)
+                     : nibble_encoding<Q40Format>(Format::int4, write_16_bit_scales<Q40Format>, is_awq);
     }
   }
-  return recoded<Int4AnyFormat>(Format::int4, recoding, float_scales_writer<Int4AnyFormat, 4>(matrix));
+  return nibble_encoding<Int4AnyFormat>(Format::int4, float_scales_writer<Int4AnyFormat, 4>(matrix), is_awq);
 }
 
 Encoding grouped_int8_encoding(const StoredMatrix& matrix) {
   if (matrix.scale_type == ScaleType::f16 && matrix.zero_points.bytes.empty())
-    return recoded<Q80Format, 8>(Format::int8, Recoding::unsigned_bytes, write_16_bit_scales<Q80Format>);
-  return recoded<Int8AnyFormat, 8>(Format::int8, Recoding::unsigned_bytes,
-                                   float_scales_writer<Int8AnyFormat, 8>(matrix));
+    return unsigned_byte_encoding<Q80Format>(write_16_bit_scales<Q80Format>);
+  return unsigned_byte_encoding<Int8AnyFormat>(float_scales_writer<Int8AnyFormat, 8>(matrix));
 }
 
 sources::Planes planes_of(const StoredMatrix& matrix) {

@@ -36,9 +36,11 @@ struct PanelRows {
   int count;
 };
 
-// Writes the scales and zero points into a packed panel that has its codes already.
-using ScalesWriter = void (*)(const kernels::KernelTable& table, const StoredMatrix& matrix, PanelRows rows,
-                              std::byte* panel);
+enum class Codes { untouched, changed };
+
+// Writes the scales and zero points into a packed panel. If it changes the codes too, they must be there already.
+using ScalesWriter = Codes (*)(const kernels::KernelTable& table, const StoredMatrix& matrix, PanelRows rows,
+                               std::byte* panel);
 
 // A way of storing weights, and the format that holds them without loss.
 struct Encoding {

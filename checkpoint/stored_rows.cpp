@@ -41,6 +41,17 @@ class StoredRows final : public sources::RowSource {
     }
   }
 
+  [[nodiscard]] std::optional<kernels::LooseRows> pack_scales(const kernels::KernelTable& table, int expert,
+                                                              int first_row, std::byte* panel) const override {
+    const StoredMatrix& matrix = matrices_[expert];
+    const bool has_loose_nibbles = matrix.encoding.write_scales != nullptr && matrix.encoding.bits == 4;
+    if (!has_loose_nibbles || is_transposed(matrix)) return {};
+    const PanelRows panel_rows{stored_row(first_row), selection_.step, kPanelRows};
+    if (matrix.encoding.write_scales(table, matrix, panel_rows, panel) == Codes::changed) return {};
+    return kernels::LooseRows{address(expert, first_row), matrix.codes.row_stride * selection_.step,
+                              scales_after(matrix, first_row)};
+  }
+
   [[nodiscard]] bool is_transposed() const override { return is_transposed(matrices_[0]); }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
@@ -123,6 +134,14 @@ class StoredRows final : public sources::RowSource {
       }
     }
     return transposed ? panels : last.end();  // A kernel's prefetching cannot follow a transposed matrix.
+  }
+
+  // The scales of the panel after this one, which the thread most likely reads next, if they are a run of bytes.
+  [[nodiscard]] kernels::Upcoming scales_after(const StoredMatrix& matrix, int first_row) const {
+    const int next = first_row + kPanelRows;
+    if (next >= rows || matrix.scales.row_stride < matrix.scales.column_stride) return {};
+    return {matrix.scales.at(stored_row(next) / matrix.block_rows, 0),
+            kPanelRows * selection_.step * matrix.scales.row_stride};
   }
 
   // They arrive while the codes are packed.

@@ -41,6 +41,24 @@ enum class Prefetch { two_streams = 2, eight_streams = 8 };
 // Each way takes its own copy of the kernels, so tiers with fewer lanes have only two streams.
 inline constexpr int kLanesForEightStreams = 16;
 
+// Memory that a packer prefetches while it works. It is never dereferenced.
+struct Upcoming {
+  const std::byte* first = nullptr;
+  std::size_t bytes = 0;
+
+  // It may lie outside any object, so it is computed as an integer.
+  [[nodiscard]] const std::byte* end() const {
+    return std::bit_cast<const std::byte*>(std::bit_cast<std::uintptr_t>(first) + bytes);
+  }
+};
+
+// One panel's 4-bit codes in a source that keeps them in rows, apart from their scales.
+struct LooseRows {
+  const std::byte* first = nullptr;
+  std::size_t stride = 0;
+  Upcoming upcoming_scales{};
+};
+
 // What a kernel is asked to multiply: sums[t * kSumsStride + r] = the dot product of input t and row r.
 struct Product {
   const std::byte* weights;  // the first panel; the others follow it
@@ -57,6 +75,8 @@ struct Product {
   // The weights have just been packed, so the kernel prefetches only from `upcoming`: as much as it reads if it has
   // many tokens, and otherwise cached_prefetch_bytes of that.
   bool is_cached = false;
+
+  LooseRows loose{};  // Only multiply_loose reads this.
 };
 
 // The packer requests the rest, so that memory is busy during both. It takes about three eighths of their time.
@@ -66,17 +86,6 @@ using MultiplyKernel = void (*)(const Product& product);
 
 // Turns a panel of a codebook format into one of its wide form, while it prefetches as much from `upcoming`.
 using WidenKernel = void (*)(const std::byte* panel, int columns, std::byte* out, const std::byte* upcoming);
-
-// Memory that a packer prefetches while it works. It is never dereferenced.
-struct Upcoming {
-  const std::byte* first = nullptr;
-  std::size_t bytes = 0;
-
-  // It may lie outside any object, so it is computed as an integer.
-  [[nodiscard]] const std::byte* end() const {
-    return std::bit_cast<const std::byte*>(std::bit_cast<std::uintptr_t>(first) + bytes);
-  }
-};
 
 // Interleaves up to kPanelRows source rows.
 using PackKernel = void (*)(const std::byte* source, std::size_t row_stride, int rows, int columns, std::byte* panel,
@@ -118,9 +127,12 @@ struct BuiltinKernel {
   PeakLoop peak;
 
   // Gives the same bits for up to `row_tokens` tokens from weights that are not packed: each "panel" is kPanelRows
-  // source rows of whole blocks, end to end. Some kernels have none, and their `row_tokens` is 0.
+  // source rows of whole blocks, end to end. It may be null.
   MultiplyKernel multiply_rows = nullptr;
   int row_tokens = 0;
+
+  // Does the same for one panel of which only the scales are packed. It may be null too.
+  MultiplyKernel multiply_loose = nullptr;
 };
 
 struct FormatKernels {

@@ -25,6 +25,11 @@ class MappedRows final : public RowSource {
     source_->load(table, mapped(run), panels, buffers);
   }
 
+  [[nodiscard]] std::optional<kernels::LooseRows> pack_scales(const kernels::KernelTable& table, int expert,
+                                                              int first_row, std::byte* panel) const override {
+    return source_->pack_scales(table, map_[expert], first_row, panel);
+  }
+
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
     return source_->address(map_[expert], row);
   }

@@ -70,6 +70,13 @@ class detail::RowSource {
     pack(table, run, panels, address(run.expert, std::min(run.first + run.count, rows - 1)));
   }
 
+  // Packs only the scales of a whole panel, and returns its codes, if a kernel can read those where they lie.
+  [[nodiscard]] virtual std::optional<kernels::LooseRows> pack_scales(const kernels::KernelTable& /*table*/,
+                                                                      int /*expert*/, int /*first_row*/,
+                                                                      std::byte* /*panel*/) const {
+    return {};
+  }
+
   // If it is, each cache line has a part of many rows, and `pack` should be given many at once.
   [[nodiscard]] virtual bool is_transposed() const { return false; }
 

@@ -10,6 +10,7 @@ namespace hostmoe::kernels {
 template <class F, int Columns, int CodesAt>
 struct Int4Base {
   static constexpr int kCodesAt = CodesAt;
+  static constexpr Recoding kRecoding = Recoding::nibbles_by_16;
   static constexpr int kBlockColumns = Columns;
   static constexpr int kBlockBytes = kCodesAt + Columns / 2;
   static constexpr int kRowMultiple = kBlockColumns;

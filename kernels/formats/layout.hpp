@@ -7,6 +7,7 @@
 //   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves.
 //                                A template must state its length, which Clang 14 does not deduce in time
 //   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
+//   kRecoding, kCodesAt          optional: how a checkpoint's loose 4-bit codes differ, and where the block has them
 //   decode(block, out)           the definition of the format, in scalar code
 // A float format adds column(rows, c), and perhaps factor(rows) for all columns of a block, and bf16_pair(rows, p) if
 // its columns are exact in bf16. With to_f16(block, out), column reads that copy of the block. An integer format adds
@@ -68,6 +69,9 @@ struct Coding {
 
 template <class F>
 inline constexpr int kBlockSlices = F::kBlockColumns / kSliceColumns;
+
+template <class F>
+concept LooseFormat = (F::kRecoding != Recoding::none);
 
 template <class F>
 concept IntegerFormat = requires {

@@ -16,6 +16,7 @@ struct Mxfp4Format {
   static constexpr Coding kCoding = {.max_code = 24, .zero_point = 12};
 
   static constexpr int kCodesAt = 1;
+  static constexpr Recoding kRecoding = Recoding::nibbles_by_16;
 
   // Twice 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives, plus the zero point.
   static constexpr std::uint8_t kCodeOfNibble[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};

@@ -16,6 +16,7 @@ struct Nvfp4Format {
   static constexpr Coding kCoding = {.max_code = 24, .zero_point = 12, .multipliers = 2, .float_multipliers = true};
 
   static constexpr int kCodesAt = 4;
+  static constexpr Recoding kRecoding = Recoding::nibbles_by_8;
   static constexpr int kNotANumber = 0x7F;
 
   static void decode(const std::uint8_t* block, float* out) {

@@ -12,6 +12,7 @@ struct SmallBlockFormat {
   static constexpr int kOffsetAt = 2;
   static constexpr int kFifthBitsAt = HasOffset ? 4 : 2;
   static constexpr int kCodesAt = kFifthBitsAt + (Bits == 5 ? 4 : 0);
+  static constexpr Recoding kRecoding = Id == Format::q4_0 ? Recoding::nibbles_by_16 : Recoding::none;
 
   static constexpr Format kId = Id;
   static constexpr char kName[] = {'q', '0' + Bits, '_', HasOffset ? '1' : '0', '\0'};

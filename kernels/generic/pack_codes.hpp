@@ -21,6 +21,14 @@ class CodePacker {
     }
   }
 
+  // Packs one strip of a panel's rows into a field of words.
+  template <Recoding How>
+  HOSTMOE_INLINE static void pack_strip(const std::byte* from, std::size_t stride, std::byte* to) {
+    HOSTMOE_UNROLL
+    for (int row = 0; row < kPanelRows; row += Simd::kLanes)
+      store_words<How>(SourceRows<Simd>(from + row * stride, stride).strip(0), to + 4 * row);
+  }
+
  private:
   using U32 = typename Simd::U32;
   using Words = StripWords<Simd>;
@@ -77,9 +85,7 @@ class CodePacker {
       for (int step = 0; step < steps; ++step, from = opaque(from + kStepBytes), to += kStepBytes * kPanelRows) {
         requests.advance();
         if constexpr (Width == 4) {
-          HOSTMOE_UNROLL
-          for (int row = 0; row < kPanelRows; row += Simd::kLanes)
-            store_words<How>(SourceRows<Simd>(from + row * stride, stride).strip(0), to + 4 * row);
+          pack_strip<How>(from, stride, to);
         } else {
           interleave_narrow_strips<Simd, Width>(from, stride, to);
         }

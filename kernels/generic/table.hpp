@@ -7,6 +7,7 @@
 #include "kernels/generic/epilogue.hpp"
 #include "kernels/generic/float_kernel.hpp"
 #include "kernels/generic/integer_kernel.hpp"
+#include "kernels/generic/loose_walk.hpp"
 #include "kernels/generic/matmul_operands.hpp"
 #include "kernels/generic/pack.hpp"
 #include "kernels/generic/pack_codes.hpp"
@@ -26,9 +27,11 @@ HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
   // The private forms have no identifier, and no source holds their blocks. The portable tier is too slow to wait for
   // memory, and takes the longest to compile.
   constexpr bool kIsPortable = Simd::kLanes < 8 && !Simd::kWideSums;
-  if constexpr (Kernel::kReadsRows && requires { F::kId; } && !kIsPortable) {
-    kernel.multiply_rows = RowWalk<F, Simd, Kernel>::run;
-    kernel.row_tokens = RowWalk<F, Simd, Kernel>::kTokens;
+  if constexpr (Kernel::kReadsRows && !kIsPortable) {
+    using Walk = RowWalk<F, Simd, Kernel>;
+    kernel.row_tokens = Walk::kTokens;
+    if constexpr (requires { F::kId; }) kernel.multiply_rows = Walk::run;
+    if constexpr (LooseFormat<F>) kernel.multiply_loose = multiply_loose<F, Simd, Kernel, Walk::kTokens>;
   }
   return kernel;
 }

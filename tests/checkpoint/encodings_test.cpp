@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <deque>
+#include <utility>
 
 #include "checkpoint/stored_rows.hpp"
 #include "kernels/rounding.hpp"
@@ -150,16 +151,103 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     }
   }
 
-  // Writes the matrix from a layer, and reads the result as a checkpoint of plain rows.
-  static void expect_written_back(const StoredMatrix& matrix, checkpoint::RowSelection selection, Layout layout,
-                                  MatrixCopy copy = {}) {
-    const auto storage = std::make_shared<checkpoint::LayerStorage>();
-    std::deque<checkpoint::ModelFile> files;
-    for (const checkpoint::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
-      files.push_back({"", [bytes = plane.bytes] { return io::Mapping{bytes, nullptr}; }});
-      storage->bytes(files.back(), 0, plane.bytes.size());
+  // Returns how many counts of tokens the tier's kernel can multiply by the matrix's own codes.
+  static int expect_loose_like_packed(const StoredMatrix& matrix, checkpoint::RowSelection selection) {
+    using namespace kernels;
+    const auto source =
+        checkpoint::make_projection({matrix}, selection, std::make_shared<checkpoint::LayerStorage>()).source;
+    const BuiltinKernel kernel = GetParam()->format(source->format.index).usual;
+    if (kernel.multiply_loose == nullptr) return 0;
+    const int last_panel = source->rows - kPanelRows;
+    const Guarded<std::byte> packed(source->panel_bytes);
+    const Guarded<std::byte> scales(source->panel_bytes);
+    source->pack(*GetParam(), {0, last_panel, kPanelRows}, packed.data(), packed.data());
+    const LooseRows codes = source->pack_scales(*GetParam(), 0, last_panel, scales.data()).value_or(LooseRows{});
+    if (codes.first == nullptr) return 0;
+
+    Random random(5);
+    std::deque<Guarded<std::byte>> encoded;
+    std::vector<const void*> inputs;
+    std::vector<float> values(matrix.columns);
+    for (int tokens = 1; tokens <= kernel.row_tokens; ++tokens) {
+      for (float& value : values) value = std::normal_distribution<float>()(random);
+      std::byte* input = encoded.emplace_back(matrix.columns / kSliceColumns * kernel.input->slice_bytes).data();
+      kernel.input->encode(values.data(), matrix.columns, input);
+      inputs.push_back(input);
+      const auto sums_of = [&](MultiplyKernel multiply, const std::byte* panel) {
+        std::vector<float> sums(std::size_t{kSumsStride} * tokens);
+        multiply({.weights = panel,
+                  .panel_bytes = source->panel_bytes,
+                  .panels = 1,
+                  .columns = matrix.columns,
+                  .inputs = inputs.data(),
+                  .tokens = tokens,
+                  .sums = sums.data(),
+                  .upcoming = panel,
+                  .loose = codes});
+        return sums;
+      };
+      const std::vector<float> expected = sums_of(kernel.multiply, packed.data());
+      EXPECT_TRUE(std::isnormal(expected[0]));
+      EXPECT_TRUE(same_bits(sums_of(kernel.multiply_loose, scales.data()), expected)) << tokens;
     }
-    const Projection given = checkpoint::make_projection({matrix}, selection, storage);
+    return kernel.row_tokens;
+  }
+
+  // The result's scales are positive and moderate, so that its products are finite.
+  StoredMatrix make_tame_matrix(const StoredKind& kind, int rows, int columns) {
+    StoredMatrix matrix = make_matrix(kind, rows, false, columns);
+    const std::span<std::byte> scales = memory_.emplace_back(matrix.scales.bytes.size()).span();
+    const std::size_t width = matrix.scales.column_stride;
+    const unsigned high_byte = kind.format == Format::mxfp4 ? 0x78 : 0x38;
+    for (std::size_t i = 0; i < scales.size(); ++i)
+      scales[i] = static_cast<std::byte>(i % width == width - 1 ? high_byte + random_() % 4 : random_());
+    matrix.scales.bytes = scales;
+    return matrix;
+  }
+
+  // Returns a storage that takes the matrix's planes for files.
+  std::shared_ptr<checkpoint::LayerStorage> storage_of(const StoredMatrix& matrix) {
+    const auto storage = std::make_shared<checkpoint::LayerStorage>();
+    for (const checkpoint::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
+      files_.push_back({"", [bytes = plane.bytes] { return io::Mapping{bytes, nullptr}; }});
+      storage->bytes(files_.back(), 0, plane.bytes.size());
+    }
+    return storage;
+  }
+
+  // The matrix has gate's and up's rows in turns.
+  void expect_in_place_like_packed(const StoredMatrix& merged) {
+    const auto storage = storage_of(merged);
+    const int rows = merged.rows / 2;
+    const std::vector<std::byte> down =
+        fixtures::random_rows(kernels::format_info(Format::f32), merged.columns, rows, random_);
+    const auto half = [&](int which) {
+      return checkpoint::make_projection({merged}, checkpoint::RowSelection::half(which, merged.rows, true), storage);
+    };
+    const Experts experts{.count = 1,
+                          .hidden_size = merged.columns,
+                          .intermediate_size = rows,
+                          .gate = half(0),
+                          .up = half(1),
+                          .down = {.data = down}};
+    Backend backend({.threads = 2, .isa = GetParam()->isa});
+    const Layer packed = backend.load(experts);
+    const Layer in_place = backend.load(experts, {.layout = Layout::in_place});
+    for (const int tokens : {1, 4, 5}) {
+      Workload work({merged.columns, rows, 1, 1}, tokens, random_);
+      packed.forward(work.batch());
+      const std::vector<float> expected = std::exchange(work.output, std::vector<float>(work.output.size()));
+      in_place.forward(work.batch());
+      EXPECT_TRUE(std::isnormal(expected[0]));
+      EXPECT_TRUE(same_bits(work.output, expected)) << tokens;
+    }
+  }
+
+  // Writes the matrix from a layer, and reads the result as a checkpoint of plain rows.
+  void expect_written_back(const StoredMatrix& matrix, checkpoint::RowSelection selection, Layout layout,
+                           MatrixCopy copy = {}) {
+    const Projection given = checkpoint::make_projection({matrix}, selection, storage_of(matrix));
     const bool is_down = copy.matrix == MatrixKind::down;
     const std::vector<std::byte> zeros(sizeof(float) * selection.count * matrix.columns);
     const Projection other{.data = zeros};
@@ -215,6 +303,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
  private:
   Random random_{3};
   std::deque<Guarded<std::byte>> memory_;
+  std::deque<checkpoint::ModelFile> files_;
 };
 
 TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
@@ -234,10 +323,41 @@ TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
   }
 }
 
-// Only the packing depends on the instruction set, and the test above has that.
-class WrittenEncodingTest : public EncodingTest {};
+bool has_loose_nibbles(const StoredKind& kind) {
+  return !kind.is_awq && (kind.format == Format::int4 || kind.format == Format::mxfp4 || kind.format == Format::nvfp4);
+}
 
-TEST_P(WrittenEncodingTest, ALayerWritesBackPlanesWithTheSameWeights) {
+TEST_P(EncodingTest, LooseCodesGiveTheBitsOfPackedOnes) {
+  const bool reads_rows = GetParam()->format(kernels::format_info(Format::q4_0).index).usual.multiply_rows != nullptr;
+  for (const StoredKind& kind : kStoredKinds) {
+    if (!has_loose_nibbles(kind)) continue;
+    SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data());
+    EXPECT_EQ(expect_loose_like_packed(make_tame_matrix(kind, 32, 128), {32}) > 0, reads_rows);
+    const auto odd_rows = checkpoint::RowSelection::half(1, 64, true);
+    EXPECT_EQ(expect_loose_like_packed(make_tame_matrix(kind, 64, 1152), odd_rows) > 0, reads_rows);
+  }
+}
+
+// Only the kernels depend on the instruction set, and the tests above have those.
+class LayerEncodingTest : public EncodingTest {};
+
+// The last panel is partial, so it must be packed whole.
+TEST_P(LayerEncodingTest, InPlaceGivesTheBitsOfPacked) {
+  for (const StoredKind& kind : kStoredKinds) {
+    SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data());
+    if (has_loose_nibbles(kind)) expect_in_place_like_packed(make_tame_matrix(kind, 2 * 280, 640));
+  }
+}
+
+TEST_P(LayerEncodingTest, InPlaceKeepsTheSignOfAnNvfp4Scale) {
+  StoredMatrix matrix = make_tame_matrix({Format::nvfp4, 1, 16}, 2 * 256, 640);
+  std::vector<std::byte> scales(matrix.scales.bytes.begin(), matrix.scales.bytes.end());
+  scales[2 * 20 * matrix.scales.row_stride + 3] |= std::byte{0x80};  // in gate's second panel
+  matrix.scales.bytes = scales;
+  expect_in_place_like_packed(matrix);
+}
+
+TEST_P(LayerEncodingTest, ALayerWritesBackPlanesWithTheSameWeights) {
   for (const StoredKind& kind : kStoredKinds) {
     for (const Layout layout : {Layout::packed, Layout::in_place}) {
       for (const bool transposed : {kind.is_awq, true}) {
@@ -256,7 +376,7 @@ TEST_P(WrittenEncodingTest, ALayerWritesBackPlanesWithTheSameWeights) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, WrittenEncodingTest, testing::Values(kernels::usable_tables().back()),
+INSTANTIATE_TEST_SUITE_P(, LayerEncodingTest, testing::Values(kernels::usable_tables().back()),
                          testing::PrintToStringParamName());
 
 INSTANTIATE_TEST_SUITE_P(, EncodingTest, testing::ValuesIn(kernels::tested_tables()),

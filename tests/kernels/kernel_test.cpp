@@ -121,7 +121,7 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
     for (int tokens = 1; tokens < kMaxTileTokens && !HasFailure(); ++tokens) {
       const std::vector<float> expected(full.begin(), full.begin() + tokens * kRows);
       EXPECT_TRUE(same_bits(run(kernel, tokens), expected)) << tokens;
-      if (tokens <= product.row_tokens) {
+      if (tokens <= product.row_tokens && product.multiply_rows != nullptr) {
         const auto from_rows = [&](Product in_place) {
           in_place.weights = unpacked.data();
           product.multiply_rows(in_place);

@@ -17,9 +17,10 @@ struct KernelChoice {
   const kernels::InputCodec* input;
   std::shared_ptr<kernels::Multiplier> multiplier;
 
-  // As in kernels::BuiltinKernel; oneDNN has neither.
+  // As in kernels::BuiltinKernel; oneDNN has none of these.
   kernels::MultiplyKernel multiply_rows = nullptr;
   int row_tokens = 0;
+  kernels::MultiplyKernel multiply_loose = nullptr;
 };
 
 // One projection, with the kernels that multiply by it.

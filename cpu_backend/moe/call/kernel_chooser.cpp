@@ -30,7 +30,7 @@ Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_dow
   }
   const kernels::BuiltinKernel builtin = options.precise ? own.precise : own.usual;
   choices.push_back({0, builtin.input, std::make_shared<kernels::BuiltinMultiplier>(builtin.multiply),
-                     builtin.multiply_rows, builtin.row_tokens});
+                     builtin.multiply_rows, builtin.row_tokens, builtin.multiply_loose});
 
   const kernels::WidenKernel widen = table_.format(shape.format->index).widen;
   const std::size_t panel_bytes = format.panel_bytes(shape.padded_columns());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace hostmoe::moe {
 namespace {
@@ -41,6 +42,10 @@ void scale_and_add_bias(const Call& call, const Operator& matrix, const RouteGro
   }
 }
 
+PanelId panel_after(PanelId first, int panels) {
+  return {first.partition, first.expert, first.row + panels * kernels::kPanelRows};
+}
+
 // Packs or widens the product's panels in scratch memory, and multiplies them there. With few tokens each goes alone
 // and stays in L1. With more, several go together, so that the activations are read once for all of them.
 void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier, const kernels::Product& whole,
@@ -48,9 +53,7 @@ void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier,
   constexpr int kFewTokens = 8;  // Up to so many, the kernels decode in registers and are bound by memory.
   const int at_once = whole.tokens <= kFewTokens ? matrix.least_readied_panels : matrix.most_readied_panels;
   const Store& store = matrix.store();
-  const auto id_of = [&](int panel) {
-    return PanelId{first.partition, first.expert, first.row + panel * kernels::kPanelRows};
-  };
+  const auto id_of = [&](int panel) { return panel_after(first, panel); };
   const auto address_of = [&](int panel) {
     return panel < whole.panels ? store.address(id_of(panel)) : whole.upcoming;
   };
@@ -75,6 +78,29 @@ void ready_and_multiply(const Operator& matrix, kernels::Multiplier& multiplier,
     }
     multiplier.multiply(product, thread);
   }
+}
+
+// Lets the kernel read the source itself, for as many of the product's panels as it can, and returns their count.
+int multiply_unpacked(const Store& store, const KernelChoice& choice, kernels::Product product, PanelId first,
+                      std::byte* scratch) {
+  if (product.tokens > choice.row_tokens) return 0;
+  product.weights = choice.multiply_rows != nullptr ? store.unpacked_rows(first, product.panels) : nullptr;
+  if (product.weights != nullptr) {
+    choice.multiply_rows(product);
+    return product.panels;
+  }
+  if (choice.multiply_loose == nullptr) return 0;
+  const int panels = std::exchange(product.panels, 1);
+  const std::byte* afterwards = product.upcoming;
+  product.weights = scratch;
+  for (int done = 0; done < panels; ++done, product.sums += kernels::kPanelRows) {
+    const std::optional<kernels::LooseRows> codes = store.read_scales(panel_after(first, done), scratch);
+    if (!codes) return done;
+    product.loose = *codes;
+    product.upcoming = done + 1 < panels ? store.address(panel_after(first, done + 1)) : afterwards;
+    choice.multiply_loose(product);
+  }
+  return panels;
 }
 
 }  // namespace
@@ -102,13 +128,12 @@ void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece
   if (matrix.most_readied_panels == 0) {
     product.weights = matrix.store().read(first, product.panels, nullptr, product.upcoming);
     choice.multiplier->multiply(product, thread);
-  } else if (const std::byte* unpacked =
-                 group.count <= choice.row_tokens ? matrix.store().unpacked_rows(first, product.panels) : nullptr) {
-    product.weights = unpacked;
-    choice.multiply_rows(product);
   } else {
-    ready_and_multiply(matrix, *choice.multiplier, product, first,
-                       call.workspace.panel_scratch(call.computation, thread), thread);
+    std::byte* scratch = call.workspace.panel_scratch(call.computation, thread);
+    const int done = multiply_unpacked(matrix.store(), choice, product, first, scratch);
+    product.panels -= done;
+    product.sums += done * kernels::kPanelRows;
+    ready_and_multiply(matrix, *choice.multiplier, product, panel_after(first, done), scratch, thread);
   }
   scale_and_add_bias(call, matrix, group, rows, sums);
 }

@@ -44,6 +44,11 @@ class InPlaceStore final : public Store {
     return source_->address(first.expert, first.row + 1) == row->codes + source_->row_size ? row->codes : nullptr;
   }
 
+  [[nodiscard]] std::optional<kernels::LooseRows> read_scales(PanelId panel, std::byte* scratch) const override {
+    if (panel.row + kernels::kPanelRows > shape.rows) return {};
+    return source_->pack_scales(table_, panel.expert, panel.row, scratch);
+  }
+
   [[nodiscard]] const std::byte* address(PanelId panel) const override {
     return source_->address(panel.expert, std::min(panel.row, shape.rows - 1));
   }

@@ -25,6 +25,10 @@ class SharedStore final : public Store {
     return lent_->unpacked_rows(first, panels);
   }
 
+  [[nodiscard]] std::optional<kernels::LooseRows> read_scales(PanelId panel, std::byte* scratch) const override {
+    return lent_->read_scales(panel, scratch);
+  }
+
   [[nodiscard]] const std::byte* address(PanelId panel) const override { return lent_->address(panel); }
 
   // The split follows this backend's partitions, so no other backend can use the store.

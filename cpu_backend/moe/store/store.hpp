@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "kernels/registry.hpp"
@@ -55,6 +56,11 @@ class Store {
 
   // Returns the same panels as rows of whole blocks that lie end to end, if that is how they are held, or else null.
   [[nodiscard]] virtual const std::byte* unpacked_rows(PanelId /*first*/, int /*panels*/) const { return nullptr; }
+
+  // If a panel's codes are held in rows, apart from their scales, this packs only the scales and returns the codes.
+  [[nodiscard]] virtual std::optional<kernels::LooseRows> read_scales(PanelId /*panel*/, std::byte* /*scratch*/) const {
+    return {};
+  }
 
   // The memory that `read` will touch first, for prefetching.
   [[nodiscard]] virtual const std::byte* address(PanelId panel) const = 0;

@@ -1,0 +1,75 @@
+// Multiplies a few tokens by a source's own codes, whose scales lie elsewhere. It does for them what row_walk.hpp does
+// for whole blocks. The scales are few and come in many layouts, so the source packs those beforehand.
+// Only 4-bit codes go this way: FP8 is bound by arithmetic, and gains nothing from it.
+#pragma once
+
+#include "kernels/generic/pack_codes.hpp"
+#include "kernels/generic/walk.hpp"
+
+namespace hostmoe::kernels {
+
+// The feed for one panel's codes.
+template <LooseFormat F, class Simd>
+class LooseFeed {
+ public:
+  struct Room {
+    alignas(kCacheLine) std::byte bytes[kPackedBlockBytes<F>];
+  };
+
+  HOSTMOE_INLINE explicit LooseFeed(const Product& product)
+      : next_(product.loose.first),
+        stride_(product.loose.stride),
+        upcoming_row_(bits_as<std::uintptr_t>(product.upcoming)),
+        row_bytes_(product.columns / 2),
+        scale_requests_(product.loose.upcoming_scales, product.columns / F::kBlockColumns) {}
+
+  HOSTMOE_INLINE const std::byte* open(const std::byte* with_scales, Room& room) {
+    scale_requests_.advance();
+    __builtin_memcpy(room.bytes, with_scales, kScaleBytes);
+    HOSTMOE_UNROLL
+    for (int at = 0; at < kCodeBytes; at += kStripBytes)
+      CodePacker<Simd>::template pack_strip<F::kRecoding>(next_ + at, stride_,
+                                                          room.bytes + kScaleBytes + at * kPanelRows);
+    next_ = opaque(next_ + kCodeBytes);
+    return room.bytes;
+  }
+
+  // Requests a slice's worth of the next panel's codes, in two streams. They go from row to row, since another matrix's
+  // rows may lie between. Requesting two panels ahead, or the current one into L1, gains nothing.
+  template <class, int RunSlices>
+  HOSTMOE_INLINE void begin_slice(int /*slice*/) {
+    static_assert(RunSlices == 1);
+    constexpr int kShare = kPanelRows / 2 * kCodeBytes / kBlockSlices<F>;
+    HOSTMOE_UNROLL
+    for (int offset = 0; offset < kShare; offset += kCacheLine) {
+      request_line(upcoming_row_ + in_row_ + offset);
+      request_line(upcoming_row_ + in_row_ + offset + kPanelRows / 2 * stride_);
+    }
+    in_row_ += kShare;
+    if (in_row_ >= row_bytes_) {
+      in_row_ -= row_bytes_;
+      upcoming_row_ += stride_;
+    }
+  }
+
+ private:
+  static constexpr int kScaleBytes = F::kCodesAt * kPanelRows;  // of all rows, with their zero points
+  static constexpr int kCodeBytes = F::kBlockColumns / 2;       // of one row
+  static_assert(F::kCodesAt + kCodeBytes == F::kBlockBytes);
+
+  const std::byte* next_;
+  std::size_t stride_;
+  std::uintptr_t upcoming_row_;
+  std::size_t row_bytes_;
+  std::size_t in_row_ = 0;
+  Requests scale_requests_;
+};
+
+template <class F, class Simd, class Kernel, int Tokens>
+void multiply_loose(const Product& product) {
+  LooseFeed<F, Simd> feed(product);
+  direct_pass<Kernel, Tokens>(product.tokens, product.weights, StageInputs(product, 0, product.columns), 0,
+                              product.sums, &feed);
+}
+
+}  // namespace hostmoe::kernels
