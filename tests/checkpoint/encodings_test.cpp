@@ -206,19 +206,21 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     return matrix;
   }
 
-  // Returns a storage that takes the matrix's planes for files.
-  std::shared_ptr<checkpoint::LayerStorage> storage_of(const StoredMatrix& matrix) {
+  // Returns a storage that takes the matrices' planes for files.
+  std::shared_ptr<checkpoint::LayerStorage> storage_of(const std::vector<StoredMatrix>& matrices) {
     const auto storage = std::make_shared<checkpoint::LayerStorage>();
-    for (const checkpoint::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
-      files_.push_back({"", [bytes = plane.bytes] { return io::Mapping{bytes, nullptr}; }});
-      storage->bytes(files_.back(), 0, plane.bytes.size());
+    for (const StoredMatrix& matrix : matrices) {
+      for (const checkpoint::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
+        files_.push_back({"", [bytes = plane.bytes] { return io::Mapping{bytes, nullptr}; }});
+        storage->bytes(files_.back(), 0, plane.bytes.size());
+      }
     }
     return storage;
   }
 
   // The matrix has gate's and up's rows in turns.
   void expect_in_place_like_packed(const StoredMatrix& merged) {
-    const auto storage = storage_of(merged);
+    const auto storage = storage_of({merged});
     const int rows = merged.rows / 2;
     const std::vector<std::byte> down =
         fixtures::random_rows(kernels::format_info(Format::f32), merged.columns, rows, random_);
@@ -232,10 +234,13 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
                           .up = half(1),
                           .down = {.data = down}};
     Backend backend({.threads = 2, .isa = GetParam()->isa});
-    const Layer packed = backend.load(experts);
-    const Layer in_place = backend.load(experts, {.layout = Layout::in_place});
+    expect_same_bits(backend.load(experts), backend.load(experts, {.layout = Layout::in_place}),
+                     {merged.columns, rows, 1, 1});
+  }
+
+  void expect_same_bits(const Layer& packed, const Layer& in_place, fixtures::Shape shape) {
     for (const int tokens : {1, 4, 5}) {
-      Workload work({merged.columns, rows, 1, 1}, tokens, random_);
+      Workload work(shape, tokens, random_);
       packed.forward(work.batch());
       const std::vector<float> expected = std::exchange(work.output, std::vector<float>(work.output.size()));
       in_place.forward(work.batch());
@@ -247,7 +252,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   // Writes the matrix from a layer, and reads the result as a checkpoint of plain rows.
   void expect_written_back(const StoredMatrix& matrix, checkpoint::RowSelection selection, Layout layout,
                            MatrixCopy copy = {}) {
-    const Projection given = checkpoint::make_projection({matrix}, selection, storage_of(matrix));
+    const Projection given = checkpoint::make_projection({matrix}, selection, storage_of({matrix}));
     const bool is_down = copy.matrix == MatrixKind::down;
     const std::vector<std::byte> zeros(sizeof(float) * selection.count * matrix.columns);
     const Projection other{.data = zeros};
@@ -346,6 +351,26 @@ TEST_P(LayerEncodingTest, InPlaceGivesTheBitsOfPacked) {
   for (const StoredKind& kind : kStoredKinds) {
     SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data());
     if (has_loose_nibbles(kind)) expect_in_place_like_packed(make_tame_matrix(kind, 2 * 280, 640));
+  }
+}
+
+TEST_P(LayerEncodingTest, InPlaceReadsTheCodesAndScalesOfTheMappedExpert) {
+  constexpr int kSize = 640;
+  for (const StoredKind& kind : kStoredKinds) {
+    if (!has_loose_nibbles(kind)) continue;
+    SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data());
+    const std::vector<StoredMatrix> matrices{make_tame_matrix(kind, kSize, kSize),
+                                             make_tame_matrix(kind, kSize, kSize)};
+    const Projection both = checkpoint::make_projection(matrices, {kSize}, storage_of(matrices));
+    const Projection second = checkpoint::make_projection({matrices[1]}, {kSize}, storage_of(matrices));
+    const auto experts = [](int count, const Projection& all) {
+      return Experts{
+          .count = count, .hidden_size = kSize, .intermediate_size = kSize, .gate = all, .up = all, .down = all};
+    };
+    Backend backend({.threads = 2, .isa = GetParam()->isa});
+    expect_same_bits(backend.load(experts(1, second)),
+                     backend.load(experts(2, both), {.layout = Layout::in_place, .expert_map = {1}}),
+                     {kSize, kSize, 1, 1});
   }
 }
 
