@@ -38,7 +38,8 @@ struct PanelRows {
 
 enum class Codes { untouched, changed };
 
-// Writes the scales and zero points into a packed panel. If it changes the codes too, they must be there already.
+// Writes the scales and zero points into a packed panel. After Codes::changed, the panel is good only if its codes were
+// there beforehand.
 using ScalesWriter = Codes (*)(const kernels::KernelTable& table, const StoredMatrix& matrix, PanelRows rows,
                                std::byte* panel);
 

@@ -24,12 +24,12 @@ enum class Own { all, integer_kernels, widening, bf16_kernels, nothing };
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
   BuiltinKernel kernel{ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
-  // The private forms have no identifier, and no source holds their blocks. The portable tier is too slow to wait for
-  // memory, and takes the longest to compile.
+  // The portable tier is too slow to wait for memory, and takes the longest to compile.
   constexpr bool kIsPortable = Simd::kLanes < 8 && !Simd::kWideSums;
   if constexpr (Kernel::kReadsRows && !kIsPortable) {
     using Walk = RowWalk<F, Simd, Kernel>;
     kernel.row_tokens = Walk::kTokens;
+    // The private forms have no identifier, and no source holds their blocks.
     if constexpr (requires { F::kId; }) kernel.multiply_rows = Walk::run;
     if constexpr (LooseFormat<F>) kernel.multiply_loose = multiply_loose<F, Simd, Kernel, Walk::kTokens>;
   }

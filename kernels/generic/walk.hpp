@@ -62,7 +62,7 @@ HOSTMOE_INLINE void advance(const Slice* (&slices)[Tokens], int count) {
 }
 
 // A feed gives a kernel's direct path its packed blocks, one after the other, and prefetches those to come. These are
-// multiplied where they lie; row_walk.hpp has the feed that builds each in a Room.
+// multiplied where they lie; row_walk.hpp and loose_walk.hpp have the feeds that build each in a Room.
 template <class Simd, Prefetch Way>
 struct PackedFeed : Prefetcher<Simd, Way> {
   struct Room {};
@@ -85,7 +85,7 @@ HOSTMOE_INLINE void direct_pass(int tokens, const auto&... arguments) {
 //   kShape, kDirectHeight   what fits the registers in the staged and in the direct path
 //   kDirectTokens           up to how many tokens the direct path is faster
 //   direct<Tokens>          the sums of a whole panel, decoding weights in registers
-//   kReadsRows              whether that opens its blocks through the feed, and so can take a RowFeed
+//   kReadsRows              whether that opens its blocks through the feed, and so can take a RowFeed or LooseFeed
 //   Stage, stage            part of a panel, decoded once for more tokens than that
 //   Inputs                  the activations for that part
 //   staged<Tokens, Panels>  adds the products of stages to the sums
