@@ -99,7 +99,7 @@ class DotKernel : public Block::Staged {
       const std::byte* block = feed.open(next, room);
       Block scales[kVectors];
       HOSTMOE_UNROLL
-      for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(block, v));
+      for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(Feed::kPacksScales ? block : next, v));
       const int runs = kRuns == 1 ? 1 : opaque(kRuns);
       int run = 0;
       do {

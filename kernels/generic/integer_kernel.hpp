@@ -107,7 +107,7 @@ class IntegerKernel {
       typename Feed::Room room;
       const std::byte* block = feed.open(next, room);
       Scales scales;
-      decode_scales(block, scales);
+      decode_scales(Feed::kPacksScales ? block : next, scales);
       PackedCodes<Feed> codes{block, feed};
       add_block(codes, scales, inputs, sums);
     }

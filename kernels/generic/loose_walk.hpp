@@ -11,10 +11,20 @@ namespace hostmoe::kernels {
 // The feed for one panel's codes.
 template <LooseFormat F, class Simd>
 class LooseFeed {
+  static constexpr int kScaleBytes = F::kCodesAt * kPanelRows;  // of all rows, with their zero points
+  static constexpr int kCodeBytes = F::kBlockColumns / 2;       // of one row
+  static_assert(F::kCodesAt + kCodeBytes == F::kBlockBytes);
+
+  // The codes begin a cache line, since a store that crosses one is slow to load again.
+  static constexpr int kCodesInRoom = (kScaleBytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+
  public:
   struct Room {
-    alignas(kCacheLine) std::byte bytes[kPackedBlockBytes<F>];
+    alignas(kCacheLine) std::byte bytes[kCodesInRoom + kCodeBytes * kPanelRows];
   };
+
+  // A copy of the scales would be loaded in other pieces than it was stored in, which stalls the core.
+  static constexpr bool kPacksScales = false;
 
   HOSTMOE_INLINE explicit LooseFeed(const Product& product)
       : next_(product.loose.first),
@@ -23,15 +33,14 @@ class LooseFeed {
         row_bytes_(product.columns / 2),
         scale_requests_(product.loose.upcoming_scales, product.columns / F::kBlockColumns) {}
 
-  HOSTMOE_INLINE const std::byte* open(const std::byte* with_scales, Room& room) {
+  HOSTMOE_INLINE const std::byte* open(const std::byte* /*with_scales*/, Room& room) {
     scale_requests_.advance();
-    __builtin_memcpy(room.bytes, with_scales, kScaleBytes);
     HOSTMOE_UNROLL
     for (int at = 0; at < kCodeBytes; at += kStripBytes)
       CodePacker<Simd>::template pack_strip<F::kRecoding>(next_ + at, stride_,
-                                                          room.bytes + kScaleBytes + at * kPanelRows);
+                                                          room.bytes + kCodesInRoom + at * kPanelRows);
     next_ = opaque(next_ + kCodeBytes);
-    return room.bytes;
+    return room.bytes + (kCodesInRoom - kScaleBytes);
   }
 
   // Requests a slice's worth of the next panel's codes, in two streams. They go from row to row, since another matrix's
@@ -53,10 +62,6 @@ class LooseFeed {
   }
 
  private:
-  static constexpr int kScaleBytes = F::kCodesAt * kPanelRows;  // of all rows, with their zero points
-  static constexpr int kCodeBytes = F::kBlockColumns / 2;       // of one row
-  static_assert(F::kCodesAt + kCodeBytes == F::kBlockBytes);
-
   const std::byte* next_;
   std::size_t stride_;
   std::uintptr_t upcoming_row_;

@@ -15,6 +15,7 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
   struct Room {
     alignas(kCacheLine) std::byte bytes[kPackedBlockBytes<F>];
   };
+  static constexpr bool kPacksScales = true;
 
   HOSTMOE_INLINE RowFeed(const std::byte* rows, std::size_t panel_bytes, std::uintptr_t upcoming)
       : Prefetcher<Simd, Prefetch::two_streams>(upcoming, panel_bytes),

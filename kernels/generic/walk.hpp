@@ -66,6 +66,7 @@ HOSTMOE_INLINE void advance(const Slice* (&slices)[Tokens], int count) {
 template <class Simd, Prefetch Way>
 struct PackedFeed : Prefetcher<Simd, Way> {
   struct Room {};
+  static constexpr bool kPacksScales = false;  // If so, the opened block has them. Otherwise the given one does.
 
   HOSTMOE_INLINE PackedFeed(const Product& product, int passes) : Prefetcher<Simd, Way>(product, passes) {}
 
