@@ -35,11 +35,12 @@ struct InputCodec {
 // Decodes `columns` columns of one panel, from a block boundary, to out[column * stride + row].
 using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, int stride);
 
-// How a kernel asks for the weights that come next, when it has few tokens. Two streams go into L2, and eight into L1.
-enum class Prefetch { two_streams = 2, eight_streams = 8 };
+// How a kernel asks for the weights that come next, when it has few tokens. Two streams go into L2, and others into L1.
+enum class Prefetch { one_stream = 1, two_streams = 2, eight_streams = 8 };
 
-// Each way takes its own copy of the kernels, so tiers with fewer lanes have only two streams.
-inline constexpr int kLanesForEightStreams = 16;
+// Each way takes its own copy of the kernels, so tiers with fewer lanes have only two streams. One stream
+// is only for the kernels that use dot products.
+inline constexpr int kLanesForPrefetchChoice = 16;
 
 // Memory that a packer prefetches while it works. It is never dereferenced.
 struct Upcoming {

@@ -50,6 +50,10 @@ CpuFeatures detect_cpu_features() {
   has.avx512_bf16 = has.avx512_vbmi && __builtin_cpu_supports("avx512bf16");
   has.intel = __builtin_cpu_is("intel");
   has.amd = __builtin_cpu_is("amd");
+  // On AMD, the family is the sum of two fields. GCC 12 has no name for Zen 5's.
+  constexpr unsigned kZen5Family = 0x1A;
+  has.zen5_or_later =
+      has.amd && __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (eax >> 8 & 0xF) + (eax >> 20 & 0xFF) >= kZen5Family;
   constexpr unsigned kAmxBf16TileInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   has.amx = has.avx512_bf16 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
             (edx & kAmxBf16TileInt8) == kAmxBf16TileInt8;

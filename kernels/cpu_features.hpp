@@ -24,6 +24,7 @@ struct CpuFeatures {
 
   bool intel = false;
   bool amd = false;
+  bool zen5_or_later = false;
 
   std::string (*enable_amx)() = kernels::enable_amx;
 };

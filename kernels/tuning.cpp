@@ -21,6 +21,8 @@ struct TunedCores {
 constexpr TunedCores kTunedCores[] = {
     // On Ice Lake, a token takes a tenth to a quarter less time than with two streams. More streams gain nothing.
     {"Intel's cores", &CpuFeatures::intel, Prefetch::eight_streams},
+    // On Zen 5, a token takes a tenth less time than with two streams.
+    {"Zen 5 and later", &CpuFeatures::zen5_or_later, Prefetch::one_stream},
     // Eight streams took up to 40% longer on Zen 3, 25% on Zen 4 and 30% on Zen 5.
     {"AMD's cores", &CpuFeatures::amd, Prefetch::two_streams},
     {"most cores", &CpuFeatures::baseline, Prefetch::two_streams},
@@ -30,17 +32,17 @@ constexpr TunedCores kTunedCores[] = {
 
 Tuning choose_tuning(const KernelTable& table, const CpuFeatures& has) {
   const auto chosen = [](Prefetch prefetch, std::string_view reason) {
+    const int streams = static_cast<int>(prefetch);
     return Tuning{prefetch,
-                  fmt::format("weights are prefetched in {} streams, {}", static_cast<int>(prefetch), reason)};
+                  fmt::format("weights are prefetched in {} stream{}, {}", streams, streams > 1 ? "s" : "", reason)};
   };
   const char* text = std::getenv("HOSTMOE_PREFETCH");  // NOLINT(concurrency-mt-unsafe): nothing here sets any
   const std::string_view asked = text != nullptr ? text : "";
-  if (!asked.empty() && asked != "2" && asked != "8") {
-    throw Error(ErrorKind::invalid_argument, fmt::format("HOSTMOE_PREFETCH must be 2 or 8, not '{}'", asked));
+  if (!asked.empty() && asked != "1" && asked != "2" && asked != "8") {
+    throw Error(ErrorKind::invalid_argument, fmt::format("HOSTMOE_PREFETCH must be 1, 2 or 8, not '{}'", asked));
   }
-  if (table.lanes < kLanesForEightStreams) return chosen(Prefetch::two_streams, "the only way on this tier");
-  if (!asked.empty())
-    return chosen(asked == "2" ? Prefetch::two_streams : Prefetch::eight_streams, "as HOSTMOE_PREFETCH asks");
+  if (table.lanes < kLanesForPrefetchChoice) return chosen(Prefetch::two_streams, "the only way on this tier");
+  if (!asked.empty()) return chosen(static_cast<Prefetch>(asked[0] - '0'), "as HOSTMOE_PREFETCH asks");
   const TunedCores& cores = *std::ranges::find_if(kTunedCores, [&](const TunedCores& row) { return has.*row.is; });
   return chosen(cores.prefetch, fmt::format("the choice for {}", cores.name));
 }

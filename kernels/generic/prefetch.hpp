@@ -5,7 +5,16 @@
 
 namespace hostmoe::kernels {
 
-// While one window of a few panels is multiplied, requests the next as several streams at once. A core gets a tenth
+// The pace at which as many bytes are requested as are used.
+inline constexpr std::size_t kFullPace = 1024;
+
+// Requests at most two slices' worth at once: longer bursts fill the miss buffers and stall the core.
+template <class F, int RunSlices>
+HOSTMOE_INLINE void advance_by_slice(auto& prefetcher, int slice) {
+  if (slice % 2 == 0) prefetcher.template advance<kPackedBlockBytes<F> / kBlockSlices<F>*(RunSlices > 1 ? 2 : 1)>();
+}
+
+// While one window of a few panels is multiplied, requests the next as several streams at once. Most cores get a tenth
 // more from memory that way than by running ahead in a single stream. Only two advance at a time, which keeps the
 // bursts short. Simd only gives each target a copy of its own.
 //
@@ -56,18 +65,16 @@ class Prefetcher {
     at_ += (kShare * pace_ + kFullPace - 1) / kFullPace;
   }
 
-  // The same before each slice of a run. At most two slices' worth at once: longer bursts fill the miss buffers and
-  // stall the core.
+  // The same before each slice of a run.
   template <class F, int RunSlices>
   HOSTMOE_INLINE void begin_slice(int slice) {
-    if (slice % 2 == 0) advance<kPackedBlockBytes<F> / kBlockSlices<F>*(RunSlices > 1 ? 2 : 1)>();
+    advance_by_slice<F, RunSlices>(*this, slice);
   }
 
  private:
   static constexpr int kStreams = static_cast<int>(Way);
   static constexpr bool kIntoL1 = Way == Prefetch::eight_streams;
   static constexpr std::size_t kShortestStream = 8192;  // with shorter ones, a single stream is faster
-  static constexpr std::size_t kFullPace = 1024;
 
   const Product* product_;
   std::size_t pace_;
@@ -75,6 +82,46 @@ class Prefetcher {
   std::size_t stream_bytes_;
   std::uintptr_t at_ = 0;  // in the first stream
   std::size_t pair_offset_ = 0;
+};
+
+// Runs a fixed distance ahead of the kernel, and goes on to what is upcoming at the end of the product.
+template <class Simd>
+class Prefetcher<Simd, Prefetch::one_stream> {
+ public:
+  // The first pass reads a whole panel while only a share of one is requested, so the requests start that much further
+  // on.
+  HOSTMOE_INLINE Prefetcher(const Product& product, int passes)
+      : pace_((kFullPace + passes - 1) / passes),
+        at_(bits_as<std::uintptr_t>(product.weights) + kLead + product.panel_bytes * (passes - 1) / passes),
+        end_(bits_as<std::uintptr_t>(product.weights) + product.panels * product.panel_bytes),
+        upcoming_(bits_as<std::uintptr_t>(product.upcoming)) {}
+
+  HOSTMOE_INLINE static void begin_panel(int /*panel*/) {}
+
+  template <int Bytes>
+  HOSTMOE_INLINE void advance() {
+    if (at_ >= end_) [[unlikely]] {
+      at_ = upcoming_;
+      end_ = UINTPTR_MAX;
+    }
+    HOSTMOE_UNROLL
+    for (int offset = 0; offset < Bytes; offset += kCacheLine) request_line<true>(at_ + offset);
+    at_ += (Bytes * pace_ + kFullPace - 1) / kFullPace;
+  }
+
+  template <class F, int RunSlices>
+  HOSTMOE_INLINE void begin_slice(int slice) {
+    advance_by_slice<F, RunSlices>(*this, slice);
+  }
+
+ private:
+  // On Zen 5, 4 KiB is too late for Q6_K's long blocks, and 16 KiB is slower for Q8_0 and BF16.
+  static constexpr std::size_t kLead = 8192;
+
+  std::size_t pace_;
+  std::uintptr_t at_;
+  std::uintptr_t end_;
+  std::uintptr_t upcoming_;
 };
 
 }  // namespace hostmoe::kernels

@@ -98,8 +98,13 @@ class ProductWalk {
     if constexpr (Kernel::kDirectTokens < kMaxTileTokens) {
       if (product.tokens > Kernel::kDirectTokens) return staged(product);
     }
-    if constexpr (Simd::kLanes >= kLanesForEightStreams) {
+    if constexpr (Simd::kLanes >= kLanesForPrefetchChoice) {
       if (product.prefetch == Prefetch::eight_streams) return direct<Prefetch::eight_streams>(product);
+      if constexpr (Simd::kWideSums) {
+        // One stream runs through the product's own weights, which is of no use if they have just been packed.
+        if (product.prefetch == Prefetch::one_stream && !product.is_cached)
+          return direct<Prefetch::one_stream>(product);
+      }
     }
     direct<Prefetch::two_streams>(product);
   }

@@ -128,8 +128,9 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
         };
         EXPECT_TRUE(same_bits(run(from_rows, tokens), expected)) << tokens << ", from rows";
       }
-      if (table.lanes < kernels::kLanesForEightStreams) continue;
+      if (table.lanes < kernels::kLanesForPrefetchChoice) continue;
       EXPECT_TRUE(same_bits(run(kernel, tokens, kernels::Prefetch::eight_streams), expected)) << tokens;
+      EXPECT_TRUE(same_bits(run(kernel, tokens, kernels::Prefetch::one_stream), expected)) << tokens;
     }
   }
 

@@ -73,6 +73,12 @@ TEST(Tuning, FollowsTheCoresAndNotOnlyTheTier) {
   EXPECT_EQ(kernels::choose_tuning(wide, {.amd = true}).prefetch, two_streams);
   EXPECT_EQ(kernels::choose_tuning(narrow, {.intel = true}).prefetch, two_streams);
   EXPECT_EQ(kernels::choose_tuning(wide, {}).prefetch, two_streams);
+  EXPECT_EQ(kernels::choose_tuning(wide, {.amd = true, .zen5_or_later = true}).prefetch, one_stream);
+  EXPECT_EQ(kernels::choose_tuning(narrow, {.amd = true, .zen5_or_later = true}).prefetch, two_streams);
+  {
+    const Variable choice("HOSTMOE_PREFETCH", "1");
+    EXPECT_EQ(kernels::choose_tuning(wide, {.intel = true}).prefetch, one_stream);
+  }
   {
     const Variable choice("HOSTMOE_PREFETCH", "2");
     EXPECT_EQ(kernels::choose_tuning(wide, {.intel = true}).prefetch, two_streams);
