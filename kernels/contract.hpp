@@ -38,8 +38,8 @@ using ExpandKernel = void (*)(const std::byte* blocks, int columns, float* out, 
 // How a kernel asks for the weights that come next, when it has few tokens. Two streams go into L2, and others into L1.
 enum class Prefetch { one_stream = 1, two_streams = 2, eight_streams = 8 };
 
-// Each way takes its own copy of the kernels, so tiers with fewer lanes have only two streams. One stream
-// is only for the kernels that use dot products.
+// Each way takes its own copy of the kernels, so tiers with fewer lanes have only two streams. Only the kernels that
+// use dot products have a copy for one stream.
 inline constexpr int kLanesForPrefetchChoice = 16;
 
 // Memory that a packer prefetches while it works. It is never dereferenced.

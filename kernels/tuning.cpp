@@ -21,7 +21,7 @@ struct TunedCores {
 constexpr TunedCores kTunedCores[] = {
     // On Ice Lake, a token takes a tenth to a quarter less time than with two streams. More streams gain nothing.
     {"Intel's cores", &CpuFeatures::intel, Prefetch::eight_streams},
-    // On Zen 5, a token takes a tenth less time than with two streams.
+    // On Zen 5, a token takes 8% less time than with two streams, in the mean of 22 formats.
     {"Zen 5 and later", &CpuFeatures::zen5_or_later, Prefetch::one_stream},
     // Eight streams took up to 40% longer on Zen 3, 25% on Zen 4 and 30% on Zen 5.
     {"AMD's cores", &CpuFeatures::amd, Prefetch::two_streams},
