@@ -32,9 +32,10 @@ constexpr TunedCores kTunedCores[] = {
 
 Tuning choose_tuning(const KernelTable& table, const CpuFeatures& has) {
   const auto chosen = [](Prefetch prefetch, std::string_view reason) {
-    const int streams = static_cast<int>(prefetch);
-    return Tuning{prefetch,
-                  fmt::format("weights are prefetched in {} stream{}, {}", streams, streams > 1 ? "s" : "", reason)};
+    const std::string streams = prefetch == Prefetch::one_stream
+                                    ? "1 stream by kernels with dot products, and else in 2"
+                                    : fmt::format("{} streams", static_cast<int>(prefetch));
+    return Tuning{prefetch, fmt::format("weights are prefetched in {}, {}", streams, reason)};
   };
   const char* text = std::getenv("HOSTMOE_PREFETCH");  // NOLINT(concurrency-mt-unsafe): nothing here sets any
   const std::string_view asked = text != nullptr ? text : "";

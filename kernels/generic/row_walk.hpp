@@ -8,7 +8,8 @@
 namespace hostmoe::kernels {
 
 // The feed for one panel's rows. It prefetches in two streams on every CPU: a panel is too short for eight, and each
-// way would take its own copy of the kernels.
+// way would take its own copy of the kernels. Also requesting each row of floats into L1 saved at most 6% for BF16 on
+// Zen 5, and cost F32 as much.
 template <class F, class Simd>
 class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
  public:
@@ -17,11 +18,10 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
   };
   static constexpr bool kPacksScales = true;
 
-  HOSTMOE_INLINE RowFeed(const std::byte* rows, std::size_t panel_bytes, std::uintptr_t upcoming, Prefetch way)
+  HOSTMOE_INLINE RowFeed(const std::byte* rows, std::size_t panel_bytes, std::uintptr_t upcoming)
       : Prefetcher<Simd, Prefetch::two_streams>(upcoming, panel_bytes),
         next_(rows),
-        stride_(panel_bytes / kPanelRows),
-        requests_rows_(way == Prefetch::one_stream) {}
+        stride_(panel_bytes / kPanelRows) {}
 
   // A call for each block costs a short block a third of its speed. It costs a long one nothing, and compiles sooner.
   HOSTMOE_INLINE const std::byte* open(const std::byte* /*if_packed*/, Room& room) {
@@ -29,9 +29,6 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
       pack_by_call(next_, stride_, room);
     } else {
       pack(next_, stride_, room);
-    }
-    if constexpr (kNeedsNoStage<F>) {
-      if (requests_rows_) request_rows();
     }
     next_ = opaque(next_ + F::kBlockBytes);
     return room.bytes;
@@ -41,15 +38,6 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
   struct NoRequests {
     HOSTMOE_INLINE static void advance() {}
   };
-
-  // Zen 5 waits for L2 when it reads a line from each of 16 rows, as it does for floats. Requesting them a little
-  // earlier saves up to a sixth of the time. Quantized formats gain nothing, and other cores are not timed.
-  HOSTMOE_INLINE void request_rows() const {
-    constexpr int kBytesAhead = 256;  // 128 and 512 gain a little less.
-    HOSTMOE_EACH(row, line, kPanelRows, F::kBlockBytes / kCacheLine) {
-      request_line<true>(bits_as<std::uintptr_t>(next_) + row * stride_ + kBytesAhead + line * kCacheLine);
-    }
-  }
 
   HOSTMOE_INLINE static void pack(const std::byte* from, std::size_t stride, Room& room) {
     NoRequests none;
@@ -62,7 +50,6 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
 
   const std::byte* next_;
   std::size_t stride_;
-  bool requests_rows_;
 };
 
 template <class F, class Simd, class Kernel>
@@ -80,7 +67,7 @@ class RowWalk {
       const std::uintptr_t upcoming = beyond < 0
                                           ? bits_as<std::uintptr_t>(rows) + lead * product.panel_bytes
                                           : bits_as<std::uintptr_t>(product.upcoming) + beyond * product.panel_bytes;
-      RowFeed<F, Simd> feed(rows, product.panel_bytes, upcoming, product.prefetch);
+      RowFeed<F, Simd> feed(rows, product.panel_bytes, upcoming);
       direct_pass<Kernel, kTokens>(product.tokens, rows, inputs, 0, product.sums + panel * kPanelRows, &feed);
     }
   }

@@ -102,6 +102,7 @@ class ProductWalk {
       if (product.prefetch == Prefetch::eight_streams) return direct<Prefetch::eight_streams>(product);
       if constexpr (Simd::kWideSums) {
         // One stream runs through the product's own weights, which is of no use if they have just been packed.
+        // Panels that a call widens are not marked as cached, and take it too.
         if (product.prefetch == Prefetch::one_stream && !product.is_cached)
           return direct<Prefetch::one_stream>(product);
       }

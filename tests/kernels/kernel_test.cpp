@@ -127,8 +127,6 @@ class KernelFixture : public testing::TestWithParam<IndexAndIsa> {
           product.multiply_rows(in_place);
         };
         EXPECT_TRUE(same_bits(run(from_rows, tokens), expected)) << tokens << ", from rows";
-        EXPECT_TRUE(same_bits(run(from_rows, tokens, kernels::Prefetch::one_stream), expected))
-            << tokens << ", from rows";
       }
       if (table.lanes < kernels::kLanesForPrefetchChoice) continue;
       EXPECT_TRUE(same_bits(run(kernel, tokens, kernels::Prefetch::eight_streams), expected)) << tokens;
