@@ -84,10 +84,6 @@ void Layer::load_experts(const Experts& source, std::span<const int> experts) {
   state_->loaded->load_experts(engine, source, experts);
 }
 
-void Layer::submit(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
-  enqueue(batch, stream, options);
-}
-
 void Layer::enqueue(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
   state().loaded->check(batch);
   if (batch.background || batch.adds_to_output)

@@ -108,13 +108,7 @@ class HandoffContestant {
 
 std::vector<HandoffTiming> time_handoffs(BackendOptions options, int hidden_size, int top_k, double seconds) {
   fixtures::Gpu gpu;
-  bool has_memory_operations = false;
-  {
-    const Backend trial(options);
-    has_memory_operations = trial.probe_cuda() == Handoff::memory_operations;
-    // This thread spins inside the driver, so it needs a core.
-    if (options.threads == 0) options.threads = std::max(static_cast<int>(trial.info().workers.size()) - 1, 1);
-  }
+  const bool has_memory_operations = Backend(options).probe_cuda() == Handoff::memory_operations;
   fixtures::Random random(1);
   const fixtures::Shape shape{hidden_size, 32, top_k, top_k};
   const Experts experts = fixtures::random_experts(shape, {Format::q8_0, Format::q8_0, Format::q8_0}, random);

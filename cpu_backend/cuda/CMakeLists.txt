@@ -1,5 +1,5 @@
-hostmoe_component(hostmoe_cuda bridge.cpp default_streams.cpp device.cpp handoff.cpp staging.cpp watch_list.cpp
-                  USES hostmoe_moe)
+hostmoe_component(hostmoe_cuda bridge.cpp default_streams.cpp device.cpp handoff.cpp link.cpp staging.cpp
+                  watch_list.cpp USES hostmoe_moe)
 
 if(TARGET hostmoe::cuda_headers)
   file(READ copy.ptx COPY_PTX)

@@ -116,7 +116,7 @@ void enqueue_finish(Driver& driver, Device& device, const OpenCall& call) {
 
 Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
     : engine_(engine),
-      wanted_(options.handoff),
+      wanted_(moe::with_environment(options).options.handoff),
       staging_tokens_(options.staging_tokens),
       graphs_share_staging_(options.graphs_share_staging),
       shared_(std::make_unique<Shared>(engine)) {
@@ -155,19 +155,10 @@ Handoff Bridge::probe(int device) {
   const auto release = [&](Handle /*context*/) { driver_->release_primary_context(device); };
   const std::unique_ptr<void, decltype(release)> retained(context, release);
   const ContextScope scope(*driver_, context);
-  return choose_signalling(*driver_, wanted_).kind;
-}
-
-void Bridge::report_failure() {
-  const std::exception_ptr failure = shared_->link.take_failure();
-  if (!failure) return;
-  try {
-    std::rethrow_exception(failure);
-  } catch (const std::exception& error) {
-    const auto* ours = dynamic_cast<const Error*>(&error);
-    throw Error(ours != nullptr ? ours->kind() : ErrorKind::other,
-                fmt::format("a batch on a CUDA stream failed, and its output is NaN: {}", error.what()));
-  }
+  Device trial(*driver_, shared_->link, shared_->watch_list, wanted_, false);
+  std::vector<Owner> none;
+  trial.try_to_free(none);
+  return trial.signalling().kind;
 }
 
 void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle stream, const StreamCallOptions& options) {
@@ -178,6 +169,7 @@ void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle strea
                                                          batch.top_k, options.deferred_experts));
   }
   if (shut_down_.load()) runtime::throw_shut_down();
+  engine_.pool().leave_core_to_this_thread();
   if (!is_default_stream(stream)) return enqueue_in(driver().context_of(stream), layer, batch, stream, options);
   if (stream == nullptr) stream = kLegacyStream;
   Handle context = default_streams_.context_for_enqueue(driver(), layer, stream, batch);

@@ -27,7 +27,7 @@ class Bridge {
   Handoff probe(int device);
 
   // Throws the error of a round that failed, once.
-  void report_failure();
+  void report_failure() { shared_->link.report_failure(); }
 
   // Stops the engine's workers too, since no callback may reach them halfway through that.
   void shut_down_with_workers() noexcept;

@@ -1,6 +1,7 @@
 #include "cpu_backend/cuda/device.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <iterator>
@@ -19,12 +20,16 @@ void record_shutdown(Link& link) noexcept {
   }
 }
 
-// A replay does not pass through enqueue, and a flag wakes nobody. So this host node announces them all before the
-// first round.
+// A replay does not pass through enqueue, and a flag wakes nobody. So this host node announces all the rounds before
+// the first. It also notices another graph in the areas that this one is about to use.
 void announce_replay(void* argument) noexcept {
   const auto& use = *static_cast<const GraphUse*>(argument);
-  use.link->with_engine([&](const moe::Engine* engine) {
+  use.link->with_engine([&](moe::Engine* engine) {
     if (engine == nullptr) return record_shutdown(*use.link);
+    for (const GraphUse::Claim& claim : use.claims) {
+      if (use.shares_staging && claim.rounds > 0) claim.booking->area.admit_graph(*engine, claim.rounds);
+    }
+    if (use.watch_list == nullptr) return;
     for (const Request& round : use.rounds) use.watch_list->announce(*round.area);
     use.watch_list->wake_watcher(static_cast<int>(use.rounds.size()));
   });
@@ -37,6 +42,15 @@ void mark_released(void* argument) noexcept {
   use.released.store(true);
 }
 
+const Signalling& choose_or_unload(Driver& driver, Driver::Kernel kernel, Handoff wanted) {
+  try {
+    return choose_signalling(driver, kernel, wanted);
+  } catch (...) {
+    driver.unload(kernel);
+    throw;
+  }
+}
+
 }  // namespace
 
 Device::Device(Driver& driver, Link& link, WatchList& watch_list, Handoff wanted, bool graphs_share_staging)
@@ -44,14 +58,14 @@ Device::Device(Driver& driver, Link& link, WatchList& watch_list, Handoff wanted
       link_(link),
       watch_list_(watch_list),
       graphs_share_staging_(graphs_share_staging),
-      signalling_(choose_signalling(driver, wanted)),
-      kernel_(driver.load_copy_kernel()) {}
+      kernel_(driver.load_copy_kernel()),
+      signalling_(choose_or_unload(driver, kernel_, wanted)) {}
 
 OpenCall Device::book(const Destination& destination, std::size_t half) {
   half = std::bit_ceil(half);  // In powers of two, all sizes together take at most twice the largest.
   if (destination.graph == nullptr) return {destination, &book_for_stream(destination, half)};
   GraphUse& use = graph_use(destination);
-  if (signalling_.needs_watcher) put_behind_announcement(use, destination);
+  if (signalling_.needs_watcher || graphs_share_staging_) put_behind_announcement(use, destination);
   return {destination, &book_for_graph(use, destination, half), &use};
 }
 
@@ -60,12 +74,13 @@ GraphUse& Device::graph_use(const Destination& destination) {
   GraphUse& use = found->second;
   if (is_new) {
     use.link = &link_;
-    use.watch_list = &watch_list_;
+    if (signalling_.needs_watcher) use.watch_list = &watch_list_;
+    use.shares_staging = graphs_share_staging_;
     use.released_graphs = &released_graphs_;
     driver_.tie_to_graph(destination.graph, mark_released, &use);
     use.tied = true;
   }
-  if (!use.tied) throw Error("an earlier call could not be added to this capture");
+  if (!use.tied) throw Error(ErrorKind::invalid_argument, "an earlier call could not be added to this capture");
   return use;
 }
 
@@ -102,7 +117,7 @@ Booking& Device::book_for_stream(const Destination& destination, std::size_t hal
 }
 
 Booking& Device::book_for_graph(GraphUse& use, const Destination& destination, std::size_t half) {
-  for (const auto& [claimant, own] : use.claims) {
+  for (const auto& [claimant, own, rounds] : use.claims) {
     if (claimant == destination && own->area.half() >= half && !is_open(*own, destination)) return *own;
   }
   // The calls of one graph's streams can overlap, so an area that this graph has already is never shared again. Taking
@@ -110,7 +125,7 @@ Booking& Device::book_for_graph(GraphUse& use, const Destination& destination, s
   Booking* chosen = nullptr;
   if (graphs_share_staging_) {
     for (Booking& other : bookings_) {
-      const bool suits = other.graphs > 0 && other.area.half() >= half &&
+      const bool suits = other.graphs > 0 && other.area.half() >= half && !other.area.is_abandoned() &&
                          std::ranges::find(use.claims, &other, &GraphUse::Claim::booking) == use.claims.end();
       if (suits && (chosen == nullptr || other.area.half() < chosen->area.half())) chosen = &other;
     }
@@ -125,7 +140,7 @@ Booking& Device::book_for_graph(GraphUse& use, const Destination& destination, s
 Booking& Device::unused_or_new(std::size_t half, std::size_t largest) {
   for (Booking& booking : bookings_) {
     if (booking.area.half() >= half && booking.area.half() <= largest && !is_open(booking, booking.destination) &&
-        device_is_done_with(booking) && booking.area.at_rest()) {
+        device_is_done_with(booking) && booking.area.at_rest() && !booking.area.is_abandoned()) {
       booking.requests.clear();
       booking.destination = {};
       return booking;
@@ -171,6 +186,7 @@ void Device::signal(const OpenCall& call) {
     std::list<Request> round = {call.request};  // A replay must not expect a round whose signal CUDA refused.
     signalling_.enqueue_signal(driver_, call.destination.stream, round.front());
     call.graph->rounds.splice(call.graph->rounds.end(), round);
+    ++std::ranges::find(call.graph->claims, call.booking, &GraphUse::Claim::booking)->rounds;
     return;
   }
   signalling_.enqueue_signal(driver_, call.destination.stream, *call.booking->requests.insert(call.request).first);
@@ -180,7 +196,13 @@ void Device::signal(const OpenCall& call) {
 }
 
 void Device::mark_joined(const OpenCall& call) {
-  if (call.graph != nullptr) return;
+  if (call.graph != nullptr) {
+    if (!graphs_share_staging_ || call.request.tokens == 0) return;
+    // This needs a launch of its own, since the blocks of the one that takes the output finish in any order.
+    const DeviceAddress flags = call.booking->area.address();
+    const Copy vacate{flags + offsetof(Flags, vacated), flags + offsetof(Flags, one), 1};
+    return driver_.enqueue_copies(call.destination.stream, kernel_, std::array{vacate});
+  }
   Booking& booking = *call.booking;
   // The area's own event moves on with each call, so it may never be seen to pass while the host runs ahead.
   if (booking.owner.use_count() > 0) {

@@ -41,10 +41,12 @@ struct GraphUse {
   struct Claim {
     Destination destination;
     Booking* booking;
+    int rounds = 0;
   };
 
   Link* link = nullptr;
-  WatchList* watch_list = nullptr;
+  WatchList* watch_list = nullptr;  // This is null if the hand-off needs no watcher.
+  bool shares_staging = false;
   std::atomic<int>* released_graphs = nullptr;
   bool tied = false;  // Whether `released` means that the graph is gone.
   std::atomic<bool> released{false};
@@ -119,8 +121,8 @@ class Device {
   Link& link_;
   WatchList& watch_list_;
   bool graphs_share_staging_;
-  const Signalling& signalling_;
   Driver::Kernel kernel_;
+  const Signalling& signalling_;
   std::list<Booking> bookings_;
   std::vector<OpenCall> open_calls_;
   std::map<std::uint64_t, GraphUse> graphs_;  // The key is the capture's id.

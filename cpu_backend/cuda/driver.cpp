@@ -202,16 +202,36 @@ class LoadedDriver final : public Driver {
   }
 
   void enqueue_operations(Handle stream, std::span<const MemoryOperation> operations) override {
-    check(launch_operations(as_stream(stream), operations), "cuStreamBatchMemOp");
+    std::array<CUstreamBatchMemOpParams, 4> batch{};
+    for (std::size_t i = 0; i < operations.size(); ++i) batch.at(i) = translate(operations[i]);
+    check(batch_operations_(as_stream(stream), static_cast<unsigned>(operations.size()), batch.data(), 0),
+          "cuStreamBatchMemOp");
   }
 
-  bool try_operations(std::span<const MemoryOperation> operations) override {
+  Handle create_stream() override {
     CUstream stream = nullptr;
     check(stream_create_(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
-    const bool ran =
-        launch_operations(stream, operations) == CUDA_SUCCESS && stream_synchronize_(stream) == CUDA_SUCCESS;
-    stream_destroy_(stream);
-    return ran;
+    return stream;
+  }
+
+  void destroy_stream(Handle stream) noexcept override { stream_destroy_(as_stream(stream)); }
+
+  // The relaxed mode forbids nothing to other threads. An instance that is destroyed in flight finishes its launch.
+  void launch_as_graph(Handle stream, const std::function<void()>& enqueue) override {
+    check(begin_capture_(as_stream(stream), CU_STREAM_CAPTURE_MODE_RELAXED), "cuStreamBeginCapture");
+    CUgraph graph = nullptr;
+    try {
+      enqueue();
+    } catch (...) {
+      if (end_capture_(as_stream(stream), &graph) == CUDA_SUCCESS) graph_destroy_(graph);
+      throw;
+    }
+    check(end_capture_(as_stream(stream), &graph), "cuStreamEndCapture");
+    const std::unique_ptr<CUgraph_st, decltype(graph_destroy_)> captured(graph, graph_destroy_);
+    CUgraphExec instance = nullptr;
+    check(instantiate_(&instance, graph, 0), "cuGraphInstantiateWithFlags");
+    const std::unique_ptr<CUgraphExec_st, decltype(instance_destroy_)> instantiated(instance, instance_destroy_);
+    check(graph_launch_(instance, as_stream(stream)), "cuGraphLaunch");
   }
 
  private:
@@ -245,12 +265,6 @@ class LoadedDriver final : public Driver {
     return out;
   }
 
-  CUresult launch_operations(CUstream stream, std::span<const MemoryOperation> operations) const {
-    std::array<CUstreamBatchMemOpParams, 4> batch{};
-    for (std::size_t i = 0; i < operations.size(); ++i) batch.at(i) = translate(operations[i]);
-    return batch_operations_(stream, static_cast<unsigned>(operations.size()), batch.data(), 0);
-  }
-
   void check(CUresult result, const char* call) const { library_.check(result, call); }
 
   Library library_;
@@ -278,11 +292,16 @@ class LoadedDriver final : public Driver {
   HOSTMOE_CUDA_FUNCTION(event_query_, cuEventQuery, 2000);
   HOSTMOE_CUDA_FUNCTION(stream_create_, cuStreamCreate, 2000);
   HOSTMOE_CUDA_FUNCTION(stream_destroy_, cuStreamDestroy, 4000);
-  HOSTMOE_CUDA_FUNCTION(stream_synchronize_, cuStreamSynchronize, 2000);
   HOSTMOE_CUDA_FUNCTION(stream_context_, cuStreamGetCtx, 9020);
   HOSTMOE_CUDA_FUNCTION(stream_id_, cuStreamGetId, 12000);
   HOSTMOE_CUDA_FUNCTION(stream_wait_, cuStreamWaitEvent, 3020);
   HOSTMOE_CUDA_FUNCTION(capture_info_, cuStreamGetCaptureInfo, 11030);
+  HOSTMOE_CUDA_FUNCTION(begin_capture_, cuStreamBeginCapture, 10010);
+  HOSTMOE_CUDA_FUNCTION(end_capture_, cuStreamEndCapture, 10000);
+  HOSTMOE_CUDA_FUNCTION(graph_destroy_, cuGraphDestroy, 10000);
+  HOSTMOE_CUDA_FUNCTION(instantiate_, cuGraphInstantiateWithFlags, 11040);
+  HOSTMOE_CUDA_FUNCTION(instance_destroy_, cuGraphExecDestroy, 10000);
+  HOSTMOE_CUDA_FUNCTION(graph_launch_, cuGraphLaunch, 10000);
   HOSTMOE_CUDA_FUNCTION(object_create_, cuUserObjectCreate, 11030);
   HOSTMOE_CUDA_FUNCTION(object_release_, cuUserObjectRelease, 11030);
   HOSTMOE_CUDA_FUNCTION(graph_retain_, cuGraphRetainUserObject, 11030);

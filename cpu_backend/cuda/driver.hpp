@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -110,8 +111,12 @@ class Driver {
   virtual void enqueue_call(Handle stream, HostFunction function, void* argument) = 0;
   virtual void enqueue_operations(Handle stream, std::span<const MemoryOperation> operations) = 0;
 
-  // Runs operations on a stream of its own and waits for them. False if the driver refuses.
-  virtual bool try_operations(std::span<const MemoryOperation> operations) = 0;
+  // The stream takes no turns with the default stream. It may be destroyed before its work is done.
+  virtual Handle create_stream() = 0;
+  virtual void destroy_stream(Handle stream) noexcept = 0;
+
+  // Captures what `enqueue` puts on the stream, and launches that graph once.
+  virtual void launch_as_graph(Handle stream, const std::function<void()>& enqueue) = 0;
 };
 
 // Makes a context current, and lets this thread allocate and query while some stream is under capture.

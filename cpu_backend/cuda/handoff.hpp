@@ -16,6 +16,6 @@ struct Signalling {
 
 // Tries memory operations on the current context, unless host functions are asked for. No attribute tells reliably
 // whether they work. Throws Error if they are asked for and do not.
-const Signalling& choose_signalling(Driver& driver, Handoff wanted);
+const Signalling& choose_signalling(Driver& driver, Driver::Kernel kernel, Handoff wanted);
 
 }  // namespace hostmoe::cuda

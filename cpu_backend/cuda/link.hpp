@@ -34,19 +34,13 @@ class Link {
     engine_ = nullptr;
   }
 
-  // Keeps the first failure until it is taken.
-  void record_failure(const std::exception_ptr& error) noexcept {
-    const std::lock_guard lock(failure_mutex_);
-    if (!failure_) failure_ = error;
-    has_failure_.store(true);
-  }
+  // Keeps the first failure until it is taken, and prints it at once, because a program that only replays graphs makes
+  // no call that could throw it. The backend's log is not used: that may need a lock, such as Python's, whose holder is
+  // waiting for the stream.
+  void record_failure(const std::exception_ptr& error) noexcept;
 
-  std::exception_ptr take_failure() {
-    if (!has_failure_.load()) return nullptr;
-    const std::lock_guard lock(failure_mutex_);
-    has_failure_.store(false);
-    return std::exchange(failure_, nullptr);
-  }
+  // Throws the failure that is kept, if there is one, and forgets it.
+  void report_failure();
 
  private:
   std::shared_mutex engine_mutex_;

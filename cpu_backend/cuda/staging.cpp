@@ -70,6 +70,7 @@ Batch StagingArea::batch_in(std::byte* base, const Request& request) const {
 
 // The stream is released a moment before the round's job counts as done, and may be back by then.
 bool StagingArea::answer(moe::Engine& engine) noexcept {
+  if (is_abandoned()) return true;
   const std::uint64_t ready = flags().ready.load();
   if (ready == 0 || !round_.done()) return false;
   flags().ready.store(0);
@@ -77,7 +78,32 @@ bool StagingArea::answer(moe::Engine& engine) noexcept {
   return true;
 }
 
+void StagingArea::admit_graph(moe::Engine& engine, int rounds) noexcept {
+  {
+    const std::lock_guard lock(admission_mutex_);
+    if (!is_abandoned() && admitted_rounds_ == 0 && flags().vacated.load() != 0) {
+      admitted_rounds_ = rounds;
+      return;
+    }
+    is_abandoned_.store(true);
+  }
+  try {
+    throw Error(ErrorKind::invalid_argument,
+                "two graphs ran at once, although graphs_share_staging promised that none would: capture them again");
+  } catch (...) {
+    link_.record_failure(std::current_exception());
+  }
+  wait(&engine);  // The other graph's round must not write over the NaN.
+  close(true);
+}
+
 void StagingArea::start(moe::Engine* engine, const Request& request) noexcept {
+  const std::lock_guard lock(admission_mutex_);
+  if (is_abandoned()) return spoil_output(half_);  // Whoever abandoned it may not have done this yet.
+  if (admitted_rounds_ > 0) {
+    --admitted_rounds_;
+    flags().vacated.store(0);
+  }
   round_.engine = engine;
   round_.request = request;
   try {
@@ -103,7 +129,8 @@ bool StagingArea::RoundJob::next_phase(runtime::Phase& phase) {
   }
   layer = request.layer.lock();
   if (!layer) throw Error(ErrorKind::invalid_argument, "its layer had been destroyed");
-  if (request.adds_deferred && !area_.has_deferred_sum_) throw Error("the experts deferred to it had failed");
+  if (request.adds_deferred && !area_.has_deferred_sum_)
+    throw Error(ErrorKind::other, "the experts deferred to it had failed");
   const float* addend = request.adds_deferred ? area_.deferred_sum() : nullptr;
   return forward_
       .emplace(engine->workspace(), layer->computation(), area_.batch_in(area_.memory_, request), filter, addend)

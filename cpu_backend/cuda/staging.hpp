@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -48,6 +49,11 @@ struct Flags {
   // writes `closed`, so a backend that is gone can leave the way open for every later replay.
   alignas(runtime::kContendedAlignment) std::atomic<std::uint32_t> done{0};
   std::atomic<std::uint32_t> closed{0};
+
+  // These are for an area that graphs share. The CPU clears `vacated` when it starts a round, and the stream copies
+  // `one` to it when it has taken the output.
+  alignas(runtime::kContendedAlignment) std::atomic<std::uint8_t> vacated{1};
+  std::uint8_t one = 1;
 };
 
 // Offsets in a staging area. Behind the flags come two equal halves, one for the output and one for the inputs, so new
@@ -84,8 +90,14 @@ class StagingArea {
 
   [[nodiscard]] Link& link() const { return link_; }
 
-  // Starts the round whose flag is up, if there is one.
+  // Starts the round whose flag is up, and returns whether one of the announced rounds is now dealt with.
   bool answer(moe::Engine& engine) noexcept;
+
+  // A graph that shares the area calls this before its stream touches it, with the number of its rounds here. If
+  // another graph is still using the area, their data would mix. The area is then abandoned: it runs no more rounds,
+  // lets every wait pass and gives NaN, for good.
+  void admit_graph(moe::Engine& engine, int rounds) noexcept;
+  [[nodiscard]] bool is_abandoned() const { return is_abandoned_.load(); }
 
   void start(moe::Engine* engine, const Request& request) noexcept;
   void wait(moe::Engine* engine) const noexcept;
@@ -136,6 +148,10 @@ class StagingArea {
   std::byte* memory_;
   DeviceAddress address_;
   std::size_t half_;
+
+  std::mutex admission_mutex_;  // A round either starts before the area is abandoned, or never.
+  int admitted_rounds_ = 0;     // So many rounds of the graph that was admitted last have not started.
+  std::atomic<bool> is_abandoned_{false};
 
   RoundJob round_{*this, false};
   RoundJob deferred_{*this, true};

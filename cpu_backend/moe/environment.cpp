@@ -16,7 +16,14 @@ int number_up_to(int most, std::string_view text) {
   int number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error == std::errc() && end == text.data() + text.size() && number >= 0 && number <= most) return number;
-  throw Error("not such a number");
+  throw Error(ErrorKind::invalid_argument, "not such a number");
+}
+
+Handoff handoff_named(std::string_view name) {
+  if (name == "automatic") return Handoff::automatic;
+  if (name == "memory_operations") return Handoff::memory_operations;
+  if (name == "host_functions") return Handoff::host_functions;
+  throw Error(ErrorKind::invalid_argument, "no such hand-off");
 }
 
 }  // namespace
@@ -45,6 +52,10 @@ Settings with_environment(const BackendOptions& options) {
   }
   if (options.huge_pages) {
     read("HOSTMOE_HUGE_PAGES", "0 or 1", [&](const char* text) { filled.huge_pages = number_up_to(1, text) == 1; });
+  }
+  if (options.handoff == Handoff::automatic) {
+    read("HOSTMOE_HANDOFF", "automatic, memory_operations or host_functions",
+         [&](const char* text) { filled.handoff = handoff_named(text); });
   }
   return settings;
 }

@@ -124,13 +124,33 @@ void WorkerPool::wait_for_turn(Turn turn) {
 
 void WorkerPool::expect(Doorbell& doorbell, int signals) {
   doorbell_.expect(doorbell, signals);
+  // A load may have recalled that worker, and a graph's replay does not tell where the GPU's thread is now.
+  if (int nobody = kNobody; under_gpu_thread_.load() != kNobody && replaced_.load() == kNobody && !needs_every_worker())
+    replaced_.compare_exchange_strong(nobody, under_gpu_thread_.load());
   // One worker would be enough to watch, but all should be awake when the signal comes.
-  if (doorbell_.unwatched()) wake_for_tiles();
+  if (doorbell_.unwatched() || doorbell_.napping()) wake_for_tiles();
   recall_if_needed();
 }
 
+void WorkerPool::leave_core_to_this_thread() {
+  constexpr int kFewestWorkers = 3;  // Of two, one that gets half of its CPU is still worth having.
+  const int near = worker_on_this_core();
+  if (!fills_every_cpu_ || worker_count() < kFewestWorkers || near == kNobody || is_own_thread()) return;
+  if (under_gpu_thread_.load() != near) under_gpu_thread_.store(near);
+  if (replaced_.load() != near && !needs_every_worker()) const WaitingCaller for_a_moment(*this);
+}
+
+// Tasks may be waiting for the very stream that needs a worker.
+bool WorkerPool::can_do_without_replaced() const {
+  return under_gpu_thread_.load() != kNobody && std::ranges::any_of(workers_, [this](const Worker& worker) {
+           return !is_replaced(worker) && !worker.in_task.load();
+         });
+}
+
+// The background always needs every worker, because a load's tiles may not leave their NUMA node.
 bool WorkerPool::needs_every_worker() const {
-  return (jobs_.unfinished() > 0 || doorbell_.expecting() || background_.unfinished() > 0) && !caller_at_work_.load();
+  const bool has_calls = jobs_.unfinished() > 0 || doorbell_.expecting();
+  return (background_.unfinished() > 0 || (has_calls && !can_do_without_replaced())) && !caller_at_work_.load();
 }
 
 // Every change that can make needs_every_worker true must be followed by this call.

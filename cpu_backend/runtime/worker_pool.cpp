@@ -82,6 +82,9 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
   }
   const bool pinned = placement.pinned && !pinning_error_ && topology.is_this_machine();
   if (pinned) worker_of_cpu_ = map_cpus_to_workers(placement.seats);
+  std::size_t cpus = 0;
+  for (const topology::Core& core : topology.cores()) cpus += core.cpus.size();
+  fills_every_cpu_ = workers_.size() * options.ranks >= cpus;
   choose_budgets(options.spin_budget, pinned && placement.may_spin);
   ready_.store(true);
   helpers_.notify_all();
@@ -127,6 +130,7 @@ void WorkerPool::serve(Worker& self) {
            background_.epoch() != served_in_background;
   };
   while (!stopping_.load()) {
+    if (self.in_task.load()) self.in_task.store(false);
     const std::uint64_t epoch = jobs_.epoch();
     if (epoch != served_epoch && !is_replaced(self) && run_phase(self, served_in_background)) served_epoch = epoch;
 
@@ -206,6 +210,16 @@ void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds,
 
 void WorkerPool::pass_on_need(int worker) {
   if (idle_.any_asleep() && (tasks_.has_task() || doorbell_.unwatched())) idle_.wake_one(worker);
+}
+
+// A replaced worker counts as looking for work while it goes to sleep, and beside a GPU's thread it then stays asleep.
+// So waking one worker would not be enough there.
+void WorkerPool::begin_task(int worker) {
+  workers_[worker].in_task.store(true);
+  pass_on_need(worker);
+  if (under_gpu_thread_.load() == kNobody) return;
+  if (doorbell_.unwatched()) wake_for_tiles();
+  recall_if_needed();
 }
 
 void WorkerPool::wake_for_tiles() {

@@ -65,6 +65,11 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   // sleeping. A pool has one doorbell, which must stay valid until shutdown.
   void expect(Doorbell& doorbell, int signals);
 
+  // A thread that drives a GPU spins inside CUDA while it waits, and a worker on the same CPU would be pre-empted in
+  // the middle of its tiles. So if every CPU has a worker, such a thread replaces one from now on, although it runs no
+  // tiles, and the other workers take over that share.
+  void leave_core_to_this_thread();
+
   // Finishes all that was accepted, then ends the threads. One thread at a time may call it, and never a worker.
   void shut_down();
 
@@ -110,7 +115,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
 
   // A submitter wakes nobody while some worker is looking for work. That worker may be about to spend an hour in a
   // task, so it calls this first, to wake another for whatever is left.
-  void pass_on_need(int worker);
+  void begin_task(int worker);
 
   // Keeps the worker on the calling thread's core from spinning for a while. A thread that enqueues tasks runs in
   // bursts that are too short for that worker to notice as pre-emption.
@@ -145,6 +150,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
 
     // Set by keep_from_spinning, and cleared by the worker before it next waits.
     alignas(kContendedAlignment) std::atomic<bool> crowded{false};
+    std::atomic<bool> in_task{false};
   };
 
   void start_workers(const topology::Topology& topology, const topology::Placement& placement,
@@ -166,7 +172,9 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   void watch_doorbell(KeepWatching keep_watching);
   Turn push_when_there_is_room(Job& job);
   void wake_for_tiles();
+  void pass_on_need(int worker);
   [[nodiscard]] bool needs_every_worker() const;
+  [[nodiscard]] bool can_do_without_replaced() const;
   void recall_if_needed();
 
   void tiles_published(bool background) override;
@@ -187,6 +195,8 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   std::atomic<bool> ready_{false};
   std::atomic<bool> stopping_{false};
   std::atomic<int> replaced_{kNobody};
+  bool fills_every_cpu_ = false;
+  std::atomic<int> under_gpu_thread_{kNobody};  // This is the worker on whose core a GPU's thread was last seen.
 
   Trace trace_;
   JobQueue jobs_;
@@ -222,7 +232,11 @@ void WorkerPool::run_tiles(int worker, int thread, const SpinBudget& budget, Kee
 // A watcher that leaves while signals are still expected wakes another worker to take over.
 template <class KeepWatching>
 void WorkerPool::watch_doorbell(KeepWatching keep_watching) {
-  if (doorbell_.watch(spins(), keep_watching) && doorbell_.unwatched()) idle_.wake_one(worker_on_this_core());
+  const auto nap = [this](const auto& is_over, Deadline end) {
+    SpinBudget none;
+    if (is_own_thread()) idle_.wait(this_worker(), none, is_over, end);
+  };
+  if (doorbell_.watch(spins(), keep_watching, nap) && doorbell_.unwatched()) idle_.wake_one(worker_on_this_core());
 }
 
 }  // namespace hostmoe::runtime

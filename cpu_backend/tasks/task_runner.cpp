@@ -87,7 +87,7 @@ bool TaskRunner::run_some(int worker) {
   current_runner = this;
   const bool ran_in_order = run_due_task(worker, runtime::JobQueue::kUnbounded);
   const bool ran_unordered = unordered_.run_one(worker, [&](Task& task) {
-    pool_.pass_on_need(worker);
+    pool_.begin_task(worker);
     run_unless_begun(worker, task);
     task.release();
   });
@@ -98,7 +98,7 @@ bool TaskRunner::run_due_task(int worker, Turn last) {
   const std::unique_ptr<TaskReservation> reservation(
       static_cast<TaskReservation*>(pool_.jobs().take_due_reservation(last)));
   if (!reservation) return false;
-  pool_.pass_on_need(worker);
+  pool_.begin_task(worker);
   workers_[worker].holds_turn = true;
   run_unless_begun(worker, reservation->task);
   reservation->task.release();

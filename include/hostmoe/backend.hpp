@@ -60,7 +60,8 @@ struct BackendOptions {
   /// Receives each warning once, on the thread that called into the library. The library itself prints nothing.
   std::function<void(std::string_view)> log{};
 
-  /// For calls on CUDA streams. Asking for a hand-off that the driver cannot run makes those calls throw Error.
+  /// For calls on CUDA streams. While this is automatic, HOSTMOE_HANDOFF can name one. Asking for a hand-off that the
+  /// driver cannot run makes those calls throw Error.
   Handoff handoff = Handoff::automatic;
 
   /// The most tokens that a call on a CUDA stream stages in pinned memory at once. A larger batch goes in chunks.
@@ -74,7 +75,7 @@ struct BackendOptions {
   bool huge_pages = true;
 
   /// Promises that no two CUDA graphs with calls of this backend run at once on a device. They then share their pinned
-  /// staging memory, where otherwise each graph has its own.
+  /// staging memory, where otherwise each graph has its own. Graphs that break the promise fail, and give NaN.
   bool graphs_share_staging = false;
 };
 

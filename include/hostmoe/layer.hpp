@@ -110,9 +110,6 @@ class HOSTMOE_API Layer {
   /// in stream order, so later work on the stream may overwrite them; the output is hostmoe's until the join.
   void enqueue(const Batch& batch, Stream stream, const StreamCallOptions& options = {}) const;
 
-  /// Another name for `enqueue`.
-  void submit(const Batch& batch, Stream stream, const StreamCallOptions& options = {}) const;
-
   /// Makes the stream wait for this layer's enqueued batch and deliver its output, and returns. If the batch fails,
   /// the stream goes on with an output of NaN, and the next call on this backend or its layers throws the cause.
   void join(Stream stream) const;

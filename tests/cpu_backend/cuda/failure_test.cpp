@@ -45,6 +45,31 @@ TEST_P(FailureTest, ABadIdSpoilsOneCall) {
   EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
 }
 
+TEST_P(FailureTest, AReplayPrintsItsFailureWithoutAnyCall) {
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  call.work.expert_ids[4] = 77;
+  call.upload(stream);
+  testing::internal::CaptureStderr();
+  for (int replay = 0; replay < 3; ++replay) gpu.launch(graph, stream);
+  gpu.synchronize(stream);
+  const std::string printed = testing::internal::GetCapturedStderr();
+  EXPECT_NE(printed.find("is 77"), std::string::npos) << printed;
+  EXPECT_EQ(std::ranges::count(printed, '\n'), 1) << printed;
+  expect_failure("is 77");
+}
+
+// To the workers, a stream that is held looks the same as one whose context has died.
+TEST_P(FailureTest, NoWorkerKeepsSpinningForAStreamThatDoesNotCome) {
+  enqueue_behind_gate();
+  EXPECT_TRUE(eventually([&] {
+    const Counters counters = backend->counters();
+    return counters.sleeps - counters.wake_ups == backend->info().workers.size();
+  }));
+  const std::vector<float> expected = blocking(call.work);
+  gate.open();
+  EXPECT_TRUE(same_bits(call.download(stream), expected));
+}
+
 TEST_P(FailureTest, AJoinThatReportsAFailureStillDelivers) {
   call.work.expert_ids[0] = -5;
   call.upload(stream);

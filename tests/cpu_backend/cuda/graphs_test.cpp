@@ -125,6 +125,79 @@ TEST_P(GraphsTest, GraphsThatShareKeepTheirOwnStreamsApart) {
   }
 }
 
+// The first graph stands still after it has staged its inputs, which is when the second would overwrite them.
+TEST_P(GraphsTest, GraphsThatShareAndRunAtOnceFail) {
+  restart({.graphs_share_staging = true});
+  DeviceCall other(gpu, call.work.tokens, random);
+  const Stream other_stream = gpu.new_stream();
+  const Gate gate(gpu);
+  const Gpu::Graph held = gpu.capture(stream, [&] {
+    layer->enqueue(call.batch, stream);
+    gate.hold(stream);
+    layer->join(stream);
+  });
+  const Gpu::Graph intruder = gpu.capture(other_stream, [&] { enqueue(other, other_stream); });
+  other.upload(other_stream);
+  gpu.launch(intruder, other_stream);  // A graph's first launch may wait for the device.
+  gpu.synchronize(other_stream);
+  call.upload(stream);
+  gpu.launch(held, stream);
+  ASSERT_TRUE(eventually([&] { return layer->counters().calls == 2; }));
+  other.upload(other_stream);
+  gpu.launch(intruder, other_stream);
+  EXPECT_TRUE(all_nan(other.download(other_stream)));
+  gate.open();
+  EXPECT_TRUE(all_nan(call.download(stream)));
+  EXPECT_TRUE(fails_with([&] { backend->check_streams(); }, {"two graphs ran at once"}));
+
+  gpu.launch(held, stream);
+  EXPECT_TRUE(all_nan(call.download(stream)));
+  EXPECT_TRUE(fails_with([&] { backend->check_streams(); }, {"two graphs ran at once"}));
+  const Gpu::Graph fresh = gpu.capture(stream, [&] { enqueue(call, stream); });
+  call.upload(stream);
+  gpu.launch(fresh, stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  expect_eager_call_works(call);
+}
+
+TEST_P(GraphsTest, GraphsThatShareMayFollowEachOtherWithoutAPause) {
+  restart({.staging_tokens = 3, .graphs_share_staging = true});
+  DeviceCall other(gpu, call.work.tokens, random);
+  const std::array graphs = {gpu.capture(stream, [&] { enqueue(call, stream); }),
+                             gpu.capture(stream, [&] { enqueue(other, stream); })};
+  call.upload(stream);
+  other.upload(stream);
+  for (int replay = 0; replay < 200; ++replay) gpu.launch(graphs.at(replay % 2), stream);
+  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+  EXPECT_TRUE(same_bits(other.download(stream), blocking(other.work)));
+}
+
+// SGLang can keep one instance for many captures that differ only in their nodes' parameters.
+TEST_P(GraphsTest, AnInstanceThatIsUpdatedComputesTheNewCapture) {
+  for (const bool shares : {false, true}) {
+    restart({.graphs_share_staging = shares});
+    const Layer twin = backend->load(random_experts(kShape, Format::q8_0, random), {.kernels = Kernels::builtin});
+    DeviceCall other(gpu, 5, random);
+    const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+    call.upload(stream);
+    for (int swap = 0; swap < 6; ++swap) {
+      const Layer& computing = swap % 2 == 0 ? twin : *layer;
+      DeviceCall& which = swap % 2 == 0 ? other : call;
+      gpu.launch(graph, stream);
+      ASSERT_TRUE(gpu.update(graph, stream, [&] {
+        computing.enqueue(which.batch, stream);
+        computing.join(stream);
+      }));
+      expect_eager_call_works(call);  // This frees what belonged to graphs that the driver has released.
+      which.upload(stream);
+      gpu.launch(graph, stream);
+      const std::vector<float> output = which.download(stream);
+      computing.forward(which.work.batch());
+      ASSERT_TRUE(same_bits(output, which.work.output)) << "swap " << swap;
+    }
+  }
+}
+
 TEST_P(GraphsTest, AGraphOfManyStreamsIsAnnouncedOnce) {
   std::vector<Stream> streams;
   std::deque<DeviceCall> calls;

@@ -1,5 +1,6 @@
 // Calls on streams and in graphs that succeed.
 #include <deque>
+#include <latch>
 #include <thread>
 
 #include "kernels/scalar.hpp"
@@ -326,26 +327,71 @@ TEST_P(SimulatedTest, SixteenBitArraysPinHalfAsMuch) {
   EXPECT_NEAR(pinned_for(DType::bf16) / pinned_for(DType::f32), 0.5, 0.01);
 }
 
-TEST_P(SimulatedTest, AnOldDriverGetsHostFunctions) {
-  EXPECT_EQ(backend->probe_cuda(), GetParam());
+TEST_P(SimulatedTest, AFaultyDriverGetsHostFunctions) {
   if (simulated() == nullptr) GTEST_SKIP() << "this is a real driver";
-  setenv("HOSTMOE_SIMULATE_OLD_DRIVER", "1", 1);  // NOLINT(concurrency-mt-unsafe)
-  if (GetParam() == Handoff::memory_operations) {
-    EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"memory operations"}));
+  for (const char* fault : {"refused", "uncapturable", "deaf"}) {
+    SCOPED_TRACE(fault);
+    const Variable faulty("HOSTMOE_SIMULATE_FAULT", fault);
+    if (GetParam() == Handoff::memory_operations) {
+      EXPECT_TRUE(fails_with([&] { layer->enqueue(call.batch, stream); }, {"memory operations"}));
+      continue;
+    }
+    backend.emplace();
+    layer = backend->load(experts, {.kernels = Kernels::builtin});
+    expect_eager_call_works(call);
+    EXPECT_NE(backend->info().warnings.back().find("host functions"), std::string::npos);
   }
-  backend.emplace();
-  layer = backend->load(experts);
-  EXPECT_EQ(backend->probe_cuda(), Handoff::host_functions);
-  expect_eager_call_works(call);
-  EXPECT_NE(backend->info().warnings.back().find("host functions"), std::string::npos);
-  unsetenv("HOSTMOE_SIMULATE_OLD_DRIVER");  // NOLINT(concurrency-mt-unsafe)
 }
 
-TEST_P(StreamTest, SubmitWithAStreamIsEnqueue) {
-  call.upload(stream);
-  layer->submit(call.batch, stream);
-  layer->join(stream);
-  EXPECT_TRUE(same_bits(call.download(stream), blocking(call.work)));
+int workers_for_every_cpu() { return std::max(3, static_cast<int>(std::thread::hardware_concurrency())); }
+
+// With so long a budget, only a worker that leaves its core to another thread goes to sleep.
+TEST_P(StreamTest, OneWorkerLeavesItsCoreToTheThreadThatDrivesTheGpu) {
+  restart({.threads = workers_for_every_cpu(), .spin_budget = std::chrono::hours(1)});
+  const std::vector<float> expected = blocking(call.work);
+  const Gpu::Graph graph = gpu.capture(stream, [&] { enqueue(call, stream); });
+  const auto sleepers = [&] {
+    const Counters counters = backend->counters();
+    return counters.sleeps - counters.wake_ups;
+  };
+  for (int step = 0; step < 3; ++step) {
+    call.upload(stream);
+    step == 0 ? enqueue(call, stream) : gpu.launch(graph, stream);
+    EXPECT_TRUE(same_bits(call.download(stream), expected));
+    EXPECT_TRUE(eventually([&] { return sleepers() == 1; }));
+  }
+}
+
+TEST_P(StreamTest, ThatWorkerComesBackWhenAllOthersAreInTasks) {
+  const int workers = workers_for_every_cpu();
+  restart({.threads = workers});
+  const std::vector<float> expected = blocking(call.work);
+  for (int round = 0; round < 20; ++round) {
+    expect_eager_call_works(call);
+    std::latch begun(workers - 1);
+    std::latch delivered(1);
+    std::vector<TaskFuture<void>> tasks;
+    for (int task = 1; task < workers; ++task) {
+      tasks.push_back(backend->queue().enqueue([&] {
+        begun.count_down();
+        delivered.wait();
+      }));
+    }
+    if (round % 2 == 0) begun.wait();
+    call.upload(stream);
+    enqueue(call, stream);
+    EXPECT_TRUE(same_bits(call.download(stream), expected));
+    delivered.count_down();
+    for (TaskFuture<void>& task : tasks) task.get();
+  }
+}
+
+TEST_P(StreamTest, AVariableChoosesTheHandoff) {
+  const Variable chosen("HOSTMOE_HANDOFF", name_handoff({GetParam(), 0}).c_str());
+  EXPECT_EQ(Backend().probe_cuda(), GetParam());
+  EXPECT_EQ(Backend({.handoff = Handoff::host_functions}).probe_cuda(), Handoff::host_functions);
+  const Variable misspelt("HOSTMOE_HANDOFF", "callbacks");
+  EXPECT_TRUE(fails_with([] { Backend(); }, {"HOSTMOE_HANDOFF", "host_functions", "callbacks"}));
 }
 
 TEST_P(StreamTest, WorksThroughTheCInterface) {

@@ -3,7 +3,8 @@
 // It keeps the documented rules, and takes every liberty that they give a driver. Streams are asynchronous and in
 // order. Host functions share one thread and may not call CUDA. A graph freezes values at capture. Allocating, freeing
 // and loading wait for the device. The CPU cannot touch device memory, and pinned memory is limited. With
-// HOSTMOE_SIMULATE_OLD_DRIVER set, it refuses stream memory operations.
+// HOSTMOE_SIMULATE_FAULT set, its stream memory operations have a fault: they are `refused`, or `uncapturable`, or a
+// wait is `deaf` to what the CPU writes.
 #include <array>
 #include <atomic>
 #include <bit>
@@ -95,7 +96,18 @@ std::atomic_ref<Word> word_at(CUdeviceptr address, int device) {
   return std::atomic_ref(*reinterpret_cast<Word*>(memory().reach(device, address, sizeof(Word))));
 }
 
-void run(const CUstreamBatchMemOpParams& operation, int device) {
+bool has_fault(std::string_view fault) {
+  const char* set =
+      std::getenv("HOSTMOE_SIMULATE_FAULT");  // NOLINT(concurrency-mt-unsafe): no call runs while it is set
+  return set != nullptr && set == fault;
+}
+
+void run(const CUstreamBatchMemOpParams& operation, int device, bool is_deaf) {
+  static std::atomic<int> writes{0};
+  if (is_deaf) {
+    operation.operation == CU_STREAM_MEM_OP_WAIT_VALUE_64 ? writes.wait(writes.load())
+                                                          : (++writes, writes.notify_all());
+  }
   const CUdeviceptr address = operation.writeValue.address;
   const cuuint64_t value = operation.writeValue.value64;
   if (operation.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32)
@@ -322,11 +334,12 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
 }
 
 CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpParams* operations, unsigned flags) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the test sets it while no call runs
-  if (std::getenv("HOSTMOE_SIMULATE_OLD_DRIVER") != nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+  if (has_fault("refused")) return CUDA_ERROR_NOT_SUPPORTED;
+  if (has_fault("uncapturable") && own_stream(stream)->captured.capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   require(count < 256 && flags == 0, "a batch has too many operations, or flags");
-  return enqueue(stream, [frozen = std::vector(operations, operations + count), device = current_context()->device] {
-    for (const CUstreamBatchMemOpParams& operation : frozen) run(operation, device);
+  return enqueue(stream, [frozen = std::vector(operations, operations + count), device = current_context()->device,
+                          is_deaf = has_fault("deaf")] {
+    for (const CUstreamBatchMemOpParams& operation : frozen) run(operation, device, is_deaf);
   });
 }
 
@@ -384,6 +397,12 @@ CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARA
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long /*flags*/) {
   return give(instance, new CUgraphExec_st{graph->recording});
+}
+
+// The instance takes all parameters and user objects from the new graph. Nodes are only counted, not compared.
+CUresult cuGraphExecUpdate(CUgraphExec instance, CUgraph graph, CUgraphExecUpdateResultInfo* /*outcome*/) {
+  if (instance->recording->nodes.size() != graph->recording->nodes.size()) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+  return give(&instance->recording, graph->recording);
 }
 
 // Launches of one instance run in order, whatever their streams.
@@ -457,6 +476,7 @@ CUresult cuGetProcAddress(const char* name, void** entry, int version, cuuint64_
       ENTRY(cuGraphDestroy, 10000),
       ENTRY(cuGraphInstantiateWithFlags, 11040),
       ENTRY(cuGraphExecDestroy, 10000),
+      ENTRY(cuGraphExecUpdate, 12000),
       ENTRY(cuGraphLaunch, 10000),
       ENTRY(cuCtxGetCurrent, 4000),
       ENTRY(cuCtxGetDevice, 2000),
