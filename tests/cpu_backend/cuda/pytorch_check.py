@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 64, 8, 2
@@ -175,6 +176,63 @@ def check_graphs():
 def check_graphs_with_the_async_allocator():
     assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     expect_graphs_to_replay("automatic")
+
+
+def tiny_model(family="qwen3_moe"):
+    """Its weights are large enough for the experts to decide the tokens."""
+    if importlib.util.find_spec("transformers") is None:
+        skip(f"{sys.executable} has no transformers")
+    transformers = importlib.import_module("transformers")
+    importlib.import_module("hostmoe.transformers")
+    sizes = {"vocab_size": 256, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": TOP_K, "eos_token_id": None}
+    sizes |= {
+        "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": INTERMEDIATE},
+        "gpt_oss": {"num_local_experts": EXPERTS},
+        "deepseek_v3": {"n_routed_experts": EXPERTS, "moe_intermediate_size": INTERMEDIATE, "first_k_dense_replace": 1}
+        | {"n_group": 1, "topk_group": 1},
+    }[family]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    for name, weights in model.named_parameters():
+        if ".mlp." in name:
+            weights.data.normal_(0, 0.1)
+    return model.eval().cuda()
+
+
+def generate(model, **options):
+    prompt = torch.arange(3, 21, device="cuda").reshape(2, 9)
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=16, **options)
+
+
+def expect_the_same_text(ours, stock):
+    torch.testing.assert_close(ours.sequences, stock.sequences)
+    torch.testing.assert_close(ours.logits, stock.logits, rtol=0, atol=1e-3)
+
+
+def check_whole_models_from_their_files():
+    for family in ("qwen3_moe", "gpt_oss", "deepseek_v3"):
+        model = tiny_model(family)
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            expect_the_same_text(generate(hostmoe.transformers.from_pretrained(folder).to("cuda")), generate(model))
+
+
+def check_a_whole_model_through_the_hook():
+    model = tiny_model()
+    stock = generate(model)
+    model.set_experts_implementation("hostmoe")
+    expect_the_same_text(generate(model), stock)
+
+
+def check_a_whole_model_in_cuda_graphs():
+    """With a static cache, transformers compiles the decoding step and replays it as a graph."""
+    model = tiny_model()
+    stock = generate(model)
+    hostmoe.transformers.offload(model)
+    for _ in range(2):
+        expect_the_same_text(generate(model, cache_implementation="static"), stock)
 
 
 if __name__ == "__main__":
