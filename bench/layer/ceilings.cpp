@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <span>
 #include <thread>
 #include <utility>
 
 #include "bench/statistics.hpp"
+#include "kernels/rounding.hpp"
 
 namespace hostmoe::bench {
 namespace {
@@ -15,15 +17,14 @@ constexpr int kPasses = 5;
 
 // One load for each cache line moves all of it, and keeps more lines in flight than reading every byte would.
 template <int Streams, int LinesAhead = 0>
-void read_lines(const topology::Pages& buffer) {
-  constexpr std::size_t kCacheLine = 64;
-  const std::size_t most = (buffer.size() / kCacheLine - LinesAhead) / Streams;
+void read_lines(std::span<const std::byte> buffer) {
+  const std::size_t most = (buffer.size() / kCacheLineBytes - LinesAhead) / Streams;
   const std::size_t lines = (most - 1) | 1U;  // odd: streams in different cache sets
   const auto* words = reinterpret_cast<const volatile std::uint64_t*>(buffer.data());
   for (std::size_t line = 0; line < lines; ++line) {
     for (int stream = 0; stream < Streams; ++stream) {
-      const std::size_t at = (stream * lines + line) * kCacheLine;
-      if constexpr (LinesAhead > 0) __builtin_prefetch(buffer.data() + at + LinesAhead * kCacheLine);
+      const std::size_t at = (stream * lines + line) * kCacheLineBytes;
+      if constexpr (LinesAhead > 0) __builtin_prefetch(buffer.data() + at + LinesAhead * kCacheLineBytes);
       [[maybe_unused]] const std::uint64_t word = words[at / sizeof *words];
     }
   }
@@ -74,12 +75,19 @@ double CeilingProbe::operations_per_second(kernels::PeakLoop loop) const {
 }
 
 double CeilingProbe::read_bytes_per_second() const {
+  // A server's caches can take gigabytes to defeat, so each pass reads only the next part of the buffers.
+  constexpr std::size_t kLongestPart = std::size_t{64} << 20;
+  const std::size_t parts = std::max<std::size_t>(buffers_[0].size() / kLongestPart, 1);
+  const std::size_t part_bytes = buffers_[0].size() / parts / kCacheLineBytes * kCacheLineBytes;
   double best = 0;
   // Without the last, the kernels read faster than this ceiling on Ice Lake.
   for (const auto read : {read_lines<1>, read_lines<2>, read_lines<4>, read_lines<8>, read_lines<16, 16>}) {
     std::vector<double> seconds(kPasses);
-    for (double& pass : seconds) pass = on_all_workers(read);
-    best = std::max(best, static_cast<double>(buffers_.size() * buffers_[0].size()) / median(seconds));
+    for (double& pass : seconds) {
+      const std::size_t start = passes_++ % parts * part_bytes;
+      pass = on_all_workers([&](const topology::Pages& buffer) { read({buffer.data() + start, part_bytes}); });
+    }
+    best = std::max(best, static_cast<double>(buffers_.size() * part_bytes) / median(seconds));
   }
   return best;
 }

@@ -31,6 +31,7 @@ class CeilingProbe {
   topology::Topology topology_;
   std::vector<WorkerInfo> workers_;
   std::vector<topology::Pages> buffers_;
+  mutable std::size_t passes_ = 0;
 };
 
 }  // namespace hostmoe::bench
