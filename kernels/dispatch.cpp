@@ -1,6 +1,7 @@
 #include "kernels/dispatch.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cstdlib>
 
