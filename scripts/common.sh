@@ -68,6 +68,15 @@ make_venv() {
   cp "$root/scripts/requirements.txt" "$venv/"
 }
 
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+  [[ $(cat "$1/packages" 2>/dev/null) == "${*:2}" ]] && return
+  command -v micromamba >/dev/null || { echo "This needs micromamba, to install ${*:2}" >&2 && return 1; }
+  rm -rf "$1"
+  micromamba create --quiet --yes --prefix "$1" --channel conda-forge "${@:2}"
+  echo "${*:2}" >"$1/packages"
+}
+
 # configure FOLDER [CMAKE_OPTION]...
 configure() {
   CMAKE_CXX_COMPILER_LAUNCHER=$(command -v ccache) cmake -S "$root" -B "$root/$1" --log-level=WARNING "${@:2}"

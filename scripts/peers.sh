@@ -40,15 +40,18 @@ build_ggml() {
   cpu_stamp >"$deps/ggml/built"
 }
 
-# build_llama_in FOLDER [CMAKE_OPTION]...
+llama_programs=(llama-{bench,cli,imatrix,perplexity,quantize,results,server} ggml-rpc-server)
+
+# build_llama_in FOLDER [CMAKE_OPTION]... builds those programs.
 build_llama_in() {
   download_llama
-  [[ $(cat "$1/built" 2>/dev/null) == "$(cpu_stamp)" ]] && return
-  configure_from_llama "$llama_source" "$1" -DGGML_RPC=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF "${@:2}"
-  cmake --build "$1" --parallel "$(nproc)" --target \
-    llama-{bench,cli,imatrix,perplexity,quantize,results,server} ggml-rpc-server
-  cpu_stamp >"$1/built"
+  [[ -e $1/configured_for ]] || configure_from_llama "$llama_source" "$1" -DGGML_RPC=ON -DLLAMA_OPENSSL=OFF \
+    -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
+    -DGGML_CCACHE=OFF "${@:2}"
+  # Only its CPU backend is compiled for this CPU, so the rest can stay when the cache moves to another machine.
+  [[ $(cat "$1/configured_for" 2>/dev/null) == "$(cpu_stamp)" ]] || find "$1" -path '*/ggml-cpu.dir/*.o' -delete
+  cpu_stamp >"$1/configured_for"
+  GIT_CEILING_DIRECTORIES=$deps on_huge_pages cmake --build "$1" --parallel "$(nproc)" --target "${llama_programs[@]}"
 }
 
 # llama.cpp's programs, unmodified.
@@ -59,10 +62,7 @@ build_llama_with_vulkan() {
   install_packages mesa-vulkan-drivers libvulkan-dev glslc
   # Debian 12's headers are too old for it.
   local headers=$deps/vulkan-headers
-  if [[ ! -e $headers/include/vulkan ]]; then
-    command -v micromamba >/dev/null || { echo "This needs micromamba, to install Vulkan's headers" >&2 && return 1; }
-    micromamba create --quiet --yes --prefix "$headers" --channel conda-forge 'libvulkan-headers=1.4' 'spirv-headers=1.4'
-  fi
+  from_conda_forge "$headers" 'libvulkan-headers=1.4' 'spirv-headers=1.4'
   build_llama_in "$deps/llama-vulkan" -DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR="$headers/include" \
     -DSPIRV-Headers_DIR="$headers/share/cmake/SPIRV-Headers"
 }

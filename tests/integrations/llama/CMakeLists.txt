@@ -28,11 +28,14 @@ misfit(operations ${ggml_VERSION} "GGML_OP_DUP," "GGML_OP_DUP, GGML_OP_ADDED,")
 # Whole models, through llama.cpp's own programs: those of a plain build, or of one with its Vulkan backend.
 set(HOSTMOE_LLAMA_PROGRAMS "" CACHE PATH "The folder with llama-cli and the other programs built from that tree")
 if(HOSTMOE_LLAMA_PROGRAMS)
-  set(suite models)
+  set(suites ci models)
   if(EXISTS ${HOSTMOE_LLAMA_PROGRAMS}/libggml-vulkan.so)
-    set(suite vulkan)
+    set(suites vulkan)
   endif()
-  add_test(NAME llama_${suite} COMMAND ${HOSTMOE_PYTEST} -q -s -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${suite}_test.py)
-  set_tests_properties(llama_${suite} PROPERTIES LABELS llama RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT
-    "PYTHONPATH=${PROJECT_SOURCE_DIR};LLAMA_PROGRAMS=${HOSTMOE_LLAMA_PROGRAMS};PLUGIN=$<TARGET_FILE:hostmoe_ggml>")
+  foreach(suite IN LISTS suites)
+    add_test(NAME llama_${suite}
+             COMMAND ${HOSTMOE_PYTEST} -q -s -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${suite}_test.py)
+    set_tests_properties(llama_${suite} PROPERTIES LABELS llama RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT
+      "PYTHONPATH=${PROJECT_SOURCE_DIR};LLAMA_PROGRAMS=${HOSTMOE_LLAMA_PROGRAMS};PLUGIN=$<TARGET_FILE:hostmoe_ggml>")
+  endforeach()
 endif()
