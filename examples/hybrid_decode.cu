@@ -2,7 +2,6 @@
 // It runs eagerly and as a CUDA graph, and checks both against the same model on the CPU alone.
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -141,9 +140,7 @@ bool decode(const char* name, const Model& model, cudaStream_t stream, Step step
 }  // namespace
 
 int main() try {
-  // This thread spins inside CUDA, so the workers leave it a core.
-  const auto cores = static_cast<int>(hostmoe::Backend().info().workers.size());
-  hostmoe::Backend backend({.threads = std::max(cores - 1, 1)});
+  hostmoe::Backend backend;
   const Model model(backend);
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
