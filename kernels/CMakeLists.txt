@@ -1,4 +1,4 @@
-hostmoe_component(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp trial.cpp tuning.cpp onednn/choice.cpp
+hostmoe_component(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp tuning.cpp onednn/choice.cpp
              onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl)
 
 # The only objects that get instruction-set flags.

@@ -7,7 +7,6 @@
 
 #include "kernels/contract.hpp"
 #include "kernels/cpu_features.hpp"
-#include "kernels/trial.hpp"
 
 namespace hostmoe::kernels {
 
@@ -17,8 +16,7 @@ std::vector<const KernelTable*> usable_tables();
 
 struct SelectedTier {
   const KernelTable& table;
-  std::string warning;       // if the CPU has a better one that cannot be used
-  Trial trial = time_trial;  // A test that simulates a CPU also makes up its timings.
+  std::string warning;  // if the CPU has a better one that cannot be used
 };
 
 // The table of that name, or else of the one in HOSTMOE_ISA, or else the best. Throws Error for one that cannot run

@@ -23,4 +23,8 @@ const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& forma
 // The tokens in a tile from which oneDNN on floats beats the table's own kernel, if it ever does.
 std::optional<int> sgemm_break_even(const KernelTable& table, const FormatInfo& format);
 
+// The same for narrower operands on AMX. The two round differently, so this is a fixed rule and not a timed trial: a
+// machine must give the same bits at every start.
+std::optional<int> amx_break_even(const FormatInfo& format, OneDnnKind kind);
+
 }  // namespace hostmoe::kernels

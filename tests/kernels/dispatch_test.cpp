@@ -67,33 +67,6 @@ TEST(Dispatch, OneDnnsReferenceCodeIsRefused) {
   EXPECT_TRUE(fails_with([&] { kernels::Primitives({&shape, 1}, 1); }, {"no optimized matmul"}));
 }
 
-TEST(Trial, ARivalMustWinClearlyFromThereOnAndAfterReadingItsWeights) {
-  using kernels::break_even;
-  EXPECT_EQ(break_even({{{8, 1, 2}, {16, 2, 1.9}, {32, 4, 2}, {64, 8, 3}}}, 0), 32);
-  EXPECT_EQ(break_even({{{8, 1, 0.5}, {16, 2, 3}, {32, 4, 2}, {64, 8, 3}}}, 0), 32);
-  EXPECT_EQ(break_even({{{8, 1, 0.5}, {16, 2, 1}, {32, 4, 2}, {64, 8, 9}}}, 0), std::nullopt);
-  const kernels::TrialResult twice_as_fast{
-      {{8, 10e-6, 5e-6}, {16, 20e-6, 10e-6}, {32, 40e-6, 20e-6}, {64, 80e-6, 40e-6}}};
-  EXPECT_EQ(break_even(twice_as_fast, 0), 8);
-  EXPECT_EQ(break_even(twice_as_fast, 200'000), 64);
-}
-
-TEST(Trial, RunsBothOnItsOwnBuffersAndNeverChoosesOneThatRefuses) {
-  struct Refusing final : kernels::Multiplier {
-    bool take_inputs(std::span<const void* const> /*inputs*/, int thread) override { return thread != 3; }
-    void multiply(const kernels::Product& /*product*/, int /*thread*/) override { ADD_FAILURE(); }
-    [[nodiscard]] std::size_t buffer_bytes() const override { return 0; }
-  } refusing;
-  const kernels::KernelTable& table = kernels::select_tier("").table;
-  const kernels::FormatInfo& format = kernels::format_info(Format::q4_k);
-  const kernels::FormatKernels own = table.format(format.index);
-  const auto onednn = kernels::make_onednn_multiplier(table, {}, 4);
-  const kernels::TrialResult times =
-      kernels::time_trial({format, own.expand, 512, 3}, {*onednn, *own.precise.input}, {refusing, *own.usual.input});
-  for (const kernels::TrialTimes& each : times) EXPECT_TRUE(std::isfinite(each.builtin_seconds));
-  EXPECT_EQ(kernels::break_even(times, 0), std::nullopt);
-}
-
 #if defined(__x86_64__) && !defined(HOSTMOE_SANITIZED)
 
 // Sapphire Rapids, simulated: the answers are made up, and none of its instructions run.
@@ -137,13 +110,7 @@ TEST(Amx, TheKernelRefusesItOnACpuWithout) {
 // Without AMX, oneDNN runs the same primitives on AVX512-BF16 and VNNI.
 TEST(Amx, TallTilesGoToOneDnnAndShortOnesDoNot) {
   if (!kernels::detect_cpu_features().avx512_bf16) GTEST_SKIP() << "this CPU lacks avx512_bf16";
-  kernels::SelectedTier tier = kernels::select_tier("amx", xeon(granted));
-  tier.trial = [](const kernels::TrialProduct& product, const kernels::Contender& builtin,
-                  const kernels::Contender& rival) {
-    (void)kernels::time_trial(product, builtin, rival);
-    return kernels::TrialResult{{{8, 1, 2}, {16, 2, 2}, {32, 4, 2}, {64, 8, 2}}};
-  };
-  moe::Engine engine({}, tier);
+  moe::Engine engine({}, kernels::select_tier("amx", xeon(granted)));
   Random random(2);
   for (const Format format : all_formats()) {
     SCOPED_TRACE(format_name(format));

@@ -23,7 +23,7 @@ Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_dow
     const std::optional<int> tokens = always ? 1
                                       : kind.operands == kernels::Operands::floats
                                           ? kernels::sgemm_break_even(table_, format)
-                                          : tried_break_even(format, kind);
+                                          : kernels::amx_break_even(format, kind);
     if (tokens) {
       choices.push_back({*tokens, kernels::onednn_input(table_, format, kind), onednn_multiplier(kind)});
     }
@@ -57,29 +57,15 @@ Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_dow
           .scratch_bytes = readied_bytes + round_up(narrow_bytes, kCacheLineBytes)};
 }
 
-// Calls run one at a time, so all layers can use the same primitives and buffers. The last buffers are for trials.
+// Calls run one at a time, so all layers can use the same primitives and buffers.
 std::shared_ptr<kernels::Multiplier> KernelChooser::onednn_multiplier(kernels::OneDnnKind kind) {
   const std::lock_guard lock(mutex_);
   for (const auto& [built_for, multiplier] : onednn_) {
     if (built_for == kind) return multiplier;
   }
-  const auto& added = onednn_.emplace_back(kind, kernels::make_onednn_multiplier(table_, kind, threads_ + 1)).second;
+  const auto& added = onednn_.emplace_back(kind, kernels::make_onednn_multiplier(table_, kind, threads_)).second;
   buffer_bytes_ += added->buffer_bytes();
   return added;
-}
-
-// The answer is kept, so that all of a backend's layers compute alike.
-std::optional<int> KernelChooser::tried_break_even(const kernels::FormatInfo& format, kernels::OneDnnKind kind) {
-  const std::shared_ptr<kernels::Multiplier> rival = onednn_multiplier(kind);
-  const std::lock_guard lock(mutex_);
-  const std::tuple key{format.index, kind.operands, kind.columns};
-  if (const auto known = break_evens_.find(key); known != break_evens_.end()) return known->second;
-  const kernels::FormatKernels own = table_.format(format.index);
-  kernels::BuiltinMultiplier builtin(own.usual.multiply);
-  const kernels::TrialResult times = trial_({format, own.expand, kind.columns, threads_}, {builtin, *own.usual.input},
-                                            {*rival, *kernels::onednn_input(table_, format, kind)});
-  return break_evens_[key] =
-             kernels::break_even(times, kernels::kMaxTileRows / kernels::kPanelRows * format.panel_bytes(kind.columns));
 }
 
 }  // namespace hostmoe::moe

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -20,7 +18,7 @@ namespace hostmoe::moe {
 class KernelChooser {
  public:
   KernelChooser(const kernels::SelectedTier& tier, int threads)
-      : table_(tier.table), trial_(tier.trial), threads_(threads) {}
+      : table_(tier.table), threads_(threads) {}
 
   // The weights must outlive the result. Throws Error if oneDNN cannot build what the options ask for.
   Operator make_operator(const HeldProjection& weights, bool is_down, const LayerOptions& options);
@@ -29,14 +27,11 @@ class KernelChooser {
 
  private:
   std::shared_ptr<kernels::Multiplier> onednn_multiplier(kernels::OneDnnKind kind);
-  std::optional<int> tried_break_even(const kernels::FormatInfo& format, kernels::OneDnnKind kind);
 
   const kernels::KernelTable& table_;
-  kernels::Trial trial_;
   int threads_;
   std::mutex mutex_;
   std::vector<std::pair<kernels::OneDnnKind, std::shared_ptr<kernels::Multiplier>>> onednn_;
-  std::map<std::tuple<int, kernels::Operands, int>, std::optional<int>> break_evens_;  // by format and kind
   std::atomic<std::size_t> buffer_bytes_{0};
 };
 
