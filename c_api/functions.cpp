@@ -21,6 +21,7 @@ struct hostmoe_checkpoint {
 struct hostmoe_layer {
   hostmoe::Layer layer;
   std::optional<hostmoe::Activation> activation{};  // Its checkpoint may not open without this.
+  bool includes_router_scales = false;
 };
 
 struct hostmoe_future {
@@ -160,7 +161,8 @@ hostmoe_status hostmoe_layer_load_checkpoint(hostmoe_backend* backend, const hos
                                              hostmoe_error* error) {
   return create(layer, error, [&] {
     const hostmoe::Experts experts = required(checkpoint, "checkpoint")->checkpoint.experts(index, read(activation));
-    return hostmoe_layer{required(backend, "backend")->backend.load(experts, read(options)), read(activation)};
+    return hostmoe_layer{required(backend, "backend")->backend.load(experts, read(options)), read(activation),
+                         experts.includes_router_scales};
   });
 }
 
@@ -207,6 +209,10 @@ int32_t hostmoe_layer_expert_count(const hostmoe_layer* layer) {
 
 int32_t hostmoe_layer_hidden_size(const hostmoe_layer* layer) {
   return layer != nullptr ? layer->layer.hidden_size() : 0;
+}
+
+int hostmoe_layer_includes_router_scales(const hostmoe_layer* layer) {
+  return layer != nullptr && layer->includes_router_scales ? 1 : 0;
 }
 
 hostmoe_status hostmoe_layer_forward(const hostmoe_layer* layer, const hostmoe_batch* batch, hostmoe_error* error) {

@@ -15,7 +15,8 @@ struct __attribute__((visibility("hidden"))) Checkpoint::State {
   explicit State(const std::filesystem::path& given) : path(given) {
     if (const auto folder = checkpoint::hub_folder_of(given)) {
       path = *folder;
-      model = checkpoint::hub_model(checkpoint::open_hub_files(*folder));
+      model =
+          checkpoint::hub_model(checkpoint::open_hub_files(*folder, given != *folder ? given.filename().string() : ""));
       const auto is_given = [&](const std::filesystem::path& file) { return file.filename() == given.filename(); };
       if (given != *folder && given.extension() == ".safetensors" && std::ranges::none_of(model->files(), is_given)) {
         io::fail(given, "it is not model.safetensors, nor a shard in the folder's index");
@@ -32,6 +33,7 @@ struct __attribute__((visibility("hidden"))) Checkpoint::State {
   std::filesystem::path path;
   std::unique_ptr<checkpoint::Model> model;
   mutable checkpoint::TensorIndex tensors;
+  mutable checkpoint::LiveLayers live_layers;
 };
 
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -50,8 +52,9 @@ std::vector<int> Checkpoint::layers() const { return state().model->layers(); }
 std::optional<int> Checkpoint::top_k() const { return state().model->top_k(); }
 
 Experts Checkpoint::experts(int layer, const std::optional<Activation>& activation) const {
-  Experts experts =
-      io::naming_errors(state().path, [&] { return checkpoint::describe_experts(*state_->model, layer, activation); });
+  Experts experts = io::naming_errors(state().path, [&] {
+    return checkpoint::describe_experts(*state_->model, layer, activation, state_->live_layers);
+  });
   experts.name = fmt::format("{}, layer {}", state_->path.string(), layer);
   return experts;
 }

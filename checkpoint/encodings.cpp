@@ -44,6 +44,9 @@ HOSTMOE_INLINE void for_each_group(const StoredMatrix& matrix, PanelRows rows, a
   }
 }
 
+// In place of a number of bits, this stands for any but 4 and 8.
+constexpr int kOtherBits = 0;
+
 // Those of 8 bits are made signed, as their codes are.
 template <int Bits>
 HOSTMOE_INLINE Bytes16 zero_points_of(const StoredMatrix& matrix, PanelRows rows, int group) {
@@ -63,6 +66,22 @@ HOSTMOE_INLINE Bytes16 zero_points_of(const StoredMatrix& matrix, PanelRows rows
   Bytes16 zero_points{};
   for (int i = 0, row = rows.first; i < rows.count; ++i, row += rows.step)
     zero_points[i] = (word_of(row) >> row % kRowsInWord * Bits & ((1 << Bits) - 1)) ^ kFlipped;
+  return zero_points;
+}
+
+template <>
+inline Bytes16 zero_points_of<kOtherBits>(const StoredMatrix& matrix, PanelRows rows, int group) {
+  const int bits = matrix.encoding.bits;
+  if (matrix.zero_points.bytes.empty()) return Bytes16{} + static_cast<std::uint8_t>(1 << (bits - 1));
+  const bool fill_words = bits == 2;
+  const auto word = [&](int index) -> std::uint64_t {
+    return load<std::uint32_t>(matrix.zero_points.at(index, group)) + (fill_words ? matrix.zero_point_addend : 0);
+  };
+  Bytes16 zero_points{};
+  for (int i = 0, bit = rows.first * bits; i < rows.count; ++i, bit += rows.step * bits) {
+    const std::uint64_t words = word(bit / 32) | (bit % 32 + bits > 32 ? word(bit / 32 + 1) << 32 : 0);
+    zero_points[i] = ((words >> bit % 32) + (fill_words ? 0 : matrix.zero_point_addend & 1)) & ((1 << bits) - 1);
+  }
   return zero_points;
 }
 
@@ -96,12 +115,13 @@ Codes write_e8m0_scales(const KernelTable& /*table*/, const StoredMatrix& matrix
 
 template <class F>
 Codes write_16_bit_scales(const KernelTable& /*table*/, const StoredMatrix& matrix, PanelRows rows, std::byte* panel) {
-  constexpr std::uint8_t kIsBf16 = Int4By128Format::kScaleIsBf16;
+  constexpr std::uint8_t kIsBf16 = TypedScale::kScaleIsBf16;
   const Bytes16 type = matrix.scale_type == ScaleType::bf16 ? Bytes16{} + kIsBf16 : Bytes16{};
   for_each_group<2>(matrix, rows, [&, blocks = GroupBlocks<F>(matrix, panel)](int group, const std::byte* scales) {
     blocks.template fill<2 * kPanelRows>(group, 0, scales);
-    if constexpr (std::is_same_v<F, Int4By128Format>) {
-      const Bytes16 zero_points = zero_points_of<4>(matrix, rows, group) | type;
+    if constexpr (std::is_base_of_v<TypedScale, F>) {
+      constexpr int kBits = std::is_same_v<F, Int4By128Format> ? 4 : kOtherBits;
+      const Bytes16 zero_points = zero_points_of<kBits>(matrix, rows, group) | type;
       blocks.template fill<kPanelRows>(group, F::kZeroPointAt, &zero_points);
     }
   });
@@ -176,6 +196,23 @@ ScalesWriter float_scales_writer(const StoredMatrix& matrix) {
   return matrix.scale_type == ScaleType::f32 ? write_float_scales<F, Bits, 4> : write_float_scales<F, Bits, 2>;
 }
 
+template <class F>
+Encoding narrow_encoding(int bits, CodesPacker pack_codes) {
+  return {F::kId,         &format_infos()[kFormatIndex<F>], bits,      F::kCodesAt,
+          Recoding::none, write_16_bit_scales<F>,           pack_codes};
+}
+
+template <class F>
+Encoding widening_encoding(Format format, const StoredMatrix& matrix, int bits, int held_bits) {
+  return {format,
+          &format_infos()[kFormatIndex<F>],
+          bits,
+          F::kCodesAt,
+          Recoding::none,
+          float_scales_writer<F, kOtherBits>(matrix),
+          dense_codes_packer(bits, held_bits)};
+}
+
 }  // namespace
 
 float read_scale(const std::byte* from, ScaleType type) {
@@ -187,6 +224,12 @@ float read_scale(const std::byte* from, ScaleType type) {
     case ScaleType::f32: break;
   }
   return load<float>(from);
+}
+
+std::vector<float> read_floats(std::span<const std::byte> bytes, ScaleType type) {
+  std::vector<float> values(bytes.size() / scale_bytes(type));
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = read_scale(&bytes[i * scale_bytes(type)], type);
+  return values;
 }
 
 Encoding plain_encoding(Format format) {
@@ -225,19 +268,45 @@ Encoding grouped_int8_encoding(const StoredMatrix& matrix) {
   return unsigned_byte_encoding<Int8AnyFormat>(float_scales_writer<Int8AnyFormat, 8>(matrix));
 }
 
+Encoding integer_encoding(const StoredMatrix& matrix, int bits) {
+  if (bits == 4) return int4_encoding(matrix);
+  if (bits == 8) return grouped_int8_encoding(matrix);
+  if (bits > 4) return widening_encoding<Int8AnyFormat>(Format::int8, matrix, bits, 8);
+  constexpr int kBlock = Int2Format::kBlockColumns;
+  if (matrix.scale_type == ScaleType::f32 || matrix.block_columns % kBlock != 0 || matrix.columns % kBlock != 0)
+    return widening_encoding<Int4AnyFormat>(Format::int4, matrix, bits, 4);
+  return bits == 2 ? narrow_encoding<Int2Format>(2, nullptr) : narrow_encoding<Int3Format>(3, dense_codes_packer(3, 3));
+}
+
+Encoding signed_int8_encoding(const StoredMatrix& matrix) {
+  Encoding encoding = grouped_int8_encoding(matrix);
+  encoding.recoding = Recoding::none;
+  return encoding;
+}
+
+Encoding ordered_mxfp4_encoding() {
+  Encoding encoding = plain_encoding(Format::mxfp4);
+  encoding.pack_codes = pack_ordered_mxfp4;
+  return encoding;
+}
+
 sources::Planes planes_of(const StoredMatrix& matrix) {
   const Encoding& encoding = matrix.encoding;
   const int format = encoding.blocks->index;
   ScaleType type = matrix.scale_type;
   if (encoding.format == Format::mxfp4 || encoding.format == Format::mxfp8) type = ScaleType::e8m0;
   if (encoding.format == Format::nvfp4) type = ScaleType::e4m3;
-  sources::Planes planes{.bits = encoding.bits,
-                         .recoding = encoding.recoding,
-                         .group_rows = matrix.block_rows,
-                         .group_columns = matrix.block_columns,
-                         .scale_type = type,
-                         .held_scale_type = type,
-                         .codes_at = encoding.codes_at};
+  sources::Planes planes{
+      .bits = encoding.bits,
+      .held_bits = encoding.pack_codes == nullptr
+                       ? encoding.bits
+                       : 8 * (encoding.blocks->block_bytes - encoding.codes_at) / encoding.blocks->block_columns,
+      .recoding = encoding.recoding,
+      .group_rows = matrix.block_rows,
+      .group_columns = matrix.block_columns,
+      .scale_type = type,
+      .held_scale_type = type,
+      .codes_at = encoding.codes_at};
   const bool has_float_scales = format == kFormatIndex<Int4AnyFormat> || format == kFormatIndex<Int8AnyFormat>;
   if (has_float_scales || format == kFormatIndex<Fp8BlockFormat>) planes.held_scale_type = ScaleType::f32;
   if (encoding.codes_at == 0) planes.scale_at = Fp8BlockFormat::kScaleAt;

@@ -15,6 +15,15 @@ Encoding nvfp4_encoding();
 Encoding int4_encoding(const StoredMatrix& matrix);
 Encoding grouped_int8_encoding(const StoredMatrix& matrix);
 
+// The same for any number of bits from 2 to 8.
+Encoding integer_encoding(const StoredMatrix& matrix, int bits);
+
+// Signed bytes in groups, without zero points.
+Encoding signed_int8_encoding(const StoredMatrix& matrix);
+
+// GGUF's blocks of MXFP4, but with their nibbles in order.
+Encoding ordered_mxfp4_encoding();
+
 // The encoding must have a write_scales.
 sources::Planes planes_of(const StoredMatrix& matrix);
 

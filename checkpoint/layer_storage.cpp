@@ -20,7 +20,10 @@ void refuse_unknown_tensor(std::string_view name) {
 }
 
 std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size) {
-  if (!mappings_.contains(&file)) mappings_.emplace(&file, file.map());
+  if (!mappings_.contains(&file)) {
+    const io::Mapping& mapping = mappings_.emplace(&file, file.map()).first->second;
+    mappings_by_address_.emplace(mapping.bytes.data(), &mapping);
+  }
   const std::span<const std::byte> whole = mappings_.at(&file).bytes;
   if (offset > whole.size() || size > whole.size() - offset) {
     throw Error(ErrorKind::bad_file,
@@ -31,6 +34,7 @@ std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint6
 
 // A layer may have thousands of tensors, which mostly lie back to back.
 LayerStorage::~LayerStorage() {
+  if (!releases_when_destroyed_) return;
   std::ranges::sort(given_out_, std::less<>(), [](auto bytes) { return bytes.data(); });
   std::span<const std::byte> run;
   for (const std::span<const std::byte> next : given_out_) {
@@ -43,10 +47,20 @@ LayerStorage::~LayerStorage() {
   release(run);
 }
 
-void LayerStorage::copy(std::span<const std::byte> bytes, std::byte* out) const {
-  for (const auto& entry : mappings_) {
-    if (entry.second.holds(bytes)) entry.second.copy(bytes, out);
-  }
+const io::Mapping* LayerStorage::mapping_of(std::span<const std::byte> bytes) const {
+  const auto after = mappings_by_address_.upper_bound(bytes.data());
+  if (after == mappings_by_address_.begin() || !std::prev(after)->second->holds(bytes)) return nullptr;
+  return std::prev(after)->second;
+}
+
+void LayerStorage::copy(const io::Runs& runs, std::byte* out) const {
+  if (const io::Mapping* mapping = mapping_of(runs.first)) mapping->copy(runs, out);
+}
+
+std::vector<std::byte> LayerStorage::read(std::span<const std::byte> bytes) const {
+  std::vector<std::byte> copied(bytes.size());
+  copy({bytes}, copied.data());
+  return copied;
 }
 
 void LayerStorage::check_unchanged() const {
@@ -67,15 +81,23 @@ std::vector<StoredTensor> LayerStorage::tensors_of(int expert) const {
       use.bytes = use.bytes.subspan(expert * size, size);
       use.shape.erase(use.shape.begin());
     }
-    tensors.push_back({use.name, use.type, use.shape, std::vector<std::byte>(use.bytes.size())});
-    copy(use.bytes, tensors.back().bytes.data());
+    tensors.push_back({use.name, use.type, use.shape, read(use.bytes)});
   }
   check_unchanged();
   return tensors;
 }
 
 void LayerStorage::release(std::span<const std::byte> bytes) const {
-  for (const auto& entry : mappings_) entry.second.release(bytes);
+  if (const io::Mapping* mapping = mapping_of(bytes)) mapping->release(bytes);
+}
+
+void LiveLayers::add(int layer, const std::shared_ptr<LayerStorage>& storage) {
+  const std::lock_guard lock(mutex_);
+  std::weak_ptr<const LayerStorage>& first = first_storages_[layer];
+  storage->first_of_layer_ = first.lock();
+  if (storage->first_of_layer_) return;
+  storage->releases_when_destroyed_ = true;
+  first = storage;
 }
 
 }  // namespace hostmoe::checkpoint

@@ -6,6 +6,8 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -44,7 +46,8 @@ class LayerStorage {
   LayerStorage(const LayerStorage&) = delete;
   LayerStorage& operator=(const LayerStorage&) = delete;
 
-  // Other layers may keep the files mapped, so it takes its own bytes out of the resident set.
+  // Other layers may keep the files mapped, so the last of a layer in LiveLayers takes its bytes out of the resident
+  // set.
   ~LayerStorage();
 
   // Maps the file if need be. Throws Error if the file ends too soon.
@@ -67,16 +70,36 @@ class LayerStorage {
   void release(std::span<const std::byte> bytes) const;
 
   // See io::Mapping::copy and io::InputFile::check_unchanged.
-  void copy(std::span<const std::byte> bytes, std::byte* out) const;
+  void copy(const io::Runs& runs, std::byte* out) const;
+  [[nodiscard]] std::vector<std::byte> read(std::span<const std::byte> bytes) const;
   void check_unchanged() const;
 
  private:
+  friend class LiveLayers;
+
+  // Null if no file has them.
+  [[nodiscard]] const io::Mapping* mapping_of(std::span<const std::byte> bytes) const;
+
   std::map<const ModelFile*, io::Mapping> mappings_;
+  std::map<const std::byte*, const io::Mapping*> mappings_by_address_;
+  bool releases_when_destroyed_ = false;
+  std::shared_ptr<const LayerStorage> first_of_layer_;
   std::vector<std::span<const std::byte>> given_out_;
   std::deque<std::vector<float>> floats_;
 
   // They are by expert, with those for all under kStacked, and are numbered in the order in which they were noted.
   std::multimap<int, std::pair<std::size_t, TensorUse>> uses_;
+};
+
+// A layer may be described again while it runs in place, and its pages must stay when that description goes. So later
+// storages of a layer keep the first alive, and only that one releases them. Any thread may use it.
+class LiveLayers {
+ public:
+  void add(int layer, const std::shared_ptr<LayerStorage>& storage);
+
+ private:
+  std::mutex mutex_;
+  std::map<int, std::weak_ptr<const LayerStorage>> first_storages_;
 };
 
 }  // namespace hostmoe::checkpoint

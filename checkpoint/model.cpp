@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 
+#include "checkpoint/stated_activation.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
@@ -24,40 +24,13 @@ void check_layer_exists(const Model& model, int layer) {
   }
 }
 
-bool are_alike(Activation a, Activation b) {
-  const auto real_limit = [](const Activation& of) {
-    return of.limit != 0 ? of.limit : of.kind == ActivationKind::swiglu_oai ? 7 : INFINITY;
-  };
-  // Without a limit, those two have one formula.
-  for (Activation* each : {&a, &b}) {
-    if (each->kind == ActivationKind::swiglu_capped && std::isinf(real_limit(*each)))
-      each->kind = ActivationKind::swiglu;
-  }
-  const bool reads_alpha = a.kind == ActivationKind::swiglu_oai || a.kind == ActivationKind::situ;
-  return a.kind == b.kind && real_limit(a) == real_limit(b) && (!reads_alpha || a.alpha == b.alpha);
-}
-
-// It is empty unless the file speaks against the activation.
-std::string doubt_about(const Activation& stated, const Model& model, int layer) {
-  if (model.family() != nullptr && !model.family()->refusal.empty())
-    return fmt::format("the stated activation is not all that this architecture computes: {}", model.family()->refusal);
-  try {
-    const Activation own = model.activation(layer);
-    if (are_alike(stated, own)) return {};
-    return fmt::format("the stated activation differs from the checkpoint's own{}, and is used instead",
-                       own.limit != 0 ? fmt::format(", which has the limit {}", own.limit) : "");
-  } catch (const Error&) {
-    return stated.limit == 0 && model.mentions_limit(layer)
-               ? "the checkpoint gives its activation a limit, and the stated one has none"
-               : "";
-  }
-}
-
 }  // namespace
 
-Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation) {
+Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation,
+                         LiveLayers& live_layers) {
   check_layer_exists(model, layer);
-  const Activation chosen = activation ? *activation : model.activation(layer);
+  const auto [chosen, warning] =
+      activation ? complete_activation(*activation, model, layer) : ChosenActivation{model.activation(layer)};
   const auto storage = std::make_shared<LayerStorage>();
   Experts experts = model.weights(layer, storage);
   if (chosen.gated() != (experts.gate.source != nullptr)) {
@@ -72,8 +45,9 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   experts.activation = chosen;
   experts.router_weight_on_input |= model.family() != nullptr && model.family()->router_weight_on_input;
   experts.router_has_further_ids |= model.family() != nullptr && model.family()->router_has_further_ids;
-  if (activation) experts.warning = doubt_about(*activation, model, layer);
+  experts.warning = warning;
   experts.owner = storage;
+  live_layers.add(layer, storage);
   return experts;
 }
 

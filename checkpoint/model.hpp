@@ -19,6 +19,14 @@ inline constexpr int kMaxFiles = 16384;
 // Real models have about a hundred. Describing each may go through all the tensors.
 inline constexpr std::size_t kMaxLayers = 1024;
 
+// Each is 0 if the file has none, and NaN if it should have one that is missing or malformed.
+struct ActivationSettings {
+  double swiglu_limit = 0;
+  double swiglu_alpha = 0;
+  double situ_limit = 0;
+  double situ_alpha = 0;
+};
+
 class Model {
  public:
   Model() = default;
@@ -36,15 +44,16 @@ class Model {
   // Throws Error if it cannot be told.
   [[nodiscard]] virtual Activation activation(int layer) const = 0;
 
-  // Whether the file has any setting for a limit on the layer's activation, whatever the architecture.
-  [[nodiscard]] virtual bool mentions_limit(int layer) const = 0;
+  // What the file's own settings say of the activation, whatever the architecture.
+  [[nodiscard]] virtual ActivationSettings activation_settings(int layer) const = 0;
 
   // The sizes and projections of one of layers(). Whatever could change the output is either applied or refused.
   [[nodiscard]] virtual Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const = 0;
 };
 
 // See Checkpoint::experts.
-Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation);
+Experts describe_experts(const Model& model, int layer, const std::optional<Activation>& activation,
+                         LiveLayers& live_layers);
 
 // See Checkpoint::tensors. Describing a layer goes through all of its experts, so this does it once for each layer. Any
 // thread may use it.

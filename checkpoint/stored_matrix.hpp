@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "checkpoint/dense_codes.hpp"
 #include "kernels/registry.hpp"
 #include "sources/planes.hpp"
 
@@ -26,6 +27,7 @@ struct Plane {
 using sources::ScaleType;
 
 float read_scale(const std::byte* from, ScaleType type);
+std::vector<float> read_floats(std::span<const std::byte> bytes, ScaleType type);
 
 struct StoredMatrix;
 
@@ -51,6 +53,7 @@ struct Encoding {
   int codes_at = 0;  // in a block
   kernels::Recoding recoding = kernels::Recoding::none;
   ScalesWriter write_scales = nullptr;  // null if the codes are the blocks already
+  CodesPacker pack_codes = nullptr;     // null if the kernels' packers can do it
 };
 
 struct StoredMatrix {
@@ -67,7 +70,7 @@ struct StoredMatrix {
   int block_columns = 0;
 
   Plane zero_points{};  // words with those of several rows, for each block; without them, the middle code
-  std::uint32_t zero_point_addend = 0;
+  std::uint32_t zero_point_addend = 0;  // to each word; if they cross the ends of words, its lowest bit to each
 
   std::vector<float> product_scales{};  // none, one, or one for each row
   std::vector<float> bias{};

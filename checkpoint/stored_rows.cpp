@@ -6,6 +6,7 @@
 
 #include "checkpoint/encodings.hpp"
 #include "kernels/rounding.hpp"
+#include "sources/nan_check.hpp"
 #include "sources/row_source.hpp"
 
 namespace hostmoe::checkpoint {
@@ -24,33 +25,30 @@ class StoredRows final : public sources::RowSource {
 
   const std::byte* pack(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
                         const std::byte* upcoming) const override {
-    return pack_from(matrices_[run.expert], table, run, panels, upcoming);
+    upcoming = pack_from(matrices_[run.expert], table, run, panels, upcoming);
+    nan_check_.check(run, panels);
+    return upcoming;
   }
 
-  // Some rows of a transposed matrix are a short run of bytes in every column. A system call for each would take longer
-  // than all the rest of the load, so those are read through the mapping.
   void load(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
             sources::LoadBuffers& buffers) const override {
-    const StoredMatrix& matrix = matrices_[run.expert];
-    if (is_transposed(matrix)) {
-      check_unchanged();
-      pack_from(matrix, table, run, panels, panels);
-    } else {
-      const int end = stored_row(run.first + run.count - 1) + 1;
-      pack_from(copy_of_rows(matrix, stored_row(run.first), end, buffers), table, run, panels, panels);
-    }
+    pack_from(copy_with(run, buffers), table, run, panels, panels);
+    nan_check_.check(run, panels);
   }
 
   [[nodiscard]] std::optional<kernels::LooseRows> pack_scales(const kernels::KernelTable& table, int expert,
                                                               int first_row, std::byte* panel) const override {
     const StoredMatrix& matrix = matrices_[expert];
     const bool has_loose_nibbles = matrix.encoding.write_scales != nullptr && matrix.encoding.bits == 4;
-    if (!has_loose_nibbles || is_transposed(matrix)) return {};
+    if (!has_loose_nibbles || is_transposed(matrix) || !nan_check_.has_passed({expert, first_row, kPanelRows}))
+      return {};
     const PanelRows panel_rows{stored_row(first_row), selection_.step, kPanelRows};
     if (matrix.encoding.write_scales(table, matrix, panel_rows, panel) == Codes::changed) return {};
     return kernels::LooseRows{address(expert, first_row), matrix.codes.row_stride * selection_.step,
                               scales_after(matrix, first_row)};
   }
+
+  [[nodiscard]] bool is_checked(sources::RowRun run) const override { return nan_check_.has_passed(run); }
 
   [[nodiscard]] bool is_transposed() const override { return is_transposed(matrices_[0]); }
 
@@ -79,7 +77,9 @@ class StoredRows final : public sources::RowSource {
   [[nodiscard]] std::optional<sources::PlainRow> plain_row(int expert, int row) const override {
     const StoredMatrix& matrix = matrices_[expert];
     if (is_transposed(matrix) || !matrix.zero_points.bytes.empty()) return {};
-    if (matrix.encoding.write_scales == nullptr) return sources::PlainRow{address(expert, row)};
+    if (matrix.encoding.write_scales == nullptr)
+      return matrix.encoding.pack_codes == nullptr ? std::optional(sources::PlainRow{address(expert, row)})
+                                                   : std::nullopt;
     if (std::cmp_not_equal(matrix.scales.column_stride, scale_bytes(planes_of(matrix).scale_type))) return {};
     return sources::PlainRow{address(expert, row), matrix.scales.at(stored_row(row) / matrix.block_rows, 0)};
   }
@@ -103,7 +103,7 @@ class StoredRows final : public sources::RowSource {
     const std::byte* first = matrix.codes.at(stored_row(run.first) / matrix.rows_in_element, 0);
     const std::size_t stride = matrix.codes.row_stride * selection_.step;
     const bool transposed = is_transposed(matrix);
-    if (encoding.write_scales == nullptr && !transposed) {
+    if (encoding.write_scales == nullptr && encoding.pack_codes == nullptr && !transposed) {
       return sources::pack_rows(*this, table, {first, stride, run.count}, panels, upcoming);
     }
 
@@ -119,14 +119,15 @@ class StoredRows final : public sources::RowSource {
                               .packed_block_bytes = static_cast<std::size_t>(format.packed_block_bytes),
                               .panel_bytes = panel_bytes};
     const kernels::Upcoming last = sources::share_of_packer(upcoming, kPanelRows * stride, panel_bytes);
+    const CodesPacker pack_codes = encoding.pack_codes != nullptr ? encoding.pack_codes : table.pack_codes;
     for (int done = 0; done < run.count; done += codes.rows) {
       codes.first = first + done * stride;
       codes.rows = transposed ? run.count : std::min(kPanelRows, run.count - done);
       std::byte* out = panels + done / kPanelRows * panel_bytes;
       request_scales(matrix, run.first + done, codes.rows);
       const bool is_last = done + codes.rows == run.count;
-      table.pack_codes(codes, out + encoding.codes_at * kPanelRows,
-                       is_last ? last : kernels::Upcoming{codes.first + kPanelRows * stride, last.bytes});
+      pack_codes(codes, out + encoding.codes_at * kPanelRows,
+                 is_last ? last : kernels::Upcoming{codes.first + kPanelRows * stride, last.bytes});
       for (int row = 0; encoding.write_scales != nullptr && row < codes.rows; row += kPanelRows, out += panel_bytes) {
         encoding.write_scales(
             table, matrix,
@@ -160,30 +161,59 @@ class StoredRows final : public sources::RowSource {
     }
   }
 
-  // The result has only the rows from `first` to before `end`.
-  StoredMatrix copy_of_rows(StoredMatrix matrix, int first, int end, sources::LoadBuffers& copies) const {
-    const int rows_in_word = matrix.encoding.bits == 8 ? 4 : 8;
-    copy_rows(matrix.codes, first, end, copies[0]);
-    copy_rows(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, copies[1]);
-    copy_rows(matrix.zero_points, first / rows_in_word, (end - 1) / rows_in_word + 1, copies[2]);
+  // Some rows of a transposed matrix are a short run of bytes in every column, and longer runs are copied faster. So it
+  // takes as many rows as the thread will probably go on to ask for.
+  [[nodiscard]] sources::RowRun rows_to_copy(sources::RowRun run) const {
+    constexpr std::size_t kBytesAtOnce = std::size_t{2} << 20;
+    if (!is_transposed(matrices_[run.expert])) return run;
+    const int wanted =
+        round_up(static_cast<int>(divide_up(kBytesAtOnce, panel_bytes)) * kPanelRows, sources::kLoadRows);
+    return {run.expert, run.first, std::clamp(wanted, run.count, rows - run.first)};
+  }
+
+  // The result lies in the buffers, and has at least those rows.
+  StoredMatrix copy_with(sources::RowRun run, sources::LoadBuffers& buffers) const {
+    const bool is_copied = buffers.source == this && buffers.rows.expert == run.expert &&
+                           buffers.rows.first <= run.first &&
+                           run.first + run.count <= buffers.rows.first + buffers.rows.count;
+    if (!is_copied) buffers.rows = rows_to_copy(run);
+    const int first = stored_row(buffers.rows.first);
+    const int end = stored_row(buffers.rows.first + buffers.rows.count - 1) + 1;
+    StoredMatrix matrix = matrices_[run.expert];
+    const auto take = [&](Plane& plane, int first_of_plane, int end_of_plane, std::vector<std::byte>& copy) {
+      if (plane.bytes.empty()) return;
+      const io::Runs runs = narrow_to_rows(plane, first_of_plane, end_of_plane);
+      const std::size_t size = runs.first.size() * runs.count;
+      if (copy.size() < size) copy.resize(size);
+      if (!is_copied) storage_->copy(runs, copy.data());
+      plane.bytes = std::span(copy).first(size);
+    };
+    constexpr int kWordBits = 32;
+    const int bits = matrix.encoding.bits;
+    buffers.source = nullptr;  // in case a copy fails
+    take(matrix.codes, first / matrix.rows_in_element, divide_up(end, matrix.rows_in_element), buffers.copies[0]);
+    take(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, buffers.copies[1]);
+    take(matrix.zero_points, first * bits / kWordBits, divide_up(end * bits, kWordBits), buffers.copies[2]);
+    buffers.source = this;
     return matrix;
   }
 
-  void copy_rows(Plane& plane, std::size_t first, std::size_t end, std::vector<std::byte>& copy) const {
-    if (plane.bytes.empty()) return;
-    // Unless its rows are runs of bytes, it is a single row or column, or a small plane of scales, and is copied whole.
-    if (plane.row_stride > plane.column_stride) {
-      plane.bytes = plane.bytes.subspan(first * plane.row_stride, (end - first) * plane.row_stride);
-      plane.first_row = first;
+  // Returns where those rows are, and gives the plane the strides of a copy of them.
+  static io::Runs narrow_to_rows(Plane& plane, std::size_t first, std::size_t end) {
+    if (plane.row_stride == plane.column_stride) return {plane.bytes};  // It is a single row or column.
+    io::Runs runs{plane.bytes.subspan(first * plane.row_stride, (end - first) * plane.row_stride)};
+    plane.first_row = first;
+    if (plane.row_stride < plane.column_stride) {
+      runs.stride = std::exchange(plane.column_stride, runs.first.size());
+      runs.count = plane.bytes.size() / runs.stride;
     }
-    if (copy.size() < plane.bytes.size()) copy.resize(plane.bytes.size());
-    storage_->copy(plane.bytes, copy.data());
-    plane.bytes = std::span(copy).first(plane.bytes.size());
+    return runs;
   }
 
   std::vector<StoredMatrix> matrices_;
   RowSelection selection_;
   std::shared_ptr<const LayerStorage> storage_;
+  sources::NanCheck nan_check_{*this, matrices_[0].encoding.write_scales != nullptr};
 };
 
 // Takes the selected rows' values out of the matrices. A single scale stays single.

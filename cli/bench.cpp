@@ -51,6 +51,15 @@ struct Subject {
   std::string formats{};  // as they are held
 };
 
+// Drawing the weights takes time and memory, so this comes first.
+void check_counts(int top_k, int experts) {
+  constexpr int kMostExperts = 65536;  // A layer takes no more.
+  if (experts > kMostExperts) throw Error(fmt::format("a layer has at most {} experts, not {}", kMostExperts, experts));
+  if (top_k < 1 || top_k > experts)
+    throw Error(fmt::format("top-k must be between 1 and the {} experts, not {}", experts, top_k));
+  if (top_k > kMostTopK) throw Error(fmt::format("top-k must be between 1 and {}, not {}", kMostTopK, top_k));
+}
+
 Subject checkpoint_subject(const BenchArguments& arguments) {
   const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
   const std::vector<int> layers = checkpoint.layers();
@@ -62,6 +71,7 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
   const std::optional<int> top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k();
   if (!top_k)
     throw Error(fmt::format("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint));
+  check_counts(*top_k, experts.count);
   return {fmt::format("{}, layer {}", arguments.checkpoint, layer), std::move(experts), *top_k};
 }
 
@@ -78,6 +88,7 @@ Subject synthetic_subject(const BenchArguments& arguments) {
   const bench::Preset preset = chosen_preset(arguments);
   const fixtures::Formats formats{preset.format, preset.format, preset.down_format};
   const int top_k = arguments.top_k.value_or(preset.shape.top_k);
+  check_counts(top_k, preset.shape.experts);
   if (arguments.plan)
     return {std::string(preset.name), fixtures::experts_without_weights(preset.shape, formats), top_k};
   bench::check_fits_memory(preset.shape, formats);
@@ -87,10 +98,6 @@ Subject synthetic_subject(const BenchArguments& arguments) {
 
 Subject chosen_subject(const BenchArguments& arguments) {
   Subject subject = arguments.checkpoint.empty() ? synthetic_subject(arguments) : checkpoint_subject(arguments);
-  if (subject.top_k < 1 || subject.top_k > subject.experts.count) {
-    throw Error(
-        fmt::format("top-k must be between 1 and the {} experts, not {}", subject.experts.count, subject.top_k));
-  }
   subject.skipped_slots =
       std::min(static_cast<int>(std::lround(arguments.skipped_share * subject.top_k)), subject.top_k - 1);
   subject.formats = bench::formats_of(subject.experts, arguments.options);

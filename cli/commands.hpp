@@ -21,6 +21,8 @@ CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>
 
 inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face folder";
 
+inline constexpr int kMostTopK = 1024;  // A call takes no more.
+
 std::string activation_name(ActivationKind kind);
 
 inline const char* handoff_name(Handoff handoff) {

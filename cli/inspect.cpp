@@ -204,7 +204,7 @@ void add_inspect_command(CLI::App& app) {
       *app.add_subcommand("inspect", "Show a checkpoint's experts, their memory and the speed to expect");
   command.add_option("checkpoint", arguments->checkpoint, kCheckpointHelp)->required();
   command.add_option("--top-k", arguments->top_k, "Experts a token, in place of the model's")
-      ->check(CLI::Range(1, 1024).description(""));
+      ->check(CLI::Range(1, kMostTopK).description(""));
   add_activation_options(command, arguments->activation);
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);

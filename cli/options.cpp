@@ -100,9 +100,9 @@ CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>
     };
     command.add_option_function<float>(name, set, description)->needs(kind);
   };
-  add_constant("--limit", &Activation::limit, "Where the activation clamps (default: 7 for swiglu_oai, else nowhere)");
+  add_constant("--limit", &Activation::limit, "Where the activation clamps, or inf (default: the checkpoint's)");
   add_constant("--alpha", &Activation::alpha,
-               "The factor in swiglu_oai's sigmoid, or situ's cap on the gate (default: 1.702)");
+               "The factor in swiglu_oai's sigmoid, or situ's cap on the gate (default: the checkpoint's)");
   return kind;
 }
 

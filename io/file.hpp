@@ -11,6 +11,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "hostmoe/error.hpp"
 
@@ -30,6 +31,13 @@ auto naming_errors(const std::filesystem::path& path, Action action) {
 
 class InputFile;
 
+// So many runs of bytes, each a stride after the one before.
+struct Runs {
+  std::span<const std::byte> first;
+  std::size_t stride = 0;
+  std::size_t count = 1;
+};
+
 struct Mapping {
   std::span<const std::byte> bytes;
   std::shared_ptr<const void> owner;  // unmaps, which also takes the pages read out of the resident set
@@ -38,8 +46,10 @@ struct Mapping {
 
   [[nodiscard]] bool holds(std::span<const std::byte> some) const;
 
-  // Copies bytes that it holds. With an open file, it reads that, so a truncated one is an Error and not a SIGBUS.
-  void copy(std::span<const std::byte> some, std::byte* out) const;
+  // These copy bytes that it holds. The kernel does the copying, so a truncated file is an Error and not a SIGBUS.
+  void copy(std::span<const std::byte> some, std::byte* out) const { copy(Runs{some}, out); }
+  void copy(Runs runs, std::byte* out) const;
+  [[nodiscard]] std::vector<std::byte> read(std::span<const std::byte> some) const;
 
   // Takes those pages out of the resident set. It ignores bytes that are not mapped here.
   void release(std::span<const std::byte> some) const;
@@ -94,7 +104,10 @@ class SharedFile {
 void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts);
 
 // Throws Error for what a clone without Git LFS has in place of a large file.
-void refuse_lfs_pointer(std::span<const std::byte> file);
+void refuse_lfs_pointer(std::span<const std::byte> start);
+
+// So much of a file's start tells what kind it is.
+inline constexpr std::size_t kSignatureBytes = 32;
 
 // Text from a file, made safe for a terminal: control characters are escaped and the length is bounded.
 std::string printable(std::string_view text);

@@ -45,7 +45,8 @@ std::string checked_standard_json(std::string_view text) {
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
       if (rest.starts_with(word)) end = at + word.size();
     }
-    out += rest[0] != '"' && end > at + 1 ? "null" : text.substr(at, end - at);
+    const bool is_word = rest[0] != '"' && end > at + 1;
+    out += !is_word ? text.substr(at, end - at) : rest[0] == 'I' ? "null" : R"("NaN")";
     const bool opens = rest[0] == '[' || rest[0] == '{';
     depth += opens ? 1 : rest[0] == ']' || rest[0] == '}' ? -1 : 0;
     if (depth > kMaxNesting)
@@ -67,10 +68,17 @@ void empty_from_within(nlohmann::json& value) {
 
 JsonDocument::~JsonDocument() { empty_from_within(root); }  // NOLINT(bugprone-exception-escape): iterating cannot throw
 
+std::vector<std::byte> read_json_file(const std::filesystem::path& path) {
+  const InputFile file(path);
+  const std::size_t size = file.map().bytes.size();  // Mapping it refuses what is empty or no regular file.
+  if (size > kMaxBytes) file.fail(fmt::format("its JSON has {} bytes; the limit is {}", size, kMaxBytes));
+  std::vector<std::byte> text(size);
+  file.read(0, text);
+  return text;
+}
+
 JsonDocument parse_json_object(std::span<const std::byte> bytes) {
   refuse_lfs_pointer(bytes);
-  if (bytes.size() > kMaxBytes)
-    throw Error(ErrorKind::bad_file, fmt::format("its JSON has {} bytes; the limit is {}", bytes.size(), kMaxBytes));
   try {
     // Unlike parse, this builds the value in place, so that a half-built one is ours to destroy.
     std::istringstream text(

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <span>
+#include <vector>
 
 namespace hostmoe::io {
 
@@ -16,8 +18,11 @@ struct JsonDocument {
   nlohmann::json root;
 };
 
-// Also takes a byte-order mark, and reads Python's Infinity and NaN as null. Throws Error, without a file's name, for
-// anything but an object of bounded size.
+// The text for parse_json_object. Throws Error, naming the file, if it cannot be read or is too long.
+std::vector<std::byte> read_json_file(const std::filesystem::path& path);
+
+// Also takes a byte-order mark, and reads Python's Infinity as null, and its NaN and -Infinity as a string, which no
+// setting takes for a number. Throws Error, without a file's name, for anything but an object of bounded size.
 JsonDocument parse_json_object(std::span<const std::byte> bytes);
 
 }  // namespace hostmoe::io

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "io/json.hpp"
@@ -59,16 +60,22 @@ int dtype_bits(std::string_view dtype) {
   return dtype == "I64" ? 64 : dtype == "F4" ? 4 : 0;
 }
 
-std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> file) {
-  refuse_lfs_pointer(file);
+std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping) {
+  const std::span<const std::byte> file = mapping.bytes;
+  const std::vector<std::byte> start = mapping.read(file.first(std::min(file.size(), kSignatureBytes)));
+  refuse_lfs_pointer(start);
   std::uint64_t length = 0;
   if (file.size() <= sizeof length) throw Error(ErrorKind::bad_file, "not a safetensors file, or a truncated one");
-  std::memcpy(&length, file.data(), sizeof length);
+  std::memcpy(&length, start.data(), sizeof length);
+  if (length > kMaxHeaderBytes && start[sizeof length] == std::byte{'{'}) {
+    throw Error(ErrorKind::bad_file,
+                fmt::format("its safetensors header has {} bytes; the limit is {}", length, kMaxHeaderBytes));
+  }
   if (length == 0 || length > kMaxHeaderBytes) throw Error(ErrorKind::bad_file, "not a safetensors file");
   if (length > file.size() - sizeof length)
     throw Error(ErrorKind::bad_file, "the file is truncated within its safetensors header");
 
-  const JsonDocument document = parse_json_object(file.subspan(sizeof length, length));
+  const JsonDocument document = parse_json_object(mapping.read(file.subspan(sizeof length, length)));
   const json& header = document.root;
   std::map<std::string, TensorEntry> tensors;
   for (const auto& [name, entry] : header.items()) {
@@ -83,7 +90,7 @@ std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> 
 }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path), mapping_(file_.map()) {
-  for (const auto& [name, entry] : naming_errors(path, [&] { return parse_safetensors(mapping_.bytes); })) {
+  for (const auto& [name, entry] : naming_errors(path, [&] { return parse_safetensors(mapping_); })) {
     tensors_[name] = {entry.dtype, entry.shape, mapping_.bytes.subspan(entry.offset, entry.size)};
   }
 }

@@ -30,7 +30,7 @@ int dtype_bits(std::string_view dtype);
 
 // Every entry lies within the file, and has the size that its shape needs if dtype_bits knows its type. Throws Error,
 // without the file's name, for anything malformed.
-std::map<std::string, TensorEntry> parse_safetensors(std::span<const std::byte> file);
+std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping);
 
 class SafetensorsFile {
  public:

@@ -45,6 +45,7 @@ class MappedRows final : public RowSource {
   [[nodiscard]] std::optional<PlainRow> plain_row(int expert, int row) const override {
     return source_->plain_row(map_[expert], row);
   }
+  [[nodiscard]] bool is_checked(RowRun run) const override { return source_->is_checked(mapped(run)); }
   [[nodiscard]] bool is_transposed() const override { return source_->is_transposed(); }
   [[nodiscard]] Extents extents(int expert) const override { return source_->extents(map_[expert]); }
   void check_unchanged() const override { source_->check_unchanged(); }

@@ -15,7 +15,8 @@ constexpr int scale_bytes(ScaleType type) {
 }
 
 struct Planes {
-  int bits;  // Each code has so many.
+  int bits;       // Each code has so many.
+  int held_bits;  // A block may give it more.
   kernels::Recoding recoding;
 
   // So many rows and columns share a scale.

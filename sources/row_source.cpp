@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/dispatch.hpp"
+#include "sources/nan_check.hpp"
 
 namespace hostmoe::sources {
 namespace {
@@ -16,8 +17,12 @@ class MemoryRows final : public RowSource {
 
   const std::byte* pack(const kernels::KernelTable& table, RowRun run, std::byte* panels,
                         const std::byte* upcoming) const override {
-    return pack_rows(*this, table, {address(run.expert, run.first), row_size, run.count}, panels, upcoming);
+    upcoming = pack_rows(*this, table, {address(run.expert, run.first), row_size, run.count}, panels, upcoming);
+    nan_check_.check(run, panels);
+    return upcoming;
   }
+
+  [[nodiscard]] bool is_checked(RowRun run) const override { return nan_check_.has_passed(run); }
 
   [[nodiscard]] std::vector<std::byte> read(RowRun run) const override {
     return {address(run.expert, run.first), address(run.expert, run.first + run.count)};
@@ -36,6 +41,7 @@ class MemoryRows final : public RowSource {
  private:
   const std::byte* data_;
   std::size_t expert_stride_;
+  NanCheck nan_check_{*this};
 };
 
 }  // namespace

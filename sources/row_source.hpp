@@ -35,8 +35,13 @@ struct PlainRow {
 // L2.
 inline constexpr int kLoadRows = 64;
 
-// A source may grow these, and copy a file's bytes into them.
-using LoadBuffers = std::array<std::vector<std::byte>, 3>;
+// A source may grow these, and copy a file's bytes into them. It may copy more rows than it needs at once, and note
+// which.
+struct LoadBuffers {
+  std::array<std::vector<std::byte>, 3> copies{};
+  const detail::RowSource* source = nullptr;
+  RowRun rows{};
+};
 
 // The bytes of one expert's matrix: its codes, its scales and its zero points. The last two may be empty.
 using Extents = std::array<std::span<const std::byte>, 3>;
@@ -59,12 +64,13 @@ class detail::RowSource {
   virtual ~RowSource() = default;
 
   // Writes the rows as packed panels, and allocates nothing. `upcoming` is the `address` of the rows that the thread
-  // reads next. It prefetches some of them, and returns where the kernel that follows should go on.
+  // reads next. It prefetches some of them, and returns where the kernel that follows should go on. It throws Error for
+  // an FP8 weight that is NaN.
   virtual const std::byte* pack(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
                                 const std::byte* upcoming) const = 0;
 
-  // The same for a load. A file's bytes come by system calls and not through its mapping where that is practical, so
-  // that a file which shrinks meanwhile gives an Error and not a SIGBUS.
+  // The same for a load. A file's bytes come by system calls and not through its mapping, so that a file which shrinks
+  // meanwhile gives an Error and not a SIGBUS.
   virtual void load(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
                     sources::LoadBuffers& /*buffers*/) const {
     pack(table, run, panels, address(run.expert, std::min(run.first + run.count, rows - 1)));
@@ -76,6 +82,9 @@ class detail::RowSource {
                                                                       std::byte* /*panel*/) const {
     return {};
   }
+
+  // Whether a kernel may read these rows where they lie. If not, `pack` has yet to look at them.
+  [[nodiscard]] virtual bool is_checked(sources::RowRun /*run*/) const { return true; }
 
   // If it is, each cache line has a part of many rows, and `pack` should be given many at once.
   [[nodiscard]] virtual bool is_transposed() const { return false; }

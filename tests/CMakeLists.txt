@@ -59,7 +59,7 @@ hostmoe_suite(unit
   kernels/dispatch_test.cpp kernels/elementwise_test.cpp kernels/kernel_test.cpp
   c_api/c_api_test.cpp
   checkpoint/checkpoint_test.cpp checkpoint/encodings_test.cpp checkpoint/fuzz/mutation_test.cpp
-  checkpoint/fuzz/readers.cpp
+  checkpoint/fuzz/readers.cpp checkpoint/mapped_files_test.cpp
   cpu_backend/accuracy_test.cpp cpu_backend/error_test.cpp cpu_backend/layer_test.cpp cpu_backend/matrices_test.cpp
   cpu_backend/moe/schedule_test.cpp cpu_backend/moe/store_test.cpp cpu_backend/moe/write_experts_test.cpp)
 
@@ -123,6 +123,11 @@ if(HOSTMOE_LLAMA_CPP_DIR)
                  ENVIRONMENT ${command_helpers} LLAMA_SOURCE=${HOSTMOE_LLAMA_CPP_DIR})
 endif()
 hostmoe_pytest(hub checkpoint/hub_test.py LABEL cli ENVIRONMENT ${command_helpers})
+set(HOSTMOE_HOST_ENVIRONMENTS "" CACHE PATH "The folder with the environments vllm and sglang")
+if(HOSTMOE_HOST_ENVIRONMENTS)
+  hostmoe_pytest(host_families checkpoint/hosts_test.py LABEL cli
+                 ENVIRONMENT ${command_helpers} HOST_ENVIRONMENTS=${HOSTMOE_HOST_ENVIRONMENTS})
+endif()
 hostmoe_pytest(waiting bench/waiting_test.py LABEL cli ENVIRONMENT ${command_helpers})
 if(TARGET ggml_engine)
   hostmoe_pytest(compare bench/compare_test.py LABEL cli

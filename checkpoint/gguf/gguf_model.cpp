@@ -1,10 +1,12 @@
 #include "checkpoint/gguf/gguf_model.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <cmath>
 #include <limits>
 
 #include "checkpoint/gguf/tensors.hpp"
@@ -13,8 +15,6 @@
 
 namespace hostmoe::checkpoint {
 namespace {
-
-constexpr const char* kArchitectureKey = "general.architecture";
 
 // `halves` is 2 for a merged tensor.
 std::vector<StoredMatrix> first_matrices(Stack stack, const Stack& down, int halves) {
@@ -31,10 +31,8 @@ std::vector<StoredMatrix> first_matrices(Stack stack, const Stack& down, int hal
 
 class GgufModel final : public Model {
  public:
-  explicit GgufModel(GgufParts parts) : parts_(std::move(parts)), header_(parts_.header) {
-    if (const auto found = header_.strings.find(kArchitectureKey); found != header_.strings.end())
-      architecture_ = found->second;
-  }
+  explicit GgufModel(GgufParts parts)
+      : parts_(std::move(parts)), header_(parts_.header), architecture_(header_.architecture()) {}
 
   [[nodiscard]] std::vector<std::filesystem::path> files() const override {
     std::vector<std::filesystem::path> paths;
@@ -76,14 +74,19 @@ class GgufModel final : public Model {
     return {known->activation, limit};
   }
 
-  [[nodiscard]] bool mentions_limit(int layer) const override {
-    return std::ranges::any_of(std::array{".swiglu_clamp_exp", ".swiglu_clamp", ".activation.situ_linear_beta"},
-                               [&](const char* key) {
-                                 const auto found = header_.numbers.find(architecture_ + key);
-                                 if (found == header_.numbers.end()) return false;
-                                 const std::size_t index = found->second.size() == 1 ? 0 : layer;
-                                 return index >= found->second.size() || found->second[index] != 0;
-                               });
+  [[nodiscard]] ActivationSettings activation_settings(int layer) const override {
+    const auto setting = [&](const char* name, bool is_needed = false) -> double {
+      const auto found = header_.numbers.find(architecture_ + name);
+      if (found == header_.numbers.end()) return is_needed ? NAN : 0;
+      const std::size_t index = found->second.size() == 1 ? 0 : layer;
+      return index < found->second.size() ? found->second[index] : NAN;
+    };
+    const Family* known = family();
+    const bool is_situ = known != nullptr && known->activation == ActivationKind::situ;
+    const double limit = setting(".swiglu_clamp_exp", known != nullptr && known->limit == Limit::always);
+    return {.swiglu_limit = limit != 0 ? limit : setting(".swiglu_clamp"),
+            .situ_limit = setting(".activation.situ_linear_beta", is_situ),
+            .situ_alpha = setting(".activation.situ_beta", is_situ)};
   }
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
@@ -93,8 +96,10 @@ class GgufModel final : public Model {
     }
     GgufTensors tensors(parts_, layer, *storage);
     Stack down = tensors.stack("down");
-    tensors.apply_router_scales(down);
+    const bool has_router_scales = tensors.apply_router_scales(down);
     Experts experts{static_cast<int>(down.matrices.size()), down.matrices[0].rows, down.matrices[0].columns};
+    experts.includes_router_scales = has_router_scales || (family() != nullptr && family()->router_has_scales &&
+                                                           !down.matrices[0].product_scales.empty());
     const int rows = experts.intermediate_size;
     if (tensors.has_stack("gate_up")) {
       const Stack stack = tensors.stack("gate_up");

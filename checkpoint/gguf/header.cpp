@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
@@ -24,18 +25,30 @@ constexpr double kDefaultAlignment = 32;
 
 enum class ValueType : std::uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
 
+// It reads through a buffer, so that a file which shrinks meanwhile gives an Error.
 class Reader {
  public:
-  explicit Reader(std::span<const std::byte> file) : file_(file) {}
+  explicit Reader(const io::Mapping& file) : file_(file) {}
 
   [[nodiscard]] std::size_t position() const { return position_; }
 
-  std::string_view take(std::uint64_t count) {
-    if (count > file_.size() - position_)
+  void skip(std::uint64_t count) {
+    if (count > file_.bytes.size() - position_)
       throw Error(ErrorKind::bad_file, "the file is truncated within its GGUF header");
-    const std::string_view bytes(reinterpret_cast<const char*>(file_.data()) + position_, count);
     position_ += count;
-    return bytes;
+  }
+
+  // The result is good until the next call.
+  std::string_view take(std::uint64_t count) {
+    constexpr std::size_t kBufferBytes = std::size_t{64} << 10;
+    const std::size_t first = position_;
+    skip(count);
+    if (position_ > buffer_start_ + buffer_.size()) {
+      buffer_start_ = first;
+      buffer_ = file_.read(
+          file_.bytes.subspan(first, std::min(std::max<std::size_t>(count, kBufferBytes), file_.bytes.size() - first)));
+    }
+    return {reinterpret_cast<const char*>(buffer_.data()) + (first - buffer_start_), count};
   }
 
   template <class T>
@@ -45,13 +58,21 @@ class Reader {
     return value;
   }
 
-  std::string_view text() { return take(read<std::uint64_t>()); }
+  void skip_text() { skip(read<std::uint64_t>()); }
+
+  // Only the start of a long one.
+  std::string text() {
+    const auto length = read<std::uint64_t>();
+    std::string kept(take(std::min(length, kMaxKeptText)));
+    skip(length - kept.size());
+    return kept;
+  }
 
   std::string name() {
-    const std::string_view name = text();
-    if (name.size() > kMaxKeptText)
-      throw Error(ErrorKind::bad_file, fmt::format("a name in the header is {} bytes long", name.size()));
-    return std::string(name);
+    const auto length = read<std::uint64_t>();
+    if (length <= kMaxKeptText) return std::string(take(length));
+    skip(length);
+    throw Error(ErrorKind::bad_file, fmt::format("a name in the header is {} bytes long", length));
   }
 
   double number(ValueType type) {
@@ -74,7 +95,9 @@ class Reader {
   }
 
  private:
-  std::span<const std::byte> file_;
+  const io::Mapping& file_;
+  std::vector<std::byte> buffer_;
+  std::size_t buffer_start_ = 0;
   std::size_t position_ = 0;
 };
 
@@ -86,7 +109,7 @@ std::vector<double> read_array(Reader& reader, int depth) {
   std::vector<double> numbers;
   for (std::uint64_t i = 0; i < length; ++i) {
     if (type == ValueType::string) {
-      reader.text();
+      reader.skip_text();
     } else if (type == ValueType::array) {
       read_array(reader, depth + 1);
     } else if (const double value = reader.number(type); length <= kMaxKeptNumbers) {
@@ -100,7 +123,7 @@ void read_metadata_entry(Reader& reader, GgufHeader& header) {
   const std::string key = reader.name();
   const auto type = reader.read<ValueType>();
   if (type == ValueType::string) {
-    header.strings[key] = reader.text().substr(0, kMaxKeptText);
+    header.strings[key] = reader.text();
   } else {
     header.numbers[key] = type == ValueType::array ? read_array(reader, 1) : std::vector{reader.number(type)};
   }
@@ -119,11 +142,12 @@ void read_tensor_entry(Reader& reader, GgufHeader& header) {
     throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' appears twice", io::printable(name)));
 }
 
-void check_signature(Reader& reader, std::span<const std::byte> file) {
-  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
-  io::refuse_lfs_pointer(file);
+void check_signature(Reader& reader, const io::Mapping& file) {
+  const std::vector<std::byte> start = file.read(file.bytes.first(std::min(file.bytes.size(), io::kSignatureBytes)));
+  const std::string_view text(reinterpret_cast<const char*>(start.data()), start.size());
+  io::refuse_lfs_pointer(start);
   if (!text.starts_with("GGUF")) throw Error(ErrorKind::bad_file, "not a GGUF file");
-  reader.take(4);
+  reader.skip(4);
   const auto version = reader.read<std::uint32_t>();
   if (version != 0 && version % 65536 == 0)
     throw Error(ErrorKind::unsupported, "big-endian GGUF files are not supported");
@@ -131,12 +155,31 @@ void check_signature(Reader& reader, std::span<const std::byte> file) {
     throw Error(ErrorKind::unsupported, fmt::format("GGUF version {} is not supported (2 and 3 are)", version));
 }
 
-std::uint64_t data_start(const GgufHeader& header, std::size_t header_end) {
+std::uint64_t alignment_of(const GgufHeader& header) {
   const double stated = header.number("general.alignment").value_or(kDefaultAlignment);
   const auto alignment = stated >= 1 && stated <= UINT32_MAX ? static_cast<std::uint64_t>(stated) : 0;
   if (!std::has_single_bit(alignment))
     throw Error(ErrorKind::bad_file, fmt::format("general.alignment is {}, not a power of two", stated));
-  return (header_end + alignment - 1) & ~(alignment - 1);
+  return alignment;
+}
+
+void place_tensors(GgufHeader& header, std::uint64_t header_end, std::uint64_t file_size) {
+  const std::uint64_t alignment = alignment_of(header);
+  const std::uint64_t start = (header_end + alignment - 1) & ~(alignment - 1);
+  std::vector<std::uint64_t> offsets;
+  for (auto& [name, tensor] : header.tensors) {
+    if (__builtin_add_overflow(tensor.offset, start, &tensor.offset))
+      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has an impossible offset", io::printable(name)));
+    offsets.push_back(tensor.offset);
+  }
+  std::ranges::sort(offsets);
+  for (auto& entry : header.tensors) {
+    GgufTensor& tensor = entry.second;
+    const auto next = std::ranges::upper_bound(offsets, tensor.offset);
+    tensor.is_last = next == offsets.end();
+    tensor.room = (tensor.is_last ? std::max(file_size, tensor.offset) : *next) - tensor.offset;
+    tensor.alignment = alignment;
+  }
 }
 
 }  // namespace
@@ -146,7 +189,12 @@ std::optional<double> GgufHeader::number(const std::string& key) const {
   return found != numbers.end() && found->second.size() == 1 ? std::optional(found->second[0]) : std::nullopt;
 }
 
-GgufHeader parse_gguf(std::span<const std::byte> file) {
+std::string_view GgufHeader::architecture() const {
+  const auto found = strings.find(kArchitectureKey);
+  return found != strings.end() ? found->second : std::string_view();
+}
+
+GgufHeader parse_gguf(const io::Mapping& file) {
   Reader reader(file);
   check_signature(reader, file);
   const auto tensors = reader.read<std::uint64_t>();
@@ -158,12 +206,7 @@ GgufHeader parse_gguf(std::span<const std::byte> file) {
   GgufHeader header;
   for (std::uint64_t i = 0; i < keys; ++i) read_metadata_entry(reader, header);
   for (std::uint64_t i = 0; i < tensors; ++i) read_tensor_entry(reader, header);
-  const std::uint64_t start = data_start(header, reader.position());
-  for (auto& [name, tensor] : header.tensors) {
-    if (__builtin_add_overflow(tensor.offset, start, &tensor.offset)) {
-      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has an impossible offset", io::printable(name)));
-    }
-  }
+  place_tensors(header, reader.position(), file.bytes.size());
   return header;
 }
 

@@ -5,17 +5,26 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "io/file.hpp"
+
 namespace hostmoe::checkpoint {
+
+inline constexpr const char* kArchitectureKey = "general.architecture";
 
 struct GgufTensor {
   std::vector<std::uint64_t> shape;  // fastest dimension first
   std::uint32_t type = 0;
   std::uint64_t offset = 0;  // from the start of the file; not yet checked against its size
   int part = 0;              // which file of a split model
+
+  // The bytes up to the next tensor of its file, or for the last up to the file's end.
+  std::uint64_t room = 0;
+  bool is_last = false;
+  std::uint64_t alignment = 1;
 };
 
 struct GgufHeader {
@@ -25,10 +34,13 @@ struct GgufHeader {
   std::map<std::string, GgufTensor> tensors;
 
   [[nodiscard]] std::optional<double> number(const std::string& key) const;
+
+  // It is empty if the file names none.
+  [[nodiscard]] std::string_view architecture() const;
 };
 
 // Throws Error, without the file's name, for anything malformed.
-GgufHeader parse_gguf(std::span<const std::byte> file);
+GgufHeader parse_gguf(const io::Mapping& file);
 
 inline constexpr std::uint32_t kGgmlTypes = 44;
 

@@ -12,7 +12,7 @@ namespace {
 
 GgufHeader read_header(const ModelFile& file) {
   const io::Mapping mapping = file.map();
-  return io::naming_errors(file.path, [&] { return parse_gguf(mapping.bytes); });
+  return io::naming_errors(file.path, [&] { return parse_gguf(mapping); });
 }
 
 struct Position {

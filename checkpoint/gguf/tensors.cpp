@@ -1,10 +1,10 @@
 #include "checkpoint/gguf/tensors.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
-#include <cstring>
 
 #include "checkpoint/encodings.hpp"
 #include "hostmoe/error.hpp"
@@ -33,6 +33,30 @@ Format format_of(const GgufTensor& tensor) {
   }
   throw Error(ErrorKind::unsupported, fmt::format("type {} is not supported (supported: {})",
                                                   ggml_type_name(tensor.type), fmt::join(supported, ", ")));
+}
+
+// Ollama 0.11.0 to 0.11.4 gave gpt-oss's MXFP4 an id that ggml had retired.
+Encoding encoding_of(const GgufTensor& tensor, const GgufHeader& header) {
+  constexpr std::uint32_t kOllamaMxfp4 = 4;
+  if (tensor.type == kOllamaMxfp4 && header.architecture() == "gptoss") return ordered_mxfp4_encoding();
+  return plain_encoding(format_of(tensor));
+}
+
+// Forks of llama.cpp number their own types from where its list ended, and it has since given those ids to others. Only
+// a tensor's size shows that. The last one may be followed by anything, so its size counts only if its id is a recent
+// one.
+void check_room(const GgufTensor& tensor, std::uint64_t size) {
+  constexpr std::uint32_t kFirstContestedType = 40;
+  const bool is_contested = tensor.type >= kFirstContestedType;
+  if (size <= tensor.room && tensor.room - size < tensor.alignment) return;
+  if (tensor.is_last && !is_contested) return;
+  const bool may_be_cut = tensor.is_last && size > tensor.room;
+  throw Error(
+      is_contested && !may_be_cut ? ErrorKind::unsupported : ErrorKind::bad_file,
+      fmt::format("as {} it takes {} bytes, but {} {} bytes after its start: the file is {}, or comes from a fork of "
+                  "llama.cpp in which type id {} means another format",
+                  ggml_type_name(tensor.type), size, tensor.is_last ? "the file ends" : "the next tensor begins",
+                  tensor.room, may_be_cut ? "truncated" : "damaged", tensor.type));
 }
 
 // Writers differ in which dimensions of 1 they keep.
@@ -111,13 +135,14 @@ void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<
                   fmt::format("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
                               kernels::kMaxExperts, kernels::kMaxLayerWidth));
     }
-    const StoredMatrix like{.encoding = plain_encoding(format_of(tensor)),
+    const StoredMatrix like{.encoding = encoding_of(tensor, parts_.header),
                             .rows = static_cast<int>(shape[1]),
                             .columns = static_cast<int>(shape[0])};
     if (!matrices.empty() && !like.agrees_with(matrices[0]))
       throw Error(ErrorKind::bad_file, "its type or shape differs from that of expert 0");
     const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);
     const std::size_t size = row_size * like.rows;
+    check_room(tensor, size * shape[2]);
     const auto bytes = storage_.bytes(part, tensor.offset, size * shape[2]);
     for (std::size_t first = 0; first < bytes.size(); first += size)
       matrices.emplace_back(like).codes = {bytes.subspan(first, size), row_size, 1};
@@ -136,15 +161,17 @@ void GgufTensors::add_floats(const std::string& name, int width, std::vector<Sto
                   fmt::format("its shape is [{}], but the weights imply [{}]", fmt::join(tensor.shape, ", "),
                               wanted.empty() ? "1" : fmt::format("{}", fmt::join(wanted, ", "))));
     }
-    if (const std::string type = ggml_type_name(tensor.type); type != "F32")
-      throw Error(ErrorKind::bad_file, fmt::format("its type is {}, not F32", type));
-    const std::size_t size = sizeof(float) * width;
+    // Ollama keeps gpt-oss's biases in BF16.
+    const std::string type = ggml_type_name(tensor.type);
+    const bool is_bf16 = type == "BF16" && member == &StoredMatrix::bias;
+    if (type != "F32" && !is_bf16) throw Error(ErrorKind::bad_file, fmt::format("its type is {}, not F32", type));
+    const ScaleType stored = is_bf16 ? ScaleType::bf16 : ScaleType::f32;
+    const std::size_t size = std::size_t{1} * scale_bytes(stored) * width;
+    check_room(tensor, size * matrices.size());
     const auto bytes = storage_.bytes(part, tensor.offset, size * matrices.size());
-    for (std::size_t expert = 0; member != nullptr && expert < matrices.size(); ++expert) {
-      (matrices[expert].*member).resize(width);
-      std::memcpy((matrices[expert].*member).data(), &bytes[expert * size], size);
-    }
-    storage_.note({name, "F32", {std::ssize(matrices), width}, bytes, TensorUse::kStacked});
+    for (std::size_t expert = 0; member != nullptr && expert < matrices.size(); ++expert)
+      matrices[expert].*member = read_floats(storage_.read(bytes.subspan(expert * size, size)), stored);
+    storage_.note({name, type, {std::ssize(matrices), width}, bytes, TensorUse::kStacked});
   });
 }
 
@@ -164,7 +191,7 @@ Stack GgufTensors::stack(std::string_view kind) {
   return stack;
 }
 
-void GgufTensors::apply_router_scales(Stack& down) {
+bool GgufTensors::apply_router_scales(Stack& down) {
   std::vector<StoredMatrix> scales(down.matrices.size());
   add_floats(fmt::format("blk.{}.ffn_gate_inp.per_expert_scale", layer_), 1, scales, &StoredMatrix::product_scales);
   for (std::size_t expert = 0; expert < scales.size() && !scales[0].product_scales.empty(); ++expert) {
@@ -174,6 +201,7 @@ void GgufTensors::apply_router_scales(Stack& down) {
     matrix.product_scales[0] *= scale;
     for (float& bias : matrix.bias) bias *= scale;
   }
+  return !scales[0].product_scales.empty();
 }
 
 void GgufTensors::refuse_unused() const {

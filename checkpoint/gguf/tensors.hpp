@@ -29,8 +29,9 @@ class GgufTensors {
   // With its scales and biases.
   Stack stack(std::string_view kind);
 
-  // Ollama keeps Gemma 4's scale for each expert with the router, where llama.cpp makes it down's.
-  void apply_router_scales(Stack& down);
+  // Ollama keeps Gemma 4's scale for each expert with the router, where llama.cpp makes it down's. It returns whether
+  // the layer has those.
+  bool apply_router_scales(Stack& down);
 
   void refuse_unused() const;
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <charconv>
 #include <climits>
 #include <cmath>
 #include <set>
@@ -44,10 +45,21 @@ class Settings {
     return value->get<std::string>();
   }
 
+  [[nodiscard]] std::optional<bool> flag(std::string_view key) const {
+    const json* value = find(key);
+    if (value == nullptr || value->is_null()) return std::nullopt;
+    if (!value->is_boolean() && !value->is_number())
+      throw Error(ErrorKind::bad_file, fmt::format("{} must be true or false", key));
+    return *value != false && *value != 0;
+  }
+
   // Under the first of the keys that has a positive one.
   [[nodiscard]] std::optional<int> count(std::initializer_list<std::string_view> keys) const {
     for (const std::string_view key : keys) {
-      if (const json* value = find(key); value != nullptr && as_count(*value) > 0) return as_count(*value);
+      const json* value = find(key);
+      if (value != nullptr && value->is_string())
+        throw Error(ErrorKind::bad_file, fmt::format("{} must be a number, not a string", key));
+      if (value != nullptr && as_count(*value) > 0) return as_count(*value);
     }
     return std::nullopt;
   }
@@ -74,8 +86,20 @@ class Settings {
   const json& top_;
 };
 
-void read_block(const json& sizes, Quantization& quantization) {
-  if (sizes.is_null()) return;
+// compressed-tensors used to write "128x128". The result is null for any other text.
+json sizes_in(std::string_view text) {
+  const char* const end = text.data() + text.size();
+  int rows = 0;
+  int columns = 0;
+  const char* cross = std::from_chars(text.data(), end, rows).ptr;
+  if (cross == end || *cross != 'x' || std::from_chars(cross + 1, end, columns).ptr != end) return {};
+  return {rows, columns};
+}
+
+void read_block(const json& given, Quantization& quantization) {
+  if (given.is_null()) return;
+  const json parsed = given.is_string() ? sizes_in(given.get<std::string>()) : json();
+  const json& sizes = given.is_string() ? parsed : given;
   if (!sizes.is_array() || sizes.size() != 2 || Settings::as_count(sizes[0]) == 0 ||
       Settings::as_count(sizes[1]) == 0) {
     throw Error(ErrorKind::bad_file, "the block size in quantization_config must be two whole numbers");
@@ -136,18 +160,41 @@ std::string qweight_layout(const json& config, std::string_view method) {
     const std::string packing =
         settings.text("packing_format").value_or(settings.text("backend").value_or("auto_round:auto_gptq"));
     if (packing.find("awq") != std::string::npos) return "awq";
-    return packing == "auto_round:gptqmodel"             ? "gptq_v2"
-           : packing.starts_with("auto_round:auto_gptq") ? "gptq"
-                                                         : packing;
+    if (packing == "auto_round" || packing == "auto_round:gptqmodel") return "gptq_v2";
+    const bool is_gptq =
+        packing == "auto" || packing == "auto_round:gptq" || packing.starts_with("auto_round:auto_gptq");
+    return is_gptq ? "gptq" : packing;
   }
   return method == "gptq" ? settings.text("checkpoint_format").value_or(settings.text("format").value_or("gptq")) : "";
 }
 
+// Runtimes accept several spellings, of which ModelOpt's also name a type that the tensors show anyway.
+std::string method_named(const std::string& spelling) {
+  const std::string name = lower_case(spelling);
+  return name.starts_with("modelopt_") ? "modelopt" : name == "compressed_tensors" ? "compressed-tensors" : name;
+}
+
+// The quantization notes it if the setting has another type.
+const json& setting_of(const json& level, const char* key, bool is_flag, Quantization& quantization) {
+  const json& value = member(level, key);
+  if (value.is_null() || (is_flag ? value.is_boolean() : value.is_number())) return value;
+  quantization.malformed =
+      fmt::format("{} in the config must be {}, not {} {}", key, is_flag ? "true or false" : "a number",
+                  value.is_structured() ? "an" : "a", value.type_name());
+  return value;
+}
+
 Quantization read_quantization(const json& config, const char* usual_method = "") {
   const Settings settings(config);
-  Quantization quantization{.method = lower_case(settings.text("quant_method").value_or(usual_method))};
+  Quantization quantization{.method = method_named(settings.text("quant_method").value_or(usual_method))};
+  const auto count = [&](const json& level, const char* key) {
+    return Settings::as_count(setting_of(level, key, false, quantization));
+  };
+  const auto flag = [&](const json& level, const char* key) -> const json& {
+    return setting_of(level, key, true, quantization);
+  };
   quantization.gptq_format = qweight_layout(config, quantization.method);
-  if (const json& symmetric = member(config, "sym"); symmetric.is_boolean())
+  if (const json& symmetric = flag(config, "sym"); symmetric.is_boolean())
     quantization.is_symmetric = symmetric.get<bool>();
   quantization.varies_by_layer = !member(config, "dynamic").empty() || !member(config, "extra_config").empty();
   quantization.divides_by_scales = !member(config, "weight_scale_semantics").is_null();
@@ -155,15 +202,15 @@ Quantization read_quantization(const json& config, const char* usual_method = ""
   quantization.has_other_nibbles = has_other_nibbles(config);
   read_block(member(config, "weight_block_size"), quantization);
 
-  std::set<int> bits = {Settings::as_count(member(config, "bits")), 0};
-  std::set<int> group_sizes = {Settings::as_count(member(config, "group_size")), 0};
+  std::set<int> bits = {count(config, "bits"), 0};
+  std::set<int> group_sizes = {count(config, "group_size"), 0};
   std::set<bool> symmetries;
   for (const json& group : member(config, "config_groups")) {
     const json& weights = member(group, "weights");
-    if (weights.is_object()) symmetries.insert(member(weights, "symmetric") != false);
+    if (weights.is_object()) symmetries.insert(flag(weights, "symmetric") != false);
     read_block(member(weights, "block_structure"), quantization);
-    bits.insert(Settings::as_count(member(weights, "num_bits")));
-    group_sizes.insert(Settings::as_count(member(weights, "group_size")));
+    bits.insert(count(weights, "num_bits"));
+    group_sizes.insert(count(weights, "group_size"));
   }
   if (symmetries.size() == 1 && !quantization.is_symmetric) quantization.is_symmetric = *symmetries.begin();
   quantization.bits = bits.size() == 2 ? *bits.rbegin() : 0;
@@ -188,6 +235,18 @@ float checked(const char* key, double value) {
   return static_cast<float>(value);
 }
 
+// vLLM and SGLang go by the model's class, so some published folders have a model_type that no list has, or none.
+void find_architecture(const Settings& settings, HubConfig& config) {
+  config.model_type = settings.text("model_type").value_or("");
+  config.family = find_family(&Family::hub, config.model_type);
+  const json* classes = settings.find("architectures");
+  if (config.family != nullptr || classes == nullptr || !classes->is_array() || classes->empty() ||
+      !classes->front().is_string())
+    return;
+  config.family = find_family(&Family::classes, classes->front().get<std::string>());
+  if (config.family != nullptr) config.model_type = classes->front().get<std::string>();
+}
+
 }  // namespace
 
 Constant HubConfig::limit_of(int layer) const {
@@ -207,18 +266,16 @@ Activation HubConfig::activation(int layer) const {
   if (function) {
     const std::optional<ActivationKind> named = kind_named(*function, activation.gated());
     if (!named || (family->limit != Limit::never && named != ActivationKind::swiglu)) {
-      throw Error(
-          ErrorKind::unsupported,
-          fmt::format("{} in config.json is '{}', which '{}' is not known to have: state the experts' activation",
-                      family->hub_function, io::printable(*function), model_type));
+      throw Error(ErrorKind::unsupported,
+                  fmt::format("{} in {} is '{}', which '{}' is not known to have: state the experts' activation",
+                              function_key, file, io::printable(*function), model_type));
     }
     if (family->limit == Limit::never) activation.kind = *named;
   }
   if (activation.limit != 0 && family->hub_limit == 0 && family->limit == Limit::never) {
-    throw Error(
-        ErrorKind::unsupported,
-        fmt::format("config.json has a swiglu_limit, which '{}' is not known to have: state the experts' activation",
-                    model_type));
+    throw Error(ErrorKind::unsupported,
+                fmt::format("{} has a swiglu_limit, which '{}' is not known to have: state the experts' activation",
+                            file, model_type));
   }
   if (activation.kind == ActivationKind::situ) {
     if (!situ_gate_cap || !situ_up_cap)
@@ -239,10 +296,11 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
   const json& top = document.root;
   const Settings settings(top);
   HubConfig config;
-  config.model_type = settings.text("model_type").value_or("");
-  config.family = find_family(&Family::hub, config.model_type);
-  if (config.family != nullptr && !config.family->hub_function.empty())
-    config.function = settings.text(config.family->hub_function);
+  find_architecture(settings, config);
+  if (config.family != nullptr && !config.family->hub_function.empty()) {
+    config.function_key = config.family->hub_function;
+    config.function = settings.text(config.function_key);
+  }
   config.limit = settings.constant({"swiglu_limit"});
   for (const char* key : {"swiglu_limits", "expert_swiglu_limit_list"}) {
     const json* list = settings.find(key);
@@ -254,8 +312,8 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
   config.alpha = settings.constant({"swiglu_alpha"});
   config.situ_gate_cap = settings.constant({"activation_situ_beta", "mlp_gate_softcap"});
   config.situ_up_cap = settings.constant({"activation_situ_linear_beta", "mlp_up_softcap"});
-  const json* on_input = settings.find("moe_apply_router_weight_on_input");
-  config.asks_for_weight_on_input = on_input != nullptr && *on_input == true;
+  config.asks_for_weight_on_input = settings.flag("moe_apply_router_weight_on_input").value_or(false);
+  config.says_rows_are_halves = !settings.flag("inference_moe_w13_interleaved").value_or(true);
   config.has_zero_experts = settings.count({"zero_expert_num"}).has_value();
   const auto count_of = [](const Settings& level) {
     return level.count({"n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"});
@@ -271,6 +329,28 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
   const json* nested = settings.find("quantization_config");
   config.quantization =
       read_quantization(nested != nullptr && !nested->is_null() ? *nested : member(top, "quantization_config"));
+  return config;
+}
+
+// Mistral's models all compute what Mixtral does, so the file names no architecture.
+HubConfig parse_mistral_params(std::span<const std::byte> file) {
+  const io::JsonDocument document = io::parse_json_object(file);
+  const json& top = document.root;
+  const Settings settings(top);
+  const Settings moe(member(top, "moe"));
+  HubConfig config;
+  config.file = "params.json";
+  config.model_type = "mixtral";
+  config.family = find_family(&Family::hub, config.model_type);
+  config.function_key = "activation";
+  config.function = settings.text(config.function_key);
+  config.limit =
+      moe.find("swiglu_limit") != nullptr ? moe.constant({"swiglu_limit"}) : settings.constant({"swiglu_limit"});
+  config.experts = moe.count({"num_experts"});
+  config.top_k = moe.count({"num_experts_per_tok"});
+  config.hidden_size = settings.count({"dim"});
+  const json& own = member(top, "quantization");
+  config.quantization = read_quantization(own.empty() ? member(top, "quantization_config") : own);
   return config;
 }
 

@@ -1,4 +1,4 @@
-// What config.json says about the experts.
+// What config.json, or Mistral's params.json, says about the experts.
 #pragma once
 
 #include <array>
@@ -26,22 +26,26 @@ struct Quantization {
   bool divides_by_scales = false;   // GPTQModel's FP8, under the names with which others multiply
   std::string_view rotation_key{};  // the setting that says that activations are rotated as the model runs, if any
   bool has_other_nibbles = false;   // Bytes with MXFP4's scales may hold integers, or floats of another size.
+  std::string malformed{};          // What is wrong with a setting. It matters only if the experts are quantized.
 };
 
 // An activation's constant. Malformed ones are NaN, so that only a family that reads them is refused.
 using Constant = std::optional<double>;
 
 struct HubConfig {
-  std::string model_type;
+  std::string_view file = "config.json";
+  std::string model_type;  // or else the class by which the family was found
   const Family* family = nullptr;
-  std::optional<std::string> function;  // under the family's key
+  std::string_view function_key;
+  std::optional<std::string> function;
   Constant limit;
   std::optional<std::vector<double>> limits;  // by layer, in place of the above
   Constant alpha;
   Constant situ_gate_cap;
   Constant situ_up_cap;
   bool asks_for_weight_on_input = false;
-  bool has_zero_experts = false;  // They compute nothing, and have the ids after the others.
+  bool says_rows_are_halves = false;  // Inkling's gate and up rows usually alternate.
+  bool has_zero_experts = false;      // They compute nothing, and have the ids after the others.
   std::optional<int> experts;
   std::vector<int> experts_by_layer;  // in place of the above; 0 where it is not given
   std::optional<int> top_k;
@@ -57,8 +61,9 @@ struct HubConfig {
   [[nodiscard]] std::optional<int> experts_in(int layer) const;
 };
 
-// Both throw Error, without the file's name. GPTQ's own file stands in where config.json has no quantization_config.
+// All throw Error, without the file's name. GPTQ's own file stands in where config.json has no quantization_config.
 HubConfig parse_hub_config(std::span<const std::byte> file);
+HubConfig parse_mistral_params(std::span<const std::byte> file);
 Quantization parse_quantize_config(std::span<const std::byte> file);
 
 }  // namespace hostmoe::checkpoint

@@ -1,4 +1,5 @@
-// A Hugging Face folder: config.json, and model.safetensors or the shards that its index lists.
+// A Hugging Face folder: config.json, and model.safetensors or shards, with an index or without. Mistral's own folders
+// have params.json, and "consolidated" in place of "model".
 #pragma once
 
 #include <deque>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/hub/config.hpp"
+#include "checkpoint/hub/index.hpp"
 #include "checkpoint/layer_storage.hpp"
 #include "io/safetensors.hpp"
 
@@ -25,14 +27,15 @@ struct HubFiles {
   std::vector<ModelFile> shards;                 // those with experts
   std::map<int, std::vector<HubTensor>> layers;  // their experts' tensors
 
-  // Throws Error, without the file's name, if its header is malformed.
-  void add(ModelFile file);
+  // Throws Error, without the file's name, if its header is malformed or the index does not fit it.
+  void add(ModelFile file, const std::string& name_in_index = {}, const ShardIndex* index = nullptr);
 };
 
 // The folder, if the path is one, or is a JSON or safetensors file in one.
 std::optional<std::filesystem::path> hub_folder_of(const std::filesystem::path& path);
 
-// Throws Error, naming the file, if one is missing or malformed.
-HubFiles open_hub_files(const std::filesystem::path& folder);
+// Throws Error, naming the file, if one is missing or malformed. `given_file`, which may be empty, chooses between two
+// copies of the model.
+HubFiles open_hub_files(const std::filesystem::path& folder, const std::string& given_file);
 
 }  // namespace hostmoe::checkpoint

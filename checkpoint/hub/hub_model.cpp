@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "checkpoint/hub/matrix.hpp"
 #include "checkpoint/stored_rows.hpp"
 #include "hostmoe/error.hpp"
@@ -26,6 +28,7 @@ class LayerReader {
     if (tensors_.has(Kind::gate_up)) {
       const std::vector<StoredMatrix> merged = first_matrices(Kind::gate_up, 2 * rows, experts.hidden_size);
       const bool interleaved =
+          !config_.says_rows_are_halves &&
           rows_alternate(config_.family, codes(Kind::gate_up).tensor->name, !merged[0].bias.empty());
       if (merged[0].rows_in_element > 1 && (interleaved || rows % merged[0].rows_in_element != 0))
         codes(Kind::gate_up).refuse("its words hold rows of both gate and up, which is not supported");
@@ -89,12 +92,13 @@ class LayerReader {
   void check_against_config(const Experts& experts) {
     if (stated_experts_.value_or(experts.count) != experts.count) {
       codes(Kind::down)
-          .fail(fmt::format("its layer has tensors for {} experts, but config.json says {}", experts.count,
+          .fail(fmt::format("its layer has tensors for {} experts, but {} says {}", experts.count, config_.file,
                             *stated_experts_));
     }
     if (config_.hidden_size.value_or(experts.hidden_size) != experts.hidden_size) {
       codes(Kind::down)
-          .fail(fmt::format("it has {} outputs, but config.json says {}", experts.hidden_size, *config_.hidden_size));
+          .fail(fmt::format("it has {} outputs, but {} says {}", experts.hidden_size, config_.file,
+                            *config_.hidden_size));
     }
   }
 
@@ -121,15 +125,22 @@ class HubModel final : public Model {
   [[nodiscard]] const Family* family() const override { return files_.config.family; }
   [[nodiscard]] Activation activation(int layer) const override { return files_.config.activation(layer); }
 
-  [[nodiscard]] bool mentions_limit(int layer) const override {
-    return files_.config.limit_of(layer).value_or(0) != 0 || files_.config.situ_up_cap.value_or(0) != 0;
+  [[nodiscard]] ActivationSettings activation_settings(int layer) const override {
+    const HubConfig& config = files_.config;
+    const Family* known = config.family;
+    const double if_no_caps =
+        config.function == "situ" || (known != nullptr && known->activation == ActivationKind::situ) ? NAN : 0;
+    return {.swiglu_limit = config.limit_of(layer).value_or(known != nullptr ? known->hub_limit : 0),
+            .swiglu_alpha = config.alpha.value_or(0),
+            .situ_limit = config.situ_up_cap.value_or(if_no_caps),
+            .situ_alpha = config.situ_gate_cap.value_or(if_no_caps)};
   }
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
     if (const std::string_view key = files_.config.quantization.rotation_key; !key.empty()) {
-      throw Error(
-          ErrorKind::unsupported,
-          fmt::format("{} in config.json says that the weights expect rotated inputs, which is not supported", key));
+      throw Error(ErrorKind::unsupported,
+                  fmt::format("{} in {} says that the weights expect rotated inputs, which is not supported", key,
+                              files_.config.file));
     }
     return LayerReader(files_, layer, storage).read();
   }

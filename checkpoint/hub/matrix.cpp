@@ -1,6 +1,7 @@
 #include "checkpoint/hub/matrix.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
@@ -52,23 +53,21 @@ bool is_vector(const Slice& slice, std::int64_t length) {
   return length == 1 ? shape.empty() : shape == Shape{length};
 }
 
-std::vector<float> floats_of(const Slice& slice, std::int64_t length) {
-  const ScaleType type = scale_type_of(slice);
-  if (!is_vector(slice, length)) refuse_shape(slice, fmt::format("[{}]", length));
-  std::vector<float> values(length);
-  for (std::int64_t i = 0; i < length; ++i) values[i] = read_scale(&slice.bytes[i * element_bytes(slice)], type);
-  return values;
+// Word `index` of a run of fields that all have that value.
+std::uint32_t word_of_equal_fields(std::uint32_t value, int bits, int index) {
+  std::uint32_t word = 0;
+  for (int bit = 0; bit < kWordBits; ++bit) word |= (value >> (index * kWordBits + bit) % bits & 1) << bit;
+  return word;
 }
 
-std::vector<std::int64_t> integers_of(const Slice& slice) {
-  if (slice.dtype() != "I64") expect_type(slice, "I32");
-  if (slice.shape.size() != 1) refuse_shape(slice, "a list");
-  std::vector<std::int64_t> values;
-  for (std::size_t at = 0; at < slice.bytes.size(); at += element_bytes(slice)) {
-    values.push_back(slice.dtype() == "I64" ? kernels::load<std::int64_t>(&slice.bytes[at])
-                                            : kernels::load<std::int32_t>(&slice.bytes[at]));
+bool all_fields_are(std::span<const std::byte> words, int bits, std::uint32_t value) {
+  for (int phase = 0; phase < bits; ++phase) {
+    const std::uint32_t wanted = word_of_equal_fields(value, bits, phase);
+    for (std::size_t at = phase * sizeof(wanted); at < words.size(); at += bits * sizeof(wanted)) {
+      if (kernels::load<std::uint32_t>(&words[at]) != wanted) return false;
+    }
   }
-  return values;
+  return true;
 }
 
 class MatrixReader {
@@ -104,20 +103,42 @@ class MatrixReader {
     return tensors_.find(kind_, expert_, suffixes);
   }
 
+  [[nodiscard]] std::vector<float> floats_of(const Slice& slice, std::int64_t length) const {
+    const ScaleType type = scale_type_of(slice);
+    if (!is_vector(slice, length)) refuse_shape(slice, fmt::format("[{}]", length));
+    return read_floats(tensors_.read(slice), type);
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> integers_of(const Slice& slice) const {
+    if (slice.dtype() != "I64") expect_type(slice, "I32");
+    if (slice.shape.size() != 1) refuse_shape(slice, "a list");
+    const std::vector<std::byte> bytes = tensors_.read(slice);
+    const std::size_t size = element_bytes(slice);
+    std::vector<std::int64_t> values;
+    for (std::size_t at = 0; at < bytes.size(); at += size)
+      values.push_back(size == sizeof(std::int64_t) ? kernels::load<std::int64_t>(&bytes[at])
+                                                    : kernels::load<std::int32_t>(&bytes[at]));
+    return values;
+  }
+
   void read_quantized() {
     if (std::ranges::count(kMethods, quantization_.method) == 0) {
       codes_.refuse(fmt::format("quant_method '{}' is not supported (supported:{})",
                                 io::printable(quantization_.method), fmt::join(kMethods, " ")));
     }
+    if (!quantization_.malformed.empty()) throw Error(ErrorKind::bad_file, quantization_.malformed);
     const std::string& type = codes_.dtype();
     if (type != "F8_E4M3" && type != "I8" && type != "U8" && type != "F4" && type != "I32") {
       codes_.refuse(fmt::format("type {} is not supported", io::printable(type)));
     }
-    const Slice scales =
-        tensors_.require(kind_, expert_, {"weight_scale", "weight_scale_inv", "scale_inv", "scales", "scale"});
+    const Slice scales = tensors_.require(
+        kind_, expert_,
+        {"weight_scale", "weight_scale_inv", "scale_inv", "scales", "scale", "weight.scale", "qscale_weight"});
     // These serve runtimes that round activations with a fixed scale.
-    for (const std::string_view suffix : {"input_scale", "input_zero_point", "input_global_scale", "activation_scale"})
+    for (const std::string_view suffix : {"input_scale", "input_zero_point", "input_global_scale", "activation_scale",
+                                          "weight.input_amax", "qscale_act"})
       find({suffix});
+    find({"weight.original_shape"});  // Inkling's says again what the codes' own shape does.
 
     if (type == "I32") {
       codes_.tensor->name.ends_with("qweight") ? read_qweight(scales) : read_compressed_integers(scales);
@@ -180,7 +201,8 @@ class MatrixReader {
   // Older writers keep the zeros of a symmetric encoding.
   void check_no_zero_point() {
     const auto zero_points = find({"weight_zero_point"});
-    if (zero_points && std::ranges::any_of(zero_points->bytes, [](std::byte byte) { return byte != std::byte{}; })) {
+    if (zero_points &&
+        std::ranges::any_of(tensors_.read(*zero_points), [](std::byte byte) { return byte != std::byte{}; })) {
       zero_points->refuse("zero points are supported only for integers that are packed in words");
     }
   }
@@ -217,13 +239,18 @@ class MatrixReader {
     }
     set_codes(plain_encoding(Format::int8));
     check_no_zero_point();
-    if (!set_product_scales(scales)) refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows));
+    if (set_product_scales(scales)) return;
+    // compressed-tensors gives each weight a byte even if it has fewer bits. Others put two into one.
+    if (quantization_.method != "compressed-tensors")
+      refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows));
+    set_groups(scales, find({"weight_g_idx"}));
+    matrix_.encoding = signed_int8_encoding(matrix_);
   }
 
   void read_nvfp4(const Slice& scales) {
     set_codes(nvfp4_encoding());
     set_scales(scales, 1, 16);
-    const Slice global = tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale"});
+    const Slice global = tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale", "weight.scale2"});
     matrix_.product_scales = floats_of(global, 1);
     // ModelOpt multiplies by it; compressed-tensors divides.
     if (global.tensor->name.ends_with("global_scale")) matrix_.product_scales[0] = 1 / matrix_.product_scales[0];
@@ -260,20 +287,22 @@ class MatrixReader {
 
   void set_zero_points(const Slice& zero_points, std::uint32_t addend) {
     expect_type(zero_points, "I32");
-    matrix_.zero_points = plane_of(zero_points, divide_up(matrix_.rows, kWordBits / matrix_.encoding.bits),
-                                   divide_up(matrix_.columns, matrix_.block_columns), transposed_);
+    matrix_.zero_points =
+        plane_of(zero_points, divide_up(std::int64_t{matrix_.rows} * matrix_.encoding.bits, kWordBits),
+                 divide_up(matrix_.columns, matrix_.block_columns), transposed_);
     matrix_.zero_point_addend = addend;
   }
 
   void set_integer_codes(std::int64_t bits) {
-    if (bits != 4 && bits != 8)
-      codes_.refuse("its codes do not have 4 or 8 bits, or do not fill their words; nothing else is supported");
+    const auto refuse = [&] {
+      codes_.refuse("its codes do not have 2 to 8 bits, or do not fill their words; nothing else is supported");
+    };
+    if (bits < 2 || bits > 8) refuse();
     set_codes({.bits = static_cast<int>(bits)});
+    if (matrix_.columns * bits % kWordBits != 0) refuse();
   }
 
-  void choose_integer_encoding() {
-    matrix_.encoding = matrix_.encoding.bits == 4 ? int4_encoding(matrix_) : grouped_int8_encoding(matrix_);
-  }
+  void choose_integer_encoding() { matrix_.encoding = integer_encoding(matrix_, matrix_.encoding.bits); }
 
   // Returns 0 unless so many codes fill so many words.
   static std::int64_t bits_of(std::int64_t codes, std::int64_t words) {
@@ -283,11 +312,16 @@ class MatrixReader {
   void read_compressed_integers(const Slice& scales) {
     if (transposed_ || !codes_.tensor->name.ends_with("weight_packed"))
       codes_.refuse("I32 is supported only as weight_packed and qweight");
-    const auto shape = find({"weight_shape"});
+    // Older releases left the rest of a word empty where the codes did not fill it, which only the shape gives away.
+    const bool fill_words = quantization_.bits == 0 || kWordBits % quantization_.bits == 0;
+    const auto shape = fill_words ? find({"weight_shape"}) : tensors_.require(kind_, expert_, {"weight_shape"});
     const std::vector<std::int64_t> sizes = shape ? integers_of(*shape) : Shape();
     set_integer_codes(!shape                                  ? quantization_.bits
                       : sizes.empty() || codes_.shape.empty() ? 0
                                                               : bits_of(sizes.back(), codes_.shape.back()));
+    if (!fill_words && matrix_.encoding.bits != quantization_.bits && !quantization_.varies_by_layer)
+      codes_.refuse(
+          fmt::format("its shape implies {} bits, but the config says {}", matrix_.encoding.bits, quantization_.bits));
     set_groups(scales, find({"weight_g_idx"}));
     const auto zero_points = quantization_.is_symmetric == false
                                  ? tensors_.require(kind_, expert_, {"weight_zero_point"})
@@ -311,11 +345,15 @@ class MatrixReader {
     if (zero_points.shape.size() != 2) refuse_shape(zero_points, "a matrix");
     const std::int64_t bits = bits_of(scales.shape[1], zero_points.shape[1]);
     if (bits != quantization_.bits && bits != 0 && !quantization_.varies_by_layer)
-      zero_points.refuse(fmt::format("its shape implies {} bits, but the config says {}", bits, quantization_.bits));
+      zero_points.refuse(
+          fmt::format("its shape implies {} bits, but the config {}", bits,
+                      quantization_.bits == 0 ? "names none" : fmt::format("says {}", quantization_.bits)));
     if (format == "awq") {
       set_awq_codes(bits);
     } else {
       set_integer_codes(bits != 0 ? bits : quantization_.bits);
+      if (matrix_.encoding.bits > 4 && matrix_.encoding.bits < 8 && quantization_.method != "auto-round")
+        codes_.refuse("GPTQModel splits codes of 5 to 7 bits into planes, which is not supported");
     }
     set_groups(scales, find({"g_idx"}));
     set_zero_points(zero_points, 0);
@@ -339,27 +377,24 @@ class MatrixReader {
   // The first format stores each zero point less one, subtracted from whole words. Writers mix the two up for symmetric
   // weights, and runtimes never notice, since they then take the middle code without looking.
   void interpret_gptq_zero_points(const Slice& zero_points, bool is_less_one) {
-    const std::uint32_t ones = matrix_.encoding.bits == 4 ? 0x11111111 : 0x01010101;
-    const std::uint32_t middles = ones << (matrix_.encoding.bits - 1);
-    const auto all_are = [&](std::uint32_t word) {
-      for (std::size_t at = 0; at < zero_points.bytes.size(); at += sizeof(word)) {
-        if (kernels::load<std::uint32_t>(&zero_points.bytes[at]) != word) return false;
-      }
-      return true;
-    };
-    const std::uint32_t addend = matrix_.zero_point_addend = is_less_one ? ones : 0;
+    const int bits = matrix_.encoding.bits;
+    const std::uint32_t ones = word_of_equal_fields(1, bits, 0);
+    const std::uint32_t middle = 1U << (bits - 1);
+    const std::vector<std::byte> words = tensors_.read(zero_points);
+    matrix_.zero_point_addend = is_less_one ? ones : 0;
     const auto config_says = [&](bool is_symmetric) {
       return !quantization_.varies_by_layer && quantization_.is_symmetric == is_symmetric;
     };
-    const bool are_middles = all_are(middles - addend);
-    const bool are_other_formats_middles = !are_middles && all_are(middles - (ones - addend));
+    const bool are_middles = all_fields_are(words, bits, is_less_one ? middle - 1 : middle);
+    const bool are_other_formats_middles =
+        !are_middles && all_fields_are(words, bits, is_less_one ? middle : middle - 1);
     if (are_other_formats_middles && config_says(false)) {
       zero_points.refuse(
           "they are those of symmetric weights in the other checkpoint_format, but the config says sym is false");
     }
     if (config_says(true) && !are_middles && !are_other_formats_middles)
       zero_points.refuse("they are not those of symmetric weights, but the config says sym is true");
-    if (are_other_formats_middles) matrix_.zero_point_addend = ones - addend;
+    if (are_other_formats_middles) matrix_.zero_point_addend = is_less_one ? 0 : ones;
     // Without them, the weights may take a smaller form. That must not depend on one expert's values.
     if (quantization_.is_symmetric == true && (are_middles || are_other_formats_middles)) matrix_.zero_points = {};
   }

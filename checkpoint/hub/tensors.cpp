@@ -1,6 +1,7 @@
 #include "checkpoint/hub/tensors.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -18,7 +19,7 @@ constexpr std::array<std::string_view, 6> kLanguageModelWords = {"model.", "lang
                                                                  "llm.",   "thinker.",        "decoder."};
 
 // Messages use the first name of each kind.
-constexpr std::array<std::pair<std::string_view, Kind>, 12> kProjections = {{{"gate_up_proj", Kind::gate_up},
+constexpr std::array<std::pair<std::string_view, Kind>, 14> kProjections = {{{"gate_up_proj", Kind::gate_up},
                                                                              {"input_linear", Kind::gate_up},
                                                                              {"w13", Kind::gate_up},
                                                                              {"fc1", Kind::gate_up},
@@ -29,7 +30,9 @@ constexpr std::array<std::pair<std::string_view, Kind>, 12> kProjections = {{{"g
                                                                              {"down_proj", Kind::down},
                                                                              {"w2", Kind::down},
                                                                              {"output_linear", Kind::down},
-                                                                             {"fc2", Kind::down}}};
+                                                                             {"fc2", Kind::down},
+                                                                             {"fc", Kind::gate_up},
+                                                                             {"proj", Kind::down}}};
 
 // Granite's, JetMoE's and Step's stacks have no module of their own.
 constexpr std::array<std::string_view, 7> kBareStacks = {"block_sparse_moe.input_linear.",
@@ -85,8 +88,8 @@ std::optional<HubName> parse_hub_name(std::string_view name) {
   const int expert = take_index(name).value_or(TensorUse::kStacked);
   for (const auto& [word, kind] : kProjections) {
     std::string_view rest = name;
-    // Only as a stack is fc1 known to be gate and up.
-    if (!take(rest, word) || (word.starts_with("fc") && expert != TensorUse::kStacked)) continue;
+    // Only for stacks is it known what such general names stand for.
+    if (!take(rest, word) || ((word.starts_with("fc") || word == "proj") && expert != TensorUse::kStacked)) continue;
     if (rest.empty()) return HubName{*layer, expert, kind, "weight"};
     if (take(rest, ".") || take(rest, "_")) return HubName{*layer, expert, kind, rest};
   }
@@ -152,7 +155,7 @@ std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_li
     Slice slice = found->second.whole;
     // A stack may have one number for all experts, and the sizes of its matrices.
     const bool shared =
-        stacked_ && (suffix == "weight_shape"
+        stacked_ && (suffix.ends_with("_shape")
                          ? slice.shape.size() == 1
                          : slice.shape.size() < 2 && std::ranges::count(slice.shape, 1) == std::ssize(slice.shape));
     if (stacked_ && !shared && (slice.shape.empty() || slice.shape[0] != experts_)) {

@@ -27,7 +27,7 @@ struct Slice {
   const HubTensor* tensor = nullptr;
   const ModelFile* file = nullptr;
   std::vector<std::int64_t> shape{};
-  std::span<const std::byte> bytes{};
+  std::span<const std::byte> bytes{};  // These are mapped, and so must not be touched while a layer is described.
 
   [[nodiscard]] const std::string& dtype() const { return tensor->entry.dtype; }
   [[nodiscard]] std::string label() const;
@@ -51,6 +51,8 @@ class HubTensors {
 
   // The same, but it throws Error if there is none.
   Slice require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
+
+  [[nodiscard]] std::vector<std::byte> read(const Slice& slice) const { return storage_.read(slice.bytes); }
 
   void refuse_unused() const;
 

@@ -24,8 +24,8 @@ struct StoredTensor {
 /// A model on disk. Opening it reads only its headers.
 class HOSTMOE_API Checkpoint {
  public:
-  /// Opens a GGUF file, a split GGUF model by any of its parts, or a Hugging Face folder, also by any of its JSON or
-  /// safetensors files.
+  /// Opens a GGUF file, a split GGUF model by any of its parts, or a Hugging Face or Mistral folder, also by any of its
+  /// JSON or safetensors files.
   static Checkpoint open(const std::filesystem::path& path);
 
   /// All the files that it reads.
@@ -39,7 +39,8 @@ class HOSTMOE_API Checkpoint {
 
   /// Maps one layer's experts; they stay mapped while the result, or a copy of it, lives. Throws Error for a layer
   /// that hostmoe cannot compute as the model defines it. A given activation replaces the architecture's, and is
-  /// required if hostmoe does not know the architecture. If the file says otherwise, loading the result warns.
+  /// required if hostmoe does not know the architecture. A limit or alpha that is left at its default comes from the
+  /// file, and a limit of infinity is none. If the file says otherwise, loading the result warns.
   [[nodiscard]] Experts experts(int layer, const std::optional<Activation>& activation = {}) const;
 
   /// Copies of all that the files hold for one expert: its weights, scales and biases. The first call for a layer

@@ -209,7 +209,8 @@ HOSTMOE_API hostmoe_status hostmoe_layer_load(hostmoe_backend* backend, const ho
                                               const hostmoe_layer_options* options, hostmoe_layer** layer,
                                               hostmoe_error* error);
 
-/** Packs a checkpoint's layer. An `activation` that is not NULL replaces the architecture's. */
+/** Packs a checkpoint's layer. An `activation` that is not NULL replaces the architecture's, but a limit or alpha of 0
+ * comes from the file. */
 HOSTMOE_API hostmoe_status hostmoe_layer_load_checkpoint(hostmoe_backend* backend, const hostmoe_checkpoint* checkpoint,
                                                          int32_t index, const hostmoe_activation* activation,
                                                          const hostmoe_layer_options* options, hostmoe_layer** layer,
@@ -243,6 +244,10 @@ HOSTMOE_API hostmoe_status hostmoe_layer_counters(const hostmoe_layer* layer, ho
 
 HOSTMOE_API int32_t hostmoe_layer_expert_count(const hostmoe_layer* layer);
 HOSTMOE_API int32_t hostmoe_layer_hidden_size(const hostmoe_layer* layer);
+
+/** Nonzero if the layer applies the router's scale for each expert, which Gemma 4 has. Leave it out of the router
+ * weights then. */
+HOSTMOE_API int hostmoe_layer_includes_router_scales(const hostmoe_layer* layer);
 
 /* Calls */
 

@@ -39,7 +39,7 @@ enum class Format {
   iq3_s,
   nvfp4,
 
-  fp8,    ///< E4M3 bytes, usually with Projection::scales.
+  fp8,    ///< E4M3 bytes, usually with Projection::scales. The code for NaN is refused, in mxfp8 too.
   mxfp8,  ///< 32 E4M3 bytes, then their E8M0 scale.
   int8,   ///< Signed bytes, usually with Projection::scales.
   int4,   ///< Like q4_0, but the scale is bf16.
@@ -49,6 +49,12 @@ enum class Format {
   q2_0,
   tq1_0,
   tq2_0,
+
+  /// 64 weights of scale * (code - zero point): a 16-bit scale; a byte with the zero point, plus 16 if the scale is
+  /// bf16
+  /// and not f16; and then the codes in order, from the lowest bits up.
+  int2,
+  int3,  ///< Likewise, but of each 32 codes' 12 bytes, byte 3i + j is at place i + 4j.
 };
 
 /// Every format that this release runs.
@@ -128,6 +134,10 @@ struct Experts {
   /// The model's router also gives ids from `count` on, such as for experts that compute nothing, which the runtime
   /// must handle. An id equal to the count then fails a call, instead of marking an unused slot.
   bool router_has_further_ids = false;
+
+  /// The router's scale for each expert, which Gemma 4 has, is part of down's scales. Leave it out of the router
+  /// weights if this is set, and keep it in if not. Checkpoint sets it, and nothing in hostmoe reads it.
+  bool includes_router_scales = false;
 
   std::string warning{};  ///< Optional: Backend::load reports it with its own.
 };

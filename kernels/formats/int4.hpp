@@ -52,25 +52,35 @@ struct Int4Format : Int4Base<Int4Format, 32, 2> {
   }
 };
 
-// For 128 columns, a 16-bit scale and a byte that has the zero point and tells which type the scale has.
-struct Int4By128Format : Int4Base<Int4By128Format, 128, 3> {
+// The start of a block: a 16-bit scale, and a byte that has the zero point and tells which type the scale has.
+struct TypedScale {
+  static constexpr int kZeroPointAt = 2;
+  static constexpr int kScaleIsBf16 = 0x10;
+
+  static float scale_of(const std::uint8_t* block) {
+    const auto bits = load<std::uint16_t>(block);
+    return (block[kZeroPointAt] & kScaleIsBf16) != 0 ? bf16_to_float(bits) : f16_to_float(bits);
+  }
+
+  template <class Simd>
+  HOSTMOE_INLINE static typename Simd::F32 scales_of(PackedRows<Simd> rows) {
+    return (rows.byte(kZeroPointAt) & kScaleIsBf16) != 0 ? rows.bf16(0) : rows.f16(0);
+  }
+};
+
+// A TypedScale for 128 columns.
+struct Int4By128Format : Int4Base<Int4By128Format, 128, 3>, TypedScale {
   static constexpr const char* kName = "int4_by_128";
   static constexpr Field kFields[] = {{2, 1}, {1, 1}, {4, 16}};
   static constexpr Coding kCoding = {.max_code = 15, .has_minimum = true, .minimum_is_zero_point = true};
 
-  static constexpr int kZeroPointAt = 2;
-  static constexpr int kScaleIsBf16 = 0x10;
-
   static void decode(const std::uint8_t* block, float* out) {
-    const auto bits = load<std::uint16_t>(block);
-    const bool is_bf16 = (block[kZeroPointAt] & kScaleIsBf16) != 0;
-    decode_with(is_bf16 ? bf16_to_float(bits) : f16_to_float(bits), block[kZeroPointAt] & 15, block, out);
+    decode_with(scale_of(block), block[kZeroPointAt] & 15, block, out);
   }
 
   template <class Simd>
   HOSTMOE_INLINE static void scales(PackedRows<Simd> rows, BlockScales<Int4By128Format, Simd>& out) {
-    const auto both = rows.byte(kZeroPointAt);
-    set<Simd>((both & kScaleIsBf16) != 0 ? rows.bf16(0) : rows.f16(0), both & 15, out);
+    set<Simd>(scales_of(rows), rows.byte(kZeroPointAt) & 15, out);
   }
 };
 

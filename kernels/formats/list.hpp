@@ -7,6 +7,7 @@
 #include "kernels/formats/f16.hpp"
 #include "kernels/formats/f32.hpp"
 #include "kernels/formats/fp8.hpp"
+#include "kernels/formats/int2_int3.hpp"
 #include "kernels/formats/int4.hpp"
 #include "kernels/formats/int8.hpp"
 #include "kernels/formats/iq1.hpp"
@@ -35,8 +36,9 @@ using AllFormats =
     FormatList<F32Format, F16Format, Bf16Format, Q80Format, Q4KFormat, Q6KFormat, Mxfp4Format, Q40Format, Q41Format,
                Q50Format, Q51Format, Q2KFormat, Q3KFormat, Q5KFormat, Iq4NlFormat, Iq4XsFormat, Iq1SFormat, Iq1MFormat,
                Iq2XxsFormat, Iq2XsFormat, Iq2SFormat, Iq3XxsFormat, Iq3SFormat, Nvfp4Format, Fp8Format, Mxfp8Format,
-               Int8Format, Int4Format, Q10Format, Q20Format, Tq10Format, Tq20Format, Fp8BlockFormat, Int4By128Format,
-               Int4AnyFormat, Int8AnyFormat, Iq1WideFormat, Iq2WideFormat, Iq3XxsWideFormat, Iq3SWideFormat>;
+               Int8Format, Int4Format, Q10Format, Q20Format, Tq10Format, Tq20Format, Int2Format, Int3Format,
+               Fp8BlockFormat, Int4By128Format, Int4AnyFormat, Int8AnyFormat, Iq1WideFormat, Iq2WideFormat,
+               Iq3XxsWideFormat, Iq3SWideFormat>;
 
 template <class Wanted, class... F>
 constexpr int index_in(FormatList<F...> /*list*/) {

@@ -115,7 +115,7 @@ struct PlainSimd {
   HOSTMOE_INLINE static F32 load_f16(const void* from) { return from_f16_bits(load_u16(from)); }
 
   // Two for each lane, over kE4m3Factor. Extending the sign puts it into the exponent too, where the mask clears it.
-  // The code for NaN counts as the number 480: telling it apart would double the cost.
+  // Telling the code for NaN from the number 480 would double the cost, so the sources refuse weights that have it.
   HOSTMOE_INLINE static Pairs small_e4m3_to_f16(const void* from) {
     using I8 = Vector<std::int8_t, 2 * Lanes>;
     return __builtin_convertvector(load<I8>(from), Pairs) << 7 & 0xBFFF;

@@ -203,6 +203,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
       .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
       .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })
+      .def_prop_ro("includes_router_scales", [](const PyExperts& self) { return self.experts.includes_router_scales; })
       .def_prop_ro(
           "activation", [](const PyExperts& self) { return self.experts.activation; }, kGuarded);
   bind_checkpoint(module);

@@ -78,6 +78,9 @@ class Experts:
     def intermediate_size(self) -> int: ...
     @property
     def activation(self) -> Activation: ...
+    @property
+    def includes_router_scales(self) -> bool:
+        """Whether they apply the router's scale for each expert, as Gemma 4's do in GGUF. Leave it out then."""
 
 @final
 class StoredTensor:

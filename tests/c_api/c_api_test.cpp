@@ -168,6 +168,26 @@ TEST_F(CApi, LoadsFromACheckpoint) {
   EXPECT_TRUE(same_bits(from_c({layer, hostmoe_layer_destroy}), from_cpp()));
 }
 
+TEST_F(CApi, ALayerSaysWhetherItIncludesTheRoutersScales) {
+  const TemporaryFile file("gemma.gguf");
+  const std::vector<float> scales(experts.count, 2);
+  GgufBuilder builder;
+  builder.add_layer(2, experts);
+  builder.tensors["blk.2.ffn_down_exps.scale"] = {{scales.size()}, 0, std::as_bytes(std::span(scales))};
+  for (const std::string architecture : {"gemma4", "qwen3moe"}) {
+    builder.strings["general.architecture"] = architecture;
+    builder.write(file.path());
+    hostmoe_checkpoint* checkpoint = nullptr;
+    hostmoe_layer* layer = nullptr;
+    ASSERT_EQ(hostmoe_checkpoint_open(file.path().c_str(), &checkpoint, &error), HOSTMOE_OK);
+    EXPECT_EQ(hostmoe_layer_load_checkpoint(backend.get(), checkpoint, 2, nullptr, nullptr, &layer, &error),
+              HOSTMOE_OK);
+    EXPECT_EQ(hostmoe_layer_includes_router_scales(layer) != 0, architecture == "gemma4");
+    hostmoe_layer_destroy(layer);
+    hostmoe_checkpoint_destroy(checkpoint);
+  }
+}
+
 TEST_F(CApi, AFutureOutlivesItsLayerAndBackend) {
   CLayer layer = CExperts(experts).load(backend);
   hostmoe_future* good = nullptr;

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -72,6 +74,98 @@ TEST_F(CheckpointTest, EveryOtherTypeIsRefusedByName) {
   }
 }
 
+TEST_F(CheckpointTest, ATypeThatAForkHasNumberedOtherwiseIsRefusedByItsSize) {
+  constexpr const char* kLast = "blk.2.ffn_up_exps.weight";
+  constexpr std::size_t kWeights = std::size_t{256} * 32 * 3;
+  const std::vector<std::byte> zeros(kWeights);
+  for (const char* name : {"blk.2.ffn_gate_exps.weight", kLast}) {
+    builder.add_layer(2, source);
+    GgufBuilder::Tensor& tensor = builder.tensors[name];
+    tensor.type = GgufBuilder::type_of(Format::q2_0);
+    for (const std::size_t bytes_in_128 : {34, 38}) {
+      tensor.data = std::span(zeros).first(kWeights / 128 * bytes_in_128);
+      expect_refusal(
+          {name, "as Q2_0 it takes 6912 bytes", name == kLast ? "the file ends" : "the next tensor", "fork"});
+    }
+    tensor.data = std::span(zeros).first(kWeights / 128 * 36);
+    EXPECT_EQ(open().experts(2).count, 3);
+  }
+}
+
+TEST_F(CheckpointTest, OtherBytesMayFollowTheLastTensor) {
+  builder.write(file.path());
+  std::ofstream(file.path(), std::ios::app) << std::string(1000, 'x');
+  expect_source_output(Checkpoint::open(file.path()).experts(2));
+}
+
+TEST_F(CheckpointTest, AHeaderMayBeLongerThanTheReadersBuffer) {
+  builder.strings["a.template"] = std::string(200'000, 'x');
+  for (int key = 0; key < 9000; ++key) builder.numbers[fmt::format("b.{}", key)] = key;
+  EXPECT_EQ(open().top_k(), 2);
+  expect_source_output(open().experts(2));
+}
+
+TEST_F(CheckpointTest, ExpertsSayWhetherTheyIncludeTheRoutersScales) {
+  const std::array<float, 3> scales = {1, 2, 3};
+  builder.strings["general.architecture"] = "gemma4";
+  EXPECT_FALSE(open().experts(2).includes_router_scales);
+  for (const char* name : {"blk.2.ffn_gate_inp.per_expert_scale", "blk.2.ffn_down_exps.scale"}) {
+    builder.tensors.erase("blk.2.ffn_gate_inp.per_expert_scale");
+    builder.tensors[name] = {{3}, 0, std::as_bytes(std::span(scales))};
+    EXPECT_TRUE(open().experts(2).includes_router_scales);
+  }
+  builder.strings["general.architecture"] = "qwen3moe";
+  EXPECT_FALSE(open().experts(2).includes_router_scales);
+}
+
+TEST_F(CheckpointTest, WhatAStatedActivationLeavesOutComesFromTheFile) {
+  using enum ActivationKind;
+  const auto stated = [&](Activation activation) { return open().experts(2, activation); };
+  for (const std::string architecture : {"deepseek4", "novel"}) {
+    builder.strings["general.architecture"] = architecture;
+    builder.numbers[architecture + ".swiglu_clamp_exp"] = 10;
+    EXPECT_EQ(stated({}).activation.limit, 10);
+    EXPECT_EQ(stated({}).warning, "");
+    EXPECT_EQ(stated({swiglu, 3}).activation.limit, 3);
+    EXPECT_EQ(stated({geglu, INFINITY}).activation.limit, 0);
+    EXPECT_TRUE(fails_with([&] { stated({geglu}); }, {"a limit that does not fit"}));
+  }
+  builder.strings["general.architecture"] = "maple";
+  EXPECT_TRUE(fails_with([&] { stated({}); }, {"limit", "must be stated"}));
+  builder.strings["general.architecture"] = "kimi-k3";
+  builder.numbers["kimi-k3.activation.situ_beta"] = 4;
+  builder.numbers["kimi-k3.activation.situ_linear_beta"] = 25;
+  EXPECT_EQ(stated({situ}).activation.alpha, 4);
+  EXPECT_EQ(stated({situ}).activation.limit, 25);
+  builder.strings["general.architecture"] = "muse-spark";
+  EXPECT_TRUE(fails_with([&] { stated({}); }, {"normalizes"}));
+}
+
+TEST_F(CheckpointTest, Fp8sCodeForNanIsRefusedHoweverTheWeightsAreHeld) {
+  for (const Format format : {Format::fp8, Format::mxfp8}) {
+    Experts given = random_experts(kShape, format, random);
+    std::vector<std::byte> codes(given.up.data.begin(), given.up.data.end());
+    codes[(2 * 32 + 17) * row_bytes(format, 256) + 5] = std::byte{0xFF};
+    given.up.data = codes;
+    std::vector<Experts> all = {given};
+    if (format == Format::fp8) {
+      builder.add_layer(2, given);
+      for (auto& entry : builder.tensors) entry.second.type = checkpoint::kGgmlTypes - 1;
+      all.push_back(open().experts(2));
+    }
+    for (const Experts& experts : all) {
+      Backend backend({.threads = 2});
+      const auto is_named = [](auto action) { return fails_with(action, {"expert 2", "NaN", "rows 16 to 31"}); };
+      EXPECT_TRUE(is_named([&] { (void)backend.load(experts); }));
+      const Layer in_place = backend.load(experts, {.layout = Layout::in_place});
+      for (const int tokens : {1, 1, 9}) {
+        Workload work({256, 32, 3, 3}, tokens, random);
+        EXPECT_TRUE(is_named([&] { in_place.forward(work.batch()); }));
+      }
+    }
+  }
+}
+
 TEST_F(CheckpointTest, SideTensorsAreNeverIgnored) {
   builder.tensors["blk.2.ffn_up_exps.bias\x1b"] = builder.tensors[kDown];
   expect_refusal({"ffn_up_exps.bias\\x1b"});
@@ -114,6 +208,7 @@ TEST_F(CheckpointTest, AnActivationThatIsNotKnownMustBeStated) {
 
 TEST_F(CheckpointTest, MissingAndMismatchedTensorsAreNamed) {
   builder.tensors[kDown].shape = {32, 256, 2};
+  builder.tensors[kDown].data = source.down.data.first(source.down.data.size() / 3 * 2);
   expect_refusal({"ffn_gate_exps.weight", "[256, 32, 3]", "[256, 32, 2]"});
   builder.tensors[kDown].shape = {48, 256, 1};
   expect_refusal({kDown, "multiple of 32"});

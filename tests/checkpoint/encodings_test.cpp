@@ -26,6 +26,7 @@ struct StoredKind {
   ScaleType scale_type = ScaleType::e8m0;
   bool has_zero_points = false;
   bool is_awq = false;
+  int bits = 0;  // of integers that fill words in a run; 8 stands for signed bytes
 };
 
 constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
@@ -49,7 +50,18 @@ constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
                                      StoredKind{Format::int4, 4, 32, ScaleType::bf16, true, true},
                                      StoredKind{Format::int8, 4, 128, ScaleType::f16},
                                      StoredKind{Format::int8, 4, 32, ScaleType::bf16},
-                                     StoredKind{Format::int8, 4, 64, ScaleType::f16, true}};
+                                     StoredKind{Format::int8, 4, 64, ScaleType::f16, true},
+                                     StoredKind{Format::int2, 4, 128, ScaleType::f16, false, false, 2},
+                                     StoredKind{Format::int2, 4, 64, ScaleType::bf16, true, false, 2},
+                                     StoredKind{Format::int3, 4, 128, ScaleType::bf16, false, false, 3},
+                                     StoredKind{Format::int3, 4, 64, ScaleType::f16, true, false, 3},
+                                     StoredKind{Format::int4, 4, 32, ScaleType::f16, true, false, 2},
+                                     StoredKind{Format::int4, 4, 128, ScaleType::f32, false, false, 3},
+                                     StoredKind{Format::int8, 4, 32, ScaleType::f16, true, false, 5},
+                                     StoredKind{Format::int8, 4, 64, ScaleType::bf16, false, false, 6},
+                                     StoredKind{Format::int8, 4, 128, ScaleType::f32, true, false, 7},
+                                     StoredKind{Format::int8, 1, 128, ScaleType::f16, false, false, 8},
+                                     StoredKind{Format::int8, 1, 32, ScaleType::bf16, false, false, 8}};
 
 class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> {
  protected:
@@ -66,22 +78,29 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     const auto plane = [&](std::size_t height, std::size_t width, std::size_t size) {
       const std::span bytes = memory_.emplace_back(height * width * size).span();
       for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
+      if (kind.format == Format::fp8 || kind.format == Format::mxfp8 || kind.format == Format::nvfp4) {
+        for (const std::byte nan : {std::byte{0x7F}, std::byte{0xFF}})
+          std::ranges::replace(bytes, nan, nan ^ std::byte{1});
+      }
       return transposed ? checkpoint::Plane{bytes, size, size * height} : checkpoint::Plane{bytes, size * width, size};
     };
     if (!is_plain) {
       const int groups = matrix.groups();
       const int size = kind.scale_type == ScaleType::f32 ? 4 : kind.scale_type == ScaleType::e8m0 ? 1 : 2;
       matrix.scales = plane(divide_up(rows, matrix.block_rows), groups, size);
-      if (kind.has_zero_points)
-        matrix.zero_points = plane(divide_up(rows, kind.format == Format::int8 ? 4 : 8), groups, 4);
+      const int bits = kind.bits != 0 ? kind.bits : kind.format == Format::int8 ? 8 : 4;
+      if (kind.has_zero_points) matrix.zero_points = plane(divide_up(rows * bits, 32), groups, 4);
     }
     matrix.encoding = is_plain                       ? checkpoint::plain_encoding(kind.format)
+                      : kind.bits == 8               ? checkpoint::signed_int8_encoding(matrix)
+                      : kind.bits != 0               ? checkpoint::integer_encoding(matrix, kind.bits)
                       : kind.format == Format::fp8   ? checkpoint::fp8_block_encoding()
                       : kind.format == Format::mxfp8 ? checkpoint::mxfp8_encoding()
                       : kind.format == Format::mxfp4 ? checkpoint::mxfp4_encoding()
                       : kind.format == Format::nvfp4 ? checkpoint::nvfp4_encoding()
                       : kind.format == Format::int8  ? checkpoint::grouped_int8_encoding(matrix)
                                                      : checkpoint::int4_encoding(matrix);
+    EXPECT_EQ(matrix.encoding.format, kind.format);
     matrix.codes =
         kind.is_awq ? plane(rows / 8, matrix.columns, 4)
                     : plane(rows, matrix.columns * matrix.encoding.bits / 8 / kind.element_bytes, kind.element_bytes);
@@ -102,12 +121,26 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     const int group = matrix.block_columns == 0 ? 0 : column / matrix.block_columns;
     const std::byte* scale_at = matrix.scales.at(row / matrix.block_rows, group);
     const float scale = matrix.block_columns == 0 ? 1 : checkpoint::read_scale(scale_at, matrix.scale_type);
+    if (const int bits = matrix.encoding.bits; bits < 8 && bits != 4) {
+      const auto field = [bits](int index, int element_bytes, auto element_at) {
+        int value = 0;
+        for (int i = 0, at = index * bits; i < bits; ++i, ++at)
+          value |= (load<std::uint8_t>(element_at(at / 8 / element_bytes) + at / 8 % element_bytes) >> at % 8 & 1) << i;
+        return value;
+      };
+      const int zero_point = matrix.zero_points.bytes.empty()
+                                 ? 1 << (bits - 1)
+                                 : field(row, 4, [&](int word) { return matrix.zero_points.at(word, group); });
+      return scale * static_cast<float>(field(column, matrix.element_bytes,
+                                              [&](int element) { return matrix.codes.at(row, element); }) -
+                                        zero_point);
+    }
     switch (matrix.encoding.format) {
       case Format::f32: return load<float>(code);
       case Format::f16: return kernels::f16_to_float(load<std::uint16_t>(code));
       case Format::bf16: return kernels::bf16_to_float(load<std::uint16_t>(code));
       case Format::int8: {
-        if (matrix.block_columns == 0) return load<std::int8_t>(code);
+        if (matrix.encoding.recoding == kernels::Recoding::none) return scale * load<std::int8_t>(code);
         const int zero_point = matrix.zero_points.bytes.empty()
                                    ? 128
                                    : load<std::uint8_t>(matrix.zero_points.at(row / 4, group) + row % 4);
@@ -287,10 +320,11 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     ASSERT_EQ(bytes.zero_points, matrix.zero_points.bytes.empty() ? 0 : rows * groups);
 
     std::vector<std::byte> words(4 * rows * groups);
-    const std::size_t in_word = 32 / matrix.encoding.bits;
+    const std::size_t bits = matrix.encoding.bits;
     for (std::size_t i = 0; groups > 0 && i < bytes.zero_points; ++i) {
-      const std::size_t bit = i / groups % in_word * matrix.encoding.bits;
-      words[4 * (i / groups / in_word * groups + i % groups) + bit / 8] |= zero_points[i] << bit % 8;
+      ASSERT_EQ(std::to_integer<int>(zero_points[i]) >> bits, 0);
+      for (std::size_t bit = 0, at = i / groups * bits; bit < bits; ++bit, ++at)
+        words[4 * (at / 32 * groups + i % groups) + at % 32 / 8] |= (zero_points[i] >> bit & std::byte{1}) << at % 8;
     }
     if (bytes.zero_points > 0) written.zero_points = {words, 4 * groups, 4};
 
@@ -329,7 +363,8 @@ TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
 }
 
 bool has_loose_nibbles(const StoredKind& kind) {
-  return !kind.is_awq && (kind.format == Format::int4 || kind.format == Format::mxfp4 || kind.format == Format::nvfp4);
+  return !kind.is_awq && kind.bits == 0 &&
+         (kind.format == Format::int4 || kind.format == Format::mxfp4 || kind.format == Format::nvfp4);
 }
 
 TEST_P(EncodingTest, LooseCodesGiveTheBitsOfPackedOnes) {
@@ -350,7 +385,7 @@ class LayerEncodingTest : public EncodingTest {};
 TEST_P(LayerEncodingTest, InPlaceGivesTheBitsOfPacked) {
   for (const StoredKind& kind : kStoredKinds) {
     SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data());
-    if (has_loose_nibbles(kind)) expect_in_place_like_packed(make_tame_matrix(kind, 2 * 280, 640));
+    if (has_loose_nibbles(kind) || kind.bits != 0) expect_in_place_like_packed(make_tame_matrix(kind, 2 * 280, 640));
   }
 }
 
@@ -380,6 +415,21 @@ TEST_P(LayerEncodingTest, InPlaceKeepsTheSignOfAnNvfp4Scale) {
   scales[2 * 20 * matrix.scales.row_stride + 3] |= std::byte{0x80};  // in gate's second panel
   matrix.scales.bytes = scales;
   expect_in_place_like_packed(matrix);
+}
+
+TEST_P(LayerEncodingTest, AnNvfp4ScaleThatIsNanIsRefused) {
+  StoredMatrix matrix = make_tame_matrix({Format::nvfp4, 1, 16}, 64, 64);
+  std::vector<std::byte> scales(matrix.scales.bytes.begin(), matrix.scales.bytes.end());
+  scales[20 * matrix.scales.row_stride + 3] = std::byte{0x7F};
+  matrix.scales.bytes = scales;
+  const Projection all = checkpoint::make_projection({matrix}, {64}, storage_of({matrix}));
+  const Experts experts{.count = 1, .hidden_size = 64, .intermediate_size = 64, .gate = all, .up = all, .down = all};
+  Backend backend({.threads = 2});
+  Random random(1);
+  Workload work({64, 64, 1, 1}, 1, random);
+  for (const Layout layout : {Layout::packed, Layout::in_place})
+    EXPECT_TRUE(
+        fails_with([&] { backend.load(experts, {.layout = layout}).forward(work.batch()); }, {"NaN", "rows 16 to 31"}));
 }
 
 TEST_P(LayerEncodingTest, ALayerWritesBackPlanesWithTheSameWeights) {

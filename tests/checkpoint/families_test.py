@@ -6,7 +6,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from cli_test import EXPERTS, HIDDEN, TOKENS, TOP_K, hostmoe, run
+from cli_test import EXPERTS, HIDDEN, TOKENS, TOP_K, TYPES, hostmoe, run
 
 INTERMEDIATE = 40  # no multiple of a tile's rows
 
@@ -59,6 +59,10 @@ def write(folder, architecture, tensors, limits=None, tensors_a_part=0, constant
         writer.add_tensor(name, values)
     for (kind, part), values in tensors.items():
         writer.add_tensor(f"blk.1.ffn_{kind}_exps.{part}", values)
+    return finish(writer, folder)
+
+
+def finish(writer, folder):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -101,6 +105,11 @@ def check(path, call, tensors, activation, *options, weight_on_input=False):
     [
         ("deepseek4", swiglu(2), {}, [5.0, 2.0, 9.0]),
         ("glm5-next", swiglu(), {}, [5.0, 0.0]),
+        ("glm5next", swiglu(2), {}, [2.0]),
+        ("hyv4", swiglu(2), {}, [2.0]),
+        ("glm4moelite", swiglu(), {}, None),
+        ("deepseekocr", swiglu(), {}, None),
+        ("nemotron_h_omni", relu2, {"kinds": ["up", "down"]}, None),
         ("step35", capped, {}, [2.0]),
         ("gpt-oss", oai(), {"extras": ["bias"]}, None),
         ("maple", swiglu(2), {}, [2.0]),
@@ -137,6 +146,26 @@ def test_ollamas_gpt_oss_alternates_its_rows_and_others_with_biases_are_in_doubt
     for architecture in ("gpt-oss", "novel"):
         (path,) = write(tmp_path, architecture, tensors)
         assert "halves or alternate" in run(path, call, "--activation", "swiglu_oai", status=1)
+
+
+def test_ollamas_first_gpt_oss_has_its_own_mxfp4_and_bf16_biases(tmp_path, call):
+    random, tensors = np.random.default_rng(5), {}
+    e2m1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "gptoss")
+    for kind, rows, columns in [("gate_up", 2 * 96, HIDDEN), ("down", HIDDEN, 96)]:
+        codes = random.integers(16, size=(EXPERTS, rows, columns // 32, 32), dtype=np.uint8)
+        scales = random.integers(122, 126, (*codes.shape[:3], 1), dtype=np.uint8)
+        blocks = np.concatenate([scales, codes[..., ::2] | codes[..., 1::2] << 4], -1).reshape(EXPERTS, rows, -1)
+        bias = gguf.quantize(random.normal(size=(EXPERTS, rows)).astype(np.float32), TYPES.BF16)
+        writer.add_tensor(f"blk.1.ffn_{kind}_exps.weight", blocks, raw_dtype=TYPES.MXFP4)
+        writer.add_tensor(f"blk.1.ffn_{kind}_exps.bias", bias, raw_dtype=TYPES.BF16)
+        writer.tensors[0][f"blk.1.ffn_{kind}_exps.weight"].dtype = 4
+        weights = (np.concatenate([e2m1, -e2m1])[codes] * 2.0 ** (scales - 127.0)).reshape(EXPERTS, rows, columns)
+        order = np.r_[0:rows:2, 1:rows:2] if kind == "gate_up" else np.arange(rows)
+        tensors |= {(kind, "weight"): weights[:, order], (kind, "bias"): gguf.dequantize(bias, TYPES.BF16)[:, order]}
+    (path,) = finish(writer, tmp_path)
+    for layout in ("packed", "in_place"):
+        check(path, call, tensors, oai(), "--precise", "--layout", layout)
 
 
 def test_a_scale_for_each_expert_beside_the_router_applies_and_an_unknown_one_is_refused(tmp_path, call):

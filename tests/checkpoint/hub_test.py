@@ -128,6 +128,8 @@ def test_damaged_and_missing_files_are_named(model):
     model.refuses(shard, "2.up_proj.weight", "truncated")
     shard.write_text("version https://git-lfs.github.com/spec/v1\n")
     model.refuses(shard, "Git LFS")
+    shard.write_bytes((100_000_001).to_bytes(8, "little") + b"{")
+    model.refuses(shard, "header has 100000001 bytes; the limit is")
     write_shard(shard, {"other": ("F32", [1])})
     model.refuses(shard, "0 of the 4 expert tensors")
     shard.unlink()
@@ -136,6 +138,8 @@ def test_damaged_and_missing_files_are_named(model):
         (model.folder / INDEX).write_text(json.dumps({"weight_map": {"x": target}}))
         model.refuses(INDEX, "no file of the folder")
     (model.folder / INDEX).rename(model.folder / "pytorch_model.bin")
+    model.refuses("no index, and only 1 of 2 shards")
+    model.shards[0].unlink()
     model.refuses("no model.safetensors", "PyTorch")
     for text, cause in [
         ("{", "malformed"),
@@ -167,18 +171,20 @@ def test_a_dense_layer_or_model_is_refused(model):
         ({"model_type": "step3p5", "swiglu_limits": [7]}, "list of limits"),
         ({"swiglu_limit": 7}, "has a swiglu_limit"),
         ({"model_type": "deepseek_v4", "swiglu_limit": "10"}, "must be a number"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": np.nan}, "must be a number"),
     ],
 )
 def test_an_activation_that_is_not_known_must_be_stated(model, config, cause):
     model.config |= config
     model.save().refuses(cause)
-    model.check("--activation", "swiglu")
+    model.check("--activation", "swiglu", "--limit", "inf")
 
 
 SQUARE = [SIDE, SIDE]
 FP8 = {"weight": ("F8_E4M3", SQUARE)}
 GPTQ = {"qweight": ("I32", [8, SIDE]), "scales": ("F16", [2, SIDE]), "qzeros": ("I32", [2, 8])}
 NIBBLES = {"weight_packed": ("U8", [SIDE, 32]), "weight_scale": ("U8", [SIDE, 2])}
+NVFP4 = {"weight": ("U8", [SIDE, 32]), "weight_scale": ("F8_E4M3", [SIDE, 4]), "weight_scale_2": ("F32", [])}
 GPTQ_CONFIG = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}
 
@@ -205,13 +211,27 @@ ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "
         ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F8_E4M3", [SIDE, 4])}, {}, ["weight_scale_2", "missing"]),
         (
             {
-                "weight_packed": ("I32", [SIDE, 6]),
+                "weight_packed": ("I32", [SIDE, 7]),
                 "weight_scale": ("F16", [SIDE, 1]),
                 "weight_shape": np.int32(SQUARE),
             },
             {},
-            ["do not have 4 or 8 bits"],
+            ["do not have 2 to 8 bits"],
         ),
+        (
+            {
+                "weight_packed": ("I32", [SIDE, 16]),
+                "weight_scale": ("F16", [SIDE, 1]),
+                "weight_shape": np.int32(SQUARE),
+            },
+            {"config_groups": {"all": {"weights": {"num_bits": 7}}}},
+            ["implies 8 bits, but the config says 7"],
+        ),
+        (GPTQ, GPTQ_CONFIG | {"bits": "4"}, ["bits in the config must be a number, not a string"]),
+        (GPTQ, GPTQ_CONFIG | {"sym": "false"}, ["sym in the config must be true or false"]),
+        (GPTQ, {"quant_method": "gptq"}, ["implies 4 bits, but the config names none"]),
+        (GPTQ | {"qweight": ("I32", [10, SIDE]), "qzeros": ("I32", [2, 10])}, GPTQ_CONFIG | {"bits": 5}, ["planes"]),
+        (FP8 | {"weight_scale": ("F32", [2, 2])}, {"weight_block_size": "32x"}, ["two whole numbers"]),
         (GPTQ | {"g_idx": np.arange(SIDE, dtype=np.int32) % 2}, GPTQ_CONFIG, ["g_idx", "activation order"]),
         (GPTQ, GPTQ_CONFIG | {"checkpoint_format": "marlin"}, ["qweight", "gptq_v2"]),
         (GPTQ, {}, ["quant_method gptq"]),
@@ -245,18 +265,134 @@ def test_tensors_that_cannot_be_read_rightly_are_named(model, parts, quantizatio
     model.save().refuses(*causes)
 
 
+@pytest.mark.parametrize(
+    ("parts", "quantization", "name"),
+    [
+        (GPTQ, GPTQ_CONFIG | {"quant_method": "auto-round", "packing_format": "auto_round:gptq"}, "int4"),
+        (NVFP4, {"quant_method": "modelopt_fp4"}, "nvfp4"),
+        (NVFP4, {"quant_method": "modelopt_mixed"}, "nvfp4"),
+        (
+            FP8 | {"weight_scale": ("F32", [2, 1])},
+            {"config_groups": {"a": {"weights": {"block_structure": "32x64"}}}},
+            "fp8",
+        ),
+    ],
+)
+def test_other_spellings_of_the_owners_are_read(model, parts, quantization, name):
+    model.tensors = each_matrix(parts)
+    model.config["quantization_config"] = quantization
+    assert f" {name} " in hostmoe("inspect", model.save().folder).stdout
+
+
+def test_the_index_decides_which_file_a_tensor_comes_from(model):
+    replaced = name_of("2.down_proj.weight")
+    index = json.loads((model.save().folder / INDEX).read_text())
+    model.tensors[replaced] = -model.tensors[replaced]
+    stale = {name_of("0.up_proj.weight"): ("F32", [1]), name_of("0.up_proj.weight_scale"): ("F32", [1])}
+    write_shard(model.folder / "overlay.safetensors", {replaced: model.tensors[replaced]} | stale)
+    index["weight_map"][replaced] = "overlay.safetensors"
+    (model.folder / INDEX).write_text(json.dumps(index))
+    model.check()
+    # What the index has forgotten still belongs to the matrix beside it.
+    forgotten = {name_of("2.down_proj.gain"): ("F32", [1])}
+    write_shard(model.folder / "overlay.safetensors", {replaced: model.tensors[replaced]} | forgotten)
+    model.refuses("down_proj.gain", "no place")
+
+
+def test_shards_need_no_index(model):
+    (model.save().folder / INDEX).unlink()
+    (model.folder / "._model.safetensors").write_text("macOS's notes on a file")
+    model.check()
+    write_shard(model.folder / "old.safetensors", model.tensors)
+    model.refuses("the same thing")
+
+
+@pytest.mark.parametrize("shard", ["consolidated.safetensors", "consolidated-00001-of-00001.safetensors"])
+def test_mistrals_own_folder(model, shard):
+    def native(name):
+        for ours, theirs in {"model.": "", "mlp.": "", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}.items():
+            name = name.replace(ours, theirs)
+        return name
+
+    params = {"dim": SIDE, "moe": {"num_experts": EXPERTS, "num_experts_per_tok": 2}}
+    (model.save().folder / "params.json").write_text(json.dumps(params))
+    model.tensors = {name: -values for name, values in model.tensors.items()}
+    write_shard(model.folder / shard, {native(name): values for name, values in model.tensors.items()})
+    model.check(path=model.folder / shard)
+    for file in model.shards:
+        file.unlink()
+    model.check()
+    (model.folder / "config.json").unlink()
+    assert json.loads(hostmoe("inspect", model.folder, "--json").stdout)["top_k"] == 2
+    (model.folder / "params.json").write_text(json.dumps(params | {"dim": 32}))
+    model.refuses("params.json says 32")
+
+
+@pytest.mark.parametrize(
+    ("config", "limit"),
+    [
+        ({"model_type": "deepseek_v41", "text_config": {"model_type": "deepseek_v41_text", "swiglu_limit": 9}}, 9),
+        ({"model_type": "deepseek_v41"}, 10),
+        ({"model_type": "mimo_v2"}, 0),
+        ({"model_type": "inkling_mm_model", "text_config": {}}, 0),
+        ({"model_type": "exaone_moe", "swiglu_limits": [0, 7]}, 7),
+        ({"model_type": "novel", "architectures": ["DeepseekV4ForCausalLM"]}, 10),
+        ({"model_type": "qwen3_moe", "architectures": ["DeepseekV4ForCausalLM"]}, 0),
+    ],
+)
+def test_families_under_their_published_names(model, config, limit):
+    model.config = config
+    (group,) = json.loads(hostmoe("inspect", model.save().folder, "--json").stdout)["groups"]
+    assert (group["activation"], group["limit"]) == ("swiglu", limit)
+
+
+@pytest.mark.parametrize(
+    ("config", "first", "second", "axis"),
+    [
+        ({"model_type": "iquest_q1"}, "fc", "proj", 1),
+        ({"model_type": "inkling_model"}, "w13_weight", "w2_weight", 2),
+        ({"model_type": "inkling_model", "inference_moe_w13_interleaved": False}, "w13_weight", "w2_weight", 1),
+    ],
+)
+def test_merged_stacks_have_halves_or_alternate(model, config, first, second, axis):
+    separate = model.tensors
+    gate, up, down = (
+        np.stack([separate[name_of(f"{expert}.{kind}_proj.weight")] for expert in range(EXPERTS)])
+        for kind in ("gate", "up", "down")
+    )
+    model.config = config
+    model.tensors = {name_of(first): np.stack([gate, up], axis).reshape(EXPERTS, -1, SIDE), name_of(second): down}
+    model.save().tensors = separate
+    model.check()
+
+
+@pytest.mark.parametrize("setting", [{"zero_expert_num": "2"}, {"moe_apply_router_weight_on_input": "true"}])
+def test_a_setting_in_quotes_is_not_passed_over(model, setting):
+    model.config |= setting
+    model.save().refuses("config.json", *setting, "must be")
+
+
 def test_an_mlx_folder_is_named_as_such(model):
     model.tensors = {"model.layers.1.mlp.switch_mlp.up_proj.scales": ("F16", [EXPERTS, SIDE, 1])}
     model.save().refuses("MLX", "GGUF")
 
 
-@pytest.mark.parametrize("config", [{"model_type": "deepseek_v4"}, {"model_type": "novel", "swiglu_limits": [0, 7]}])
-def test_a_stated_activation_that_leaves_out_the_limit_warns(model, config):
-    assert "warning" not in model.save().run("--activation", "swiglu").stderr
+@pytest.mark.parametrize(
+    ("config", "limit"), [({"model_type": "deepseek_v4"}, 10), ({"model_type": "novel", "swiglu_limits": [0, 7]}, 7)]
+)
+def test_a_stated_activation_keeps_the_files_limit(model, config, limit):
     model.config |= config
-    assert "limit" in model.save().run("--activation", "swiglu").stderr
-    assert "limit" in hostmoe("inspect", model.folder, "--activation", "swiglu").stderr
+    result = hostmoe("inspect", model.save().folder, "--json", "--activation", "swiglu")
+    assert (json.loads(result.stdout)["groups"][0]["limit"], result.stderr.count("activation")) == (limit, 0)
+    assert "does not fit the stated kind" in model.run("--activation", "geglu", status=1).stderr
+
+
+def test_a_stated_limit_wins_and_a_malformed_one_must_be_stated(model):
+    model.config["model_type"] = "deepseek_v4"
+    assert "which has the limit 10" in model.save().run("--activation", "swiglu", "--limit", "inf").stderr
     assert "warning" not in model.run("--activation", "swiglu", "--limit", 10).stderr
+    model.config["swiglu_limit"] = "10"
+    assert "malformed" in model.save().run("--activation", "swiglu", status=1).stderr
 
 
 def test_the_id_of_an_expert_that_computes_nothing_is_not_dropped(model):

@@ -287,6 +287,8 @@ def test_placement_options(options, cpus):
         ("bench --layer 1", 2, "--checkpoint"),
         ("bench --shape 100,256,4,2", 1, "multiple of 256"),
         ("bench --shape 256,256,4,5", 1, "top-k"),
+        ("bench --shape 65536,65536,65536,1025", 1, "between 1 and 1024"),
+        ("bench --shape 65536,65536,65537,1", 1, "at most 65536 experts"),
         ("bench --shape 65536,65536,65536,1", 1, "GB are free"),
         ("bench --checkpoint missing.gguf", 1, "missing.gguf"),
         ("info --topology nonsense", 1, "nonsense"),

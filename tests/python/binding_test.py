@@ -223,6 +223,13 @@ def test_a_layer_raises_after_its_backend_is_shut_down():
         layer.forward(*random_call())
 
 
+def test_experts_say_whether_they_include_the_routers_scales(tmp_path):
+    scales = {"blk.0.ffn_down_exps.scale": np.full(len(WEIGHTS[0]), 2, np.float32)}
+    write_gguf(tmp_path / "gemma.gguf", {0: WEIGHTS}, architecture="gemma4", extra=scales)
+    assert hostmoe.Checkpoint(tmp_path / "gemma.gguf").experts(0).includes_router_scales
+    assert not hostmoe.Experts(*WEIGHTS).includes_router_scales
+
+
 def test_an_error_has_a_kind_that_survives_pickling(backend, tmp_path):
     write_gguf(tmp_path / "novel.gguf", {0: WEIGHTS}, architecture="novel")
     with hostmoe.Backend(threads=1) as gone:

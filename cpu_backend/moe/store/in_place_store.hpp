@@ -41,6 +41,7 @@ class InPlaceStore final : public Store {
       return nullptr;
     const std::optional<sources::PlainRow> row = source_->plain_row(first.expert, first.row);
     if (!row || row->scales != nullptr) return nullptr;
+    if (!source_->is_checked({first.expert, first.row, panels * kPanelRows})) return nullptr;
     return source_->address(first.expert, first.row + 1) == row->codes + source_->row_size ? row->codes : nullptr;
   }
 

@@ -229,8 +229,8 @@ void MatrixWriter::write_groups(const std::byte* panel, int first_row, Buffers& 
   }
   if (copy_.zero_points.empty() || !planes.zero_point_at) return;
   gather_strips<1>(panel + *planes.zero_point_at * kPanelRows, false, strips);
-  std::transform(strips, strips + count, strips, [is_nibble = planes.bits == 4](std::byte held) {
-    return is_nibble ? held & std::byte{15} : held ^ std::byte{0x80};
+  std::transform(strips, strips + count, strips, [bits = planes.bits](std::byte held) {
+    return bits < 8 ? held & ~(std::byte{0xFF} << bits) : held ^ std::byte{0x80};
   });
   write_strips(strips, 1, first_row, copy_.zero_points, buffers);
 }

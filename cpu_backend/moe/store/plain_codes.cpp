@@ -1,5 +1,7 @@
 #include "cpu_backend/moe/store/plain_codes.hpp"
 
+#include <cstring>
+
 #include "kernels/formats/unpack_field.hpp"
 
 namespace hostmoe::moe {
@@ -10,6 +12,7 @@ using namespace kernels;
 // Two neighbouring bytes hold two neighbouring columns, and the two that are 8 or 16 further on.
 template <Recoding Held>
 HOSTMOE_INLINE Bytes16 plain(Bytes16 codes) {
+  if constexpr (Held == Recoding::none) return codes;
   if constexpr (Held == Recoding::unsigned_bytes) return codes ^ 0x80;
   const auto pairs = bits_as<Vector<std::uint16_t, 16>>(codes);
   const auto crossed = (pairs ^ pairs >> 4) & 0x00F0;
@@ -45,10 +48,36 @@ void unpack_words(const FormatInfo& format, int codes_at, const std::byte* packe
   }
 }
 
+// Eight codes fill as many bytes as each has bits. `slice` is the first of a row's words for their slice.
+std::uint64_t dense_octet(const sources::Planes& planes, const std::byte* slice, int octet) {
+  const auto held = [slice](int at) { return std::to_integer<std::uint64_t>(slice[at / 4 * 4 * kPanelRows + at % 4]); };
+  if (planes.held_bits == 3) return held(octet) | held(octet + 4) << 8 | held(octet + 8) << 16;
+  std::uint64_t codes = 0;
+  for (int i = 0, column = 8 * octet; i < 8; ++i, ++column)
+    codes |= (planes.held_bits == 8 ? held(column) : held(column % 16) >> column / 16 * 4 & 15) << i * planes.bits;
+  return codes;
+}
+
+// For codes that cross the ends of bytes in the checkpoint, or that are held in more bits than they have.
+void unpack_dense(const FormatInfo& format, const sources::Planes& planes, const std::byte* packed, int blocks,
+                  std::byte* out, std::size_t stride) {
+  for (int block = 0; block < blocks; ++block, packed += format.packed_block_bytes) {
+    for (int octet = 0; octet < format.block_columns / 8; ++octet, out += planes.bits) {
+      const std::byte* slice = packed + (planes.codes_at + octet / 4 * 4 * planes.held_bits) * kPanelRows;
+      for (int row = 0; row < kPanelRows; ++row) {
+        const std::uint64_t codes = dense_octet(planes, slice + 4 * row, octet % 4);
+        std::memcpy(out + row * stride, &codes, planes.bits);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void unpack_plain_codes(const FormatInfo& format, const sources::Planes& planes, const std::byte* packed, int blocks,
                         std::byte* out, std::size_t stride) {
+  if (planes.bits == 3 || planes.bits != planes.held_bits)
+    return unpack_dense(format, planes, packed, blocks, out, stride);
   const auto words = [&](auto unpack) { unpack(format, planes.codes_at, packed, blocks, out, stride); };
   switch (planes.recoding) {
     case Recoding::unsigned_bytes: return words(unpack_words<Recoding::unsigned_bytes>);
@@ -57,6 +86,7 @@ void unpack_plain_codes(const FormatInfo& format, const sources::Planes& planes,
     case Recoding::awq: return words(unpack_words<Recoding::nibbles_by_16>);
     case Recoding::none: break;
   }
+  if (!format.is_float) return words(unpack_words<Recoding::none>);
   // Only FP8 is left, whose blocks begin with their codes.
   for (int block = 0; block < blocks; ++block, packed += format.packed_block_bytes, out += kSliceColumns) {
     unpack_field<1>(packed, kSliceColumns, out, stride);

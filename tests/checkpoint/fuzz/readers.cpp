@@ -1,6 +1,7 @@
 #include "tests/checkpoint/fuzz/readers.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cstdlib>
 #include <sstream>
@@ -34,16 +35,26 @@ void read_rows(const Projection& projection, int experts, int rows, int columns)
   }
   std::vector<std::byte> panels((rows + kernels::kPanelRows - 1) / kernels::kPanelRows * source.panel_bytes);
   static const kernels::KernelTable& table = *kernels::usable_tables().back();
-  for (int expert = 0; expert < experts; ++expert) source.pack(table, {expert, 0, rows}, panels.data(), panels.data());
+  std::vector<std::byte> loaded(panels.size());
+  sources::LoadBuffers buffers;
+  for (int expert = 0; expert < experts; ++expert) {
+    source.pack(table, {expert, 0, rows}, panels.data(), panels.data());
+    for (int first = 0; first < rows; first += sources::kLoadRows) {
+      source.load(table, {expert, first, std::min(sources::kLoadRows, rows - first)},
+                  &loaded[first / kernels::kPanelRows * source.panel_bytes], buffers);
+    }
+    if (loaded != panels) std::abort();
+  }
 }
 
 bool read_layers(const Model& model) {
   bool any = false;
+  LiveLayers live_layers;
   (void)model.top_k();
   for (const int layer : model.layers()) {
     for (const std::optional<Activation>& activation : {std::optional<Activation>(), std::optional(Activation{})}) {
       try {
-        const Experts experts = describe_experts(model, layer, activation);
+        const Experts experts = describe_experts(model, layer, activation, live_layers);
         if (experts.activation.gated())
           read_rows(experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
         read_rows(experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
@@ -93,7 +104,7 @@ std::string stacked(std::string_view config, std::initializer_list<std::string_v
 
 bool read_gguf(std::string_view file) try {
   const ModelFile part = file_with(file);
-  return read_layers(*gguf_model({{part}, parse_gguf(part.map().bytes)}));
+  return read_layers(*gguf_model({{part}, parse_gguf(part.map())}));
 } catch (const Error&) {
   return false;
 }
@@ -101,11 +112,17 @@ bool read_gguf(std::string_view file) try {
 bool read_safetensors(std::string_view input) try {
   const std::size_t end = std::min(input.find('\0'), input.size());
   HubFiles files;
-  files.config = parse_hub_config(file_with(input.substr(0, end)).map().bytes);
+  const std::string_view settings = input.substr(0, end);
+  const ModelFile text = file_with(settings);
+  const auto has = [&](std::string_view key) { return settings.find(key) != std::string_view::npos; };
+  files.config = has("\"dim\"") ? parse_mistral_params(text.map().bytes) : parse_hub_config(text.map().bytes);
   input.remove_prefix(std::min(end + 1, input.size()));
   if (input.starts_with('\n')) {
     std::istringstream lines{std::string(input.substr(1))};
     for (std::string line; std::getline(lines, line);) files.add(file_with(file_of(line)));
+  } else if (has("weight_map")) {
+    const ShardIndex index(text.map().bytes);
+    for (const auto& shard : index.shards()) files.add(file_with(input), shard.first, &index);
   } else {
     files.add(file_with(input));
   }
@@ -119,7 +136,7 @@ std::vector<std::string> gguf_samples() {
   const auto tensor = [&](const std::vector<std::uint64_t>& shape, std::uint32_t type, std::size_t bytes) {
     return GgufBuilder::Tensor{shape, type, std::span(zeros).first(bytes)};
   };
-  std::array<GgufBuilder, 3> builders;
+  std::array<GgufBuilder, 5> builders;
   for (const std::string kind : {"gate", "up", "down"}) {
     builders[0].tensors["blk.2.ffn_" + kind + "_exps.weight"] = tensor({32, 32, 2}, 39, 1088);
     for (const char* expert : {".0", ".1"})
@@ -133,6 +150,13 @@ std::vector<std::string> gguf_samples() {
                          {"blk.1.ffn_gate_inp.weight", tensor({3, 3}, 0, 36)},
                          {"blk.1.ffn_down_exps.scale", tensor({2}, 0, 8)},
                          {"blk.1.ffn_down_exps.weight", tensor({2, 3, 2}, 30, 24)}};
+  builders[3].strings["general.architecture"] = "gptoss";
+  builders[3].tensors = {{"blk.0.ffn_gate_up_exps.weight", tensor({32, 64, 2}, 4, 2176)},
+                         {"blk.0.ffn_gate_up_exps.bias", tensor({64, 2}, 30, 256)},
+                         {"blk.0.ffn_down_exps.weight", tensor({32, 32, 2}, 4, 1088)}};
+  builders[4].strings["general.architecture"] = "nemotron_h_omni";
+  builders[4].tensors = {{"blk.0.ffn_up_exps.weight", tensor({64, 5, 2}, 42, 180)},
+                         {"blk.0.ffn_down_exps.weight", tensor({5, 64, 2}, 43, 640)}};
   std::vector<std::string> samples;
   for (const GgufBuilder& builder : builders) {
     std::ostringstream out;
@@ -147,9 +171,32 @@ std::vector<std::string> safetensors_samples() {
       R"({"__metadata__":{"a":"b"},"layers.0.experts.up_proj":{"dtype":"F16","shape":[2,3,1],"data_offsets":[0,12]},)"
       R"("layers.0.experts.down_proj":{"dtype":"BF16","shape":[2,1,3],"data_offsets":[12,24]}})";
   const std::uint64_t length = header.size();
+  const std::string file =
+      '\0' + std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + std::string(24, '\0');
   return {
-      R"({"model_type":"nemotron_h","mlp_hidden_act":"relu2","limit":[0,Infinity]})" + std::string(1, '\0') +
-          std::string(reinterpret_cast<const char*>(&length), sizeof length) + header + std::string(24, '\0'),
+      R"({"model_type":"nemotron_h","mlp_hidden_act":"relu2","limit":[0,Infinity]})" + file,
+      R"({"architectures":["NemotronHForCausalLM"],"weight_map":{"layers.0.experts.up_proj":"a","layers.0.experts.down_proj":"b"}})" +
+          file,
+      stacked(R"({"dim":5,"activation":"silu","moe":{"num_experts":1},"quantization":{"qformat_weight":"fp8_e4m3"}})",
+              {"0.w1.weight F8_E4M3 3 5", "0.w1.qscale_weight F32", "0.w3.weight BF16 3 5", "0.w2.weight F16 5 3"}),
+      stacked(R"({"model_type":"inkling_mm_model","inference_moe_w13_interleaved":true})",
+              {"w13_weight U8 2 128 32", "w13_weight.scale F8_E4M3 2 128 4", "w13_weight.scale2 F32 2",
+               "w13_weight.original_shape I64 3", "w13_weight.input_amax BF16 1", "w2_weight BF16 2 64 64"}),
+      square_expert(R"("quant_method":"auto-round","packing_format":"auto_round","bits":2,"group_size":64)",
+                    {"qweight I32 8 128", "scales F16 2 128", "qzeros I32 2 8"}),
+      square_expert(R"("quant_method":"gptq","bits":3,"group_size":64)",
+                    {"qweight I32 12 128", "scales F16 2 128", "qzeros I32 2 12"}),
+      square_expert(R"("quant_method":"auto-round","bits":3,"group_size":32,"extra_config":{"a":{}})",
+                    {"qweight I32 3 32", "scales F32 1 32", "qzeros I32 1 3"}),
+      square_expert(R"("quant_method":"auto-round","bits":5,"group_size":32)",
+                    {"qweight I32 10 64", "scales BF16 2 64", "qzeros I32 2 10"}),
+      square_expert(R"("config_groups":{"a":{"weights":{"num_bits":2,"group_size":32}}})",
+                    {"weight_packed I32 64 4", "weight_scale BF16 64 2", "weight_zero_point I32 4 2"}),
+      square_expert(
+          R"("quant_method":"compressed-tensors","config_groups":{"a":{"weights":{"num_bits":4,"group_size":32}}})",
+          {"weight I8 64 64", "weight_scale BF16 64 2"}),
+      square_expert(R"("quant_method":"modelopt_mixed","config_groups":{"a":{"weights":{"block_structure":"32x32"}}})",
+                    {"weight F8_E4M3 64 64", "weight_scale F32 2 2"}),
       square_expert(R"("quant_method":"fp8","weight_block_size":[32,32])",
                     {"weight F8_E4M3 64 64", "weight_scale_inv F32 2 2"}),
       square_expert("", {"weight F8_E4M3 32 32", "weight_scale U8 32 1", "input_scale F32"}),

@@ -12,7 +12,7 @@ bool read_gguf(std::string_view file);
 
 // config.json, a zero byte, and then a safetensors file. Mutations seldom keep shapes and offsets in step, so in its
 // place may stand a line break and a line "name dtype size..." for each tensor. Each then gets an allocation of its
-// own.
+// own. The JSON stands for params.json if it has "dim", and for the index too if it has a weight_map.
 bool read_safetensors(std::string_view input);
 
 // Valid inputs that cover the arrangements and encodings.

@@ -154,11 +154,11 @@ def test_fp8_stacks_of_fbgemm(tmp_path, decode):
     assert same_bits(ours["down"], values["down"])
 
 
-def compressed(preset, **changes):
+def compressed(preset, packing=None, **changes):
     """The scheme, its compressor and the config that names them."""
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | changes)
-    name = infer_module_format(torch.nn.Linear, scheme).value
+    name = packing or infer_module_format(torch.nn.Linear, scheme).value
     config = {"quant_method": "compressed-tensors", "config_groups": {"a": json.loads(scheme.model_dump_json())}}
     return scheme, BaseCompressor.get_value_from_registry(name), config
 
@@ -182,12 +182,19 @@ def compressed(preset, **changes):
         ("W8A16", {"strategy": "group", "group_size": 128}, torch.float16, "q8_0", 256),
         ("W8A16", {"strategy": "channel", "group_size": None}, torch.bfloat16, "int8_any", 96),
         ("W8A16", {"strategy": "group", "group_size": 32, "symmetric": False}, torch.float32, "int8_any", 96),
+        ("W4A8", {"packing": "int-quantized"}, torch.bfloat16, "int8_any", 256),
+        ("W4A8", {"packing": "int-quantized", "group_size": 32}, torch.float16, "q8_0", 96),
+        ("W4A16", {"num_bits": 2}, torch.bfloat16, "int2", 256),
+        ("W4A16_ASYM", {"num_bits": 2, "group_size": 32}, torch.float16, "int4_any", 96),
+        ("W4A16_ASYM", {"num_bits": 3, "group_size": 64}, torch.float16, "int3", 192),
+        ("W4A16_ASYM", {"num_bits": 6}, torch.bfloat16, "int8_any", 256),
     ],
 )
 def test_compressed_tensors(check, preset, changes, dtype, form, intermediate):
     scheme, compressor, config = compressed(preset, **changes)
     kind = scheme.weights
-    step = {4: 0.02, 8: 3e-4 if kind.type == "float" else 1e-3}[kind.num_bits]
+    step = {6: 0.004, 8: 3e-4 if kind.type == "float" else 1e-3}.get(kind.num_bits, 0.02)
+    most = min(8, 2 ** (kind.num_bits - 1))
 
     def make(rows, columns):
         height, width = kind.block_structure or (1, kind.group_size or columns)
@@ -195,7 +202,7 @@ def test_compressed_tensors(check, preset, changes, dtype, form, intermediate):
         scales = random_scales(*shape, size=step, dtype=dtype)
         state = {"weight": torch.randn(rows, columns) * 0.05, "weight_scale": scales}
         if not kind.symmetric:
-            state["weight_zero_point"] = torch.randint(-8, 8, shape, dtype=torch.int8)
+            state["weight_zero_point"] = torch.randint(-most, most, shape, dtype=torch.int8)
         parts = compressor.compress(state, scheme)
         exact = {"weight_scale": scales.float()} if parts["weight_scale"].dtype == dtype else {}
         return parts, compressor.decompress(parts | exact, scheme)["weight"]
@@ -254,6 +261,19 @@ def test_nvfp4_of_modelopt(check, nvfp4_tensor, exact):
     check(make, {"quant_method": "modelopt"}, "nvfp4", exact=exact, intermediate=192)
 
 
+def test_nvfp4_stacks_of_inkling(tmp_path, decode, nvfp4_tensor):
+    tensors, values, factor = {}, {}, torch.tensor(2.0**-9)
+    for name, shape in [("w13", (EXPERTS, 2 * 192, HIDDEN)), ("w2", (EXPERTS, HIDDEN, 192))]:
+        codes, scales, _ = nvfp4_tensor.quantize(torch.randn(shape), 16, weights_scaling_factor_2=factor)
+        values[name] = codes.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
+        parts = {"": codes._quantized_data, ".scale": scales, ".scale2": factor.repeat(EXPERTS)}
+        parts |= {".input_amax": torch.ones(1), ".original_shape": torch.tensor(shape)}
+        tensors |= {f"model.llm.layers.0.mlp.experts.{name}_weight{key}": parts[key] for key in parts}
+    ours, _ = decode(write(tmp_path / "model", tensors, None, "inkling_mm_model"))
+    assert same_bits(torch.stack([ours["gate"], ours["up"]], 2).flatten(1, 2), values["w13"])
+    assert same_bits(ours["down"], values["w2"])
+
+
 @pytest.mark.parametrize(
     ("checkpoint_format", "bits", "group", "form", "intermediate"),
     [
@@ -262,6 +282,10 @@ def test_nvfp4_of_modelopt(check, nvfp4_tensor, exact):
         ("gptq", 4, -1, "int4_by_128", 256),
         ("gptq", 8, 128, "int8_any", 256),
         ("gptq_v2", 8, 32, "int8_any", 96),
+        ("gptq", 2, 64, "int2", 192),
+        ("gptq_v2", 2, 32, "int4_any", 96),
+        ("gptq", 3, 128, "int3", 256),
+        ("gptq_v2", 3, 32, "int4_any", 96),
     ],
 )
 def test_gptq(check, checkpoint_format, bits, group, form, intermediate):
@@ -341,6 +365,39 @@ def test_symmetric_weights_have_the_middle_code_however_it_is_stored(check, conf
         return {"qweight": words(codes).T, "qzeros": words(zeros), "scales": scales}, values
 
     check(make, config | {"group_size": 128}, form)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("packing", "bits", "form"),
+    [
+        ("auto_round", 4, "int4_by_128"),
+        ("auto_round", 3, "int3"),
+        ("auto_round:gptq", 2, "int2"),
+        ("auto_round:auto_gptq", 3, "int3"),
+        ("auto_round", 5, "int8_any"),
+    ],
+)
+def test_auto_round(check, packing, bits, form, symmetric):
+    """Its own packing stores a zero point as it is, and GPTQ's less one. Fields run on across the ends of words."""
+
+    def words(fields):
+        stream = np.unpackbits(fields.numpy().astype(np.uint8)[..., None], axis=-1, count=bits, bitorder="little")
+        return torch.from_numpy(np.packbits(stream.reshape(len(fields), -1), axis=-1, bitorder="little").view(np.int32))
+
+    def make(rows, columns):
+        codes = torch.randint(2**bits, (rows, columns))
+        scales = random_scales(columns // 128, rows, size=0.08 / 2**bits, dtype=torch.float16)
+        zeros = torch.full(scales.shape, 2 ** (bits - 1)) if symmetric else torch.randint(1, 2**bits, scales.shape)
+        values = (codes - zeros.T.repeat_interleave(128, 1)) * scales.float().T.repeat_interleave(128, 1)
+        return {
+            "qweight": words(codes).T,
+            "qzeros": words(zeros - int(packing != "auto_round")),
+            "scales": scales,
+        }, values
+
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": bits, "group_size": 128}
+    check(make, config | {"sym": symmetric}, form)
 
 
 GGUF_TYPES = (
