@@ -17,7 +17,9 @@
 namespace hostmoe::topology {
 namespace {
 
-// Sizes are not rounded to huge pages: the tail then takes small ones, and nothing unused becomes resident.
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
+
+// A capacity is not rounded to huge pages: the tail then takes small ones, and nothing unused becomes resident.
 std::size_t in_whole_pages(std::size_t bytes) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   return (bytes + page - 1) / page * page;
@@ -30,8 +32,7 @@ std::size_t in_whole_pages(std::size_t bytes) {
 
 }  // namespace
 
-Pages::Pages(std::size_t bytes, PageSize page_size, std::size_t capacity) {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+Pages::Pages(std::size_t bytes, PageSize page_size, std::size_t capacity) : page_size_(page_size) {
   const std::size_t size = in_whole_pages(std::max(bytes, capacity));
   if (size == 0) return;
   void* mapping = mmap(nullptr, size + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -48,14 +49,28 @@ Pages::Pages(std::size_t bytes, PageSize page_size, std::size_t capacity) {
   resize(bytes);
 }
 
+// The kernel gives a huge page only if all of it is writable at the first touch. Otherwise that part would stay on
+// small pages even after growing.
+std::size_t Pages::writable_for(std::size_t size) const {
+  const std::size_t whole = size + -size % kHugePage;
+  return page_size_ == PageSize::huge && whole <= capacity() ? whole : size;
+}
+
 void Pages::resize(std::size_t bytes) {
   const std::size_t size = in_whole_pages(bytes);
-  if (size > size_ && mprotect(data() + size_, size - size_, PROT_READ | PROT_WRITE) != 0) throw_no_room(bytes);
-  if (size < size_) {
-    madvise(data() + size, size_ - size, MADV_DONTNEED);
-    mprotect(data() + size, size_ - size, PROT_NONE);
+  const std::size_t from = writable_for(size_);
+  const std::size_t to = writable_for(size);
+  if (to > from && mprotect(data() + from, to - from, PROT_READ | PROT_WRITE) != 0) throw_no_room(bytes);
+  if (to < from) {
+    madvise(data() + to, from - to, MADV_DONTNEED);
+    mprotect(data() + to, from - to, PROT_NONE);
   }
   size_ = size;
+}
+
+void Pages::discard_from(std::size_t offset) {
+  const std::size_t first = in_whole_pages(offset);
+  if (first < size()) madvise(data() + first, size() - first, MADV_DONTNEED);
 }
 
 void Pages::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }

@@ -16,8 +16,12 @@ class Pages {
   // Addresses, but no memory, are set aside for `capacity` bytes if that is more.
   explicit Pages(std::size_t bytes, PageSize page_size = PageSize::huge, std::size_t capacity = 0);
 
-  // Grows within the capacity, or gives the end back to the system. Only growing throws Error.
+  // Grows within the capacity, or gives the end back to the system. Only growing throws Error. The last huge page is
+  // taken and kept whole, so what has been written there may still be there after growing again.
   void resize(std::size_t bytes);
+
+  // Gives back the pages that begin from this offset on. They stay usable, and are zeros again.
+  void discard_from(std::size_t offset);
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
   [[nodiscard]] std::size_t size() const { return data_ ? size_ : 0; }
@@ -28,7 +32,10 @@ class Pages {
     std::size_t bytes;
     void operator()(std::byte* data) const;
   };
+  [[nodiscard]] std::size_t writable_for(std::size_t size) const;
+
   std::unique_ptr<std::byte, Unmap> data_;
+  PageSize page_size_ = PageSize::small;
   std::size_t size_ = 0;
 };
 

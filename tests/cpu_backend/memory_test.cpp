@@ -3,11 +3,14 @@
 
 #include <atomic>
 #include <cerrno>
+#include <cmath>
 #include <fstream>
+#include <numeric>
 
 #include "bench/layer/load_bench.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
+#include "topology/pages.hpp"
 
 namespace {
 std::atomic<long> allocations{0};
@@ -91,6 +94,43 @@ TEST(Memory, DroppedExpertsLeaveTheResidentSetAndAreNotHeldTwiceOnTheirReturn) {
   EXPECT_NEAR(resident_bytes(), before - half, 4e6);
   layer.load_experts(experts, even);
   EXPECT_NEAR(static_cast<double>(bench::peak_resident_bytes()), before, 8e6);
+}
+
+// The number after that word, in one of the kernel's tables.
+double number_after(const std::string& key, const char* path) {
+  std::ifstream file(path);
+  for (std::string word; file >> word && word != key;) {
+  }
+  double number = 0;
+  file >> number;
+  return number;
+}
+
+TEST(Memory, ExpertsThatComeOneAtATimeKeepTheirHugePages) {
+  if (!topology::huge_pages_available()) GTEST_SKIP() << "transparent huge pages are off";
+  constexpr double kHugePage = 2 << 20;
+  // A huge page that the kernel was asked for and did not have counts too.
+  const auto huge_pages = [] {
+    return number_after("AnonHugePages:", "/proc/self/smaps_rollup") * 1024 / kHugePage +
+           number_after("thp_fault_fallback", "/proc/vmstat");
+  };
+  Random random(7);
+  const Shape shape{1024, 256, 40, 4};
+  const Experts experts = random_experts(shape, Format::q8_0, random);
+  std::vector<int> all(shape.experts);
+  std::iota(all.begin(), all.end(), 0);
+  Backend backend({.threads = 1});
+  Layer layer = backend.load(experts, {.left_out = all});
+  const double before = huge_pages();
+  for (const int expert : all) {
+    layer.load_experts(experts, std::array{expert});
+    layer.drop_experts(std::array{expert / 2});
+    layer.load_experts(experts, std::array{expert / 2});
+  }
+  EXPECT_GE(huge_pages() - before, std::floor(static_cast<double>(layer.weight_bytes()) / kHugePage));
+  Workload work(shape, 40, random);
+  layer.forward(work.batch());
+  EXPECT_LE(work.error(experts), 0.018);
 }
 
 TEST(Memory, ResultsThatATaskHasAwaitedAreFreedAtOnce) {
