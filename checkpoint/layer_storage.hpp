@@ -50,6 +50,9 @@ class LayerStorage {
   // Maps the file if need be. Throws Error if the file ends too soon.
   std::span<const std::byte> bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size);
 
+  // The file that the bytes lie in, or null.
+  [[nodiscard]] const io::InputFile* file_of(std::span<const std::byte> bytes) const;
+
   std::span<const float> keep(std::vector<float> values) { return floats_.emplace_back(std::move(values)); }
 
   void note(TensorUse use) {

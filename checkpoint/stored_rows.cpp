@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "checkpoint/encodings.hpp"
+#include "io/fault_guard.hpp"
 #include "kernels/rounding.hpp"
 #include "sources/row_source.hpp"
 
@@ -85,6 +86,15 @@ class StoredRows final : public sources::RowSource {
   }
 
   void check_unchanged() const override { storage_->check_unchanged(); }
+
+  [[nodiscard]] std::vector<sources::SourceFile> files(int expert) const override {
+    std::vector<sources::SourceFile> found;
+    for (const std::span<const std::byte> extent : extents(expert)) {
+      if (const io::InputFile* file = extent.empty() ? nullptr : storage_->file_of(extent))
+        found.push_back({file, [file] { file->check_unchanged(); }, io::FaultGuard::arm});
+    }
+    return found;
+  }
 
   void release(int expert) const override {
     for (const std::span<const std::byte> extent : extents(expert)) storage_->release(extent);

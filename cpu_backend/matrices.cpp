@@ -23,7 +23,10 @@ Projection Matrices::projection() const { return {.format = state().rows->nomina
 
 std::vector<std::byte> Matrices::unpack(int expert) const {
   const moe::LayerWeights& weights = state().loaded->weights();
-  return moe::unpack_rows(*weights.projections().front().store, moe::Residency::View(weights.residency()), expert);
+  const moe::Residency::View view(weights.residency());
+  std::vector<std::byte> rows = moe::unpack_rows(*weights.projections().front().store, view, expert);
+  weights.files().check(expert);
+  return rows;
 }
 
 }  // namespace hostmoe

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "hostmoe/error.hpp"
+#include "io/fault_guard.hpp"
 
 namespace hostmoe::io {
 namespace {
@@ -64,6 +65,7 @@ void InputFile::close() {
 // Renaming another file over this one changes neither, and is safe, since the descriptor or the mapping keeps the old
 // contents.
 void InputFile::check_unchanged() const {
+  if (has_faulted_.load()) fail("it has been truncated since it was opened, or the disk could not read it");
   struct stat now {};
   if (is_open()) {
     if (fstat(descriptor_, &now) != 0) fail(last_error());
@@ -102,7 +104,7 @@ Mapping SharedFile::map() {
   if (mapping.owner) {
     file_->check_unchanged();
   } else {
-    mapping = file_->map();
+    mapping = InputFile::map_guarded(file_);
     bytes_ = mapping.bytes;
     owner_ = mapping.owner;
   }
@@ -122,6 +124,18 @@ Mapping InputFile::map() const {
     io::fail(path_, fmt::format("cannot map: {}", last_error()), kind);
   }
   return {{static_cast<const std::byte*>(data), size}, {data, [size](void* start) { munmap(start, size); }}};
+}
+
+Mapping InputFile::map_guarded(const std::shared_ptr<const InputFile>& file) {
+  struct Guarded {
+    explicit Guarded(const std::shared_ptr<const InputFile>& input) : file(input), mapping(input->map()) {}
+
+    std::shared_ptr<const InputFile> file;
+    Mapping mapping;
+    FaultGuard guard{mapping.bytes, file->has_faulted_};
+  };
+  const auto guarded = std::make_shared<const Guarded>(file);
+  return {guarded->mapping.bytes, guarded};
 }
 
 void fail(const std::filesystem::path& path, std::string_view cause, ErrorKind kind) {

@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include <atomic>
 #include <cstddef>
 #include <filesystem>
 #include <initializer_list>
@@ -59,6 +60,9 @@ class InputFile {
   void check_unchanged() const;
   [[nodiscard]] Mapping map() const;
 
+  // The same, under a FaultGuard. After a fault, every check throws.
+  [[nodiscard]] static Mapping map_guarded(const std::shared_ptr<const InputFile>& file);
+
   // Gives up the descriptor, after which it can only be checked.
   void close();
   [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
@@ -72,6 +76,7 @@ class InputFile {
   std::filesystem::path absolute_path_;  // A closed file is checked by this, since the program may change its folder.
   int descriptor_;
   struct stat opened_ {};
+  mutable std::atomic<bool> has_faulted_{false};
 };
 
 // A file that is mapped at most once at a time, however many users it has. Any thread may use it.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -40,6 +41,16 @@ using LoadBuffers = std::array<std::vector<std::byte>, 3>;
 
 // The bytes of one expert's matrix: its codes, its scales and its zero points. The last two may be empty.
 using Extents = std::array<std::span<const std::byte>, 3>;
+
+// A file that some rows lie in. This is valid for as long as their source lives.
+struct SourceFile {
+  const void* identity;
+  std::function<void()> check_unchanged;  // As in RowSource, but for this file alone.
+
+  // Once this has been called, a page that `pack` or a kernel cannot read fails the check, and does not end the
+  // process.
+  void (*survive_faults)();
+};
 
 }  // namespace sources
 
@@ -97,6 +108,9 @@ class detail::RowSource {
 
   // Throws Error, naming the file, if one has changed since it was opened.
   virtual void check_unchanged() const {}
+
+  // The files that the expert's extents lie in. One may be listed more than once.
+  [[nodiscard]] virtual std::vector<sources::SourceFile> files(int /*expert*/) const { return {}; }
 
   // Where reading that row will begin, for prefetching.
   [[nodiscard]] virtual const std::byte* address(int expert, int row) const = 0;

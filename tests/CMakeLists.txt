@@ -95,7 +95,8 @@ if(HOSTMOE_SANITIZE)
   return()
 endif()
 
-hostmoe_suite(memory cpu_backend/host_program_test.cpp cpu_backend/memory_test.cpp cpu_backend/moe/pager_test.cpp)
+hostmoe_suite(memory cpu_backend/host_program_test.cpp cpu_backend/memory_test.cpp cpu_backend/moe/pager_test.cpp
+  cpu_backend/moe/source_files_test.cpp cpu_backend/moe/workspace_test.cpp)
 target_link_libraries(memory_tests PRIVATE hostmoe_bench)
 add_subdirectory(cpu_backend/runtime/model)
 add_subdirectory(c_api)

@@ -10,26 +10,36 @@
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
 #include "sources/expert_map.hpp"
+#include "topology/paging.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
-// Returns the experts that the layer will have. Its errors start with their name.
-Experts checked_and_mapped(const Experts& source, const LayerOptions& options) {
+// Starts the message of any Error with the experts' name, if they have one.
+template <class Action>
+auto with_name(const std::string& name, Action action) {
   try {
+    return action();
+  } catch (const Error& error) {
+    if (name.empty()) throw;
+    throw Error(error.kind(), name + ": " + error.what());
+  }
+}
+
+// Returns the experts that the layer will have. Weights that alone exceed the memory are refused here, before they get
+// any addresses.
+Experts checked_and_mapped(const Experts& source, const LayerOptions& options) {
+  return with_name(source.name, [&] {
     validate(source, options);
     Experts experts = options.expert_map.empty() ? source : sources::map_experts(source, options.expert_map);
-    if (options.check_memory) check_free_memory(weight_bytes(projections_of(experts), options));
+    if (options.check_memory) check_free_memory({weight_bytes(projections_of(experts), options)});
     return experts;
-  } catch (const Error& error) {
-    if (source.name.empty()) throw;
-    throw Error(error.kind(), source.name + ": " + error.what());
-  }
+  });
 }
 
 std::span<const GivenProjection> checked(const GivenProjection& given, const LayerOptions& options) {
   validate(given.projection, given.experts, given.rows, given.columns, options);
-  if (options.check_memory) check_free_memory(weight_bytes({&given, 1}, options));
+  if (options.check_memory) check_free_memory({weight_bytes({&given, 1}, options)});
   return {&given, 1};
 }
 
@@ -103,7 +113,7 @@ Outline outline_of(const Experts& experts, const LayerOptions& options, std::spa
                   .first = outline_of(std::span(given).first(given.size() - 1), options, partitions),
                   .down = outline_of(std::span(given).last(1), options, partitions)};
   if (options.layout == Layout::in_place) add_paging(outline, PhaseKind::gate_up);
-  limit_chunks(outline, workspace_needs(outline), workspace_limit);
+  outline.limits = chunk_limits_within(outline, workspace_needs(outline), workspace_limit_in_bytes(workspace_limit));
   return outline;
 }
 
@@ -121,7 +131,7 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOpti
                    .router_has_further_ids = experts.router_has_further_ids} {
   reloading_ = {.expert_map = options.expert_map, .check_memory = options.check_memory};
   if (!experts.warning.empty()) engine.warn(experts.warning);
-  finish_loading(engine, options);
+  finish_loading(engine, options, experts.name);
 }
 
 LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options)
@@ -130,10 +140,10 @@ LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, cons
                    .residency = &weights_.residency(),
                    .outline = outline_of_matrices(projection, options, engine),
                    .pager = weights_.pager()} {
-  finish_loading(engine, options);
+  finish_loading(engine, options, {});
 }
 
-void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
+void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options, const std::string& name) {
   std::vector<const kernels::InputCodec*>& codecs = computation_.input_codecs;
   for (const HeldProjection& held : weights_.projections()) {
     const bool is_down = std::ssize(computation_.first) == computation_.outline.first.matrices;
@@ -151,19 +161,42 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options) {
   computation_.meter = engine.add_meter();
   computation_.prefetch = engine.prefetch();
   if (PagePlacer* placer = computation_.placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
-  WorkspaceNeeds needs = workspace_needs(computation_);
-  needs.other += engine.kernel_chooser().buffer_bytes();
-  if (!limit_chunks(computation_.outline, needs, engine.workspace_limit())) {
-    engine.warn("the workspace limit is too small for this many threads: it is exceeded, and prompts are slow");
-  }
-  computation_.layout = lay_out_workspace(computation_, engine.pool().max_threads());
+  if (weights_.is_in_place()) computation_.files = &weights_.files();
+  plan_workspace(engine);
+  if (options.check_memory) with_name(name, [&] { share_free_memory(engine, weights_.bytes()); });
   engine.make_room_for(computation_);
   weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.
 }
 
+void LoadedLayer::plan_workspace(Engine& engine) {
+  const std::size_t whole = workspace_limit_in_bytes(engine.workspace_limit());
+  const std::size_t limit = whole - std::min(whole, engine.kernel_chooser().buffer_bytes());
+  computation_.workspace_limit = limit;
+  computation_.needs = workspace_needs(computation_);
+  computation_.outline.limits = chunk_limits_within(computation_.outline, computation_.needs, limit);
+  if (workspace_bytes_within(computation_, 0) > limit) {
+    engine.warn("the workspace limit is too small for this many threads: it is exceeded, and prompts are slow");
+  }
+}
+
+// The workspaces become resident only when a long prompt comes, so the system counts them as free until then. Together
+// they get three quarters of what the weights leave, and the program keeps the rest.
+void LoadedLayer::share_free_memory(Engine& engine, std::size_t new_weights) const {
+  const std::size_t own = workspace_bytes_within(computation_, computation_.workspace_limit);
+  const std::optional<std::size_t> left =
+      check_free_memory({.weights = new_weights,
+                         .least_workspace = workspace_bytes_within(computation_, 0),
+                         .most_workspace = std::max(own, engine.workspace_bytes())});
+  if (!left) return;
+  engine.workspace().allow(*left / 2);
+  engine.workspace(true).allow(*left / 4);
+}
+
 void LoadedLayer::load_experts(Engine& engine, const Experts& source, std::span<const int> wanted) {
   const Experts experts = checked_and_mapped(source, {.expert_map = reloading_.expert_map, .check_memory = false});
-  weights_.take(engine, projections_of(experts), wanted, reloading_.check_memory);
+  weights_.take(engine, projections_of(experts), wanted, [&](std::size_t bytes) {
+    if (reloading_.check_memory) share_free_memory(engine, bytes);
+  });
 }
 
 void LoadedLayer::check(const Batch& batch, bool has_router_weights) const {
@@ -180,19 +213,23 @@ void LoadedLayer::fetch(std::span<const int> wanted) const {
                 fmt::format("there is no expert {} among the layer's {}", expert, experts()));
   }
   Pager* pager = weights_.pager();
+  if (pager == nullptr) return;
   const Residency::View view(weights_.residency());
-  for (int projection = 0; pager != nullptr && projection < pager->projections(); ++projection) {
+  const auto is_here = [&](int expert) { return expert != -1 && expert != experts() && view.holds(expert); };
+  for (int projection = 0; projection < pager->projections(); ++projection) {
     for (const int expert : wanted) {
-      if (expert != -1 && expert != experts() && view.holds(expert)) pager->fetch(expert, projection);
+      if (!is_here(expert)) continue;
+      if (projection == 0) weights_.files().check(expert);
+      pager->fetch(expert, projection, topology::request_pages);
     }
   }
 }
 
 Experts LoadedLayer::unpack(int expert) const {
-  if (Pager* pager = weights_.pager()) pager->check_unchanged();
   const auto copies = std::make_shared<std::vector<UnpackedProjection>>();
   const Residency::View view(weights_.residency());
   for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, view, expert);
+  weights_.files().check(expert);
   Activation activation = computation_.activation;
   if (activation.kind != ActivationKind::swiglu_oai && std::isinf(activation.limit)) activation.limit = 0;
   return {.count = 1,

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 
 #include "cpu_backend/moe/call/computation.hpp"
 #include "cpu_backend/moe/engine.hpp"
@@ -42,7 +43,11 @@ class LoadedLayer {
  private:
   // These experts have been checked and mapped.
   LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options);
-  void finish_loading(Engine& engine, const LayerOptions& options);
+  void finish_loading(Engine& engine, const LayerOptions& options, const std::string& name);
+  void plan_workspace(Engine& engine);
+
+  // Throws Error if so many more bytes of weights do not fit. Otherwise the workspaces shrink to fit beside them.
+  void share_free_memory(Engine& engine, std::size_t new_weights) const;
 
   LayerWeights weights_;
   Computation computation_;

@@ -28,7 +28,7 @@ enum class Kernels {
 enum class Layout {
   packed,    ///< A copy of the source's size, on the workers' nodes.
   in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
-             ///< each call.
+             ///< each call. If a checkpoint's file changes, the calls that read it fail.
   widened,   ///< Like packed, but IQ1, IQ2 and IQ3 expand to 2.4, 3.3 and 4.3 bits, which compute faster.
 };
 
@@ -49,8 +49,8 @@ struct LayerOptions {
   /// Experts that live elsewhere. Their weights are not read, and slots that name them add nothing.
   std::vector<int> left_out{};
 
-  /// Refuses a layer that exceeds the free memory of the system or the container. Turn it off to rely on swap;
-  /// so does HOSTMOE_CHECK_MEMORY=0.
+  /// Refuses a layer that exceeds the free memory of the system or the container, and shrinks the workspace to fit
+  /// beside the weights. Turn it off to rely on swap; so does HOSTMOE_CHECK_MEMORY=0.
   bool check_memory = true;
 
   /// Gets the experts packed so far and those to pack, on the thread that loads. An exception from it ends the load.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu_backend/moe/call/meter.hpp"
-#include "cpu_backend/moe/schedule/outline.hpp"
+#include "cpu_backend/moe/schedule/chunk.hpp"
 #include "cpu_backend/moe/store/layer_weights.hpp"
 #include "kernels/multiplier.hpp"
 
@@ -57,24 +57,13 @@ struct Operator {
   }
 };
 
-// Offsets into the workspace, which begins with the fragments' sums.
-struct WorkspaceLayout {
-  std::vector<std::size_t> inputs{};  // This has one for each of the input codecs.
-  std::size_t down_sums = 0;
-  std::size_t intermediates = 0;
-  std::size_t intermediate_stride = 0;
-  std::size_t panels = 0;
-  std::size_t panel_stride = 0;
-  std::size_t bytes = 0;
-  int threads = 0;
-};
-
 struct Computation {
   const kernels::KernelTable* kernels;
   const Residency* residency;
   Outline outline;
-  Pager* pager = nullptr;        // Only an in-place layer has one.
-  PagePlacer* placer = nullptr;  // That also needs several nodes.
+  Pager* pager = nullptr;              // Only an in-place layer has one.
+  PagePlacer* placer = nullptr;        // That also needs several nodes.
+  const SourceFiles* files = nullptr;  // This is set if there is a pager.
 
   // These match the outline's matrices. Gate comes before up.
   std::vector<Operator> first{};
@@ -87,7 +76,8 @@ struct Computation {
   bool router_weight_on_input = false;
   bool router_has_further_ids = false;
   kernels::Prefetch prefetch = kernels::Prefetch::two_streams;
-  WorkspaceLayout layout{};
+  WorkspaceNeeds needs{};
+  std::size_t workspace_limit = 0;  // This is the backend's, less the buffers that its multipliers had at the load.
 
   std::shared_ptr<Meter> meter{};
   std::size_t expert_bytes = 0;  // A chunk reads so many for each expert that it uses.

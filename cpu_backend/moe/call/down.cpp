@@ -36,7 +36,7 @@ void add_to_own_band(const Call& call, const Piece& piece, int thread) {
   const std::size_t rows = piece.band.count;
   float* outputs = tokens <= TileScratch::kOutputTokens
                        ? scratch.outputs.data()
-                       : call.workspace.down_sums(call.computation) + std::size_t{1} * tokens * piece.band.first;
+                       : call.workspace.down_sums() + std::size_t{1} * tokens * piece.band.first;
   const RouteGroup& group = piece.group;
   if (group.first == 0) std::fill_n(outputs, tokens * rows, 0.0F);
   for (int i = 0; i < group.count; ++i) {
@@ -53,7 +53,7 @@ void add_to_own_band(const Call& call, const Piece& piece, int thread) {
 
 // A band's products lie together, route by route.
 float* product_of(const Call& call, topology::RowRange band, std::size_t route) {
-  return call.workspace.down_sums(call.computation) + std::size_t{1} * call.routes * band.first + route * band.count;
+  return call.workspace.down_sums() + std::size_t{1} * call.routes * band.first + route * band.count;
 }
 
 void sum_products(const Call& call, const Chore& chore, int thread) {

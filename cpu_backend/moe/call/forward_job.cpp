@@ -37,10 +37,16 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
   return false;
 }
 
+// Only a check that follows a chunk's last read can vouch for what it has read.
 bool ForwardJob::begin_next_chunk() {
+  if (call_.computation.files != nullptr) check_files();
   if (call_.chunk.first_token + call_.chunk.tokens == call_.batch.tokens) return false;
-  if (is_background() && call_.chunk_number == 0) call_.workspace.reserve_for(call_.computation);
-  call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline);
+  if (call_.chunk_number == 0) {
+    if (is_background()) call_.workspace.reserve_for(call_.computation);
+    call_.workspace.lay_out_for(call_.computation);
+  }
+  call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline, call_.workspace.limits());
+  call_.chunk.is_background = is_background();
   call_.chunk_number = call_.workspace.number_chunk();
   Routing& routing = call_.workspace.routing();
   routing.begin(call_.batch, call_.chunk, *view_, filter_, call_.computation.router_has_further_ids);
@@ -49,6 +55,8 @@ bool ForwardJob::begin_next_chunk() {
   phases_begun_ = 0;
   return true;
 }
+
+void ForwardJob::check_files() const { call_.computation.files->check(call_.chunk.experts, &ExpertRoutes::expert); }
 
 // This is all the serial work between two phases. It returns whether the phase has any tile.
 bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
@@ -84,6 +92,7 @@ void ForwardJob::decide_paging() {
   chunk.fetches = pager.begin_chunk() || std::ranges::any_of(chunk.experts, [&](const ExpertRoutes& routes) {
                     return pager.is_new(routes.expert);
                   });
+  if (chunk.fetches) check_files();  // It would be a waste to read from a file that has changed.
   chunk.cools = chunk.fetches && chunk.tokens >= kPromptTokens && pager.is_short_of_memory();
 }
 

@@ -33,6 +33,7 @@ class ForwardJob final : public runtime::Job {
  private:
   bool begin_next_chunk();
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
+  void check_files() const;
   void decide_paging();
   void decide_placing();
 

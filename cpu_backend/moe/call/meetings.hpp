@@ -29,7 +29,8 @@ class Meetings {
     for (Arrivals& arrivals : arrivals_) arrivals.count.store(0, std::memory_order_relaxed);
   }
 
-  [[nodiscard]] std::size_t bytes() const { return arrivals_.size() * sizeof(Arrivals); }
+  static std::size_t bytes_for(std::size_t meetings) { return meetings * sizeof(Arrivals); }
+  [[nodiscard]] std::size_t bytes() const { return bytes_for(arrivals_.size()); }
 
  private:
   struct alignas(kCacheLineBytes) Arrivals {

@@ -129,7 +129,7 @@ void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece
     product.weights = matrix.store().read(first, product.panels, nullptr, product.upcoming);
     choice.multiplier->multiply(product, thread);
   } else {
-    std::byte* scratch = call.workspace.panel_scratch(call.computation, thread);
+    std::byte* scratch = call.workspace.panel_scratch(thread);
     const int done = multiply_unpacked(matrix.store(), choice, product, first, scratch);
     product.panels -= done;
     product.sums += done * kernels::kPanelRows;

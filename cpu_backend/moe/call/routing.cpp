@@ -18,26 +18,30 @@ void add_to(std::span<int> sums, std::span<const int> values) {
   std::transform(sums.begin(), sums.end(), values.begin(), sums.begin(), std::plus<>());
 }
 
-template <class T>
-void grow_to(std::vector<T>& values, std::size_t size) {
-  if (values.size() < size) values = std::vector<T>(size);
-}
-
-template <class T>
-std::size_t bytes_of(const std::vector<T>& values) {
-  return values.capacity() * sizeof(T);
-}
+// With a multiple of this many elements, every array ends on a cache line.
+constexpr int kAlignedElements = kCacheLineBytes / sizeof(int);
 
 }  // namespace
 
-void Routing::reserve(int experts, int routes) {
-  grow_to(slot_experts_, routes);
-  grow_to(slot_weights_, routes);
-  grow_to(routes_, routes);
-  grow_to(routes_by_token_, routes);
-  grow_to(tallies_, (kMostSections + 1) * static_cast<std::size_t>(Tally::kinds) * experts);
-  grow_to(expert_room_, experts);
-  grow_to(reordered_room_, experts);
+std::size_t Routing::bytes_for(int experts, int routes) {
+  constexpr std::size_t kExpertBytes = kTallies * sizeof(int) + 2 * sizeof(ExpertRoutes);
+  return round_up(routes, kAlignedElements) * kRouteBytes + round_up(experts, kAlignedElements) * kExpertBytes;
+}
+
+void Routing::use(std::byte* memory, int experts, int routes) {
+  const auto take = [&memory]<class T>(std::span<T>& array, std::size_t size) {
+    array = {reinterpret_cast<T*>(memory), size};
+    memory += array.size_bytes();
+  };
+  const std::size_t route_room = round_up(routes, kAlignedElements);
+  const std::size_t expert_room = round_up(experts, kAlignedElements);
+  take(slot_experts_, route_room);
+  take(slot_weights_, route_room);
+  take(routes_, route_room);
+  take(routes_by_token_, route_room);
+  take(tallies_, kTallies * expert_room);
+  take(expert_room_, expert_room);
+  take(reordered_room_, expert_room);
 }
 
 void Routing::begin(const Batch& batch, const Chunk& chunk, const Residency::View& view, SlotFilter filter,
@@ -59,7 +63,7 @@ std::span<int> Routing::tally(int section, Tally kind) {
 
 std::span<int> Routing::slots_of(int section) {
   const int first = section * section_slots_;
-  return std::span(slot_experts_).subspan(first, std::min(section_slots_, slots_ - first));
+  return slot_experts_.subspan(first, std::min(section_slots_, slots_ - first));
 }
 
 // Calls `hit` with each expert that a slot names, and leaves kUnused in the slots that give no route.
@@ -162,8 +166,7 @@ void Routing::place(int section) {
 }
 
 void Routing::order_by_token(int section) {
-  const std::span<int> entries =
-      std::span(routes_by_token_).subspan(section * section_slots_, slots_of(section).size());
+  const std::span<int> entries = routes_by_token_.subspan(section * section_slots_, slots_of(section).size());
   for (std::size_t first = 0; first < entries.size(); first += batch_->top_k) {
     std::ranges::sort(entries.subspan(first, batch_->top_k));
   }
@@ -178,7 +181,7 @@ void Routing::sort_at_once(const kernels::KernelTable& kernels) {
     routes_by_token_[slot] = kUnused;
     if (slot_experts_[slot] != kUnused) routes_[routes++] = {slot / batch_->top_k, slot, slot_weights_[slot]};
   }
-  const std::span<Route> sorted = std::span(routes_).first(routes);
+  const std::span<Route> sorted = routes_.first(routes);
   std::ranges::sort(sorted, {}, [&](const Route& route) { return std::pair(slot_experts_[route.slot], route.slot); });
 
   std::size_t listed = 0;
@@ -192,13 +195,8 @@ void Routing::sort_at_once(const kernels::KernelTable& kernels) {
     ++last.count;
     expert_room_[listed - 1] = last;
   }
-  experts_ = std::span(expert_room_).first(listed);
+  experts_ = expert_room_.first(listed);
   order_by_token(0);
-}
-
-std::size_t Routing::bytes() const {
-  return bytes_of(slot_experts_) + bytes_of(slot_weights_) + bytes_of(tallies_) + bytes_of(routes_) +
-         bytes_of(routes_by_token_) + bytes_of(expert_room_) + bytes_of(reordered_room_);
 }
 
 }  // namespace hostmoe::moe

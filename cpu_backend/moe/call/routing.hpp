@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include "cpu_backend/moe/call/prefetch.hpp"
 #include "cpu_backend/moe/schedule/chunk.hpp"
@@ -31,11 +30,15 @@ struct SlotFilter {
 };
 
 // Routes are ordered by expert, token and slot, so each output adds up its experts in an order that depends on nothing
-// else in the batch. This is a counting sort, whose two passes each run in parallel over the chunk's sections. Only
-// `reserve` allocates.
+// else in the batch. This is a counting sort, whose two passes each run in parallel over the chunk's sections.
 class Routing {
  public:
-  void reserve(int experts, int routes);
+  // Each route needs so much memory, and `bytes_for` adds what the experts and the alignment need.
+  static constexpr std::size_t kRouteBytes = sizeof(Route) + sizeof(float) + 2 * sizeof(int);
+  static std::size_t bytes_for(int experts, int routes);
+
+  // The memory must begin a cache line, and may hold anything.
+  void use(std::byte* memory, int experts, int routes);
 
   // The batch and the view must outlast the passes.
   void begin(const Batch& batch, const Chunk& chunk, const Residency::View& view, SlotFilter filter,
@@ -62,7 +65,7 @@ class Routing {
   // Calls `visit` with the index of each of a token's routes, in rising order.
   template <class Visit>
   void for_routes_of(int token, int top_k, Visit visit) const {
-    for (const int route : std::span(routes_by_token_).subspan(token * top_k, top_k)) {
+    for (const int route : routes_by_token_.subspan(token * top_k, top_k)) {
       if (route != kUnused) visit(route);
     }
   }
@@ -71,7 +74,7 @@ class Routing {
   // experts' order may use this. `is_late` is asked once for each.
   template <class IsLate>
   std::span<const ExpertRoutes> experts_with_late_last(IsLate is_late) {
-    const std::span<ExpertRoutes> reordered = std::span(reordered_room_).first(experts_.size());
+    const std::span<ExpertRoutes> reordered = reordered_room_.first(experts_.size());
     auto front = reordered.begin();
     auto back = reordered.end();
     for (const ExpertRoutes& routes : experts_) *(is_late(routes.expert) ? --back : front++) = routes;
@@ -89,7 +92,6 @@ class Routing {
 
   [[nodiscard]] const Route& route(int index) const { return routes_[index]; }
   [[nodiscard]] std::span<const ExpertRoutes> experts() const { return experts_; }
-  [[nodiscard]] std::size_t bytes() const;
 
  private:
   static constexpr int kUnused = -1;
@@ -97,6 +99,7 @@ class Routing {
   // A tally has a number for each expert: the slots that name it, those of them that give routes, or where its next
   // route goes.
   enum class Tally { hits, routes, cursors, kinds };
+  static constexpr int kTallies = (kMostSections + 1) * static_cast<int>(Tally::kinds);
   [[nodiscard]] std::span<int> tally(int section, Tally kind);
   [[nodiscard]] std::span<int> slots_of(int section);
 
@@ -106,13 +109,13 @@ class Routing {
   void filter_token(int* experts, const float* weights) const;
   void order_by_token(int section);
 
-  std::vector<int> slot_experts_;  // This is the checked copy of the ids.
-  std::vector<float> slot_weights_;
-  std::vector<int> tallies_;  // Each section's come first, and then those of the whole chunk.
-  std::vector<Route> routes_;
-  std::vector<int> routes_by_token_;  // This has top_k entries for each token.
-  std::vector<ExpertRoutes> expert_room_;
-  std::vector<ExpertRoutes> reordered_room_;
+  std::span<int> slot_experts_;  // This is the checked copy of the ids.
+  std::span<float> slot_weights_;
+  std::span<int> tallies_;  // Each section's come first, and then those of the whole chunk.
+  std::span<Route> routes_;
+  std::span<int> routes_by_token_;  // This has top_k entries for each token.
+  std::span<ExpertRoutes> expert_room_;
+  std::span<ExpertRoutes> reordered_room_;
 
   // Every tile reads the members above, so those that change with each chunk are on another cache line.
   alignas(runtime::kContendedAlignment) const Batch* batch_ = nullptr;

@@ -15,8 +15,7 @@ std::span<const ExpertRoutes> list_experts(std::span<const int> routes_of_expert
   return room.first(listed);
 }
 
-bool limit_chunks(Outline& outline, const WorkspaceNeeds& needs, std::size_t workspace_limit) {
-  constexpr std::size_t kDefaultLimit = std::size_t{900} << 20;  // It is a round figure below a gigabyte.
+ChunkLimits chunk_limits(const Outline& outline, const WorkspaceNeeds& needs, std::size_t bytes) {
   // With so many tokens for each weight that they read, even 192 cores are bound by arithmetic and not by memory.
   constexpr int kRoutesPerExpert = 128;
   // The usual top-k turns routes into tokens. A lower one gives each expert fewer, but saves room for hidden states.
@@ -34,15 +33,14 @@ bool limit_chunks(Outline& outline, const WorkspaceNeeds& needs, std::size_t wor
     return static_cast<double>(some_tokens * needs.token + some_routes * needs.route +
                                (keeps_products ? some_routes : some_tokens) * output);
   };
-  const double room = static_cast<double>(workspace_limit != 0 ? workspace_limit : kDefaultLimit) -
-                      static_cast<double>((outline.workers + 1) * needs.thread + needs.other);
+  const double room =
+      static_cast<double>(bytes) - static_cast<double>((outline.workers + 1) * needs.thread + needs.other);
 
   // The smallest chunk comes first, and what room is left makes it larger.
   const double least = bytes_for(kShortChunkTokens, kernels::kMaxTopK);
   const double share = std::clamp((room - least) / (bytes_for(tokens, routes) - least), 0.0, 1.0);
-  outline.most_chunk_tokens = kShortChunkTokens + static_cast<int>(share * (tokens - kShortChunkTokens));
-  outline.most_chunk_routes = kernels::kMaxTopK + static_cast<int>(share * (routes - kernels::kMaxTopK));
-  return room >= least;
+  return {.tokens = kShortChunkTokens + static_cast<int>(share * (tokens - kShortChunkTokens)),
+          .routes = kernels::kMaxTopK + static_cast<int>(share * (routes - kernels::kMaxTopK))};
 }
 
 }  // namespace hostmoe::moe

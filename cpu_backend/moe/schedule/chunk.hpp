@@ -52,6 +52,8 @@ struct Chunk {
   bool cools = false;
   bool places = false;
 
+  bool is_background = false;
+
   std::span<const ExpertRoutes> experts{};  // Those with routes. They are known once the routes have been counted.
 
   [[nodiscard]] int slots() const { return tokens * top_k; }
@@ -66,11 +68,11 @@ struct Chunk {
 
   // The chunk that follows this one in a batch, or one without tokens at the batch's end. Chunks are of even size,
   // because each reads all the weights that it routes to, however few tokens it has.
-  [[nodiscard]] Chunk next(std::int64_t batch_tokens, const Outline& outline) const {
+  [[nodiscard]] Chunk next(std::int64_t batch_tokens, const Outline& outline, ChunkLimits limits) const {
     const std::int64_t first = first_token + tokens;
     const std::int64_t left = batch_tokens - first;
     if (left == 0) return {first, 0, top_k};
-    const std::int64_t most = std::min(outline.most_chunk_tokens, outline.most_chunk_routes / top_k);
+    const std::int64_t most = std::min(limits.tokens, limits.routes / top_k);
     const int count = static_cast<int>(divide_up(left, divide_up(left, most)));
     return {first, count, top_k,
             outline.has_down() && count <= kShortChunkTokens && count * top_k <= kLeastSectionSlots};
@@ -80,7 +82,7 @@ struct Chunk {
 // Lists the experts that have any routes in `room`, and returns the part of it that they fill.
 std::span<const ExpertRoutes> list_experts(std::span<const int> routes_of_expert, std::span<ExpertRoutes> room);
 
-// What the workspace takes, in bytes, beside the sums of down.
+// What the workspace's arrays take, in bytes, beside the sums of down.
 struct WorkspaceNeeds {
   std::size_t token;   // This is a hidden state in all of its encodings.
   std::size_t route;   // This is an intermediate, and the route's place in the sort.
@@ -88,8 +90,7 @@ struct WorkspaceNeeds {
   std::size_t other = 0;
 };
 
-// Sets the outline's limits on a chunk, so that the workspace keeps to BackendOptions::workspace_limit. Returns false
-// if even the smallest chunk exceeds that.
-bool limit_chunks(Outline& outline, const WorkspaceNeeds& needs, std::size_t workspace_limit);
+// Returns the largest chunk whose arrays fit into so many bytes, or the smallest that there is if none does.
+ChunkLimits chunk_limits(const Outline& outline, const WorkspaceNeeds& needs, std::size_t bytes);
 
 }  // namespace hostmoe::moe

@@ -65,8 +65,12 @@ Cut::Cut(PhaseKind kind, const Outline& outline, const Chunk& chunk) : kind_(kin
 void Cut::cut_chores(int chores) {
   chores_ = chores;
   runs_ = std::min(outline_->workers, chores);
-  // A fetch only starts reads, and a tile orders its own.
-  run_length_ = kind_ == PhaseKind::fetch ? 1 : std::min(kTilesPerRun, chores / runs_);
+  run_length_ = std::min(kTilesPerRun, chores / runs_);
+  if (kind_ != PhaseKind::fetch) return;
+  // A fetch only starts reads, and a tile orders its own. In the background it also waits for them, and since tasks
+  // start only between tiles, each then has a few experts.
+  constexpr int kBackgroundExpertsPerTile = 4;
+  run_length_ = chunk_->is_background ? std::clamp(chores / runs_ / kBackgroundExpertsPerTile, 1, kMostTilesPerRun) : 1;
 }
 
 int Cut::tokens_per_chore() const {

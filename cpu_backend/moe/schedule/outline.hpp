@@ -42,6 +42,14 @@ struct MatrixOutline {
   std::vector<int> holders{};
 };
 
+// The most that a chunk may have. See chunk_limits.
+struct ChunkLimits {
+  int tokens = 0;
+  int routes = 0;
+
+  bool operator==(const ChunkLimits&) const = default;
+};
+
 struct Outline {
   std::vector<PhaseKind> phases;  // Each chunk goes through these.
   int workers;
@@ -50,9 +58,8 @@ struct Outline {
   MatrixOutline first;   // These read the hidden states: gate and up, up alone, or the projection of a Matrices.
   MatrixOutline down{};  // This is empty if there is no such phase.
 
-  // See limit_chunks.
-  int most_chunk_tokens = 0;
-  int most_chunk_routes = 0;
+  // These are what BackendOptions::workspace_limit allows. A call gets lower ones if the workspace has had to shrink.
+  ChunkLimits limits{};
 
   [[nodiscard]] bool has_down() const { return down.matrices > 0; }
 };

@@ -30,7 +30,9 @@ Cost cost_of_run(const Cut& cut, const MatrixOutline& matrix, int run) {
 }  // namespace
 
 std::vector<PlannedPhase> plan_call(const Outline& outline, std::span<const std::int32_t> expert_ids, int top_k) {
-  const auto after = [&](const Chunk& chunk) { return chunk.next(std::ssize(expert_ids) / top_k, outline); };
+  const auto after = [&](const Chunk& chunk) {
+    return chunk.next(std::ssize(expert_ids) / top_k, outline, outline.limits);
+  };
   std::vector<PlannedPhase> phases;
   std::vector<ExpertRoutes> room(outline.experts);
   for (Chunk chunk = after({.top_k = top_k}); chunk.tokens > 0; chunk = after(chunk)) {

@@ -23,6 +23,7 @@ CopyJob::CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const M
     : Job(true),
       partitions_(host.partitions()),
       workers_(host.pool().worker_count()),
+      files_(weights.files()),
       bands_(partitions_.size()),
       buffers_(host.pool().max_threads()) {
   using kernels::kPanelRows;
@@ -30,6 +31,7 @@ CopyJob::CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const M
   writers_.reserve(copies.size());
   for (const MatrixCopy& copy : copies) {
     view.require(copy.expert);
+    experts_.push_back(copy.expert);
     const MatrixWriter& writer = writers_.emplace_back(host.kernels(), weights, copy);
     const CopyBytes bytes = writer.bytes();
     check_size(copy, "codes", copy.codes, bytes.codes);
@@ -45,9 +47,11 @@ CopyJob::CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const M
       }
     }
   }
+  files_.check(experts_, std::identity());
 }
 
 bool CopyJob::next_phase(runtime::Phase& phase) {
+  if (has_begun_) files_.check(experts_, std::identity());
   phase = {.runs = workers_, .run_length = PartitionTile::kRunLength, .name = "copy"};
   return !std::exchange(has_begun_, true);
 }

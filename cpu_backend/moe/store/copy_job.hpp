@@ -28,6 +28,8 @@ class CopyJob final : public runtime::Job {
 
   std::span<const topology::Partition> partitions_;
   int workers_;
+  const SourceFiles& files_;
+  std::vector<int> experts_;
   std::optional<Residency::View> view_;
   std::vector<MatrixWriter> writers_;
   std::vector<std::vector<Band>> bands_;        // This has an entry for each partition.

@@ -59,16 +59,21 @@ std::size_t weight_bytes(std::span<const GivenProjection> projections, const Lay
   return packed_expert_bytes(projections, options) * Residency(projections.front().experts, options.left_out).held();
 }
 
-void check_free_memory(std::size_t bytes) {
+std::optional<std::size_t> check_free_memory(const MemoryNeeds& needs) {
   constexpr std::size_t kNegligible = std::size_t{16} << 20;  // Asking would take longer than packing so little.
   const char* wanted = std::getenv("HOSTMOE_CHECK_MEMORY");   // NOLINT(concurrency-mt-unsafe): nothing here sets any
-  if (bytes < kNegligible || (wanted != nullptr && std::string_view(wanted) == "0")) return;
-  if (const auto free = topology::read_free_memory(); free && bytes > *free) {
-    throw Error(ErrorKind::out_of_memory,
-                fmt::format("the experts need {:.2f} GB, but only {:.2f} GB of memory are free: leave some out, or "
-                            "compute them in place (HOSTMOE_CHECK_MEMORY=0 loads them anyway)",
-                            static_cast<double>(bytes) / 1e9, static_cast<double>(*free) / 1e9));
-  }
+  if (needs.weights + needs.most_workspace < kNegligible || (wanted != nullptr && std::string_view(wanted) == "0"))
+    return std::nullopt;
+  const std::optional<std::uint64_t> free = topology::read_free_memory();
+  if (!free) return std::nullopt;
+  if (needs.weights + needs.least_workspace <= *free) return *free - needs.weights;
+  const auto gigabytes = [](std::size_t bytes) { return static_cast<double>(bytes) / 1e9; };
+  const std::string calls =
+      needs.least_workspace > 0 ? fmt::format(" and their calls {:.2f} GB", gigabytes(needs.least_workspace)) : "";
+  throw Error(ErrorKind::out_of_memory,
+              fmt::format("the experts need {:.2f} GB{}, but only {:.2f} GB of memory are free: leave some out, or "
+                          "compute them in place (HOSTMOE_CHECK_MEMORY=0 loads them anyway)",
+                          gigabytes(needs.weights), calls, gigabytes(*free)));
 }
 
 }  // namespace hostmoe::moe

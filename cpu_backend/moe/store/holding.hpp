@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -36,7 +37,15 @@ std::size_t packed_expert_bytes(std::span<const GivenProjection> projections, co
 // The new memory that loading these projections will take.
 std::size_t weight_bytes(std::span<const GivenProjection> projections, const LayerOptions& options);
 
-// Throws Error if loading so many more bytes would get the process killed.
-void check_free_memory(std::size_t bytes);
+// The memory that a load is about to take, in bytes, and what the layer's calls will then need and could use.
+struct MemoryNeeds {
+  std::size_t weights;
+  std::size_t least_workspace = 0;
+  std::size_t most_workspace = 0;
+};
+
+// Throws Error if the weights and the least workspace would get the process killed. Returns what will be free beside
+// the weights, unless that is unknown or not worth asking.
+std::optional<std::size_t> check_free_memory(const MemoryNeeds& needs);
 
 }  // namespace hostmoe::moe

@@ -80,7 +80,13 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
   };
   for (const GivenProjection& each : given) projections_.push_back(hold(make_store(each), each, is_in_place_));
   resize(residency_.held());
+  std::vector<const sources::RowSource*> kept;
+  for (const HeldProjection& held : projections_) {
+    if (held.kept_source) kept.push_back(held.kept_source.get());
+  }
+  files_ = SourceFiles(kept, residency_.experts());
   if (!is_in_place_) return;
+  for (const sources::RowSource* source : kept) source->check_unchanged();
   pager_ = std::make_unique<Pager>(in_place);
   if (!host.spans_nodes()) return;
   std::vector<PagePlacer::Rows> rows;
@@ -184,14 +190,14 @@ void LayerWeights::check_same_weights(std::span<const GivenProjection> given, st
 }
 
 void LayerWeights::take(StoreHost& host, std::span<const GivenProjection> given, std::span<const int> experts,
-                        bool check_memory) {
+                        const std::function<void(std::size_t bytes)>& before_growing) {
   const std::lock_guard lock(change_mutex_);
   const std::vector<int> taken = those_that_change(experts, true);
   check_same_weights(given, taken);
   if (taken.empty()) return;
   if (is_in_place_) return residency_.flip(taken);
 
-  if (check_memory) check_free_memory(taken.size() * std::reduce(place_bytes_.begin(), place_bytes_.end()));
+  before_growing(taken.size() * std::reduce(place_bytes_.begin(), place_bytes_.end()));
   std::vector<PackingOrder> orders;
   for (const GivenProjection& each : given) {
     orders.push_back({sources::rows_of(each.projection, each.experts, each.rows, each.columns),

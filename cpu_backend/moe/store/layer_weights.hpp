@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -14,6 +15,7 @@
 #include "cpu_backend/moe/store/page_placer.hpp"
 #include "cpu_backend/moe/store/pager.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
+#include "cpu_backend/moe/store/source_files.hpp"
 #include "cpu_backend/moe/store/store.hpp"
 
 namespace hostmoe::moe {
@@ -55,7 +57,8 @@ class LayerWeights {
 
   // See Layer::drop_experts and Layer::load_experts. Any thread but a worker may call these.
   void drop(std::span<const int> experts);
-  void take(StoreHost& host, std::span<const GivenProjection> given, std::span<const int> experts, bool check_memory);
+  void take(StoreHost& host, std::span<const GivenProjection> given, std::span<const int> experts,
+            const std::function<void(std::size_t bytes)>& before_growing);
 
   [[nodiscard]] const Residency& residency() const { return residency_; }
 
@@ -65,6 +68,9 @@ class LayerWeights {
   // One mapping for each partition holds all the packed stores, so that little is lost to partly used huge pages.
   // Each expert's matrices lie together, and the experts that are held fill the mapping from its start.
   [[nodiscard]] std::span<const topology::Pages> memory() const { return memory_; }
+
+  // These are the files of the kept sources. Whoever has read one of those must check them afterwards.
+  [[nodiscard]] const SourceFiles& files() const { return files_; }
 
   // This is null unless the weights stay in place.
   [[nodiscard]] Pager* pager() const { return pager_.get(); }
@@ -95,6 +101,7 @@ class LayerWeights {
   std::mutex change_mutex_;
   std::vector<HeldProjection> projections_;
   std::vector<PackingOrder> to_pack_;
+  SourceFiles files_;
   std::unique_ptr<Pager> pager_;
   std::unique_ptr<PagePlacer> placer_;
 };

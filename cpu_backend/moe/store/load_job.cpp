@@ -70,8 +70,8 @@ class LoadJob final : public runtime::Job {
     pool_.run(*this);
     rethrow();
     for (const PackingOrder& order : orders_) {
-      order.source->check_unchanged();
       for (const int expert : experts) {
+        for (const sources::SourceFile& file : order.source->files(expert)) file.check_unchanged();
         pool_.step_aside();
         order.source->release(expert);
       }

@@ -54,7 +54,6 @@ MatrixWriter::MatrixWriter(const kernels::KernelTable& table, const LayerWeights
     throw Error(ErrorKind::unsupported,
                 "weights that were widened from the caller's arrays cannot be written back: copy those arrays instead");
   }
-  if (held_.kept_source) held_.kept_source->check_unchanged();
   topology::RowRange& shared = copy.matrix == MatrixKind::down ? columns_ : rows_;
   if (copy.shard < 0 || copy.shard >= copy.shards || shared.count % copy.shards != 0) {
     throw Error(ErrorKind::invalid_argument, fmt::format("an intermediate size of {} has no shard {} of {} equal ones",

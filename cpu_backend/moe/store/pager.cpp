@@ -7,35 +7,19 @@
 namespace hostmoe::moe {
 
 Pager::Pager(std::vector<std::shared_ptr<const sources::RowSource>> sources)
-    : sources_(std::move(sources)), states_(sources_.front()->experts), fetched_(states_.size() * sources_.size()) {
-  check_unchanged();
-}
-
-void Pager::check_unchanged() {
-  try {
-    for (const auto& source : sources_) source->check_unchanged();
-  } catch (...) {
-    has_changed_.store(true);
-    throw;
-  }
-}
+    : sources_(std::move(sources)), states_(sources_.front()->experts), fetched_(states_.size() * sources_.size()) {}
 
 bool Pager::begin_chunk() {
   // A call that asks takes up to a third longer, so this costs 1%. It is prime, to fall on every phase of a pattern.
   constexpr unsigned kChunksBetweenChecks = 31;
   const bool is_wary = is_short_of_memory();
   if (is_wary) wary_chunks_.fetch_sub(1, std::memory_order_relaxed);
-  return (chunks_.fetch_add(1, std::memory_order_relaxed) + 1) % kChunksBetweenChecks == 0 || is_wary ||
-         has_changed_.load();
+  return (chunks_.fetch_add(1, std::memory_order_relaxed) + 1) % kChunksBetweenChecks == 0 || is_wary;
 }
 
-void Pager::fetch(int expert, int projection) {
+void Pager::note_fetch(int expert, int projection, bool was_missing) {
   // One miss in so many calls costs more than asking in all of them does.
   constexpr int kWaryChunks = 256;
-  const sources::RowSource& source = *sources_[projection];
-  if (projection == 0) check_unchanged();
-  bool was_missing = false;
-  for (const std::span<const std::byte> extent : source.extents(expert)) was_missing |= topology::request_pages(extent);
   const bool was_fetched = fetched_[std::size_t{1} * expert * sources_.size() + projection].exchange(true);
   if (was_missing && was_fetched) wary_chunks_.store(kWaryChunks, std::memory_order_relaxed);
   // The last projection stands for the expert, since an earlier one may share its bytes with another.

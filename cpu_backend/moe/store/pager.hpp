@@ -15,13 +15,10 @@ namespace hostmoe::moe {
 
 class Pager {
  public:
-  // The sources are those of the layer's projections, in order. Throws Error if a file has changed.
+  // The sources are those of the layer's projections, in order.
   explicit Pager(std::vector<std::shared_ptr<const sources::RowSource>> sources);
 
   [[nodiscard]] int projections() const { return static_cast<int>(sources_.size()); }
-
-  // Throws Error, naming the file, if one has changed.
-  void check_unchanged();
 
   // Each chunk calls this once, and fetches its experts if this or `is_new` says so for any of them.
   [[nodiscard]] bool begin_chunk();
@@ -36,8 +33,15 @@ class Pager {
 
   [[nodiscard]] bool is_short_of_memory() const { return wary_chunks_.load(std::memory_order_relaxed) > 0; }
 
-  // Starts reading what is missing of one of the expert's matrices. Throws Error if its file has changed.
-  void fetch(int expert, int projection);
+  // Starts reading what is missing of one of the expert's matrices. `request` does so for a run of bytes, and answers
+  // as topology::request_pages does.
+  template <class Request>
+  void fetch(int expert, int projection, Request&& request) {
+    bool was_missing = false;
+    for (const std::span<const std::byte> extent : sources_[projection]->extents(expert))
+      was_missing |= request(extent);
+    note_fetch(expert, projection, was_missing);
+  }
 
   // Lets the expert be evicted before others.
   void cool(int expert) const;
@@ -48,11 +52,12 @@ class Pager {
  private:
   enum class State : char { unseen, was_present, was_read };
 
+  void note_fetch(int expert, int projection, bool was_missing);
+
   std::vector<std::shared_ptr<const sources::RowSource>> sources_;
   std::vector<std::atomic<State>> states_;
   std::vector<std::atomic<bool>> fetched_;  // This has an entry for each matrix of each expert.
   std::atomic<int> wary_chunks_{0};
-  std::atomic<bool> has_changed_{false};  // A file has, so every later call must look again, and fail.
   std::atomic<unsigned> chunks_{0};
 };
 

@@ -1,5 +1,10 @@
 // What an in-place layer reads from a real disk, as the kernel counts it.
+#include <numeric>
+#include <thread>
+
 #include "bench/layer/disk.hpp"
+#include "cpu_backend/moe/call/forward_job.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
 #include "sources/row_source.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
@@ -87,6 +92,60 @@ TEST_F(PagerTest, OnceEvictionHasBeenSeenEveryCallAsks) {
     evict();
     EXPECT_NEAR(experts_read_for(layer, {5, 17}), 2, 0.1);
   }
+}
+
+// A prompt on one worker, which has just begun to read all the experts from the disk.
+class BackgroundReadTest : public PagerTest {
+ protected:
+  static constexpr double kOneStep = 0.2;  // It is a share of an expert, with room for the pages on the edges.
+
+  void SetUp() override {
+    PagerTest::SetUp();
+    if (IsSkipped()) return;
+    layer.emplace(engine, experts, LayerOptions{.kernels = Kernels::builtin, .layout = Layout::in_place});
+    std::iota(prompt_work.expert_ids.begin(), prompt_work.expert_ids.end(), 0);
+    Batch batch = prompt_work.batch();
+    batch.background = true;
+    prompt.emplace(engine.workspace(true), layer->computation(), batch);
+    const double before = bench::bytes_read_from_storage();
+    engine.pool().submit(*prompt);
+    while (bench::bytes_read_from_storage() == before && !prompt->done()) std::this_thread::yield();
+  }
+
+  // A thread that waits in the pool could take over the worker's part.
+  static void watch(const runtime::Job& job) {
+    while (!job.done()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+
+  Workload prompt_work{kLayer, kLayer.experts / kLayer.top_k, random};
+  moe::Engine engine{{.threads = 1}};
+  std::optional<moe::LoadedLayer> layer;
+  std::optional<moe::ForwardJob> prompt;
+};
+
+TEST_F(BackgroundReadTest, CancellingEndsItWithinAStep) {
+  engine.pool().cancel(*prompt);
+  EXPECT_LE(experts_read_by([&] { watch(*prompt); }), kOneStep);
+}
+
+TEST_F(BackgroundReadTest, AnotherCallOvertakesItWithinAStepAndChangesNoBit) {
+  struct Token final : runtime::Job {
+    bool next_phase(runtime::Phase& phase) override {
+      phase = {.runs = 1};
+      return bytes_read == 0;
+    }
+    void run_tile(runtime::TileId /*tile*/) override { bytes_read = bench::bytes_read_from_storage(); }
+    double bytes_read = 0;
+  } token;
+  engine.pool().submit(token);
+  const double at_submission = bench::bytes_read_from_storage();
+  watch(token);
+  EXPECT_LE((token.bytes_read - at_submission) / kExpertBytes, kOneStep);
+
+  watch(*prompt);
+  const std::vector<float> output = std::exchange(prompt_work.output, std::vector<float>(prompt_work.output.size()));
+  backend.load(source, {.kernels = Kernels::builtin}).forward(prompt_work.batch());
+  EXPECT_TRUE(same_bits(output, prompt_work.output));
 }
 
 TEST_F(PagerTest, ARuntimeCanFetchAhead) {

@@ -45,7 +45,7 @@ void for_each_piece(moe::PhaseKind kind, const moe::Outline& outline, std::span<
   std::vector<int> routes(outline.experts);
   for (const std::int32_t id : ids) ++routes[id];
   std::vector<moe::ExpertRoutes> room(outline.experts);
-  moe::Chunk chunk = moe::Chunk{.top_k = top_k}.next(std::ssize(ids) / top_k, outline);
+  moe::Chunk chunk = moe::Chunk{.top_k = top_k}.next(std::ssize(ids) / top_k, outline, outline.limits);
   ASSERT_EQ(chunk.slots(), std::ssize(ids));
   chunk.experts = moe::list_experts(routes, room);
   const moe::Cut cut(kind, outline, chunk);
