@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
-#include <vector>
 
 namespace hostmoe::topology {
 
@@ -17,11 +17,19 @@ void await_pages(std::span<const std::byte> bytes);
 // Makes the pages the first to go when memory is short.
 void cool_pages(std::span<const std::byte> bytes);
 
-// Moves the pages that begin within the bytes to a NUMA node. Those that cannot move, or are not mapped in, stay.
-// Unlike hwloc's binding, it leaves no policy behind, which would split the mapping for every range.
+// Asks for the huge page or large folio that holds the byte to be broken into small pages. Those of a file are then no
+// longer mapped in. It has no effect on one that is locked, pinned, shared or not yet written back.
+void split_page(const std::byte* address);
+
+// Moves the pages that begin within the bytes to a NUMA node. A huge page moves as a whole. Those that cannot move, or
+// are not mapped in, stay. Unlike hwloc's binding, it leaves no policy behind, which would split the mapping for every
+// range.
 void move_pages(std::span<const std::byte> bytes, int node);
 
-// The NUMA node of each address, or a negative number where there is no page or the system does not tell.
-std::vector<int> nodes_of_pages(std::span<const std::byte* const> addresses);
+// The same for the page that holds the byte.
+void move_page(const std::byte* address, int node);
+
+// The NUMA node of the page that holds the byte, unless none is mapped in there or the system does not tell.
+std::optional<int> node_of_page(const std::byte* address);
 
 }  // namespace hostmoe::topology

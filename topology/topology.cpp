@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "hostmoe/error.hpp"
+#include "topology/paging.hpp"
 
 // Null in a process without OpenMP.
 extern "C" {
@@ -211,19 +212,24 @@ void Topology::move_memory(void* address, std::size_t bytes, int node) const {
   (void)bind_memory(address, bytes, node);
 }
 
+bool Topology::has_several_nodes() const {
+  return hwloc_bitmap_weight(hwloc_topology_get_complete_nodeset(handle_.get())) > 1;
+}
+
+bool Topology::can_locate_memory() const {
+  const std::byte on_the_stack{};
+  return !has_several_nodes() || node_of_page(&on_the_stack).has_value();
+}
+
 double Topology::remote_share(const std::byte* address, std::size_t bytes, int node) const {
-  if (hwloc_bitmap_weight(hwloc_topology_get_complete_nodeset(handle_.get())) < 2) return 0;
+  if (!has_several_nodes()) return 0;
   constexpr std::size_t kMostSamples = 512;  // They take about a millisecond, and find a spill of half a percent.
   const std::size_t samples = std::min(kMostSamples, bytes / static_cast<std::size_t>(sysconf(_SC_PAGESIZE)));
-  const Bitmap found = make_bitmap();
   double share = 0;
   for (std::size_t sample = 0; sample < samples; ++sample) {
-    const std::byte* page = address + bytes / samples * sample;
-    if (hwloc_get_area_memlocation(handle_.get(), page, 1, found.get(), HWLOC_MEMBIND_BYNODESET) != 0) return 0;
     // A page that has never been written is nowhere.
-    if (hwloc_bitmap_iszero(found.get()) == 0 && hwloc_bitmap_isset(found.get(), static_cast<unsigned>(node)) == 0) {
+    if (node_of_page(address + bytes / samples * sample).value_or(node) != node)
       share += 1.0 / static_cast<double>(samples);
-    }
   }
   return share;
 }

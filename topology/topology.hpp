@@ -42,10 +42,15 @@ class Topology {
   // where they are.
   void move_memory(void* address, std::size_t bytes, int node) const;
 
+  // False if there are several nodes, and the system does not tell which of them a page is on.
+  [[nodiscard]] bool can_locate_memory() const;
+
   // The share of the pages that are on another node, from a sample. It is 0 if the system does not tell.
   [[nodiscard]] double remote_share(const std::byte* address, std::size_t bytes, int node) const;
 
  private:
+  [[nodiscard]] bool has_several_nodes() const;
+
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> handle_;
   std::vector<Core> cores_;
 };

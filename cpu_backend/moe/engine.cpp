@@ -93,6 +93,11 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
   for (std::size_t partition = 0; partition < partitions().size(); ++partition) {
     (void)allocate(static_cast<int>(partition), 1, 0);
   }
+  if (!topology_.can_locate_memory()) {
+    warn(
+        "cannot see which NUMA node a page is on, so weights may stay on the wrong one, which is slower: a container "
+        "needs CAP_SYS_NICE (docker run --cap-add SYS_NICE)");
+  }
 }
 
 topology::Pages Engine::allocate(int partition, std::size_t bytes, std::size_t capacity) {

@@ -21,8 +21,13 @@ namespace {
 constexpr Shape kShape{768, 384, 8, 2};
 using Seats = std::vector<std::pair<int, int>>;
 
+// What Docker's default profile refuses to a container with CAP_SYS_NICE, and to one without.
+const std::vector<unsigned> kRefusedWithCapability = {SYS_move_pages, SYS_migrate_pages};
+const std::vector<unsigned> kRefusedByDefault = {SYS_move_pages, SYS_migrate_pages, SYS_mbind, SYS_get_mempolicy,
+                                                 SYS_set_mempolicy};
+
 // As the kernel reports it, for each node.
-std::map<int, std::size_t> pages_by_node(const topology::Pages& memory) {
+std::map<int, std::size_t> pages_by_node(const auto& memory) {
   std::vector<void*> pages;
   for (std::size_t at = 0; at < memory.size(); at += sysconf(_SC_PAGESIZE)) pages.push_back(memory.data() + at);
   std::vector<int> nodes(pages.size());
@@ -69,7 +74,7 @@ class NumaTest : public testing::Test {
 
   // The limits go on the parent of the process's cgroup.
   void enter_container(const std::map<std::string, std::string>& limits) const {
-    set("cgroup.subtree_control", "+cpu +cpuset");
+    set("cgroup.subtree_control", "+cpu +cpuset +memory");
     std::filesystem::create_directories(cgroups_ / "pod/app");
     for (const auto& [file, value] : limits) set("pod/" + file, value);
     set("pod/app/cgroup.procs", "0");
@@ -173,6 +178,56 @@ TEST_F(NumaTest, WeightsPushTheCacheOffTheirNode) {
   EXPECT_EQ(count_mentions(engine.info().warnings, "NUMA"), 0);
 }
 
+TEST_F(NumaTest, TheyDoSoTooInAContainerThatRefusesToMovePages) {
+  std::optional<moe::Engine> engine;
+  topology::Pages cache;
+  std::optional<moe::LoadedLayer> layer;
+  with_calls_refused(kRefusedWithCapability, EPERM, [&] {
+    cache = fill_with_cache(engine.emplace(BackendOptions{.nodes = {1}}), std::size_t{520} << 20);
+    layer.emplace(*engine, experts, LayerOptions{.expert_map = std::vector(32, 0)});
+  });
+  EXPECT_EQ(share_on(1, layer->weights().memory().front()), 1);
+  EXPECT_EQ(count_mentions(engine->info().warnings, "NUMA"), 0);
+}
+
+TEST_F(NumaTest, AContainerThatHidesWherePagesAreIsToldWhatItNeeds) {
+  with_calls_refused(kRefusedByDefault, EPERM,
+                     [] { EXPECT_EQ(count_mentions(Backend().info().warnings, "--cap-add SYS_NICE"), 1); });
+}
+
+TEST_F(NumaTest, LookingForAPageInAContainerDoesNotBringItIn) {
+  moe::Engine engine({});
+  const topology::Pages pages = engine.allocate(2, 1 << 20, 0);
+  with_calls_refused(kRefusedWithCapability, EPERM, [&] {
+    EXPECT_EQ(topology::node_of_page(pages.data()), std::nullopt);
+    *pages.data() = std::byte{1};
+    EXPECT_EQ(topology::node_of_page(pages.data()), 2);
+  });
+}
+
+// The first layer could use 140 MB for a prompt, and could have them until the second has taken its weights.
+TEST_F(NumaTest, TheWorkspaceShrinksToWhatAContainerHasLeft) {
+  constexpr std::size_t kContainer = 320'000'000;
+  enter_container({{"memory.max", std::to_string(kContainer)}});
+  const Shape wide{4096, 32, 8, 8};
+  const Experts small = random_experts(wide, Format::q8_0, random);
+  Backend backend;
+  const Layer first = backend.load(small, {.kernels = Kernels::builtin});
+  ASSERT_GT(backend.workspace_bytes(), 130'000'000);
+  const Layer second = backend.load(experts, {.expert_map = std::vector(220, 0)});
+  ASSERT_GT(second.weight_bytes(), 200'000'000);
+  EXPECT_LT(backend.workspace_bytes(), (kContainer - second.weight_bytes()) / 2);
+
+  Workload prompt(wide, 1024, random);
+  first.forward(prompt.batch());
+  EXPECT_NE(prompt.output.back(), 0);
+
+  // These weights would fit, but not the smallest workspace for their calls.
+  const Experts widest = random_experts({32768, 32, 1, 1}, Format::q8_0, random);
+  Backend many({.threads = 48});
+  EXPECT_TRUE(fails_with([&] { (void)many.load(widest); }, {"and their calls", "are free"}));
+}
+
 TEST_F(NumaTest, WeightsThatDoNotFitTheirNodeStillWorkAndAreReported) {
   const std::vector<float> expected = output_of({.threads = 1});
   moe::Engine engine({.nodes = {1}});
@@ -195,10 +250,10 @@ TEST_F(NumaTest, WeightsThatDoNotFitTheirNodeStillWorkAndAreReported) {
 // The same experts in one mapping, all of whose pages begin on one node.
 class InPlaceTest : public NumaTest {
  protected:
-  void copy_to_node(int node, int flags, int file = -1) {
+  void copy_to_node(int node, int flags, int file = -1, int advice = MADV_NOHUGEPAGE) {
     const std::size_t each = experts.up.data.size();
     memory = {static_cast<std::byte*>(mmap(nullptr, 3 * each, PROT_READ | PROT_WRITE, flags, file, 0)), 3 * each};
-    madvise(memory.data(), memory.size(), MADV_NOHUGEPAGE);
+    madvise(memory.data(), memory.size(), advice);
     std::thread([&] {
       ASSERT_FALSE(engine.topology().confine_this_thread({2 * node}));
       for (std::size_t at = 0; Projection * projection : {&in_place.gate, &in_place.up, &in_place.down}) {
@@ -206,6 +261,23 @@ class InPlaceTest : public NumaTest {
         projection->data = memory.subspan(std::exchange(at, at + each), each);
       }
     }).join();
+  }
+
+  // The kernel moves the huge pages of a file in memory as it does the large folios of one on a disk.
+  void copy_to_huge_file(int expert_count) {
+    ASSERT_TRUE(std::ofstream("/sys/kernel/mm/transparent_hugepage/shmem_enabled") << "advise" << std::flush);
+    shape = {1536, 768, expert_count, 2};  // A matrix has 1.2 MB.
+    in_place = experts = random_experts(shape, Format::q8_0, random);
+    const int file = memfd_create("weights", 0);
+    ASSERT_EQ(ftruncate(file, static_cast<off_t>(3 * experts.up.data.size())), 0);
+    copy_to_node(0, MAP_SHARED, file, MADV_HUGEPAGE);
+    close(file);
+    std::ifstream table("/proc/self/smaps_rollup");
+    for (std::string word; table >> word && word != "ShmemPmdMapped:";) {
+    }
+    std::size_t kilobytes = 0;
+    table >> kilobytes;
+    ASSERT_GT(1024 * kilobytes, memory.size() * 3 / 4) << "the file is not in huge pages, so this test shows nothing";
   }
 
   // Registering a buffer with io_uring pins its pages as a GPU's driver does.
@@ -230,20 +302,23 @@ class InPlaceTest : public NumaTest {
   }
 
   // Runs a call that uses every expert, and checks its result.
-  void run(const moe::LoadedLayer& layer) {
-    work = Workload(kShape, 4, random);
+  void run(const moe::LoadedLayer& layer) { run(layer, engine); }
+  void run(const moe::LoadedLayer& layer, moe::Engine& on) {
+    work = Workload(shape, shape.experts / shape.top_k, random);
     std::iota(work.expert_ids.begin(), work.expert_ids.end(), 0);
     const std::vector<float> expected = output_of({.threads = 1});
-    moe::ForwardJob job(engine.workspace(), layer.computation(), work.batch());
-    engine.pool().run(job);
+    moe::ForwardJob job(on.workspace(), layer.computation(), work.batch());
+    on.pool().run(job);
     EXPECT_TRUE(same_bits(work.output, expected));
   }
 
   // Of the rows that the call's workers are dealt, the share that lies on the worker's own node.
   double local_share(const moe::LoadedLayer& layer) {
     const moe::Computation& computation = layer.computation();
-    std::vector<moe::ExpertRoutes> room(kShape.experts);
-    const moe::Chunk chunk{.tokens = 4, .top_k = 2, .experts = moe::list_experts(std::vector(kShape.experts, 1), room)};
+    std::vector<moe::ExpertRoutes> room(shape.experts);
+    const moe::Chunk chunk{.tokens = shape.experts / shape.top_k,
+                           .top_k = shape.top_k,
+                           .experts = moe::list_experts(std::vector(shape.experts, 1), room)};
     double rows = 0;
     double local = 0;
     for (const moe::PhaseKind kind : {moe::PhaseKind::gate_up, moe::PhaseKind::down}) {
@@ -254,7 +329,7 @@ class InPlaceTest : public NumaTest {
         cut.for_each_piece(tile, std::nullopt, [&](const moe::Piece& piece, const auto&) {
           for (int row = piece.rows.first; row < piece.rows.end(); ++row, ++rows) {
             const std::byte* address = store.address({piece.partition, piece.group.expert, row});
-            local += topology::nodes_of_pages({&address, 1}).front() == tile / cut.run_length() / 2 ? 1 : 0;
+            local += topology::node_of_page(address) == tile / cut.run_length() / 2 ? 1 : 0;
           }
         });
       }
@@ -263,6 +338,7 @@ class InPlaceTest : public NumaTest {
   }
 
   moe::Engine engine{{}};
+  Shape shape = kShape;
   Experts in_place = experts;
   std::span<std::byte> memory;
   int ring = -1;
@@ -287,6 +363,50 @@ TEST_F(InPlaceTest, SoDoThePagesOfAFileThatWereNotMappedInAtTheLoad) {
   const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
   run(layer);
   EXPECT_GT(local_share(layer), 0.95);
+}
+
+TEST_F(InPlaceTest, SoDoThoseOfExpertsThatWereAllLeftOutAtTheLoad) {
+  copy_to_node(1, MAP_PRIVATE | MAP_ANONYMOUS);
+  const std::vector all = {0, 1, 2, 3, 4, 5, 6, 7};
+  moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place, .left_out = all});
+  layer.load_experts(engine, in_place, all);
+  run(layer);
+  EXPECT_GT(local_share(layer), 0.95);
+}
+
+TEST_F(InPlaceTest, PagesMoveInAContainerThatRefusesMovePagesAndTheMappingStaysWhole) {
+  copy_to_node(1, MAP_PRIVATE | MAP_ANONYMOUS);
+  std::optional<moe::Engine> confined;
+  std::optional<moe::LoadedLayer> layer;
+  with_calls_refused(kRefusedWithCapability, EPERM, [&] {
+    layer.emplace(confined.emplace(BackendOptions{}), in_place, LayerOptions{.layout = Layout::in_place});
+    run(*layer, *confined);
+  });
+  EXPECT_GT(local_share(*layer), 0.95);
+  int parts = 0;
+  std::ifstream mappings("/proc/self/maps");
+  for (std::string line; std::getline(mappings, line);)
+    parts += std::stoul(line, nullptr, 16) - reinterpret_cast<std::uintptr_t>(memory.data()) < memory.size() ? 1 : 0;
+  EXPECT_LE(parts, 1);
+}
+
+TEST_F(InPlaceTest, LargePagesAreSplitSoThatEachNodeGetsItsRows) {
+  ASSERT_NO_FATAL_FAILURE(copy_to_huge_file(4));
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  run(layer);
+  EXPECT_GT(local_share(layer), 0.9);
+}
+
+// The kernel does not split locked pages, just as it does not those that have yet to be written to the disk.
+TEST_F(InPlaceTest, LargePagesThatCannotBeSplitAreSharedEvenly) {
+  ASSERT_NO_FATAL_FAILURE(copy_to_huge_file(16));
+  ASSERT_EQ(mlock(memory.data(), memory.size()), 0);
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  run(layer);
+  EXPECT_LT(local_share(layer), 0.6) << "the pages were split, or all stayed on one node";
+  std::map<int, std::size_t> counts = pages_by_node(memory);
+  for (const int node : {0, 1, 2})
+    EXPECT_NEAR(1.0 * counts[node] * sysconf(_SC_PAGESIZE) / memory.size(), 1.0 / 3, 0.15) << node;
 }
 
 TEST_F(InPlaceTest, PinnedMemoryOnOneNodeIsDealtToThatNodesWorkers) {

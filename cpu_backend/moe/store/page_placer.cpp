@@ -1,6 +1,8 @@
 #include "cpu_backend/moe/store/page_placer.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
 #include <numeric>
 
 #include "kernels/rounding.hpp"
@@ -13,6 +15,14 @@ using Split = std::vector<topology::RowRange>;
 
 // A split counts as local from this share on. Pages on its edges, and large ones most of all, keep it below 1.
 constexpr double kLocalEnough = 0.7;
+
+// This is a transparent huge page, and the largest folio of the page cache, where a small page has 4 KiB.
+constexpr std::size_t kLargePageBytes = std::size_t{2} << 20;
+
+// Rows of padding count as the last real one.
+const std::byte* start_of_row(const PagePlacer::Rows& rows, int expert, int row) {
+  return rows.source->address(expert, std::min(row, rows.source->rows - 1));
+}
 
 // Pages that are not mapped in are nowhere, and a few that happen to be say nothing of the rest.
 bool is_conclusive(const std::vector<std::vector<int>>& census, std::size_t experts) {
@@ -53,18 +63,34 @@ PagePlacer::PagePlacer(std::vector<Rows> projections, std::span<const topology::
   for (Rows& rows : projections) examine(projections_.emplace_back(Projection{std::move(rows)}), held_experts);
 }
 
-// Pinned pages cannot move, nor those that another process maps too, and a huge page moves only as a whole. One trial
-// shows them all.
+// Pinned pages cannot move, nor those that another process maps too. One trial shows both. A page that is not mapped in
+// cannot be tried, and is most likely a file's, which can move.
+bool PagePlacer::can_move(const std::byte* address) const {
+  const std::optional<int> home = topology::node_of_page(address);
+  if (!home) return true;
+  // A gigantic page would go back and forth for each of its experts, so it counts as one that cannot move.
+  const int other = nodes_[nodes_.front() == *home ? 1 : 0];
+  const auto neighbours_there = [&] {
+    return std::ranges::count_if(std::array{address - kLargePageBytes, address + kLargePageBytes},
+                                 [&](const std::byte* each) { return topology::node_of_page(each) == other; });
+  };
+  const auto before = neighbours_there();
+  topology::move_page(address, other);
+  const bool moves_alone = topology::node_of_page(address) != home && neighbours_there() <= before;
+  topology::move_page(address, *home);
+  return moves_alone;
+}
+
 void PagePlacer::examine(Projection& projection, std::span<const int> held_experts) const {
   const Rows& rows = projection.rows;
-  if (rows.source->is_transposed() || held_experts.empty()) {
+  if (rows.source->is_transposed()) {
     projection.is_movable = false;
     return;
   }
-  move(rows, held_experts.front());
-  const Census trial = take_census(rows, held_experts.first(1));
-  projection.is_movable = !is_conclusive(trial, 1) || local_share(trial, rows.split, rows.row_unit) >= kLocalEnough;
-  if (projection.is_movable) return;
+  // Experts that come later are placed too, so a layer that holds none yet tries its first.
+  projection.is_movable =
+      can_move(rows.source->address(held_experts.empty() ? 0 : held_experts.front(), rows.source->rows / 2));
+  if (projection.is_movable || held_experts.empty()) return;
 
   constexpr std::size_t kSampledExperts = 16;
   std::vector<int> sample;
@@ -78,26 +104,63 @@ void PagePlacer::examine(Projection& projection, std::span<const int> held_exper
 
 PagePlacer::Census PagePlacer::take_census(const Rows& rows, std::span<const int> experts) const {
   Census census(rows.split.back().end() / rows.row_unit, std::vector<int>(nodes_.size()));
-  std::vector<const std::byte*> middles(census.size());
   for (const int expert : experts) {
-    for (int unit = 0; unit < std::ssize(middles); ++unit) {
-      middles[unit] =
-          rows.source->address(expert, std::min(unit * rows.row_unit + rows.row_unit / 2, rows.source->rows - 1));
-    }
-    for (std::size_t unit = 0; const int node : topology::nodes_of_pages(middles)) {
-      if (const auto found = std::ranges::find(nodes_, node); found != nodes_.end())
+    for (int unit = 0; unit < std::ssize(census); ++unit) {
+      const std::optional<int> node =
+          topology::node_of_page(start_of_row(rows, expert, unit * rows.row_unit + rows.row_unit / 2));
+      if (const auto found = std::ranges::find(nodes_, node.value_or(-1)); found != nodes_.end())
         ++census[unit][found - nodes_.begin()];
-      ++unit;
     }
   }
   return census;
 }
 
+// A large page moves as a whole, so one that two partitions share would end up with the later one. A file that has just
+// been written lies in such pages, and so do most large arrays.
 void PagePlacer::move(const Rows& rows, int expert) const {
-  const auto start_of = [&](int row) { return rows.source->address(expert, std::min(row, rows.source->rows - 1)); };
+  const auto bytes_of = [&](topology::RowRange range) {
+    return std::span(start_of_row(rows, expert, range.first), start_of_row(rows, expert, range.end()));
+  };
+  for (const topology::RowRange range : rows.split) topology::split_page(bytes_of(range).data());
+  topology::split_page(start_of_row(rows, expert, rows.source->rows));
+  topology::await_pages(bytes_of({0, rows.source->rows}));
+
+  for (std::size_t partition = 0; partition < nodes_.size(); ++partition)
+    topology::move_pages(bytes_of(rows.split[partition]), nodes_[partition]);
+
+  // The page that holds a partition's last byte is the one that the next partition may have taken along.
   for (std::size_t partition = 0; partition < nodes_.size(); ++partition) {
-    const topology::RowRange range = rows.split[partition];
-    topology::move_pages({start_of(range.first), start_of(range.end())}, nodes_[partition]);
+    const std::span<const std::byte> bytes = bytes_of(rows.split[partition]);
+    const int node = nodes_[partition];
+    if (!bytes.empty() && topology::node_of_page(&bytes.back()).value_or(node) != node)
+      return deal_large_pages(rows, expert);
+  }
+}
+
+// Each large page goes to one of the partitions that have bytes in it, by a lot that is weighted by those bytes. The
+// lot steps by the golden ratio from page to page, which evens out soonest. The neighbouring matrices are taken to be
+// split like this one, so all the experts in a page agree on its node.
+void PagePlacer::deal_large_pages(const Rows& rows, int expert) const {
+  constexpr std::size_t kGoldenStep = kLargePageBytes * 618'034 / 1'000'000;
+  const std::byte* start = start_of_row(rows, expert, 0);
+  const std::size_t stride = start_of_row(rows, expert, 1) - start;
+  const std::size_t size = stride * rows.source->rows;
+  if (size == 0) return;
+  const auto first = reinterpret_cast<std::uintptr_t>(start);
+  for (std::uintptr_t page = first - first % kLargePageBytes; page < first + size; page += kLargePageBytes) {
+    const std::size_t lead = (page + size - first % size) % size;  // The page begins so far into some matrix.
+    const auto bytes_before_row = [&](int row) {
+      const std::size_t each = std::min(row * stride, size);
+      const std::size_t end = lead + kLargePageBytes;
+      return end / size * each + std::min(end % size, each) - std::min(lead, each);
+    };
+    const std::size_t lot = page / kLargePageBytes * kGoldenStep % kLargePageBytes;
+    const auto owner =
+        std::ranges::find_if(rows.split, [&](topology::RowRange range) { return lot < bytes_before_row(range.end()); });
+    // Moving any byte moves the page. One of the owner's does no harm if the page is smaller after all.
+    const std::uintptr_t middle = first + std::min((owner->first + owner->count / 2) * stride, size - 1);
+    topology::move_page(start + (std::clamp(middle, page, page + kLargePageBytes - 1) - first),
+                        nodes_[owner - rows.split.begin()]);
   }
 }
 

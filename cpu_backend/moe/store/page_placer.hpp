@@ -24,7 +24,7 @@ class PagePlacer {
     int row_unit;  // A partition's rows are a multiple of this.
   };
 
-  // Tries whether the pages can be moved, on one expert that the layer holds. Every partition must have a node.
+  // Tries whether the pages can be moved, on one of them. Every partition must have a node.
   PagePlacer(std::vector<Rows> projections, std::span<const topology::Partition> partitions,
              std::span<const int> held_experts);
 
@@ -50,6 +50,8 @@ class PagePlacer {
   };
 
   void move(const Rows& rows, int expert) const;
+  void deal_large_pages(const Rows& rows, int expert) const;
+  [[nodiscard]] bool can_move(const std::byte* address) const;
   void examine(Projection& projection, std::span<const int> held_experts) const;
 
   // For each unit of rows, how many of the experts have it on each partition's node.
