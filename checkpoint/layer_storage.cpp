@@ -70,8 +70,8 @@ void LayerStorage::check_unchanged() const {
 }
 
 const io::InputFile* LayerStorage::file_of(std::span<const std::byte> bytes) const {
-  const auto found = std::ranges::find_if(mappings_, [&](const auto& entry) { return entry.second.holds(bytes); });
-  return found != mappings_.end() ? found->second.file.get() : nullptr;
+  const io::Mapping* mapping = mapping_of(bytes);
+  return mapping != nullptr ? mapping->file.get() : nullptr;
 }
 
 std::vector<StoredTensor> LayerStorage::tensors_of(int expert) const {

@@ -50,9 +50,8 @@ enum class Format {
   tq1_0,
   tq2_0,
 
-  /// 64 weights of scale * (code - zero point): a 16-bit scale; a byte with the zero point, plus 16 if the scale is
-  /// bf16
-  /// and not f16; and then the codes in order, from the lowest bits up.
+  /// 64 weights of scale * (code - zero point). A block is a 16-bit scale; a byte with the zero point, plus 16 if the
+  /// scale is bf16 and not f16; and then the codes in order, from the lowest bits up.
   int2,
   int3,  ///< Likewise, but of each 32 codes' 12 bytes, byte 3i + j is at place i + 4j.
 };
