@@ -76,13 +76,39 @@ def perplexity(model: Any, windows: torch.Tensor) -> float:
     return math.exp(statistics.mean(model(window, labels=window).loss.item() for window in windows[:, None]))
 
 
+def reference_tokens(model: str) -> Any:
+    text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "class", "function", "import"))
+    return transformers.AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids[0]
+
+
+def rounding(arguments: argparse.Namespace) -> None:
+    """What rounding the activations costs, beside what quantizing the weights does."""
+    windows = reference_tokens(arguments.model).unfold(0, 512, 512)[: arguments.windows or 2]
+
+    def predict(bits: int, precise: bool, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        options = {"quantize_bits": bits, "precise": precise}
+        model = hostmoe.transformers.from_pretrained(arguments.model, dtype=dtype, offload_options=options)
+        return torch.cat([model(window).logits[0].float().log_softmax(-1) for window in windows[:, None]])
+
+    def report(name: str, changed: torch.Tensor, base: torch.Tensor) -> None:
+        divergence = (base.exp() * (base - changed)).sum(-1).mean()
+        same = (base.argmax(-1) == changed.argmax(-1)).float().mean()
+        print(f"{name:36} KL divergence {divergence:.5f}, same best token {same:.1%}, over {len(base)} tokens")
+
+    exact = predict(0, True)
+    report("the rest of the model in bfloat16", predict(0, True, torch.bfloat16), exact)
+    for bits in (8, 4):
+        precise = predict(bits, True)
+        report(f"weights in {bits} bits", precise, exact)
+        report(f"rounded activations, at {bits} bits", predict(bits, False), precise)
+
+
 def whole_model(arguments: argparse.Namespace) -> None:
     dtype = getattr(torch, arguments.dtype)
     load = functools.partial(hostmoe.transformers.from_pretrained, arguments.model, dtype=dtype)
     stock = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
     models = {"hostmoe": load(), "hostmoe, 8 bits": load(quantize_bits=8)}
-    text = "\n".join(topics[name] for name in ("objects", "naming", "exceptions", "class", "function", "import"))
-    tokens = transformers.AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids[0]
+    tokens = reference_tokens(arguments.model)
     if arguments.windows:
         windows = tokens.unfold(0, 512, 512)[: arguments.windows]
         for name, model in ({"transformers": stock} | models).items():
@@ -100,7 +126,7 @@ def whole_model(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    benchmarks = {"overhead": overhead, "layer": one_layer, "model": whole_model}
+    benchmarks = {"overhead": overhead, "layer": one_layer, "model": whole_model, "rounding": rounding}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=5)

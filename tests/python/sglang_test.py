@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -271,11 +272,56 @@ def test_tensors_and_no_stream(folder):
     assert error_of(wrapper.sync_forward(states[None], None)[0], reference(LAYERS[2], *random_call(300))) < 1e-5
 
 
-def test_an_unknown_architecture_is_silu(folder):
+def test_an_unknown_architecture_is_refused_unless_its_activation_is_stated(folder, monkeypatch):
     (folder / "config.json").write_text(json.dumps({"model_type": "brand_new"}))
     wrapper = wrapper_of(folder)
+    with pytest.raises(hostmoe.Error, match="brand_new.*HOSTMOE_ACTIVATION=swiglu"):
+        wrapper.load_weights(IDENTITY)
+    monkeypatch.setenv("HOSTMOE_ACTIVATION", "swiglu")
     wrapper.load_weights(IDENTITY)
     assert error_of(run(wrapper, random_call()), reference(LAYERS[1], *random_call())) < 1e-5
+
+
+def test_a_variable_keeps_the_activations_from_being_rounded(tmp_path, monkeypatch):
+    stored = write_checkpoint(tmp_path, "LLAMAFILE", LAYERS)[1]
+    wrapper, errors = wrapper_of(tmp_path, method="LLAMAFILE"), []
+    for setting in "01":
+        monkeypatch.setenv("HOSTMOE_PRECISE", setting)
+        wrapper.load_weights(IDENTITY)
+        errors.append(error_of(run(wrapper, random_call()), reference(stored, *random_call())))
+    assert errors[1] < 1e-5 < 1e-3 < errors[0]
+
+
+@pytest.fixture
+def fork(monkeypatch):
+    """Stands for the fork's scheduler and its arguments."""
+    settings = SimpleNamespace(ep_size=1, moe_dp_size=1, moe_a2a_backend="none", moe_runner_backend="auto")
+    vars(settings).update(enable_eplb=False, kt_max_deferred_experts_per_token=None)
+    scheduler = type("Scheduler", (), {"stream_output": lambda self, requests: requests})
+    monkeypatch.setitem(sys.modules, "sglang.srt.managers.scheduler", SimpleNamespace(Scheduler=scheduler))
+    monkeypatch.setitem(sys.modules, "sglang.srt.server_args", SimpleNamespace(get_global_server_args=lambda: settings))
+    hostmoe.sglang._fork.attach_to_fork.cache_clear()
+    return scheduler(), settings
+
+
+def test_the_forks_arguments_are_refused_too(folder, fork):
+    fork[1].ep_size = 2
+    with pytest.raises(ValueError, match="use --tp-size alone"):
+        wrapper_of(folder, gpu_experts_mask=IDENTITY < 0)
+
+
+def test_the_fork_sends_no_tokens_after_a_failed_replay(folder, fork):
+    wrapper = wrapper_of(folder, gpu_experts_mask=IDENTITY < 0)
+    wrapper.load_weights(IDENTITY)
+    stream, inputs = Stream(), [pinned(values) for values in random_call()]
+    output, replay = stream.capture(lambda: wrapper.forward(*inputs, stream.cuda_stream))
+    replay()
+    assert fork[0].stream_output("tokens") == "tokens"
+    inputs[1].fill_(99)
+    replay()
+    assert output.isnan().all()
+    with pytest.raises(hostmoe.Error, match="99"):
+        fork[0].stream_output("tokens")
 
 
 @pytest.mark.parametrize("model_type", ["brand_new", "qwen3_moe"])
@@ -334,29 +380,25 @@ def test_the_launcher_hides_kt_kernel(tmp_path):
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
 
-    def launch(*arguments):
-        command = [sys.executable, "-m", "hostmoe.sglang", "--tp", "2", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-
-    for arguments in ([], ["--replace-kt-kernel"]):
-        assert launch(*arguments).stdout == "hostmoe.sglang._wrapper ['--tp', '2'] 1\n"
+    command = [sys.executable, "-m", "hostmoe.sglang", "--tp", "2"]
+    assert subprocess.check_output(command, text=True, env=environment) == "hostmoe.sglang._wrapper ['--tp', '2'] 1\n"
 
 
-def test_stand_in_hides_kt_kernel_only_when_told(tmp_path, monkeypatch):
+def test_stand_in_hides_an_installed_kt_kernel(tmp_path):
     (tmp_path / "kt_kernel.py").write_text("")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(hostmoe.Error, match="hide it with replace=True") as refusal:
-        hostmoe.sglang.stand_in()
-    assert "uninstall" not in str(refusal.value)  # The fork's GPU kernels are in that package.
-
-
-def test_only_stand_in_provides_the_name(tmp_path):
     program = """
         import importlib.util, hostmoe.sglang
-        assert importlib.util.find_spec("kt_kernel") is None
+        assert importlib.util.find_spec("kt_kernel").origin.endswith("kt_kernel.py")
         hostmoe.sglang.stand_in()
         import kt_kernel
         hostmoe.sglang.stand_in()
         assert kt_kernel.KTMoEWrapper is hostmoe.sglang.KTMoEWrapper
     """
     run_program(tmp_path, program)
+
+
+def test_stand_in_can_be_told_not_to_hide_kt_kernel(tmp_path, monkeypatch):
+    (tmp_path / "kt_kernel.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(hostmoe.Error, match="kt-kernel is installed"):
+        hostmoe.sglang.stand_in(replace=False)

@@ -1,6 +1,7 @@
 """The hook and the helpers, on a few tiny models."""
 
 import copy
+import functools
 import gc
 import json
 import pickle
@@ -8,7 +9,9 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
+import accelerate
 import gguf
 import peft
 import pytest
@@ -52,26 +55,96 @@ def test_one_argument_selects_it(tmp_path, model, dtype, limit):
     assert hits(ours) == [2 * TOKENS.numel()] * 2
 
 
-def test_the_packed_copy_follows_the_weights(model):
+@pytest.mark.parametrize("family", ["qwen3_moe", "aria", "gpt_oss"], ids=["plain", "transposed", "interleaved"])
+def test_the_hook_follows_every_write_to_the_weights(tmp_path, family):
+    model = tiny_model(family)
     ours = copy.deepcopy(model)
     ours.set_experts_implementation("hostmoe")
-    logits(ours)
-    for each in (model, ours):
-        for module in experts_of(each).values():
-            module.down_proj.neg_()
-    assert error_of(logits(ours), logits(model)) < 1e-4
-    for each in (model, ours):
-        for module in experts_of(each).values():
-            module.gate_up_proj.data = module.gate_up_proj.data * 2
-    assert error_of(logits(ours), logits(model)) < 1e-4
-    for each in (model, ours):
-        for module in experts_of(each).values():
-            module.down_proj.data += 0.1  # as merging an adapter does, unseen by PyTorch's version counter
-    assert error_of(logits(ours), logits(model)) < 1e-4
-    logits(ours)
-    assert hits(ours) == [4 * TOKENS.numel()] * 2, "it packed unchanged weights again"
-    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+    with torch.inference_mode():
+        logits(ours)
+    for write in (
+        lambda weights: weights.neg_(),
+        lambda weights: setattr(weights, "data", weights.data * 1.5),
+        lambda weights: weights.data[1:].neg_(),  # as merging an adapter does, unseen by PyTorch's version counter
+    ):
+        before = logits(model)
+        for each in (model, ours):
+            for module in experts_of(each).values():
+                for weights in module.parameters():
+                    write(weights)
+        assert error_of(logits(ours), logits(model)) < 1e-4 < error_of(before, logits(model))
+    ours.save_pretrained(tmp_path)
+    saved = type(model).from_pretrained(tmp_path)
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), saved):
         assert error_of(logits(twin), logits(model)) < 1e-4
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_layers_that_accelerate_offloads_are_not_loaded_for_each_token(tmp_path, model, place):
+    model.save_pretrained(tmp_path / "model")
+    load = functools.partial(
+        transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "model", experts_implementation="hostmoe"
+    )
+    if place == "disk":
+        device_map = {"model.layers": "disk", "lm_head": "cpu"}
+        device_map |= {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
+        ours = load(device_map=device_map, offload_folder=tmp_path / "offloaded")
+    else:  # Beside a GPU, device_map="auto" puts the same hooks on the layers that stay on the CPU.
+        ours = accelerate.cpu_offload(load(), execution_device="cpu")
+    assert all(module.down_proj.is_meta for module in experts_of(ours).values())
+    for _ in range(3):
+        assert error_of(logits(ours), logits(model)) < 1e-4
+    assert hits(ours) == [3 * 2 * TOKENS.numel()] * 2
+
+
+def test_offload_takes_the_weights_that_accelerate_holds(model):
+    expected = logits(model)
+    offload(accelerate.cpu_offload(model, execution_device="cpu"))
+    assert error_of(logits(model), expected) < 1e-4
+
+
+def test_the_state_dict_of_an_offloaded_model_cannot_be_saved(tmp_path, model):
+    expected = logits(model)
+    offload(model)
+    for save in (
+        lambda state: torch.save(state, tmp_path / "state"),
+        lambda state: torch.save(
+            {name: each.detach().cpu().clone() for name, each in state.items()}, tmp_path / "copy"
+        ),
+        lambda state: torch.save(copy.deepcopy(state), tmp_path / "copy"),
+        lambda state: save_file(state, tmp_path / "state.safetensors"),
+    ):
+        with pytest.raises(hostmoe.Error, match="would lack them"):
+            save(model.state_dict())
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        model.load_state_dict(tiny_model("qwen3_moe").state_dict())
+    accelerate.dispatch_model(model, accelerate.infer_auto_device_map(model, {"cpu": "1GB"}))
+    assert error_of(logits(accelerate.cpu_offload(model, execution_device="cpu")), expected) < 1e-4
+
+
+def test_a_variable_keeps_the_activations_from_being_rounded(tmp_path, model, monkeypatch):
+    model.save_pretrained(tmp_path / "model")
+    path = write_experts(tmp_path / "experts.gguf", model, "qwen3moe")
+    rounded = logits(from_pretrained(tmp_path / "model", path))
+    monkeypatch.setenv("HOSTMOE_PRECISE", "1")
+    assert error_of(logits(from_pretrained(tmp_path / "model", path)), logits(model)) < 1e-4
+    assert error_of(rounded, logits(model)) > 1e-3
+    monkeypatch.setenv("HOSTMOE_PRECISE", "yes")
+    with pytest.raises(hostmoe.Error, match="must be 0 or 1"):
+        offload(model)
+
+
+def test_generate_stops_after_a_failure_on_a_stream(model, monkeypatch):
+    """The backend is a stand-in, since PyTorch has no GPU here. The step is the last, which no call follows."""
+    events = mock.Mock(**{"backend.check_streams.side_effect": hostmoe.Error("failed on a stream")})
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: events.stream)
+    monkeypatch.setitem(hostmoe.transformers._steps.devices_of, events.backend, {torch.device("cuda")})
+    model.generate(TOKENS, max_new_tokens=1)  # This model is none of hostmoe's yet.
+    offload(model)
+    with pytest.raises(hostmoe.Error, match="failed on a stream"):
+        model.generate(TOKENS, max_new_tokens=1)
+    assert events.mock_calls == [mock.call.stream.synchronize(), mock.call.backend.check_streams()]
 
 
 def test_a_model_made_in_inference_mode():
@@ -114,8 +187,6 @@ def test_offloading_frees_the_originals(tmp_path, model):
     assert [original() for original in originals] == [None] * 4
     assert 1e-4 < error_of(logits(model), expected) < 0.03
     assert error_of(logits(copy.deepcopy(model).to("cpu", torch.float16)), logits(model)) < 0.02
-    with pytest.warns(UserWarning, match="lacks the experts"):
-        model.state_dict()
     for lossy in (
         lambda: model.model.save_pretrained(tmp_path),
         lambda: model.save_pretrained(tmp_path),

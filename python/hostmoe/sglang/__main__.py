@@ -9,11 +9,10 @@ from ._stand_in import stand_in
 
 def main() -> None:
     try:
-        stand_in(replace=True)
+        stand_in()
     except Error as error:
         sys.exit(f"hostmoe: {error}")
-    arguments = [argument for argument in sys.argv[1:] if argument != "--replace-kt-kernel"]  # It is the default.
-    os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *arguments])
+    os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

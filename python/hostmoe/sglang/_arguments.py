@@ -2,38 +2,23 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.environ import envs
 
+from .._drafts import draft_place
+from .._runtimes import STEP_SECONDS, is_precise
+from ._conflicts import conflicts, refuse
 from ._weights import check_method
 
 DEFAULT_METHOD = "AMXINT4"  # SGLang's, which hostmoe refuses
-
-
-def conflicts(settings: Any) -> Iterator[str]:
-    """Some of these are also set by SGLang itself, for certain models."""
-    for flag, size in (
-        ("--ep-size", settings.ep_size),
-        ("--moe-dp-size", settings.moe_dp_size),
-        ("--dwdp-size", settings.dwdp_size),
-    ):
-        if size > 1:
-            yield f"{flag} {size} spreads the experts' work over ranks, but one rank has them all: use --tp-size alone"
-    if settings.moe_a2a_backend not in (None, "none"):
-        yield f"--moe-a2a-backend {settings.moe_a2a_backend} sends tokens to experts on other GPUs: use none"
-    if settings.moe_runner_backend == "flashinfer_cutedsl" and settings.kt_num_gpu_experts:
-        yield "--moe-runner-backend flashinfer_cutedsl needs all experts on the GPU: use flashinfer_cutlass"
-    if settings.enable_eplb:
-        yield "--enable-eplb moves experts after they are loaded: leave it out"
-    if settings.enforce_shared_experts_fusion:
-        yield "--enforce-shared-experts-fusion counts the shared expert among the routed ones: leave it out"
-    if settings.kt_max_deferred_experts_per_token and settings.pp_size > 1:
-        yield "a deferred sum cannot pass to the next pipeline stage: leave out --kt-max-deferred-experts-per-token"
-    if settings.enable_paged_experts:
-        yield "--enable-paged-experts is another way to keep experts in host memory: leave it out"
+DEFAULT_WATCHDOG = 300
+GRAPH_REQUESTS = 16
+MOST_GRAPHS = 64
 
 
 def conflicts_with_deferral(graphs: Any) -> Iterator[str]:
@@ -45,42 +30,88 @@ def conflicts_with_deferral(graphs: Any) -> Iterator[str]:
             )
 
 
-def refuse(reasons: Iterator[str]) -> None:
-    if message := "; ".join(reasons):
-        raise ValueError(f"hostmoe cannot serve with these arguments: {message}")
+class Changes:
+    """Sets arguments and variables, and remembers which, for the log."""
+
+    def __init__(self, server_args: Any) -> None:
+        self.server_args, self.settings = server_args, resolving_view(server_args)
+        self.made: list[str] = []
+
+    def set(self, name: str, value: object, description: str = "") -> None:
+        declare_resolution(self.server_args, "hostmoe", **{name: value})
+        flag = "--" + name.replace("_", "-")
+        self.made.append(description or (flag if value is True else f"{flag} {value}"))
+
+    def set_variable(self, name: str, value: object) -> None:
+        os.environ[name] = str(value)
+        self.made.append(f"{name}={value}")
+
+    def set_variable_unless_given(self, name: str, value: object) -> None:
+        if name not in os.environ:
+            self.set_variable(name, value)
+
+    def is_on_command_line(self, word: str) -> bool:
+        return word in (self.server_args.launch_command or "")
+
+
+def choose_graphs(changes: Changes) -> None:
+    """The CPU's experts compute each graph's warm-up, and each row that pads a batch to a graph's size.
+
+    So only small decoding batches get graphs, one for each size. With more tokens, the CPU's time hides the launches.
+    """
+    settings = changes.settings
+    if not settings.disable_prefill_cuda_graph and settings.cuda_graph_backend_prefill is None:
+        changes.set("disable_prefill_cuda_graph", True)
+    if settings.cuda_graph_bs_decode is not None or settings.cuda_graph_config is not None:
+        return
+    if settings.cuda_graph_max_bs_decode is None:
+        changes.set("cuda_graph_max_bs_decode", GRAPH_REQUESTS)
+    # SGLang refuses to compile so many sizes.
+    may_capture_each = settings.cuda_graph_max_bs_decode <= MOST_GRAPHS and not settings.enable_torch_compile
+    if may_capture_each and not settings.disable_cuda_graph_padding:
+        changes.set("disable_cuda_graph_padding", True)
+
+
+def allow_long_steps(changes: Changes) -> None:
+    if changes.settings.watchdog_timeout == DEFAULT_WATCHDOG and not changes.is_on_command_line("--watchdog"):
+        changes.set("watchdog_timeout", STEP_SECONDS)
+    # A token for /health would have to wait for the step, which is longer than a probe waits.
+    changes.set_variable_unless_given("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", 0)
+    changes.set_variable_unless_given("SGLANG_HEALTH_CHECK_TIMEOUT", STEP_SECONDS)
+    if (server := sys.modules.get("sglang.srt.entrypoints.http_server")) is not None:  # It has read the variable.
+        vars(server)["HEALTH_CHECK_TIMEOUT"] = int(os.environ["SGLANG_HEALTH_CHECK_TIMEOUT"])
 
 
 def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
     """Runs around SGLang's own resolution of the arguments, once for a server."""
-    settings, changes = resolving_view(server_args), []
-
-    def change(name: str, value: object, description: str) -> None:
-        declare_resolution(server_args, "hostmoe", **{name: value})
-        changes.append(description)
+    changes = Changes(server_args)
+    settings = changes.settings
 
     refuse(conflicts(settings))
-    if settings.kt_method == DEFAULT_METHOD and DEFAULT_METHOD not in (server_args.launch_command or ""):
-        change("kt_method", None, "--kt-method from the checkpoint")
+    is_precise()  # A bad value of either variable is refused here, and not after the load.
+    draft_place()
+    if settings.kt_method == DEFAULT_METHOD and not changes.is_on_command_line(DEFAULT_METHOD):
+        changes.set("kt_method", None, "--kt-method from the checkpoint")
     check_method(settings.kt_method)
     if settings.kt_num_gpu_experts is None:
-        change("kt_num_gpu_experts", 0, "--kt-num-gpu-experts 0")
+        changes.set("kt_num_gpu_experts", 0)
     if not settings.disable_shared_experts_fusion:
-        change("disable_shared_experts_fusion", True, "--disable-shared-experts-fusion")
-    defers = bool(settings.kt_max_deferred_experts_per_token)
-    if defers and not settings.disable_prefill_cuda_graph:
-        change("disable_prefill_cuda_graph", True, "--disable-prefill-cuda-graph")
+        changes.set("disable_shared_experts_fusion", True)
+    choose_graphs(changes)
+    allow_long_steps(changes)
     # Otherwise each scheduler, and so our workers, would get only the cores and memory of its GPU's node.
-    if "SGLANG_AUTO_NUMA_BIND" not in os.environ:
-        os.environ["SGLANG_AUTO_NUMA_BIND"] = "0"
-        changes.append("SGLANG_AUTO_NUMA_BIND=0")
+    changes.set_variable_unless_given("SGLANG_AUTO_NUMA_BIND", 0)
 
     resolve_as_usual(server_args)
 
     refuse(conflicts(settings))
-    if defers:
+    if settings.kt_max_deferred_experts_per_token:
         refuse(conflicts_with_deferral(settings.cuda_graph_config))
+    # It would run one graph in the place of another that differs only in our nodes. Some models turn it on themselves.
+    if envs.SGLANG_ENABLE_CUDA_GRAPH_DEDUP.get():
+        changes.set_variable("SGLANG_ENABLE_CUDA_GRAPH_DEDUP", 0)
     if settings.kt_weight_path is None:  # Only now is the model's path final.
-        change("kt_weight_path", settings.model_path, f"--kt-weight-path {settings.model_path}")
+        changes.set("kt_weight_path", settings.model_path)
     logging.getLogger("hostmoe").warning(
-        "hostmoe runs the routed experts, and has set: %s", ", ".join(changes) or "nothing"
+        "hostmoe runs the routed experts, and has set: %s", ", ".join(changes.made) or "nothing"
     )

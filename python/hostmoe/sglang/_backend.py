@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -20,6 +21,7 @@ class Share:
 
 
 share: Share | None = None  # Upstream's plug-in sets it. The fork has no plug-ins.
+_backends: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 
 
 @functools.cache
@@ -30,4 +32,15 @@ def shared_backend(threads: int, nodes: tuple[int, ...]) -> tuple[Backend, Defer
     create = functools.partial(Backend, nodes=nodes, rank=ours.rank, ranks=ours.ranks, graphs_share_staging=True)
     if threads == 0 and os.environ.get("HOSTMOE_THREADS", "").strip("0") == "":
         threads = max(count_cores(create) - ours.schedulers, 1)
-    return create(threads=threads), Deferral()
+    backend = create(threads=threads)
+    _backends.add(backend)
+    return backend, Deferral()
+
+
+def check_streams(*arguments: object, **keywords: object) -> None:
+    """Runs before a scheduler sends out tokens, since a graph's replay makes no call that could raise.
+
+    The error ends the server, whose cache of prefixes now holds NaN.
+    """
+    for backend in _backends:
+        backend.check_streams()

@@ -1,11 +1,11 @@
 """How upstream SGLang's FusedMoE layer computes when some of its experts are hostmoe's."""
 
-from pathlib import Path
+import math
+import re
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.moe.kt_ep_wrapper import mask_cpu_expert_ids
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
@@ -13,10 +13,14 @@ from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
-from sglang.srt.runtime_context import get_model, get_parallel
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils import is_cuda
 
+from .. import Activation, Experts
+from .._drafts import StoredLayer
 from . import _backend
+from ._loading import Source, current_build
+from ._weights import stored_experts, stored_types
 from ._wrapper import KTMoEWrapper
 
 
@@ -33,12 +37,30 @@ def share_of_this_scheduler() -> _backend.Share:
     )
 
 
-def local_path(weight_path: str) -> str:
-    """A model that is named by its repository is in the hub's cache by now, since SGLang has loaded it."""
-    model = get_model()
-    if weight_path != model.model_path or Path(weight_path).exists():
-        return weight_path
-    return snapshot_download(weight_path, revision=model.revision, cache_dir=model.download_dir, local_files_only=True)
+def activation_of(runner: Any) -> Activation | None:
+    """What SGLang's kernels compute for a layer with SiLU, if its MoeRunnerConfig says all of that."""
+    if not runner.is_gated or runner.apply_router_weight_on_input or runner.gemm1_beta not in (None, 1):
+        return None
+    if runner.gemm1_alpha is not None:
+        return Activation("swiglu_oai", limit=runner.gemm1_clamp_limit or math.inf, alpha=runner.gemm1_alpha)
+    if runner.gemm1_clamp_limit is not None:
+        return Activation("swiglu_capped", limit=runner.gemm1_clamp_limit)
+    return Activation(limit=runner.swiglu_limit or 0)
+
+
+def bits_asked_for(layer: Any, gpu_method: Any, stored: StoredLayer) -> int:
+    """The size to which SGLang would round this layer's float experts while it loads them, or 0."""
+    if layer.quant_config is None or isinstance(gpu_method, UnquantizedFusedMoEMethod):
+        return 0
+    if not stored_types(stored.checkpoint, stored.number) <= {"BF16", "F16", "F32"}:
+        return 0
+    names = f"{layer.quant_config.get_name()} {type(gpu_method).__name__}".lower()
+    return 4 if re.search("fp4|int4|w4", names) else 8
+
+
+def logical_ids_of(layer: Any) -> Any:
+    locations = get_global_expert_location_metadata() if layer.uses_expert_location else None
+    return None if locations is None else locations.physical_to_logical_map_cpu[layer.layer_id]
 
 
 def routes_by_itself(layer: Any, gpu_method: Any) -> bool:
@@ -58,10 +80,11 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
     # If this were Triton's, Beam would run those kernels itself, on the GPU's experts alone. It fails on None.
     runner = SimpleNamespace(runner_backend=MoeRunnerBackend.AUTO)
 
-    def __init__(self, gpu_method: Any, kt_config: Any) -> None:
+    def __init__(self, gpu_method: Any, source: Source) -> None:
         self.gpu_method = gpu_method or UnquantizedFusedMoEMethod()  # A layer that ModelOpt excludes has none.
-        self.kt_config = kt_config
-        self.num_gpu_experts = self.gpu_method.num_gpu_experts = kt_config.num_gpu_experts
+        self.kt_config, self._source = source.config, source
+        self._found: tuple[StoredLayer, Experts, int] | None = None
+        self.num_gpu_experts = self.gpu_method.num_gpu_experts = source.config.num_gpu_experts
         self.wrapper: KTMoEWrapper | None = None
         self._routed_scale = 1.0
 
@@ -103,6 +126,22 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 method=config.method,
                 max_deferred_experts_per_token=config.max_deferred_experts_per_token,
             )
+            if (build := current_build.get()) is not None:
+                build.checks.append(lambda: self.find_experts(layer))
+
+    def find_experts(self, layer: Any) -> tuple[StoredLayer, Experts, int]:
+        """Gives where they are, their description and the bits to round them to. It reads no weights."""
+        if self._found is None:
+            assert self.wrapper is not None
+            stored = self._source.find()
+            # A model's own subclass of the layer may compute something else than its settings say.
+            stated = activation_of(layer.moe_runner_config) if type(layer).__name__ == "FusedMoE" else None
+            experts = stored_experts(stored.checkpoint, stored.number, if_unknown=stated)
+            self.wrapper.weight_path = str(stored.checkpoint.files[0].parent)
+            self.wrapper.check_sizes(experts, logical_ids_of(layer))
+            bits = bits_asked_for(layer, self.gpu_method, stored) if self._source.is_models_own else 0
+            self._found = stored, experts, bits
+        return self._found
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         if is_cuda():  # On the CPU engine, the models apply the factor themselves.
@@ -126,10 +165,10 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
                     parameter.data = parameter.data[: self.num_gpu_experts]
             self.gpu_method.process_weights_after_loading(layer)
         if self.wrapper is not None:
-            locations = get_global_expert_location_metadata() if layer.uses_expert_location else None
-            logical_ids = None if locations is None else locations.physical_to_logical_map_cpu[layer.layer_id]
-            self.wrapper.weight_path = local_path(self.kt_config.weight_path)
-            self.wrapper.load_weights(logical_ids)
+            stored, experts, bits = self.find_experts(layer)
+            self._found = None
+            self.wrapper.load_experts(experts, logical_ids_of(layer), bits)
+            stored.close()
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         states, routing = dispatch_output.hidden_states, dispatch_output.topk_output

@@ -7,13 +7,20 @@ from typing import Any
 
 TESTED_VERSION = "1.0.1"
 FUSED_MOE = "sglang.srt.layers.moe.fused_moe_triton.layer"
+OUTPUT_STREAMER = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
+LOADING = "sglang.srt.model_executor.model_runner_components.load_model_utils"
 
 
-def config_unless_draft(create_config: Callable[..., object], *arguments: Any, **keywords: Any) -> object:
-    """A draft numbers its layers anew, so it would get another layer's experts. It stays on the GPU."""
+def source_of_layer(create_config: Callable[..., object], *arguments: Any, **keywords: Any) -> object:
+    """FusedMoE passes what this returns to our method, unless it is None."""
     from sglang.srt.layers.moe.utils import is_draft_moe_model
 
-    return None if is_draft_moe_model() else create_config(*arguments, **keywords)
+    from ._loading import draft_source, main_source
+
+    config = create_config(*arguments, **keywords)
+    if config is None:
+        return None
+    return draft_source(config) if is_draft_moe_model() else main_source(config)
 
 
 def only_gpu_experts(
@@ -52,12 +59,17 @@ def refuse_lora_on_our_experts(self: object, base_layer: Any, *arguments: Any, *
 def install_hooks() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    from .._runtimes import STEP_SECONDS
     from ._arguments import resolve
+    from ._backend import check_streams
+    from ._loading import build_model
     from ._method import KTEPWrapperMethod
 
     for target, hook, kind in (
         ("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", resolve, HookType.AROUND),
-        (f"{FUSED_MOE}.create_kt_config_from_server_args", config_unless_draft, HookType.AROUND),
+        ("sglang.srt.model_loader.loader._initialize_model", build_model, HookType.AROUND),
+        (f"{OUTPUT_STREAMER}.stream_output", check_streams, HookType.BEFORE),
+        (f"{FUSED_MOE}.create_kt_config_from_server_args", source_of_layer, HookType.AROUND),
         (f"{FUSED_MOE}.FusedMoE._weight_loader_expert_ids", only_gpu_experts, HookType.AROUND),
         (f"{FUSED_MOE}.FusedMoE.weight_loader", load_only_gpu_part, HookType.AROUND),
         (f"{FUSED_MOE}.FusedMoE.weight_loader_fused", load_only_gpu_part, HookType.AROUND),
@@ -68,6 +80,9 @@ def install_hooks() -> None:
     # The registry would replace the class in the models' modules too, and they must not recognize ours.
     pkgutil.resolve_name(f"{FUSED_MOE}.KTEPWrapperMethod")
     pkgutil.resolve_name(FUSED_MOE).KTEPWrapperMethod = KTEPWrapperMethod
+    # The other ranks wait for so long while the first packs all experts.
+    pkgutil.resolve_name(f"{LOADING}.UNBALANCED_MODEL_LOADING_TIMEOUT_S")
+    pkgutil.resolve_name(LOADING).UNBALANCED_MODEL_LOADING_TIMEOUT_S = STEP_SECONDS
 
 
 def register() -> None:

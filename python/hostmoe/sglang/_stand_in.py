@@ -21,8 +21,8 @@ def turn_on_plugin() -> None:
         os.environ["SGLANG_PLUGINS"] = ",".join(dict.fromkeys([*allowed.split(","), "hostmoe"]))
 
 
-def stand_in(*, replace: bool = False) -> None:
-    """Applies to this process and to those that it starts. An installed kt-kernel is hidden only with `replace`."""
+def stand_in(*, replace: bool = True) -> None:
+    """Applies to this process and to those that it starts. It hides an installed kt-kernel, unless told not to."""
     found = importlib.util.find_spec("kt_kernel")
     if found is not None and found.origin != str(FOLDER / "kt_kernel/__init__.py"):
         if "kt_kernel" in sys.modules:
@@ -30,7 +30,7 @@ def stand_in(*, replace: bool = False) -> None:
                 "kt_kernel is already imported: call stand_in() before importing it or SGLang", kind="invalid_argument"
             )
         if not replace:
-            raise Error(f"kt-kernel is installed at {found.origin}: hide it with replace=True", kind="invalid_argument")
+            raise Error(f"kt-kernel is installed at {found.origin}, and replace is False", kind="invalid_argument")
     turn_on_plugin()
     # By path, and not in sys.modules, since SGLang's schedulers are fresh interpreters.
     sys.path[:] = [str(FOLDER), *(entry for entry in sys.path if entry != str(FOLDER))]

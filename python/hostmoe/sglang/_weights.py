@@ -1,9 +1,10 @@
 """From kt-kernel's `method` and `weight_path` to a checkpoint."""
 
 import functools
-import logging
+import os
 import re
 from pathlib import Path
+from typing import Any
 
 from .. import Activation, Checkpoint, Error, Experts
 
@@ -43,28 +44,19 @@ def open_checkpoint(weight_path: str, method: str | None) -> Checkpoint:
     return Checkpoint(only_gguf_model(path) if is_gguf and path.is_dir() else path)
 
 
-@functools.lru_cache(maxsize=1)
-def may_be_plain_silu(checkpoint: Checkpoint) -> bool:
-    """Whether its settings, which come first in a GGUF file, say nothing of a clamp."""
-    for path in checkpoint.files:
-        if path.name == "config.json" or path.suffix == ".gguf":
-            with path.open("rb") as file:
-                if b"swiglu_" in file.read(1 << 20):
-                    return False
-    logging.getLogger("hostmoe").warning("the architecture is unknown: its experts are taken to use plain SiLU")
-    return True
+def stored_types(checkpoint: Checkpoint, layer: int) -> set[str]:
+    return {tensor.type for tensor in checkpoint.tensors(layer, 0)}
 
 
-def stored_types(weight_path: str, method: str | None, layer: int) -> set[str]:
-    return {tensor.type for tensor in open_checkpoint(weight_path, method).tensors(layer, 0)}
-
-
-def stored_experts(weight_path: str, method: str | None, layer: int, activation: Activation | None) -> Experts:
-    checkpoint = open_checkpoint(weight_path, method)
+def stored_experts(checkpoint: Checkpoint, layer: int, if_unknown: Activation | None = None) -> Experts:
+    """The activation is the checkpoint's. For an unknown architecture, the caller or the user must state one."""
     try:
-        return checkpoint.experts(layer, activation)
+        return checkpoint.experts(layer)
     except Error as error:
-        # SGLang has checked that the function is SiLU, but does not always pass on a limit.
-        if error.kind != "unknown_architecture" or not may_be_plain_silu(checkpoint):
+        if error.kind != "unknown_architecture":
             raise
-    return checkpoint.experts(layer, Activation())
+        kind: Any = os.environ.get("HOSTMOE_ACTIVATION")
+        if not kind and if_unknown is None:
+            advice = "In SGLang, HOSTMOE_ACTIVATION=swiglu states plain SiLU with a gate"
+            raise Error(f"{error}. {advice}", kind=error.kind) from None
+    return checkpoint.experts(layer, Activation(kind) if kind else if_unknown)

@@ -7,9 +7,11 @@ from typing import ClassVar
 import torch
 
 from .. import Activation, Error, Experts, Future, Layer
+from .._runtimes import is_precise
 from ._backend import shared_backend
+from ._fork import attach_to_fork
 from ._gpu_prefill import ExpertWriter
-from ._weights import check_method, stored_experts, stored_types
+from ._weights import check_method, open_checkpoint, stored_experts, stored_types
 
 
 def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
@@ -55,6 +57,8 @@ class KTMoEWrapper:
         if training_options:
             raise TypeError(f"KTMoEWrapper got unexpected keyword arguments: {', '.join(training_options)}")
         check_method(method)
+        if gpu_experts_mask is not None:  # Only the fork passes a mask.
+            attach_to_fork()
         self.layer_idx = layer_idx
         self.num_experts = num_experts
         self.num_experts_per_tok = num_experts_per_tok
@@ -81,7 +85,7 @@ class KTMoEWrapper:
             self._activation = Activation("swiglu_oai", limit=swiglu_limit or math.inf, alpha=swiglu_alpha)
         self._backend, self._deferral = shared_backend(cpuinfer_threads or 0, tuple(numa_nodes or ()))
         self._deferral.add_layer(layer_idx, defers=self.max_deferred_experts_per_token > 0)
-        if gpu_experts_mask is not None:  # Only the fork passes a mask.
+        if gpu_experts_mask is not None:
             self._deferral.layers_have_own_streams = True
         self._layer: Layer | None = None
         self._future: Future | None = None
@@ -90,8 +94,9 @@ class KTMoEWrapper:
         self._writes: list[Future] = []
 
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
-        experts = stored_experts(str(self.weight_path), self.method, self.layer_idx, self._activation)
-        self._load(experts, physical_to_logical_map_cpu)
+        checkpoint, layer = open_checkpoint(str(self.weight_path), self.method), self.layer_idx
+        experts = checkpoint.experts(layer, self._activation) if self._activation else stored_experts(checkpoint, layer)
+        self.load_experts(experts, physical_to_logical_map_cpu)
         self._given_types = set()
 
     def load_weights_from_tensors(
@@ -102,12 +107,12 @@ class KTMoEWrapper:
         physical_to_logical_map_cpu: torch.Tensor | None = None,
     ) -> None:
         weights = (tensor.detach().cpu().contiguous() for tensor in (gate_proj, up_proj, down_proj))
-        self._load(Experts(*weights, activation=self._activation), physical_to_logical_map_cpu)
+        self.load_experts(Experts(*weights, activation=self._activation), physical_to_logical_map_cpu)
         self._given_types = {"BF16" if gate_proj.dtype == torch.bfloat16 else str(gate_proj.dtype)}
 
-    def _load(self, experts: Experts, logical_ids: torch.Tensor | None) -> None:
-        expert_map = [] if logical_ids is None else logical_ids.tolist()
-        found = len(expert_map) or experts.count, experts.hidden_size, experts.intermediate_size
+    def check_sizes(self, experts: Experts, logical_ids: torch.Tensor | None) -> None:
+        count = experts.count if logical_ids is None else len(logical_ids)
+        found = count, experts.hidden_size, experts.intermediate_size
         wanted = self.num_experts, self.hidden_size, self.moe_intermediate_size
         if found != wanted:
             raise Error(
@@ -115,7 +120,16 @@ class KTMoEWrapper:
                 f"are {found}, but the model's are {wanted}",
                 kind="invalid_argument",
             )
-        self._layer = self._backend.load(experts, expert_map=expert_map, left_out=self._left_out)
+
+    def load_experts(self, experts: Experts, logical_ids: torch.Tensor | None, quantize_bits: int = 0) -> None:
+        self.check_sizes(experts, logical_ids)
+        self._layer = self._backend.load(
+            experts,
+            precise=is_precise(),
+            quantize_bits=quantize_bits,
+            expert_map=() if logical_ids is None else logical_ids.tolist(),
+            left_out=self._left_out,
+        )
         self._writer = None
 
     def _loaded_layer(self) -> Layer:
@@ -169,7 +183,9 @@ class KTMoEWrapper:
         if any(len(addresses) != gpu_tp_count for addresses in buffers):
             raise ValueError(f"each list must have an address for each of the {gpu_tp_count} GPUs")
         if self._writer is None:
-            types = self._given_types or stored_types(str(self.weight_path), self.method, self.layer_idx)
+            types = self._given_types or stored_types(
+                open_checkpoint(str(self.weight_path), self.method), self.layer_idx
+            )
             self._writer = ExpertWriter(layer, self.method, types)
         self._writes.append(layer.write_experts([*self._writer.copies(expert_id, [*zip(*buffers, strict=True)])]))
 

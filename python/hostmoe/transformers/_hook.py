@@ -1,7 +1,7 @@
 """The function that transformers calls for a layer's experts, and its custom operator."""
 
 import contextlib
-import ctypes
+import functools
 import itertools
 import os
 import weakref
@@ -9,10 +9,14 @@ from typing import Any
 
 import torch
 
-from .. import Backend, Error, Layer
+from .. import Activation, Backend, Error, Experts, Layer
+from .._runtimes import is_precise
 from ..distributed import ShardedLayer
+from ._activation import activation_of
 from ._adapters import check_module
-from ._weights import describe, weight_names
+from ._in_place import bring_to_cpu
+from ._steps import devices_of
+from ._weights import describe, sizes_of, weight_names
 
 _backends: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()  # by process
 
@@ -34,6 +38,7 @@ class Attachment:
 
     by_handle: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
     _handles = itertools.count()
+    backend: Backend
 
     def __init__(self) -> None:
         self.handle = next(self._handles)
@@ -49,6 +54,7 @@ class Attachment:
             return layer.forward(*inputs)
         if not states.is_cuda or torch.version.hip or isinstance(layer, ShardedLayer):
             return layer.forward(*(tensor.cpu() for tensor in inputs)).to(states.device)
+        devices_of.setdefault(self.backend, set()).add(states.device)
         with torch.cuda.device(states.device):
             stream = torch.cuda.current_stream()
             try:
@@ -64,9 +70,9 @@ class Attachment:
 class Offloaded(Attachment):
     """The only copy of a module's weights."""
 
-    def __init__(self, layer: Layer | ShardedLayer) -> None:
+    def __init__(self, backend: Backend, layer: Layer | ShardedLayer) -> None:
         super().__init__()
-        self._layer = layer
+        self.backend, self._layer = backend, layer
 
     def layer(self) -> Layer | ShardedLayer:
         return self._layer
@@ -80,35 +86,58 @@ class Offloaded(Attachment):
         )
 
 
-def fingerprint(weights: torch.Tensor) -> tuple[object, ...]:
-    """Writes through `.data` leave no trace, so it samples the first bytes too."""
-    address = weights.data_ptr()
-    sample = ctypes.string_at(address, min(weights.nbytes, 256)) if weights.is_cpu and weights.is_contiguous() else None
-    storage = weakref.ref(weights.untyped_storage())  # new weights may lie where freed ones were
-    return address, storage, weights.dtype, weights.is_inference() or weights._version, sample
-
-
-class Mirror(Attachment):
-    """A packed copy of a module's weights, made when it is first needed and again after they change."""
+class OnOwnWeights(Attachment):
+    """Computes from the module's own tensors, so it holds no copy that a write to them could leave behind."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self._module = weakref.ref(module)
-        self._names = weight_names(module)
-        self._layer: Layer | None = None
-        self._packed_from: object = None
+
+    def _load(self, experts: Experts) -> Layer:
+        self.backend = default_backend()
+        return self.backend.load(experts, layout="in_place", precise=is_precise(), progress=lambda done, total: None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the module makes its own
+
+
+class InPlace(OnOwnWeights):
+    """Its layer lasts until the tensors are replaced. It keeps their memory, so no others can have their addresses."""
+
+    _layer: Layer | None = None
+    _places: object = None
+
+    def _current_places(self) -> object:
+        tensors = (getattr(self._module(), name) for name in weight_names(self._module()))
+        return os.getpid(), [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in tensors]
 
     def layer(self) -> Layer:
         module = self._module()
         check_module(module)
-        source = os.getpid(), [fingerprint(getattr(module, name)) for name in self._names]
-        if self._layer is None or source != self._packed_from:
-            backend, self._layer = default_backend(), None
-            self._layer, self._packed_from = backend.load(describe(module)), source
+        if self._layer is None or self._current_places() != self._places:
+            bring_to_cpu(module)
+            self._layer, self._places = self._load(describe(module)), self._current_places()
         return self._layer
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the module makes its own
+
+class Gathered(OnOwnWeights):
+    """A layer cannot read biases in place, nor rows of gate and up that alternate. So each call copies its experts."""
+
+    @functools.cached_property
+    def _activation(self) -> Activation:
+        return activation_of(self._module(), sizes_of(self._module())[2])
+
+    def forward(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        module, ids = self._module(), ids.cpu()
+        check_module(module)
+        bring_to_cpu(module)
+        is_used = (ids != -1) & (ids != sizes_of(module)[0])
+        chosen, places = ids[is_used].unique(return_inverse=True)
+        if len(chosen) == 0:
+            return torch.zeros_like(states)
+        layer = self._load(describe(module, self._activation, chosen))
+        ids = torch.full(ids.shape, -1, device="cpu").masked_scatter_(is_used, places)
+        return layer.forward(states.cpu().contiguous(), ids, weights.cpu().contiguous()).to(states.device)
 
 
 @torch.library.custom_op("hostmoe::experts", mutates_args=())
@@ -125,7 +154,7 @@ def _(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: in
 def attach(module: Any) -> None:
     """The compiler runs this while it traces, and puts none of it in the graph."""
     if getattr(module, "_hostmoe", None) is None:
-        module._hostmoe = Mirror(module)
+        module._hostmoe = (Gathered if module.has_bias or not module.is_concatenated else InPlace)(module)
 
 
 def experts_forward(

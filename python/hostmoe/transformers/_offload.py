@@ -2,18 +2,20 @@
 
 import os
 import re
-import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from .. import Activation, Backend, Checkpoint, Error, Experts
 from .._backend import progress_bar
+from .._runtimes import is_precise
 from ..distributed import ShardedLayer
 from . import _adapters
 from ._activation import activation_of
 from ._hook import Offloaded, default_backend
+from ._in_place import end_offloading
+from ._saving import guard_against_saving
 from ._weights import describe, is_experts_module, sizes_of, weight_names
 
 
@@ -65,23 +67,6 @@ def require_hostmoe(module: Any, arguments: object) -> None:
         )
 
 
-def refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
-    raise Error("hostmoe holds this model's experts, so the saved model would lack them", kind="invalid_argument")
-
-
-def warn_of_missing_weights(module: Any, *arguments: object) -> None:
-    warnings.warn("this state_dict lacks the experts, which hostmoe holds", stacklevel=1)
-
-
-def guard_against_saving(model: Any, experts_name: str) -> None:
-    path = experts_name.split(".")
-    for length in range(len(path)):
-        if hasattr(parent := model.get_submodule(".".join(path[:length])), "save_pretrained"):
-            parent.save_pretrained = refuse_to_save
-    # Not an error, since accelerate asks for one to place a model.
-    model.get_submodule(experts_name).register_state_dict_pre_hook(warn_of_missing_weights)
-
-
 def offload(
     model: Any,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -116,15 +101,17 @@ def offload(
     source = None if checkpoint is None else Checkpoint(checkpoint)
     stored = {} if source is None else stored_experts(source, modules, activation)
     backend = backend or default_backend()
+    options.setdefault("precise", is_precise())
     options.setdefault("progress", lambda done, total: None)
 
     with progress_bar("Packing experts", "layer") as report:
         for done, (name, module) in enumerate(modules.items(), 1):
+            end_offloading(module)
             experts = describe(module, activation) if source is None else stored.pop(name)
             if group is None:
-                module._hostmoe = Offloaded(backend.load(experts, **options))
+                module._hostmoe = Offloaded(backend, backend.load(experts, **options))
             else:
-                module._hostmoe = Offloaded(ShardedLayer(backend, experts, group=group, **options))
+                module._hostmoe = Offloaded(backend, ShardedLayer(backend, experts, group=group, **options))
             del experts
             module.config._experts_implementation = "hostmoe"
             guard_against_saving(model, name)

@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.compilation import backends
-from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 from vllm.platforms import current_platform
 
-from .. import Backend, Error, Layer
+from .. import Backend, Error, Experts, Layer
+from .._drafts import StoredLayer, draft_place, else_on_gpu
+from .._runtimes import is_precise
+from . import _steps
 from ._backend import shared_backend
+from ._loading import LOAD_FORMATS, Load, current_load, is_strict
 from ._settings import check_config, chosen_layers, refusal
-from ._weights import activation_of, stored_experts
+from ._weights import activation_of, bits_asked_for, stored_experts
 
 # vLLM shows the information of the loggers below its own.
 progress_log = logging.getLogger("vllm.hostmoe")
@@ -67,14 +69,20 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
     mk_can_overlap_shared_experts = True  # vLLM then leaves it to `apply` to run them.
     topk_indices_dtype = torch.int32
 
-    def __init__(self, moe: Any, config: Any, number: int) -> None:
-        super().__init__(moe)
-        self.config, self.number = config, number
+    def __init__(self, layer: Any, load: Load, find_layer: Callable[[], StoredLayer]) -> None:
+        """Whatever is wrong with the files is refused here, before the long wait for the weights."""
+        super().__init__(layer.moe_config)
+        self.config, self.name, self.bits = load.config, layer.layer_name, bits_asked_for(layer)
+        self.has_placeholders = not is_strict(load.model_config)
         self.is_loaded = False
         self.host_layer: Layer | None = None
+        self.source: tuple[StoredLayer, Experts] | None = None
+        if self.moe.tp_rank == 0:
+            stored = find_layer()
+            self.source = stored, stored_experts(stored, layer)
 
     def create_weights(self, layer: torch.nn.Module, **sizes: Any) -> None:
-        for name in TENSOR_NAMES:
+        for name in TENSOR_NAMES if self.has_placeholders else ():
             for stack in ("w13", "w2"):
                 placeholder = Placeholder(torch.empty(0), requires_grad=False)
                 placeholder.weight_loader = self.discard_weights
@@ -92,8 +100,11 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         if self.is_loaded:
             return
         self.is_loaded = True
-        if self.moe.tp_rank == 0:
-            self.host_layer = backend_for(self.config).load(stored_experts(self.config, layer, self.number))
+        if self.source is not None:
+            (stored, experts), self.source, backend = self.source, None, backend_for(self.config)
+            self.host_layer = backend.load(experts, precise=is_precise(), quantize_bits=self.bits)
+            stored.close()
+            _steps.watched.add(backend)
 
     def apply(
         self,
@@ -118,16 +129,18 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
             output: torch.Tensor = blocking_experts(states, ids, weights, layer.layer_name)
             return output
         host_layer = self.loaded_layer()
-        host_layer.enqueue(stream, states, without_padding(ids), weights)
+        with _steps.failures:
+            host_layer.enqueue(stream, states, without_padding(ids), weights)
         try:
             run_shared_experts()  # The GPU computes them while the CPU computes the routed ones.
         finally:
-            joined: torch.Tensor = host_layer.join(stream)  # Without a join, the layer would refuse every later batch.
+            with _steps.failures:  # Without a join, the layer would refuse every later batch.
+                joined: torch.Tensor = host_layer.join(stream)
         return joined
 
     def loaded_layer(self) -> Layer:
         if self.host_layer is None:
-            raise Error(f"vLLM calls layer {self.number} before it has loaded it", kind="invalid_argument")
+            raise Error(f"vLLM calls {self.name} before it has loaded it", kind="invalid_argument")
         return self.host_layer
 
 
@@ -150,48 +163,75 @@ def host_methods(config: Any) -> list[HostExperts]:
     return [method for method in methods if isinstance(method, HostExperts)]
 
 
+def check_built_model(load: Load) -> None:
+    if load.is_draft or load.numbers:
+        return
+    if load.model_config.is_moe and chosen_layers() is None:
+        raise refusal(f"{load.model_config.architecture}, which has its own code for experts", "serve another model")
+    logging.getLogger("hostmoe").warning("hostmoe holds nothing: the chosen layers have no experts")
+
+
 def report_load(config: Any) -> None:
-    methods = host_methods(config)
-    if not methods:
-        logging.getLogger("hostmoe").warning(
-            "hostmoe holds nothing: the chosen layers have no experts, or the model has its own code for them"
-        )
-    elif methods[0].moe.tp_rank == 0:
-        info, size = backend_for(config).info(), sum(method.loaded_layer().weight_bytes for method in methods) / 2**30
+    if layers := [method.host_layer for method in host_methods(config) if method.host_layer is not None]:
+        info, size = backend_for(config).info(), sum(layer.weight_bytes for layer in layers) / 2**30
         summary = "hostmoe holds the experts of %d layers in %.2f GiB, for %d workers with %s"
-        progress_log.info(summary, len(methods), size, len(info.cpus), info.isa)
+        progress_log.info(summary, len(layers), size, len(info.cpus), info.isa)
 
 
-def is_building_draft() -> bool:
-    return bool(backends.model_tag != "backbone")
-
-
-def check_layer(layer: Any, config: Any, number: int) -> None:
-    moe, leave_it = layer.moe_config, "leave its layer out of HOSTMOE_VLLM_LAYERS"
+def check_layer(layer: Any, load: Load) -> None:
+    advice = "set HOSTMOE_DRAFT=gpu" if load.is_draft else "leave its layer out of HOSTMOE_VLLM_LAYERS"
     if type(layer).__name__ not in KNOWN_LAYERS:
-        raise refusal(f"{layer.layer_name}, which is a {type(layer).__name__}", leave_it)
-    if any(method.number == number for method in host_methods(config)):
-        raise refusal(f"{layer.layer_name}, a second stack of experts with the number {number}", leave_it)
-    if moe.is_lora_enabled:
+        raise refusal(f"{layer.layer_name}, which is a {type(layer).__name__}", advice)
+    if layer.moe_config.is_lora_enabled:
         raise refusal("LoRA on the experts", "merge the adapter into the model")
     # The checkpoint's family decides this for hostmoe, and only Llama 4 has it.
-    if layer.apply_router_weight_on_input != config.model_config.hf_config.model_type.startswith("llama4"):
-        raise refusal(f"the place where {layer.layer_name} applies the router's weights", leave_it)
-    activation_of(moe)  # A refusal should come before the long wait for the weights.
+    if layer.apply_router_weight_on_input != load.model_config.hf_text_config.model_type.startswith("llama4"):
+        raise refusal(f"the place where {layer.layer_name} applies the router's weights", advice)
+    activation_of(layer.moe_config)
+
+
+def chosen_number(layer: Any) -> int | None:
+    """The number of a layer of the main model, if hostmoe is to take it."""
+    match, chosen = re.search(r"\blayers\.(\d+)\.", layer.layer_name), chosen_layers()
+    return int(match[1]) if match and (chosen is None or int(match[1]) in chosen) else None
+
+
+def check_bypass(layer: Any) -> None:
+    """A subclass that picks its own method never asks for ours, and its experts would fill the GPU."""
+    load = current_load.get()
+    if load and not load.is_draft and chosen_number(layer) is not None:
+        check_layer(layer, load)
+
+
+def method_for_draft(layer: Any, load: Load) -> HostExperts | None:
+    position, load.draft_layers = load.draft_layers, load.draft_layers + 1
+    if draft_place() == "gpu":
+        return None
+    goes_to_cpu = False
+    with else_on_gpu():
+        if load.loader.load_config.load_format not in LOAD_FORMATS or is_strict(load.config.model_config):
+            raise Error("this draft's loader reads the experts itself", kind="unsupported")
+        check_layer(layer, load)
+        goes_to_cpu = load.draft.goes_to_cpu(position, layer.moe_config.num_experts)
+    return HostExperts(layer, load, lambda: load.draft.stored_layer(position)) if goes_to_cpu else None
 
 
 def method_for(layer: Any) -> HostExperts | None:
     """For a RoutedExperts that vLLM is building. None leaves it to vLLM."""
-    # A draft model numbers its layers like the main one, and is small enough for the GPU.
-    if is_building_draft():
+    load = current_load.get()
+    if load is None:
+        raise refusal(f"{layer.layer_name}, which is built outside vLLM's usual loader", "use --load-format auto")
+    if load.is_draft:
+        return method_for_draft(layer, load)
+    number = chosen_number(layer)
+    if number is None:
+        if chosen_layers() is None:
+            logging.getLogger("hostmoe").warning("hostmoe leaves %s to vLLM: it has no number", layer.layer_name)
         return None
-    match = re.search(r"\blayers\.(\d+)\.", layer.layer_name)
-    if match is None:
-        logging.getLogger("hostmoe").warning("hostmoe leaves %s to vLLM: it is in no numbered layer", layer.layer_name)
-        return None
-    number, chosen, config = int(match[1]), chosen_layers(), get_current_vllm_config()
-    if chosen is not None and number not in chosen:
-        return None
-    check_config(config)
-    check_layer(layer, config, number)
-    return HostExperts(layer.moe_config, config, number)
+    check_config(load.config)
+    check_layer(layer, load)
+    if number in load.numbers:
+        second = f"{layer.layer_name}, a second stack of experts with the number {number}"
+        raise refusal(second, "leave its layer out of HOSTMOE_VLLM_LAYERS")
+    load.numbers.add(number)
+    return HostExperts(layer, load, lambda: StoredLayer(load.checkpoint, number))

@@ -1,4 +1,4 @@
-"""Attaches to vLLM, which has no interface for experts on the host, by wrapping three of its methods."""
+"""Attaches to vLLM, which has no interface for experts on the host, by wrapping some of its methods."""
 
 import functools
 import inspect
@@ -22,6 +22,14 @@ HOOKS = {
     "vllm.engine.arg_utils:EngineArgs.numa_bind": None,
     "vllm.compilation.backends:model_tag": None,
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model": "self vllm_config model_config prefix",
+    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model": None,
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights": "self model_config model",
+    "vllm.model_executor.layers.quantization.online.base:OnlineQuantizationConfig.resolve_quant_method_cls": (
+        "self layer_cls prefix"
+    ),
+    "vllm.v1.engine.core:EngineCore.sleep": None,
+    "vllm.v1.worker.worker_base:WorkerBase.sample_tokens": None,
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model": None,
     f"{MOE}.routed_experts:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
     f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.apply": (
         "self layer x topk_weights topk_ids shared_experts shared_experts_input"
@@ -67,22 +75,12 @@ def keeping_break_points() -> Iterator[None]:
             del os.environ[name]
 
 
-@functools.cache  # vLLM may load its plug-ins more than once in a process.
-@keeping_break_points()
-def register() -> None:
-    check_hooks()
-    try:
-        from vllm.engine.arg_utils import EngineArgs
-        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-        from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+def wrap_arguments() -> None:
+    from vllm.engine.arg_utils import EngineArgs
 
-        from ._method import is_building_draft, method_for, report_load
-        from ._settings import adjust_arguments, check_config
-    except ImportError as error:
-        raise misfit(str(error)) from error
+    from ._settings import adjust_arguments, check_config
 
-    stock_config, stock_method = EngineArgs.create_engine_config, RoutedExperts._get_quant_method
-    stock_load = BaseModelLoader.load_model
+    stock_config = EngineArgs.create_engine_config
 
     @functools.wraps(stock_config)
     def create_engine_config(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -94,17 +92,83 @@ def register() -> None:
         check_config(config)
         return config
 
+    EngineArgs.create_engine_config = create_engine_config
+
+
+def wrap_loader() -> None:
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    from ._loading import current_load, loading
+    from ._method import check_built_model, report_load
+
+    stock_load, stock_create = BaseModelLoader.load_model, BaseModelLoader.create_model
+
+    @functools.wraps(stock_load)
+    def load_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        with loading(self, vllm_config, model_config):
+            model = stock_load(self, vllm_config, model_config, prefix)
+        report_load(vllm_config)
+        return model
+
+    @functools.wraps(stock_create)
+    def create_model(*arguments: Any, **keywords: Any) -> Any:
+        model = stock_create(*arguments, **keywords)
+        if load := current_load.get():
+            check_built_model(load)
+        return model
+
+    BaseModelLoader.load_model, BaseModelLoader.create_model = load_model, create_model
+
+
+def wrap_layers() -> None:
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    from ._method import check_bypass, method_for
+
+    stock_method, stock_init = RoutedExperts._get_quant_method, RoutedExperts.__init__
+
     @functools.wraps(stock_method)
     def get_quant_method(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         return method_for(self) or stock_method(self, prefix, quant_config, moe_config)
 
-    @functools.wraps(stock_load)
-    def load_model(self: Any, vllm_config: Any, *arguments: Any, **keywords: Any) -> Any:
-        model = stock_load(self, vllm_config, *arguments, **keywords)
-        if not is_building_draft():
-            report_load(vllm_config)
-        return model
+    @functools.wraps(stock_init)
+    def init(self: Any, *arguments: Any, **keywords: Any) -> None:
+        stock_init(self, *arguments, **keywords)
+        check_bypass(self)
 
-    EngineArgs.create_engine_config, BaseModelLoader.load_model = create_engine_config, load_model
     # vLLM's registry of layers goes by the exact class, so a model's own subclass would reach the GPU unnoticed.
-    RoutedExperts._get_quant_method = get_quant_method
+    RoutedExperts._get_quant_method, RoutedExperts.__init__ = get_quant_method, init
+
+
+def wrap_engine() -> None:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    from ._settings import refusal
+    from ._steps import checking
+
+    stock_sleep = EngineCore.sleep
+
+    @functools.wraps(stock_sleep)
+    def sleep(self: Any, level: int = 1, *arguments: Any, **keywords: Any) -> Any:
+        if level > 1:
+            raise refusal(f"sleep level {level}, after which all weights must be loaded again", "use level 1")
+        return stock_sleep(self, level, *arguments, **keywords)
+
+    def sample_tokens(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return self.worker.sample_tokens(*arguments, **keywords)
+
+    EngineCore.sleep = sleep
+    WorkerWrapperBase.execute_model = checking(WorkerWrapperBase.execute_model)
+    WorkerWrapperBase.sample_tokens = checking(sample_tokens)
+
+
+@functools.cache  # vLLM may load its plug-ins more than once in a process.
+@keeping_break_points()
+def register() -> None:
+    check_hooks()
+    try:
+        for wrap in (wrap_arguments, wrap_loader, wrap_layers, wrap_engine):
+            wrap()
+    except ImportError as error:
+        raise misfit(str(error)) from error

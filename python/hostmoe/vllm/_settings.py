@@ -8,6 +8,9 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from .. import Error
+from .._drafts import draft_place
+from .._runtimes import STEP_SECONDS, is_precise
+from ._loading import LOAD_FORMATS
 
 
 def chosen_layers() -> set[int] | None:
@@ -32,8 +35,12 @@ def adjust_arguments(arguments: Any) -> None:
         logging.getLogger("hostmoe").warning("--numa-bind confines hostmoe to the cores and memory of one NUMA node")
     else:
         arguments.numa_bind = False
+    for limit in ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"):
+        os.environ.setdefault(limit, str(STEP_SECONDS))
+    is_precise()  # A bad value is refused here, and not after the load.
     # This enters the key of vLLM's cache of compiled models, which would otherwise give us what stock has compiled.
-    arguments.additional_config = {**arguments.additional_config, "hostmoe_layers": sorted(chosen_layers() or ())}
+    ours = {"hostmoe_layers": sorted(chosen_layers() or ()), "hostmoe_draft": draft_place()}
+    arguments.additional_config = {**arguments.additional_config, **ours}
 
 
 def refusal(what: str, advice: str) -> Error:
@@ -74,7 +81,7 @@ def check_config(config: Any) -> None:
         raise refusal(f"--moe-backend {kernels.moe_backend}, which holds the experts itself", "leave it out")
     if config.weight_transfer_config is not None:
         raise refusal("weights that change while serving", "leave out --weight-transfer-config")
-    if load_format not in ("auto", "hf", "safetensors"):
+    if load_format not in LOAD_FORMATS:
         raise refusal(f"--load-format {load_format}", "serve a model's safetensors from a folder or the hub")
     layers, chosen = config.model_config.get_total_num_hidden_layers(), chosen_layers()
     if chosen is not None and max(chosen) >= layers:

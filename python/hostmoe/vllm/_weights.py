@@ -1,15 +1,14 @@
 """Finds one of vLLM's layers of experts in the model's files."""
 
-import functools
 import logging
 import math
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+import torch
+from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 
-from .. import Activation, Checkpoint, Error, Experts
+from .. import Activation, Error, Experts
+from .._drafts import StoredLayer
 from ._settings import refusal
 
 # vLLM's functions that have no parameters.
@@ -41,23 +40,31 @@ def activation_of(moe: Any) -> Activation:
     raise refusal(f"experts whose activation is {name}", "serve another model")
 
 
-@functools.lru_cache(maxsize=1)  # Every layer asks for the same.
-def open_checkpoint(model: str, revision: str | None, download_dir: str | None) -> Checkpoint:
-    """By now vLLM has downloaded the weights, but `download_dir` lacks the configuration that belongs beside them."""
-    folder = Path(maybe_download_from_modelscope(model, revision) or model)
-    if not folder.is_dir():
-        folder = Path(hf_hub_download(model, "config.json", revision=revision, cache_dir=download_dir)).parent
-    return Checkpoint(folder)
+def bits_asked_for(layer: Any) -> int:
+    """The size to which vLLM would round this layer's float experts while it loads them, or 0."""
+    config = layer.quant_config
+    if config is not None and config.get_name() == "experts_int8":
+        return 8
+    if not isinstance(config, OnlineQuantizationConfig):
+        config = getattr(config, "online_quantization_config", None)
+    target = config and config.resolve_quant_method_cls(type(layer), layer.layer_name)
+    if not target:
+        return 0
+    *_, specification, method = target
+    if specification.weight.dtype in (torch.float8_e4m3fn, torch.int8):
+        return 8
+    if any(name in method.__name__.lower() for name in ("fp4", "int4")):
+        return 4
+    raise refusal(f"experts that {method.__name__} quantizes", "choose a format of 8 or 4 bits")
 
 
 def terms_of(activation: Activation) -> tuple[str, float, float]:
     return activation.kind, activation.limit, activation.alpha
 
 
-def stored_experts(config: Any, layer: Any, number: int) -> Experts:
-    """The experts of vLLM's RoutedExperts `layer`, which has that number in the checkpoint."""
-    model, moe = config.model_config, layer.moe_config
-    checkpoint = open_checkpoint(model.model, model.revision, config.load_config.download_dir)
+def stored_experts(stored: StoredLayer, layer: Any) -> Experts:
+    """The experts of vLLM's RoutedExperts `layer`, whose settings state the activation."""
+    checkpoint, number, moe = stored.checkpoint, stored.number, layer.moe_config
     activation = activation_of(moe)
     try:
         # Stating the activation at once would also admit the families that hostmoe knows it cannot compute.
@@ -78,8 +85,8 @@ def stored_experts(config: Any, layer: Any, number: int) -> Experts:
     # Some models pad the intermediate size with zeros, so that it divides among the ranks.
     if found[:2] != wanted[:2] or found[2] > wanted[2]:
         raise Error(
-            f"layer {number} of {model.model}: the expert count, hidden size and intermediate size are {found}, "
-            f"but vLLM's {layer.layer_name} has {wanted}",
+            f"layer {number} of {checkpoint.files[0].parent}: the expert count, hidden size and intermediate size are "
+            f"{found}, but vLLM's {layer.layer_name} has {wanted}",
             kind="invalid_argument",
         )
     return experts

@@ -4,7 +4,9 @@ import os
 import pickle
 
 import pytest
+from sglang.srt.arg_groups.cuda_graph_hook import generate_decode_cuda_graph_batch_sizes
 from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context, spawn_world_rank
 from sglang.srt.utils import numa_utils
 
@@ -21,16 +23,19 @@ def test_a_model_is_all_that_it_needs(resolved, models, capsys):
     settings = resolving_view(pickle.loads(pickle.dumps(resolved(model))))  # as a scheduler gets them
     assert (settings.kt_weight_path, settings.kt_method, settings.kt_num_gpu_experts) == (str(model), None, 0)
     assert settings.disable_shared_experts_fusion
-    assert not settings.disable_prefill_cuda_graph
     assert announcement(capsys) == (
         "--kt-method from the checkpoint, --kt-num-gpu-experts 0, --disable-shared-experts-fusion, "
+        "--disable-prefill-cuda-graph, --cuda-graph-max-bs-decode 16, --disable-cuda-graph-padding, "
+        "--watchdog-timeout 3600, SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0, SGLANG_HEALTH_CHECK_TIMEOUT=3600, "
         f"SGLANG_AUTO_NUMA_BIND=0, --kt-weight-path {model}"
     )
 
 
 def test_what_the_user_gives_stays(resolved, models, capsys):
-    os.environ["SGLANG_AUTO_NUMA_BIND"] = "1"
+    os.environ.update(SGLANG_AUTO_NUMA_BIND="1", SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION="1")
+    os.environ["SGLANG_HEALTH_CHECK_TIMEOUT"] = "20"
     given = "--kt-weight-path other.gguf --kt-method LLAMAFILE --kt-num-gpu-experts 2 --disable-shared-experts-fusion"
+    given += " --watchdog-timeout 300 --cuda-graph-backend-prefill breakable --cuda-graph-max-bs-decode 256"
     settings = resolving_view(resolved(models["deepseek_v3"], *given.split()))
     assert (settings.kt_weight_path, settings.kt_method, settings.kt_num_gpu_experts) == ("other.gguf", "LLAMAFILE", 2)
     assert os.environ["SGLANG_AUTO_NUMA_BIND"] == "1"
@@ -56,6 +61,29 @@ def graphs_allowed(monkeypatch):
 
 
 @pytest.mark.usefixtures("graphs_allowed")
+def test_no_graph_is_for_prompts_and_none_has_padding(resolved, models):
+    server_args = resolved(models["qwen3_moe"])
+    graphs = resolving_view(server_args).cuda_graph_config
+    assert graphs.prefill.backend == "disabled"
+    assert generate_decode_cuda_graph_batch_sizes(server_args, graphs.decode.max_bs) == list(range(1, 17))
+
+
+def test_no_graph_runs_in_the_place_of_another(resolved, models):
+    os.environ["SGLANG_ENABLE_CUDA_GRAPH_DEDUP"] = "1"
+    resolved(models["qwen3_moe"])
+    assert not envs.SGLANG_ENABLE_CUDA_GRAPH_DEDUP.get()
+
+
+def test_nothing_gives_up_during_a_long_step_or_load(resolved, models):
+    from sglang.srt.entrypoints import http_server
+    from sglang.srt.model_executor.model_runner_components import load_model_utils
+
+    assert resolving_view(resolved(models["qwen3_moe"])).watchdog_timeout == 3600
+    assert http_server.HEALTH_CHECK_TIMEOUT == load_model_utils.UNBALANCED_MODEL_LOADING_TIMEOUT_S == 3600
+    assert not envs.SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION.get()
+
+
+@pytest.mark.usefixtures("graphs_allowed")
 def test_only_deferral_rules_out_graphs_of_part_of_a_pass(resolved, models):
     model, breakable = models["qwen3_moe"], ["--cuda-graph-backend-prefill", "breakable"]
     assert resolving_view(resolved(model, *breakable)).cuda_graph_config.prefill.backend == "breakable"
@@ -77,6 +105,7 @@ def test_only_deferral_rules_out_graphs_of_part_of_a_pass(resolved, models):
         ("--enable-eplb", "--enable-eplb .* leave it out"),
         ("--enforce-shared-experts-fusion", "--enforce-shared-experts-fusion .* leave it out"),
         ("--enable-paged-experts", "--enable-paged-experts .* leave it out"),
+        ("--cuda-graph-persistence save", "--cuda-graph-persistence .* leave it out"),
         ("--pp-size 2 --kt-max-deferred-experts-per-token 1", "next pipeline stage: leave out"),
         ("--kt-method AMXINT4", "converted.*published checkpoint"),
     ],

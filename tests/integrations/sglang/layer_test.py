@@ -1,6 +1,7 @@
 """SGLang's own loader, layers and models on our method, including branches that it takes only on a GPU."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
@@ -9,24 +10,30 @@ from unittest import mock
 import pytest
 import torch
 from published import BY_BLOCK, write_checkpoint
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.bootstrap import init_parallel_runtime
 from sglang.srt.eplb.expert_location import ExpertLocationMetadata
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, current_moe_backends, draft_build_moe_backends
 from sglang.srt.layers.quantization import modelopt_quant, mxfp4
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader import get_model as load_model
+from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_resources, publish
 from support import error_of, random_call, random_weights, reference
 from transformers import AutoModelForCausalLM
+
+import hostmoe
+from hostmoe.sglang._loading import build_model
 
 STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
@@ -222,8 +229,8 @@ def test_no_model_is_invited_to_run_tritons_kernels_itself():
     assert not experts_layer().quant_method.runner.runner_backend.is_triton()
 
 
-def experts_layer(**changes):
-    return FusedMoE(num_experts=8, hidden_size=64, intermediate_size=64, layer_id=1, top_k=2, **changes)
+def experts_layer(layer_id=1, **changes):
+    return FusedMoE(num_experts=8, hidden_size=64, intermediate_size=64, layer_id=layer_id, top_k=2, **changes)
 
 
 def test_only_rank_0_has_a_backend(models, monkeypatch):
@@ -235,20 +242,89 @@ def test_only_rank_0_has_a_backend(models, monkeypatch):
     assert not layer(STATES, routing).any()
 
 
-def test_a_draft_keeps_its_experts():
-    with get_model().override(moe_backends=draft_build_moe_backends(current_moe_backends())):
-        assert len(experts_layer().w13_weight) == 8
-    assert len(experts_layer().w13_weight) == 0
+def changed_copy(folder, destination, tensors=None, **settings):
+    shutil.copytree(folder, destination, dirs_exist_ok=True)
+    config = destination / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    save_file(load_file(folder / "model.safetensors") | (tensors or {}), destination / "model.safetensors")
+    return destination
 
 
-def test_a_model_from_the_hub_is_found_in_its_cache(models, tmp_path):
-    repository, commit = tmp_path / "models--tiny--deepseek", "0" * 40
-    shutil.copytree(models["deepseek_v3"], repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    with get_model().override(model_path="tiny/deepseek", download_dir=str(tmp_path)):
-        block = last_block(models["deepseek_v3"], kt_weight_path="tiny/deepseek")
-    assert block.experts.quant_method.wrapper.weight_path == str(repository / "snapshots" / commit)
+@pytest.mark.parametrize(
+    ("place", "is_large", "on_cpu"), [("", False, False), ("", True, True), ("cpu", False, True), ("gpu", True, False)]
+)
+def test_a_drafts_experts_go_to_the_cpu_if_large_or_asked(models, tmp_path, monkeypatch, place, is_large, on_cpu):
+    """The model's third layer becomes the head, which SGLang builds with the number 0."""
+    expected = last_block(models["deepseek_v3"], kt_weight_path=None).forward_normal(STATES.clone())
+    monkeypatch.setenv("HOSTMOE_DRAFT", place)
+    if is_large:
+        monkeypatch.setattr("hostmoe._drafts.LARGE_BYTES", 1000)
+    parts = {"enorm": (64,), "hnorm": (64,), "shared_head.norm": (64,), "eh_proj": (64, 128)}
+    head = {f"model.layers.2.{name}.weight": torch.ones(shape) for name, shape in parts.items()}
+    folder = changed_copy(models["deepseek_v3"], tmp_path, head, num_hidden_layers=2, num_nextn_predict_layers=1)
+    last_block(folder)
+    with get_model().override(model_path=str(folder), moe_backends=draft_build_moe_backends(current_moe_backends())):
+        config = ModelConfig(str(folder), dtype="float32", is_draft_model=True)
+        draft = load_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
+    block = draft.model.decoder.mlp
+    assert len(block.experts.w13_weight) == (0 if on_cpu else 8)
+    assert_same(block.forward_normal(STATES.clone()), expected)
+
+
+def test_quantizing_at_the_load_reaches_the_experts(models):
+    folder = models["qwen3_moe"]
+    alone = last_block(folder, kt_weight_path=None)
+    routing = alone.topk(STATES, alone.gate(STATES)[0])
+
+    def build(model_config, load_config):
+        return experts_layer(quant_config=Fp8Config(), prefix="experts", layer_id=2)
+
+    with get_exec().moe.override(kt_weight_path=str(folder)):
+        layer = build_model(build, ModelConfig(str(folder)), LoadConfig())
+    layer.quant_method.process_weights_after_loading(layer)
+    assert layer.quant_method.wrapper._layer.weight_bytes * 8 // (3 * 8 * 64 * 64) == 8
+    assert error_of(layer(STATES.clone(), routing), alone.experts(STATES.clone(), routing).numpy()) < 0.03
+
+
+def test_a_fault_in_the_last_layers_files_is_refused_before_the_weights(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_, **__: pytest.fail("the long wait has begun"))
+    extra = {"model.layers.2.mlp.experts.0.down_proj.novel": torch.ones(1)}
+    with pytest.raises(hostmoe.Error, match="down_proj.novel"):
+        last_block(changed_copy(models["qwen3_moe"], tmp_path, extra))
+
+
+@pytest.mark.parametrize(
+    ("settings", "function"),
+    [
+        ({}, lambda x: torch.nn.functional.silu(x[:, :64]) * x[:, 64:]),
+        ({"gemm1_clamp_limit": 0.5}, lambda x: fused_moe._swiglu_silu_clamp_mul(x, 0.5)),
+        (
+            {"gemm1_clamp_limit": 0.5, "gemm1_alpha": 1.25},
+            lambda x: fused_moe.swiglu_no_interleaved_with_alpha_and_limit(x, 1.25, 0.5),
+        ),
+    ],
+)
+def test_an_unknown_architecture_computes_what_its_layer_states(models, tmp_path, settings, function):
+    folder = changed_copy(models["qwen3_moe"], tmp_path, model_type="brand_new")
+    with get_exec().moe.override(kt_weight_path=str(folder)):
+        layer, subclass = experts_layer(**settings), type("OwnLayer", (FusedMoE,), {})(8, 64, 64, layer_id=1, top_k=2)
+    layer.quant_method.process_weights_after_loading(layer)
+    tensors = load_file(folder / "model.safetensors")
+    gate, up, down = (tensors[f"model.layers.1.mlp.experts.3.{name}_proj.weight"] for name in ("gate", "up", "down"))
+    routing = StandardTopKOutput(torch.ones(9, 2), torch.tensor([3, -1]).repeat(9, 1), None)
+    assert_same(layer(STATES.clone(), routing), function(STATES @ torch.cat([gate, up]).T) @ down.T)
+    with pytest.raises(hostmoe.Error, match="HOSTMOE_ACTIVATION"):
+        subclass.quant_method.process_weights_after_loading(subclass)
+
+
+def test_no_tokens_are_sent_after_a_failure_on_a_stream(monkeypatch):
+    """The fork's test has a real failure, on the simulated driver."""
+    backend, streamer = experts_layer().quant_method.wrapper._backend, mock.Mock(defer_outputs=False)
+    SchedulerOutputStreamer.stream_output(streamer, [], False)
+    monkeypatch.setattr(backend, "check_streams", mock.Mock(side_effect=hostmoe.Error("failed on a stream")))
+    with pytest.raises(hostmoe.Error, match="failed on a stream"):
+        SchedulerOutputStreamer.stream_output(streamer, [], False)
+    assert streamer._stream_output_generation.call_count == 1
 
 
 def test_layers_that_it_cannot_compute_are_refused():

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import requests
 
 SGLANG_SERVE = [sys.executable, str(Path(sys.executable).with_name("sglang")), "serve"]
@@ -16,6 +17,7 @@ LAUNCHER = [sys.executable, "-m", "hostmoe.sglang"]
 ON_THE_CPU = ["--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"]
 ON_THE_CPU += ["--skip-tokenizer-init", "--max-total-tokens", "1024"]
 HANG_SECONDS = 900
+PROMPTS = [np.random.default_rng(length).integers(3, 128, length).tolist() for length in (1, 7, 90)]
 
 
 class Server:

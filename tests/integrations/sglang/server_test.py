@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from server import LAUNCHER, SGLANG_SERVE, serving
+from server import LAUNCHER, PROMPTS, SGLANG_SERVE, serving
 
-PROMPTS = [np.random.default_rng(length).integers(3, 128, length).tolist() for length in (1, 7, 90)]
 NEW_TOKENS = 24
 ANNOUNCEMENT = "hostmoe runs the routed experts"
 
@@ -53,10 +52,9 @@ def without_hostmoe(models, tmp_path_factory):
     ("family", "layers", "command", "arguments", "variables"),
     [
         ("qwen3_moe", 3, LAUNCHER, TWO_RANKS, FOR_TWO_RANKS),
-        ("qwen3_moe", 3, LAUNCHER, [], {}),
         ("deepseek_v3", 2, SGLANG_SERVE, ["--kt-num-gpu-experts", "3"], {"HOSTMOE_SGLANG": "1"}),
     ],
-    ids=["qwen3_on_two_ranks", "qwen3_by_the_launcher", "deepseek_by_sglang_serve"],
+    ids=["qwen3_on_two_ranks", "deepseek_by_sglang_serve"],
 )
 def test_it_serves_the_same_tokens_and_then_idles(
     models, without_hostmoe, tmp_path_factory, family, layers, command, arguments, variables

@@ -14,36 +14,18 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
+from engine import TIME_LIMIT, TINY_PROMPTS, environment, run_jobs, tiny_job
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 16
-# They differ in length, so that one batch mixes them.
-TINY_PROMPTS = [[3, 4, 5], [9, 8, 7, 6, 5, 4, 3], list(range(10, 50))]
 TEXTS = ["The capital of France is", "def fibonacci(n):"]
-TIME_LIMIT = 1500  # It is for hangs.
-
-
-def environment(**settings):
-    return {name: value for name, value in os.environ.items() if name != "HOSTMOE_VLLM"} | settings
 
 
 @pytest.fixture(scope="module")
 def generate(tiny, tmp_path_factory):
-    prompts = [{"prompt_token_ids": prompt} for prompt in TINY_PROMPTS]
-    jobs = {
-        family: {"model": str(tiny[family][0]), "prompts": prompts, "options": {"skip_tokenizer_init": True}}
-        for family in ("qwen3_moe", "deepseek_v3")
-    }
-    jobs["granite"] = {"model": GRANITE, "prompts": TEXTS, "options": {}}
-
-    def run(**settings):
-        file = tmp_path_factory.mktemp("generate") / "jobs.json"
-        file.write_text(json.dumps({name: job | {"tokens": TOKENS} for name, job in jobs.items()}))
-        command = [sys.executable, Path(__file__).with_name("generate.py"), file]
-        subprocess.run(command, env=environment(**settings), timeout=TIME_LIMIT, check=True)
-        return json.loads(file.read_text())
-
-    return run
+    jobs = {family: tiny_job(tiny[family][0], TOKENS) for family in ("qwen3_moe", "deepseek_v3")}
+    jobs["granite"] = {"model": GRANITE, "prompts": TEXTS, "tokens": TOKENS, "options": {}}
+    return partial(run_jobs, tmp_path_factory.mktemp("generate") / "jobs.json", jobs)
 
 
 @pytest.fixture(scope="module")

@@ -1,29 +1,38 @@
 """What the plug-in takes from vLLM's loaders, what it leaves to them, and what it refuses."""
 
 import contextlib
-import json
 import os
-import re
-import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 import torch.nn.functional as F
+from copies import copy_of, int8_copy, quantized_copy, rewrite
+from hub_cache import cache_model
 from loading import Loaded, configure, expected_mlp, random_states
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import error_of, random_call, random_weights, reference
+from vllm import envs
 from vllm.compilation.backends import set_model_tag
 from vllm.compilation.caching import aot_compile_hash_factors
-from vllm.config import set_current_vllm_config
+from vllm.config import LoadConfig, set_current_vllm_config
 from vllm.model_executor.layers import activation as functions
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models import qwen3_moe
+from vllm.v1.engine.core import EngineCore
 
 import hostmoe
-from hostmoe.vllm import _plugin, _settings
+from hostmoe import _drafts
+from hostmoe.vllm import _loading, _plugin, _settings
 from hostmoe.vllm._backend import shared_backend
 from hostmoe.vllm._weights import activation_of
 
@@ -32,13 +41,6 @@ TOLERANCE = 1e-2  # Without `precise`, CPUs with BF16 instructions round the inp
 
 def vllm_bytes(stack):
     return sum(weights.nbytes for name, weights in stack.named_parameters() if name.startswith("w"))
-
-
-def copy_of(folder, destination, **settings):
-    shutil.copytree(folder, destination, dirs_exist_ok=True)
-    config = destination / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
-    return destination
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -56,6 +58,120 @@ def test_layers_outside_the_range_stay_with_vllm(tiny, monkeypatch):
     assert vllm_bytes(loaded.stack(2)) == 3 * 8 * 64 * 32 * 4
 
 
+@pytest.mark.parametrize(
+    ("arguments", "bits"),
+    [
+        ({"quantization": "fp8"}, 8),
+        ({"quantization": "experts_int8"}, 8),
+        ({"quantization": "online", "quantization_config": {"moe": "mxfp4"}}, 4),
+        ({"quantization": "fp8_per_tensor", "quantization_config": {"ignore": ["re:.*experts$"]}}, 0),
+    ],
+)
+def test_quantizing_at_the_load_reaches_the_experts(tiny, monkeypatch, arguments, bits):
+    # vLLM has FP8 kernels for the other modules only on CPUs with AMX.
+    monkeypatch.setattr(linear, "resolve_quant_method", lambda *_, **__: linear.UnquantizedLinearMethod())
+    folder, model = tiny["qwen3_moe"]
+    loaded, states = Loaded(folder, dtype="bfloat16", **arguments), random_states(9).bfloat16()
+    assert loaded.stack(1).quant_method.host_layer.weight_bytes * 8 // (3 * 8 * 64 * 32) == (bits or 32)
+    expected = expected_mlp(model, 1, states.float()).numpy()
+    assert error_of(loaded.mlp(1, states).float(), expected) < (0.25 if bits == 4 else 0.03)
+
+
+def test_a_model_from_the_hub_is_found_in_its_cache(tiny, tmp_path, monkeypatch):
+    folder = cache_model(tiny["qwen3_moe"][0], tmp_path, "tiny/qwen")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model = SimpleNamespace(model="tiny/qwen", revision=None)
+    load = _loading.Load(DefaultModelLoader(LoadConfig(download_dir=str(tmp_path), load_format="hf")), None, model)
+    assert load.checkpoint.files[0].parent == folder
+
+
+def with_head(tiny, destination):
+    """A DeepSeek of two layers, whose third has become the head that drafts tokens."""
+    parts = {name: torch.ones(64) for name in ("enorm", "hnorm", "shared_head.norm")}
+    parts |= {name: torch.ones(64, 64) for name in ("embed_tokens", "shared_head.head")}
+    parts["eh_proj"] = torch.ones(64, 128)
+    folder = copy_of(tiny["deepseek_v3"][0], destination, num_hidden_layers=2, num_nextn_predict_layers=1)
+    return rewrite(folder, lambda tensors: tensors | {f"model.layers.2.{n}.weight": each for n, each in parts.items()})
+
+
+@pytest.mark.parametrize(
+    ("place", "is_large", "on_cpu"), [("", False, False), ("", True, True), ("cpu", False, True), ("gpu", True, False)]
+)
+def test_a_drafts_experts_go_to_the_cpu_if_large_or_asked(tiny, tmp_path, monkeypatch, place, is_large, on_cpu):
+    monkeypatch.setenv("HOSTMOE_DRAFT", place)
+    if is_large:
+        monkeypatch.setattr(_drafts, "LARGE_BYTES", 1000)
+    loaded = Loaded(with_head(tiny, tmp_path), speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+    with set_current_vllm_config(loaded.config), set_model_tag("eagle_head"):
+        draft = get_model(vllm_config=loaded.config, model_config=loaded.config.speculative_config.draft_model_config)
+    mlp, states = draft.model.layers["2"].mtp_block.mlp, random_states(9)
+    assert (vllm_bytes(mlp.experts.routed_experts) == 0) == on_cpu
+    with loaded.running():
+        assert error_of(mlp(states.clone()), expected_mlp(tiny["deepseek_v3"][1], 2, states).numpy()) < TOLERANCE
+
+
+def test_a_loader_that_wants_every_parameter_filled_is_satisfied(tiny, monkeypatch):
+    """Mistral Large 4's and Hy V4 Flash's are such, and run only on a GPU."""
+    usual = qwen3_moe.Qwen3MoeForCausalLM.load_weights
+
+    def strict(self, weights):
+        loaded = usual(self, weights)
+        assert {name for name, _ in self.named_parameters()} <= loaded
+        return loaded
+
+    monkeypatch.setattr(qwen3_moe.Qwen3MoeForCausalLM, "load_weights", strict)
+    monkeypatch.setattr(_loading, "STRICT_ARCHITECTURES", ("Qwen3MoeFor",))
+    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", "1")
+    folder, model = tiny["qwen3_moe"]
+    loaded, states = Loaded(folder), random_states(9)
+    for number in (0, 1):
+        assert error_of(loaded.mlp(number, states), expected_mlp(model, number, states).numpy()) < TOLERANCE
+
+
+@pytest.mark.usefixtures("before_the_weights")
+def test_a_layer_that_picks_its_own_method_is_refused(tiny, monkeypatch):
+    class OwnExperts(RoutedExperts):
+        def _get_quant_method(self, prefix, quant_config, moe_config):
+            return UnquantizedFusedMoEMethod(moe_config)
+
+    monkeypatch.setattr("vllm.model_executor.layers.fused_moe.layer.RoutedExperts", OwnExperts)
+    with pytest.raises(hostmoe.Error, match="layers.0.mlp.experts, which is a OwnExperts"):
+        Loaded(tiny["qwen3_moe"][0])
+
+
+@pytest.mark.usefixtures("before_the_weights")
+def test_a_model_with_its_own_code_for_experts_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("vllm.model_executor.model_loader.base_loader.initialize_model", lambda **_: torch.nn.Module())
+    with pytest.raises(hostmoe.Error, match="Qwen3MoeForCausalLM, which has its own code for experts"):
+        Loaded(tiny["qwen3_moe"][0])
+
+
+@pytest.mark.usefixtures("before_the_weights")
+def test_a_fault_in_the_last_layers_files_is_refused(tiny, tmp_path):
+    extra = {"model.layers.1.mlp.experts.0.down_proj.novel": torch.ones(1)}
+    with pytest.raises(hostmoe.Error, match="down_proj.novel"):
+        Loaded(rewrite(copy_of(tiny["qwen3_moe"][0], tmp_path), lambda tensors: tensors | extra))
+
+
+def test_a_sleep_that_drops_the_weights_is_refused_before_anything_stops(tiny):
+    configure(tiny["qwen3_moe"][0])
+    engine = mock.Mock(**{"pause_scheduler.return_value": None})
+    engine._checkpoint_state = getattr(getattr(sys.modules[EngineCore.__module__], "CheckpointState", 0), "RUNNING", 0)
+    with pytest.raises(hostmoe.Error, match="use level 1"):
+        EngineCore.sleep(engine, 2)
+    assert engine.mock_calls == []
+    EngineCore.sleep(engine, 1)
+    engine.model_executor.sleep.assert_called_once_with(1)
+
+
+@pytest.mark.parametrize(("given", "seconds"), [(None, 3600), ("77", 77)])
+def test_a_step_may_take_an_hour_unless_told_otherwise(tiny, monkeypatch, given, seconds):
+    name = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+    monkeypatch.setenv(name, given) if given else monkeypatch.delenv(name, raising=False)
+    configure(tiny["qwen3_moe"][0])
+    assert getattr(envs, name) == seconds
+
+
 def test_a_range_without_experts_is_reported(tiny, monkeypatch, caplog):
     monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", "0")
     Loaded(tiny["deepseek_v3"][0])
@@ -71,22 +187,6 @@ def test_a_gpus_backend_leaves_it_a_core_and_is_watched(monkeypatch, tmp_path):
         assert [pipe.name for pipe in tmp_path.glob("counters-*")] == [f"counters-{os.getpid()}.json"]
 
 
-def test_a_draft_stays_with_vllm(tiny):
-    with set_model_tag("eagle_head"):
-        assert vllm_bytes(Loaded(tiny["qwen3_moe"][0]).stack(0)) > 0
-
-
-def quantized_copy(folder, destination, pattern, quantize, quantization_config):
-    """Returns the values that the tensors which match `pattern` now stand for."""
-    file = copy_of(folder, destination, quantization_config=quantization_config) / "model.safetensors"
-    tensors, values = load_file(file), {}
-    for name in [name for name in tensors if re.search(pattern, name)]:
-        stored, values[name] = quantize(tensors[name])
-        tensors |= {name + suffix: tensor for suffix, tensor in stored.items()}
-    save_file(tensors, file)
-    return values
-
-
 def check_quantized_experts(loaded, values, tolerance):
     names = "model.layers.1.mlp.experts.{}.{}_proj.weight"
     weights = [torch.stack([values[names.format(e, part)] for e in range(8)]) for part in ("gate", "up", "down")]
@@ -98,23 +198,12 @@ def check_quantized_experts(loaded, values, tolerance):
     assert error_of(output, reference([each.numpy() for each in weights], *call)) < tolerance
 
 
-def test_attention_keeps_its_quantization(tiny, tmp_path):
-    def to_int8(weights):
-        scales = weights.abs().amax(1, keepdim=True) / 127
-        codes = (weights / scales).round().to(torch.int8)
-        return {"": codes, "_scale": scales}, codes * scales
-
-    integers = {"num_bits": 8, "type": "int", "symmetric": True}
-    scheme = {
-        "targets": ["Linear"],
-        "weights": integers | {"strategy": "channel", "dynamic": False},
-        "input_activations": integers | {"strategy": "token", "dynamic": True},
-    }
-    config = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all": scheme}}
-    config["ignore"] = ["lm_head", "re:.*mlp.gate$"]
-    values = quantized_copy(tiny["qwen3_moe"][0], tmp_path, r"_proj\.weight$", to_int8, config)
+def test_attention_keeps_its_quantization(tiny, tmp_path, monkeypatch):
+    values = int8_copy(tiny["qwen3_moe"][0], tmp_path, r"_proj\.weight$", ["lm_head", "re:.*mlp.gate$"])
     loaded = Loaded(tmp_path)
     check_quantized_experts(loaded, values, 3e-2)  # The inputs are rounded to 8 bits.
+    monkeypatch.setenv("HOSTMOE_PRECISE", "1")
+    check_quantized_experts(Loaded(tmp_path), values, 1e-5)
     assert "Int8" in type(loaded.layers[1].self_attn.o_proj.scheme).__name__
 
 
@@ -257,6 +346,12 @@ def test_lora_on_the_experts_is_refused(tiny):
         Loaded(tiny["qwen3_moe"][0], enable_lora=True)
 
 
+@pytest.fixture
+def before_the_weights(monkeypatch):
+    monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("the long wait has begun"))
+
+
+@pytest.mark.usefixtures("before_the_weights")
 def test_a_model_that_differs_from_its_files_is_refused(tiny):
     with pytest.raises(hostmoe.Error, match=r"\(8, 64, 32\), but vLLM's model.layers.0.mlp.experts has \(8, 64, 16\)"):
         Loaded(tiny["qwen3_moe"][0], hf_overrides={"moe_intermediate_size": 16})

@@ -1,13 +1,19 @@
 """vLLM's own MoE blocks, with their routers, shared experts and scaling, on a stream of the simulated driver."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from loading import Loaded, expected_mlp, random_states
 from simulated_gpu import pinned_bytes
 from stream_order import StreamOrder
 from support import error_of
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from hostmoe.vllm import _method
+import hostmoe
+from hostmoe._runtimes import StreamFailures
+from hostmoe.vllm import _method, _steps
 
 TOLERANCE = 1e-2  # Without `precise`, CPUs with BF16 instructions round the inputs of each product.
 
@@ -103,3 +109,40 @@ def test_shared_experts_run_while_the_cpu_computes(tiny, gpu):
     loaded.layers[1].mlp.shared_experts.register_forward_hook(lambda *_: events.append("shared experts"))
     step(loaded, gpu, gpu.upload(random_states(3)))
     assert events == ["enqueue", "shared experts", "join"]
+
+
+@pytest.mark.parametrize("next_step_begins", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_failed_replay_gives_no_tokens(tiny, gpu, monkeypatch, is_async, next_step_begins):
+    """The next step's first call takes the backend's error, and may come before this step's tokens are fetched."""
+    monkeypatch.setattr(_steps, "failures", StreamFailures())
+    loaded = Loaded(tiny["qwen3_moe"][0])
+    inputs = [gpu.upload(each) for each in (random_states(2), torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int32))]
+
+    def call():
+        with loaded.running(), gpu:
+            return loaded.stack(1).quant_method.apply(loaded.stack(1), *inputs, None, None)
+
+    def finish():
+        replay()
+        if next_step_begins and output.isnan().all():
+            with pytest.raises(hostmoe.Error, match="99"):
+                call()
+        return "tokens"
+
+    class Pending(AsyncModelRunnerOutput):
+        get_output = get_kv_connector_output = staticmethod(finish)
+
+    def tokens():
+        result = worker.sample_tokens(None)
+        return result.get_output() if is_async else result
+
+    call()
+    gpu.stream.synchronize()
+    output, replay = gpu.stream.capture(call)
+    worker = WorkerWrapperBase()
+    worker.worker = SimpleNamespace(sample_tokens=lambda grammar: Pending() if is_async else finish())
+    assert tokens() == "tokens"
+    inputs[2].fill_(99)
+    with pytest.raises(hostmoe.Error, match="99"):
+        tokens()

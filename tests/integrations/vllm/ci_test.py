@@ -1,0 +1,28 @@
+"""The one test of vLLM that every CI run has time for."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from copies import copy_of, int8_copy, rewrite
+from engine import run_jobs, tiny_job
+
+TOKENS = 8
+
+
+def test_quantized_experts_give_stocks_greedy_tokens(tiny, tmp_path):
+    """Stock gets the same weights as floats, since its own kernels for them depend on the CPU."""
+    folder, quantized = tiny["qwen3_moe"][0], tmp_path / "quantized"
+    values = int8_copy(folder, quantized, r"\.experts\.", ["lm_head", "re:.*mlp.gate$", "re:.*self_attn.*"])
+    floats = rewrite(copy_of(folder, tmp_path / "floats"), lambda tensors: tensors | values)
+    with ThreadPoolExecutor() as pool:
+        runs = [
+            pool.submit(run_jobs, model.with_suffix(".json"), {"tiny": tiny_job(model, TOKENS)}, **settings)
+            for model, settings in ((floats, {}), (quantized, {"HOSTMOE_VLLM": "1"}))
+        ]
+    stock, ours = (run.result()["tiny"] for run in runs)
+    assert len(np.unique(stock["tokens"])) > TOKENS  # A model that repeats itself would show little.
+    assert not stock["imported"]
+    assert not any(ours["vllm_bytes"])
+    assert min(ours["hostmoe_slots"]) > 0
+    assert ours["tokens"] == stock["tokens"]
+    np.testing.assert_allclose(ours["log_probabilities"], stock["log_probabilities"], atol=0.05)
