@@ -128,11 +128,13 @@ class Gathered(OnOwnWeights):
         return activation_of(self._module(), sizes_of(self._module())[2])
 
     def forward(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if states.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise Error("a CUDA graph of these experts needs hostmoe.transformers.offload(model)", kind="unsupported")
         module, ids = self._module(), ids.cpu()
         check_module(module)
         bring_to_cpu(module)
         is_used = (ids != -1) & (ids != sizes_of(module)[0])
-        chosen, places = ids[is_used].unique(return_inverse=True)
+        chosen, places = torch.unique(ids[is_used], return_inverse=True)
         if len(chosen) == 0:
             return torch.zeros_like(states)
         layer = self._load(describe(module, self._activation, chosen))

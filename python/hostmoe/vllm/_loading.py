@@ -24,10 +24,14 @@ def is_strict(model_config: Any) -> bool:
     return any(name.startswith(STRICT_ARCHITECTURES) for part in parts for name in part.architectures or ())
 
 
+def is_building_draft() -> bool:
+    return bool(backends.model_tag != "backbone")
+
+
 class Load:
     def __init__(self, loader: Any, config: Any, model_config: Any) -> None:
         self.loader, self.config, self.model_config = loader, config, model_config
-        self.is_draft = backends.model_tag != "backbone"
+        self.is_draft = is_building_draft()
         self._is_head = backends.model_tag != "draft_model"
         self.numbers: set[int] = set()  # These are the main model's layers that hostmoe takes.
         self.draft_layers = 0  # So many of the draft's layers with experts have been built.

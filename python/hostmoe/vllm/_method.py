@@ -17,7 +17,7 @@ from .._drafts import StoredLayer, draft_place, else_on_gpu
 from .._runtimes import is_precise
 from . import _steps
 from ._backend import shared_backend
-from ._loading import LOAD_FORMATS, Load, current_load, is_strict
+from ._loading import LOAD_FORMATS, Load, current_load, is_building_draft, is_strict
 from ._settings import check_config, chosen_layers, refusal
 from ._weights import activation_of, bits_asked_for, stored_experts
 
@@ -220,6 +220,8 @@ def method_for(layer: Any) -> HostExperts | None:
     """For a RoutedExperts that vLLM is building. None leaves it to vLLM."""
     load = current_load.get()
     if load is None:
+        if is_building_draft():
+            return None
         raise refusal(f"{layer.layer_name}, which is built outside vLLM's usual loader", "use --load-format auto")
     if load.is_draft:
         return method_for_draft(layer, load)

@@ -15,8 +15,8 @@ def environment(**settings):
     return {name: value for name, value in os.environ.items() if name != "HOSTMOE_VLLM"} | settings
 
 
-def tiny_job(folder, tokens):
-    prompts = [{"prompt_token_ids": prompt} for prompt in TINY_PROMPTS]
+def tiny_job(folder, tokens, prompts=TINY_PROMPTS):
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
     return {"model": str(folder), "prompts": prompts, "tokens": tokens, "options": {"skip_tokenizer_init": True}}
 
 
