@@ -55,7 +55,11 @@ def test_one_argument_selects_it(tmp_path, model, dtype, limit):
     assert hits(ours) == [2 * TOKENS.numel()] * 2
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "aria", "gpt_oss"], ids=["plain", "transposed", "interleaved"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe", "aria", "openai_privacy_filter", "gpt_oss"],
+    ids=["plain", "transposed", "biased", "alternating"],
+)
 def test_the_hook_follows_every_write_to_the_weights(tmp_path, family):
     model = tiny_model(family)
     ours = copy.deepcopy(model)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import threading
 import weakref
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._runtimes import is_precise
 from ..distributed import ShardedLayer
 from ._activation import activation_of
 from ._adapters import check_module
-from ._in_place import bring_to_cpu
+from ._in_place import bring_to_cpu, rows_of
 from ._steps import devices_of
 from ._weights import describe, sizes_of, weight_names
 
@@ -120,26 +121,37 @@ class InPlace(OnOwnWeights):
         return self._layer
 
 
-class Gathered(OnOwnWeights):
-    """A layer cannot read biases in place, nor rows of gate and up that alternate. So each call copies its experts."""
+class LoadedForEachCall(OnOwnWeights):
+    """A layer copies biases, and cannot read rows of gate and up that alternate. So each call makes its own."""
+
+    # All modules of a shape separate their rows in the same memory, one at a time.
+    _scratches: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
 
     @functools.cached_property
     def _activation(self) -> Activation:
         return activation_of(self._module(), sizes_of(self._module())[2])
 
+    def _separate(self, alternating: torch.Tensor, ids: torch.Tensor) -> list[torch.Tensor]:
+        """Gives gate and up, of which only the experts in `ids` are filled in."""
+        pairs = torch.unflatten(alternating, 1, (-1, 2)).movedim(2, 0)
+        with torch.inference_mode(False):
+            self._scratch = self._scratches.setdefault((pairs.shape, pairs.dtype), pairs.new_empty(pairs.shape))
+        for expert in set(ids.flatten().tolist()).intersection(range(len(alternating))):
+            self._scratch[:, expert] = pairs[:, expert]
+        return list(self._scratch)
+
     def forward(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if states.is_cuda and torch.cuda.is_current_stream_capturing():
             raise Error("a CUDA graph of these experts needs hostmoe.transformers.offload(model)", kind="unsupported")
-        module, ids = self._module(), ids.cpu()
+        module: Any = self._module()
         check_module(module)
         bring_to_cpu(module)
-        is_used = (ids != -1) & (ids != sizes_of(module)[0])
-        chosen, places = torch.unique(ids[is_used], return_inverse=True)
-        if len(chosen) == 0:
-            return torch.zeros_like(states)
-        layer = self._load(describe(module, self._activation, chosen))
-        ids = torch.full(ids.shape, -1, device="cpu").masked_scatter_(is_used, places)
-        return layer.forward(states.cpu().contiguous(), ids, weights.cpu().contiguous()).to(states.device)
+        inputs = [tensor.cpu().contiguous() for tensor in (states, ids, weights)]
+        with self._lock:
+            alternates = not module.is_concatenated
+            separated = self._separate(rows_of(module, module.gate_up_proj.detach()), inputs[1]) if alternates else []
+            return self._load(describe(module, self._activation, separated)).forward(*inputs).to(states.device)
 
 
 @torch.library.custom_op("hostmoe::experts", mutates_args=())
@@ -156,7 +168,8 @@ def _(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: in
 def attach(module: Any) -> None:
     """The compiler runs this while it traces, and puts none of it in the graph."""
     if getattr(module, "_hostmoe", None) is None:
-        module._hostmoe = (Gathered if module.has_bias or not module.is_concatenated else InPlace)(module)
+        is_plain = module.is_concatenated and not module.has_bias
+        module._hostmoe = InPlace(module) if is_plain else LoadedForEachCall(module)
 
 
 def experts_forward(

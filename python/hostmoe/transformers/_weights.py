@@ -1,5 +1,6 @@
 """The weights of an experts module of transformers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ def sizes_of(module: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if module.is_transposed else (count, rows, columns)
 
 
-def describe(module: Any, stated: Activation | None = None, chosen: torch.Tensor | None = None) -> Experts:
-    """It copies the `chosen` experts. Without any, it copies only what is transposed, interleaved or not on the CPU."""
+def describe(module: Any, stated: Activation | None = None, separated: Sequence[torch.Tensor] = ()) -> Experts:
+    """It copies only what is transposed, interleaved or not on the CPU. `separated` replaces gate and up."""
 
     def tensor(name: str) -> torch.Tensor:
         found: torch.Tensor = getattr(module, name).detach()
@@ -37,17 +38,16 @@ def describe(module: Any, stated: Activation | None = None, chosen: torch.Tensor
             )
         return found.cpu()
 
-    def part(stack: torch.Tensor, rows: slice) -> torch.Tensor:
-        if chosen is not None:
-            return stack[:, rows].index_select(0, chosen)
-        return stack[:, rows] if stack[0, rows].is_contiguous() else stack[:, rows].contiguous()
-
     def projections(name: str, *row_ranges: slice) -> list[Projection]:
         weights = tensor(name).mT if module.is_transposed else tensor(name)
-        bias = tensor(f"{name}_bias") if module.has_bias else None
+        bias = tensor(f"{name}_bias").float() if module.has_bias else None
+        parts = separated if separated and name == "gate_up_proj" else [weights[:, rows] for rows in row_ranges]
         return [
-            Projection(part(weights, rows), bias=None if bias is None else part(bias, rows).float().contiguous())
-            for rows in row_ranges
+            Projection(
+                part if part[0].is_contiguous() else part.contiguous(),
+                bias=None if bias is None else bias[:, rows].contiguous(),
+            )
+            for part, rows in zip(parts, row_ranges, strict=True)
         ]
 
     width = sizes_of(module)[2]

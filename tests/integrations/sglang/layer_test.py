@@ -305,7 +305,7 @@ def test_a_fault_in_the_last_layers_files_is_refused_before_the_weights(models, 
     ],
 )
 def test_an_unknown_architecture_computes_what_its_layer_states(models, tmp_path, settings, function):
-    folder = changed_copy(models["qwen3_moe"], tmp_path, model_type="brand_new")
+    folder = changed_copy(models["qwen3_moe"], tmp_path, model_type="brand_new", architectures=["BrandNew"])
     with get_exec().moe.override(kt_weight_path=str(folder)):
         layer, subclass = experts_layer(**settings), type("OwnLayer", (FusedMoE,), {})(8, 64, 64, layer_id=1, top_k=2)
     layer.quant_method.process_weights_after_loading(layer)

@@ -359,7 +359,9 @@ def test_a_model_that_differs_from_its_files_is_refused(tiny):
 
 def test_an_unknown_architecture_takes_vllms_activation(tiny, tmp_path, caplog):
     folder, model = tiny["qwen3_moe"]
-    loaded = Loaded(copy_of(folder, tmp_path, model_type="newcomer"), hf_config_path=str(folder))
+    loaded = Loaded(
+        copy_of(folder, tmp_path, model_type="newcomer", architectures=["Newcomer"]), hf_config_path=str(folder)
+    )
     states = random_states(4)
     assert "does not know this architecture" in caplog.text
     assert error_of(loaded.mlp(1, states), expected_mlp(model, 1, states).numpy()) < TOLERANCE
