@@ -76,7 +76,8 @@ Projection read_projection(const hostmoe_projection* given, const char* name) {
           .data = array(static_cast<const std::byte*>(projection.data), projection.data_bytes, "a projection's data"),
           .expert_stride = projection.expert_stride,
           .scales = array(projection.scales, projection.scale_count, "scales"),
-          .bias = array(projection.bias, projection.bias_count, "bias")};
+          .bias = array(projection.bias, projection.bias_count, "bias"),
+          .row_stride = projection.row_stride};
 }
 
 }  // namespace

@@ -13,11 +13,12 @@ class MemoryRows final : public RowSource {
   MemoryRows(const Projection& projection, int expert_count, int row_count, int column_count)
       : RowSource(projection.format, kernels::format_info(projection.format), expert_count, row_count, column_count),
         data_(projection.data.data()),
-        expert_stride_(projection.expert_stride != 0 ? projection.expert_stride : row_size * rows) {}
+        row_stride_(projection.row_stride != 0 ? projection.row_stride : row_size),
+        expert_stride_(projection.expert_stride != 0 ? projection.expert_stride : row_stride_ * rows) {}
 
   const std::byte* pack(const kernels::KernelTable& table, RowRun run, std::byte* panels,
                         const std::byte* upcoming) const override {
-    upcoming = pack_rows(*this, table, {address(run.expert, run.first), row_size, run.count}, panels, upcoming);
+    upcoming = pack_rows(*this, table, {address(run.expert, run.first), row_stride_, run.count}, panels, upcoming);
     nan_check_.check(run, panels);
     return upcoming;
   }
@@ -25,21 +26,25 @@ class MemoryRows final : public RowSource {
   [[nodiscard]] bool is_checked(RowRun run) const override { return nan_check_.has_passed(run); }
 
   [[nodiscard]] std::vector<std::byte> read(RowRun run) const override {
-    return {address(run.expert, run.first), address(run.expert, run.first + run.count)};
+    std::vector<std::byte> out(run.count * row_size);
+    for (int row = 0; row < run.count; ++row)
+      std::copy_n(address(run.expert, run.first + row), row_size, &out[row * row_size]);
+    return out;
   }
 
   [[nodiscard]] const std::byte* address(int expert, int row) const override {
-    return data_ + expert * expert_stride_ + row * row_size;
+    return data_ + expert * expert_stride_ + row * row_stride_;
   }
 
   [[nodiscard]] std::optional<PlainRow> plain_row(int expert, int row) const override {
     return PlainRow{address(expert, row)};
   }
 
-  [[nodiscard]] Extents extents(int expert) const override { return {std::span(address(expert, 0), row_size * rows)}; }
+  [[nodiscard]] Extents extents(int expert) const override { return {std::span(address(expert, 0), address(expert, rows - 1) + row_size)}; }
 
  private:
   const std::byte* data_;
+  std::size_t row_stride_;
   std::size_t expert_stride_;
   NanCheck nan_check_{*this};
 };

@@ -27,13 +27,20 @@ void check_range(std::string_view name, std::int64_t value, std::int64_t lowest,
 }
 
 void check_data(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
-  std::size_t matrix = 0;
+  std::size_t row = 0;
   try {
-    matrix = row_bytes(projection.format, columns) * rows;
+    row = row_bytes(projection.format, columns);
   } catch (const Error& error) {
     throw Error(ErrorKind::invalid_argument, fmt::format("{} projection: {}", name, error.what()));
   }
-  const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : matrix;
+  const std::size_t row_stride = projection.row_stride != 0 ? projection.row_stride : row;
+  std::size_t all_rows = 0;
+  if (row_stride < row || __builtin_mul_overflow(row_stride, rows, &all_rows)) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} projection: a row stride of {} bytes does not suit rows of {}", name, row_stride, row));
+  }
+  const std::size_t matrix = all_rows - (row_stride - row);
+  const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : all_rows;
   if (stride < matrix) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
@@ -51,10 +58,10 @@ void check_data(std::string_view name, const Projection& projection, int experts
 void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
   if (const auto& source = projection.source; !source) {
     check_data(name, projection, experts, rows, columns);
-  } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.format != source->nominal_format) {
+  } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 || projection.format != source->nominal_format) {
     throw Error(
         ErrorKind::invalid_argument,
-        fmt::format("{} projection: with a source, its format, data and expert stride cannot be changed", name));
+        fmt::format("{} projection: with a source, its format, data and strides cannot be changed", name));
   } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name,

@@ -148,6 +148,7 @@ typedef struct hostmoe_projection {
   size_t scale_count;
   const float* bias; /**< Optional, [count, outputs]. */
   size_t bias_count;
+  size_t row_stride; /**< In bytes; 0 if the rows lie back to back. */
 } hostmoe_projection;
 
 /** weights.hpp has the formulas. HOSTMOE_RELU2 and those from HOSTMOE_SILU on have no gate. */

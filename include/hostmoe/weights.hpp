@@ -83,6 +83,9 @@ struct Projection {
   /// Checkpoint and Matrices set this in place of `data`, since they hold weights in arrangements of their own.
   /// `format` then names only the kind of encoding.
   std::shared_ptr<const detail::RowSource> source{};
+
+  /// Bytes from one row to the next; 0 if they lie back to back. With twice a row's size, gate and up can alternate.
+  std::size_t row_stride = 0;
 };
 
 /// What turns an expert's first products, g of gate and u of up, into the input of down. With a limit L, u is first

@@ -45,7 +45,7 @@ class ProjectionArrays {
         given_(nb::isinstance<PyProjection>(argument) ? nb::cast<PyProjection>(argument)
                                                       : PyProjection{nb::borrow(argument)}),
         weights_(names.weights, given_.weights, Reader::cpu) {
-    weights_.require_shape({Array::kAny, Array::kAny, Array::kAny}, 1);
+    weights_.require_shape({Array::kAny, Array::kAny, Array::kAny}, 2);
   }
 
   [[nodiscard]] int size(int dimension) const {
@@ -55,13 +55,14 @@ class ProjectionArrays {
   Projection describe(int experts, int rows, int columns, std::vector<Array>& kept) const {
     const bool is_raw = weights_.type() == nb::dtype<std::uint8_t>() && given_.format;
     const Format format = is_raw ? *given_.format : format_of_elements();
-    weights_.require_shape({experts, rows, is_raw ? raw_row_bytes(format, columns) : columns}, 1);
+    weights_.require_shape({experts, rows, is_raw ? raw_row_bytes(format, columns) : columns}, 2);
     kept.push_back(weights_);
     return {.format = format,
             .data = weights_.bytes(),
             .expert_stride = experts > 1 ? static_cast<std::size_t>(weights_.stride_bytes(0)) : 0,
             .scales = floats(names_.scales, given_.scales, experts, rows, true, kept),
-            .bias = floats(names_.bias, given_.bias, experts, rows, false, kept)};
+            .bias = floats(names_.bias, given_.bias, experts, rows, false, kept),
+            .row_stride = rows > 1 ? static_cast<std::size_t>(weights_.stride_bytes(1)) : 0};
   }
 
  private:

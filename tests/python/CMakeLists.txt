@@ -9,13 +9,16 @@ hostmoe_pytest(python_streams stream_test.py sglang_test.py LABEL python PYTORCH
 hostmoe_pytest(python_transformers transformers_test.py families_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
 
 # A serving runtime pins its own PyTorch, so each has an environment to itself.
-set(HOSTMOE_RUNTIME "" CACHE STRING "The serving runtime to test with: sglang or vllm")
-set(HOSTMOE_RUNTIME_PYTEST "" CACHE FILEPATH "The pytest of an environment that has it")
-if(HOSTMOE_RUNTIME)
-  set(pytest ${HOSTMOE_RUNTIME_PYTEST} -q -s -p no:cacheprovider)
-  set(folder ${PROJECT_SOURCE_DIR}/tests/integrations/${HOSTMOE_RUNTIME})
-  add_test(NAME ${HOSTMOE_RUNTIME}_ci COMMAND ${pytest} ci_test.py WORKING_DIRECTORY ${folder})
-  add_test(NAME ${HOSTMOE_RUNTIME}_rest COMMAND ${pytest} --ignore ci_test.py WORKING_DIRECTORY ${folder})
-  set_tests_properties(${HOSTMOE_RUNTIME}_ci ${HOSTMOE_RUNTIME}_rest
-                       PROPERTIES LABELS ${HOSTMOE_RUNTIME} RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT "${settings}")
-endif()
+foreach(runtime vllm sglang)
+  string(TOUPPER HOSTMOE_${runtime}_PYTEST option)
+  set(${option} "" CACHE FILEPATH "The pytest of an environment that has ${runtime}")
+  if(NOT ${option})
+    continue()
+  endif()
+  set(pytest ${${option}} -q -s -p no:cacheprovider)
+  set(folder ${PROJECT_SOURCE_DIR}/tests/integrations/${runtime})
+  add_test(NAME ${runtime}_ci COMMAND ${pytest} ci_test.py WORKING_DIRECTORY ${folder})
+  add_test(NAME ${runtime}_rest COMMAND ${pytest} --ignore ci_test.py WORKING_DIRECTORY ${folder})
+  set_tests_properties(${runtime}_ci ${runtime}_rest
+                       PROPERTIES LABELS ${runtime} RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT "${settings}")
+endforeach()

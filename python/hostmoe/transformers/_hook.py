@@ -1,23 +1,21 @@
 """The function that transformers calls for a layer's experts, and its custom operator."""
 
 import contextlib
-import functools
+import ctypes
 import itertools
 import os
-import threading
 import weakref
 from typing import Any
 
 import torch
 
-from .. import Activation, Backend, Error, Experts, Layer
+from .. import Backend, Error, Layer
 from .._runtimes import is_precise
 from ..distributed import ShardedLayer
-from ._activation import activation_of
 from ._adapters import check_module
-from ._in_place import bring_to_cpu, rows_of
+from ._in_place import bring_to_cpu
 from ._steps import devices_of
-from ._weights import describe, sizes_of, weight_names
+from ._weights import describe, weight_names
 
 _backends: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()  # by process
 
@@ -87,71 +85,41 @@ class Offloaded(Attachment):
         )
 
 
-class OnOwnWeights(Attachment):
-    """Computes from the module's own tensors, so it holds no copy that a write to them could leave behind."""
+class InPlace(Attachment):
+    """Computes from the module's own tensors, so it holds no copy that a write to them could leave behind.
+
+    Its layer lasts until the tensors are replaced. It keeps their memory, so no others can have their addresses. A layer
+    does copy biases, but those are small enough to be compared in each call.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self._module = weakref.ref(module)
+        self._layer: Layer | None = None
+        self._places: object = None
+        self._biases: list[tuple[torch.Tensor, torch.Tensor]] = []  # each one's bytes, and a copy of them
 
-    def _load(self, experts: Experts) -> Layer:
-        self.backend = default_backend()
-        return self.backend.load(experts, layout="in_place", precise=is_precise(), progress=lambda done, total: None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the module makes its own
-
-
-class InPlace(OnOwnWeights):
-    """Its layer lasts until the tensors are replaced. It keeps their memory, so no others can have their addresses."""
-
-    _layer: Layer | None = None
-    _places: object = None
-
-    def _current_places(self) -> object:
-        tensors = (getattr(self._module(), name) for name in weight_names(self._module()))
+    def _current_places(self, module: Any) -> object:
+        tensors = (getattr(module, name) for name in weight_names(module))
         return os.getpid(), [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in tensors]
 
     def layer(self) -> Layer:
-        module = self._module()
-        check_module(module)
-        if self._layer is None or self._current_places() != self._places:
-            bring_to_cpu(module)
-            self._layer, self._places = self._load(describe(module)), self._current_places()
-        return self._layer
-
-
-class LoadedForEachCall(OnOwnWeights):
-    """A layer copies biases, and cannot read rows of gate and up that alternate. So each call makes its own."""
-
-    # All modules of a shape separate their rows in the same memory, one at a time.
-    _scratches: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
-
-    @functools.cached_property
-    def _activation(self) -> Activation:
-        return activation_of(self._module(), sizes_of(self._module())[2])
-
-    def _separate(self, alternating: torch.Tensor, ids: torch.Tensor) -> list[torch.Tensor]:
-        """Gives gate and up, of which only the experts in `ids` are filled in."""
-        pairs = torch.unflatten(alternating, 1, (-1, 2)).movedim(2, 0)
-        with torch.inference_mode(False):
-            self._scratch = self._scratches.setdefault((pairs.shape, pairs.dtype), pairs.new_empty(pairs.shape))
-        for expert in set(ids.flatten().tolist()).intersection(range(len(alternating))):
-            self._scratch[:, expert] = pairs[:, expert]
-        return list(self._scratch)
-
-    def forward(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if states.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise Error("a CUDA graph of these experts needs hostmoe.transformers.offload(model)", kind="unsupported")
         module: Any = self._module()
         check_module(module)
-        bring_to_cpu(module)
-        inputs = [tensor.cpu().contiguous() for tensor in (states, ids, weights)]
-        with self._lock:
-            alternates = not module.is_concatenated
-            separated = self._separate(rows_of(module, module.gate_up_proj.detach()), inputs[1]) if alternates else []
-            return self._load(describe(module, self._activation, separated)).forward(*inputs).to(states.device)
+        is_current = self._current_places(module) == self._places and all(torch.equal(*each) for each in self._biases)
+        if self._layer is None or not is_current:
+            bring_to_cpu(module)
+            self.backend = default_backend()
+            self._layer = self.backend.load(
+                describe(module), layout="in_place", precise=is_precise(), progress=lambda done, total: None
+            )
+            self._places = self._current_places(module)
+            biases = [getattr(module, name).detach() for name in weight_names(module) if name.endswith("_bias")]
+            self._biases = [(each.view(torch.uint8), each.view(torch.uint8).clone()) for each in biases]
+        return self._layer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the module makes its own
 
 
 @torch.library.custom_op("hostmoe::experts", mutates_args=())
@@ -165,17 +133,20 @@ def _(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: in
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def attach(module: Any) -> None:
-    """The compiler runs this while it traces, and puts none of it in the graph."""
+def attach(module_id: int) -> None:
+    """The compiler runs this while it traces, and puts none of it in the graph.
+
+    PyTorch 2.11 cannot pass a module to such a function, so it gets the address of one that its caller holds.
+    """
+    module: Any = ctypes.cast(module_id, ctypes.py_object).value
     if getattr(module, "_hostmoe", None) is None:
-        is_plain = module.is_concatenated and not module.has_bias
-        module._hostmoe = InPlace(module) if is_plain else LoadedForEachCall(module)
+        module._hostmoe = InPlace(module)
 
 
 def experts_forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    attach(module)
+    attach(id(module))
     attachment: Attachment = module._hostmoe
     # With gradients, the operator makes backward() fail where it would otherwise leave the experts out.
     if torch.compiler.is_compiling() or torch.is_grad_enabled():

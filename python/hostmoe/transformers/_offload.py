@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -112,18 +111,13 @@ def offload(
                 module._hostmoe = Offloaded(backend, backend.load(experts, **options))
             else:
                 module._hostmoe = Offloaded(backend, ShardedLayer(backend, experts, group=group, **options))
+            if experts.includes_router_scales:
+                drop_router_scale(model, name)
             del experts
             module.config._experts_implementation = "hostmoe"
             guard_against_saving(model, name)
             module.register_forward_pre_hook(require_hostmoe)
             free_weights(module)
-            if source is not None and is_gguf(source.files[0]):
-                drop_router_scale(model, name)
             report(done, len(modules))
     model.set_experts_implementation("hostmoe")
     _adapters.guard(model)
-
-
-def is_gguf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF"

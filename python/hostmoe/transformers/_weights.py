@@ -1,6 +1,5 @@
 """The weights of an experts module of transformers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ def sizes_of(module: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if module.is_transposed else (count, rows, columns)
 
 
-def describe(module: Any, stated: Activation | None = None, separated: Sequence[torch.Tensor] = ()) -> Experts:
-    """It copies only what is transposed, interleaved or not on the CPU. `separated` replaces gate and up."""
+def describe(module: Any, stated: Activation | None = None) -> Experts:
+    """It copies only biases, and what is transposed or not on the CPU."""
 
     def tensor(name: str) -> torch.Tensor:
         found: torch.Tensor = getattr(module, name).detach()
@@ -41,13 +40,11 @@ def describe(module: Any, stated: Activation | None = None, separated: Sequence[
     def projections(name: str, *row_ranges: slice) -> list[Projection]:
         weights = tensor(name).mT if module.is_transposed else tensor(name)
         bias = tensor(f"{name}_bias").float() if module.has_bias else None
-        parts = separated if separated and name == "gate_up_proj" else [weights[:, rows] for rows in row_ranges]
+        if weights.stride(-1) != 1:
+            weights = weights.contiguous()
         return [
-            Projection(
-                part if part[0].is_contiguous() else part.contiguous(),
-                bias=None if bias is None else bias[:, rows].contiguous(),
-            )
-            for part, rows in zip(parts, row_ranges, strict=True)
+            Projection(weights[:, rows], bias=None if bias is None else bias[:, rows].contiguous())
+            for rows in row_ranges
         ]
 
     width = sizes_of(module)[2]
