@@ -54,10 +54,14 @@ struct Subject {
 // Drawing the weights takes time and memory, so this comes first.
 void check_counts(int top_k, int experts) {
   constexpr int kMostExperts = 65536;  // A layer takes no more.
-  if (experts > kMostExperts) throw Error(fmt::format("a layer has at most {} experts, not {}", kMostExperts, experts));
+  if (experts > kMostExperts)
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("a layer has at most {} experts, not {}", kMostExperts, experts));
   if (top_k < 1 || top_k > experts)
-    throw Error(fmt::format("top-k must be between 1 and the {} experts, not {}", experts, top_k));
-  if (top_k > kMostTopK) throw Error(fmt::format("top-k must be between 1 and {}, not {}", kMostTopK, top_k));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("top-k must be between 1 and the {} experts, not {}", experts, top_k));
+  if (top_k > kMostTopK)
+    throw Error(ErrorKind::invalid_argument, fmt::format("top-k must be between 1 and {}, not {}", kMostTopK, top_k));
 }
 
 Subject checkpoint_subject(const BenchArguments& arguments) {
@@ -70,7 +74,8 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
   }
   const std::optional<int> top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k();
   if (!top_k)
-    throw Error(fmt::format("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint));
   check_counts(*top_k, experts.count);
   return {fmt::format("{}, layer {}", arguments.checkpoint, layer), std::move(experts), *top_k};
 }

@@ -190,9 +190,9 @@ void inspect(const InspectArguments& arguments) {
     print_survey_text(result, backend.info());
   }
   if (!result.refused.empty()) {
-    throw Error(fmt::format("{} of {} layers cannot run; layer {}: {}", result.refused.size(),
-                            checkpoint.layers().size(), result.refused[0]["layer"].dump(),
-                            result.refused[0]["error"].get<std::string>()));
+    throw Error(ErrorKind::other, fmt::format("{} of {} layers cannot run; layer {}: {}", result.refused.size(),
+                                              checkpoint.layers().size(), result.refused[0]["layer"].dump(),
+                                              result.refused[0]["error"].get<std::string>()));
   }
 }
 

@@ -55,7 +55,8 @@ struct Matrix {
 void refuse_to_overwrite(const std::string& output, const std::string& source) {
   std::error_code ignored;
   if (std::filesystem::equivalent(output, source, ignored)) {
-    throw Error(fmt::format("{}: the output would overwrite a file that the command reads", output));
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{}: the output would overwrite a file that the command reads", output));
   }
 }
 

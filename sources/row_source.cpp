@@ -40,7 +40,9 @@ class MemoryRows final : public RowSource {
     return PlainRow{address(expert, row)};
   }
 
-  [[nodiscard]] Extents extents(int expert) const override { return {std::span(address(expert, 0), address(expert, rows - 1) + row_size)}; }
+  [[nodiscard]] Extents extents(int expert) const override {
+    return {std::span(address(expert, 0), address(expert, rows - 1) + row_size)};
+  }
 
  private:
   const std::byte* data_;

@@ -66,7 +66,7 @@ void load(hwloc_topology_t handle, const std::string& description) {
     // Without this flag, discovery moves the caller's thread from CPU to CPU.
     hwloc_topology_set_flags(handle, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
     if (const auto error = status_of(hwloc_topology_load(handle))) {
-      throw Error(fmt::format("hwloc cannot discover this machine: {}", error.message()));
+      throw Error(ErrorKind::other, fmt::format("hwloc cannot discover this machine: {}", error.message()));
     }
   } else if (std::filesystem::exists(description, ignored)) {
     if (hwloc_topology_set_xml(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
@@ -180,7 +180,7 @@ Topology::Topology(const std::string& description) : handle_(nullptr, hwloc_topo
   handle_.reset(handle);
   load(handle, description);
   cores_ = find_cores(handle);
-  if (cores_.empty()) throw Error("the topology has no CPU that this process may use");
+  if (cores_.empty()) throw Error(ErrorKind::other, "the topology has no CPU that this process may use");
 }
 
 std::size_t Topology::cache_bytes() const {

@@ -30,7 +30,7 @@ class OwnContestant final : public Contestant {
     const std::map<std::string, Layout> layouts = {
         {"packed", Layout::packed}, {"widened", Layout::widened}, {"in_place", Layout::in_place}};
     const std::optional<Format> format = find_format(from.format);
-    if (!format) throw Error("no such format");
+    if (!format) throw Error(ErrorKind::other, "no such format");
     const auto view = [&](const EngineMatrix& matrix, int rows, int columns, std::vector<float>& scales) {
       if (matrix.scale != 1) scales.assign(from.experts, matrix.scale);
       // As a checkpoint gives them, since Projection::data refuses experts that overlap.

@@ -45,6 +45,7 @@ ColdTiming time_cold_calls(Backend& backend, const Experts& experts, Files files
   }
   if (median(read) < median(needed) / 2) {
     throw Error(
+        ErrorKind::other,
         "the checkpoint stays in memory: another process has mapped it, or its file system has no disk of its own");
   }
   return {tokens, static_cast<int>(calls.size()), median(calls), median(needed), median(read), median(preads)};

@@ -64,7 +64,7 @@ double time_reads(Files files, int extents, std::size_t extent_bytes, Reading re
   }
   const double seconds = seconds_since(start);
   if (file >= 0) close(file);
-  if (failed) throw Error(fmt::format("{}: cannot time reading it from the disk", path.string()));
+  if (failed) throw Error(ErrorKind::other, fmt::format("{}: cannot time reading it from the disk", path.string()));
   return seconds;
 }
 

@@ -27,7 +27,8 @@ double expert_bytes(fixtures::Shape shape, fixtures::Formats formats) {
 void check_available(double bytes, std::string_view what, std::string_view advice) {
   if (const auto available = static_cast<double>(topology::read_free_memory().value_or(UINT64_MAX));
       bytes > available) {
-    throw Error(fmt::format("{} {:.1f} GB and {:.1f} GB are free: {}", what, bytes / 1e9, available / 1e9, advice));
+    throw Error(ErrorKind::out_of_memory,
+                fmt::format("{} {:.1f} GB and {:.1f} GB are free: {}", what, bytes / 1e9, available / 1e9, advice));
   }
 }
 
@@ -84,7 +85,8 @@ double LayerBench::check(fixtures::Workload& workload) const {
   layers_.front().forward(workload.batch());
   const double error = workload.error(experts_, (workload.tokens + kCheckedTokens - 1) / kCheckedTokens);
   if (error > tolerance_) {
-    throw Error(fmt::format("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
+    throw Error(ErrorKind::other,
+                fmt::format("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
                             error, tolerance_));
   }
   return error;

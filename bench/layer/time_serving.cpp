@@ -188,7 +188,7 @@ void time_writing(const std::filesystem::path& path, Layout layout) {
 }
 
 void run(std::span<char*> arguments) {
-  if (arguments.empty()) throw Error("name a checkpoint, or give --write and several");
+  if (arguments.empty()) throw Error(ErrorKind::other, "name a checkpoint, or give --write and several");
   if (arguments[0] == std::string_view("--write")) {
     for (const char* path : arguments.subspan(1)) {
       for (const Layout layout : {Layout::packed, Layout::in_place}) time_writing(path, layout);

@@ -58,10 +58,10 @@ void check_data(std::string_view name, const Projection& projection, int experts
 void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
   if (const auto& source = projection.source; !source) {
     check_data(name, projection, experts, rows, columns);
-  } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 || projection.format != source->nominal_format) {
-    throw Error(
-        ErrorKind::invalid_argument,
-        fmt::format("{} projection: with a source, its format, data and strides cannot be changed", name));
+  } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 ||
+             projection.format != source->nominal_format) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} projection: with a source, its format, data and strides cannot be changed", name));
   } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name,

@@ -71,7 +71,7 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
       const SignalsBlocked blocked;
       worker.thread = std::thread(live, std::ref(worker), fmt::format("hostmoe-{}", worker.index));
     } catch (const std::system_error& error) {
-      throw Error(fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
+      throw Error(ErrorKind::other, fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
     }
   }
   onlookers_.sleep([this] { return started_.load() == worker_count(); });

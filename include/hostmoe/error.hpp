@@ -23,13 +23,12 @@ enum class ErrorKind {
 /// Thrown for bad arguments, bad files and anything that hostmoe cannot do. The message names the cause.
 class HOSTMOE_API Error : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
   Error(ErrorKind error_kind, const std::string& message) : std::runtime_error(message), kind_(error_kind) {}
 
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
  private:
-  ErrorKind kind_ = ErrorKind::other;
+  ErrorKind kind_;
 };
 
 }  // namespace hostmoe

@@ -56,7 +56,8 @@ std::optional<Layout> asked_layout() {
   if (layout == "packed") return Layout::packed;
   if (layout == "widened") return Layout::widened;
   if (layout == "in_place") return Layout::in_place;
-  throw Error(fmt::format("HOSTMOE_LAYOUT must be packed, widened or in_place, not '{}'", layout));
+  throw Error(ErrorKind::invalid_argument,
+              fmt::format("HOSTMOE_LAYOUT must be packed, widened or in_place, not '{}'", layout));
 }
 
 // ggml gives its questions no way to fail. A bad setting is reported when the workers start.

@@ -63,7 +63,8 @@ class FloatMatmul final : public Multiplier {
                                             own.weights.data(), kPanelRows, adds ? 1 : 0, sums, kSumsStride);
     if (status == dnnl::status::out_of_memory) throw std::bad_alloc();
     if (status != dnnl::status::success) {
-      throw Error(fmt::format("oneDNN {}: sgemm failed with status {}", onednn_version(), static_cast<int>(status)));
+      throw Error(ErrorKind::other,
+                  fmt::format("oneDNN {}: sgemm failed with status {}", onednn_version(), static_cast<int>(status)));
     }
   }
 

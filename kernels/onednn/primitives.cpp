@@ -78,7 +78,7 @@ Primitives::Primitives(std::span<const MatmulShape> shapes, int threads) try : t
     }
   }
 } catch (const dnnl::error& error) {
-  throw Error(fmt::format("oneDNN {}: {}", onednn_version(), error.what()));
+  throw Error(ErrorKind::other, fmt::format("oneDNN {}: {}", onednn_version(), error.what()));
 }
 
 void Primitives::run(std::size_t shape, const void* inputs, const void* weights, void* sums, int thread) {

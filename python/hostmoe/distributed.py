@@ -52,5 +52,5 @@ class ShardedLayer:
             work = _last_reductions[self._group] = self._group.allreduce([total], self._reduction)
             work.wait()
         except RuntimeError as cause:
-            raise Error(f"the ranks could not add up their experts' outputs: {cause}") from cause
+            raise Error(f"the ranks could not add up their experts' outputs: {cause}", kind="other") from cause
         return total.to(hidden_states.dtype)

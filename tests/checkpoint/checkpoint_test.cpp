@@ -378,7 +378,7 @@ TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
   Backend backend;
   const std::string needed = fmt::format("{:.2f} GB", static_cast<double>(3 * count * kMatrixBytes) / 1e9);
   EXPECT_TRUE(fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", needed, "free"}));
-  const auto stop = [](int, int) { throw Error("stopped"); };
+  const auto stop = [](int, int) { throw Error(ErrorKind::other, "stopped"); };
   EXPECT_FALSE(
       fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
   setenv("HOSTMOE_CHECK_MEMORY", "0", 1);  // NOLINT(concurrency-mt-unsafe): no other thread reads it

@@ -80,7 +80,6 @@ TEST_F(ErrorKinds, OfOptions) {
   EXPECT_EQ(kind_thrown_by([] { Backend({.threads = -1}); }), ErrorKind::invalid_argument);
   EXPECT_EQ(kind_thrown_by([] { Backend({.cpus = {-1}}); }), ErrorKind::invalid_argument);
   EXPECT_EQ(kind_thrown_by([] { Backend({.isa = "z80"}); }), ErrorKind::unsupported);
-  EXPECT_EQ(Error("made by a program").kind(), ErrorKind::other);
 }
 
 // The weights are never read, since the check for free memory comes first. The name makes the load wrap the error.

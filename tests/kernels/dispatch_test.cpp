@@ -98,7 +98,7 @@ TEST(Amx, IsTakenWhenGrantedAndOtherwiseGivesWayAloud) {
 
 // oneDNN asks for it too, when it is first used.
 TEST(Amx, NamingALowerTierDoesNotAskForIt) {
-  const auto watched = xeon([]() -> std::string { throw Error("requested"); });
+  const auto watched = xeon([]() -> std::string { throw Error(ErrorKind::other, "requested"); });
   EXPECT_STREQ(kernels::select_tier("avx512_bf16", watched).table.isa, "avx512_bf16");
 }
 

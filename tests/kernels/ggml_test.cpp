@@ -19,7 +19,7 @@ ggml_type ggml_type_of(Format format) {
     const char* name = ggml_get_type_traits(static_cast<ggml_type>(type))->type_name;
     if (name != nullptr && find_format(name) == format) return static_cast<ggml_type>(type);
   }
-  throw Error("ggml has no such type");
+  throw Error(ErrorKind::other, "ggml has no such type");
 }
 
 std::vector<Format> gguf_formats() {

@@ -125,7 +125,7 @@ void MatrixWriter::write_plain_rows(topology::RowRange rows) const {
   if (rows.count == 0) return;
   const auto plain = [&](int row) {
     if (const auto found = held_.kept_source->plain_row(copy_.expert, row)) return *found;
-    throw Error("only some of a matrix's rows are plain");
+    throw Error(ErrorKind::other, "only some of a matrix's rows are plain");
   };
   const std::size_t row_size = code_bytes(columns_.count);
   const sources::PlainRow first = plain(rows.first);

@@ -28,7 +28,7 @@ void check_tiles(const sources::RowSource& source, sources::RowRun run, const fl
         .expand(widen != nullptr ? wide.data() : panel.data(), columns, values.data(), kPanelRows);
     for (int i = 0; i < run.count * source.columns; ++i) {
       if (values[i % source.columns * kPanelRows + i / source.columns] != decoded[i]) {
-        throw Error(fmt::format("the {} tiles decode {} otherwise", table->isa, format.name));
+        throw Error(ErrorKind::other, fmt::format("the {} tiles decode {} otherwise", table->isa, format.name));
       }
     }
   }
@@ -59,7 +59,7 @@ void write(const Projection& projection, const std::filesystem::path& folder, co
 }  // namespace hostmoe
 
 int main(int count, char** arguments) try {
-  if (count != 4) throw hostmoe::Error("usage: decode_weights CHECKPOINT LAYER FOLDER");
+  if (count != 4) throw hostmoe::Error(hostmoe::ErrorKind::other, "usage: decode_weights CHECKPOINT LAYER FOLDER");
   const hostmoe::Experts experts = hostmoe::Checkpoint::open(arguments[1]).experts(std::stoi(arguments[2]));
   hostmoe::write(experts.gate, arguments[3], "gate");
   hostmoe::write(experts.up, arguments[3], "up");

@@ -108,7 +108,7 @@ TEST_P(JobTest, AJobThatNobodyWaitsForStillRuns) {
 
 TEST_P(JobTest, AnExceptionFailsItsJobAlone) {
   CountingJob failing(3, {pool.worker_count(), 8});
-  failing.on_tile = [](TileId) { throw Error("bad tile"); };
+  failing.on_tile = [](TileId) { throw Error(ErrorKind::other, "bad tile"); };
   CountingJob next(2, {pool.worker_count(), 8});
   pool.submit(failing);
   pool.run(next);
@@ -247,7 +247,9 @@ class EndlessTasks final : public runtime::TaskSource {
     return true;
   }
   [[nodiscard]] bool holds_turn(int worker) const override { return turn_holder.load() == worker; }
-  void await_job(int /*worker*/, const runtime::Job& /*job*/) override { throw Error("no task here waits for a turn"); }
+  void await_job(int /*worker*/, const runtime::Job& /*job*/) override {
+    throw Error(ErrorKind::other, "no task here waits for a turn");
+  }
   void finish() override {}
 };
 

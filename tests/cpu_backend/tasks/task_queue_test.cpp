@@ -75,7 +75,7 @@ TEST_P(TaskQueueTest, AnExceptionReachesItsFutureAndTheWorkerLivesOn) {
 
 TEST_P(TaskQueueTest, CapturesAreGoneWhenTheFutureIsReady) {
   const auto shared = std::make_shared<int>();
-  const TaskFuture<void> future = queue.enqueue([shared] { throw Error("even so"); });
+  const TaskFuture<void> future = queue.enqueue([shared] { throw Error(ErrorKind::other, "even so"); });
   future.wait();
   EXPECT_EQ(shared.use_count(), 1);
 }
