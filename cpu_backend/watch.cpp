@@ -1,29 +1,19 @@
 #include "cpu_backend/watch.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
+#include "cpu_backend/leased_file.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe {
 namespace {
-
-// A pipe's thread is ended by pthread_cancel, the one thing that wakes it whatever has become of the pipe or its
-// reader. That can strike only within such a call.
-template <class SystemCall>
-auto cancellable(SystemCall call) {
-  pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, nullptr);
-  const auto result = call();
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
-  return result;
-}
 
 nlohmann::ordered_json as_json(const Counters& counters) {
   return {{"calls", counters.calls},
@@ -43,12 +33,6 @@ std::string counters_of(const moe::Engine& engine) {
   return json.dump() + '\n';
 }
 
-std::string trace_a_second(runtime::Trace& trace) {
-  trace.start();
-  cancellable([] { return sleep(1); });  // NOLINT(concurrency-mt-unsafe): on Linux it uses no signal
-  return trace.stop();
-}
-
 }  // namespace
 
 std::unique_ptr<Watch> Watch::if_asked_for(moe::Engine& engine) {
@@ -62,48 +46,67 @@ std::unique_ptr<Watch> Watch::if_asked_for(moe::Engine& engine) {
 }
 
 Watch::Watch(moe::Engine& engine, const std::filesystem::path& folder, const std::string& suffix)
-    : counters_(folder / ("counters" + suffix), [&engine] { return counters_of(engine); }),
-      trace_(folder / ("trace" + suffix), [&engine] { return trace_a_second(engine.pool().trace()); }) {}
+    : counters_(folder / ("counters" + suffix), [&engine](Offer& /*offer*/) { return counters_of(engine); }),
+      trace_(folder / ("trace" + suffix),
+             [&engine](Offer& offer) { return trace_a_second(engine.pool().trace(), offer); }) {}
 
-Watch::Pipe::Pipe(std::filesystem::path path, std::function<std::string()> answer)
+// At the end there may be no reader, and the program may still want a trace of its own.
+std::string Watch::trace_a_second(runtime::Trace& trace, Offer& offer) {
+  if (offer.is_ending()) return runtime::Trace(0).stop();
+  trace.start();
+  offer.sleep_unless_ending(std::chrono::seconds(1));
+  return trace.stop();
+}
+
+Watch::Offer::Offer(std::filesystem::path path, std::function<std::string(Offer&)> answer)
     : path_(std::move(path)), answer_(std::move(answer)) {
-  if (!renew()) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("HOSTMOE_WATCH: cannot make the pipe {}: {}", path_.string(),
-                                                         std::generic_category().message(errno)));
+  const runtime::NoThreadCancel no_cancel;
+  const runtime::SignalsBlocked blocked;
+  std::promise<void> started;
+  std::future<void> start = started.get_future();
+  try {
+    thread_ = std::thread([this, started = std::move(started)]() mutable { serve(started); });
+    start.get();
+  } catch (const std::exception& error) {
+    if (thread_.joinable()) thread_.join();
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("HOSTMOE_WATCH: cannot offer {}: {}", path_.string(), error.what()));
   }
-  const runtime::SignalsBlocked blocked;  // A reader that leaves early raises SIGPIPE.
-  thread_ = std::thread([this] {
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
-    pthread_setname_np(pthread_self(), "hostmoe-watch");
-    serve();
-  });
 }
 
-Watch::Pipe::~Pipe() {
-  pthread_cancel(thread_.native_handle());
+Watch::Offer::~Offer() {
+  is_ending_.store(true);
+  ending_.notify_all();
+  LeasedFile::wake(thread_.native_handle());
   thread_.join();
-  unlink(path_.c_str());
 }
 
-// Each reader gets a pipe of its own. On the same one, the next answer could begin before it has seen the end.
-bool Watch::Pipe::renew() const {
-  const std::filesystem::path fresh = path_.parent_path() / fmt::format(".{}", path_.filename().string());
-  unlink(fresh.c_str());
-  return mkfifo(fresh.c_str(), S_IRUSR | S_IWUSR) == 0 && rename(fresh.c_str(), path_.c_str()) == 0;
+void Watch::Offer::sleep_unless_ending(std::chrono::seconds time) {
+  ending_.sleep([this] { return is_ending(); }, runtime::Clock::now() + time);
 }
 
-void Watch::Pipe::serve() const {
-  for (bool is_there = true; is_there;) {
-    const int pipe = cancellable([this] { return open(path_.c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW); });
-    if (pipe < 0) return;
-    const std::unique_ptr<const int, void (*)(const int*)> closer(&pipe, [](const int* open) { close(*open); });
+// A file is written once, for all who have opened it by then, and a fresh one takes its name for later readers. The
+// last is written too, since a reader may have found it and be about to open it.
+void Watch::Offer::serve(std::promise<void>& started) {
+  pthread_setname_np(pthread_self(), "hostmoe-watch");
+  std::unique_ptr<LeasedFile> offered;
+  try {
+    offered = std::make_unique<LeasedFile>(path_);
+  } catch (...) {
+    return started.set_exception(std::current_exception());
+  }
+  started.set_value();
+  while (offered) {
+    while (!is_ending() && !offered->has_reader()) LeasedFile::await_reader();
+    const std::unique_ptr<LeasedFile> opened = std::move(offered);
     try {
-      is_there = renew();
-      const std::string answer = answer_();
-      for (std::string_view rest = answer; !rest.empty();) {
-        const ssize_t written = cancellable([&] { return write(pipe, rest.data(), rest.size()); });
-        rest.remove_prefix(written > 0 ? written : rest.size());
-      }
+      if (!is_ending()) offered = std::make_unique<LeasedFile>(path_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The folder has gone, or is full. This answer is the last.
+    }
+    if (!offered) unlink(path_.c_str());
+    try {
+      opened->write(answer_(*this));
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // The reader gets nothing, and may ask again.
     }

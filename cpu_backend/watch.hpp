@@ -1,9 +1,11 @@
-// Offers a backend's counters and its trace as named pipes in the folder that HOSTMOE_WATCH names, so that they can be
-// read from outside any runtime. A pipe's thread sleeps in open() until someone reads, and so costs nothing meanwhile.
+// Offers a backend's counters and its trace as files in the folder that HOSTMOE_WATCH names, so that they can be read
+// from outside any runtime. Each file has a thread that sleeps until someone opens it, and so costs nothing meanwhile.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
+#include <future>
 #include <memory>
 #include <string>
 #include <thread>
@@ -14,31 +16,38 @@ namespace hostmoe {
 
 class Watch {
  public:
-  // Returns null unless the variable is set. Throws Error if the pipes cannot be made.
+  // Returns null unless the variable is set. Throws Error if the files cannot be made.
   static std::unique_ptr<Watch> if_asked_for(moe::Engine& engine);
 
   Watch(moe::Engine& engine, const std::filesystem::path& folder, const std::string& suffix);
 
  private:
-  // Each reader gets what `answer` then returns.
-  class Pipe {
+  // A path at which each reader gets what `answer` then returns.
+  class Offer {
    public:
-    Pipe(std::filesystem::path path, std::function<std::string()> answer);
-    Pipe(const Pipe&) = delete;
-    Pipe& operator=(const Pipe&) = delete;
-    ~Pipe();
+    Offer(std::filesystem::path path, std::function<std::string(Offer&)> answer);
+    Offer(const Offer&) = delete;
+    Offer& operator=(const Offer&) = delete;
+    ~Offer();
+
+    // An answer that takes time must not hold up the end.
+    [[nodiscard]] bool is_ending() const { return is_ending_.load(); }
+    void sleep_unless_ending(std::chrono::seconds time);
 
    private:
-    [[nodiscard]] bool renew() const;
-    void serve() const;
+    void serve(std::promise<void>& started);
 
+    runtime::WaitPoint ending_;
+    std::atomic<bool> is_ending_{false};
     std::filesystem::path path_;
-    std::function<std::string()> answer_;
+    std::function<std::string(Offer&)> answer_;
     std::thread thread_;
   };
 
-  Pipe counters_;
-  Pipe trace_;
+  static std::string trace_a_second(runtime::Trace& trace, Offer& offer);
+
+  Offer counters_;
+  Offer trace_;
 };
 
 }  // namespace hostmoe
