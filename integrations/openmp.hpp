@@ -17,7 +17,7 @@ class OpenMp {
   [[nodiscard]] bool found() const { return parallel_ != nullptr; }
 
   // Runs `work` on this thread while the rest of its team sleeps. `threads` is the team's usual size, or 0 for the
-  // runtime's default.
+  // runtime's default. On the first thread of a forked child it only runs `work`, since the team may be gone.
   void run_while_team_sleeps(int threads, const std::function<void()>& work) const;
 
  private:

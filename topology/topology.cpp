@@ -8,11 +8,13 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <new>
 #include <span>
 #include <tuple>
 
 #include "hostmoe/error.hpp"
+#include "topology/id_list.hpp"
 
 // Null in a process without OpenMP.
 extern "C" {
@@ -81,10 +83,23 @@ void load(hwloc_topology_t handle, const std::string& description) {
   }
 }
 
+// A thread's first call of LLVM's or Intel's OpenMP replaces its affinity, and this thread is the program's.
+int count_openmp_places(hwloc_topology_t handle) {
+  if (omp_get_num_places == nullptr) return 0;
+  const Bitmap before = make_bitmap();
+  const Bitmap after = make_bitmap();
+  hwloc_get_cpubind(handle, before.get(), HWLOC_CPUBIND_THREAD);
+  const int places = omp_get_num_places();
+  hwloc_get_cpubind(handle, after.get(), HWLOC_CPUBIND_THREAD);
+  if (hwloc_bitmap_isequal(before.get(), after.get()) == 0)
+    hwloc_set_cpubind(handle, before.get(), HWLOC_CPUBIND_THREAD);
+  return places;
+}
+
 // Under OMP_PROC_BIND, merely loading GCC's OpenMP runtime, as oneDNN does, confines the process to the first of
 // OpenMP's places. The places are cut from what it had before.
 void undo_openmp_binding(hwloc_topology_t handle, hwloc_bitmap_t allowed) {
-  const int places = omp_get_num_places != nullptr ? omp_get_num_places() : 0;
+  const int places = count_openmp_places(handle);
   const Bitmap first_thread = make_bitmap();
   if (places == 0 || hwloc_get_proc_cpubind(handle, getpid(), first_thread.get(), HWLOC_CPUBIND_THREAD) != 0) return;
   for (int place = 0; place < places; ++place) {
@@ -95,13 +110,25 @@ void undo_openmp_binding(hwloc_topology_t handle, hwloc_bitmap_t allowed) {
   }
 }
 
+// hwloc can do this too, but gives up if the list of threads keeps changing. Here a thread that has gone is passed
+// over.
+void add_affinities_of_all_threads(hwloc_topology_t handle, hwloc_bitmap_t allowed) {
+  const Bitmap cpus = make_bitmap();
+  std::error_code error;
+  for (std::filesystem::directory_iterator task("/proc/self/task", error), end; task != end; task.increment(error)) {
+    if (hwloc_get_proc_cpubind(handle, std::stoi(task->path().filename()), cpus.get(), HWLOC_CPUBIND_THREAD) == 0)
+      hwloc_bitmap_or(allowed, allowed, cpus.get());
+  }
+}
+
 // hwloc applies the cgroup's cpuset by itself, but not the process's affinity.
 Bitmap allowed_cpus(hwloc_topology_t handle) {
   Bitmap allowed = make_bitmap();
   if (hwloc_topology_is_thissystem(handle) == 0 ||
-      hwloc_get_cpubind(handle, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
+      hwloc_get_cpubind(handle, allowed.get(), HWLOC_CPUBIND_THREAD) != 0) {
     hwloc_bitmap_fill(allowed.get());
   } else {
+    add_affinities_of_all_threads(handle, allowed.get());
     undo_openmp_binding(handle, allowed.get());
   }
   hwloc_bitmap_and(allowed.get(), allowed.get(), hwloc_topology_get_allowed_cpuset(handle));
@@ -150,6 +177,15 @@ bool is_slow(hwloc_topology_t handle, hwloc_obj_t cpu) {
   return false;
 }
 
+// On Intel's hybrid CPUs, and only there, Linux lists the performance cores for perf. Before version 2.10, hwloc learns
+// them only by moving the caller from CPU to CPU, which we forbid.
+void mark_atom_cores(std::vector<Core>& cores, const std::filesystem::path& root) {
+  std::string list;
+  if (!(std::ifstream(root / "sys/devices/cpu_core/cpus") >> list)) return;
+  const std::vector<int> fast = parse_ids(list);
+  for (Core& core : cores) core.slow = core.slow || std::ranges::count(fast, core.cpus.front()) == 0;
+}
+
 std::vector<Core> find_cores(hwloc_topology_t handle) {
   const Bitmap allowed = allowed_cpus(handle);
   std::vector<Core> cores;
@@ -173,12 +209,14 @@ std::vector<Core> find_cores(hwloc_topology_t handle) {
 
 }  // namespace
 
-Topology::Topology(const std::string& description) : handle_(nullptr, hwloc_topology_destroy) {
+Topology::Topology(const std::string& description, const std::filesystem::path& root)
+    : handle_(nullptr, hwloc_topology_destroy) {
   hwloc_topology_t handle = nullptr;
   if (hwloc_topology_init(&handle) != 0) throw std::bad_alloc();
   handle_.reset(handle);
   load(handle, description);
   cores_ = find_cores(handle);
+  if (is_this_machine()) mark_atom_cores(cores_, root);
   if (cores_.empty()) throw Error("the topology has no CPU that this process may use");
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,8 +23,9 @@ struct Core {
 
 class Topology {
  public:
-  // An empty description means this machine; otherwise it is an hwloc XML file or synthetic description.
-  explicit Topology(const std::string& description = {});
+  // An empty description means this machine; otherwise it is an hwloc XML file or synthetic description. `root`
+  // holds the sys in which we look up what hwloc does not tell of this machine.
+  explicit Topology(const std::string& description = {}, const std::filesystem::path& root = "/");
 
   [[nodiscard]] const std::vector<Core>& cores() const { return cores_; }
 

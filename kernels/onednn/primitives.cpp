@@ -1,9 +1,12 @@
 #include "kernels/onednn/primitives.hpp"
 
 #include <fmt/format.h>
+#include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <string_view>
+#include <utility>
 
 #include "hostmoe/error.hpp"
 #include "kernels/onednn/choice.hpp"
@@ -38,7 +41,26 @@ bool is_optimized(const dnnl::matmul::primitive_desc& description) {
 }  // namespace
 
 #if DNNL_CPU_THREADING_RUNTIME == DNNL_RUNTIME_OMP
-SingleThreaded::SingleThreaded() : previous_(omp_get_max_threads()) { omp_set_num_threads(1); }
+namespace {
+
+// The first time that a thread calls LLVM's or Intel's OpenMP, it gets the runtime's affinity in place of its own. That
+// would undo the pinning of a worker, or of the program's thread.
+int thread_limit_keeping_affinity() {
+  thread_local bool has_called = false;
+  if (std::exchange(has_called, true)) return omp_get_max_threads();
+  std::array<cpu_set_t, 8> before{};  // Together they have room for the 8,192 CPUs that Linux supports.
+  std::array<cpu_set_t, 8> after{};
+  const bool is_known = sched_getaffinity(0, sizeof before, before.data()) == 0;
+  const int limit = omp_get_max_threads();
+  sched_getaffinity(0, sizeof after, after.data());
+  if (is_known && !CPU_EQUAL_S(sizeof before, before.data(), after.data()))
+    sched_setaffinity(0, sizeof before, before.data());
+  return limit;
+}
+
+}  // namespace
+
+SingleThreaded::SingleThreaded() : previous_(thread_limit_keeping_affinity()) { omp_set_num_threads(1); }
 SingleThreaded::~SingleThreaded() { omp_set_num_threads(previous_); }
 #else
 SingleThreaded::SingleThreaded() = default;
