@@ -64,7 +64,7 @@ void add_info_command(CLI::App& app) {
   const auto arguments = std::make_shared<InfoArguments>();
   CLI::App& command = *app.add_subcommand("info", "Show the kernels in use, and where workers and memory go");
   add_backend_options(command, arguments->backend);
-  arguments->backend.log = nullptr;  // warnings are part of the report
+  arguments->backend.log = [](std::string_view) {};  // warnings are part of the report
   command.add_option(
       "--topology", arguments->backend.topology,
       "Plan for another machine: an hwloc XML file, or a description such as 'pack:2 [numa] core:8 pu:2'");

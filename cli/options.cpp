@@ -42,7 +42,6 @@ void add_choice(CLI::App& command, const std::string& name, T& value, const std:
 }  // namespace
 
 void add_backend_options(CLI::App& command, BackendOptions& options, std::vector<int>* thread_counts) {
-  options.log = [](std::string_view message) { fmt::print(stderr, "hostmoe: warning: {}\n", message); };
   const std::string workers = "Workers (default, or 0: HOSTMOE_THREADS, or one for each physical core)";
   (thread_counts != nullptr
        ? command.add_option("--threads", *thread_counts, workers + "; several are compared")->delimiter(',')

@@ -40,7 +40,7 @@ bool Future::wait_for(std::chrono::nanoseconds timeout) const {
   if (ready()) return true;
   const auto now = runtime::Clock::now();
   call_->layer->backend->engine.pool().wait(*call_->job,
-                                            now + std::min(timeout, runtime::Clock::time_point::max() - now));
+                                            now + std::clamp(timeout, {}, runtime::Clock::time_point::max() - now));
   return ready();
 }
 

@@ -100,7 +100,7 @@ double flood_new_pool(BackendOptions options, const QueueTiming& row, double sec
     return flood(pool, row.submitters, seconds, start, finish);
   }
   options.queue_shards = *row.shards;
-  options.log = nullptr;
+  options.log = [](std::string_view) {};
   const Backend backend(options);
   const TaskQueue queue = backend.queue();
   return flood(queue, row.submitters, seconds, start, finish);

@@ -1,8 +1,10 @@
 #include "cpu_backend/moe/engine.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdio>
 
 #include "kernels/onednn/choice.hpp"
 #include "topology/cpu_quota.hpp"
@@ -19,6 +21,11 @@ std::string explain_waiting(const BackendOptions& options, bool spins) {
   if (options.spin_budget) return fmt::format("waiting threads spin for {} us, as asked", options.spin_budget->count());
   return spins ? "waiting threads spin for up to 2.5 ms, depending on the gaps between calls, and then sleep"
                : "waiting threads sleep at once, since spinning could take CPU time from others";
+}
+
+// Unlike fmt::print, this does not throw if standard error has been closed.
+void print_warning(std::string_view warning) {
+  std::fputs(fmt::format("hostmoe: warning: {}\n", warning).c_str(), stderr);
 }
 
 // A job is the only way to be sure that no call is using the workspace.
@@ -64,7 +71,7 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
       workspace_limit_(settings.options.workspace_limit),
       topology_(settings.options.topology),
       placement_(placement_for(topology_, settings)),
-      log_(settings.options.log),
+      log_(settings.options.log ? settings.options.log : print_warning),
       workspace_(page_size_),
       background_workspace_(page_size_),
       tasks_(pool_, static_cast<int>(placement_.seats.size()), settings.options),
@@ -157,7 +164,11 @@ void Engine::make_room_for(const Computation& computation) {
 std::shared_ptr<Meter> Engine::add_meter() {
   auto meter = std::make_shared<Meter>(meter_);
   const std::lock_guard lock(meters_mutex_);
-  std::erase_if(layer_meters_, [](const auto& each) { return each.expired(); });
+  // Sweeping only when the list has doubled keeps the time of a load from growing with the number of layers.
+  if (layer_meters_.size() >= 2 * meters_after_sweep_) {
+    std::erase_if(layer_meters_, [](const auto& each) { return each.expired(); });
+    meters_after_sweep_ = layer_meters_.size();
+  }
   layer_meters_.emplace_back(meter);
   return meter;
 }
@@ -196,7 +207,7 @@ void Engine::warn(const std::string& message) {
     if (std::find(warnings_.begin(), warnings_.end(), message) != warnings_.end()) return;
     warnings_.push_back(message);
   }
-  if (log_) log_(message);
+  log_(message);
 }
 
 }  // namespace hostmoe::moe

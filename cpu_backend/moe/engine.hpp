@@ -89,6 +89,7 @@ class Engine final : public StoreHost {
   const std::shared_ptr<Meter> meter_ = std::make_shared<Meter>(nullptr);
   mutable std::mutex meters_mutex_;
   std::vector<std::weak_ptr<const Meter>> layer_meters_;
+  std::size_t meters_after_sweep_ = 0;
 
   Workspace workspace_;
   Workspace background_workspace_;

@@ -13,12 +13,19 @@ constexpr std::chrono::milliseconds kOwnTime{1};
 
 }  // namespace
 
-// It runs at least one tile, so that tasks cannot starve it. Returns false if it has left some.
-bool WorkerPool::run_background_phase(Worker& self) {
+// It runs at least one tile, so that tasks cannot starve it. The worker's next task may take an hour, so if there are
+// tiles when it leaves, it wakes the other workers of its CPU.
+void WorkerPool::run_background_phase(Worker& self) {
+  Cpu& cpu = *self.cpu;
+  if (cpu.runs_background.exchange(true)) return;
+  const std::uint64_t due = background_.epoch();
   bool has_left = false;
   const DefaultFloatMode float_mode;
   background_.work_for_a_tile_at_least(self.index, [&] { return !(has_left = has_left || tasks_.has_task()); });
-  return !has_left;
+  if (!has_left) cpu.served_in_background.store(due);
+  cpu.runs_background.store(false);
+  if (!is_due_in_background(self)) return;
+  for (const int worker : cpu.workers) idle_.wake(worker);
 }
 
 // Runs the tiles of the background's present phase, and leaves the rest once the condition holds.
@@ -57,18 +64,40 @@ void WorkerPool::give_way(int worker) {
   if (is_overdue()) self.background_until = Clock::now() + kOwnTime;
 }
 
-// It looks again after a while. If the end of a call woke it, it would take the core of the caller that is returning.
+// A call is under way until its caller has left, since that needs a core too.
+bool WorkerPool::is_call_under_way() const {
+  return jobs_.is_running_job() || (caller_at_work_.load() && !jobs_.is_reserved());
+}
+
+void WorkerPool::resume_those_aside() {
+  stepped_aside_.notify_all_if([this] { return !is_call_under_way(); });
+}
+
+// The thread that will make the next call, or notice it, may be waiting for this CPU, and only a yield lets it in
+// before our time slice ends. But beside a thread that spins, each yield costs us a whole slice. So we yield only while
+// calls keep coming, and stop for a while if that takes long on a core where no worker can have been the reason.
+void WorkerPool::let_next_call_begin() {
+  constexpr std::chrono::milliseconds kNextCallExpectedFor{50};
+  thread_local SpinBudget courtesy(SpinBudget::kLeast);
+  const Clock::time_point start = Clock::now();
+  const bool is_serving = start < jobs_.last_start() + kNextCallExpectedFor || doorbell_.expecting();
+  if (!is_serving || courtesy.at(start) == nanoseconds()) return;
+  const bool is_beside_worker = worker_on_this_core() != kNobody;
+  std::this_thread::yield();
+  const Clock::time_point end = Clock::now();
+  if (!is_beside_worker && end - start > SpinBudget::kPreempted) courtesy.back_off(end, end - start);
+}
+
 void WorkerPool::step_aside() {
-  constexpr std::chrono::microseconds kBetweenLooks{300};
   thread_local Clock::time_point own_until;
   if (is_own_thread()) return;
-  std::this_thread::yield();
+  let_next_call_begin();
+  if (!is_call_under_way()) return;
   const Clock::time_point start = Clock::now();
-  for (; start >= own_until && jobs_.is_running_job(); std::this_thread::sleep_for(kBetweenLooks)) {
-    if (Clock::now() - start < kLongestPause) continue;
-    own_until = Clock::now() + kOwnTime;
-    return;
-  }
+  if (start < own_until) return;
+  const NoPreemptingOnWaking polite;  // The caller that wakes this thread has yet to return.
+  stepped_aside_.sleep([this] { return !is_call_under_way(); }, start + kLongestPause);
+  if (has_passed(start + kLongestPause)) own_until = Clock::now() + kOwnTime;
 }
 
 // The task may hold the turn of the other queue, and its worker may be the only one.

@@ -3,6 +3,15 @@
 
 namespace hostmoe::runtime {
 
+// Waits without running tiles. On a worker's core, spinning would only hold that worker up.
+template <class Condition>
+void WorkerPool::look_on_until(int near, Condition holds, Deadline deadline) {
+  recall_if_needed();
+  SpinBudget none;
+  onlookers_.wait(
+      near == kNobody ? onlooker_budget_ : none, holds, [] {}, deadline);
+}
+
 // A thread that is not a worker, for as long as it waits for a job. If it is on a worker's core and no other caller is
 // at work, it replaces that worker. Otherwise it only looks on.
 class WorkerPool::WaitingCaller {
@@ -23,18 +32,15 @@ class WorkerPool::WaitingCaller {
       // could keep a stream waiting for ever.
       pool_.watch_doorbell([] { return false; });
       pool_.caller_at_work_.store(false);
+      pool_.resume_those_aside();
     }
     pool_.recall_if_needed();
   }
 
   template <class Condition>
   void stay_until(Condition holds, Deadline deadline = {}) {
-    const auto done = [&] { return holds() || has_passed(deadline); };
-    if (at_work_) return work_until(done, deadline);
-    pool_.recall_if_needed();
-    SpinBudget none;
-    pool_.onlookers_.wait(
-        near_ == kNobody ? pool_.onlooker_budget_ : none, done, [] {}, deadline);
+    if (!at_work_) return pool_.look_on_until(near_, holds, deadline);
+    work_until([&] { return holds() || has_passed(deadline); }, deadline);
   }
 
  private:
@@ -61,15 +67,21 @@ class WorkerPool::WaitingCaller {
 };
 
 void WorkerPool::run(Job& job) {
+  const int worker = this_worker();
+  if (worker == kNobody) {
+    if (job.is_background()) {
+      post(job);
+      wait(job, next_interruption(job));
+    } else {
+      WaitingCaller caller(*this);
+      jobs_.push(job);
+      caller.stay_until([&job] { return job.done(); }, next_interruption(job));
+    }
+    return wait_with_interruptions(job);
+  }
   if (job.is_background()) {
     post(job);
     return wait(job);
-  }
-  const int worker = this_worker();
-  if (worker == kNobody) {
-    WaitingCaller caller(*this);
-    jobs_.push(job);
-    return caller.stay_until([&job] { return job.done(); });
   }
   if (tasks_.holds_turn(worker)) {
     jobs_.push_within_turn(job);
@@ -78,6 +90,34 @@ void WorkerPool::run(Job& job) {
   }
   post(job);
   tasks_.await_job(worker, job);
+}
+
+// A short job that has begun is not interrupted, which spares a single token the clock and the timers.
+Deadline WorkerPool::next_interruption(const Job& job) const {
+  constexpr std::chrono::milliseconds kBetweenInterruptions{50};  // A person takes this for at once.
+  if (!while_waiting_) return std::nullopt;
+  const bool is_short = !job.is_background() && !jobs_.holds_back(job) && job.longest_tile() < kBetweenInterruptions;
+  return is_short ? Deadline() : Clock::now() + kBetweenInterruptions;
+}
+
+// The program's function may block, so the caller holds no worker's place meanwhile. In between it
+// works on its own job, even if a tile makes it late, but on no other.
+void WorkerPool::wait_with_interruptions(Job& job) {
+  while (!job.done()) {
+    const NoThreadCancel no_cancel;
+    try {
+      while_waiting_();
+    } catch (...) {
+      cancel(job);
+      wait(job);
+      throw;
+    }
+    if (job.is_background() || jobs_.holds_back(job)) {
+      wait(job, next_interruption(job));
+    } else {
+      WaitingCaller(*this).stay_until([&job] { return job.done(); }, next_interruption(job));
+    }
+  }
 }
 
 void WorkerPool::submit(Job& job) {
@@ -114,7 +154,18 @@ void WorkerPool::wait(const Job& job, Deadline deadline) {
     return worker != kNobody ? work_for_background(workers_[worker], job, deadline)
                              : background_waiters_.sleep(is_done, deadline);
   if (worker != kNobody) return tasks_.await_job(worker, job);
-  WaitingCaller(*this).stay_until(is_done, deadline);
+  wait_as_caller(job, deadline);
+}
+
+// A tile cannot be left half done, so the caller begins none that could outlast the deadline. Until the job's turn has
+// come, the tiles are those of other jobs, and may be of any length.
+void WorkerPool::wait_as_caller(const Job& job, Deadline deadline) {
+  const auto is_done = [&job] { return job.done(); };
+  if (!deadline) return WaitingCaller(*this).stay_until(is_done);
+  const nanoseconds tile = job.longest_tile();
+  if (!jobs_.holds_back(job) && tile < *deadline - Clock::now())
+    WaitingCaller(*this).stay_until(is_done, *deadline - tile);
+  if (!is_done()) look_on_until(worker_on_this_core(), is_done, deadline);
 }
 
 void WorkerPool::wait_for_turn(Turn turn) {

@@ -86,6 +86,9 @@ class Job {
     if (error_) std::rethrow_exception(error_);
   }
 
+  // A generous guess at how long one tile can take. Any thread may ask while the job runs.
+  [[nodiscard]] virtual nanoseconds longest_tile() const { return nanoseconds::max(); }
+
   // The functions below are called by the queue, or by a job that wraps this one.
 
   [[nodiscard]] virtual const char* name() const { return "job"; }
@@ -104,6 +107,7 @@ class Job {
   friend class Reservation;
 
   Job* next_ = nullptr;
+  Job* previous_ = nullptr;  // This is null unless the job is waiting behind another.
   bool is_reservation_ = false;
   bool is_background_;
   bool holds_ticket_ = false;

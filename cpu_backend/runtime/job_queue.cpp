@@ -5,7 +5,7 @@
 namespace hostmoe::runtime {
 
 void JobQueue::reset(Job& job) const {
-  job.next_ = nullptr;
+  job.next_ = job.previous_ = nullptr;
   job.error_ = nullptr;
   job.turn_ = kNoTurn;
   job.holds_ticket_ = false;
@@ -28,6 +28,7 @@ Turn JobQueue::push(Job& job, bool with_ticket) {
   job.holds_ticket_ = with_ticket;
   const Turn turn = job.turn_ = job.last_turn_ = accepted_.fetch_add(1) + 1;
   if (turn > finished() + 1) {
+    job.previous_ = newest_;
     newest_ = newest_->next_ = &job;
     return turn;
   }
@@ -53,10 +54,10 @@ void JobQueue::cancel(Job& job) {
   {
     const std::lock_guard lock(mutex_);
     job.cancelled_.store(true);
-    Job* before = current_;
-    while (before != nullptr && before->next_ != &job) before = before->next_;
+    Job* before = std::exchange(job.previous_, nullptr);
     if (before == nullptr) return;
     before->next_ = job.next_;
+    if (job.next_ != nullptr) job.next_->previous_ = before;
     before->last_turn_ = job.last_turn_;
     if (newest_ == &job) newest_ = before;
     if (job.holds_ticket_) tickets_returned_.fetch_add(1);
@@ -139,6 +140,7 @@ bool JobQueue::begin_phase(Job& job) {
   if (!has_phase) return retire(job);
   if (phase.runs == 0) return true;
   phase_name_ = phase.name;
+  last_start_.store(job.started_at_, std::memory_order_relaxed);
   if (trace_.is_on()) phase_start_ = Clock::now();
   shares_.deal(phase, job);
   listener_.tiles_published(is_background());
@@ -162,7 +164,10 @@ bool JobQueue::retire(Job& job) {
     const Turn turn = job.turn_ == kNoTurn ? kNoTurn : job.last_turn_;
     if (turn == kNoTurn) is_reserved_.store(true);
     has_next = turn != kNoTurn && current_ != nullptr;
-    if (has_next) current_->started_at_ = Clock::now();
+    if (has_next) {
+      current_->previous_ = nullptr;
+      current_->started_at_ = Clock::now();
+    }
     if (job.holds_ticket_) tickets_returned_.fetch_add(1);
     job.done_.store(true);  // The owner may destroy the job from here on.
     if (turn != kNoTurn) finished_.store(turn);

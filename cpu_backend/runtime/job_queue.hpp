@@ -66,6 +66,9 @@ class JobQueue {
     return accepted() - done;
   }
 
+  // Whether a job that has been pushed is still waiting behind another.
+  [[nodiscard]] bool holds_back(const Job& job) const { return job.turn() > finished() + 1; }
+
   // Whether more tiles will come, or the job will end, without any task having to run.
   [[nodiscard]] bool is_running_job() const { return unfinished() > 0 && !is_reserved_.load(); }
 
@@ -74,6 +77,9 @@ class JobQueue {
 
   // Whether the present phase may have tiles that only the workers of one node can take.
   [[nodiscard]] bool has_local_tiles() const { return unfinished() > 0 && shares_.current().local_only != 0; }
+
+  // When the latest job that had any tiles began.
+  [[nodiscard]] Clock::time_point last_start() const { return last_start_.load(std::memory_order_relaxed); }
 
   // This number changes whenever there are new tiles.
   [[nodiscard]] std::uint64_t epoch() const { return shares_.current().epoch; }
@@ -151,6 +157,7 @@ class JobQueue {
   // These describe the present phase. Tiles read them only while there is a trace.
   alignas(kContendedAlignment) const char* phase_name_ = nullptr;
   std::optional<Clock::time_point> phase_start_;
+  std::atomic<Clock::time_point> last_start_{Clock::time_point::min()};
 
   // The thread that ends a job touches only these, which fit one cache line.
   alignas(kContendedAlignment) std::mutex mutex_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <csignal>
 
@@ -42,5 +43,22 @@ inline void never_preempt_on_waking() {
   const sched_param unused{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
 }
+
+// The same within one scope, for a thread that is the program's. One with a policy of its own choice is left alone.
+class NoPreemptingOnWaking {
+ public:
+  NoPreemptingOnWaking() {
+    if (is_ordinary_) never_preempt_on_waking();
+  }
+  NoPreemptingOnWaking(const NoPreemptingOnWaking&) = delete;
+  NoPreemptingOnWaking& operator=(const NoPreemptingOnWaking&) = delete;
+  ~NoPreemptingOnWaking() {
+    const sched_param unused{};
+    if (is_ordinary_) pthread_setschedparam(pthread_self(), SCHED_OTHER, &unused);
+  }
+
+ private:
+  bool is_ordinary_ = sched_getscheduler(0) == SCHED_OTHER;
+};
 
 }  // namespace hostmoe::runtime

@@ -69,6 +69,13 @@ class alignas(kContendedAlignment) WaitPoint {
     wake_.notify_all();
   }
 
+  // Spares the sleepers a wake-up that would find their condition false. Every change that can make the condition true
+  // must be followed by this call.
+  template <class Condition>
+  void notify_all_if(Condition holds) {
+    if (has_sleepers_.load() && holds()) notify_all();
+  }
+
   // The first half of a wait; it returns whether the condition came to hold.
   // The budget is time, not iterations: a pause takes from 0 to 140 cycles, depending on the CPU.
   template <class Condition>

@@ -32,6 +32,7 @@ thread_local const WorkerPool::Worker* WorkerPool::current_worker_ = nullptr;
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
                        const BackendOptions& options, TaskSource& tasks)
     : tasks_(tasks),
+      while_waiting_(options.while_waiting),
       workers_(placement.seats.size()),
       capacity_(options.queue_capacity),
       trace_(max_threads()),
@@ -67,6 +68,8 @@ void WorkerPool::start_workers(const topology::Topology& topology, const topolog
   for (int index = 0; Worker & worker : workers_) {
     worker.pool = this;
     worker.index = index++;
+    worker.cpu = &cpus_[placement.seats[worker.index].cpu];
+    worker.cpu->workers.push_back(worker.index);
     try {
       const SignalsBlocked blocked;
       worker.thread = std::thread(live, std::ref(worker), fmt::format("hostmoe-{}", worker.index));
@@ -121,20 +124,19 @@ void WorkerPool::shut_down() {
 // A worker's whole life. It alternates between a phase's tiles and a task, so that neither kind starves the other.
 void WorkerPool::serve(Worker& self) {
   std::uint64_t served_epoch = 0;
-  std::uint64_t served_in_background = 0;
   const auto has_news = [&] {
     return jobs_.epoch() != served_epoch || is_replaced(self) || stopping_.load() || tasks_.has_task() ||
-           background_.epoch() != served_in_background;
+           is_due_in_background(self);
   };
   while (!stopping_.load()) {
     const std::uint64_t epoch = jobs_.epoch();
-    if (epoch != served_epoch && !is_replaced(self) && run_phase(self, served_in_background)) served_epoch = epoch;
+    if (epoch != served_epoch && !is_replaced(self) && run_phase(self)) served_epoch = epoch;
 
-    if (const std::uint64_t due = background_.epoch(); due != served_in_background) {
-      if (run_background_phase(self)) served_in_background = due;
+    if (is_due_in_background(self)) {
+      run_background_phase(self);
       tasks_.run_some(self.index);
     } else if (is_replaced(self)) {
-      stand_by(self, due);
+      stand_by(self);
     } else if (doorbell_.unwatched()) {
       watch_doorbell([&] { return !has_news(); });
       tasks_.run_some(self.index);
@@ -151,10 +153,10 @@ void WorkerPool::serve(Worker& self) {
 
 // Returns false if a caller replaced the worker meanwhile, or the background has new tiles, from which the worker gives
 // way to these for most of the time. Tiles may be left then, so the worker must look at this phase again.
-bool WorkerPool::run_phase(Worker& self, std::uint64_t served_in_background) {
+bool WorkerPool::run_phase(Worker& self) {
   bool has_left = false;
   const auto keep_going = [&] {
-    if (is_replaced(self) || background_.epoch() != served_in_background) has_left = true;
+    if (is_replaced(self) || is_due_in_background(self)) has_left = true;
     return !has_left;
   };
   run_tiles(self.index, self.index, self.budget, keep_going, [&] { return tasks_.has_task() || yields_cores(); });
@@ -163,7 +165,7 @@ bool WorkerPool::run_phase(Worker& self, std::uint64_t served_in_background) {
 
 // What a replaced worker does. The caller runs only tiles in its place, so the worker still runs tasks, and
 // the background.
-void WorkerPool::stand_by(Worker& self, std::uint64_t served_in_background) {
+void WorkerPool::stand_by(Worker& self) {
   if (int index = self.index; needs_every_worker()) {
     replaced_.compare_exchange_strong(index, kNobody);
   } else if (!tasks_.run_some(self.index)) {
@@ -171,7 +173,7 @@ void WorkerPool::stand_by(Worker& self, std::uint64_t served_in_background) {
     SpinBudget none;
     idle_.wait(self.index, none, [&] {
       return !is_replaced(self) || stopping_.load() || needs_every_worker() || tasks_.has_task() ||
-             background_.epoch() != served_in_background;
+             is_due_in_background(self);
     });
   }
 }
@@ -221,11 +223,13 @@ void WorkerPool::tiles_published(bool background) {
 void WorkerPool::reservation_due() {
   idle_.wake_one(worker_on_this_core());
   helpers_.notify_all();
+  resume_those_aside();
 }
 
 void WorkerPool::job_done(bool background) {
   helpers_.notify_all();
   (background ? background_waiters_ : onlookers_).notify_all();
+  resume_those_aside();
 }
 
 int WorkerPool::this_worker() const {

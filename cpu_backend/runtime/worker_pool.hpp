@@ -10,6 +10,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <map>
 #include <optional>
 #include <system_error>
 #include <thread>
@@ -36,7 +37,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   ~WorkerPool();
 
   // All three throw Error after shutdown. None throws the job's own error: see Job::rethrow.
-  void run(Job& job);     // Returns when the job is done.
+  void run(Job& job);     // Ends when the job is done. If BackendOptions::while_waiting throws, that cancels it.
   void submit(Job& job);  // Waits only while the queue is full, but acts like run in a task that holds a turn.
   void post(Job& job);    // Never waits, so the caller must bound the number of its jobs itself.
 
@@ -134,8 +135,17 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
  private:
   class WaitingCaller;
 
+  // Of the workers that share a CPU, one at a time runs background tiles. More would be no faster, and a caller on that
+  // CPU would have to sit out a time slice of each.
+  struct alignas(kContendedAlignment) Cpu {
+    std::vector<int> workers;
+    std::atomic<bool> runs_background{false};
+    std::atomic<std::uint64_t> served_in_background{0};  // The last epoch in which no tile was left for its workers.
+  };
+
   struct alignas(kContendedAlignment) Worker {
     const WorkerPool* pool = nullptr;
+    Cpu* cpu = nullptr;
     int index = 0;
     SpinBudget budget;
     Clock::time_point background_until;  // Until then it gives way to nothing.
@@ -151,12 +161,18 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
                      const BackendOptions& options);
   void choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin);
   void serve(Worker& self);
-  bool run_phase(Worker& self, std::uint64_t served_in_background);
-  void stand_by(Worker& self, std::uint64_t served_in_background);
-  bool run_background_phase(Worker& self);
+  bool run_phase(Worker& self);
+  void stand_by(Worker& self);
+  [[nodiscard]] bool is_due_in_background(const Worker& worker) const {
+    return background_.epoch() != worker.cpu->served_in_background.load() && !worker.cpu->runs_background.load();
+  }
+  void run_background_phase(Worker& self);
   void run_background_until(Worker& self, const std::function<bool()>& holds);
   void work_for_background(Worker& self, const Job& job, Deadline deadline);
   void give_way(int worker) override;
+  [[nodiscard]] bool is_call_under_way() const;
+  void resume_those_aside();
+  void let_next_call_begin();
   [[nodiscard]] JobQueue& queue_of(const Job& job) { return job.is_background() ? background_ : jobs_; }
   [[nodiscard]] bool is_replaced(const Worker& worker) const { return replaced_.load() == worker.index; }
 
@@ -164,6 +180,11 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   void run_tiles(int worker, int thread, const SpinBudget& budget, KeepGoing keep_going, Condition has_other_work);
   template <class KeepWatching>
   void watch_doorbell(KeepWatching keep_watching);
+  template <class Condition>
+  void look_on_until(int near, Condition holds, Deadline deadline);
+  void wait_as_caller(const Job& job, Deadline deadline);
+  [[nodiscard]] Deadline next_interruption(const Job& job) const;
+  void wait_with_interruptions(Job& job);
   Turn push_when_there_is_room(Job& job);
   void wake_for_tiles();
   [[nodiscard]] bool needs_every_worker() const;
@@ -176,6 +197,8 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   static thread_local const Worker* current_worker_;
 
   TaskSource& tasks_;
+  std::function<void()> while_waiting_;
+  std::map<int, Cpu> cpus_;
   std::vector<Worker> workers_;
   std::vector<int> worker_of_cpu_;  // This is empty if the workers are not pinned.
   std::error_code pinning_error_;
@@ -201,6 +224,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
   WaitPoint helpers_;             // Helpers run tiles while they wait: that caller, and workers inside a task.
   WaitPoint onlookers_;           // Onlookers only wait, so new tiles do not wake them.
   WaitPoint background_waiters_;  // They are apart, so that no other call has to wake them.
+  WaitPoint stepped_aside_;
 };
 
 // A thread that may not spin, or that has other work, searches the other teams at once. It must never leave the search

@@ -57,7 +57,7 @@ struct BackendOptions {
   /// Plans for another machine, given as an hwloc XML file or synthetic description. Nothing is then pinned or bound.
   std::string topology{};
 
-  /// Receives each warning once, on the thread that called into the library. The library itself prints nothing.
+  /// Receives each warning once, on the thread that called into the library. Without it they go to standard error.
   std::function<void(std::string_view)> log{};
 
   /// For calls on CUDA streams. Asking for a hand-off that the driver cannot run makes those calls throw Error.
@@ -76,6 +76,10 @@ struct BackendOptions {
   /// Promises that no two CUDA graphs with calls of this backend run at once on a device. They then share their pinned
   /// staging memory, where otherwise each graph has its own.
   bool graphs_share_staging = false;
+
+  /// Runs every 50 ms or so on a thread that is waiting for the workers in a load or a long blocking call. An exception
+  /// from it cancels that load or call, and leaves it. This is the place to look for Ctrl-C.
+  std::function<void()> while_waiting{};
 };
 
 struct WorkerInfo {

@@ -61,7 +61,7 @@ typedef struct hostmoe_backend_options {
   int32_t spin_microseconds; /**< 0 adapts to the gaps between calls. May be HOSTMOE_NEVER_SPIN. */
   int32_t handoff;           /**< A HOSTMOE_HANDOFF_ value, for calls on CUDA streams. */
   const char* isa;           /**< An instruction set such as "avx2", in place of the best. */
-  void (*log)(void* context, const char* warning); /**< Gets each warning once, for as long as the backend lives. */
+  void (*log)(void* context, const char* warning); /**< Gets each warning once, in place of standard error. */
   void* log_context;
   size_t workspace_limit; /**< In bytes; 0 gives 900 MiB. */
   int64_t no_huge_pages;

@@ -12,8 +12,6 @@
 namespace hostmoe::llama {
 namespace {
 
-void warn(std::string_view warning) { GGML_LOG_WARN("hostmoe: %s\n", std::string(warning).c_str()); }
-
 std::mutex starting;
 std::weak_ptr<Workers> running;
 std::shared_ptr<Workers> started_early;  // It keeps them until the first weights do.
@@ -63,7 +61,7 @@ void inform(const std::string& message) {
   }
 }
 
-Workers::Workers() : layout(asked_layout()), backend({.log = warn}) {}
+Workers::Workers() : layout(asked_layout()) {}
 
 std::shared_ptr<Workers> Workers::shared() {
   const std::lock_guard lock(starting);

@@ -99,6 +99,7 @@ PyBackend::PyBackend(BackendOptions options, bool shares) : shares_cores(shares)
     const std::lock_guard lock(warnings_mutex);
     warnings.emplace_back(warning);
   };
+  options.while_waiting = WithoutGil::check_signals;
   {
     const WithoutGil released;
     backend.emplace(options);

@@ -3,22 +3,29 @@
 #include <algorithm>
 
 namespace hostmoe::python {
+namespace {
 
-bool wait_unless_interrupted(const Future& future, const WithoutGil& released, std::optional<double> seconds) {
+// Returns whether the future became ready in time. If a signal's handler raises meanwhile, it cancels the call and
+// throws.
+bool wait_unless_interrupted(const Future& future, std::optional<double> seconds) {
   using Seconds = std::chrono::duration<double>;
-  constexpr Seconds kBetweenChecks{0.05};  // A person takes this for at once.
+  // A person takes this for at once. In shorter waits the thread would help with fewer calls, and those end later.
+  constexpr Seconds kBetweenChecks{0.1};
   const auto start = std::chrono::steady_clock::now();
   for (Seconds left{seconds.value_or(kBetweenChecks.count())}; left.count() > 0;) {
     if (future.wait_for(std::chrono::ceil<std::chrono::nanoseconds>(std::min(left, kBetweenChecks)))) return true;
-    released.with_gil([&] {
-      if (PyErr_CheckSignals() == 0) return;
+    try {
+      WithoutGil::check_signals();
+    } catch (const nb::python_error&) {
       future.cancel();
-      throw nb::python_error();
-    });
+      throw;
+    }
     if (seconds) left = Seconds(*seconds) - (std::chrono::steady_clock::now() - start);
   }
   return future.ready();
 }
+
+}  // namespace
 
 PyFuture::PyFuture(nb::object layer, std::vector<Array> arrays, nb::object result, const std::function<Future()>& start)
     : layer_(std::move(layer)), arrays_(std::move(arrays)), result_(std::move(result)) {
@@ -46,7 +53,7 @@ bool PyFuture::wait_for(std::optional<double> seconds) {
   if (getpid() != process_) throw Error(ErrorKind::shut_down, "a child of fork() cannot wait for its parent's call");
   const WithoutGil released;
   const std::shared_lock lock(mutex_);
-  return wait_unless_interrupted(future_, released, seconds);
+  return wait_unless_interrupted(future_, seconds);
 }
 
 nb::object PyFuture::wait() {

@@ -11,10 +11,6 @@
 
 namespace hostmoe::python {
 
-// Returns whether the future became ready in time. If a signal's handler raises meanwhile, it cancels the call and
-// throws.
-bool wait_unless_interrupted(const Future& future, const WithoutGil& released, std::optional<double> seconds = {});
-
 class PyFuture {
  public:
   // `start` runs without the GIL. The layer and the arrays are kept until the call has ended.

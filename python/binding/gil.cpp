@@ -78,4 +78,11 @@ void guard_thread_at_exit() noexcept {
   thread_buffer->__prev = nullptr;
 }
 
+void WithoutGil::check_signals() {
+  if (innermost_ == nullptr) return;
+  innermost_->with_gil([] {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
+}
+
 }  // namespace hostmoe::python

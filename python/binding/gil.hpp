@@ -42,21 +42,37 @@ struct GuardedDestruction {
 
 class WithoutGil {
  public:
-  WithoutGil() { guard_thread_at_exit(); }
+  WithoutGil() {
+    guard_thread_at_exit();
+    innermost_ = this;
+  }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil() { PyEval_RestoreThread(state_); }
+  ~WithoutGil() {
+    innermost_ = nullptr;
+    PyEval_RestoreThread(state_);
+  }
+
+  // Runs the handlers of the signals that have come, such as Ctrl-C, and throws what they raise. It does nothing unless
+  // the calling thread has given up the GIL through this class.
+  static void check_signals();
 
   // This is for callbacks on the same thread. PyGILState_Ensure would crash once the interpreter is gone.
   template <class Function>
   void with_gil(Function function) const {
-    const auto release = [](PyThreadState* /*state*/) { PyEval_SaveThread(); };
+    const auto release = [this](PyThreadState* /*state*/) {
+      PyEval_SaveThread();
+      innermost_ = this;
+    };
+    innermost_ = nullptr;
     PyEval_RestoreThread(state_);
     const std::unique_ptr<PyThreadState, decltype(release)> held(state_, release);
     function();
   }
 
  private:
+  static inline thread_local const WithoutGil* innermost_ = nullptr;  // This is null while the thread has the GIL.
+
   PyThreadState* state_ = PyEval_SaveThread();
 };
 

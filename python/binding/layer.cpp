@@ -41,10 +41,9 @@ class PyLayer {
     {
       const WithoutGil released;
       if (backend_.shares_cores) {
-        backend_.backend->check_streams();  // throws in a child of fork(), where OpenMP would hang
-        global_openmp().run_while_team_sleeps(0, [&] { compute(call.batch, released); });
+        global_openmp().run_while_team_sleeps(0, [&] { layer_.forward(call.batch); });
       } else {
-        compute(call.batch, released);
+        layer_.forward(call.batch);
       }
     }
     return call.result;
@@ -109,14 +108,6 @@ class PyLayer {
     for (auto next = in_use_.begin(); next != in_use_.end();) {
       if (const auto each = next++; each->token.expired()) passed.splice(passed.end(), in_use_, each);
     }
-  }
-
-  void compute(const Batch& batch, const WithoutGil& released) const {
-    constexpr int kLongCallTokens = 32;  // Fewer take well under a second, and a future would slow them down.
-    if (batch.tokens < kLongCallTokens && !batch.background) return layer_.forward(batch);
-    Future future = layer_.submit(batch);
-    (void)wait_unless_interrupted(future, released);
-    future.wait();
   }
 
   PyBackend& backend_;

@@ -29,6 +29,20 @@ void ForwardJob::end(const Job& queued, const std::exception_ptr& error) noexcep
                                 .computing_ns = nanoseconds(runtime::Clock::now() - queued.started_at())});
 }
 
+// This is a worker's share of the whole call, which is several tiles. Reading an expert takes about as long as
+// multiplying it by four tokens.
+std::chrono::nanoseconds ForwardJob::longest_tile() const {
+  using Seconds = std::chrono::duration<double>;
+  constexpr double kBytesPerSecond = 16e9;
+  constexpr Seconds kForTheDisk{0.05};
+  const Computation& computation = call_.computation;
+  const double routes = static_cast<double>(call_.batch.tokens) * call_.batch.top_k;
+  const double reads = std::min<double>(routes, computation.outline.experts) + routes / 4;
+  Seconds share(reads * static_cast<double>(computation.expert_bytes) / kBytesPerSecond / computation.outline.workers);
+  if (computation.pager != nullptr) share += kForTheDisk;
+  return std::chrono::ceil<std::chrono::nanoseconds>(std::min<Seconds>(share, std::chrono::years(1)));
+}
+
 bool ForwardJob::next_phase(runtime::Phase& phase) {
   const std::vector<PhaseKind>& kinds = call_.computation.outline.phases;
   while (phases_begun_ < kinds.size() || begin_next_chunk()) {

@@ -17,6 +17,7 @@ class ForwardJob final : public runtime::Job {
              const float* addend = nullptr, const Residency::View* view = nullptr);
 
   [[nodiscard]] const char* name() const override { return "call"; }
+  [[nodiscard]] std::chrono::nanoseconds longest_tile() const override;
   bool next_phase(runtime::Phase& phase) override;
   void run_tile(runtime::TileId id) override;
   void on_end(const std::exception_ptr& error) noexcept override { end(*this, error); }
