@@ -76,7 +76,8 @@ hostmoe_suite(runtime
   bench/thread_sweep_test.cpp cpu_backend/moe/environment_test.cpp
   topology/container_test.cpp topology/placement_test.cpp
   cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
-  cpu_backend/moe/residency_test.cpp cpu_backend/serving_test.cpp cpu_backend/tasks/task_queue_test.cpp)
+  cpu_backend/moe/residency_test.cpp cpu_backend/serving_test.cpp cpu_backend/tasks/task_queue_test.cpp
+  cpu_backend/watch_test.cpp)
 target_link_libraries(runtime_tests PRIVATE hostmoe_bench nlohmann_json::nlohmann_json)
 
 if(TARGET hostmoe::cuda_headers)
@@ -97,6 +98,13 @@ endif()
 
 hostmoe_suite(memory cpu_backend/host_program_test.cpp cpu_backend/memory_test.cpp cpu_backend/moe/pager_test.cpp)
 target_link_libraries(memory_tests PRIVATE hostmoe_bench)
+find_library(HOSTMOE_LLVM_OPENMP NAMES libomp.so.5 omp)
+if(HOSTMOE_LLVM_OPENMP)
+  add_test(NAME pinning_with_llvm_openmp COMMAND runtime_tests --gtest_filter=Pinning.*)
+  set_tests_properties(pinning_with_llvm_openmp PROPERTIES LABELS runtime ENVIRONMENT LD_PRELOAD=${HOSTMOE_LLVM_OPENMP})
+else()
+  leave_out("the test with LLVM's OpenMP: libomp was not found")
+endif()
 add_subdirectory(cpu_backend/runtime/model)
 add_subdirectory(c_api)
 

@@ -1,4 +1,5 @@
 // A backend puts up with what its program does to threads and signals, and with the process's limits.
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -7,6 +8,7 @@
 #include <latch>
 
 #include "tests/support/system.hpp"
+#include "topology/topology.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -162,6 +164,65 @@ TEST_F(HostProgramTest, ATaskCanDropItsBackendWhenNoThreadCanBeStarted) {
                   .get();
             }),
             7);
+}
+
+TEST_F(HostProgramTest, ItsAffinityHoldsWhileThreadsComeAndGo) {
+  EXPECT_EQ(in_child([] {
+              pin_this_thread(affinity_of(0).back());
+              // With so many threads, the list changes within every look at them.
+              std::latch is_over(1);
+              std::vector<std::jthread> threads(4000);
+              for (std::jthread& thread : threads) thread = std::jthread([&] { is_over.wait(); });
+              std::vector<std::jthread> churners(8);
+              for (std::jthread& churner : churners) {
+                churner = std::jthread([](const std::stop_token& stop) {
+                  while (!stop.stop_requested()) std::thread([] { std::this_thread::sleep_for(100us); }).join();
+                });
+              }
+              int strays = 0;
+              for (int look = 0; look < 3; ++look) strays += topology::Topology().cores().size() > 1 ? 1 : 0;
+              is_over.count_down();
+              return strays;
+            }),
+            0);
+}
+
+// Beside a thread that spins, each yield would cost a whole time slice.
+TEST_F(HostProgramTest, ALoadYieldsNoCpuWhileNoCallsCome) {
+  EXPECT_EQ(in_child([&] {
+              filter_calls({SYS_sched_yield}, SECCOMP_RET_KILL_PROCESS);
+              return Backend({.threads = 2}).load(experts).expert_count();
+            }),
+            kShape.experts);
+}
+
+TEST_F(HostProgramTest, AKilledProcessLeavesNoWatchedFileThatBlocks) {
+  const TemporaryFile folder("watched");
+  std::filesystem::create_directory(folder.path());
+  const Variable variable("HOSTMOE_WATCH", folder.path().c_str());
+  std::array<int, 2> lifeline{};
+  ASSERT_EQ(pipe(lifeline.data()), 0);
+  EXPECT_EQ(in_child([&] {
+              const Backend backend({.threads = 1});
+              std::array<int, 2> started{};
+              char byte = 0;
+              if (pipe(started.data()) != 0) return 1;
+              if (fork() != 0) return read(started[0], &byte, 1) == 1 ? raise(SIGKILL) : 1;
+              // Its own child lives on until the test ends.
+              close(lifeline[1]);
+              return static_cast<int>(write(started[1], &byte, 1) + read(lifeline[0], &byte, 1));
+            }),
+            -SIGKILL);
+  int files = 0;
+  for (const auto& file : std::filesystem::directory_iterator(folder.path())) {
+    EXPECT_TRUE(file.is_regular_file());
+    const int opened = open(file.path().c_str(), O_RDONLY | O_NONBLOCK);
+    EXPECT_GE(opened, 0) << "it would have had to wait";
+    close(opened);
+    ++files;
+  }
+  EXPECT_EQ(files, 2);
+  for (const int end : lifeline) close(end);
 }
 
 TEST_F(HostProgramTest, AHugeTopologyIsRefused) {

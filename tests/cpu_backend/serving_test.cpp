@@ -1,9 +1,11 @@
 // What a server needs beside right results: background calls, cancelling, counters and traces.
 #include <latch>
-#include <nlohmann/json.hpp>
+#include <ranges>
 
+#include "cpu_backend/moe/engine.hpp"
 #include "tests/support/endless_call.hpp"
 #include "tests/support/system.hpp"
+#include "tests/support/trace.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -58,6 +60,21 @@ TEST_P(ServingTest, CallsAndTasksOvertakeABackgroundCall) {
   endless.cancel();
   EXPECT_TRUE(was_cancelled([&] { endless.wait(); }));
   expect_right_result(true);
+}
+
+TEST_P(ServingTest, ATimedWaitRunsNoTileOfALongCall) {
+  Future endless = submit_endless(false);
+  const Future behind = layer.submit(work.batch());
+  backend.start_trace();
+  EXPECT_FALSE(endless.wait_for(20ms));
+  EXPECT_FALSE(behind.wait_for(20ms));
+  const nlohmann::json trace = nlohmann::json::parse(backend.stop_trace());
+  endless.cancel();
+  const nlohmann::json& events = trace["traceEvents"];
+  const auto caller = std::ranges::find_if(
+      events, [](const auto& event) { return event["ph"] == "M" && event["args"]["name"] == "caller"; });
+  ASSERT_NE(caller, events.end());
+  for (const nlohmann::json& event : events) EXPECT_FALSE(event["ph"] == "X" && event["tid"] == (*caller)["tid"]);
 }
 
 TEST_P(ServingTest, AnOvertakenCallGivesTheSameBits) {
@@ -261,15 +278,6 @@ TEST_P(ServingTest, CountersAddUpOverLayersAndStandStillWhenIdle) {
   EXPECT_GT(backend.counters().wake_ups, all.wake_ups);
 }
 
-std::multiset<std::string> span_names(const std::string& trace) {
-  std::multiset<std::string> names;
-  for (const nlohmann::json document = nlohmann::json::parse(trace);
-       const nlohmann::json& event : document["traceEvents"]) {
-    if (event["ph"] == "X") names.insert(event["name"].get<std::string>());
-  }
-  return names;
-}
-
 TEST_P(ServingTest, ATraceHasTheCallsBetweenItsStartAndItsEnd) {
   expect_right_result();
   backend.start_trace();
@@ -284,38 +292,48 @@ TEST_P(ServingTest, ATraceHasTheCallsBetweenItsStartAndItsEnd) {
 
 INSTANTIATE_TEST_SUITE_P(, ServingTest, testing::Values(1, 2, 5), testing::PrintToStringParamName());
 
-TEST(Watch, PipesGiveCountersAndATraceWithoutWakingAWorker) {
-  const TemporaryFile folder("watched");
-  const Variable variable("HOSTMOE_WATCH", folder.path().c_str());
-  EXPECT_TRUE(fails_with([] { Backend(); }, {"HOSTMOE_WATCH", "No such file"}));
-  std::filesystem::create_directory(folder.path());
-  Backend backend({.threads = 2});
-  Random random(1);
-  constexpr Shape kShape{64, 64, 4, 2};
-  const Layer layer = backend.load(random_experts(kShape, Format::q8_0, random));
-  Workload work(kShape, 3, random);
-  layer.forward(work.batch());
-  expect_workers_to_fall_silent();
+TEST(Counters, ThoseOfManyLayersThatComeAndGoKeepTheirOrder) {
+  constexpr std::uint64_t kLayers = 300'000;  // If each looked at all before it, this would take minutes.
+  moe::Engine engine({.threads = 1});
+  std::vector<std::shared_ptr<moe::Meter>> kept;
+  for (std::uint64_t layer = 0; layer < kLayers; ++layer) {
+    kept.push_back(engine.add_meter());
+    kept.back()->add({.calls = layer});
+    (void)engine.add_meter();
+  }
+  EXPECT_TRUE(
+      std::ranges::equal(engine.layer_counters(), std::views::iota(std::uint64_t{0}, kLayers), {}, &Counters::calls));
+}
 
-  const std::set<std::filesystem::path> pipes(std::filesystem::directory_iterator(folder.path()), {});
-  ASSERT_EQ(pipes.size(), 2);
-  const std::uint64_t wake_ups = backend.counters().wake_ups;
-  for (int reader = 0; reader < 50; ++reader) {
-    const nlohmann::json counters = nlohmann::json::parse(std::ifstream(*pipes.begin()));
-    EXPECT_EQ(counters["layers"][0]["tokens"], 3);
-    EXPECT_EQ(counters["wake_ups"], wake_ups);
+TEST(WhileWaiting, ItsExceptionEndsALoadOrACallThatIsHeldUp) {
+  constexpr Shape kShape{96, 64, 6, 2};
+  Random random(4);
+  const Experts experts = random_experts(kShape, Format::q8_0, random);
+  Workload work(kShape, 2, random);
+  int checks_left = std::numeric_limits<int>::max();
+  Backend backend({.threads = 2, .while_waiting = [&] {
+                     if (--checks_left == 0) throw std::range_error("interrupted");
+                   }});
+  Layer layer = backend.load(experts, {.precise = true, .left_out = {1}});
+  EndlessCall endless(backend, random);
+  const std::vector<int> missing = {1};
+  for (const bool background : {false, true}) {
+    const Future ahead = endless.submit(background);
+    Batch batch = work.batch();
+    batch.background = background;
+    std::vector<std::function<void()>> held_up = {[&] { (void)backend.load(experts); }, [&] { layer.forward(batch); }};
+    if (background) held_up.emplace_back([&] { layer.load_experts(experts, missing); });
+    for (const auto& action : held_up) {
+      checks_left = 2;
+      EXPECT_THROW(action(), std::range_error);
+    }
+    EXPECT_FALSE(ahead.ready());
+    ahead.cancel();
   }
-  (void)std::ifstream(*pipes.rbegin());  // This reader leaves without its answer.
-  std::string trace;
-  {
-    const std::jthread caller([&](const std::stop_token& stop) {
-      for (; !stop.stop_requested(); std::this_thread::sleep_for(10ms)) layer.forward(work.batch());
-    });
-    std::getline(std::ifstream(*pipes.rbegin()), trace);
-  }
-  EXPECT_GT(span_names(trace).count("call"), 0);
-  backend.shut_down();
-  EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+  checks_left = std::numeric_limits<int>::max();
+  layer.load_experts(experts, missing);
+  layer.forward(work.batch());
+  EXPECT_LE(work.error(experts), kPreciseLimit);
 }
 
 }  // namespace

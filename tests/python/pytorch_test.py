@@ -102,6 +102,23 @@ def test_a_forked_child_does_not_enter_its_parents_openmp_team(tmp_path):
     run_program(tmp_path, program, status=5)
 
 
+@pytest.mark.parametrize("before", ["import hostmoe", "pass"])
+def test_a_forked_child_can_share_cores_with_a_backend_of_its_own(tmp_path, before):
+    program = f"""
+        import os, signal, sys, torch
+        {before}
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).exp()
+        if os.fork() != 0:
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        signal.alarm(100)
+        # support
+        output = small_layer(share_cores=True).forward(*random_call())
+        os._exit(5 if error_of(output, reference(random_weights(), *random_call())) < 0.05 else 1)
+    """
+    run_program(tmp_path, program, status=5)
+
+
 def test_the_interpreter_exits_while_daemons_pass_tensors(tmp_path):
     """No tensor is freed outside hostmoe, where a daemon thread is PyTorch's own business."""
     ending = (

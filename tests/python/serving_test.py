@@ -42,6 +42,29 @@ def test_ctrl_c_ends_a_call_that_would_take_many_minutes(tmp_path, waiting):
     run_program(tmp_path, ENDLESS + program, status=3)
 
 
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "backend.load(hostmoe.Experts(*random_weights()))",
+        "layer.forward(*(a[:1] for a in call), background=background)",
+    ],
+)
+def test_ctrl_c_ends_a_wait_behind_a_submitted_call(tmp_path, waiting, background):
+    program = f"""
+    background = {background}
+    ahead = layer.submit(*call, background=background)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        {waiting}
+    except KeyboardInterrupt:
+        status = 4 if ahead.ready() else 3
+        ahead.cancel()
+        sys.exit(status)
+    """
+    run_program(tmp_path, ENDLESS + program, status=3)
+
+
 def test_a_background_call_is_overtaken_and_cancelled_from_another_thread(tmp_path):
     program = """
     first, second = (layer.submit(*call, background=True) for _ in range(2))

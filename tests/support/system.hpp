@@ -49,6 +49,12 @@ inline std::vector<int> affinity_of(pid_t thread) {
   return cpus;
 }
 
+inline void pin_this_thread(int cpu) {
+  cpu_set_t set{};
+  CPU_SET(cpu, &set);
+  ASSERT_EQ(sched_setaffinity(0, sizeof set, &set), 0);
+}
+
 using Affinities = std::multiset<std::vector<int>>;
 
 inline Affinities worker_affinities() {
@@ -84,17 +90,22 @@ inline void expect_workers_to_fall_silent() {
   EXPECT_EQ(worker_activity(), before);
 }
 
-// From now on the kernel answers these calls with `error`, to this thread and to the threads that it starts.
-inline void refuse_calls(const std::vector<unsigned>& calls, unsigned error) {
+// From now on the kernel meets these calls with a SECCOMP_RET_ action, in this thread and in the threads that it
+// starts.
+inline void filter_calls(const std::vector<unsigned>& calls, unsigned action) {
   std::vector<sock_filter> filter = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
   for (const unsigned call : calls) {
     filter.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1));
-    filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error));
+    filter.push_back(BPF_STMT(BPF_RET | BPF_K, action));
   }
   filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
   const sock_fprog program{static_cast<unsigned short>(filter.size()), filter.data()};
   ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
   ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+inline void refuse_calls(const std::vector<unsigned>& calls, unsigned error) {
+  filter_calls(calls, SECCOMP_RET_ERRNO | error);
 }
 
 template <class Action>

@@ -115,6 +115,31 @@ TEST(Pinning, UnpinnedWorkersKeepEveryCpuAndDoNotSpin) {
   EXPECT_EQ(count_mentions(backend.info().notes, "sleep at once"), 1);
 }
 
+// CTest runs this a second time with LLVM's OpenMP, which gives each thread that calls it an affinity of its own.
+TEST(Pinning, OneDnnLeavesWorkersAndCallersWhereTheyAre) {
+  const Shape shape{64, 64, 4, 2};
+  Random random(1);
+  const Experts experts = random_experts(shape, Format::f32, random);
+  Backend backend;
+  const Affinities pinned = worker_affinities();
+  const Layer layer = backend.load(experts, {.kernels = Kernels::onednn});
+  Workload work(shape, 64, random);
+  Batch on_workers_only = work.batch();
+  on_workers_only.background = true;
+  layer.forward(on_workers_only);
+  EXPECT_EQ(worker_affinities(), pinned);
+
+  const auto keeps_its_cpu = [cpu = affinity_of(0).back()](auto action) {
+    const std::jthread caller([&] {
+      pin_this_thread(cpu);
+      action();
+      EXPECT_EQ(affinity_of(0), std::vector{cpu});
+    });
+  };
+  keeps_its_cpu([&] { layer.forward(work.batch()); });
+  keeps_its_cpu([] { (void)Backend({.threads = 1}); });
+}
+
 // Returns what a backend says of itself after right results from two layers. Each warning must also be logged once.
 BackendInfo run_two_layers() {
   const Shape shape{64, 64, 4, 2};
@@ -148,6 +173,18 @@ TEST(Refusal, OfPinningIsSurvivedWithoutSpinning) {
     EXPECT_EQ(count_mentions(info.notes, "sleep at once"), 1);
     EXPECT_FALSE(info.pinned);
     EXPECT_EQ(count_mentions(Backend({.pin = false}).info().warnings, "cannot pin"), 0);
+  });
+}
+
+TEST(Refusal, IsReportedOnStandardErrorUnlessThereIsALog) {
+  with_calls_refused({SYS_sched_setaffinity}, EPERM, [] {
+    const auto printed_with = [](const BackendOptions& options) {
+      testing::internal::CaptureStderr();
+      const Backend backend(options);
+      return testing::internal::GetCapturedStderr();
+    };
+    EXPECT_EQ(count_mentions({printed_with({})}, "hostmoe: warning: cannot pin"), 1);
+    EXPECT_EQ(printed_with({.log = [](std::string_view) {}}), "");
   });
 }
 

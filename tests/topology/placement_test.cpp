@@ -202,6 +202,20 @@ TEST(Placement, EfficiencyCoresAreSlowButALowerTurboIsNot) {
   EXPECT_FALSE(first_core_is_slow("FrequencyMaxMHz", "5250", "5750"));
 }
 
+TEST(Placement, CoresThatLinuxDoesNotListAsPerformanceCoresAreSlow) {
+  const TemporaryFile root("hybrid");
+  const std::filesystem::path folder = root.path() / "sys/devices/cpu_core";
+  std::filesystem::create_directories(folder);
+  const std::vector<topology::Core> plain = topology::Topology({}, root.path()).cores();
+  std::vector<int> fast = topology::cpus_of(std::span(plain).subspan(1));
+  fast.push_back(8191);  // The list must not be empty on a machine with one core.
+  std::ofstream(folder / "cpus") << topology::format_ids(fast) << '\n';
+  const std::vector<topology::Core> hybrid = topology::Topology({}, root.path()).cores();
+  EXPECT_TRUE(hybrid.front().slow);
+  for (std::size_t core = 1; core < plain.size(); ++core) EXPECT_EQ(hybrid[core].slow, plain[core].slow);
+  EXPECT_FALSE(topology::Topology("core:2 pu:1", root.path()).cores().front().slow);
+}
+
 TEST(IdList, ReadsWhatItWritesAndNothingLooser) {
   EXPECT_EQ(topology::parse_ids("0-2, 08,70-70"), (std::vector{0, 1, 2, 8, 70}));
   EXPECT_EQ(topology::format_ids({70, 1, 0, 8, 2, 8}), "0-2,8,70");

@@ -1,4 +1,6 @@
 // The queue and its workers, with jobs that know nothing of MoE.
+#include <sys/mman.h>
+
 #include <deque>
 #include <functional>
 #include <latch>
@@ -115,6 +117,67 @@ TEST_P(JobTest, AnExceptionFailsItsJobAlone) {
   EXPECT_TRUE(fails_with([&] { failing.rethrow(); }, {"bad tile"}));
   EXPECT_EQ(failing.complete_phases, 0);
   EXPECT_EQ(next.complete_phases, 2);
+}
+
+TEST_P(JobTest, ACallerBeginsNoTileThatCouldOutlastItsDeadline) {
+  std::atomic<int> by_caller{0};
+  CountingJob job(std::numeric_limits<int>::max(), {pool.worker_count(), 8});
+  job.on_tile = [&](TileId) { by_caller += pool.is_own_thread() ? 0 : 1; };
+  pool.submit(job);
+  for (int wait = 0; wait < 20; ++wait) pool.wait(job, runtime::Clock::now() + std::chrono::milliseconds(1));
+  EXPECT_EQ(by_caller, 0);
+  pool.cancel(job);
+  pool.wait(job);
+}
+
+// The first of the waiting jobs lies on a page that cannot be read meanwhile.
+TEST_P(JobTest, CancellingAJobTouchesOnlyItsNeighbours) {
+  std::latch may_end(1);
+  CountingJob running(1, Phase{1});
+  running.on_tile = [&](TileId) { may_end.wait(); };
+  pool.post(running);
+  void* page = mmap(nullptr, sizeof(CountingJob), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  auto* first = new (page) CountingJob(1, Phase{1});
+  pool.post(*first);
+  std::deque<CountingJob> jobs;
+  for (int i = 0; i < 8; ++i) pool.post(jobs.emplace_back(1, Phase{1}));
+
+  mprotect(page, sizeof(CountingJob), PROT_NONE);
+  for (const int i : {7, 6, 2, 3, 1, 3}) pool.cancel(jobs[i]);
+  mprotect(page, sizeof(CountingJob), PROT_READ | PROT_WRITE);
+  pool.post(jobs.emplace_back(1, Phase{1}));
+  may_end.count_down();
+  pool.wait_for_jobs();
+  for (int i = 0; const int ran : {1, 0, 0, 0, 1, 1, 0, 0, 1}) EXPECT_EQ(jobs[i++].complete_phases, ran);
+  std::destroy_at(first);
+  munmap(page, sizeof(CountingJob));
+}
+
+TEST_P(JobTest, WorkersThatShareACpuRunOneBackgroundTileAtATime) {
+  std::map<int, std::atomic<int>> running_on;
+  for (const topology::Seat& seat : placement.seats) running_on[seat.cpu] = 0;
+  std::atomic<int> crowded{0};
+  CountingJob job(20, {pool.worker_count(), 2, true}, true);
+  job.on_tile = [&](TileId tile) {
+    std::atomic<int>& running = running_on.at(placement.seats[tile.thread].cpu);
+    if (++running > 1) ++crowded;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    --running;
+  };
+  pool.run(job);
+  EXPECT_EQ(job.complete_phases, 20);
+  EXPECT_EQ(crowded, 0);
+}
+
+TEST_P(JobTest, AThreadThatStepsAsideGoesOnAsItWas) {
+  CountingJob endless(std::numeric_limits<int>::max(), Phase{1});
+  pool.post(endless);
+  const int policy = sched_getscheduler(0);
+  pool.step_aside();
+  EXPECT_EQ(sched_getscheduler(0), policy);
+  EXPECT_FALSE(endless.done());
+  pool.cancel(endless);
+  pool.wait(endless);
 }
 
 // The first worker gets no further than its first tile until the other has done all that it may and gone to sleep.
@@ -273,6 +336,34 @@ TEST(BackgroundBesideTasks, ShortTasksDoNotKeepWorkersFromTheTilesOfABusyTeam) {
   job_is_done.count_down();
   pool.wait(wakes_everyone);
   EXPECT_EQ(job.complete_phases, 3);
+}
+
+// The other worker is asleep by then, since it found the CPU taken. The task is for the first worker alone.
+TEST(BackgroundBesideTasks, AWorkerThatLeavesForATaskHandsItsTilesToAnotherOnItsCpu) {
+  const topology::Topology machine("core:1 pu:1");
+  EndlessTasks tasks;
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {.threads = 2}), {}, tasks);
+  std::atomic<int> first{runtime::kNobody};
+  std::latch job_is_done(1);
+  tasks.body = [&](int worker) {
+    if (worker != first) return;
+    tasks.is_open = false;
+    job_is_done.wait();
+  };
+  std::latch all_are_woken(1);
+  CountingJob job(1, {2, 4}, true);
+  job.on_tile = [&](TileId tile) {
+    if (int nobody = runtime::kNobody; !first.compare_exchange_strong(nobody, tile.thread)) return;
+    all_are_woken.wait();
+    while (!pool.idle_workers().asleep(1 - tile.thread)) std::this_thread::yield();
+    tasks.is_open = true;
+  };
+  pool.post(job);
+  all_are_woken.count_down();
+  pool.wait(job);
+  job_is_done.count_down();
+  pool.shut_down();
+  EXPECT_EQ(job.complete_phases, 1);
 }
 
 TEST(BackgroundBesideTasks, NeitherAFalseAlarmNorEndlessCallsKeepAWaitingWorkerFromItsNodesTiles) {
