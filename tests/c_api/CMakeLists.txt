@@ -1,17 +1,5 @@
-# released_program(<name> <library>...) runs a program of the first release on those libraries.
-function(released_program name)
-  add_executable(${name} $<TARGET_OBJECTS:released_program>)
-  target_link_libraries(${name} PRIVATE ${ARGN})
-  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
-  add_test(NAME ${name} COMMAND ${name})
-endfunction()
-
-add_library(released_program OBJECT released_program.c)
-target_include_directories(released_program PRIVATE released)
-set_target_properties(released_program PROPERTIES C_STANDARD 99)
-released_program(released_program_on_this_library hostmoe)
-
-# The structs need not have grown since then, so this builds the interface from a header in which all of them have.
+# A newer library must take a program's older, shorter structs. So this builds the interface from a header in which every
+# struct has grown, and runs the example on it.
 set(header ${PROJECT_SOURCE_DIR}/include/hostmoe/hostmoe.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
 file(READ ${header} text)
@@ -28,4 +16,9 @@ target_include_directories(grown_c_api BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR
 target_compile_definitions(grown_c_api PRIVATE HOSTMOE_VERSION="later")
 target_link_libraries(grown_c_api PRIVATE hostmoe fmt::fmt)
 set_target_properties(grown_c_api PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-released_program(released_program_on_grown_structs grown_c_api)
+
+add_executable(example_on_grown_structs ${PROJECT_SOURCE_DIR}/examples/one_layer.c)
+target_link_libraries(example_on_grown_structs PRIVATE grown_c_api)
+set_target_properties(example_on_grown_structs PROPERTIES LINKER_LANGUAGE CXX EXPORT_COMPILE_COMMANDS OFF)
+add_test(NAME example_on_grown_structs COMMAND example_on_grown_structs)
+set_tests_properties(example_on_grown_structs PROPERTIES PASS_REGULAR_EXPRESSION "0\\.365529")

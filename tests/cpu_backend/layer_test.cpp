@@ -165,6 +165,9 @@ TEST_F(LayerTest, MalformedExpertsAreNamed) {
   refused([](Experts& bad) { bad.hidden_size = -96; }, {"hidden_size"});
   refused([](Experts& bad) { bad.down.format = Format::q4_k; }, {"down", "256", "64"});
   refused([](Experts& bad) { bad.up.data = bad.up.data.first(bad.up.data.size() - 1); }, {"up", "too few"});
+  refused([](Experts& bad) { bad.gate.row_stride = 1; }, {"gate", "row stride"});
+  refused([](Experts& bad) { bad.gate.row_stride = SIZE_MAX / 2; }, {"gate", "row stride"});
+  refused([](Experts& bad) { bad.gate.row_stride = bad.gate.data.size(); }, {"gate", "too few"});
   refused([](Experts& bad) { bad.gate.expert_stride = 1; }, {"gate", "stride"});
   refused([](Experts& bad) { bad.gate.expert_stride = SIZE_MAX / 2; }, {"gate", "too few"});
 }

@@ -31,6 +31,34 @@ void expect_blocks_back(const Layer& layer, const Experts& experts, int shards) 
 
 class WriteExpertsTest : public testing::TestWithParam<Format> {};
 
+TEST_P(WriteExpertsTest, RowsOfGateAndUpMayAlternate) {
+  Random random(8);
+  const Shape shape = odd_shape(GetParam());
+  const Experts apart = random_experts(shape, GetParam(), random);
+  const std::size_t row = row_bytes(GetParam(), shape.hidden);
+  Guarded<std::byte> both(2 * apart.up.data.size());
+  for (std::size_t at = 0; at < apart.up.data.size(); at += row) {
+    std::copy_n(&apart.gate.data[at], row, &both[2 * at]);
+    std::copy_n(&apart.up.data[at], row, &both[2 * at + row]);
+  }
+  Experts alternating = apart;
+  alternating.gate.data = both.span();
+  alternating.up.data = both.span().subspan(row);
+  alternating.gate.row_stride = alternating.up.row_stride = 2 * row;
+  Backend backend({.topology = kThreeNodes});
+  for (const Layout layout : {Layout::packed, Layout::in_place}) {
+    const Layer layer = backend.load(alternating, {.layout = layout});
+    expect_blocks_back(layer, apart, 1);
+    for (const int tokens : {1, 20}) {
+      Workload work(shape, tokens, random);
+      backend.load(apart).forward(work.batch());
+      const std::vector<float> expected = work.output;
+      layer.forward(work.batch());
+      EXPECT_TRUE(same_bits(work.output, expected));
+    }
+  }
+}
+
 TEST_P(WriteExpertsTest, EveryLayoutGivesTheSourcesBytesWholeAndInShards) {
   Random random(8);
   Shape shape = odd_shape(GetParam());
