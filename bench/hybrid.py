@@ -16,8 +16,6 @@ import transformers
 
 import hostmoe.transformers
 
-ON_GPU = "all on the GPU"
-
 
 def random_model(layers: int) -> Any:
     config = transformers.Qwen3MoeConfig(
@@ -36,6 +34,12 @@ def random_model(layers: int) -> Any:
 def with_hostmoe(original: Any, quantize_bits: int) -> Any:
     model = copy.deepcopy(original)
     hostmoe.transformers.offload(model, quantize_bits=quantize_bits)
+    return model
+
+
+def with_the_hook(original: Any) -> Any:
+    model = copy.deepcopy(original)
+    model.set_experts_implementation("hostmoe")
     return model
 
 
@@ -72,8 +76,9 @@ def main() -> None:
     torch.manual_seed(0)
     original = random_model(arguments.layers)
     models = {
-        ON_GPU: original,
+        "all on the GPU": original,
         "experts on the CPU, in transformers": with_experts_on_cpu(original),
+        "hostmoe's hook, in place": with_the_hook(original),
         "hostmoe": with_hostmoe(original, 0),
         "hostmoe, 8 bits": with_hostmoe(original, 8),
         "hostmoe, 4 bits": with_hostmoe(original, 4),

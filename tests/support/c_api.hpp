@@ -35,9 +35,9 @@ struct CExperts {
   explicit CExperts(const Experts& from) {
     for (std::size_t i = 0; const Projection* source : {&from.gate, &from.up, &from.down}) {
       formats[i] = format_name(source->format);
-      projections[i] = {sizeof(hostmoe_projection), formats[i].c_str(),    source->data.data(),
-                        source->data.size(),        source->expert_stride, source->scales.data(),
-                        source->scales.size(),      source->bias.data(),   source->bias.size()};
+      projections[i] = {sizeof(hostmoe_projection), formats[i].c_str(),    source->data.data(),   source->data.size(),
+                        source->expert_stride,      source->scales.data(), source->scales.size(), source->bias.data(),
+                        source->bias.size(),        projection.row_stride};
       ++i;
     }
     experts = {sizeof experts,

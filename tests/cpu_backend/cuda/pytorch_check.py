@@ -220,10 +220,32 @@ def check_whole_models_from_their_files():
 
 
 def check_a_whole_model_through_the_hook():
+    for family in ("qwen3_moe", "gpt_oss"):
+        model = tiny_model(family)
+        stock = generate(model)
+        model.set_experts_implementation("hostmoe")
+        expect_the_same_text(generate(model), stock)
+        assert model.model.layers[0].mlp.experts.down_proj.is_cpu
+
+
+def check_a_whole_model_that_accelerate_has_placed():
     model = tiny_model()
-    stock = generate(model)
-    model.set_experts_implementation("hostmoe")
-    expect_the_same_text(generate(model), stock)
+    places = {"model.layers.0": 0, "model.layers.1": "cpu", "model.layers.2": "cpu", "lm_head": 0}
+    places |= {f"model.{name}": 0 for name in ("embed_tokens", "norm", "rotary_emb")}
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        for device_map in ("auto", places):
+            placed = type(model).from_pretrained(folder, experts_implementation="hostmoe", device_map=device_map)
+            expect_the_same_text(generate(placed), generate(model))
+
+
+def check_the_hook_compiles_before_its_first_call():
+    model, tokens = tiny_model(), torch.arange(3, 9, device="cuda")[None]
+    with torch.no_grad():
+        stock = model(tokens).logits
+        model.set_experts_implementation("hostmoe")
+        ours = torch.compile(model, backend="aot_eager", fullgraph=True)(tokens).logits
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-3)
 
 
 def check_a_whole_model_in_cuda_graphs():
