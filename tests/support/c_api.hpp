@@ -37,7 +37,7 @@ struct CExperts {
       formats[i] = format_name(source->format);
       projections[i] = {sizeof(hostmoe_projection), formats[i].c_str(),    source->data.data(),   source->data.size(),
                         source->expert_stride,      source->scales.data(), source->scales.size(), source->bias.data(),
-                        source->bias.size(),        projection.row_stride};
+                        source->bias.size(),        source->row_stride};
       ++i;
     }
     experts = {sizeof experts,
