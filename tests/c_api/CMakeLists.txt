@@ -18,7 +18,7 @@ target_link_libraries(grown_c_api PRIVATE hostmoe fmt::fmt)
 set_target_properties(grown_c_api PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(example_on_grown_structs ${PROJECT_SOURCE_DIR}/examples/one_layer.c)
-target_link_libraries(example_on_grown_structs PRIVATE grown_c_api)
+target_link_libraries(example_on_grown_structs PRIVATE grown_c_api hostmoe)
 set_target_properties(example_on_grown_structs PROPERTIES LINKER_LANGUAGE CXX EXPORT_COMPILE_COMMANDS OFF)
 add_test(NAME example_on_grown_structs COMMAND example_on_grown_structs)
 set_tests_properties(example_on_grown_structs PROPERTIES PASS_REGULAR_EXPRESSION "0\\.365529")
