@@ -66,10 +66,11 @@ def choose_graphs(changes: Changes) -> None:
         return
     if settings.cuda_graph_max_bs_decode is None:
         changes.set("cuda_graph_max_bs_decode", GRAPH_REQUESTS)
-    # SGLang refuses to compile so many sizes.
-    may_capture_each = settings.cuda_graph_max_bs_decode <= MOST_GRAPHS and not settings.enable_torch_compile
-    if may_capture_each and not settings.disable_cuda_graph_padding:
-        changes.set("disable_cuda_graph_padding", True)
+    largest = settings.cuda_graph_max_bs_decode
+    # Padding stays allowed, because some layouts of ranks have graphs only for multiples of their number, and ragged
+    # verification fails without it. Compiling so many sizes would take too long.
+    if 0 < largest <= MOST_GRAPHS and not settings.enable_torch_compile:
+        changes.set("cuda_graph_bs_decode", list(range(1, largest + 1)), f"--cuda-graph-bs-decode 1 to {largest}")
 
 
 def allow_long_steps(changes: Changes) -> None:

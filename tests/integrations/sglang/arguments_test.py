@@ -4,7 +4,6 @@ import os
 import pickle
 
 import pytest
-from sglang.srt.arg_groups.cuda_graph_hook import generate_decode_cuda_graph_batch_sizes
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context, spawn_world_rank
@@ -25,7 +24,7 @@ def test_a_model_is_all_that_it_needs(resolved, models, capsys):
     assert settings.disable_shared_experts_fusion
     assert announcement(capsys) == (
         "--kt-method from the checkpoint, --kt-num-gpu-experts 0, --disable-shared-experts-fusion, "
-        "--disable-prefill-cuda-graph, --cuda-graph-max-bs-decode 16, --disable-cuda-graph-padding, "
+        "--disable-prefill-cuda-graph, --cuda-graph-max-bs-decode 16, --cuda-graph-bs-decode 1 to 16, "
         "--watchdog-timeout 3600, SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0, SGLANG_HEALTH_CHECK_TIMEOUT=3600, "
         f"SGLANG_AUTO_NUMA_BIND=0, --kt-weight-path {model}"
     )
@@ -61,11 +60,13 @@ def graphs_allowed(monkeypatch):
 
 
 @pytest.mark.usefixtures("graphs_allowed")
-def test_no_graph_is_for_prompts_and_none_has_padding(resolved, models):
-    server_args = resolved(models["qwen3_moe"])
-    graphs = resolving_view(server_args).cuda_graph_config
-    assert graphs.prefill.backend == "disabled"
-    assert generate_decode_cuda_graph_batch_sizes(server_args, graphs.decode.max_bs) == list(range(1, 17))
+@pytest.mark.parametrize(("arguments", "largest"), [("", 16), ("--cuda-graph-max-bs-decode 5", 5)])
+def test_no_graph_is_for_prompts_and_each_small_batch_has_its_own(resolved, models, arguments, largest):
+    settings = resolving_view(resolved(models["qwen3_moe"], *arguments.split()))
+    assert settings.cuda_graph_config.prefill.backend == "disabled"
+    assert settings.cuda_graph_config.decode.bs == list(range(1, largest + 1))
+    # With that flag, ragged verification would fail, and a size that the ranks cannot split would get no graph.
+    assert not settings.disable_cuda_graph_padding
 
 
 def test_no_graph_runs_in_the_place_of_another(resolved, models):
