@@ -20,6 +20,7 @@ from . import Checkpoint, Error
 
 # A draft runs several times for each step of the main model, so the GPU keeps it unless that costs much memory.
 LARGE_BYTES = 2 << 30
+KEEP_DRAFT_ON_GPU = "HOSTMOE_DRAFT=gpu leaves a draft's experts on the GPU"
 HEAD_TENSOR = re.compile(r"((?:\w+\.)*?mtp(?:[._]\w+)*?\.\d+)\.(?:\w+\.)*?experts\.(.+)")
 
 

@@ -13,8 +13,9 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_model, get_parallel, get_server_args, get_spec
 
 from .. import Checkpoint, Error
-from .._drafts import Draft, StoredLayer, draft_place, else_on_gpu
+from .._drafts import KEEP_DRAFT_ON_GPU, Draft, StoredLayer, draft_place, else_on_gpu
 from .._hub import model_folder
+from .._memory import PlannedLoad, check_model_fits
 from ._weights import open_checkpoint
 
 DRAFT_FORMATS = (LoadFormat.AUTO, LoadFormat.SAFETENSORS, LoadFormat.FASTSAFETENSORS, LoadFormat.MISTRAL)
@@ -23,7 +24,7 @@ DRAFT_FORMATS = (LoadFormat.AUTO, LoadFormat.SAFETENSORS, LoadFormat.FASTSAFETEN
 class Build:
     def __init__(self, model_config: Any, load_config: Any) -> None:
         self.model_config, self.load_config = model_config, load_config
-        self.checks: list[Callable[[], object]] = []  # They run once the model is built.
+        self.plans: list[Callable[[], PlannedLoad]] = []  # Once the model is built, each finds a layer's experts.
         # Some drafts are one model for each of their layers.
         self.draft_position: int = load_config.draft_model_idx or 0
 
@@ -31,11 +32,16 @@ class Build:
     def folder(self) -> str:
         """Downloads the weights a little earlier than SGLang would, so that a refusal comes before they are read."""
         model, load = self.model_config, self.load_config
-        if not Path(model.model_path).exists():
-            files = LoadFormat.MISTRAL if load.load_format == LoadFormat.MISTRAL else LoadFormat.AUTO
-            usual = LoadConfig(files, download_dir=load.download_dir, ignore_patterns=load.ignore_patterns)
-            DefaultModelLoader(usual).download_model(model)
-        return str(model_folder(model.model_path, model.revision, load.download_dir))
+        if Path(model.model_path).exists():
+            return str(model.model_path)
+        files = LoadFormat.MISTRAL if load.load_format == LoadFormat.MISTRAL else LoadFormat.AUTO
+        loader = DefaultModelLoader(
+            LoadConfig(files, download_dir=load.download_dir, ignore_patterns=load.ignore_patterns)
+        )
+        found, *_ = loader._prepare_weights(model.model_path, model.revision, True, verify_checksum=False)
+        # Even with a download_dir, SGLang takes weights that the hub's usual cache has already.
+        snapshot = Path(found)
+        return str(model_folder(model.model_path, revision=snapshot.name, download_dir=str(snapshot.parents[2])))
 
     @functools.cached_property
     def draft(self) -> Draft:
@@ -63,8 +69,8 @@ def build_model(initialize: Callable[..., Any], model_config: Any, load_config: 
         model = initialize(model_config, load_config, *others, **named)
     finally:
         current_build.reset(token)
-    while build.checks:
-        build.checks.pop(0)()
+    loads, build.plans = [plan() for plan in build.plans], []
+    check_model_fits(loads, KEEP_DRAFT_ON_GPU if is_draft_moe_model() else "In SGLang, raise --kt-num-gpu-experts")
     return model
 
 

@@ -18,6 +18,7 @@ from sglang.srt.utils import is_cuda
 
 from .. import Activation, Experts
 from .._drafts import StoredLayer
+from .._memory import PlannedLoad
 from . import _backend
 from ._loading import Source, current_build
 from ._weights import stored_experts, stored_types
@@ -127,7 +128,12 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 max_deferred_experts_per_token=config.max_deferred_experts_per_token,
             )
             if (build := current_build.get()) is not None:
-                build.checks.append(lambda: self.find_experts(layer))
+                build.plans.append(lambda: self.plan_load(layer))
+
+    def plan_load(self, layer: Any) -> PlannedLoad:
+        assert self.wrapper is not None
+        _, experts, bits = self.find_experts(layer)
+        return self.wrapper.plan_load(experts, bits)
 
     def find_experts(self, layer: Any) -> tuple[StoredLayer, Experts, int]:
         """Gives where they are, their description and the bits to round them to. It reads no weights."""

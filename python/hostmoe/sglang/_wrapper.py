@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from .. import Activation, Error, Experts, Future, Layer
+from .._memory import PlannedLoad
 from .._runtimes import is_precise
 from ._backend import shared_backend
 from ._fork import attach_to_fork
@@ -120,6 +121,9 @@ class KTMoEWrapper:
                 f"are {found}, but the model's are {wanted}",
                 kind="invalid_argument",
             )
+
+    def plan_load(self, experts: Experts, quantize_bits: int) -> PlannedLoad:
+        return PlannedLoad(self._backend, experts, self.num_experts - len(self._left_out), quantize_bits)
 
     def load_experts(self, experts: Experts, logical_ids: torch.Tensor | None, quantize_bits: int = 0) -> None:
         self.check_sizes(experts, logical_ids)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from vllm.platforms import current_platform
 
 from .. import Backend, Error, Experts, Layer
-from .._drafts import StoredLayer, draft_place, else_on_gpu
+from .._drafts import KEEP_DRAFT_ON_GPU, StoredLayer, draft_place, else_on_gpu
+from .._memory import PlannedLoad, check_model_fits
 from .._runtimes import is_precise
 from . import _steps
 from ._backend import shared_backend
@@ -163,7 +164,16 @@ def host_methods(config: Any) -> list[HostExperts]:
     return [method for method in methods if isinstance(method, HostExperts)]
 
 
+def planned_loads(config: Any) -> Iterator[PlannedLoad]:
+    for method in host_methods(config):
+        if method.source is not None:
+            _, experts = method.source
+            yield PlannedLoad(backend_for(config), experts, experts.count, method.bits)
+
+
 def check_built_model(load: Load) -> None:
+    advice = KEEP_DRAFT_ON_GPU if load.is_draft else "In vLLM, name fewer layers in HOSTMOE_VLLM_LAYERS"
+    check_model_fits(planned_loads(load.config), advice)
     if load.is_draft or load.numbers:
         return
     if load.model_config.is_moe and chosen_layers() is None:

@@ -7,8 +7,10 @@ import shutil
 import sys
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
+from hub_cache import cache_model
 from published import BY_BLOCK, write_checkpoint
 from safetensors.torch import load_file, save_file
 from sglang.srt.configs.device_config import DeviceConfig
@@ -33,7 +35,8 @@ from support import error_of, random_call, random_weights, reference
 from transformers import AutoModelForCausalLM
 
 import hostmoe
-from hostmoe.sglang._loading import build_model
+from hostmoe import _memory
+from hostmoe.sglang._loading import Build, build_model
 
 STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
@@ -291,6 +294,23 @@ def test_a_fault_in_the_last_layers_files_is_refused_before_the_weights(models, 
     extra = {"model.layers.2.mlp.experts.0.down_proj.novel": torch.ones(1)}
     with pytest.raises(hostmoe.Error, match="down_proj.novel"):
         last_block(changed_copy(models["qwen3_moe"], tmp_path, extra))
+
+
+@pytest.mark.parametrize("gpu_experts", [0, 3])
+def test_the_whole_models_size_is_refused_before_the_weights(models, monkeypatch, gpu_experts):
+    monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_, **__: pytest.fail("the long wait has begun"))
+    monkeypatch.setattr(_memory, "check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
+    with pytest.raises(hostmoe.Error, match="raise --kt-num-gpu-experts"):
+        last_block(models["qwen3_moe"], kt_num_gpu_experts=gpu_experts)
+    _memory.check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * 3 * 64 * 64 * 4)
+
+
+@pytest.mark.parametrize("place", ["usual", "given"])
+def test_with_a_download_dir_the_weights_are_found_where_sglang_finds_them(models, tmp_path, monkeypatch, place):
+    folder = cache_model(models["qwen3_moe"], tmp_path / place, "tiny/qwen")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "usual"))
+    model = mock.Mock(model_path="tiny/qwen", revision=None)
+    assert Build(model, LoadConfig(download_dir=str(tmp_path / "given"))).folder == str(folder)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from vllm.model_executor.models import qwen3_moe
 from vllm.v1.engine.core import EngineCore
 
 import hostmoe
-from hostmoe import _drafts
+from hostmoe import _drafts, _memory
 from hostmoe.vllm import _loading, _plugin, _settings
 from hostmoe.vllm._backend import shared_backend
 from hostmoe.vllm._weights import activation_of
@@ -151,6 +151,16 @@ def test_a_fault_in_the_last_layers_files_is_refused(tiny, tmp_path):
     extra = {"model.layers.1.mlp.experts.0.down_proj.novel": torch.ones(1)}
     with pytest.raises(hostmoe.Error, match="down_proj.novel"):
         Loaded(rewrite(copy_of(tiny["qwen3_moe"][0], tmp_path), lambda tensors: tensors | extra))
+
+
+@pytest.mark.usefixtures("before_the_weights")
+@pytest.mark.parametrize(("chosen", "layers"), [("", 2), ("1", 1)])
+def test_the_whole_models_size_is_refused_before_the_weights(tiny, monkeypatch, chosen, layers):
+    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", chosen)
+    monkeypatch.setattr(_memory, "check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
+    with pytest.raises(hostmoe.Error, match="name fewer layers"):
+        Loaded(tiny["qwen3_moe"][0])
+    _memory.check_free_memory.assert_called_once_with(layers * 8 * 3 * 64 * 32 * 4)
 
 
 def test_a_sleep_that_drops_the_weights_is_refused_before_anything_stops(tiny):
