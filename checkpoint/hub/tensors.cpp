@@ -177,9 +177,9 @@ std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_li
 
 Slice HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
   if (std::optional<Slice> found = find(kind, expert, suffixes)) return std::move(*found);
-  throw Error(ErrorKind::bad_file,
-              fmt::format("layer {}: the tensor {} of {}{} is missing", layer_, fmt::join(suffixes, " or "),
-                          stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind)));
+  throw Error(ErrorKind::bad_file, fmt::format("layer {}: the tensor {} of {}{} is missing", layer_,
+                                               fmt::join(suffixes.begin(), suffixes.end(), " or "),
+                                               stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind)));
 }
 
 void HubTensors::refuse_unused() const {

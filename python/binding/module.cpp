@@ -1,3 +1,4 @@
+#include "cpu_backend/moe/store/holding.hpp"
 #include "python/binding/binding.hpp"
 
 namespace {
@@ -37,6 +38,9 @@ NB_MODULE(_core, module) {
       PyErr_SetObject(error_type.ptr(), error_type(message, nb::arg("kind") = name_of(error.kind())).ptr());
     }
   });
+
+  // The adapters ask this about a whole model before its first layer is loaded.
+  module.def("_check_free_memory", [](std::size_t bytes) { hostmoe::moe::check_free_memory({.weights = bytes}); });
 
   bind_weights(module);
   bind_future(module);

@@ -5,6 +5,8 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final
 
 __version__: str
 
+def _check_free_memory(size: int, /) -> None: ...
+
 class _Array(Protocol):
     """A NumPy array, a PyTorch tensor, or anything else that DLPack exports."""
 

@@ -299,10 +299,10 @@ def test_a_fault_in_the_last_layers_files_is_refused_before_the_weights(models, 
 @pytest.mark.parametrize("gpu_experts", [0, 3])
 def test_the_whole_models_size_is_refused_before_the_weights(models, monkeypatch, gpu_experts):
     monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_, **__: pytest.fail("the long wait has begun"))
-    monkeypatch.setattr(_memory, "check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
+    monkeypatch.setattr(_memory, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="raise --kt-num-gpu-experts"):
         last_block(models["qwen3_moe"], kt_num_gpu_experts=gpu_experts)
-    _memory.check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * 3 * 64 * 64 * 4)
+    _memory._check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * 3 * 64 * 64 * 4)
 
 
 @pytest.mark.parametrize("place", ["usual", "given"])

@@ -157,10 +157,10 @@ def test_a_fault_in_the_last_layers_files_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize(("chosen", "layers"), [("", 2), ("1", 1)])
 def test_the_whole_models_size_is_refused_before_the_weights(tiny, monkeypatch, chosen, layers):
     monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", chosen)
-    monkeypatch.setattr(_memory, "check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
+    monkeypatch.setattr(_memory, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="name fewer layers"):
         Loaded(tiny["qwen3_moe"][0])
-    _memory.check_free_memory.assert_called_once_with(layers * 8 * 3 * 64 * 32 * 4)
+    _memory._check_free_memory.assert_called_once_with(layers * 8 * 3 * 64 * 32 * 4)
 
 
 def test_a_sleep_that_drops_the_weights_is_refused_before_anything_stops(tiny):
