@@ -33,7 +33,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "examples": (),
     "c_api": (RUNTIME,),
     "integrations": ("topology",),
-    "python": ("integrations", "cpu_backend/moe/store"),
+    "python": ("integrations", STORE),
 }
 
 # Headers that only these paths may include.
