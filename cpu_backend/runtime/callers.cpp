@@ -178,8 +178,10 @@ void WorkerPool::expect(Doorbell& doorbell, int signals) {
   // A load may have recalled that worker, and a graph's replay does not tell where the GPU's thread is now.
   if (int nobody = kNobody; under_gpu_thread_.load() != kNobody && replaced_.load() == kNobody && !needs_every_worker())
     replaced_.compare_exchange_strong(nobody, under_gpu_thread_.load());
-  // One worker would be enough to watch, but all should be awake when the signal comes.
-  if (doorbell_.unwatched() || doorbell_.napping()) wake_for_tiles();
+  // One worker would be enough to watch, but all should be awake when the signal comes. A watcher that naps may be the
+  // replaced worker, and nobody else can watch until it has woken.
+  if (doorbell_.napping()) idle_.wake_all(worker_on_this_core());
+  if (doorbell_.unwatched()) wake_for_tiles();
   recall_if_needed();
 }
 
@@ -191,11 +193,12 @@ void WorkerPool::leave_core_to_this_thread() {
   if (replaced_.load() != near && !needs_every_worker()) const WaitingCaller for_a_moment(*this);
 }
 
-// Tasks may be waiting for the very stream that needs a worker.
+// Only a stream's rounds do without it. A submitted call, which holds a ticket, is no sign that a thread is waiting for
+// a GPU. And tasks may be waiting for the very stream that needs a worker.
 bool WorkerPool::can_do_without_replaced() const {
-  return under_gpu_thread_.load() != kNobody && std::ranges::any_of(workers_, [this](const Worker& worker) {
-           return !is_replaced(worker) && !worker.in_task.load();
-         });
+  if (under_gpu_thread_.load() == kNobody || jobs_.has_tickets_out()) return false;
+  return std::ranges::any_of(workers_,
+                             [this](const Worker& worker) { return !is_replaced(worker) && !worker.in_task.load(); });
 }
 
 // The background always needs every worker, because a load's tiles may not leave their NUMA node.

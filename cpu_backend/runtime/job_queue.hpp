@@ -43,6 +43,7 @@ class JobQueue {
   [[nodiscard]] bool has_room_for(std::uint64_t ticket, std::uint64_t capacity) const {
     return ticket < tickets_returned_.load() + capacity;
   }
+  [[nodiscard]] bool has_tickets_out() const { return tickets_returned_.load() < tickets_taken_.load(); }
 
   // A job that has not begun ends here and now, and one that has at its next step. Any thread may call this.
   void cancel(Job& job);

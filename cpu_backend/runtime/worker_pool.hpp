@@ -68,7 +68,7 @@ class WorkerPool final : JobQueue::Listener, Overtaking {
 
   // A thread that drives a GPU spins inside CUDA while it waits, and a worker on the same CPU would be pre-empted in
   // the middle of its tiles. So if every CPU has a worker, such a thread replaces one from now on, although it runs no
-  // tiles, and the other workers take over that share.
+  // tiles, and the other workers take over that share. A submitted job still gets every worker.
   void leave_core_to_this_thread();
 
   // Finishes all that was accepted, then ends the threads. One thread at a time may call it, and never a worker.
@@ -253,14 +253,17 @@ void WorkerPool::run_tiles(int worker, int thread, const SpinBudget& budget, Kee
   });
 }
 
-// A watcher that leaves while signals are still expected wakes another worker to take over.
+// A watcher that leaves while signals are still expected wakes another worker to take over. The replaced one does not
+// count as looking for work, since it may be on its way to sleep, and beside a GPU's thread nothing would recall it.
 template <class KeepWatching>
 void WorkerPool::watch_doorbell(KeepWatching keep_watching) {
   const auto nap = [this](const auto& is_over, Deadline end) {
     SpinBudget none;
     if (is_own_thread()) idle_.wait(this_worker(), none, is_over, end);
   };
-  if (doorbell_.watch(spins(), keep_watching, nap) && doorbell_.unwatched()) idle_.wake_one(worker_on_this_core());
+  if (!doorbell_.watch(spins(), keep_watching, nap) || !doorbell_.unwatched()) return;
+  const int replaced = replaced_.load();
+  idle_.wake_one(replaced != kNobody ? replaced : worker_on_this_core());
 }
 
 }  // namespace hostmoe::runtime

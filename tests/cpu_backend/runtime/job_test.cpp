@@ -235,6 +235,20 @@ TEST(Tiles, AThreadThatMaySpinStillSearchesTheOtherTeams) {
   EXPECT_EQ(job.complete_phases, 1);
 }
 
+// Each tile waits for all the others, so the job ends only if every worker takes one.
+TEST(Tiles, ASubmittedJobGetsTheWorkerThatLeftItsCoreToAGpusThread) {
+  const topology::Topology machine("core:3 pu:1");
+  NoTasks no_tasks;
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, no_tasks);
+  pool.leave_core_to_this_thread();
+  std::latch all_work(3);
+  CountingJob job(1, Phase{3});
+  job.on_tile = [&](TileId) { all_work.arrive_and_wait(); };
+  pool.submit(job);  // A caller that waited would take that worker's place.
+  while (!job.done()) std::this_thread::yield();
+  EXPECT_EQ(job.complete_phases, 1);
+}
+
 std::vector<topology::Seat> seats_in(const char* description, int threads = 0) {
   return topology::place_workers(topology::Topology(description).cores(), {.threads = threads}).seats;
 }
