@@ -6,16 +6,17 @@
  *   TILES   a job with a tile that only worker n can run, for each n, submitted by a caller who does not help
  *   TASKS   two tasks, neither of which ends until both have begun
  *   CALLER  a caller takes worker 0's place for one job, while another thread submits a second
+ *   ASIDE   worker 0 has left its core to a GPU's thread, and a task waits for a job with a tile that anyone can run
  * STOP adds a shutdown at the end. Each BREAK_ macro removes one precaution. */
 
 #define NOBODY (WORKERS)
 
 bool asleep[WORKERS], owed[WORKERS], looking[WORKERS], notified[WORKERS];
-bool tile[WORKERS], stopping, caller_at_work;
+bool tile[WORKERS], in_task[WORKERS], stopping, caller_at_work;
 byte epoch, tiles_left, accepted, finished, queued_tasks, begun_tasks, replaced = NOBODY;
 
 /* What the chosen work cannot touch is left out, or the states would not fit the memory. */
-#ifdef TASKS
+#if defined(TASKS) || defined(ASIDE)
 #define LOOKING(value) looking[me] = value
 #else
 #define LOOKING(value) skip
@@ -95,7 +96,17 @@ inline pass_on_need(near) {
 }
 
 inline check_needs_every_worker() {
-  if :: accepted > finished -> needed = !caller_at_work :: else -> needed = false fi
+  if :: accepted > finished -> needed = !caller_at_work :: else -> needed = false fi;
+#ifdef ASIDE
+  for (i : 0 .. WORKERS - 1) {
+#ifdef BREAK_TRUST_BUSY_WORKER
+    if :: replaced != i -> needed = false :: else fi
+#else
+    if :: replaced != i -> needed = needed && in_task[i] :: else fi
+#endif
+  }
+  i = 0
+#endif
 }
 
 inline recall_if_needed() {
@@ -105,8 +116,14 @@ inline recall_if_needed() {
   atomic { resting = 0; needed = false; woke = false }
 }
 
+#ifdef ASIDE
+#define TILE_COUNT 1
+#else
+#define TILE_COUNT WORKERS
+#endif
+
 inline publish(near) {
-  d_step { for (i : 0 .. WORKERS - 1) { tile[i] = true }; tiles_left = WORKERS; i = 0 }
+  d_step { for (i : 0 .. TILE_COUNT - 1) { tile[i] = true }; tiles_left = TILE_COUNT; i = 0 }
 #ifdef BREAK_WAKE_BEFORE_PUBLISHING
   wake_all(near, replaced);
   epoch++
@@ -120,7 +137,7 @@ inline publish(near) {
 
 /* Whoever ends a job's last tile starts the next job. */
 inline run_tile(seat) {
-  atomic { mine = tile[seat]; tile[seat] = false }
+  atomic { mine = tile[seat % TILE_COUNT]; tile[seat % TILE_COUNT] = false }
   if :: mine -> atomic { tiles_left--; mine = tiles_left == 0 } :: else fi;
   if :: mine -> atomic { finished++; mine = accepted > finished } :: else fi;
   if :: mine -> mine = false; publish(seat) :: else fi
@@ -135,9 +152,19 @@ inline run_any_task() {
   atomic { mine = queued_tasks > 0; queued_tasks = queued_tasks - mine }
   if
   :: mine ->
+#ifdef ASIDE
+    in_task[me] = true;
+    pass_on_need(me);
+#ifndef BREAK_NO_RECALL_AT_TASK
+    recall_if_needed();
+#endif
+    finished == 1;
+    in_task[me] = false
+#else
     pass_on_need(me);
     begun_tasks++;
     begun_tasks == 2
+#endif
   :: else
   fi
 }
@@ -195,7 +222,7 @@ proctype Worker(byte me) {
     if
     :: needed -> atomic { needed = false; if :: replaced == me -> replaced = NOBODY :: else fi }
     :: else ->
-#ifdef TASKS
+#if defined(TASKS) || defined(ASIDE)
       run_any_task();
 #endif
       if :: !mine -> idle() :: else fi;
@@ -232,6 +259,13 @@ init {
   queued_tasks++;
   wake_one(0);
   begun_tasks == 2;
+#elif defined(ASIDE)
+  replaced = 0;
+  queued_tasks++;
+  wake_one(0);
+  submit(0);
+  recall_if_needed();
+  finished == 1;
 #elif defined(TILES)
   submit(WORKERS - 1);
   finished == 1;
