@@ -53,13 +53,13 @@ const io::Mapping* LayerStorage::mapping_of(std::span<const std::byte> bytes) co
   return std::prev(after)->second;
 }
 
-void LayerStorage::copy(const io::Runs& runs, std::byte* out) const {
-  if (const io::Mapping* mapping = mapping_of(runs.first)) mapping->copy(runs, out);
+void LayerStorage::copy(std::span<const std::byte> bytes, std::byte* out) const {
+  if (const io::Mapping* mapping = mapping_of(bytes)) mapping->copy(bytes, out);
 }
 
 std::vector<std::byte> LayerStorage::read(std::span<const std::byte> bytes) const {
   std::vector<std::byte> copied(bytes.size());
-  copy({bytes}, copied.data());
+  copy(bytes, copied.data());
   return copied;
 }
 

@@ -73,7 +73,7 @@ class LayerStorage {
   void release(std::span<const std::byte> bytes) const;
 
   // See io::Mapping::copy and io::InputFile::check_unchanged.
-  void copy(const io::Runs& runs, std::byte* out) const;
+  void copy(std::span<const std::byte> bytes, std::byte* out) const;
   [[nodiscard]] std::vector<std::byte> read(std::span<const std::byte> bytes) const;
   void check_unchanged() const;
 

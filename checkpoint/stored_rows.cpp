@@ -31,9 +31,18 @@ class StoredRows final : public sources::RowSource {
     return upcoming;
   }
 
+  // Some rows of a transposed matrix are a short run of bytes in every column. Having the kernel copy those would take
+  // longer than all the rest of the load, so they are read through the mapping.
   void load(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
             sources::LoadBuffers& buffers) const override {
-    pack_from(copy_with(run, buffers), table, run, panels, panels);
+    const StoredMatrix& matrix = matrices_[run.expert];
+    if (is_transposed(matrix)) {
+      io::FaultGuard::arm();
+      pack_from(matrix, table, run, panels, panels);
+    } else {
+      const int end = stored_row(run.first + run.count - 1) + 1;
+      pack_from(copy_of_rows(matrix, stored_row(run.first), end, buffers), table, run, panels, panels);
+    }
     nan_check_.check(run, panels);
   }
 
@@ -171,53 +180,26 @@ class StoredRows final : public sources::RowSource {
     }
   }
 
-  // Some rows of a transposed matrix are a short run of bytes in every column, and longer runs are copied faster. So it
-  // takes as many rows as the thread will probably go on to ask for.
-  [[nodiscard]] sources::RowRun rows_to_copy(sources::RowRun run) const {
-    constexpr std::size_t kBytesAtOnce = std::size_t{2} << 20;
-    if (!is_transposed(matrices_[run.expert])) return run;
-    const int wanted =
-        round_up(static_cast<int>(divide_up(kBytesAtOnce, panel_bytes)) * kPanelRows, sources::kLoadRows);
-    return {run.expert, run.first, std::clamp(wanted, run.count, rows - run.first)};
-  }
-
-  // The result lies in the buffers, and has at least those rows.
-  StoredMatrix copy_with(sources::RowRun run, sources::LoadBuffers& buffers) const {
-    const bool is_copied = buffers.source == this && buffers.rows.expert == run.expert &&
-                           buffers.rows.first <= run.first &&
-                           run.first + run.count <= buffers.rows.first + buffers.rows.count;
-    if (!is_copied) buffers.rows = rows_to_copy(run);
-    const int first = stored_row(buffers.rows.first);
-    const int end = stored_row(buffers.rows.first + buffers.rows.count - 1) + 1;
-    StoredMatrix matrix = matrices_[run.expert];
-    const auto take = [&](Plane& plane, int first_of_plane, int end_of_plane, std::vector<std::byte>& copy) {
-      if (plane.bytes.empty()) return;
-      const io::Runs runs = narrow_to_rows(plane, first_of_plane, end_of_plane);
-      const std::size_t size = runs.first.size() * runs.count;
-      if (copy.size() < size) copy.resize(size);
-      if (!is_copied) storage_->copy(runs, copy.data());
-      plane.bytes = std::span(copy).first(size);
-    };
+  // The result has only the rows from `first` to before `end`.
+  StoredMatrix copy_of_rows(StoredMatrix matrix, int first, int end, sources::LoadBuffers& copies) const {
     constexpr int kWordBits = 32;
     const int bits = matrix.encoding.bits;
-    buffers.source = nullptr;  // in case a copy fails
-    take(matrix.codes, first / matrix.rows_in_element, divide_up(end, matrix.rows_in_element), buffers.copies[0]);
-    take(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, buffers.copies[1]);
-    take(matrix.zero_points, first * bits / kWordBits, divide_up(end * bits, kWordBits), buffers.copies[2]);
-    buffers.source = this;
+    copy_rows(matrix.codes, first, end, copies[0]);
+    copy_rows(matrix.scales, first / matrix.block_rows, (end - 1) / matrix.block_rows + 1, copies[1]);
+    copy_rows(matrix.zero_points, first * bits / kWordBits, divide_up(end * bits, kWordBits), copies[2]);
     return matrix;
   }
 
-  // Returns where those rows are, and gives the plane the strides of a copy of them.
-  static io::Runs narrow_to_rows(Plane& plane, std::size_t first, std::size_t end) {
-    if (plane.row_stride == plane.column_stride) return {plane.bytes};  // It is a single row or column.
-    io::Runs runs{plane.bytes.subspan(first * plane.row_stride, (end - first) * plane.row_stride)};
-    plane.first_row = first;
-    if (plane.row_stride < plane.column_stride) {
-      runs.stride = std::exchange(plane.column_stride, runs.first.size());
-      runs.count = plane.bytes.size() / runs.stride;
+  void copy_rows(Plane& plane, std::size_t first, std::size_t end, std::vector<std::byte>& copy) const {
+    if (plane.bytes.empty()) return;
+    // Unless its rows are runs of bytes, it is a single row or column, or a small plane of scales, and is copied whole.
+    if (plane.row_stride > plane.column_stride) {
+      plane.bytes = plane.bytes.subspan(first * plane.row_stride, (end - first) * plane.row_stride);
+      plane.first_row = first;
     }
-    return runs;
+    if (copy.size() < plane.bytes.size()) copy.resize(plane.bytes.size());
+    storage_->copy(plane.bytes, copy.data());
+    plane.bytes = std::span(copy).first(plane.bytes.size());
   }
 
   std::vector<StoredMatrix> matrices_;

@@ -4,11 +4,9 @@
 #include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <fstream>
 #include <random>
@@ -43,28 +41,6 @@ std::filesystem::path follow_links(std::filesystem::path path) {
     path = path.parent_path() / std::filesystem::read_symlink(path);
   }
   return path;
-}
-
-// A process may write to its own memory as to another's, and the kernel then reports a page that it cannot read instead
-// of raising a signal. Unlike reading the file, this gathers many runs at once. It returns 0 or the error's number.
-int copy_in_kernel(const Runs& runs, std::byte* out) {
-  constexpr std::size_t kRunsAtOnce = 256;
-  const std::size_t each = runs.first.size();
-  const std::size_t total = each * runs.count;
-  std::array<iovec, kRunsAtOnce> from;
-  for (std::size_t done = 0; done < total;) {
-    std::size_t count = 0;
-    std::size_t bytes = 0;
-    for (std::size_t run = done / each, skipped = done % each; run < runs.count && count < kRunsAtOnce; ++run) {
-      from[count++] = {const_cast<std::byte*>(runs.first.data() + run * runs.stride + skipped), each - skipped};
-      bytes += each - std::exchange(skipped, 0);
-    }
-    const iovec to{out + done, bytes};
-    const ssize_t copied = process_vm_writev(getpid(), from.data(), count, &to, 1, 0);
-    if (copied <= 0) return copied == 0 ? EFAULT : errno;
-    done += copied;
-  }
-  return 0;
 }
 
 }  // namespace
@@ -170,24 +146,11 @@ bool Mapping::holds(std::span<const std::byte> some) const {
   return reinterpret_cast<std::uintptr_t>(some.data()) - reinterpret_cast<std::uintptr_t>(bytes.data()) < bytes.size();
 }
 
-void Mapping::copy(Runs runs, std::byte* out) const {
-  if (runs.stride == runs.first.size()) runs = {{runs.first.data(), runs.stride * runs.count}};
-  const bool is_open = file && file->is_open();
-  if (owner && (runs.count > 1 || !is_open)) {
-    const int error = copy_in_kernel(runs, out);
-    if (error == 0) return;
-    if (file) file->check_unchanged();
-    if (error == EFAULT) throw Error(ErrorKind::bad_file, "the file has been truncated, or cannot be read");
-    // Any other error means that a sandbox or an emulator lacks the call.
-  }
-  for (std::size_t run = 0; run < runs.count; ++run, out += runs.first.size()) {
-    const std::byte* from = runs.first.data() + run * runs.stride;
-    if (is_open) {
-      file->read(from - bytes.data(), {out, runs.first.size()});
-    } else {
-      std::copy_n(from, runs.first.size(), out);
-    }
-  }
+void Mapping::copy(std::span<const std::byte> some, std::byte* out) const {
+  if (file && file->is_open()) return file->read(some.data() - bytes.data(), {out, some.size()});
+  if (file) FaultGuard::arm();
+  std::ranges::copy(some, out);
+  if (file) file->check_unchanged();
 }
 
 std::vector<std::byte> Mapping::read(std::span<const std::byte> some) const {

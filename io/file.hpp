@@ -32,13 +32,6 @@ auto naming_errors(const std::filesystem::path& path, Action action) {
 
 class InputFile;
 
-// So many runs of bytes, each a stride after the one before.
-struct Runs {
-  std::span<const std::byte> first;
-  std::size_t stride = 0;
-  std::size_t count = 1;
-};
-
 struct Mapping {
   std::span<const std::byte> bytes;
   std::shared_ptr<const void> owner;  // unmaps, which also takes the pages read out of the resident set
@@ -47,9 +40,8 @@ struct Mapping {
 
   [[nodiscard]] bool holds(std::span<const std::byte> some) const;
 
-  // These copy bytes that it holds. The kernel does the copying, so a truncated file is an Error and not a SIGBUS.
-  void copy(std::span<const std::byte> some, std::byte* out) const { copy(Runs{some}, out); }
-  void copy(Runs runs, std::byte* out) const;
+  // These copy bytes that it holds. If it knows its file, a truncation is an Error and not a SIGBUS.
+  void copy(std::span<const std::byte> some, std::byte* out) const;
   [[nodiscard]] std::vector<std::byte> read(std::span<const std::byte> some) const;
 
   // Takes those pages out of the resident set. It ignores bytes that are not mapped here.

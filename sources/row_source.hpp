@@ -36,13 +36,8 @@ struct PlainRow {
 // L2.
 inline constexpr int kLoadRows = 64;
 
-// A source may grow these, and copy a file's bytes into them. It may copy more rows than it needs at once, and note
-// which.
-struct LoadBuffers {
-  std::array<std::vector<std::byte>, 3> copies{};
-  const detail::RowSource* source = nullptr;
-  RowRun rows{};
-};
+// A source may grow these, and copy a file's bytes into them.
+using LoadBuffers = std::array<std::vector<std::byte>, 3>;
 
 // The bytes of one expert's matrix: its codes, its scales and its zero points. The last two may be empty.
 using Extents = std::array<std::span<const std::byte>, 3>;
@@ -80,8 +75,8 @@ class detail::RowSource {
   virtual const std::byte* pack(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
                                 const std::byte* upcoming) const = 0;
 
-  // The same for a load. A file's bytes come by system calls and not through its mapping, so that a file which shrinks
-  // meanwhile gives an Error and not a SIGBUS.
+  // The same for a load. A file that shrinks meanwhile gives no SIGBUS, but may give zeros, so the load must check the
+  // expert's files afterwards.
   virtual void load(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
                     sources::LoadBuffers& /*buffers*/) const {
     pack(table, run, panels, address(run.expert, std::min(run.first + run.count, rows - 1)));

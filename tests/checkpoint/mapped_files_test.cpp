@@ -1,15 +1,13 @@
 // How checkpoints use their mappings: a file that shrinks must give an Error, and pages in use must stay.
 #include <fmt/format.h>
-#include <sys/syscall.h>
-#include <sys/uio.h>
 
 #include <cmath>
+#include <fstream>
 
 #include "checkpoint/gguf/gguf_model.hpp"
 #include "checkpoint/hub/hub_model.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
-#include "tests/support/system.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -18,24 +16,37 @@ using namespace checkpoint;
 
 class MappedFilesTest : public testing::Test {
  protected:
-  // Gate and up are more rows than a load copies at once.
   static constexpr int kHidden = 1024;
   static constexpr int kIntermediate = 600;
   TemporaryFile file{"mapped"};
   Random random{2};
   LiveLayers live_layers;
 
-  // Emulators lack the call that makes copies from a mapping safe.
-  void SetUp() override {
-    if (process_vm_writev(getpid(), nullptr, 0, nullptr, 0, 0) != 0) GTEST_SKIP() << "no process_vm_writev";
+  // The step's file is not checked when it is mapped, as if the truncation came just after that check. A file beyond
+  // the first few hundred has no descriptor, and is read through its mapping alone.
+  void expect_errors_from_truncation(auto write, auto read_model) {
+    for (const int earlier_files : {0, kMaxFiles}) {
+      for (const int step : {0, 1, 2}) {
+        write();
+        const ModelFile shard{file.path(),
+                              [mapping = ModelFile::open(file.path(), earlier_files).map()] { return mapping; }};
+        int begun = -1;
+        const auto begin_step = [&] {
+          if (++begun == step) std::filesystem::resize_file(file.path(), 0);
+        };
+        const auto load = [&] {
+          begin_step();
+          const std::unique_ptr<Model> model = read_model(shard);
+          begin_step();
+          const Experts experts = describe_experts(*model, 0, {}, live_layers);
+          begin_step();
+          (void)Backend({.threads = 2}).load(experts);
+        };
+        EXPECT_TRUE(fails_with(load, {"truncated"}));
+        EXPECT_EQ(begun, step);
+      }
+    }
   }
-
-  // The result knows nothing of its file. So no check notices a truncation, as if that came just after each check.
-  [[nodiscard]] ModelFile unchecked_file() const {
-    return {file.path(), [mapping = io::InputFile(file.path()).map()] { return mapping; }};
-  }
-
-  void truncate() const { std::filesystem::resize_file(file.path(), 0); }
 
   // One expert of gpt-oss, whose stacks are transposed and have biases.
   void write_transposed() {
@@ -78,14 +89,7 @@ class MappedFilesTest : public testing::Test {
 };
 
 TEST_F(MappedFilesTest, ATruncationAtAnyStepOfALoadIsAnError) {
-  write_transposed();
-  const ModelFile shard = unchecked_file();
-  const std::unique_ptr<Model> model = model_in(shard);
-  const Experts experts = describe_experts(*model, 0, {}, live_layers);
-  truncate();
-  EXPECT_TRUE(fails_with([&] { (void)model_in(shard); }, {"truncated"}));
-  EXPECT_TRUE(fails_with([&] { (void)describe_experts(*model, 0, {}, live_layers); }, {"truncated"}));
-  EXPECT_TRUE(fails_with([&] { (void)Backend({.threads = 2}).load(experts); }, {"truncated"}));
+  expect_errors_from_truncation([&] { write_transposed(); }, model_in);
 }
 
 TEST_F(MappedFilesTest, InGgufToo) {
@@ -94,24 +98,16 @@ TEST_F(MappedFilesTest, InGgufToo) {
   builder.add_layer(0, source);
   const std::array<float, 2> scales = {1, 2};
   builder.tensors["blk.0.ffn_down_exps.scale"] = {{2}, 0, std::as_bytes(std::span(scales))};
-  builder.write(file.path());
-  const ModelFile part = unchecked_file();
-  const std::unique_ptr<Model> model = gguf_model({{part}, parse_gguf(part.map())});
-  const Experts experts = describe_experts(*model, 0, {}, live_layers);
-  truncate();
-  EXPECT_TRUE(fails_with([&] { (void)parse_gguf(part.map()); }, {"truncated"}));
-  EXPECT_TRUE(fails_with([&] { (void)describe_experts(*model, 0, {}, live_layers); }, {"truncated"}));
-  EXPECT_TRUE(fails_with([&] { (void)Backend({.threads = 2}).load(experts); }, {"truncated"}));
+  expect_errors_from_truncation([&] { builder.write(file.path()); },
+                                [](const ModelFile& part) {
+                                  return gguf_model({{part}, parse_gguf(part.map())});
+                                });
 }
 
-TEST_F(MappedFilesTest, TransposedWeightsAreCopiedRightlyWithADescriptorOrWithout) {
+TEST_F(MappedFilesTest, TransposedWeightsAreReadRightlyWithADescriptorOrWithout) {
   write_transposed();
-  const auto check_both = [&] {
-    expect_packed_like_in_place(ModelFile::open(file.path()));
-    expect_packed_like_in_place(ModelFile::open(file.path(), kMaxFiles));
-  };
-  check_both();
-  with_calls_refused({SYS_process_vm_writev}, EPERM, check_both);
+  expect_packed_like_in_place(ModelFile::open(file.path()));
+  expect_packed_like_in_place(ModelFile::open(file.path(), kMaxFiles));
 }
 
 std::size_t resident_kib_of(const std::filesystem::path& path) {
