@@ -26,7 +26,7 @@ struct Quantization {
   bool divides_by_scales = false;   // GPTQModel's FP8, under the names with which others multiply
   std::string_view rotation_key{};  // the setting that says that activations are rotated as the model runs, if any
   bool has_other_nibbles = false;   // Bytes with MXFP4's scales may hold integers, or floats of another size.
-  std::string malformed{};          // What is wrong with a setting. It matters only if the experts are quantized.
+  std::string malformed{};          // What is wrong with a setting. It matters only for integers in groups.
 };
 
 // An activation's constant. Malformed ones are NaN, so that only a family that reads them is refused.

@@ -126,7 +126,6 @@ class MatrixReader {
       codes_.refuse(fmt::format("quant_method '{}' is not supported (supported:{})",
                                 io::printable(quantization_.method), fmt::join(kMethods, " ")));
     }
-    if (!quantization_.malformed.empty()) throw Error(ErrorKind::bad_file, quantization_.malformed);
     const std::string& type = codes_.dtype();
     if (type != "F8_E4M3" && type != "I8" && type != "U8" && type != "F4" && type != "I32") {
       codes_.refuse(fmt::format("type {} is not supported", io::printable(type)));
@@ -141,6 +140,7 @@ class MatrixReader {
     find({"weight.original_shape"});  // Inkling's says again what the codes' own shape does.
 
     if (type == "I32") {
+      check_integer_settings();
       codes_.tensor->name.ends_with("qweight") ? read_qweight(scales) : read_compressed_integers(scales);
     } else if (type == "F8_E4M3") {
       read_fp8(scales);
@@ -153,6 +153,11 @@ class MatrixReader {
     } else {
       read_int8(scales);
     }
+  }
+
+  // Other encodings do not use them, and may give them another type: AutoRound's FP8 has its block as the group_size.
+  void check_integer_settings() const {
+    if (!quantization_.malformed.empty()) throw Error(ErrorKind::bad_file, quantization_.malformed);
   }
 
   // [rows, columns] in elements, which the tensor may hold transposed.
@@ -243,6 +248,7 @@ class MatrixReader {
     // compressed-tensors gives each weight a byte even if it has fewer bits. Others put two into one.
     if (quantization_.method != "compressed-tensors")
       refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows));
+    check_integer_settings();
     set_groups(scales, find({"weight_g_idx"}));
     matrix_.encoding = signed_int8_encoding(matrix_);
   }

@@ -269,6 +269,11 @@ def test_tensors_that_cannot_be_read_rightly_are_named(model, parts, quantizatio
     ("parts", "quantization", "name"),
     [
         (GPTQ, GPTQ_CONFIG | {"quant_method": "auto-round", "packing_format": "auto_round:gptq"}, "int4"),
+        (
+            FP8 | {"weight_scale_inv": ("F32", [2, 2])},
+            {"quant_method": "fp8", "bits": 8, "group_size": [32, 32], "weight_block_size": [32, 32]},
+            "fp8",
+        ),
         (NVFP4, {"quant_method": "modelopt_fp4"}, "nvfp4"),
         (NVFP4, {"quant_method": "modelopt_mixed"}, "nvfp4"),
         (
