@@ -96,9 +96,9 @@ void LayerStorage::release(std::span<const std::byte> bytes) const {
   if (const io::Mapping* mapping = mapping_of(bytes)) mapping->release(bytes);
 }
 
-void LiveLayers::add(int layer, const std::shared_ptr<LayerStorage>& storage) {
+void LiveLayers::add(const std::shared_ptr<LayerStorage>& storage) {
   const std::lock_guard lock(mutex_);
-  std::weak_ptr<const LayerStorage>& first = first_storages_[layer];
+  std::weak_ptr<const LayerStorage>& first = first_storages_[storage->layer()];
   storage->first_of_layer_ = first.lock();
   if (storage->first_of_layer_) return;
   storage->releases_when_destroyed_ = true;

@@ -42,13 +42,15 @@ struct TensorUse {
 
 class LayerStorage {
  public:
-  LayerStorage() = default;
+  explicit LayerStorage(int layer = 0) : layer_(layer) {}
   LayerStorage(const LayerStorage&) = delete;
   LayerStorage& operator=(const LayerStorage&) = delete;
 
   // Other layers may keep the files mapped, so the last of a layer in LiveLayers takes its bytes out of the resident
   // set.
   ~LayerStorage();
+
+  [[nodiscard]] int layer() const { return layer_; }
 
   // Maps the file if need be. Throws Error if the file ends too soon.
   std::span<const std::byte> bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size);
@@ -83,6 +85,7 @@ class LayerStorage {
   // Null if no file has them.
   [[nodiscard]] const io::Mapping* mapping_of(std::span<const std::byte> bytes) const;
 
+  int layer_;
   std::map<const ModelFile*, io::Mapping> mappings_;
   std::map<const std::byte*, const io::Mapping*> mappings_by_address_;
   bool releases_when_destroyed_ = false;
@@ -98,7 +101,7 @@ class LayerStorage {
 // storages of a layer keep the first alive, and only that one releases them. Any thread may use it.
 class LiveLayers {
  public:
-  void add(int layer, const std::shared_ptr<LayerStorage>& storage);
+  void add(const std::shared_ptr<LayerStorage>& storage);
 
  private:
   std::mutex mutex_;

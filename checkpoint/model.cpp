@@ -31,7 +31,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   check_layer_exists(model, layer);
   const auto [chosen, warning] =
       activation ? complete_activation(*activation, model, layer) : ChosenActivation{model.activation(layer)};
-  const auto storage = std::make_shared<LayerStorage>();
+  const auto storage = std::make_shared<LayerStorage>(layer);
   Experts experts = model.weights(layer, storage);
   if (chosen.gated() != (experts.gate.source != nullptr)) {
     throw Error(
@@ -47,7 +47,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   experts.router_has_further_ids |= model.family() != nullptr && model.family()->router_has_further_ids;
   experts.warning = warning;
   experts.owner = storage;
-  live_layers.add(layer, storage);
+  live_layers.add(storage);
   return experts;
 }
 
@@ -55,7 +55,7 @@ std::vector<StoredTensor> TensorIndex::copy_tensors(const Model& model, int laye
   std::unique_lock lock(mutex_);
   if (!layers_.contains(layer)) {
     check_layer_exists(model, layer);
-    const auto storage = std::make_shared<LayerStorage>();
+    const auto storage = std::make_shared<LayerStorage>(layer);
     layers_.emplace(layer, Described{model.weights(layer, storage).count, storage});
   }
   const Described& described = layers_.at(layer);

@@ -94,6 +94,8 @@ class StoredRows final : public sources::RowSource {
     return sources::PlainRow{address(expert, row), matrix.scales.at(stored_row(row) / matrix.block_rows, 0)};
   }
 
+  [[nodiscard]] std::optional<int> layer() const override { return storage_->layer(); }
+
   void check_unchanged() const override { storage_->check_unchanged(); }
 
   [[nodiscard]] std::vector<sources::SourceFile> files(int expert) const override {

@@ -48,6 +48,7 @@ class MappedRows final : public RowSource {
   [[nodiscard]] bool is_checked(RowRun run) const override { return source_->is_checked(mapped(run)); }
   [[nodiscard]] bool is_transposed() const override { return source_->is_transposed(); }
   [[nodiscard]] Extents extents(int expert) const override { return source_->extents(map_[expert]); }
+  [[nodiscard]] std::optional<int> layer() const override { return source_->layer(); }
   void check_unchanged() const override { source_->check_unchanged(); }
   [[nodiscard]] std::vector<SourceFile> files(int expert) const override { return source_->files(map_[expert]); }
   void release(int expert) const override { source_->release(map_[expert]); }

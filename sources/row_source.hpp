@@ -110,6 +110,9 @@ class detail::RowSource {
   // These are empty if the rows are not in memory that could be paged.
   [[nodiscard]] virtual sources::Extents extents(int /*expert*/) const { return {}; }
 
+  // Which layer of a checkpoint the rows belong to, if they come from one.
+  [[nodiscard]] virtual std::optional<int> layer() const { return {}; }
+
   // Throws Error, naming the file, if one has changed since it was opened.
   virtual void check_unchanged() const {}
 

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
+#include <numeric>
 
 #include "checkpoint/encodings.hpp"
 #include "hostmoe/error.hpp"
@@ -42,14 +44,32 @@ Encoding encoding_of(const GgufTensor& tensor, const GgufHeader& header) {
   return plain_encoding(format_of(tensor));
 }
 
+bool fills_room(const GgufTensor& tensor, double size) {
+  const auto room = static_cast<double>(tensor.room);
+  return size <= room && room - size < static_cast<double>(tensor.alignment);
+}
+
+double weights_in(const GgufTensor& tensor) {
+  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<double>());
+}
+
+// Whether a tensor of that type and at least that size shows that the file gives it as many bytes a weight as we do.
+bool is_type_confirmed(const GgufTensor& tensor, double size, const GgufHeader& header) {
+  return std::ranges::any_of(header.tensors, [&](const auto& entry) {
+    const GgufTensor& other = entry.second;
+    const double times = weights_in(other) / weights_in(tensor);
+    return other.type == tensor.type && times >= 1 && fills_room(other, times * size);
+  });
+}
+
 // Forks of llama.cpp number their own types from where its list ended, and it has since given those ids to others. Only
 // a tensor's size shows that. The last one may be followed by anything, so its size counts only if its id is a recent
-// one.
-void check_room(const GgufTensor& tensor, std::uint64_t size) {
+// one that no other tensor confirms.
+void check_room(const GgufTensor& tensor, std::uint64_t size, const GgufHeader& header) {
   constexpr std::uint32_t kFirstContestedType = 40;
   const bool is_contested = tensor.type >= kFirstContestedType;
-  if (size <= tensor.room && tensor.room - size < tensor.alignment) return;
-  if (tensor.is_last && !is_contested) return;
+  if (fills_room(tensor, static_cast<double>(size))) return;
+  if (tensor.is_last && (!is_contested || is_type_confirmed(tensor, static_cast<double>(size), header))) return;
   const bool may_be_cut = tensor.is_last && size > tensor.room;
   throw Error(
       is_contested && !may_be_cut ? ErrorKind::unsupported : ErrorKind::bad_file,
@@ -142,7 +162,7 @@ void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<
       throw Error(ErrorKind::bad_file, "its type or shape differs from that of expert 0");
     const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);
     const std::size_t size = row_size * like.rows;
-    check_room(tensor, size * shape[2]);
+    check_room(tensor, size * shape[2], parts_.header);
     const auto bytes = storage_.bytes(part, tensor.offset, size * shape[2]);
     for (std::size_t first = 0; first < bytes.size(); first += size)
       matrices.emplace_back(like).codes = {bytes.subspan(first, size), row_size, 1};
@@ -167,7 +187,7 @@ void GgufTensors::add_floats(const std::string& name, int width, std::vector<Sto
     if (type != "F32" && !is_bf16) throw Error(ErrorKind::bad_file, fmt::format("its type is {}, not F32", type));
     const ScaleType stored = is_bf16 ? ScaleType::bf16 : ScaleType::f32;
     const std::size_t size = std::size_t{1} * scale_bytes(stored) * width;
-    check_room(tensor, size * matrices.size());
+    check_room(tensor, size * matrices.size(), parts_.header);
     const auto bytes = storage_.bytes(part, tensor.offset, size * matrices.size());
     for (std::size_t expert = 0; member != nullptr && expert < matrices.size(); ++expert)
       matrices[expert].*member = read_floats(storage_.read(bytes.subspan(expert * size, size)), stored);

@@ -47,6 +47,23 @@ TEST_F(CheckpointTest, LoadsTheLayerAskedFor) {
   expect_refusal({"layer 0 has no routed experts", "between 2 and 20"}, 0);
 }
 
+TEST_F(CheckpointTest, ALayerTakesNoExpertsFromAnotherOfTheSameShape) {
+  const Experts other = fixtures::random_experts(kShape, {Format::q4_k, Format::q6_k, Format::mxfp4}, random);
+  builder.add_layer(3, other);
+  const Checkpoint checkpoint = open();
+  Backend backend({.threads = 2});
+  for (const std::vector<int>& map : {std::vector<int>{}, {2, 1, 0}}) {
+    Layer layer = backend.load(checkpoint.experts(2), {.expert_map = map, .left_out = {0, 1}});
+    const std::size_t bytes = layer.weight_bytes();
+    EXPECT_TRUE(
+        fails_with([&] { layer.load_experts(checkpoint.experts(3), std::array{0}); }, {"of layer 3", "from layer 2"}));
+    EXPECT_EQ(layer.weight_bytes(), bytes);
+    layer.load_experts(Checkpoint::open(file.path()).experts(2), std::array{0});
+    layer.load_experts(source, std::array{1});
+    EXPECT_GT(layer.weight_bytes(), bytes);
+  }
+}
+
 TEST_F(CheckpointTest, MergedGateAndUpHaveGateRowsFirst) {
   source = random_experts(kShape, Format::q8_0, random);
   builder.add_layer(2, source);
@@ -93,9 +110,13 @@ TEST_F(CheckpointTest, ATypeThatAForkHasNumberedOtherwiseIsRefusedByItsSize) {
 }
 
 TEST_F(CheckpointTest, OtherBytesMayFollowTheLastTensor) {
-  builder.write(file.path());
-  std::ofstream(file.path(), std::ios::app) << std::string(1000, 'x');
-  expect_source_output(Checkpoint::open(file.path()).experts(2));
+  for (const Format format : {Format::q4_k, Format::q1_0, Format::q2_0}) {
+    source = fixtures::random_experts(kShape, {format, format, Format::mxfp4}, random);
+    builder.add_layer(2, source);
+    builder.write(file.path());
+    std::ofstream(file.path(), std::ios::app) << std::string(1000, 'x');
+    expect_source_output(Checkpoint::open(file.path()).experts(2));
+  }
 }
 
 TEST_F(CheckpointTest, AHeaderMayBeLongerThanTheReadersBuffer) {

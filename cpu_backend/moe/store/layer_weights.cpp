@@ -1,5 +1,7 @@
 #include "cpu_backend/moe/store/layer_weights.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -24,7 +26,7 @@ std::vector<float> with_padded_rows(std::span<const float> values, const StoredS
 
 HeldProjection hold(std::shared_ptr<const Store> store, const GivenProjection& given, bool is_in_place) {
   const auto source = sources::rows_of(given.projection, given.experts, given.rows, given.columns);
-  HeldProjection held{.store = std::move(store), .source_format = &source->format};
+  HeldProjection held{.store = std::move(store), .source_format = &source->format, .source_layer = source->layer()};
   const kernels::FormatInfo* format = held.store->shape.format;
   if (format == &source->format) held.planes = source->planes();
   const bool is_widened = format != &source->format && format == &source->format.wide();
@@ -177,6 +179,11 @@ void LayerWeights::check_same_weights(std::span<const GivenProjection> given, st
     const StoredShape& shape = held.store->shape;
     if (each.experts != residency_.experts() || each.rows != shape.rows || each.columns != shape.columns) return false;
     const HeldProjection other = hold(held.store, each, false);
+    if (held.source_layer && other.source_layer && other.source_layer != held.source_layer) {
+      throw Error(ErrorKind::invalid_argument,
+                  fmt::format("these are the experts of layer {}, but this one was loaded from layer {}",
+                              *other.source_layer, *held.source_layer));
+    }
     return other.source_format == held.source_format &&
            agree_on(experts, each.experts, held.expert_scales, other.expert_scales) &&
            agree_on(experts, each.experts, held.row_scales, other.row_scales) &&

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,6 +29,9 @@ struct HeldProjection {
 
   // The source's format, which a later source must have too.
   const kernels::FormatInfo* source_format = nullptr;
+
+  // The source's layer in its checkpoint. A later source that knows its own must agree.
+  std::optional<int> source_layer{};
 
   // This is set if the weights are not to be read back from the store: in place, or widened from a checkpoint.
   std::shared_ptr<const sources::RowSource> kept_source{};
