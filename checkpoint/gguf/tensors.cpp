@@ -50,7 +50,7 @@ bool fills_room(const GgufTensor& tensor, double size) {
 }
 
 double weights_in(const GgufTensor& tensor) {
-  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<double>());
+  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<>());
 }
 
 // Whether a tensor of that type and at least that size shows that the file gives it as many bytes a weight as we do.
