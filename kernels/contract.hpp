@@ -154,9 +154,8 @@ struct MatmulKernels {
 
   const InputCodec* bf16_inputs;
 
-  // Turns what an ExpandKernel gives with a stride of kPanelRows into a line of bf16 pairs for every two columns. The
-  // lines are `stride` words apart.
-  void (*pair_columns)(const float* values, int columns, std::uint32_t* out, int stride, Upcoming upcoming);
+  // From what an ExpandKernel gives with a stride of kPanelRows to a packed bf16 panel.
+  void (*pair_columns)(const float* values, int columns, std::uint32_t* out);
 
   // Rounds to 16-bit integers under one scale, and gives their high and their low bytes. Returns false if an outlier
   // leaves most other values fewer than four bits.

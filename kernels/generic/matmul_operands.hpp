@@ -6,14 +6,10 @@
 namespace hostmoe::kernels {
 
 template <class Simd>
-void pair_columns(const float* values, int columns, std::uint32_t* out, int stride, Upcoming upcoming) {
+void pair_columns(const float* values, int columns, std::uint32_t* out) {
   using F32 = typename Simd::F32;
   static_assert(Simd::kLanes == kPanelRows);
-  // No format is wider than bf16 here, so one request for each line keeps up.
-  auto ahead = bits_as<std::uintptr_t>(upcoming.first);
-  const std::size_t step = (2 * upcoming.bytes + columns - 1) / columns;
-  for (int column = 0; column < columns; column += 2, values += 2 * kPanelRows, out += stride, ahead += step) {
-    request_line<false>(ahead);
+  for (int column = 0; column < columns; column += 2, values += 2 * kPanelRows, out += kPanelRows) {
     store(out, Simd::to_bf16_pair(load<F32>(values), load<F32>(values + kPanelRows)));
   }
 }

@@ -61,7 +61,6 @@ OneDnnKind onednn_kind(const KernelTable& table, const FormatInfo& format, int c
   const bool too_exact = id == Format::f32 || id == Format::f16;
   // That instruction set includes VNNI, without which the int8 sums saturate.
   if (too_exact || table.matmul.pair_columns == nullptr || !onednn_runs(dnnl::cpu_isa::avx512_core_bf16)) return {};
-  if (std::getenv("XD")) return {Operands::decoded_bf16, columns};
   if (id == Format::int8 && tall_tiles && can_build({Operands::packed_int8, columns}))
     return {Operands::packed_int8, columns};
   const OneDnnKind kind{id == Format::bf16 ? Operands::packed_bf16 : Operands::decoded_bf16, columns};
@@ -78,9 +77,9 @@ std::optional<int> sgemm_break_even(const KernelTable& table, const FormatInfo& 
   return format.is_float && table.lanes < 8 && onednn_runs(dnnl::cpu_isa::avx) ? std::optional(16) : std::nullopt;
 }
 
-std::optional<int> amx_break_even(const FormatInfo& format, OneDnnKind kind) {
-  (void)kind;
-  return format.is_float ? 12 : 32;
+std::optional<int> amx_break_even(const FormatInfo& format) {
+  // Measured in docs/cpus.md. Integer formats are faster on VNNI than decoded for AMX.
+  return format.is_float ? std::optional(16) : std::nullopt;
 }
 
 std::unique_ptr<Multiplier> make_onednn_multiplier(const KernelTable& table, OneDnnKind kind, int threads) {

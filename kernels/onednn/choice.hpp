@@ -25,6 +25,6 @@ std::optional<int> sgemm_break_even(const KernelTable& table, const FormatInfo& 
 
 // The same for narrower operands on AMX. The two round differently, so this is a fixed rule and not a timed trial: a
 // machine must give the same bits at every start.
-std::optional<int> amx_break_even(const FormatInfo& format, OneDnnKind kind);
+std::optional<int> amx_break_even(const FormatInfo& format);
 
 }  // namespace hostmoe::kernels

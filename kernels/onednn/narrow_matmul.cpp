@@ -32,11 +32,9 @@ std::vector<MatmulShape> narrow_shapes(OneDnnKind kind) {
   std::vector<MatmulShape> shapes;
   for (int height = kRowStep; height <= kRowStep * row_steps(kind.operands, kMaxTileTokens); height += kRowStep) {
     for (int rows = kPanelRows; rows <= kCallPanels * kPanelRows; rows += kPanelRows) {
-      const bool is_wide = kind.operands == Operands::decoded_bf16 && rows > kPanelRows && !std::getenv("XN");
-      const Tag blocks = bytes ? Tag::BA16a16b4a : is_wide ? Tag::BA16a32b2a : Tag::BA16a16b2a;
       shapes.push_back(
           {{{height, kind.columns}, bytes ? Type::u8 : Type::bf16, Tag::ab},
-           {{kind.columns, rows}, bytes ? Type::s8 : Type::bf16, blocks},
+           {{kind.columns, rows}, bytes ? Type::s8 : Type::bf16, bytes ? Tag::BA16a16b4a : Tag::BA16a16b2a},
            {{height, rows}, bytes ? Type::s32 : Type::f32, Tag::ab}});
     }
   }
@@ -101,11 +99,7 @@ class NarrowMatmul final : public Multiplier {
       const int panels = std::min(kCallPanels, product.panels - first);
       const std::byte* packed = product.weights + first * product.panel_bytes;
       for (int i = 0; i < panels && is_decoded(); ++i) {
-        const std::byte* panel = packed + i * product.panel_bytes;
-        const std::byte* next = first + i + 1 < product.panels ? panel + product.panel_bytes : product.upcoming;
-        static const bool narrow = std::getenv("XN");
-        if (narrow) decode(product, panel, next, own, own.weights.data() + i * columns_ / 2 * kPanelRows, kPanelRows); else
-        decode(product, panel, next, own, own.weights.data() + i * kPanelRows, panels * kPanelRows);
+        decode(packed + i * product.panel_bytes, product.panel_bytes, product.expand, own, i);
       }
       primitives_.run((row_steps(operands_, product.tokens) - 1) * kCallPanels + panels - 1, own.inputs.data(),
                       is_decoded() ? static_cast<const void*>(own.weights.data()) : packed, own.sums.data(), thread);
@@ -134,15 +128,13 @@ class NarrowMatmul final : public Multiplier {
   [[nodiscard]] bool is_decoded() const { return operands_ == Operands::decoded_bf16; }
   [[nodiscard]] int input_row_bytes() const { return is_int8() ? columns_ : 2 * columns_; }
 
-  // Memory is idle while oneDNN multiplies, so the next panel is requested during this one's decoding.
-  void decode(const Product& product, const std::byte* panel, const std::byte* next, const Buffers& own,
-              std::uint32_t* out, int stride) const {
+  void decode(const std::byte* panel, std::size_t panel_bytes, ExpandKernel expand, const Buffers& own,
+              int place) const {
     for (int first = 0; first < columns_; first += kDecodedColumns) {
       const int columns = std::min(kDecodedColumns, columns_ - first);
-      const std::size_t offset = product.panel_bytes * first / columns_;
-      product.expand(panel + offset, columns, own.floats.data(), kPanelRows);
-      table_.matmul.pair_columns(own.floats.data(), columns, out + first / 2 * stride, stride,
-                                 {Upcoming{next, offset}.end(), product.panel_bytes * columns / columns_});
+      expand(panel + panel_bytes * first / columns_, columns, own.floats.data(), kPanelRows);
+      table_.matmul.pair_columns(own.floats.data(), columns,
+                                 own.weights.data() + (place * columns_ + first) / 2 * kPanelRows);
     }
   }
 

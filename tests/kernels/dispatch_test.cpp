@@ -127,7 +127,8 @@ TEST(Amx, TallTilesGoToOneDnnAndShortOnesDoNot) {
         return work.output;
       };
       const std::vector<float> automatic = output_with({});
-      const bool stays_builtin = tokens == 7 || format == Format::f32 || format == Format::f16;
+      const bool stays_builtin =
+          tokens == 7 || !(format == Format::bf16 || format == Format::fp8 || format == Format::mxfp8);
       EXPECT_EQ(same_bits(automatic, output_with({.kernels = Kernels::builtin})), stays_builtin);
       EXPECT_TRUE(same_bits(automatic, output_with({.layout = Layout::in_place})));
       output_with({.precise = true});

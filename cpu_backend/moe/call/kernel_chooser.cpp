@@ -23,7 +23,7 @@ Operator KernelChooser::make_operator(const HeldProjection& weights, bool is_dow
     const std::optional<int> tokens = always ? 1
                                       : kind.operands == kernels::Operands::floats
                                           ? kernels::sgemm_break_even(table_, format)
-                                          : kernels::amx_break_even(format, kind);
+                                          : kernels::amx_break_even(format);
     if (tokens) {
       choices.push_back({*tokens, kernels::onednn_input(table_, format, kind), onednn_multiplier(kind)});
     }

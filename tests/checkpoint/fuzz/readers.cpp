@@ -97,7 +97,8 @@ std::string square_expert(std::string_view quantization, std::initializer_list<s
 
 std::string stacked(std::string_view config, std::initializer_list<std::string_view> tensors) {
   return std::string(config) + '\0' +
-         fmt::format("\nmodel.layers.1.mlp.experts.{}", fmt::join(tensors, "\nmodel.layers.1.mlp.experts."));
+         fmt::format("\nmodel.layers.1.mlp.experts.{}",
+                     fmt::join(tensors.begin(), tensors.end(), "\nmodel.layers.1.mlp.experts."));
 }
 
 }  // namespace
