@@ -179,14 +179,17 @@ void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle strea
 
 void Bridge::enqueue_in(Handle context, const LayerPointer& layer, const Batch& batch, Handle stream,
                         const StreamCallOptions& options) {
-  auto& [mutex, device] = context_to_enqueue_on(context);
+  auto& [mutex, device, id, is_alive] = context_to_enqueue_on(context);
   const ContextScope scope(*driver_, context);
   // An owner may free CUDA memory. So it goes after the lock, but within the scope, where a capture allows that.
   std::vector<Owner> expired;
   const std::lock_guard lock(mutex);
   if (shut_down_.load()) runtime::throw_shut_down();
   const Destination destination = driver_->destination_of(stream);
+  if (device && driver_->id_of(context) != id)
+    throw Error(ErrorKind::invalid_argument, "the GPU has been reset since this backend used it: make a new backend");
   if (!device) {
+    id = driver_->id_of(context);
     device.emplace(*driver_, shared_->link, shared_->watch_list, wanted_, graphs_share_staging_);
     if (wanted_ == Handoff::automatic && device->signalling().kind == Handoff::host_functions) {
       engine_.warn("the CUDA driver does not run stream memory operations: each layer pays for two host functions");
@@ -293,14 +296,18 @@ void Bridge::shut_down_with_workers() noexcept {
     shut_down_.store(true);  // No context is added from here on.
   }
   // Calls that have begun may need the workers to end. Later ones see the flag, and only a join still does anything.
-  for (auto& [handle, context] : shared_->contexts) const std::lock_guard wait_for_call(context.mutex);
+  // Many programs reset the GPU before their backend goes, and that has freed the staging memory.
+  for (auto& [handle, context] : shared_->contexts) {
+    const std::lock_guard wait_for_call(context.mutex);
+    context.is_alive = context.device && driver_->id_of(handle) == context.id;
+  }
   shared_->link.sever([this] { engine_.pool().shut_down(); });
   // Every stream is released before the first CUDA call, and without a lock, since either might wait for a stream.
   for (auto& [handle, context] : shared_->contexts) {
-    if (context.device) context.device->release_streams();
+    if (context.is_alive) context.device->release_streams();
   }
   for (auto& [handle, context] : shared_->contexts) {
-    if (context.device && !try_to_free(handle, context)) still_referenced_ = true;
+    if (context.device && !(context.is_alive && try_to_free(handle, context))) still_referenced_ = true;
   }
 }
 

@@ -38,6 +38,8 @@ class Bridge {
   struct Context {
     std::mutex mutex;
     std::optional<Device> device;
+    std::optional<std::uint64_t> id;  // This is the context's id when the device was made.
+    bool is_alive = false;            // Shutdown sets it if the device's memory and events still exist.
   };
 
   // All that callbacks and graphs can reach. If any may still come after shutdown, it is left in memory for them.

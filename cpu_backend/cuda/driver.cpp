@@ -76,6 +76,12 @@ class LoadedDriver final : public Driver {
     return context;
   }
 
+  std::optional<std::uint64_t> id_of(Handle context) noexcept override {
+    unsigned long long id = 0;
+    return context_id_(static_cast<CUcontext>(context), &id) == CUDA_SUCCESS ? std::optional<std::uint64_t>(id)
+                                                                             : std::nullopt;
+  }
+
   Destination destination_of(Handle stream) override {
     const std::thread::id thread = stream == kPerThreadStream ? std::this_thread::get_id() : std::thread::id();
     CUstreamCaptureStatus status{};
@@ -276,6 +282,7 @@ class LoadedDriver final : public Driver {
   HOSTMOE_CUDA_FUNCTION(primary_release_, cuDevicePrimaryCtxRelease, 11000);
   HOSTMOE_CUDA_FUNCTION(context_current_, cuCtxGetCurrent, 4000);
   HOSTMOE_CUDA_FUNCTION(context_device_, cuCtxGetDevice, 2000);
+  HOSTMOE_CUDA_FUNCTION(context_id_, cuCtxGetId, 12000);
   HOSTMOE_CUDA_FUNCTION(context_push_, cuCtxPushCurrent, 4000);
   HOSTMOE_CUDA_FUNCTION(context_pop_, cuCtxPopCurrent, 4000);
   HOSTMOE_CUDA_FUNCTION(exchange_capture_mode_, cuThreadExchangeStreamCaptureMode, 10010);

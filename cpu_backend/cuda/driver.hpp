@@ -62,6 +62,10 @@ class Driver {
   virtual void release_primary_context(int device) noexcept = 0;
   virtual Handle lasting_primary_context(int device) = 0;  // It stays retained for as long as this object lives.
   virtual Handle context_of(Handle stream) = 0;
+
+  // A reset ends a context and keeps its handle, but not this id. There is none if the context or the driver has gone.
+  virtual std::optional<std::uint64_t> id_of(Handle context) noexcept = 0;
+
   virtual Destination destination_of(Handle stream) = 0;
 
   // Both are empty on a thread without a context.

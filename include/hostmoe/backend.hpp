@@ -108,7 +108,7 @@ class HOSTMOE_API Backend {
   ~Backend();
 
   /// Finishes the calls and tasks already accepted, and stops the workers. Later ones throw Error, and batches that a
-  /// CUDA stream has not yet reached give NaN. It must precede the end of any CUDA context that the backend has used.
+  /// CUDA stream has not yet reached give NaN.
   void shut_down();
 
   /// The same, but those calls and tasks fail with ErrorKind::cancelled. A task that has begun runs to its end.

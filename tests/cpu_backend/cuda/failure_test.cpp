@@ -200,6 +200,27 @@ TEST_P(FailureTest, ADeferredSumNeverReachesTheWrongCall) {
   expect_eager_call_works(call);
 }
 
+class ResetDeathTest : public StreamFixture {
+ protected:
+  // It ends the process, since a reset leaks what others have made on that GPU.
+  [[noreturn]] void reset_and_go_on() {
+    expect_eager_call_works(call);
+    gpu.reset();
+    stream = gpu.new_stream();
+    DeviceCall later(gpu, 8, random);
+    EXPECT_TRUE(fails_with([&] { layer->enqueue(later.batch, stream); }, {"reset"}));
+    restart({});
+    expect_eager_call_works(later);
+    _exit(HasFailure() ? 1 : 0);
+  }
+};
+
+TEST_P(ResetDeathTest, ABackendMayOutliveAResetOfItsGpu) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(reset_and_go_on(), testing::ExitedWithCode(0), "");
+}
+
+INSTANTIATE_TEST_SUITE_P(, ResetDeathTest, each_handoff(), name_handoff);
 INSTANTIATE_TEST_SUITE_P(, FailureTest, each_handoff(), name_handoff);
 
 }  // namespace

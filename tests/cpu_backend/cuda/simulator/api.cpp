@@ -178,6 +178,14 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return give(context, primary_context(device));
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice /*device*/) { return enter(), CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+  drain(primary_context(device));
+  memory().lose_pinned(device);
+  return give(&primary_context(device)->resets, primary_context(device)->resets + 1);
+}
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  return give(id, context->resets * kDevices + context->device);
+}
 CUresult cuCtxSetCurrent(CUcontext context) {
   if (context_or_null() != nullptr) context_stack.pop_back();
   if (context != nullptr) context_stack.push_back(context);
@@ -440,6 +448,8 @@ CUresult cuGetProcAddress(const char* name, void** entry, int version, cuuint64_
       ENTRY(cuDeviceGet, 2000),
       ENTRY(cuDevicePrimaryCtxRetain, 7000),
       ENTRY(cuDevicePrimaryCtxRelease, 11000),
+      ENTRY(cuDevicePrimaryCtxReset, 11000),
+      ENTRY(cuCtxGetId, 12000),
       ENTRY(cuCtxPushCurrent, 4000),
       ENTRY(cuCtxPopCurrent, 4000),
       ENTRY(cuThreadExchangeStreamCaptureMode, 10010),

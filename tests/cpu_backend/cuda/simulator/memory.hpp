@@ -1,6 +1,7 @@
 // Live allocations, and which device can reach each. A device address has a tag that makes it fault on the CPU.
 #pragma once
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstddef>
@@ -63,6 +64,18 @@ class Memory {
     if (found->second.kind == Kind::pinned) pinned_bytes_ -= found->second.bytes;
     std::free(found->second.memory);
     blocks_.erase(found);
+  }
+
+  // What the device has pinned is no longer allocated, and touching it crashes.
+  void lose_pinned(int device) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(blocks_, [&](const auto& entry) {
+      const Block& block = entry.second;
+      if (block.kind != Kind::pinned || block.device != device) return false;
+      pinned_bytes_ -= block.bytes;
+      require(mprotect(block.memory, block.bytes, PROT_NONE) == 0, "cannot protect lost memory");
+      return true;
+    });
   }
 
   void set_mapped(Address address, bool mapped) {

@@ -30,6 +30,7 @@ struct CUctx_st {
   int device = 0;
   std::set<CUstream> streams{};
   CUstream legacy = nullptr;
+  unsigned resets = 0;
 };
 
 struct CUstream_st {
