@@ -301,8 +301,9 @@ TEST(Counters, ThoseOfManyLayersThatComeAndGoKeepTheirOrder) {
     kept.back()->add({.calls = layer});
     (void)engine.add_meter();
   }
-  EXPECT_TRUE(
-      std::ranges::equal(engine.layer_counters(), std::views::iota(std::uint64_t{0}, kLayers), {}, &Counters::calls));
+  const std::vector<Counters> counters = engine.layer_counters();
+  ASSERT_EQ(counters.size(), kLayers);
+  for (std::uint64_t layer = 0; layer < kLayers; ++layer) ASSERT_EQ(counters[layer].calls, layer);
 }
 
 TEST(WhileWaiting, ItsExceptionEndsALoadOrACallThatIsHeldUp) {

@@ -13,9 +13,9 @@ PACKAGE = Path(hostmoe.__file__).parent
 
 
 def test_the_stubs_have_the_extensions_names(tmp_path):
-    # No stub can say that a class has nanobind's metaclass, or that it has no constructor.
+    # No stub can say that a function is nanobind's, or that a class has its metaclass or no constructor.
     unmade = "BackendInfo|Counters|Future|Layer|StoredTensor"
-    (tmp_path / "allowed").write_text(rf"hostmoe\._core\.([A-Z]\w+|({unmade})\.__init__)")
+    (tmp_path / "allowed").write_text(rf"hostmoe\._core\.(_check_free_memory|[A-Z]\w+|({unmade})\.__init__)")
     command = [sys.executable, "-m", "mypy.stubtest", "--allowlist", "allowed", "hostmoe._core"]
     environment = os.environ | {"MYPYPATH": str(PACKAGE.parent)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)

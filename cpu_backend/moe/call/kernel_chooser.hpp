@@ -17,8 +17,7 @@ namespace hostmoe::moe {
 // Any thread may use it, also while calls run.
 class KernelChooser {
  public:
-  KernelChooser(const kernels::SelectedTier& tier, int threads)
-      : table_(tier.table), threads_(threads) {}
+  KernelChooser(const kernels::SelectedTier& tier, int threads) : table_(tier.table), threads_(threads) {}
 
   // The weights must outlive the result. Throws Error if oneDNN cannot build what the options ask for.
   Operator make_operator(const HeldProjection& weights, bool is_down, const LayerOptions& options);
