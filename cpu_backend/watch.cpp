@@ -98,7 +98,7 @@ void Watch::Offer::serve(std::promise<void>& started) {
   started.set_value();
   while (offered) {
     while (!is_ending() && !offered->has_reader()) LeasedFile::await_reader();
-    const std::unique_ptr<LeasedFile> opened = std::move(offered);
+    const std::unique_ptr<LeasedFile> opened = std::exchange(offered, nullptr);
     try {
       if (!is_ending()) offered = std::make_unique<LeasedFile>(path_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

@@ -88,8 +88,8 @@ class Offloaded(Attachment):
 class InPlace(Attachment):
     """Computes from the module's own tensors, so it holds no copy that a write to them could leave behind.
 
-    Its layer lasts until the tensors are replaced. It keeps their memory, so no others can have their addresses. A layer
-    does copy biases, but those are small enough to be compared in each call.
+    Its layer lasts until the tensors are replaced. It keeps their memory, so no others can have their addresses. A
+    layer does copy biases, but those are small enough to be compared in each call.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -71,7 +71,7 @@ TEST_F(ChangingFileTest, TheVeryNextUseOfAnyKindFails) {
   for (const auto& use : uses) use();
   overwrite_end(file.path());
   for (const auto& use : uses)
-    EXPECT_TRUE(fails_with(use, {file.path().string(), "has changed"})) << &use - uses.data();
+    EXPECT_TRUE(fails_with(std::cref(use), {file.path().string(), "has changed"})) << &use - uses.data();
 }
 
 TEST_F(ChangingFileTest, AWriteDuringACallFailsThatCall) {
@@ -130,7 +130,7 @@ class BusErrorDeathTest : public testing::Test {
   }
 
   static void fault_beside_a_layer() {
-    const Layer layer = load();
+    [[maybe_unused]] const Layer layer = load();
     alarm(60);
     _exit(*static_cast<volatile char*>(mmap(nullptr, 1, PROT_READ, MAP_SHARED, memfd_create("empty", 0), 0)));
   }

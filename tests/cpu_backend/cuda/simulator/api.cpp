@@ -139,7 +139,7 @@ CUresult get_capture_info(CUstream handle, CUstreamCaptureStatus* status, cuuint
 template <class T>
 CUresult give(T* out, std::type_identity_t<T> value) {
   enter();
-  *out = value;
+  *out = std::move(value);
   return CUDA_SUCCESS;
 }
 
