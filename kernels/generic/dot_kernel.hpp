@@ -106,9 +106,10 @@ class DotKernel : public Block::Staged {
         HOSTMOE_UNROLL
         for (int slice = 0; slice < kRunSlices; ++slice) {
           feed.template begin_slice<F, kRunSlices>(slice);
-          // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
-          const bool shared = kRunSlices > 1;
-          const PackedSlice weights{shared ? opaque(block) : block, scales, shared ? opaque(run) : run, slice};
+          // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them. Only
+          // AVX-512 with one token has the registers for that.
+          constexpr bool kReloads = kRunSlices > 1 && (Tokens > 1 || kVectors > 1);
+          const PackedSlice weights{kReloads ? opaque(block) : block, scales, kReloads ? opaque(run) : run, slice};
           add_slice<Dots, Simd>(weights, inputs, slice, sums.at);
         }
         advance(inputs, kRunSlices);

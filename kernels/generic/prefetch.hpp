@@ -109,9 +109,10 @@ class Prefetcher<Simd, Prefetch::one_stream> {
     at_ += (Bytes * pace_ + kFullPace - 1) / kFullPace;
   }
 
+  // Requests into L1 stall the core sooner than those into L2, so these go one slice's worth at a time.
   template <class F, int RunSlices>
-  HOSTMOE_INLINE void begin_slice(int slice) {
-    advance_by_slice<F, RunSlices>(*this, slice);
+  HOSTMOE_INLINE void begin_slice(int /*slice*/) {
+    advance<kPackedBlockBytes<F> / kBlockSlices<F>>();
   }
 
  private:
