@@ -22,10 +22,13 @@ std::size_t intermediate_stride(const Computation& computation) {
   return stride;
 }
 
+// A core's prefetcher runs on past the end of what it writes, and would take lines away from the next thread. So a page
+// lies between two threads' panels.
 std::size_t panel_stride(const Computation& computation) {
+  constexpr std::size_t kPageBytes = 4096;
   std::size_t stride = computation.down ? computation.down->scratch_bytes : 0;
   for (const Operator& first : computation.first) stride = std::max(stride, first.scratch_bytes);
-  return stride;
+  return stride == 0 ? 0 : round_up(stride, kPageBytes) + kPageBytes;
 }
 
 WorkspaceNeeds needs_with(const Outline& outline, std::size_t input, std::size_t intermediate, std::size_t panel) {
