@@ -73,7 +73,7 @@ CUcontext current_context() {
 }
 
 CUcontext enter_unsafe_call() {
-  require(!any_capture() || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, "an unsafe call during a capture");
+  require(!any_strict_capture() || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, "an unsafe call during a capture");
   return current_context();
 }
 
@@ -378,8 +378,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   });
 }
 
-CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
-  return begin_capture(own_stream(handle));
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+  return begin_capture(own_stream(handle), mode);
 }
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   return end_capture(resolve_stream(handle, context_or_null()), graph);

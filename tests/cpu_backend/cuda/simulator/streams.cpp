@@ -13,7 +13,7 @@ namespace {
 // It guards the contexts' lists, and all that belongs to captures. Nobody waits for a stream while holding it.
 std::recursive_mutex streams_mutex;
 std::atomic<unsigned long long> next_id{1};
-std::atomic<int> active_captures{0};
+std::atomic<int> strict_captures{0};
 std::atomic<int> draining{0};
 
 void join_capture(CUstream stream, const std::shared_ptr<Capture>& capture) {
@@ -55,14 +55,15 @@ bool conflicts_with_capture(CUstream stream) {
          });
 }
 
-bool any_capture() { return active_captures > 0; }
+bool any_strict_capture() { return strict_captures > 0; }
 
-CUresult begin_capture(CUstream stream) {
+CUresult begin_capture(CUstream stream, CUstreamCaptureMode mode) {
   const std::lock_guard lock(streams_mutex);
   if (stream == stream->context->legacy) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   if (stream->captured.capture) return CUDA_ERROR_ILLEGAL_STATE;
-  ++active_captures;
-  join_capture(stream, std::make_shared<Capture>(Capture{next_id++, new CUgraph_st, {}}));
+  const bool is_strict = mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  if (is_strict) ++strict_captures;
+  join_capture(stream, std::make_shared<Capture>(Capture{next_id++, new CUgraph_st, {}, is_strict}));
   return CUDA_SUCCESS;
 }
 
@@ -75,7 +76,7 @@ CUresult end_capture(CUstream stream, CUgraph* graph) {
   const bool joined = ended->recording->ends_in(stream->captured.nodes);
   for (CUstream member : capture->streams) member->captured = {};
   capture->streams.clear();
-  --active_captures;
+  if (capture->is_strict) --strict_captures;
   *graph = joined ? ended.release() : nullptr;
   return joined ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
 }

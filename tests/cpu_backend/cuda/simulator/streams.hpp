@@ -16,6 +16,7 @@ struct Capture {
   cuuint64_t id = 0;
   CUgraph graph = nullptr;
   std::vector<CUstream> streams;  // The first began it. There are none once it has ended.
+  bool is_strict = true;          // A capture that was begun in the relaxed mode forbids no thread any call.
 };
 
 // A place in a capture: what is captured next depends on these nodes.
@@ -61,8 +62,8 @@ CUstream resolve_stream(CUstream handle, CUcontext context);
 // Whether this is the legacy stream, and using it would make it depend on a capture.
 bool conflicts_with_capture(CUstream stream);
 
-[[nodiscard]] bool any_capture();
-CUresult begin_capture(CUstream stream);
+[[nodiscard]] bool any_strict_capture();
+CUresult begin_capture(CUstream stream, CUstreamCaptureMode mode);
 CUresult end_capture(CUstream stream, CUgraph* graph);
 
 CUresult submit(CUstream stream, Operation operation);
