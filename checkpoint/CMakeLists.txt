@@ -1,5 +1,5 @@
-hostmoe_component(hostmoe_checkpoint checkpoint.cpp dense_codes.cpp encodings.cpp families.cpp layer_storage.cpp model.cpp
-             stated_activation.cpp stored_rows.cpp
+hostmoe_component(hostmoe_checkpoint checkpoint.cpp families.cpp layer_storage.cpp model.cpp stated_activation.cpp
+             stored_matrix.cpp
              gguf/gguf_model.cpp gguf/header.cpp gguf/parts.cpp gguf/tensors.cpp
              hub/config.cpp hub/files.cpp hub/hub_model.cpp hub/index.cpp hub/matrix.cpp hub/tensors.cpp
              USES hostmoe_io)

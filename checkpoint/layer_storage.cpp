@@ -53,13 +53,9 @@ const io::Mapping* LayerStorage::mapping_of(std::span<const std::byte> bytes) co
   return std::prev(after)->second;
 }
 
-void LayerStorage::copy(std::span<const std::byte> bytes, std::byte* out) const {
-  if (const io::Mapping* mapping = mapping_of(bytes)) mapping->copy(bytes, out);
-}
-
 std::vector<std::byte> LayerStorage::read(std::span<const std::byte> bytes) const {
   std::vector<std::byte> copied(bytes.size());
-  copy(bytes, copied.data());
+  if (const io::Mapping* mapping = mapping_of(bytes)) mapping->copy(bytes, copied.data());
   return copied;
 }
 
@@ -67,11 +63,6 @@ void LayerStorage::check_unchanged() const {
   for (const auto& entry : mappings_) {
     if (entry.second.file) entry.second.file->check_unchanged();
   }
-}
-
-const io::InputFile* LayerStorage::file_of(std::span<const std::byte> bytes) const {
-  const io::Mapping* mapping = mapping_of(bytes);
-  return mapping != nullptr ? mapping->file.get() : nullptr;
 }
 
 std::vector<StoredTensor> LayerStorage::tensors_of(int expert) const {

@@ -26,7 +26,7 @@ struct ModelFile {
   static ModelFile open(const std::filesystem::path& path, std::size_t earlier = 0);
 };
 
-// A tensor that is one expert's, or has a slice for each, or serves them all.
+// A tensor that is one expert's, or has a share for each, or serves them all.
 struct TensorUse {
   static constexpr int kStacked = -1;
   static constexpr int kShared = -2;
@@ -55,8 +55,8 @@ class LayerStorage {
   // Maps the file if need be. Throws Error if the file ends too soon.
   std::span<const std::byte> bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size);
 
-  // The file that the bytes lie in, or null.
-  [[nodiscard]] const io::InputFile* file_of(std::span<const std::byte> bytes) const;
+  // Returns null if the bytes lie in none of the files.
+  [[nodiscard]] const io::Mapping* mapping_of(std::span<const std::byte> bytes) const;
 
   std::span<const float> keep(std::vector<float> values) { return floats_.emplace_back(std::move(values)); }
 
@@ -71,19 +71,16 @@ class LayerStorage {
   // The tensors are noted only for that, and a model has hundreds of thousands.
   void forget_tensors() { uses_.clear(); }
 
-  // Takes bytes of any file out of the resident set.
-  void release(std::span<const std::byte> bytes) const;
-
-  // See io::Mapping::copy and io::InputFile::check_unchanged.
-  void copy(std::span<const std::byte> bytes, std::byte* out) const;
+  // Returns a copy of mapped bytes. A file that has been truncated gives an Error here, and not a SIGBUS.
   [[nodiscard]] std::vector<std::byte> read(std::span<const std::byte> bytes) const;
+
+  // Throws Error if any of the files has changed since it was opened.
   void check_unchanged() const;
 
  private:
   friend class LiveLayers;
 
-  // Null if no file has them.
-  [[nodiscard]] const io::Mapping* mapping_of(std::span<const std::byte> bytes) const;
+  void release(std::span<const std::byte> bytes) const;
 
   int layer_;
   std::map<const ModelFile*, io::Mapping> mappings_;

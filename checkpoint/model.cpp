@@ -33,7 +33,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
       activation ? complete_activation(*activation, model, layer) : ChosenActivation{model.activation(layer)};
   const auto storage = std::make_shared<LayerStorage>(layer);
   Experts experts = model.weights(layer, storage);
-  if (chosen.gated() != (experts.gate.source != nullptr)) {
+  if (chosen.gated() != (experts.gate.source.rows != nullptr)) {
     throw Error(
         ErrorKind::invalid_argument,
         fmt::format(fmt::runtime(chosen.gated() ? "the activation needs a gate, but layer {}'s gate tensors are missing"

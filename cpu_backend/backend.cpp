@@ -107,15 +107,7 @@ Matrices Backend::pack(const Projection& projection, int count, int outputs, int
   check_streams();
   auto loaded = std::make_shared<const moe::LoadedLayer>(
       state_->engine, moe::lone_projection(projection, count, outputs, inputs), options);
-  std::shared_ptr<const sources::RowSource> rows = sources::rows_of(projection, count, outputs, inputs);
-  if (options.layout != Layout::in_place) {
-    // The layers that share the store keep all of `loaded` alive through it.
-    std::shared_ptr<const moe::Store> lent(loaded, loaded->weights().projections().front().store.get());
-    rows =
-        std::make_shared<moe::SharedRows>(std::make_shared<moe::SharedStore>(std::move(lent), state_->engine.identity),
-                                          projection.format, count, loaded->weights().projections().front().planes);
-  }
-  return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded), std::move(rows)}));
+  return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded)}));
 }
 
 BackendInfo Backend::info() const { return state().engine.info(); }

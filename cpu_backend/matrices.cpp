@@ -1,6 +1,6 @@
 #include "hostmoe/matrices.hpp"
 
-#include "cpu_backend/moe/store/unpack.hpp"
+#include "cpu_backend/moe/export/unpack.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -19,12 +19,17 @@ const Matrices::State& Matrices::state() const {
 
 void Matrices::multiply(const Batch& batch) const { state().backend->run_slots(*state_->loaded, batch); }
 
-Projection Matrices::projection() const { return {.format = state().rows->nominal_format, .source = state_->rows}; }
+// The store's memory belongs to the loaded layer, so the pointer that is handed over keeps all of that alive.
+Projection Matrices::projection() const {
+  const moe::HeldProjection& held = state().loaded->weights().projections().front();
+  if (!held.store) return {.format = held.source->nominal_format, .source = {.rows = held.source}};
+  return {.format = held.store->nominal_format, .source = {.store = {state_->loaded, held.store.get()}}};
+}
 
 std::vector<std::byte> Matrices::unpack(int expert) const {
   const moe::LayerWeights& weights = state().loaded->weights();
   const moe::Residency::View view(weights.residency());
-  std::vector<std::byte> rows = moe::unpack_rows(*weights.projections().front().store, view, expert);
+  std::vector<std::byte> rows = moe::unpack_rows(weights.projections().front(), view, expert);
   weights.files().check(expert);
   return rows;
 }

@@ -10,8 +10,7 @@
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
-#include "cpu_backend/moe/store/copy_job.hpp"
-#include "cpu_backend/moe/store/shared_store.hpp"
+#include "cpu_backend/moe/export/copy_job.hpp"
 #include "cpu_backend/runtime/fork_guard.hpp"
 #include "cpu_backend/watch.hpp"
 #include "hostmoe/backend.hpp"
@@ -75,7 +74,6 @@ struct __attribute__((visibility("hidden"))) Layer::State {
 struct __attribute__((visibility("hidden"))) Matrices::State {
   std::shared_ptr<detail::BackendState> backend;
   std::shared_ptr<const moe::LoadedLayer> loaded;
-  std::shared_ptr<const sources::RowSource> rows;
 };
 
 }  // namespace hostmoe

@@ -1,5 +1,7 @@
 hostmoe_component(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp tuning.cpp onednn/choice.cpp
              onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl)
+hostmoe_component(hostmoe_planes planes/dense_codes.cpp planes/encodings.cpp planes/matrix_view.cpp planes/scales.cpp
+             planes/unpack.cpp)
 
 # The only objects that get instruction-set flags.
 function(hostmoe_target isa)

@@ -1,1 +1,1 @@
-hostmoe_component(hostmoe_sources expert_map.cpp nan_check.cpp row_source.cpp USES hostmoe_kernels)
+hostmoe_component(hostmoe_sources expert_map.cpp nan_check.cpp source.cpp USES hostmoe_kernels)

@@ -1,28 +1,36 @@
 #include "sources/nan_check.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
-#include "hostmoe/error.hpp"
-#include "kernels/formats/nvfp4.hpp"
 #include "kernels/rounding.hpp"
 #include "kernels/shuffle.hpp"
 
 namespace hostmoe::sources {
-namespace {
 
-int fp8_bytes_of(Format format, bool has_separate_scales) {
-  if (format == Format::fp8 || format == Format::mxfp8) return kernels::kSliceColumns;
-  return format == Format::nvfp4 && has_separate_scales ? kernels::Nvfp4Format::kCodesAt : 0;
+using kernels::kPanelRows;
+
+// NVFP4's scales are FP8 too. GGUF's blocks of it define that code as 0, and their encoding names no type of scale.
+NanCheck::NanCheck(const kernels::MatrixView& matrix, int experts)
+    : block_bytes_(matrix.encoding.blocks->packed_block_bytes),
+      panel_bytes_(matrix.encoding.blocks->panel_bytes(matrix.columns)),
+      panels_in_matrix_(divide_up(matrix.rows.count, kPanelRows)) {
+  const kernels::Encoding& encoding = matrix.encoding;
+  if (encoding.code_type == kernels::CodeType::e4m3) {
+    fp8_bytes_ = encoding.blocks->block_columns;
+    fp8_at_ = encoding.recipe.codes_at;
+  } else if (encoding.held_scale_type() == kernels::ScaleType::e4m3) {
+    fp8_bytes_ = divide_up(encoding.blocks->block_columns, encoding.group_columns);
+    fp8_at_ = encoding.recipe.scale_at;
+  }
+  if (fp8_bytes_ > 0) has_passed_ = std::vector<std::atomic<bool>>(experts * panels_in_matrix_);
 }
 
-bool has_nan(const std::byte* panel, std::size_t panel_bytes, std::size_t block_bytes, int fp8_bytes) {
+bool NanCheck::has_nan(const std::byte* panel) const {
   using kernels::Bytes16;
   Bytes16 largest{};
-  for (std::size_t block = 0; block < panel_bytes; block += block_bytes) {
-    for (int at = 0; at < fp8_bytes * kernels::kPanelRows; at += sizeof(Bytes16)) {
+  for (std::size_t block = std::size_t{kPanelRows} * fp8_at_; block < panel_bytes_; block += block_bytes_) {
+    for (int at = 0; at < fp8_bytes_ * kPanelRows; at += sizeof(Bytes16)) {
       const Bytes16 magnitudes = kernels::load<Bytes16>(panel + block + at) & 0x7F;
       largest = largest > magnitudes ? largest : magnitudes;
     }
@@ -30,34 +38,20 @@ bool has_nan(const std::byte* panel, std::size_t panel_bytes, std::size_t block_
   return std::ranges::max(kernels::bits_as<std::array<std::uint8_t, sizeof(Bytes16)>>(largest)) == 0x7F;
 }
 
-}  // namespace
-
-NanCheck::NanCheck(const RowSource& source, bool has_separate_scales)
-    : source_(source),
-      fp8_bytes_(fp8_bytes_of(source.nominal_format, has_separate_scales)),
-      panels_in_matrix_(divide_up(source.rows, kernels::kPanelRows)),
-      is_checked_(fp8_bytes_ > 0 ? source.experts * panels_in_matrix_ : 0) {}
-
-bool NanCheck::has_passed(RowRun run) const {
-  if (is_checked_.empty()) return true;
-  const std::atomic<bool>* first = &is_checked_[run.expert * panels_in_matrix_ + run.first / kernels::kPanelRows];
-  return std::all_of(first, first + divide_up(run.count, kernels::kPanelRows),
+bool NanCheck::has_passed(int expert, int first_row, int rows) const {
+  if (fp8_bytes_ == 0) return true;
+  const std::atomic<bool>* first = &has_passed_[expert * panels_in_matrix_ + first_row / kPanelRows];
+  return std::all_of(first, first + divide_up(rows, kPanelRows),
                      [](const std::atomic<bool>& flag) { return flag.load(std::memory_order_relaxed); });
 }
 
-void NanCheck::check_new_panels(RowRun run, const std::byte* panels) const {
-  using kernels::kPanelRows;
-  for (int row = run.first; row < run.first + run.count; row += kPanelRows, panels += source_.panel_bytes) {
-    std::atomic<bool>& is_checked = is_checked_[run.expert * panels_in_matrix_ + row / kPanelRows];
-    if (is_checked.load(std::memory_order_relaxed)) continue;
-    if (has_nan(panels, source_.panel_bytes, source_.format.packed_block_bytes, fp8_bytes_)) {
-      throw Error(
-          source_.owns_bytes() ? ErrorKind::bad_file : ErrorKind::invalid_argument,
-          fmt::format("expert {} has an FP8 value that is NaN, in rows {} to {} of a [{}, {}] matrix", run.expert, row,
-                      std::min(row + kPanelRows, source_.rows) - 1, source_.rows, source_.columns));
-    }
-    is_checked.store(true, std::memory_order_relaxed);
+std::optional<int> NanCheck::find_nan(int expert, int first_row, int rows, const std::byte* panels) const {
+  for (int row = first_row; row < first_row + rows; row += kPanelRows, panels += panel_bytes_) {
+    if (has_passed(expert, row, 1)) continue;
+    if (has_nan(panels)) return row;
+    has_passed_[expert * panels_in_matrix_ + row / kPanelRows].store(true, std::memory_order_relaxed);
   }
+  return std::nullopt;
 }
 
 }  // namespace hostmoe::sources

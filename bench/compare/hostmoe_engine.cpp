@@ -8,7 +8,7 @@
 #include "bench/compare/contestant.hpp"
 #include "bench/layer/ceilings.hpp"
 #include "hostmoe/hostmoe.hpp"
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 
 namespace {
 
@@ -36,7 +36,7 @@ class OwnContestant final : public Contestant {
       // As a checkpoint gives them, since Projection::data refuses experts that overlap.
       const Projection overlapping{*format, {matrix.rows, matrix.expert_stride}, matrix.expert_stride};
       return Projection{
-          .format = *format, .scales = scales, .source = sources::rows_of(overlapping, from.experts, rows, columns)};
+          .format = *format, .scales = scales, .source = sources::source_of(overlapping, from.experts, rows, columns)};
     };
     return backend_.load(
         {from.experts, from.hidden, from.intermediate, view(from.gate, from.intermediate, from.hidden, scales_[0]),

@@ -3,7 +3,7 @@
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
 #include "hostmoe/error.hpp"
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe::bench {
 

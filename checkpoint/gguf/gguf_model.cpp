@@ -10,7 +10,7 @@
 #include <limits>
 
 #include "checkpoint/gguf/tensors.hpp"
-#include "checkpoint/stored_rows.hpp"
+#include "checkpoint/stored_matrix.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
@@ -19,7 +19,7 @@ namespace {
 // `halves` is 2 for a merged tensor.
 std::vector<StoredMatrix> first_matrices(Stack stack, const Stack& down, int halves) {
   const auto shape = [](const Stack& of) {
-    return std::array{of.matrices[0].columns, of.matrices[0].rows, static_cast<int>(of.matrices.size())};
+    return std::array{of.matrices[0].columns, of.matrices[0].rows.count, static_cast<int>(of.matrices.size())};
   };
   const std::array implied = {shape(down)[1], halves * shape(down)[0], shape(down)[2]};
   if (shape(stack) != implied) {
@@ -97,7 +97,7 @@ class GgufModel final : public Model {
     GgufTensors tensors(parts_, layer, *storage);
     Stack down = tensors.stack("down");
     const bool has_router_scales = tensors.apply_router_scales(down);
-    Experts experts{static_cast<int>(down.matrices.size()), down.matrices[0].rows, down.matrices[0].columns};
+    Experts experts{static_cast<int>(down.matrices.size()), down.matrices[0].rows.count, down.matrices[0].columns};
     experts.includes_router_scales = has_router_scales || (family() != nullptr && family()->router_has_scales &&
                                                            !down.matrices[0].product_scales.empty());
     const int rows = experts.intermediate_size;

@@ -8,7 +8,6 @@
 #include <functional>
 #include <numeric>
 
-#include "checkpoint/encodings.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/limits.hpp"
 
@@ -38,10 +37,10 @@ Format format_of(const GgufTensor& tensor) {
 }
 
 // Ollama 0.11.0 to 0.11.4 gave gpt-oss's MXFP4 an id that ggml had retired.
-Encoding encoding_of(const GgufTensor& tensor, const GgufHeader& header) {
+kernels::Encoding encoding_of(const GgufTensor& tensor, const GgufHeader& header) {
   constexpr std::uint32_t kOllamaMxfp4 = 4;
-  if (tensor.type == kOllamaMxfp4 && header.architecture() == "gptoss") return ordered_mxfp4_encoding();
-  return plain_encoding(format_of(tensor));
+  if (tensor.type == kOllamaMxfp4 && header.architecture() == "gptoss") return kernels::ordered_mxfp4_encoding();
+  return kernels::block_encoding(format_of(tensor));
 }
 
 bool fills_room(const GgufTensor& tensor, double size) {
@@ -155,13 +154,12 @@ void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<
                   fmt::format("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
                               kernels::kMaxExperts, kernels::kMaxLayerWidth));
     }
-    const StoredMatrix like{.encoding = encoding_of(tensor, parts_.header),
-                            .rows = static_cast<int>(shape[1]),
-                            .columns = static_cast<int>(shape[0])};
+    const StoredMatrix like{
+{encoding_of(tensor, parts_.header), {static_cast<int>(shape[1])}, static_cast<int>(shape[0])}};
     if (!matrices.empty() && !like.agrees_with(matrices[0]))
       throw Error(ErrorKind::bad_file, "its type or shape differs from that of expert 0");
     const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);
-    const std::size_t size = row_size * like.rows;
+    const std::size_t size = row_size * like.rows.count;
     check_room(tensor, size * shape[2], parts_.header);
     const auto bytes = storage_.bytes(part, tensor.offset, size * shape[2]);
     for (std::size_t first = 0; first < bytes.size(); first += size)
@@ -190,7 +188,7 @@ void GgufTensors::add_floats(const std::string& name, int width, std::vector<Sto
     check_room(tensor, size * matrices.size(), parts_.header);
     const auto bytes = storage_.bytes(part, tensor.offset, size * matrices.size());
     for (std::size_t expert = 0; member != nullptr && expert < matrices.size(); ++expert)
-      matrices[expert].*member = read_floats(storage_.read(bytes.subspan(expert * size, size)), stored);
+      matrices[expert].*member = kernels::read_scales(storage_.read(bytes.subspan(expert * size, size)), stored);
     storage_.note({name, type, {std::ssize(matrices), width}, bytes, TensorUse::kStacked});
   });
 }
@@ -204,7 +202,7 @@ Stack GgufTensors::stack(std::string_view kind) {
     for (int expert = 0; has(old_name_of(kind, expert)); ++expert)
       add_matrices(old_name_of(kind, expert), expert, stack.matrices);
   }
-  add_floats(name_of(kind, "bias"), stack.matrices[0].rows, stack.matrices, &StoredMatrix::bias);
+  add_floats(name_of(kind, "bias"), stack.matrices[0].rows.count, stack.matrices, &StoredMatrix::bias);
   add_floats(name_of(kind, "scale"), 1, stack.matrices, &StoredMatrix::product_scales);
   add_floats(name_of(kind, "input_scale"), 1, stack.matrices,
              nullptr);  // for runtimes that round activations to four bits

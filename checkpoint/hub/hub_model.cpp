@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "checkpoint/hub/matrix.hpp"
-#include "checkpoint/stored_rows.hpp"
+#include "checkpoint/stored_matrix.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
@@ -22,7 +22,7 @@ class LayerReader {
 
   Experts read() {
     const std::vector<StoredMatrix> down = matrices(Kind::down);
-    Experts experts{tensors_.experts(), down[0].rows, down[0].columns};
+    Experts experts{tensors_.experts(), down[0].rows.count, down[0].columns};
     check_against_config(experts);
     const int rows = experts.intermediate_size;
     if (tensors_.has(Kind::gate_up)) {
@@ -48,7 +48,7 @@ class LayerReader {
   }
 
  private:
-  Slice codes(Kind kind, int expert = 0) { return codes_of(tensors_, kind, expert); }
+  ExpertTensor codes(Kind kind, int expert = 0) { return codes_of(tensors_, kind, expert); }
 
   // Merged stacks come as [2I, H] with [H, I], or as [H, 2I] with [I, H], and 4-bit codes halve the inputs. No
   // sizes fit both.
@@ -82,8 +82,8 @@ class LayerReader {
 
   std::vector<StoredMatrix> first_matrices(Kind kind, int rows, int columns) {
     std::vector<StoredMatrix> all = matrices(kind);
-    if (all[0].rows != rows || all[0].columns != columns) {
-      codes(kind).fail(fmt::format("it has {} outputs and {} inputs, but {} implies {} and {}", all[0].rows,
+    if (all[0].rows.count != rows || all[0].columns != columns) {
+      codes(kind).fail(fmt::format("it has {} outputs and {} inputs, but {} implies {} and {}", all[0].rows.count,
                                    all[0].columns, codes(Kind::down).label(), rows, columns));
     }
     return all;

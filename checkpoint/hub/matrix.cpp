@@ -7,7 +7,6 @@
 #include <bit>
 #include <numeric>
 
-#include "checkpoint/encodings.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/limits.hpp"
 #include "kernels/scalar.hpp"
@@ -26,34 +25,34 @@ constexpr int kWordBits = 32;
 
 std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
 
-std::size_t element_bytes(const Slice& slice) { return std::max(io::dtype_bits(slice.dtype()) / 8, 1); }
+std::size_t element_bytes(const ExpertTensor& given) { return std::max(io::dtype_bits(given.dtype()) / 8, 1); }
 
-bool is_e8m0(const Slice& slice) { return slice.dtype() == "F8_E8M0" || slice.dtype() == "U8"; }
+bool is_e8m0(const ExpertTensor& given) { return given.dtype() == "F8_E8M0" || given.dtype() == "U8"; }
 
-void expect_type(const Slice& slice, std::string_view dtype) {
-  if (slice.dtype() != dtype) slice.fail(fmt::format("its type is {}, not {}", io::printable(slice.dtype()), dtype));
+void expect_type(const ExpertTensor& given, std::string_view dtype) {
+  if (given.dtype() != dtype) given.fail(fmt::format("its type is {}, not {}", io::printable(given.dtype()), dtype));
 }
 
-ScaleType scale_type_of(const Slice& slice) {
-  if (slice.dtype() == "F32") return ScaleType::f32;
-  if (slice.dtype() == "F16") return ScaleType::f16;
-  if (slice.dtype() == "BF16") return ScaleType::bf16;
-  if (is_e8m0(slice)) return ScaleType::e8m0;
-  slice.refuse(
-      fmt::format("type {} is not supported here (supported: F32, F16, BF16, F8_E8M0)", io::printable(slice.dtype())));
+ScaleType scale_type_of(const ExpertTensor& given) {
+  if (given.dtype() == "F32") return ScaleType::f32;
+  if (given.dtype() == "F16") return ScaleType::f16;
+  if (given.dtype() == "BF16") return ScaleType::bf16;
+  if (is_e8m0(given)) return ScaleType::e8m0;
+  given.refuse(
+      fmt::format("type {} is not supported here (supported: F32, F16, BF16, F8_E8M0)", io::printable(given.dtype())));
 }
 
-[[noreturn]] void refuse_shape(const Slice& slice, std::string_view implied) {
-  slice.fail(fmt::format("its shape is [{}], but the weights imply {}", fmt::join(slice.shape, ", "), implied));
+[[noreturn]] void refuse_shape(const ExpertTensor& given, std::string_view implied) {
+  given.fail(fmt::format("its shape is [{}], but the weights imply {}", fmt::join(given.shape, ", "), implied));
 }
 
-bool is_vector(const Slice& slice, std::int64_t length) {
-  Shape shape = slice.shape;
+bool is_vector(const ExpertTensor& given, std::int64_t length) {
+  Shape shape = given.shape;
   std::erase(shape, 1);
   return length == 1 ? shape.empty() : shape == Shape{length};
 }
 
-// Word `index` of a run of fields that all have that value.
+// Word `index` of a series of fields that all have that value.
 std::uint32_t word_of_equal_fields(std::uint32_t value, int bits, int index) {
   std::uint32_t word = 0;
   for (int bit = 0; bit < kWordBits; ++bit) word |= (value >> (index * kWordBits + bit) % bits & 1) << bit;
@@ -83,13 +82,13 @@ class MatrixReader {
   StoredMatrix read() {
     const std::string& type = codes_.dtype();
     if (type == "F32" || type == "F16" || type == "BF16") {
-      set_codes(plain_encoding(find_format(type).value()));
+      set_codes(kernels::block_encoding(find_format(type).value()));
     } else {
       read_quantized();
     }
     if (const auto bias = find({"bias"})) {
       if (is_e8m0(*bias)) expect_type(*bias, "F32");
-      matrix_.bias = floats_of(*bias, matrix_.rows);
+      matrix_.bias = floats_of(*bias, matrix_.rows.count);
     }
     if (const kernels::FormatInfo& blocks = *matrix_.encoding.blocks; matrix_.columns % blocks.row_multiple != 0) {
       codes_.refuse(fmt::format("its rows have {} weights, and this encoding needs a multiple of {}", matrix_.columns,
@@ -99,21 +98,21 @@ class MatrixReader {
   }
 
  private:
-  std::optional<Slice> find(std::initializer_list<std::string_view> suffixes) {
+  std::optional<ExpertTensor> find(std::initializer_list<std::string_view> suffixes) {
     return tensors_.find(kind_, expert_, suffixes);
   }
 
-  [[nodiscard]] std::vector<float> floats_of(const Slice& slice, std::int64_t length) const {
-    const ScaleType type = scale_type_of(slice);
-    if (!is_vector(slice, length)) refuse_shape(slice, fmt::format("[{}]", length));
-    return read_floats(tensors_.read(slice), type);
+  [[nodiscard]] std::vector<float> floats_of(const ExpertTensor& given, std::int64_t length) const {
+    const ScaleType type = scale_type_of(given);
+    if (!is_vector(given, length)) refuse_shape(given, fmt::format("[{}]", length));
+    return kernels::read_scales(tensors_.read(given), type);
   }
 
-  [[nodiscard]] std::vector<std::int64_t> integers_of(const Slice& slice) const {
-    if (slice.dtype() != "I64") expect_type(slice, "I32");
-    if (slice.shape.size() != 1) refuse_shape(slice, "a list");
-    const std::vector<std::byte> bytes = tensors_.read(slice);
-    const std::size_t size = element_bytes(slice);
+  [[nodiscard]] std::vector<std::int64_t> integers_of(const ExpertTensor& given) const {
+    if (given.dtype() != "I64") expect_type(given, "I32");
+    if (given.shape.size() != 1) refuse_shape(given, "a list");
+    const std::vector<std::byte> bytes = tensors_.read(given);
+    const std::size_t size = element_bytes(given);
     std::vector<std::int64_t> values;
     for (std::size_t at = 0; at < bytes.size(); at += size)
       values.push_back(size == sizeof(std::int64_t) ? kernels::load<std::int64_t>(&bytes[at])
@@ -127,10 +126,10 @@ class MatrixReader {
                                 io::printable(quantization_.method), fmt::join(kMethods, " ")));
     }
     const std::string& type = codes_.dtype();
-    if (type != "F8_E4M3" && type != "I8" && type != "U8" && type != "F4" && type != "I32") {
+    if (type != "I32" && !kernels::may_hold_codes(type)) {
       codes_.refuse(fmt::format("type {} is not supported", io::printable(type)));
     }
-    const Slice scales = tensors_.require(
+    const ExpertTensor scales = tensors_.require(
         kind_, expert_,
         {"weight_scale", "weight_scale_inv", "scale_inv", "scales", "scale", "weight.scale", "qscale_weight"});
     // These serve runtimes that round activations with a fixed scale.
@@ -144,16 +143,33 @@ class MatrixReader {
       codes_.tensor->name.ends_with("qweight") ? read_qweight(scales) : read_compressed_integers(scales);
     } else if (type == "F8_E4M3") {
       read_fp8(scales);
-    } else if (scales.dtype() == "F8_E4M3") {
-      read_nvfp4(scales);
-    } else if (is_e8m0(scales)) {
-      if (quantization_.has_other_nibbles) codes_.refuse("it looks like MXFP4, but the config names another type too");
-      set_codes(mxfp4_encoding());
-      set_scales(scales, 1, 32);
-    } else {
+    } else if (!read_fixed_groups(scales)) {
       read_int8(scales);
     }
   }
+
+  // Returns false unless the tensors are in a format that fixes the size of its groups, such as MXFP4.
+  bool read_fixed_groups(const ExpertTensor& scales) {
+    const ScaleType type = scales.dtype() == "F8_E4M3" ? ScaleType::e4m3 : scale_type_of(scales);
+    const std::size_t groups = std::max<std::size_t>(scales.bytes.size() / scale_bytes(type), 1);
+    const auto scheme = kernels::fixed_scheme(codes_.dtype(), type, codes_.bytes.size() / groups);
+    if (!scheme) return false;
+    set_codes({*scheme});
+    choose_encoding();
+    if (matrix_.encoding.recipe.format == Format::mxfp4 && quantization_.has_other_nibbles)
+      codes_.refuse("it looks like MXFP4, but the config names another type too");
+    set_scales(scales);
+    if (!matrix_.encoding.recipe.has_matrix_scale) return true;
+    const ExpertTensor whole =
+        tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale", "weight.scale2"});
+    matrix_.product_scales = floats_of(whole, 1);
+    // ModelOpt multiplies by it; compressed-tensors divides.
+    if (whole.tensor->name.ends_with("global_scale")) matrix_.product_scales[0] = 1 / matrix_.product_scales[0];
+    return true;
+  }
+
+  // Call this once all that the tensors say has been noted in the encoding.
+  void choose_encoding() { matrix_.encoding = kernels::plane_encoding(matrix_.encoding, matrix_.columns); }
 
   // Other encodings do not use them, and may give them another type: AutoRound's FP8 has its block as the group_size.
   void check_integer_settings() const {
@@ -161,14 +177,14 @@ class MatrixReader {
   }
 
   // [rows, columns] in elements, which the tensor may hold transposed.
-  [[nodiscard]] Plane plane_of(const Slice& slice, std::int64_t rows, std::int64_t columns, bool transposed) const {
+  [[nodiscard]] kernels::Plane plane_of(const ExpertTensor& given, std::int64_t rows, std::int64_t columns, bool transposed) const {
     const Shape wanted = transposed ? Shape{columns, rows} : Shape{rows, columns};
-    if (slice.shape != wanted) refuse_shape(slice, fmt::format("[{}]", fmt::join(wanted, ", ")));
-    const std::size_t size = element_bytes(slice);
-    return transposed ? Plane{slice.bytes, size, size * rows} : Plane{slice.bytes, size * columns, size};
+    if (given.shape != wanted) refuse_shape(given, fmt::format("[{}]", fmt::join(wanted, ", ")));
+    const std::size_t size = element_bytes(given);
+    return transposed ? kernels::Plane{given.bytes, size, size * rows} : kernels::Plane{given.bytes, size * columns, size};
   }
 
-  void set_codes(const Encoding& encoding) {
+  void set_codes(const kernels::Encoding& encoding) {
     Shape& shape = codes_.shape;
     if (shape.size() == 3 && codes_.tensor->name.ends_with("blocks")) shape = {shape[0], shape[1] * shape[2]};
     if (shape.size() != 2 || (codes_.dtype() == "F4" && shape[1] % 2 != 0))
@@ -179,25 +195,29 @@ class MatrixReader {
     if (columns > kernels::kMaxLayerWidth)
       codes_.refuse(fmt::format("its rows are beyond the limit of {} weights", kernels::kMaxLayerWidth));
     matrix_.encoding = encoding;
-    matrix_.rows = static_cast<int>(shape[transposed_ ? 1 : 0]);
+    matrix_.rows.count = static_cast<int>(shape[transposed_ ? 1 : 0]);
     matrix_.columns = static_cast<int>(columns);
     matrix_.element_bytes = static_cast<int>(element_bytes(codes_));
-    matrix_.codes = plane_of(codes_, matrix_.rows, elements, transposed_);
+    matrix_.codes = plane_of(codes_, matrix_.rows.count, elements, transposed_);
   }
 
-  void set_scales(const Slice& scales, int block_rows, int block_columns) {
-    if (matrix_.encoding.format != Format::nvfp4) matrix_.scale_type = scale_type_of(scales);
-    matrix_.block_rows = block_rows;
-    matrix_.block_columns = block_columns;
+  void set_scales(const ExpertTensor& scales) {
     matrix_.scales =
-        plane_of(scales, divide_up(matrix_.rows, block_rows), divide_up(matrix_.columns, block_columns), transposed_);
+        plane_of(scales, divide_up(matrix_.rows.count, matrix_.encoding.group_rows), matrix_.groups(), transposed_);
+  }
+
+  void set_scales(const ExpertTensor& scales, int group_rows, int group_columns) {
+    matrix_.encoding.scale_type = scale_type_of(scales);
+    matrix_.encoding.group_rows = group_rows;
+    matrix_.encoding.group_columns = group_columns;
+    set_scales(scales);
   }
 
   // One scale for the matrix, or one for each row.
-  bool set_product_scales(const Slice& scales) {
+  bool set_product_scales(const ExpertTensor& scales) {
     const bool along_rows = scales.shape.size() < 2 || scales.shape[transposed_ ? 0 : 1] == 1 ||
                             quantization_.method == "fbgemm_fp8";  // which transposes down, but not its scales
-    const std::int64_t length = is_vector(scales, 1) ? 1 : matrix_.rows;
+    const std::int64_t length = is_vector(scales, 1) ? 1 : matrix_.rows.count;
     if (!along_rows || !is_vector(scales, length)) return false;
     matrix_.product_scales = floats_of(scales, length);
     return true;
@@ -212,64 +232,56 @@ class MatrixReader {
     }
   }
 
-  void read_fp8(Slice scales) {
+  void read_fp8(ExpertTensor scales) {
     if (quantization_.divides_by_scales)
       scales.refuse("weight_scale_semantics in the config says to divide by it, which is not supported");
-    set_codes(plain_encoding(Format::fp8));
+    set_codes(kernels::block_encoding(Format::fp8));
     check_no_zero_point();
     if (set_product_scales(scales)) return;
     if (Shape& shape = scales.shape; shape.size() == 4 && shape[1] == 1 && shape[3] == 1)
       shape = {shape[0], shape[2]};  // ModelOpt's
-    if (is_e8m0(scales) && scales.shape.size() == 2 && scales.shape[transposed_ ? 1 : 0] == matrix_.rows) {
-      matrix_.encoding = mxfp8_encoding();
-      return set_scales(scales, 1, 32);
-    }
-    matrix_.encoding = fp8_block_encoding();
+    if (scales.shape.size() == 2 && scales.shape[transposed_ ? 1 : 0] == matrix_.rows.count &&
+        read_fixed_groups(scales))
+      return;
     const auto [rows, columns] = quantization_.block;
     set_scales(scales, rows, columns);
     // A panel's rows must share their scale, also as every second row or the second half of a merged matrix.
     const int unit = kernels::kPanelRows * (kind_ == Kind::gate_up ? 2 : 1);
     if (rows % unit != 0 || columns % kernels::kSliceColumns != 0 ||
-        (kind_ == Kind::gate_up && matrix_.rows % unit != 0)) {
+        (kind_ == Kind::gate_up && matrix_.rows.count % unit != 0)) {
       scales.refuse(fmt::format("blocks of {} x {} in {} rows are not supported: they must be multiples of {} x {}",
-                                rows, columns, matrix_.rows, unit, kernels::kSliceColumns));
+                                rows, columns, matrix_.rows.count, unit, kernels::kSliceColumns));
     }
+    choose_encoding();
   }
 
-  void read_int8(const Slice& scales) {
+  void read_int8(const ExpertTensor& scales) {
     if (codes_.dtype() != "I8") {
       codes_.refuse(
           "its bytes have float scales, so they are probably 4-bit integers, which are read only as "
           "compressed-tensors, GPTQ and AWQ pack them: in I32");
     }
-    set_codes(plain_encoding(Format::int8));
+    set_codes(kernels::block_encoding(Format::int8));
     check_no_zero_point();
     if (set_product_scales(scales)) return;
     // compressed-tensors gives each weight a byte even if it has fewer bits. Others put two into one.
     if (quantization_.method != "compressed-tensors")
-      refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows));
+      refuse_shape(scales, fmt::format("[{}, 1] or a single number", matrix_.rows.count));
     check_integer_settings();
     set_groups(scales, find({"weight_g_idx"}));
-    matrix_.encoding = signed_int8_encoding(matrix_);
-  }
-
-  void read_nvfp4(const Slice& scales) {
-    set_codes(nvfp4_encoding());
-    set_scales(scales, 1, 16);
-    const Slice global = tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale", "weight.scale2"});
-    matrix_.product_scales = floats_of(global, 1);
-    // ModelOpt multiplies by it; compressed-tensors divides.
-    if (global.tensor->name.ends_with("global_scale")) matrix_.product_scales[0] = 1 / matrix_.product_scales[0];
+    matrix_.encoding.code_type = kernels::CodeType::integer;
+    matrix_.encoding.is_signed = true;
+    choose_encoding();
   }
 
   // The config's group size counts if it fits, since the last group may be short.
-  void set_groups(const Slice& scales, std::optional<Slice> order) {
+  void set_groups(const ExpertTensor& scales, std::optional<ExpertTensor> order) {
     if (scales.shape.size() != 2 || is_e8m0(scales)) scales.fail("it is not a matrix of floats");
     const std::int64_t groups = scales.shape[transposed_ ? 0 : 1];
     std::int64_t size = quantization_.group_size;
     if (size == 0 || divide_up(matrix_.columns, size) != groups) size = divide_up(matrix_.columns, groups);
     if (size % kernels::kSliceColumns != 0 || (size != quantization_.group_size && size * groups != matrix_.columns)) {
-      refuse_shape(scales, fmt::format("{} rows, each in groups of a multiple of {} of its {} columns", matrix_.rows,
+      refuse_shape(scales, fmt::format("{} rows, each in groups of a multiple of {} of its {} columns", matrix_.rows.count,
                                        kernels::kSliceColumns, matrix_.columns));
     }
     // Two groups of 96 columns look the same as one of 128 and a short one, which is the likelier.
@@ -280,7 +292,7 @@ class MatrixReader {
   }
 
   // compressed-tensors writes -1 throughout for no order.
-  void check_groups_in_order(const Slice& order, std::int64_t size) const {
+  void check_groups_in_order(const ExpertTensor& order, std::int64_t size) const {
     const std::vector<std::int64_t> groups = integers_of(order);
     if (std::ssize(groups) != matrix_.columns) refuse_shape(order, fmt::format("[{}]", matrix_.columns));
     if (std::ranges::count(groups, -1) == matrix_.columns) return;
@@ -291,12 +303,12 @@ class MatrixReader {
     }
   }
 
-  void set_zero_points(const Slice& zero_points, std::uint32_t addend) {
+  void set_zero_points(const ExpertTensor& zero_points) {
     expect_type(zero_points, "I32");
     matrix_.zero_points =
-        plane_of(zero_points, divide_up(std::int64_t{matrix_.rows} * matrix_.encoding.bits, kWordBits),
-                 divide_up(matrix_.columns, matrix_.block_columns), transposed_);
-    matrix_.zero_point_addend = addend;
+        plane_of(zero_points, divide_up(std::int64_t{matrix_.rows.count} * matrix_.encoding.bits, kWordBits),
+                 matrix_.groups(), transposed_);
+    matrix_.encoding.has_zero_points = true;
   }
 
   void set_integer_codes(std::int64_t bits) {
@@ -304,18 +316,16 @@ class MatrixReader {
       codes_.refuse("its codes do not have 2 to 8 bits, or do not fill their words; nothing else is supported");
     };
     if (bits < 2 || bits > 8) refuse();
-    set_codes({.bits = static_cast<int>(bits)});
+    set_codes({{kernels::CodeType::integer, static_cast<int>(bits)}});
     if (matrix_.columns * bits % kWordBits != 0) refuse();
   }
-
-  void choose_integer_encoding() { matrix_.encoding = integer_encoding(matrix_, matrix_.encoding.bits); }
 
   // Returns 0 unless so many codes fill so many words.
   static std::int64_t bits_of(std::int64_t codes, std::int64_t words) {
     return codes > 0 && words * kWordBits % codes == 0 ? words * kWordBits / codes : 0;
   }
 
-  void read_compressed_integers(const Slice& scales) {
+  void read_compressed_integers(const ExpertTensor& scales) {
     if (transposed_ || !codes_.tensor->name.ends_with("weight_packed"))
       codes_.refuse("I32 is supported only as weight_packed and qweight");
     // Older releases left the rest of a word empty where the codes did not fill it, which only the shape gives away.
@@ -332,12 +342,12 @@ class MatrixReader {
     const auto zero_points = quantization_.is_symmetric == false
                                  ? tensors_.require(kind_, expert_, {"weight_zero_point"})
                                  : find({"weight_zero_point"});
-    if (zero_points) set_zero_points(*zero_points, 0);
-    choose_integer_encoding();
+    if (zero_points) set_zero_points(*zero_points);
+    choose_encoding();
   }
 
   // The zero points have a word for every few rows, which shows the bits of this very matrix.
-  void read_qweight(const Slice& scales) {
+  void read_qweight(const ExpertTensor& scales) {
     const std::string& format = quantization_.gptq_format;
     if (format != "gptq" && format != "gptq_v2" && format != "awq") {
       codes_.refuse(
@@ -346,7 +356,7 @@ class MatrixReader {
                       format.empty() ? "" : fmt::format(", not '{}'", io::printable(format))));
     }
     transposed_ = true;
-    const Slice zero_points = tensors_.require(kind_, expert_, {"qzeros"});
+    const ExpertTensor zero_points = tensors_.require(kind_, expert_, {"qzeros"});
     if (scales.shape.size() != 2) scales.fail("it is not a matrix of floats");
     if (zero_points.shape.size() != 2) refuse_shape(zero_points, "a matrix");
     const std::int64_t bits = bits_of(scales.shape[1], zero_points.shape[1]);
@@ -362,9 +372,9 @@ class MatrixReader {
         codes_.refuse("GPTQModel splits codes of 5 to 7 bits into planes, which is not supported");
     }
     set_groups(scales, find({"g_idx"}));
-    set_zero_points(zero_points, 0);
+    set_zero_points(zero_points);
     if (format != "awq") interpret_gptq_zero_points(zero_points, format == "gptq");
-    choose_integer_encoding();
+    choose_encoding();
   }
 
   // [columns, rows / 8]
@@ -372,9 +382,8 @@ class MatrixReader {
     if (bits != 4) codes_.refuse("AWQ is supported only with 4 bits");
     if (codes_.shape.size() != 2 || codes_.shape[1] > kernels::kMaxLayerWidth / 8)
       refuse_shape(codes_, "[inputs, outputs / 8]");
-    matrix_.encoding = {.bits = 4};
-    matrix_.rows_in_element = kWordBits / 4;
-    matrix_.rows = static_cast<int>(codes_.shape[1]) * matrix_.rows_in_element;
+    matrix_.encoding = {{.code_type = kernels::CodeType::integer, .bits = 4, .is_awq = true}};
+    matrix_.rows.count = static_cast<int>(codes_.shape[1]) * (kWordBits / 4);
     matrix_.columns = static_cast<int>(codes_.shape[0]);
     matrix_.element_bytes = kWordBits / 8;
     matrix_.codes = plane_of(codes_, codes_.shape[1], matrix_.columns, true);
@@ -382,7 +391,7 @@ class MatrixReader {
 
   // The first format stores each zero point less one, subtracted from whole words. Writers mix the two up for symmetric
   // weights, and runtimes never notice, since they then take the middle code without looking.
-  void interpret_gptq_zero_points(const Slice& zero_points, bool is_less_one) {
+  void interpret_gptq_zero_points(const ExpertTensor& zero_points, bool is_less_one) {
     const int bits = matrix_.encoding.bits;
     const std::uint32_t ones = word_of_equal_fields(1, bits, 0);
     const std::uint32_t middle = 1U << (bits - 1);
@@ -402,7 +411,10 @@ class MatrixReader {
       zero_points.refuse("they are not those of symmetric weights, but the config says sym is true");
     if (are_other_formats_middles) matrix_.zero_point_addend = is_less_one ? 0 : ones;
     // Without them, the weights may take a smaller form. That must not depend on one expert's values.
-    if (quantization_.is_symmetric == true && (are_middles || are_other_formats_middles)) matrix_.zero_points = {};
+    if (quantization_.is_symmetric == true && (are_middles || are_other_formats_middles)) {
+matrix_.zero_points = {};
+matrix_.encoding.has_zero_points = false;
+}
   }
 
   HubTensors& tensors_;
@@ -410,13 +422,13 @@ class MatrixReader {
   int expert_;
   bool transposed_;
   const Quantization& quantization_;
-  Slice codes_;
+  ExpertTensor codes_;
   StoredMatrix matrix_;
 };
 
 }  // namespace
 
-Slice codes_of(HubTensors& tensors, Kind kind, int expert) {
+ExpertTensor codes_of(HubTensors& tensors, Kind kind, int expert) {
   return tensors.require(kind, expert, {"weight", "weight_packed", "qweight", "blocks"});
 }
 

@@ -6,7 +6,7 @@
 
 namespace hostmoe::checkpoint {
 
-Slice codes_of(HubTensors& tensors, Kind kind, int expert);
+ExpertTensor codes_of(HubTensors& tensors, Kind kind, int expert);
 
 // `transposed` says that the tensors are [inputs, outputs]. Throws Error, naming the tensor, for what it cannot read.
 StoredMatrix read_matrix(HubTensors& tensors, Kind kind, int expert, bool transposed, const Quantization& quantization);

@@ -96,22 +96,22 @@ std::optional<HubName> parse_hub_name(std::string_view name) {
   return HubName{*layer, expert, Kind::unknown, name};
 }
 
-std::string Slice::label() const {
+std::string ExpertTensor::label() const {
   return fmt::format("tensor '{}' in {}", io::printable(tensor->name), file->path.filename().string());
 }
 
-void Slice::refuse(std::string_view cause) const {
+void ExpertTensor::refuse(std::string_view cause) const {
   throw Error(ErrorKind::unsupported, fmt::format("{}: {}", label(), cause));
 }
 
-void Slice::fail(std::string_view cause) const {
+void ExpertTensor::fail(std::string_view cause) const {
   throw Error(ErrorKind::bad_file, fmt::format("{}: {}", label(), cause));
 }
 
 HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) : layer_(layer), storage_(storage) {
   for (const HubTensor& tensor : files.layers.at(layer)) {
     const HubName name = parse_hub_name(tensor.name).value();
-    Slice whole{&tensor, &files.shards[tensor.shard], tensor.entry.shape};
+    ExpertTensor whole{&tensor, &files.shards[tensor.shard], tensor.entry.shape};
     if (tensor.name.find(kMlxModule) != std::string::npos || tensor.entry.dtype == "U32")
       whole.refuse("this is MLX's format, which is not read: use the model's original folder, or a GGUF file of it");
     if (name.kind == Kind::unknown) refuse_unknown_tensor(tensor.name);
@@ -136,7 +136,7 @@ void HubTensors::count_experts() {
   stacked_ = experts_ == 0;
   if (!stacked_) return;
   const auto rank = [](const auto& entry) { return entry.second.whole.shape.size(); };
-  const Slice& weights = std::ranges::max_element(tensors_, {}, rank)->second.whole;
+  const ExpertTensor& weights = std::ranges::max_element(tensors_, {}, rank)->second.whole;
   if (weights.shape.size() < 3 || weights.shape[0] > kernels::kMaxExperts) {
     weights.fail(fmt::format("shape [{}] is not a stack of at most {} matrices", fmt::join(weights.shape, ", "),
                              kernels::kMaxExperts));
@@ -148,35 +148,35 @@ bool HubTensors::has(Kind kind) const {
   return std::ranges::any_of(tensors_, [kind](const auto& entry) { return std::get<Kind>(entry.first) == kind; });
 }
 
-std::optional<Slice> HubTensors::find(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
+std::optional<ExpertTensor> HubTensors::find(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
   for (const std::string_view suffix : suffixes) {
     const auto found = tensors_.find({kind, stacked_ ? TensorUse::kStacked : expert, suffix});
     if (found == tensors_.end()) continue;
-    Slice slice = found->second.whole;
+    ExpertTensor given = found->second.whole;
     // A stack may have one number for all experts, and the sizes of its matrices.
     const bool shared =
         stacked_ && (suffix.ends_with("_shape")
-                         ? slice.shape.size() == 1
-                         : slice.shape.size() < 2 && std::ranges::count(slice.shape, 1) == std::ssize(slice.shape));
-    if (stacked_ && !shared && (slice.shape.empty() || slice.shape[0] != experts_)) {
-      slice.fail(fmt::format("its shape is [{}], but there are {} experts", fmt::join(slice.shape, ", "), experts_));
+                         ? given.shape.size() == 1
+                         : given.shape.size() < 2 && std::ranges::count(given.shape, 1) == std::ssize(given.shape));
+    if (stacked_ && !shared && (given.shape.empty() || given.shape[0] != experts_)) {
+      given.fail(fmt::format("its shape is [{}], but there are {} experts", fmt::join(given.shape, ", "), experts_));
     }
     if (!std::exchange(found->second.used, true)) {
-      storage_.note({slice.tensor->name, slice.dtype(), slice.shape, slice.bytes,
+      storage_.note({given.tensor->name, given.dtype(), given.shape, given.bytes,
                      shared ? TensorUse::kShared : std::get<int>(found->first)});
     }
     if (stacked_ && !shared) {
-      const std::size_t size = slice.bytes.size() / experts_;
-      slice.bytes = slice.bytes.subspan(expert * size, size);
-      slice.shape.erase(slice.shape.begin());
+      const std::size_t size = given.bytes.size() / experts_;
+      given.bytes = given.bytes.subspan(expert * size, size);
+      given.shape.erase(given.shape.begin());
     }
-    return slice;
+    return given;
   }
   return std::nullopt;
 }
 
-Slice HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
-  if (std::optional<Slice> found = find(kind, expert, suffixes)) return std::move(*found);
+ExpertTensor HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
+  if (std::optional<ExpertTensor> found = find(kind, expert, suffixes)) return std::move(*found);
   throw Error(ErrorKind::bad_file, fmt::format("layer {}: the tensor {} of {}{} is missing", layer_,
                                                fmt::join(suffixes.begin(), suffixes.end(), " or "),
                                                stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind)));

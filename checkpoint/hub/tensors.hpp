@@ -22,8 +22,8 @@ struct HubName {
 // Nothing unless the tensor belongs to the language model's routed experts.
 std::optional<HubName> parse_hub_name(std::string_view name);
 
-// One expert's tensor, or its slice of a stacked one.
-struct Slice {
+// One expert's tensor, or its share of a stacked one.
+struct ExpertTensor {
   const HubTensor* tensor = nullptr;
   const ModelFile* file = nullptr;
   std::vector<std::int64_t> shape{};
@@ -47,18 +47,18 @@ class HubTensors {
   [[nodiscard]] bool has(Kind kind) const;
 
   // The first of these suffixes that the projection has.
-  std::optional<Slice> find(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
+  std::optional<ExpertTensor> find(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
 
   // The same, but it throws Error if there is none.
-  Slice require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
+  ExpertTensor require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes);
 
-  [[nodiscard]] std::vector<std::byte> read(const Slice& slice) const { return storage_.read(slice.bytes); }
+  [[nodiscard]] std::vector<std::byte> read(const ExpertTensor& given) const { return storage_.read(given.bytes); }
 
   void refuse_unused() const;
 
  private:
   struct Known {
-    Slice whole;
+    ExpertTensor whole;
     bool used = false;
   };
 

@@ -1,8 +1,8 @@
 hostmoe_component(hostmoe_moe engine.cpp environment.cpp loaded_layer.cpp validate.cpp
-                  store/convert_scales.cpp store/copy_job.cpp store/holding.cpp store/layer_weights.cpp store/load_job.cpp
-                  store/matrix_writer.cpp store/page_placer.cpp store/pager.cpp store/plain_codes.cpp
-                  store/residency.cpp store/source_files.cpp store/unpack.cpp
+                  paging/page_placer.cpp paging/pager.cpp paging/source_files.cpp
+                  store/holding.cpp store/layer_weights.cpp store/load_job.cpp store/residency.cpp
+                  export/copy_job.cpp export/matrix_writer.cpp export/unpack.cpp
                   schedule/chunk.cpp schedule/cut.cpp schedule/line.cpp schedule/plan.cpp
-                  call/down.cpp call/forward_job.cpp call/gate_up.cpp call/kernel_chooser.cpp call/paging.cpp call/prepare.cpp
-                  call/products.cpp call/routing.cpp call/slots.cpp call/workspace.cpp
+                  call/down.cpp call/forward_job.cpp call/gate_up.cpp call/kernel_chooser.cpp call/methods.cpp call/paging.cpp
+                  call/prepare.cpp call/products.cpp call/routing.cpp call/slots.cpp call/workspace.cpp
                   USES hostmoe_kernels hostmoe_sources hostmoe_tasks)

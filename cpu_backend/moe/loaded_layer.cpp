@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu_backend/moe/store/unpack.hpp"
+#include "cpu_backend/moe/export/unpack.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "hostmoe/error.hpp"
 #include "sources/expert_map.hpp"
@@ -148,7 +148,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options, co
   for (const HeldProjection& held : weights_.projections()) {
     const bool is_down = std::ssize(computation_.first) == computation_.outline.first.matrices;
     computation_.expert_bytes +=
-        held.store->shape.padded_rows() / kernels::kPanelRows * held.store->shape.panel_bytes();
+        held.shape.padded_rows() / kernels::kPanelRows * held.shape.panel_bytes();
     Operator made = engine.kernel_chooser().make_operator(held, is_down, options);
     if (is_down) {
       computation_.down = std::move(made);

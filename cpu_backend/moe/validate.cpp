@@ -2,14 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cmath>
 #include <string_view>
 
 #include "cpu_backend/moe/call/elements.hpp"
-#include "cpu_backend/moe/store/shared_store.hpp"
+#include "cpu_backend/moe/store/store.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/limits.hpp"
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -55,17 +56,30 @@ void check_data(std::string_view name, const Projection& projection, int experts
   }
 }
 
-void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
-  if (const auto& source = projection.source; !source) {
-    check_data(name, projection, experts, rows, columns);
-  } else if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 ||
-             projection.format != source->nominal_format) {
+// `has` gives the experts, rows and columns of a source or a store, and `wanted` those of the description.
+void check_origin(std::string_view name, const Projection& projection, Format format, std::array<int, 3> has,
+                  std::array<int, 3> wanted) {
+  if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 ||
+      projection.format != format) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("{} projection: with a source, its format, data and strides cannot be changed", name));
-  } else if (source->experts < experts || source->rows != rows || source->columns != columns) {
+  }
+  if (has[0] < wanted[0] || has[1] != wanted[1] || has[2] != wanted[2]) {
     throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name,
-                            source->experts, source->rows, source->columns, experts, rows, columns));
+                fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name, has[0],
+                            has[1], has[2], wanted[0], wanted[1], wanted[2]));
+  }
+}
+
+void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
+  if (const auto& store = projection.source.store) {
+    check_origin(name, projection, store->nominal_format,
+                 {store->residency.experts(), store->shape.rows, store->shape.columns}, {experts, rows, columns});
+  } else if (const auto& source = projection.source.rows) {
+    check_origin(name, projection, source->nominal_format, {source->experts, source->rows, source->columns},
+                 {experts, rows, columns});
+  } else {
+    check_data(name, projection, experts, rows, columns);
   }
   const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
     if (values.empty() || values.size() == wanted) return;
@@ -147,7 +161,7 @@ void validate(const Experts& experts, const LayerOptions& options) {
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
-  if (shared_store_of(experts.gate) || shared_store_of(experts.up) || shared_store_of(experts.down)) {
+  if (experts.gate.source.store || experts.up.source.store || experts.down.source.store) {
     check_shareable(options, true);
   }
 }
@@ -157,7 +171,7 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
   check_range("outputs", outputs, 1, kMaxLayerWidth);
   check_range("inputs", inputs, 1, kMaxLayerWidth);
   check_options(options, count);
-  check_shareable(options, shared_store_of(projection) != nullptr);
+  check_shareable(options, projection.source.store != nullptr);
   if (!projection.scales.empty() || !projection.bias.empty()) {
     throw Error(ErrorKind::invalid_argument,
                 "Matrices have no scales and no bias: give those to the layers that share them");

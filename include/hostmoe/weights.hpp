@@ -69,8 +69,17 @@ HOSTMOE_API std::optional<Format> find_format(std::string_view name);
 HOSTMOE_API std::size_t row_bytes(Format format, int columns);
 
 namespace detail {
-class RowSource;
-}
+class Source;
+struct Store;
+
+/// Weights that are not one array of the caller's. At most one of the two is set.
+struct Origin {
+  std::shared_ptr<const Source> rows{};  ///< They are still to be packed.
+  std::shared_ptr<const Store> store{};  ///< Matrices have packed them, and share them.
+
+  explicit operator bool() const { return rows || store; }
+};
+}  // namespace detail
 
 /// One projection of all experts: a row-major [outputs, inputs] matrix for each.
 struct Projection {
@@ -82,7 +91,7 @@ struct Projection {
 
   /// Checkpoint and Matrices set this in place of `data`, since they hold weights in arrangements of their own.
   /// `format` then names only the kind of encoding.
-  std::shared_ptr<const detail::RowSource> source{};
+  detail::Origin source{};
 
   /// Bytes from one row to the next; 0 if they lie back to back. With twice a row's size, gate and up can alternate.
   std::size_t row_stride = 0;

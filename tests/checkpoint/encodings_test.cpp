@@ -8,7 +8,7 @@
 #include "checkpoint/stored_rows.hpp"
 #include "kernels/rounding.hpp"
 #include "kernels/scalar.hpp"
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/guarded.hpp"
 #include "tests/support/tables.hpp"

@@ -6,55 +6,39 @@
 #include <vector>
 
 #include "cpu_backend/moe/call/meter.hpp"
+#include "cpu_backend/moe/call/methods.hpp"
 #include "cpu_backend/moe/schedule/chunk.hpp"
 #include "cpu_backend/moe/store/layer_weights.hpp"
-#include "kernels/multiplier.hpp"
 
 namespace hostmoe::moe {
 
+// A method, with the experts that it is for and the encoding in which it wants their activations.
 struct KernelChoice {
   int from_tokens;  // Experts with fewer routes pass this choice over.
   const kernels::InputCodec* input;
-  std::shared_ptr<kernels::Multiplier> multiplier;
-
-  // As in kernels::BuiltinKernel; oneDNN has none of these.
-  kernels::MultiplyKernel multiply_rows = nullptr;
-  int row_tokens = 0;
-  kernels::MultiplyKernel multiply_loose = nullptr;
+  std::unique_ptr<const Method> method;
 };
 
-// One projection, with the kernels that multiply by it.
+// One projection, with the ways to multiply by it.
 struct Operator {
   const HeldProjection* weights;
 
   // An expert takes the first choice that accepts it. The last accepts all.
   std::vector<KernelChoice> choices;
 
+  // These describe a panel as the kernels get it, which for a codebook format is after widening.
   kernels::ExpandKernel expand;
-
-  // This is set for a codebook format, whose panels must be turned into its wide form before they are multiplied.
-  kernels::WidenKernel widen;
-
-  // These describe a panel as the multipliers get it.
   int columns;
   std::size_t panel_bytes;
-
-  // How many panels are readied at once for a group with few tokens, and with many. Both are 0 if the store's can be
-  // used as they are.
-  int least_readied_panels;
-  int most_readied_panels;
-
-  // What each thread needs: room for those, and behind it for one that the store builds before it is widened.
-  std::size_t readied_bytes;
-  std::size_t scratch_bytes;
-
-  [[nodiscard]] const Store& store() const { return *weights->store; }
 
   [[nodiscard]] const KernelChoice* first_choice(int tokens) const {
     const KernelChoice* choice = choices.data();
     while (tokens < choice->from_tokens) ++choice;
     return choice;
   }
+
+  // All of a projection's methods stage the same panels.
+  [[nodiscard]] std::size_t scratch_bytes() const { return choices.back().method->scratch_bytes(); }
 };
 
 struct Computation {

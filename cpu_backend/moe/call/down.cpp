@@ -93,7 +93,7 @@ void run_down_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   TileScratch& scratch = call.workspace.scratch(id.thread);
   cut.for_each_piece(id.index, id.next, [&](const Piece& piece, const std::optional<Piece>& next) {
     const std::byte* upcoming =
-        next ? down.store().address({next->partition, next->group.expert, next->rows.first}) : nullptr;
+        next ? down.weights->address({next->partition, next->group.expert, next->rows.first}) : nullptr;
     multiply_piece(call, down, piece, id.thread, scratch.sums[0].data(), upcoming);
     if (call.writes_slots()) return write_slots(call, piece, scratch.sums[0].data());
     cut.has_whole_bands() ? add_to_own_band(call, piece, id.thread) : leave_products(call, piece, id.thread);

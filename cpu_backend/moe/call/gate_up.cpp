@@ -17,7 +17,7 @@ int row_offset_of(int fragment) { return fragment % kSlicePanels * kernels::kPan
 const std::byte* first_weights_of(const Call& call, const std::optional<Piece>& piece) {
   if (!piece) return nullptr;
   const int fragment = piece->fragment.value_or(0);
-  return call.computation.first[matrix_of(fragment)].store().address(
+  return call.computation.first[matrix_of(fragment)].weights->address(
       {piece->partition, piece->group.expert, piece->rows.first + row_offset_of(fragment)});
 }
 
@@ -60,7 +60,7 @@ void multiply_first_matrices(const Call& call, const Cut& cut, runtime::TileId i
     for (std::size_t matrix = 0; matrix < operators.size(); ++matrix) {
       const std::byte* upcoming =
           matrix + 1 < operators.size()
-              ? operators[matrix + 1].store().address({piece.partition, piece.group.expert, piece.rows.first})
+              ? operators[matrix + 1].weights->address({piece.partition, piece.group.expert, piece.rows.first})
               : first_weights_of(call, next);
       multiply_piece(call, operators[matrix], piece, id.thread, sums[matrix].data(), upcoming);
     }

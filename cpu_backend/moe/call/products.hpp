@@ -1,4 +1,4 @@
-// Joins a store to a kernel.
+// The step that every phase of products shares: it finds a piece's activations, and has a method multiply them.
 #pragma once
 
 #include "cpu_backend/moe/call/phases.hpp"

@@ -26,8 +26,8 @@ std::size_t intermediate_stride(const Computation& computation) {
 // lies between two threads' panels.
 std::size_t panel_stride(const Computation& computation) {
   constexpr std::size_t kPageBytes = 4096;
-  std::size_t stride = computation.down ? computation.down->scratch_bytes : 0;
-  for (const Operator& first : computation.first) stride = std::max(stride, first.scratch_bytes);
+  std::size_t stride = computation.down ? computation.down->scratch_bytes() : 0;
+  for (const Operator& first : computation.first) stride = std::max(stride, first.scratch_bytes());
   return stride == 0 ? 0 : round_up(stride, kPageBytes) + kPageBytes;
 }
 

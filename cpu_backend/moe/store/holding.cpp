@@ -6,16 +6,17 @@
 #include <string_view>
 
 #include "cpu_backend/moe/store/residency.hpp"
-#include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/rounding.hpp"
+#include "sources/source.hpp"
 #include "topology/free_memory.hpp"
 
 namespace hostmoe::moe {
 
 const kernels::FormatInfo& held_format(const Projection& projection, const LayerOptions& options) {
+  if (const auto& shared = projection.source.store) return *shared->shape.format;
   const kernels::FormatInfo& source =
-      projection.source ? projection.source->format : kernels::format_info(projection.format);
+      projection.source.rows ? projection.source.rows->format : kernels::format_info(projection.format);
   if (source.is_float && options.quantize_bits != 0) {
     return kernels::format_info(options.quantize_bits == 8 ? Format::q8_0 : Format::q4_0);
   }
@@ -39,7 +40,7 @@ GivenProjection lone_projection(const Projection& projection, int experts, int r
 
 StoredShape stored_shape(const GivenProjection& given, const LayerOptions& options,
                          std::span<const topology::Partition> partitions) {
-  if (const auto shared = shared_store_of(given.projection)) return shared->shape;
+  if (const auto& shared = given.projection.source.store) return shared->shape;
   return {&held_format(given.projection, options), given.rows, given.columns,
           topology::split_rows(given.rows, given.row_unit, partitions)};
 }
@@ -47,7 +48,7 @@ StoredShape stored_shape(const GivenProjection& given, const LayerOptions& optio
 std::size_t packed_expert_bytes(std::span<const GivenProjection> projections, const LayerOptions& options) {
   std::size_t bytes = 0;
   for (const GivenProjection& given : projections) {
-    if (shared_store_of(given.projection)) continue;
+    if (given.projection.source.store) continue;
     const int panels = round_up(given.rows, given.row_unit) / kernels::kPanelRows;
     bytes += panels * held_format(given.projection, options).panel_bytes(given.columns);
   }

@@ -7,8 +7,6 @@
 #include <numeric>
 #include <utility>
 
-#include "cpu_backend/moe/store/in_place_store.hpp"
-#include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::moe {
@@ -24,21 +22,30 @@ std::vector<float> with_padded_rows(std::span<const float> values, const StoredS
   return padded;
 }
 
-HeldProjection hold(std::shared_ptr<const Store> store, const GivenProjection& given, bool is_in_place) {
-  const auto source = sources::rows_of(given.projection, given.experts, given.rows, given.columns);
-  HeldProjection held{.store = std::move(store), .source_format = &source->format, .source_layer = source->layer()};
-  const kernels::FormatInfo* format = held.store->shape.format;
-  if (format == &source->format) held.planes = source->planes();
-  const bool is_widened = format != &source->format && format == &source->format.wide();
-  if (is_in_place || (is_widened && source->owns_bytes())) held.kept_source = source;
-
+// Returns a HeldProjection that has everything but the weights themselves.
+HeldProjection describe(const GivenProjection& given, const StoredShape& shape, const sources::Source* source) {
+  HeldProjection held{.shape = shape, .source_format = source != nullptr ? &source->format : nullptr};
+  if (source != nullptr && source->checkpoint) held.source_layer = source->checkpoint->layer;
   if (const std::span<const float> scales = given.projection.scales; std::ssize(scales) == given.experts) {
     held.expert_scales.assign(scales.begin(), scales.end());
   } else {
-    held.row_scales = with_padded_rows(scales, held.store->shape);
+    held.row_scales = with_padded_rows(scales, shape);
   }
-  held.bias = with_padded_rows(given.projection.bias, held.store->shape);
+  held.bias = with_padded_rows(given.projection.bias, shape);
   return held;
+}
+
+// Returns null for a projection that comes from packed Matrices.
+std::shared_ptr<const sources::Source> source_of(const GivenProjection& given) {
+  if (given.projection.source.store) return nullptr;
+  return sources::source_of(given.projection, given.experts, given.rows, given.columns);
+}
+
+std::vector<kernels::Encoding> encodings_in(const sources::Source& source, const StoredShape& shape) {
+  std::vector<kernels::Encoding> encodings;
+  if (shape.format != &source.format || !source.view(0).encoding.has_planes()) return encodings;
+  for (int expert = 0; expert < source.experts; ++expert) encodings.push_back(source.view(expert).selected_encoding());
+  return encodings;
 }
 
 // Both have as many values for each of the layer's experts. The bits are compared, so that a NaN equals itself.
@@ -56,61 +63,59 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
     : residency_(given.front().experts, options.left_out),
       is_in_place_(options.layout == Layout::in_place),
       source_owner_(is_in_place_ ? std::move(source_owner) : nullptr) {
+  std::vector<Store::Room> rooms;
+  if (!is_in_place_) rooms = allocate(host, given, options);
   for (const GivenProjection& each : given) {
-    if (const auto shared = shared_store_of(each.projection); shared && shared->backend != host.identity) {
-      throw Error(ErrorKind::invalid_argument, "Matrices serve only the backend that packed them");
-    }
-  }
-  std::vector<PackedStore::Room> unused;
-  if (!is_in_place_) unused = allocate(host, given, options);
-
-  std::vector<std::shared_ptr<const sources::RowSource>> in_place;
-
-  // This is the one place that chooses a store.
-  const auto make_store = [&](const GivenProjection& each) -> std::shared_ptr<const Store> {
-    if (auto shared = shared_store_of(each.projection)) return shared;
+    const std::shared_ptr<const sources::Source> source = source_of(each);
     const StoredShape shape = stored_shape(each, options, host.partitions());
-    auto source = sources::rows_of(each.projection, each.experts, each.rows, each.columns);
-    if (is_in_place_)
-      return std::make_shared<InPlaceStore>(shape, in_place.emplace_back(std::move(source)), host.kernels());
-
-    auto packed = std::make_shared<PackedStore>(shape, residency_, unused);
-    for (int partition = 0; PackedStore::Room & room : unused)
-      room.first += PackedStore::expert_bytes(shape, partition++);
-    to_pack_.push_back({std::move(source), packed.get()});
-    return packed;
-  };
-  for (const GivenProjection& each : given) projections_.push_back(hold(make_store(each), each, is_in_place_));
+    HeldProjection& held = projections_.emplace_back(describe(each, shape, source.get()));
+    if (!source) {
+      held.store = each.projection.source.store;
+      shares_stores_ = true;
+      if (held.store->backend != host.identity)
+        throw Error(ErrorKind::invalid_argument, "Matrices serve only the backend that packed them");
+      continue;
+    }
+    const bool is_widened = shape.format != &source->format && shape.format == &source->format.wide();
+    if (is_in_place_ || (is_widened && source->checkpoint)) held.source = source;
+    if (is_in_place_) continue;
+    held.store = std::make_shared<Store>(Store{shape, shape.format->public_id().value_or(source->nominal_format),
+                                               encodings_in(*source, shape), host.identity, residency_, rooms});
+    to_pack_.push_back({source, held.store.get()});
+    for (int partition = 0; Store::Room & room : rooms) room.first += shape.expert_bytes(partition++);
+  }
   resize(residency_.held());
-  std::vector<const sources::RowSource*> kept;
+  prepare_paging(host, given);
+}
+
+void LayerWeights::prepare_paging(StoreHost& host, std::span<const GivenProjection> given) {
+  std::vector<const sources::Source*> kept;
   for (const HeldProjection& held : projections_) {
-    if (held.kept_source) kept.push_back(held.kept_source.get());
+    if (held.source) kept.push_back(held.source.get());
   }
   files_ = SourceFiles(kept, residency_.experts());
   if (!is_in_place_) return;
-  for (const sources::RowSource* source : kept) source->check_unchanged();
-  pager_ = std::make_unique<Pager>(in_place);
+  files_.check_all();
+  pager_ = std::make_unique<Pager>(kept);
   if (!host.spans_nodes()) return;
   std::vector<PagePlacer::Rows> rows;
-  for (std::size_t i = 0; i < given.size(); ++i)
-    rows.push_back({in_place[i], projections_[i].store->shape.split, given[i].row_unit});
+  for (std::size_t i = 0; i < given.size(); ++i) rows.push_back({kept[i], projections_[i].shape.split, given[i].row_unit});
   placer_ = std::make_unique<PagePlacer>(std::move(rows), host.partitions(), residency_.held_experts());
 }
 
-// The orders are dropped afterwards, so that the layer keeps no source alive.
+// The orders are dropped afterwards, so that they keep no source alive.
 void LayerWeights::fill(StoreHost& host, const LayerOptions& options) {
   pack_experts(host, std::exchange(to_pack_, {}), residency_.held_experts(), options.progress);
   host.keep_local(memory_);
 }
 
-std::vector<PackedStore::Room> LayerWeights::allocate(StoreHost& host, std::span<const GivenProjection> given,
+std::vector<Store::Room> LayerWeights::allocate(StoreHost& host, std::span<const GivenProjection> given,
                                                       const LayerOptions& options) {
-  std::vector<PackedStore::Room> rooms;
+  std::vector<Store::Room> rooms;
   for (int partition = 0; partition < std::ssize(host.partitions()); ++partition) {
     std::size_t& bytes = place_bytes_.emplace_back();
     for (const GivenProjection& each : given) {
-      if (shared_store_of(each.projection)) continue;
-      bytes += PackedStore::expert_bytes(stored_shape(each, options, host.partitions()), partition);
+      if (!each.projection.source.store) bytes += stored_shape(each, options, host.partitions()).expert_bytes(partition);
     }
     rooms.push_back({memory_.emplace_back(host.allocate(partition, 0, bytes * residency_.experts())).data(), bytes});
   }
@@ -130,11 +135,8 @@ void LayerWeights::resize(int places) {
 }
 
 std::vector<int> LayerWeights::those_that_change(std::span<const int> experts, bool to_held) const {
-  if (std::ranges::any_of(projections_, [](const HeldProjection& held) {
-        return dynamic_cast<const SharedStore*>(held.store.get()) != nullptr;
-      })) {
+  if (shares_stores_)
     throw Error(ErrorKind::invalid_argument, "a layer that shares Matrices cannot drop or load experts");
-  }
   std::vector<int> changing;
   for (const int expert : experts) {
     residency_.check_id(expert);
@@ -149,7 +151,7 @@ void LayerWeights::drop(std::span<const int> experts) {
   const std::lock_guard lock(change_mutex_);
   const std::vector<int> dropped = those_that_change(experts, false);
   if (dropped.empty()) return;
-  const std::vector<int> held = residency_.held_experts();  // Nothing may fail once they are gone.
+  const std::vector<int> held = residency_.held_experts();  // This allocates, so it must come before the change.
   residency_.flip(dropped);
   if (!is_in_place_) return close_gaps(dropped, held);
   for (const int expert : dropped) pager_->release(expert);
@@ -176,9 +178,9 @@ void LayerWeights::close_gaps(std::span<const int> dropped, std::span<const int>
 
 void LayerWeights::check_same_weights(std::span<const GivenProjection> given, std::span<const int> experts) const {
   const auto agrees = [&](const HeldProjection& held, const GivenProjection& each) {
-    const StoredShape& shape = held.store->shape;
+    const StoredShape& shape = held.shape;
     if (each.experts != residency_.experts() || each.rows != shape.rows || each.columns != shape.columns) return false;
-    const HeldProjection other = hold(held.store, each, false);
+    const HeldProjection other = describe(each, shape, source_of(each).get());
     if (held.source_layer && other.source_layer && other.source_layer != held.source_layer) {
       throw Error(ErrorKind::invalid_argument,
                   fmt::format("these are the experts of layer {}, but this one was loaded from layer {}",
@@ -206,10 +208,7 @@ void LayerWeights::take(StoreHost& host, std::span<const GivenProjection> given,
 
   before_growing(taken.size() * std::reduce(place_bytes_.begin(), place_bytes_.end()));
   std::vector<PackingOrder> orders;
-  for (const GivenProjection& each : given) {
-    orders.push_back({sources::rows_of(each.projection, each.experts, each.rows, each.columns),
-                      &dynamic_cast<const PackedStore&>(*projections_[orders.size()].store)});
-  }
+  for (const GivenProjection& each : given) orders.push_back({source_of(each), projections_[orders.size()].store.get()});
   int places = residency_.held();
   for (const int expert : taken) residency_.set_place(expert, places++);
   try {

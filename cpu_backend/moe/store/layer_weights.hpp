@@ -1,55 +1,27 @@
-// All of a layer's weights: a store for each projection, the scales and biases, and which experts are present.
+// All of a layer's weights: its projections, the memory of their stores, and which experts are present.
 #pragma once
 
 #include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/moe/store/load_job.hpp"
-#include "cpu_backend/moe/store/packed_store.hpp"
-#include "cpu_backend/moe/store/page_placer.hpp"
-#include "cpu_backend/moe/store/pager.hpp"
+#include "cpu_backend/moe/paging/page_placer.hpp"
+#include "cpu_backend/moe/paging/pager.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
-#include "cpu_backend/moe/store/source_files.hpp"
-#include "cpu_backend/moe/store/store.hpp"
+#include "cpu_backend/moe/paging/source_files.hpp"
+#include "cpu_backend/moe/store/held_projection.hpp"
 
 namespace hostmoe::moe {
 
-struct HeldProjection {
-  std::shared_ptr<const Store> store;
-
-  // These say how the checkpoint had each expert's matrix. They are empty if it was in blocks, or has been quantized.
-  std::vector<sources::Planes> planes{};
-
-  // The source's format, which a later source must have too.
-  const kernels::FormatInfo* source_format = nullptr;
-
-  // The source's layer in its checkpoint. A later source that knows its own must agree.
-  std::optional<int> source_layer{};
-
-  // This is set if the weights are not to be read back from the store: in place, or widened from a checkpoint.
-  std::shared_ptr<const sources::RowSource> kept_source{};
-
-  // Each of these is empty if the projection has none. The last two are [expert][padded rows].
-  std::vector<float> expert_scales{};
-  std::vector<float> row_scales{};
-  std::vector<float> bias{};
-
-  // Finds a row in row_scales or bias, or returns null if that is empty.
-  [[nodiscard]] const float* at(const std::vector<float>& values, int expert, int row) const {
-    return values.empty() ? nullptr : &values[std::size_t{1} * expert * store->shape.padded_rows() + row];
-  }
-};
-
 class LayerWeights {
  public:
-  // Chooses each projection's store and allocates its memory, but reads no weights. The descriptions must have been
+  // Decides how to hold each projection and allocates its memory, but reads no weights. The descriptions must have been
   // validated. `source_owner` is kept if the weights stay in place.
   LayerWeights(StoreHost& host, std::span<const GivenProjection> given, const LayerOptions& options,
                std::shared_ptr<const void> source_owner);
@@ -59,7 +31,8 @@ class LayerWeights {
   // Packs, on the host's workers, the stores that need it. Call it once, before any store is read.
   void fill(StoreHost& host, const LayerOptions& options);
 
-  // See Layer::drop_experts and Layer::load_experts. Any thread but a worker may call these.
+  // See Layer::drop_experts and Layer::load_experts. Any thread but a worker may call these. `before_growing` is told
+  // how much more memory the layer is about to take, and may throw.
   void drop(std::span<const int> experts);
   void take(StoreHost& host, std::span<const GivenProjection> given, std::span<const int> experts,
             const std::function<void(std::size_t bytes)>& before_growing);
@@ -89,8 +62,9 @@ class LayerWeights {
   [[nodiscard]] std::size_t bytes() const { return bytes_.load(); }
 
  private:
-  std::vector<PackedStore::Room> allocate(StoreHost& host, std::span<const GivenProjection> given,
+  std::vector<Store::Room> allocate(StoreHost& host, std::span<const GivenProjection> given,
                                           const LayerOptions& options);
+  void prepare_paging(StoreHost& host, std::span<const GivenProjection> given);
   void resize(int places);
   void close_gaps(std::span<const int> dropped, std::span<const int> held);
   [[nodiscard]] std::vector<int> those_that_change(std::span<const int> experts, bool to_held) const;
@@ -98,6 +72,7 @@ class LayerWeights {
 
   Residency residency_;
   bool is_in_place_;
+  bool shares_stores_ = false;
   std::shared_ptr<const void> source_owner_;
   std::vector<topology::Pages> memory_;
   std::vector<std::size_t> place_bytes_;  // One expert takes so many in each partition.

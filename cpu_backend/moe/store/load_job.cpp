@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "cpu_backend/moe/store/packed_store.hpp"
 #include "cpu_backend/moe/store/partition_tile.hpp"
 #include "cpu_backend/runtime/job.hpp"
 #include "kernels/rounding.hpp"
@@ -71,7 +70,9 @@ class LoadJob final : public runtime::Job {
     rethrow();
     for (const PackingOrder& order : orders_) {
       for (const int expert : experts) {
-        for (const sources::SourceFile& file : order.source->files(expert)) file.check_unchanged();
+        for (const sources::Extent& extent : order.source->extents(expert)) {
+if (extent.file() != nullptr) extent.file()->check_unchanged();
+}
         pool_.step_aside();
         order.source->release(expert);
       }
@@ -179,7 +180,7 @@ class ReadAhead {
   void for_each_step(int expert, auto step) const {
     constexpr std::size_t kStepBytes = std::size_t{256} << 10;  // They take a tenth of a millisecond or so.
     for (const PackingOrder& order : orders_) {
-      for (const std::span<const std::byte> extent : order.source->extents(expert)) {
+      for (const auto& [extent, mapping] : order.source->extents(expert)) {
         for (std::size_t at = 0; at < extent.size(); at += kStepBytes) {
           pool_.step_aside();
           step(extent.subspan(at, std::min(kStepBytes, extent.size() - at)));

@@ -1,4 +1,4 @@
-// Fills packed stores from their sources, on the workers.
+// Fills stores from their sources, on the workers.
 #pragma once
 
 #include <functional>
@@ -6,16 +6,15 @@
 #include <span>
 
 #include "cpu_backend/moe/store/host.hpp"
-#include "sources/row_source.hpp"
+#include "cpu_backend/moe/store/store.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe::moe {
 
-class PackedStore;
-
 // If the two formats differ, the rows are widened or quantized on the way.
 struct PackingOrder {
-  std::shared_ptr<const sources::RowSource> source;
-  const PackedStore* store;
+  std::shared_ptr<const sources::Source> source;
+  const Store* store;
 };
 
 // Packs these experts in the background, a few at a time. After each few, the source's pages are let go, and `progress`

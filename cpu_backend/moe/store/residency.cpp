@@ -28,8 +28,8 @@ void Residency::View::require(int expert) const {
 
 Residency::Residency(int experts, std::span<const int> left_out)
     : presences_(experts), places_(experts), hits_(experts) {
-  for (auto& presence : presences_) presence.store(1);
-  for (const int expert : left_out) presences_[expert].store(0);
+  for (auto& presence : presences_) presence.store({true, 0});
+  for (const int expert : left_out) presences_[expert].store({false, 0});
   for (const int expert : held_experts()) set_place(expert, held_++);
 }
 
@@ -57,7 +57,7 @@ void Residency::flip(std::span<const int> changed) {
   const std::uint64_t before = version_.load();
   for (const int expert : changed) {
     const bool comes = !holds(expert);
-    presences_[expert].store(2 * (before + 1) + (comes ? 1 : 0));
+    presences_[expert].store({comes, before + 1});
     held_ += comes ? 1 : -1;
   }
   version_.store(before + 1);

@@ -1,7 +1,8 @@
 // Which of a layer's experts are here, where they are, and how often each has been asked for.
 //
-// Experts come and go while calls run. A call looks through a View, which shows one version for as long as it lives.
-// Each change waits for the views of the version before, so no view is ever more than one version behind.
+// Experts come and go while calls run, and a call must see one unchanging set of them without taking a lock. So each
+// change starts a new version, and a call looks through a View, which shows the version in which it began. A change
+// returns only when the views of the version before have ended, so no view is ever more than one version behind.
 #pragma once
 
 #include <array>
@@ -26,9 +27,10 @@ class Residency {
 
     [[nodiscard]] const Residency& residency() const { return residency_; }
 
+    // If the expert's latest change came after this view began, the view shows the opposite of the present state.
     [[nodiscard]] bool holds(int expert) const {
       const Presence presence = residency_.presences_[expert].load();
-      return (presence % 2 == 1) != (presence / 2 > version_);
+      return presence.since_version <= version_ ? presence.is_held : !presence.is_held;
     }
 
     // Throws Error unless there is such an expert and it is held.
@@ -57,7 +59,7 @@ class Residency {
   // One thread at a time may use the functions below.
 
   [[nodiscard]] int held() const { return held_; }
-  [[nodiscard]] bool holds(int expert) const { return presences_[expert].load() % 2 == 1; }
+  [[nodiscard]] bool holds(int expert) const { return presences_[expert].load().is_held; }
   [[nodiscard]] std::vector<int> held_experts() const;
 
   void set_place(int expert, int place) { places_[expert].store(place, std::memory_order_release); }
@@ -66,8 +68,11 @@ class Residency {
   void flip(std::span<const int> changed);
 
  private:
-  // Twice the version that brought it, plus one if the expert is held.
-  using Presence = std::uint64_t;
+  struct Presence {
+    bool is_held : 1;
+    std::uint64_t since_version : 63;
+  };
+  static_assert(std::atomic<Presence>::is_always_lock_free);
 
   void leave(std::uint64_t version) const;
 

@@ -1,16 +1,20 @@
-// A store holds one projection of all of a layer's experts. It is all that a call knows of how weights are held.
+// A store is the packed copy of one projection of all of a layer's experts. Each matrix is split by rows among the
+// partitions, and each partition's panels lie on its own NUMA node.
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <memory>
 #include <vector>
 
-#include "kernels/registry.hpp"
+#include "cpu_backend/moe/store/residency.hpp"
+#include "kernels/planes/encodings.hpp"
+#include "kernels/rounding.hpp"
 #include "topology/shares.hpp"
 
-namespace hostmoe::moe {
+namespace hostmoe {
+namespace moe {
 
-// What is true of every expert's matrix in a store.
+// What is true of every expert's matrix as the layer holds it, whether in a store or in place.
 struct StoredShape {
   const kernels::FormatInfo* format;  // It differs from the source's if the weights were widened or quantized.
   int rows;
@@ -22,6 +26,11 @@ struct StoredShape {
   [[nodiscard]] int padded_rows() const { return split.back().end(); }
   [[nodiscard]] int padded_columns() const { return format->packed_columns(columns); }
   [[nodiscard]] std::size_t panel_bytes() const { return format->panel_bytes(columns); }
+
+  // The bytes that one expert takes in a partition, rounded so that what follows starts a cache line.
+  [[nodiscard]] std::size_t expert_bytes(int partition) const {
+    return round_up(panel_bytes() * (split[partition].count / kernels::kPanelRows), kCacheLineBytes);
+  }
 
   [[nodiscard]] int partition_of(int row) const {
     int partition = 0;
@@ -35,37 +44,44 @@ struct PanelId {
   int partition;
   int expert;
   int row;
+
+  [[nodiscard]] PanelId after(int panels) const { return {partition, expert, row + panels * kernels::kPanelRows}; }
 };
 
-// Any number of threads may use a store at once, and none of its functions allocates. They may be asked only for
-// experts that a view of the layer's Residency holds.
-class Store {
- public:
-  explicit Store(StoredShape stored_shape) : shape(std::move(stored_shape)) {}
-  Store(const Store&) = delete;
-  Store& operator=(const Store&) = delete;
-  virtual ~Store() = default;
+}  // namespace moe
 
-  // This is 0 if `read` needs no scratch memory. Otherwise it should be asked for at least so many panels at once.
-  [[nodiscard]] virtual int least_built_panels() const = 0;
+// It owns neither its memory nor the residency. Matrices hand their store to layers through a pointer that keeps both
+// alive.
+struct detail::Store {
+  // Where the store's rows are in one partition.
+  struct Room {
+    std::byte* first;    // This is for the expert in the residency's first place.
+    std::size_t stride;  // The other projections lie in between.
+  };
 
-  // Returns consecutive panels of one partition, packed. A store that builds them does so in `scratch`. Meanwhile it
-  // prefetches from `upcoming`, which it moves to where the kernel should go on.
-  [[nodiscard]] virtual const std::byte* read(PanelId first, int panels, std::byte* scratch,
-                                              const std::byte*& upcoming) const = 0;
+  moe::StoredShape shape;
+  Format nominal_format;  // Users are told this one.
 
-  // Returns the same panels as rows of whole blocks that lie end to end, if that is how they are held, or else null.
-  [[nodiscard]] virtual const std::byte* unpacked_rows(PanelId /*first*/, int /*panels*/) const { return nullptr; }
+  // These say how the source had each expert's matrix, for exporting it. They are empty if its format was changed.
+  std::vector<kernels::Encoding> encodings;
 
-  // If a panel's codes are held in rows, apart from their scales, this packs only the scales and returns the codes.
-  [[nodiscard]] virtual std::optional<kernels::LooseRows> read_scales(PanelId /*panel*/, std::byte* /*scratch*/) const {
-    return {};
+  // This is the StoreHost::identity of the backend whose partitions the split follows. No other can use the store.
+  std::shared_ptr<const void> backend;
+
+  const moe::Residency& residency;
+  std::vector<Room> rooms;
+  std::size_t panel_bytes = shape.panel_bytes();
+
+  // The panels of one expert in one partition follow each other. Only an expert that a view holds may be asked for.
+  [[nodiscard]] std::byte* locate(moe::PanelId panel) const {
+    const Room& room = rooms[panel.partition];
+    const std::size_t panels_before = (panel.row - shape.split[panel.partition].first) / kernels::kPanelRows;
+    return room.first + residency.place(panel.expert) * room.stride + panels_before * panel_bytes;
   }
-
-  // The memory that `read` will touch first, for prefetching.
-  [[nodiscard]] virtual const std::byte* address(PanelId panel) const = 0;
-
-  const StoredShape shape;
 };
 
-}  // namespace hostmoe::moe
+namespace moe {
+using detail::Store;
+}
+
+}  // namespace hostmoe

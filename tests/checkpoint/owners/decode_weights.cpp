@@ -7,14 +7,14 @@
 #include "hostmoe/hostmoe.hpp"
 #include "io/safetensors.hpp"
 #include "kernels/dispatch.hpp"
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe {
 namespace {
 
 using kernels::kPanelRows;
 
-void check_tiles(const sources::RowSource& source, sources::RowRun run, const float* decoded) {
+void check_tiles(const sources::Source& source, sources::RowSpan run, const float* decoded) {
   const kernels::FormatInfo& format = source.format;
   const int columns = format.packed_columns(source.columns);
   std::vector<std::byte> panel(format.panel_bytes(columns));
@@ -35,7 +35,7 @@ void check_tiles(const sources::RowSource& source, sources::RowRun run, const fl
 }
 
 void write(const Projection& projection, const std::filesystem::path& folder, const std::string& name) {
-  const sources::RowSource& source = *projection.source;
+  const sources::Source& source = *projection.source;
   std::vector<float> weights(static_cast<std::size_t>(source.experts) * source.rows * source.columns);
   for (int expert = 0; expert < source.experts; ++expert) {
     const std::vector<std::byte> rows = source.read({expert, 0, source.rows});

@@ -5,7 +5,7 @@
 #include "bench/layer/disk.hpp"
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 

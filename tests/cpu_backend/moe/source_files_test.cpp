@@ -6,7 +6,7 @@
 
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
-#include "cpu_backend/moe/store/copy_job.hpp"
+#include "cpu_backend/moe/export/copy_job.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -161,14 +161,14 @@ TEST_F(BusErrorDeathTest, TheProgramsOwnStillReachItsHandler) {
 }
 
 // Passes a source on, and counts the checks of single files.
-class CountingRows final : public sources::RowSource {
+class CountingRows final : public sources::Source {
  public:
-  CountingRows(std::shared_ptr<const RowSource> source, int& checks)
-      : RowSource(source->nominal_format, source->format, source->experts, source->rows, source->columns),
+  CountingRows(std::shared_ptr<const Source> source, int& checks)
+      : Source(source->nominal_format, source->format, source->experts, source->rows, source->columns),
         source_(std::move(source)),
         checks_(checks) {}
 
-  const std::byte* pack(const kernels::KernelTable& table, sources::RowRun run, std::byte* panels,
+  const std::byte* pack(const kernels::KernelTable& table, sources::RowSpan run, std::byte* panels,
                         const std::byte* upcoming) const override {
     return source_->pack(table, run, panels, upcoming);
   }
@@ -185,7 +185,7 @@ class CountingRows final : public sources::RowSource {
   }
 
  private:
-  std::shared_ptr<const RowSource> source_;
+  std::shared_ptr<const Source> source_;
   int& checks_;
 };
 

@@ -5,12 +5,11 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 #include "topology/shares.hpp"
 
 namespace hostmoe::moe {
@@ -19,7 +18,7 @@ class PagePlacer {
  public:
   // One of the layer's projections.
   struct Rows {
-    std::shared_ptr<const sources::RowSource> source;
+    const sources::Source* source;
     std::vector<topology::RowRange> split;
     int row_unit;  // A partition's rows are a multiple of this.
   };

@@ -1,4 +1,4 @@
-#include "cpu_backend/moe/store/copy_job.hpp"
+#include "cpu_backend/moe/export/copy_job.hpp"
 
 #include <fmt/format.h>
 

@@ -9,7 +9,7 @@
 
 namespace hostmoe::moe {
 
-std::vector<std::byte> unpack_rows(const Store& store, const Residency::View& held_experts, int expert);
+std::vector<std::byte> unpack_rows(const HeldProjection& held, const Residency::View& held_experts, int expert);
 
 // The expert's rows, scales and bias, in memory of their own.
 struct UnpackedProjection {

@@ -1,22 +1,22 @@
 // Brings the experts of an in-place layer in from disk, through the page cache.
 //
-// Asking the kernel about an expert takes far longer than a large machine needs to compute it. So once all of a call's
-// experts have been fetched before, only every so many calls ask. If one of those finds that an expert has been
-// evicted, memory is short, and all calls ask until that has not happened for a while.
+// Left to page faults, an expert would arrive a few pages at a time. So a call first asks the operating system to read
+// its experts. But asking takes far longer than a large machine needs to compute an expert that is in memory. So if all
+// of a call's experts have been fetched before, it asks only now and then. If it finds that one has been evicted, memory
+// is short, and every call asks until that has not happened for a while.
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <vector>
 
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe::moe {
 
 class Pager {
  public:
-  // The sources are those of the layer's projections, in order.
-  explicit Pager(std::vector<std::shared_ptr<const sources::RowSource>> sources);
+  // The sources are those of the layer's projections, in order, and must outlive the pager.
+  explicit Pager(std::vector<const sources::Source*> sources);
 
   [[nodiscard]] int projections() const { return static_cast<int>(sources_.size()); }
 
@@ -33,13 +33,12 @@ class Pager {
 
   [[nodiscard]] bool is_short_of_memory() const { return wary_chunks_.load(std::memory_order_relaxed) > 0; }
 
-  // Starts reading what is missing of one of the expert's matrices. `request` does so for a run of bytes, and answers
+  // Starts reading what is missing of one of the expert's matrices. `request` does so for some bytes, and answers
   // as topology::request_pages does.
   template <class Request>
   void fetch(int expert, int projection, Request&& request) {
     bool was_missing = false;
-    for (const std::span<const std::byte> extent : sources_[projection]->extents(expert))
-      was_missing |= request(extent);
+    for (const sources::Extent& extent : sources_[projection]->extents(expert)) was_missing |= request(extent.bytes);
     note_fetch(expert, projection, was_missing);
   }
 
@@ -54,7 +53,7 @@ class Pager {
 
   void note_fetch(int expert, int projection, bool was_missing);
 
-  std::vector<std::shared_ptr<const sources::RowSource>> sources_;
+  std::vector<const sources::Source*> sources_;
   std::vector<std::atomic<State>> states_;
   std::vector<std::atomic<bool>> fetched_;  // This has an entry for each matrix of each expert.
   std::atomic<int> wary_chunks_{0};

@@ -1,11 +1,9 @@
-#include "checkpoint/dense_codes.hpp"
+#include "kernels/planes/dense_codes.hpp"
 
 #include "kernels/formats/mxfp4.hpp"
 
-namespace hostmoe::checkpoint {
+namespace hostmoe::kernels {
 namespace {
-
-using namespace kernels;
 
 // A quad is one word of each of four rows. The 32 codes of a slice fill as many words as each has bits.
 using Quad = Vector<std::uint32_t, 16>;
@@ -104,4 +102,4 @@ void pack_ordered_mxfp4(const LooseCodes& blocks, std::byte* out, Upcoming upcom
   }
 }
 
-}  // namespace hostmoe::checkpoint
+}  // namespace hostmoe::kernels

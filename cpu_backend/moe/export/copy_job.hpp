@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu_backend/moe/store/matrix_writer.hpp"
+#include "cpu_backend/moe/export/matrix_writer.hpp"
 #include "cpu_backend/runtime/job.hpp"
 
 namespace hostmoe::moe {

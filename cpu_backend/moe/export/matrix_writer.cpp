@@ -1,21 +1,19 @@
-#include "cpu_backend/moe/store/matrix_writer.hpp"
+#include "cpu_backend/moe/export/matrix_writer.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
+#include <utility>
 
-#include "cpu_backend/moe/store/convert_scales.hpp"
-#include "cpu_backend/moe/store/plain_codes.hpp"
 #include "hostmoe/error.hpp"
-#include "kernels/formats/unpack_field.hpp"
+#include "kernels/planes/unpack.hpp"
 #include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
 using kernels::kPanelRows;
-using sources::ScaleType;
+using kernels::ScaleType;
 
 const HeldProjection& projection_for(const LayerWeights& weights, const MatrixCopy& copy) {
   weights.residency().check_id(copy.expert);
@@ -25,15 +23,29 @@ const HeldProjection& projection_for(const LayerWeights& weights, const MatrixCo
   return all[all.size() - 1 - from_last];
 }
 
-ScaleType scale_type_for(const MatrixCopy& copy, const sources::Planes* planes) {
-  if (!copy.scale_type) return planes != nullptr ? planes->scale_type : ScaleType::f32;
+std::optional<kernels::Encoding> planes_of(const HeldProjection& held, int expert) {
+  if (held.source && held.source->view(expert).encoding.has_planes())
+    return held.source->view(expert).selected_encoding();
+  if (held.source || held.store->encodings.empty()) return std::nullopt;
+  return held.store->encodings[expert];
+}
+
+// Whether its codes and scales are rows in the very order in which they are to be written.
+bool is_plain(const kernels::MatrixView& matrix) {
+  if (!matrix.encoding.has_planes()) return matrix.has_rows_of_blocks();
+  return !matrix.is_transposed() && !matrix.encoding.has_zero_points &&
+         std::cmp_equal(matrix.scales.column_stride, scale_bytes(matrix.encoding.scale_type));
+}
+
+ScaleType scale_type_for(const MatrixCopy& copy, const std::optional<kernels::Encoding>& planes) {
+  if (!copy.scale_type) return planes ? planes->scale_type : ScaleType::f32;
   if (copy.scale_type == DType::f32) return ScaleType::f32;
   if (copy.scale_type == DType::bf16) return ScaleType::bf16;
   if (copy.scale_type == DType::f16) return ScaleType::f16;
   throw Error(ErrorKind::invalid_argument, "scale_type must be f32, bf16 or f16");
 }
 
-// The memory starts a cache line.
+// Grows the buffer if need be, and returns so many bytes in it that start a cache line.
 std::byte* room_in(std::vector<std::byte>& buffer, std::size_t bytes) {
   if (buffer.size() < bytes + kCacheLineBytes) buffer.resize(bytes + kCacheLineBytes);
   return buffer.data() + -reinterpret_cast<std::uintptr_t>(buffer.data()) % kCacheLineBytes;
@@ -45,12 +57,12 @@ MatrixWriter::MatrixWriter(const kernels::KernelTable& table, const LayerWeights
     : table_(table),
       copy_(copy),
       held_(projection_for(weights, copy)),
-      format_(held_.kept_source ? held_.kept_source->format : *shape().format),
-      planes_(held_.planes.empty() ? nullptr : &held_.planes[copy.expert]),
+      format_(held_.source ? held_.source->format : *shape().format),
+      planes_(planes_of(held_, copy.expert)),
       scale_type_(scale_type_for(copy, planes_)),
       rows_{0, shape().rows},
       columns_{0, shape().columns} {
-  if (planes_ == nullptr && !format_.public_id()) {
+  if (!planes_ && !format_.public_id()) {
     throw Error(ErrorKind::unsupported,
                 "weights that were widened from the caller's arrays cannot be written back: copy those arrays instead");
   }
@@ -70,13 +82,13 @@ void MatrixWriter::check_shard() const {
                 fmt::format("a shard of {} would split weights that are encoded {} together", shard.count, unit));
   };
   require(columns_, shape().columns, format_.row_multiple);
-  if (planes_ == nullptr) return;
+  if (!planes_) return;
   if (planes_->group_columns < shape().columns) require(columns_, shape().columns, planes_->group_columns);
   require(rows_, shape().rows, planes_->group_rows);
 }
 
 std::size_t MatrixWriter::code_bytes(int columns) const {
-  return planes_ != nullptr ? static_cast<std::size_t>(columns) * planes_->bits / 8 : format_.row_bytes(columns);
+  return planes_ ? static_cast<std::size_t>(columns) * planes_->bits / 8 : format_.row_bytes(columns);
 }
 
 // A config may state any size of a group, so rounding up by an addition could overflow.
@@ -85,10 +97,10 @@ int MatrixWriter::groups() const { return (columns_.count - 1) / planes_->group_
 CopyBytes MatrixWriter::bytes() const {
   std::size_t scales = held_.expert_scales.empty() ? 0 : 1;
   if (!held_.row_scales.empty()) scales = rows_.count;
-  if (planes_ != nullptr) scales = std::size_t{1} * ((rows_.count - 1) / planes_->group_rows + 1) * groups();
+  if (planes_) scales = std::size_t{1} * ((rows_.count - 1) / planes_->group_rows + 1) * groups();
   return {.codes = rows_.count * code_bytes(columns_.count),
           .scales = scales * scale_bytes(scale_type_),
-          .zero_points = planes_ != nullptr && planes_->zero_point_at ? scales : 0};
+          .zero_points = planes_ && planes_->has_zero_points ? scales : 0};
 }
 
 topology::RowRange MatrixWriter::in_shard(topology::RowRange band) const {
@@ -97,62 +109,51 @@ topology::RowRange MatrixWriter::in_shard(topology::RowRange band) const {
 }
 
 void MatrixWriter::write(int partition, topology::RowRange band, Buffers& buffers) const {
-  const sources::RowSource* source = held_.kept_source.get();
-  if (planes_ == nullptr && !copy_.scales.empty()) write_product_scales(in_shard(band));
-  if (source != nullptr && source->plain_row(copy_.expert, 0)) return write_plain_rows(in_shard(band));
+  const sources::Source* source = held_.source.get();
+  if (!planes_ && !copy_.scales.empty()) write_product_scales(in_shard(band));
+  if (source != nullptr && is_plain(source->view(copy_.expert)))
+    return copy_rows(source->view(copy_.expert), in_shard(band));
 
   const std::size_t panel_bytes = format_.panel_bytes(shape().columns);
-  const int at_once = source != nullptr && source->is_transposed() ? sources::kLoadRows : kPanelRows;
-  std::byte* scratch = room_in(buffers.panels, at_once / kPanelRows * panel_bytes);
+  const int at_once = source != nullptr && source->view(0).is_transposed() ? sources::kLoadRows : kPanelRows;
   for (int first = band.first; first < band.end(); first += at_once) {
     const int count = std::min(at_once, band.end() - first);
-    const std::byte* upcoming =
-        held_.store->address({partition, copy_.expert, std::min(first + count, band.end() - 1)});
-    const std::byte* panel = scratch;
+    std::byte* panel = source != nullptr ? room_in(buffers.panels, at_once / kPanelRows * panel_bytes)
+                                         : held_.store->locate({partition, copy_.expert, first});
     if (source != nullptr) {
-      source->pack(table_, {copy_.expert, first, count}, scratch, upcoming);
-    } else {
-      panel = held_.store->read({partition, copy_.expert, first}, 1, scratch, upcoming);
+      const std::byte* upcoming = source->view(copy_.expert).codes_of(std::min(first + count, band.end() - 1));
+      source->pack(table_, {copy_.expert, first, count}, panel, upcoming);
     }
     for (int row = first; row < first + count; row += kPanelRows, panel += panel_bytes) {
       if (!copy_.codes.empty()) write_codes(panel, row, buffers);
-      if (planes_ != nullptr) write_groups(panel, row, buffers);
+      if (planes_) write_groups(panel, row, buffers);
     }
   }
 }
 
-void MatrixWriter::write_plain_rows(topology::RowRange rows) const {
-  if (rows.count == 0) return;
-  const auto plain = [&](int row) {
-    if (const auto found = held_.kept_source->plain_row(copy_.expert, row)) return *found;
-    throw Error(ErrorKind::other, "only some of a matrix's rows are plain");
-  };
+// Where both sides' rows lie back to back, one long copy is half again as fast as a copy for each row.
+void MatrixWriter::copy_rows(const kernels::MatrixView& matrix, topology::RowRange rows) const {
   const std::size_t row_size = code_bytes(columns_.count);
-  const sources::PlainRow first = plain(rows.first);
-  const sources::PlainRow last = plain(rows.end() - 1);
-  // One long copy is half again as fast as a copy for each row.
-  const auto at_once = [&](std::size_t span, std::size_t each) {
-    return span == (rows.count - 1) * each ? rows.count : 1;
-  };
-
-  const int code_rows = at_once(last.codes - first.codes, row_size);
+  const int code_rows = matrix.row_stride() == row_size ? rows.count : 1;
   for (int row = rows.first; row < rows.end() && !copy_.codes.empty(); row += code_rows) {
-    std::copy_n(plain(row).codes + code_bytes(columns_.first), code_rows * row_size,
+    std::copy_n(matrix.codes_of(row) + code_bytes(columns_.first), code_rows * row_size,
                 &copy_.codes[(row - rows_.first) * row_size]);
   }
-  if (planes_ == nullptr || copy_.scales.empty()) return;
+  if (!planes_ || copy_.scales.empty()) return;
   const std::size_t width = scale_bytes(planes_->scale_type);
-  const int scale_rows = planes_->group_rows > 1 ? 1 : at_once(last.scales - first.scales, groups() * width);
+  const bool are_back_to_back =
+      matrix.encoding.group_rows == 1 && matrix.scales.row_stride * matrix.rows.step == groups() * width;
+  const int scale_rows = are_back_to_back ? rows.count : 1;
   for (int row = rows.first; row < rows.end(); row += scale_rows) {
     if (row % planes_->group_rows != 0) continue;
     const std::size_t before = std::size_t{1} * (row - rows_.first) / planes_->group_rows * groups();
-    convert_scales(table_, plain(row).scales + columns_.first / planes_->group_columns * width, planes_->scale_type,
+    convert_scales(table_, matrix.scales_of(row) + columns_.first / planes_->group_columns * width, planes_->scale_type,
                    scale_rows * groups(), &copy_.scales[before * scale_bytes(scale_type_)], scale_type_);
   }
 }
 
-// Rows are put together in L1, a stretch at a time. The caller's are often a power of two apart, and so few of them
-// fit.
+// Rows are put together in a buffer, a stretch of columns at a time. The caller's own rows are often a power of two
+// apart, and then only a few of them fit in L1 together.
 void MatrixWriter::write_codes(const std::byte* panel, int first_row, Buffers& buffers) const {
   constexpr std::size_t kStretchBytes = 512;  // Half and twice as many are as fast.
   const std::size_t block_bytes = code_bytes(format_.block_columns);
@@ -166,8 +167,8 @@ void MatrixWriter::write_codes(const std::byte* panel, int first_row, Buffers& b
   for (int block = columns_.first / format_.block_columns; block < end; block += at_once) {
     const int blocks = std::min(at_once, end - block);
     const std::byte* packed = panel + std::size_t{1} * block * format_.packed_block_bytes;
-    if (planes_ != nullptr) {
-      unpack_plain_codes(format_, *planes_, packed, blocks, staged, stride);
+    if (planes_) {
+      unpack_codes(*planes_, packed, blocks, staged, stride);
     } else {
       format_.unpack_blocks(packed, blocks, staged, stride);
     }
@@ -180,58 +181,33 @@ void MatrixWriter::write_codes(const std::byte* panel, int first_row, Buffers& b
   }
 }
 
-// A strip has one group's values for all of a panel's rows. Either several groups share a block, or one has whole
-// blocks.
-template <int Width>
-void MatrixWriter::gather_strips(const std::byte* field, bool is_panel_wide, std::byte* strips) const {
-  constexpr int kStripBytes = Width * kPanelRows;
-  const int in_block = std::max(format_.block_columns / planes_->group_columns, 1);
-  const std::size_t step =
-      std::size_t{1} * std::max(planes_->group_columns / format_.block_columns, 1) * format_.packed_block_bytes;
-  std::size_t at = format_.panel_bytes(columns_.first);
-  for (const std::byte* end = strips + groups() * kStripBytes; strips < end; at += step) {
-    for (int part = 0; part < in_block; ++part, strips += kStripBytes) {
-      if (!is_panel_wide) std::memcpy(strips, field + at + part * kStripBytes, kStripBytes);
-      for (int row = 0; is_panel_wide && row < kPanelRows; ++row) std::memcpy(strips + row * Width, field + at, Width);
-    }
-  }
-}
-
-void MatrixWriter::write_strips(const std::byte* strips, int width, int first_row, std::span<std::byte> out,
-                                Buffers& buffers) const {
+// If a panel's rows share their scales, only the first row is written.
+void MatrixWriter::write_gathered(const std::byte* gathered, int width, int first_row, std::span<std::byte> out,
+                                  Buffers& buffers) const {
   const int row_size = groups() * width;
   const topology::RowRange wanted = in_shard({first_row, kPanelRows});
   std::byte* first = &out[std::size_t{1} * (wanted.first - rows_.first) / planes_->group_rows * row_size];
   const int rows = planes_->group_rows > 1 ? 1 : wanted.count;
   std::byte* staged = rows == kPanelRows ? first : room_in(buffers.rows, std::size_t{1} * kPanelRows * row_size);
-  if (width == 1) kernels::unpack_field<1>(strips, row_size, staged, row_size);
-  if (width == 2) kernels::unpack_field<2>(strips, row_size, staged, row_size);
-  if (width == 4) kernels::unpack_field<4>(strips, row_size, staged, row_size);
+  kernels::transpose_groups(gathered, groups(), width, staged);
   if (staged != first) std::copy_n(staged + (wanted.first - first_row) * row_size, rows * row_size, first);
 }
 
 void MatrixWriter::write_groups(const std::byte* panel, int first_row, Buffers& buffers) const {
-  const sources::Planes& planes = *planes_;
   const topology::RowRange wanted = in_shard({first_row, kPanelRows});
-  if (wanted.count == 0 || wanted.first % planes.group_rows != 0) return;
+  if (wanted.count == 0 || wanted.first % planes_->group_rows != 0) return;
+  const std::byte* packed = panel + format_.panel_bytes(columns_.first);
   const int count = groups() * kPanelRows;
-  std::byte* strips = room_in(buffers.strips, sizeof(float) * count);
+  std::byte* gathered = room_in(buffers.gathered, sizeof(float) * count);
   if (!copy_.scales.empty()) {
-    const std::byte* field = panel + planes.scale_at * kPanelRows;
-    const int width = scale_bytes(planes.held_scale_type);
-    if (width == 1) gather_strips<1>(field, false, strips);
-    if (width == 2) gather_strips<2>(field, false, strips);
-    if (width == 4) gather_strips<4>(field, format_.panel_wide_bytes() > 0, strips);
     std::byte* converted = room_in(buffers.converted, sizeof(float) * count);
-    convert_scales(table_, strips, planes.held_scale_type, count, converted, scale_type_);
-    write_strips(converted, scale_bytes(scale_type_), first_row, copy_.scales, buffers);
+    gather_scales(*planes_, packed, groups(), gathered);
+    convert_scales(table_, gathered, planes_->held_scale_type(), count, converted, scale_type_);
+    write_gathered(converted, scale_bytes(scale_type_), first_row, copy_.scales, buffers);
   }
-  if (copy_.zero_points.empty() || !planes.zero_point_at) return;
-  gather_strips<1>(panel + *planes.zero_point_at * kPanelRows, false, strips);
-  std::transform(strips, strips + count, strips, [bits = planes.bits](std::byte held) {
-    return bits < 8 ? held & ~(std::byte{0xFF} << bits) : held ^ std::byte{0x80};
-  });
-  write_strips(strips, 1, first_row, copy_.zero_points, buffers);
+  if (copy_.zero_points.empty() || !planes_->has_zero_points) return;
+  gather_zero_points(*planes_, packed, groups(), gathered);
+  write_gathered(gathered, 1, first_row, copy_.zero_points, buffers);
 }
 
 void MatrixWriter::write_product_scales(topology::RowRange band) const {

@@ -1,4 +1,4 @@
-#include "cpu_backend/moe/store/unpack.hpp"
+#include "cpu_backend/moe/export/unpack.hpp"
 
 #include <fmt/format.h>
 
@@ -6,32 +6,29 @@
 
 namespace hostmoe::moe {
 
-std::vector<std::byte> unpack_rows(const Store& store, const Residency::View& held_experts, int expert) {
+std::vector<std::byte> unpack_rows(const HeldProjection& held, const Residency::View& held_experts, int expert) {
   held_experts.require(expert);
-  const StoredShape& shape = store.shape;
+  const StoredShape& shape = held.shape;
   if (!shape.format->public_id()) {
     throw Error(ErrorKind::unsupported,
                 fmt::format("the layer holds its weights in a private form ({}): take them from their source instead",
                             shape.format->name));
   }
+  if (!held.store) return held.source->read(expert);
   const std::size_t row_size = shape.format->row_bytes(shape.columns);
   std::vector<std::byte> rows(row_size * shape.rows);
-  std::vector<std::byte> scratch(shape.panel_bytes());
-  const std::byte* panel = nullptr;
   for (int row = 0; row < shape.rows; ++row) {
-    const std::byte* upcoming = scratch.data();
-    if (row % kernels::kPanelRows == 0)
-      panel = store.read({shape.partition_of(row), expert, row}, 1, scratch.data(), upcoming);
+    const std::byte* panel = held.store->locate({shape.partition_of(row), expert, row});
     shape.format->unpack_row(panel, row % kernels::kPanelRows, shape.columns, &rows[row * row_size]);
   }
   return rows;
 }
 
 UnpackedProjection::UnpackedProjection(const HeldProjection& held, const Residency::View& held_experts, int expert)
-    : rows(unpack_rows(*held.store, held_experts, expert)), format(*held.store->shape.format->public_id()) {
+    : rows(unpack_rows(held, held_experts, expert)), format(*held.shape.format->public_id()) {
   const auto copy_of = [&](const std::vector<float>& values) {
     const float* first = held.at(values, expert, 0);
-    return first != nullptr ? std::vector(first, first + held.store->shape.rows) : std::vector<float>();
+    return first != nullptr ? std::vector(first, first + held.shape.rows) : std::vector<float>();
   };
   scales = held.expert_scales.empty() ? copy_of(held.row_scales) : std::vector{held.expert_scales[expert]};
   bias = copy_of(held.bias);

@@ -1,4 +1,4 @@
-#include "cpu_backend/moe/store/page_placer.hpp"
+#include "cpu_backend/moe/paging/page_placer.hpp"
 
 #include <algorithm>
 #include <array>
@@ -21,7 +21,7 @@ constexpr std::size_t kLargePageBytes = std::size_t{2} << 20;
 
 // Rows of padding count as the last real one.
 const std::byte* start_of_row(const PagePlacer::Rows& rows, int expert, int row) {
-  return rows.source->address(expert, std::min(row, rows.source->rows - 1));
+  return rows.source->view(expert).codes_of(std::min(row, rows.source->rows - 1));
 }
 
 // Pages that are not mapped in are nowhere, and a few that happen to be say nothing of the rest.
@@ -83,13 +83,13 @@ bool PagePlacer::can_move(const std::byte* address) const {
 
 void PagePlacer::examine(Projection& projection, std::span<const int> held_experts) const {
   const Rows& rows = projection.rows;
-  if (rows.source->is_transposed()) {
+  if (rows.source->view(0).is_transposed()) {
     projection.is_movable = false;
     return;
   }
   // Experts that come later are placed too, so a layer that holds none yet tries its first.
   projection.is_movable =
-      can_move(rows.source->address(held_experts.empty() ? 0 : held_experts.front(), rows.source->rows / 2));
+      can_move(start_of_row(rows, held_experts.empty() ? 0 : held_experts.front(), rows.source->rows / 2));
   if (projection.is_movable || held_experts.empty()) return;
 
   constexpr std::size_t kSampledExperts = 16;

@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "sources/row_source.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe::moe {
 
@@ -19,8 +19,11 @@ namespace hostmoe::moe {
 class SourceFiles {
  public:
   SourceFiles() = default;
-  SourceFiles(std::span<const sources::RowSource* const> sources, int experts);
 
+  // From now on, a page of these files that cannot be read fails their next check, and does not end the process.
+  SourceFiles(std::span<const sources::Source* const> sources, int experts);
+
+  void check_all() const;
   void check(int expert) const { check(std::span(&expert, 1), std::identity()); }
 
   // `expert_of` gives each item's expert.
@@ -36,7 +39,7 @@ class SourceFiles {
 
   void check_new_files(int expert, Checked& checked) const;
 
-  std::vector<sources::SourceFile> files_;
+  std::vector<const io::InputFile*> files_;
 
   // An expert's files are those whose numbers lie from its start to the next expert's.
   std::vector<unsigned> numbers_;

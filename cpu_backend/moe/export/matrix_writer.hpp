@@ -1,6 +1,8 @@
-// Writes one of a layer's matrices into the caller's memory, in the encoding of its checkpoint.
+// Writes one of a layer's matrices, or a shard of it, into the caller's memory, in the encoding of its checkpoint. If
+// the layer has a source that lies just so, it is copied. Otherwise the matrix is unpacked panel by panel.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cpu_backend/moe/store/layer_weights.hpp"
@@ -14,7 +16,7 @@ class MatrixWriter {
   struct Buffers {
     std::vector<std::byte> panels;
     std::vector<std::byte> rows;
-    std::vector<std::byte> strips;
+    std::vector<std::byte> gathered;
     std::vector<std::byte> converted;
   };
 
@@ -22,7 +24,7 @@ class MatrixWriter {
   MatrixWriter(const kernels::KernelTable& table, const LayerWeights& weights, const MatrixCopy& copy);
 
   [[nodiscard]] CopyBytes bytes() const;
-  [[nodiscard]] const StoredShape& shape() const { return held_.store->shape; }
+  [[nodiscard]] const StoredShape& shape() const { return held_.shape; }
   [[nodiscard]] topology::RowRange rows() const { return rows_; }
 
   // Writes those of these rows that are in the shard. They must begin a panel, and lie in that partition.
@@ -33,22 +35,19 @@ class MatrixWriter {
   [[nodiscard]] int groups() const;
   [[nodiscard]] topology::RowRange in_shard(topology::RowRange band) const;
   void check_shard() const;
-  void write_plain_rows(topology::RowRange rows) const;
+  void copy_rows(const kernels::MatrixView& matrix, topology::RowRange rows) const;
   void write_codes(const std::byte* panel, int first_row, Buffers& buffers) const;
   void write_groups(const std::byte* panel, int first_row, Buffers& buffers) const;
-  void write_strips(const std::byte* strips, int width, int first_row, std::span<std::byte> out,
-                    Buffers& buffers) const;
+  void write_gathered(const std::byte* gathered, int width, int first_row, std::span<std::byte> out,
+                      Buffers& buffers) const;
   void write_product_scales(topology::RowRange band) const;
-
-  template <int Width>
-  void gather_strips(const std::byte* field, bool is_panel_wide, std::byte* strips) const;
 
   const kernels::KernelTable& table_;
   MatrixCopy copy_;
   const HeldProjection& held_;
   const kernels::FormatInfo& format_;  // This is the format of the panels that are read.
-  const sources::Planes* planes_;      // This is null for a format that is written in blocks.
-  sources::ScaleType scale_type_;
+  std::optional<kernels::Encoding> planes_;  // This is empty for a matrix that is written in blocks.
+  kernels::ScaleType scale_type_;
   topology::RowRange rows_;
   topology::RowRange columns_;
 };

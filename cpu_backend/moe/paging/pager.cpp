@@ -1,4 +1,4 @@
-#include "cpu_backend/moe/store/pager.hpp"
+#include "cpu_backend/moe/paging/pager.hpp"
 
 #include <utility>
 
@@ -6,7 +6,7 @@
 
 namespace hostmoe::moe {
 
-Pager::Pager(std::vector<std::shared_ptr<const sources::RowSource>> sources)
+Pager::Pager(std::vector<const sources::Source*> sources)
     : sources_(std::move(sources)), states_(sources_.front()->experts), fetched_(states_.size() * sources_.size()) {}
 
 bool Pager::begin_chunk() {
@@ -28,8 +28,8 @@ void Pager::note_fetch(int expert, int projection, bool was_missing) {
 }
 
 void Pager::cool(int expert) const {
-  for (const auto& source : sources_) {
-    for (const std::span<const std::byte> extent : source->extents(expert)) topology::cool_pages(extent);
+  for (const sources::Source* source : sources_) {
+    for (const sources::Extent& extent : source->extents(expert)) topology::cool_pages(extent.bytes);
   }
 }
 
