@@ -36,13 +36,14 @@ void spread(std::vector<const Core*>& cores) {
   std::stable_sort(cores.begin(), cores.end(), [&](auto a, auto b) { return rank(a) < rank(b); });
 }
 
-struct Slot {
+// A CPU that a worker could take.
+struct Candidate {
   const Core* core;
   int cpu;
 };
 
 // Every allowed CPU, in the order in which workers take them.
-std::vector<Slot> slots_by_preference(std::span<const Core> cores) {
+std::vector<Candidate> cpus_by_preference(std::span<const Core> cores) {
   std::vector<const Core*> order;
   std::size_t most_cpus = 0;
   for (const Core& core : cores) {
@@ -50,13 +51,13 @@ std::vector<Slot> slots_by_preference(std::span<const Core> cores) {
     most_cpus = std::max(most_cpus, core.cpus.size());
   }
   spread(order);
-  std::vector<Slot> slots;
+  std::vector<Candidate> candidates;
   for (std::size_t sibling = 0; sibling < most_cpus; ++sibling) {
     for (const Core* core : order) {
-      if (sibling < core->cpus.size()) slots.push_back({core, core->cpus[sibling]});
+      if (sibling < core->cpus.size()) candidates.push_back({core, core->cpus[sibling]});
     }
   }
-  return slots;
+  return candidates;
 }
 
 std::string explain_count(int asked, int cores, int cpus) {
@@ -80,33 +81,38 @@ std::optional<double> quota_share(const PlacementRequest& request, std::size_t a
   return *request.cpu_quota / request.selection.ranks;
 }
 
-void seat_workers(Placement& placement, std::span<const Slot> slots, int workers) {
-  std::map<std::optional<int>, std::vector<Slot>> by_node;
+void seat_workers(Placement& placement, std::span<const Candidate> candidates, int workers) {
+  std::map<std::optional<int>, std::vector<Candidate>> by_node;
   for (int worker = 0; worker < workers; ++worker) {
-    const Slot& slot = slots[worker % slots.size()];
-    by_node[slot.core->node].push_back(slot);
+    const Candidate& candidate = candidates[worker % candidates.size()];
+    by_node[candidate.core->node].push_back(candidate);
   }
   for (auto& [node, taken] : by_node) {
-    std::sort(taken.begin(), taken.end(), [](const Slot& a, const Slot& b) {
+    std::sort(taken.begin(), taken.end(), [](const Candidate& a, const Candidate& b) {
       return std::pair(a.core->cache_domain, a.cpu) < std::pair(b.core->cache_domain, b.cpu);
     });
-    for (const Slot& slot : taken) {
-      placement.seats.push_back({slot.cpu,
+    for (const Candidate& candidate : taken) {
+      placement.seats.push_back({candidate.cpu,
                                  static_cast<int>(placement.partitions.size()),
-                                 slot.core->cpus,
-                                 {slot.cpu},
-                                 slot.core->cache_domain});
+                                 candidate.core->cpus,
+                                 {candidate.cpu},
+                                 candidate.core->cache_domain});
     }
     placement.partitions.push_back({node, static_cast<int>(taken.size())});
     placement.notes.push_back(explain_share(placement.partitions.back(), workers));
   }
 }
 
-void float_within_nodes(Placement& placement, std::span<const Slot> slots) {
+std::size_t least_l2_bytes(std::span<const Candidate> taken) {
+  const auto bytes = [](const Candidate& candidate) { return candidate.core->l2_bytes.value_or(kAssumedL2Bytes); };
+  return bytes(std::ranges::min(taken, {}, bytes));
+}
+
+void float_within_nodes(Placement& placement, std::span<const Candidate> candidates) {
   for (Seat& seat : placement.seats) {
     seat.affinity.clear();
-    for (const Slot& slot : slots) {
-      if (slot.core->node == placement.partitions[seat.partition].node) seat.affinity.push_back(slot.cpu);
+    for (const Candidate& candidate : candidates) {
+      if (candidate.core->node == placement.partitions[seat.partition].node) seat.affinity.push_back(candidate.cpu);
     }
   }
 }
@@ -120,10 +126,10 @@ Placement place_workers(std::span<const Core> allowed, const PlacementRequest& r
   }
   const Selection& selection = request.selection;
   const std::vector<Core> cores = select_cores(allowed, selection);
-  const std::vector<Slot> slots = slots_by_preference(cores);
+  const std::vector<Candidate> candidates = cpus_by_preference(cores);
   const std::optional<double> quota = quota_share(request, cpus_of(allowed).size());
   const int core_count = static_cast<int>(cores.size());
-  const int cpu_count = static_cast<int>(slots.size());
+  const int cpu_count = static_cast<int>(candidates.size());
 
   Placement placement;
   std::vector<std::string>& notes = placement.notes;
@@ -140,7 +146,8 @@ Placement place_workers(std::span<const Core> allowed, const PlacementRequest& r
   } else {
     notes.push_back(explain_count(request.threads, core_count, cpu_count));
   }
-  seat_workers(placement, slots, workers);
+  seat_workers(placement, candidates, workers);
+  placement.l2_bytes = least_l2_bytes(std::span(candidates).first(std::min(workers, cpu_count)));
 
   const bool rationed = quota && *quota < workers + 1;  // the runtime's own thread needs a CPU's time too
   if (rationed) notes.push_back(fmt::format("a quota of {:.4g} CPUs leaves no time to spare for spinning", *quota));
@@ -148,7 +155,7 @@ Placement place_workers(std::span<const Core> allowed, const PlacementRequest& r
     for (Seat& seat : placement.seats) seat.affinity = cpus_of(cores);
     notes.emplace_back("workers are not pinned, as asked");
   } else if (rationed && workers < core_count && selection.cpus.empty()) {
-    float_within_nodes(placement, slots);
+    float_within_nodes(placement, candidates);
     notes.emplace_back("workers move freely within their nodes, since other containers see the same CPUs");
   } else {
     placement.pinned = true;

@@ -1,6 +1,7 @@
 // Decides where workers go. A pure function of the cores, so it can be tested on any described machine.
 #pragma once
 
+#include <cstddef>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,6 +14,10 @@ namespace hostmoe::topology {
 
 // Far above any machine; it keeps a mistyped count from exhausting the system's threads.
 inline constexpr int kMaxThreads = 4096;
+
+// Some virtual machines do not tell their caches. This much is the low end of today's cores (Zen 3, Intel's efficiency
+// cores), and data that is sized for too small a cache loses less than data that overflows it.
+inline constexpr std::size_t kAssumedL2Bytes = std::size_t{512} << 10;
 
 struct PlacementRequest {
   int threads = 0;  // 0: one for each selected core, within the quota
@@ -38,8 +43,9 @@ struct Seat {
 struct Placement {
   std::vector<Seat> seats;  // one for each worker, in order of partition, L3 cache and CPU
   std::vector<Partition> partitions;
-  bool pinned = false;    // each worker to its seat's CPU
-  bool may_spin = false;  // each worker has a CPU, and the time on it, to itself
+  bool pinned = false;                     // each worker to its seat's CPU
+  bool may_spin = false;                   // each worker has a CPU, and the time on it, to itself
+  std::size_t l2_bytes = kAssumedL2Bytes;  // the least L2 cache that any worker's core has for itself
   std::vector<std::string> notes;
 };
 

@@ -187,6 +187,14 @@ void mark_atom_cores(std::vector<Core>& cores, const std::filesystem::path& root
   for (Core& core : cores) core.slow = core.slow || std::ranges::count(fast, core.cpus.front()) == 0;
 }
 
+// The complete sets count the CPUs that a cgroup hides too, since whoever runs there uses the same cache.
+std::optional<std::size_t> l2_share(hwloc_topology_t handle, hwloc_obj_t core) {
+  hwloc_obj_t cache = hwloc_get_ancestor_obj_by_type(handle, HWLOC_OBJ_L2CACHE, core);
+  if (cache == nullptr || cache->attr->cache.size == 0) return std::nullopt;
+  return cache->attr->cache.size * hwloc_bitmap_weight(core->complete_cpuset) /
+         hwloc_bitmap_weight(cache->complete_cpuset);
+}
+
 std::vector<Core> find_cores(hwloc_topology_t handle) {
   const Bitmap allowed = allowed_cpus(handle);
   std::vector<Core> cores;
@@ -200,7 +208,8 @@ std::vector<Core> find_cores(hwloc_topology_t handle) {
       cores.push_back({.cpus = {},
                        .node = nearest_node(handle, cpu->os_index),
                        .cache_domain = cache != nullptr ? static_cast<int>(cache->logical_index) : -1,
-                       .slow = is_slow(handle, cpu)});
+                       .slow = is_slow(handle, cpu),
+                       .l2_bytes = l2_share(handle, core != nullptr ? core : cpu)});
     }
     cores.back().cpus.push_back(static_cast<int>(cpu->os_index));
     previous_core = core;

@@ -15,10 +15,11 @@ namespace hostmoe::topology {
 
 // All indices are the operating system's. They can be sparse, so none may index an array.
 struct Core {
-  std::vector<int> cpus;    // its allowed hardware threads; never empty
-  std::optional<int> node;  // the allowed memory node nearest to it
-  int cache_domain = 0;     // cores with the same value share an L3 cache
-  bool slow = false;        // an efficiency core of a hybrid CPU
+  std::vector<int> cpus;                  // its allowed hardware threads; never empty
+  std::optional<int> node;                // the allowed memory node nearest to it
+  int cache_domain = 0;                   // cores with the same value share an L3 cache
+  bool slow = false;                      // an efficiency core of a hybrid CPU
+  std::optional<std::size_t> l2_bytes{};  // its L2 cache, or its even share of one that several cores use
 };
 
 class Topology {

@@ -175,6 +175,17 @@ TEST(Placement, FastCoresComeFirstThenSlowOnesThenSiblings) {
   EXPECT_EQ(chosen({.selection = {.rank = 1, .ranks = 4}}), "3-5,16,18");
 }
 
+TEST(Placement, L2IsWhatTheWorstOffWorkersCoreHasForItself) {
+  constexpr std::size_t kMiB = 1 << 20;
+  EXPECT_EQ(place("l3:1 l2:4(size=2097152) core:1 pu:2").l2_bytes, 2 * kMiB);
+  EXPECT_EQ(place("l3:1 l2:2(size=4194304) core:4 pu:2", 1).l2_bytes, kMiB);
+  EXPECT_EQ(place("l2:2(size=4194304) pu:2").l2_bytes, 2 * kMiB);
+  EXPECT_EQ(place("core:2 pu:1", 5).l2_bytes, topology::kAssumedL2Bytes);
+  const std::vector<topology::Core> hybrid = {{{0}, 0, 0, true, kMiB}, {{1}, 0, 0, false, 3 * kMiB}};
+  EXPECT_EQ(topology::place_workers(hybrid, {.threads = 1}).l2_bytes, 3 * kMiB);
+  EXPECT_EQ(topology::place_workers(hybrid, {}).l2_bytes, kMiB);
+}
+
 // Two cores, each a kind of its own with one fact.
 bool first_core_is_slow(const std::string& fact, const std::string& first, const std::string& second) {
   const TemporaryFile file("kinds.xml");
