@@ -36,10 +36,13 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "python": ("integrations", STORE),
 }
 
+# What is compiled once for each instruction set.
+PER_TARGET = ("kernels/simd/", "kernels/multiply/", "kernels/pack/", "kernels/elementwise/", "kernels/table.hpp")
+
 # Headers that only these paths may include.
 RESERVED: dict[str, tuple[str, ...]] = {
     r"\w*intrin\.h|arm_\w+\.h": ("kernels/simd/",),
-    r"kernels/(simd|generic)/.*": ("kernels/simd/", "kernels/generic/", "kernels/targets/"),
+    "|".join(f"{path}.*" for path in PER_TARGET): (*PER_TARGET, "kernels/targets/"),
     r"(oneapi/)?dnnl.*": ("kernels/onednn/",),
     r"cuda\w*\.h": ("cpu_backend/cuda/library.hpp", "examples/"),
     r"cpu_backend/cuda/library\.hpp": (

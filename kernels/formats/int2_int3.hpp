@@ -34,7 +34,7 @@ struct Int2Format : NarrowIntBase<Int2Format, 2> {
   static constexpr Format kId = Format::int2;
   static constexpr const char* kName = "int2";
   static constexpr Coding kCoding = {
-      .max_code = 3, .run_slices = 2, .has_minimum = true, .minimum_is_zero_point = true, .column_stride = 4};
+      .max_code = 3, .braid_slices = 2, .has_minimum = true, .minimum_is_zero_point = true, .column_stride = 4};
 
   static int code(const std::uint8_t* slice, int column) { return slice[column / 4] >> column % 4 * 2 & 3; }
 
@@ -50,7 +50,7 @@ struct Int3Format : NarrowIntBase<Int3Format, 3> {
   static constexpr Format kId = Format::int3;
   static constexpr const char* kName = "int3";
   static constexpr Coding kCoding = {
-      .max_code = 7, .run_slices = 2, .has_minimum = true, .minimum_is_zero_point = true, .column_stride = 8};
+      .max_code = 7, .braid_slices = 2, .has_minimum = true, .minimum_is_zero_point = true, .column_stride = 8};
 
   static int code(const std::uint8_t* slice, int column) {
     const std::uint8_t* octet = slice + column / 8;

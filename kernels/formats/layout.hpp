@@ -11,7 +11,7 @@
 //   decode(block, out)           the definition of the format, in scalar code
 // A float format adds column(rows, c), and perhaps factor(rows) for all columns of a block, and bf16_pair(rows, p) if
 // its columns are exact in bf16. With to_f16(block, out), column reads that copy of the block. An integer format adds
-// kCoding, codes(rows, run, slice, step) and scales(rows, out), and means:
+// kCoding, codes(rows, braid, slice, step) and scales(rows, out), and means:
 //   weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum
 // codebook.hpp has the third kind.
 #pragma once
@@ -53,8 +53,8 @@ struct Coding {
   bool signed_bytes = false;  // codes are whole int8 values; otherwise they are small and unsigned
   int max_code = 0;
   int zero_point = 0;
-  int run_slices = 1;   // a run is the slices whose codes share bytes
-  int multipliers = 0;  // in a slice: none, one, or one for each half
+  int braid_slices = 1;  // a braid is the slices whose codes share bytes
+  int multipliers = 0;   // in a slice: none, one, or one for each half
   bool float_multipliers = false;
   bool has_minimum = false;            // one for each multiplier, and at least one in a slice
   bool minimum_is_zero_point = false;  // both units are the same, so decoding can subtract before it rounds

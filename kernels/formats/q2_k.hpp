@@ -13,7 +13,7 @@ struct Q2KFormat {
   static constexpr int kBlockBytes = 84;
   static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 20}, {2, 2}};
-  static constexpr Coding kCoding = {.max_code = 3, .run_slices = 4, .multipliers = 2, .has_minimum = true};
+  static constexpr Coding kCoding = {.max_code = 3, .braid_slices = 4, .multipliers = 2, .has_minimum = true};
 
   static constexpr int kCodesAt = 16;
   static constexpr int kScaleUnitAt = 80;

@@ -13,7 +13,7 @@ struct Q3KFormat {
   static constexpr int kBlockBytes = 110;
   static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 27}, {2, 1}};
-  static constexpr Coding kCoding = {.max_code = 7, .zero_point = 4, .run_slices = 4, .multipliers = 2};
+  static constexpr Coding kCoding = {.max_code = 7, .zero_point = 4, .braid_slices = 4, .multipliers = 2};
 
   static constexpr int kLowBitsAt = 32;
   static constexpr int kNibblesAt = 96;   // multipliers 0-7 below, 8-15 above

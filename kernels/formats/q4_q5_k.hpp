@@ -16,7 +16,7 @@ struct KBlockFormat {
   static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[2] = {{2, 2}, {4, kBlockBytes / 4 - 1}};
   static constexpr Coding kCoding = {
-      .max_code = (1 << Bits) - 1, .run_slices = 2, .multipliers = 1, .has_minimum = true};
+      .max_code = (1 << Bits) - 1, .braid_slices = 2, .multipliers = 1, .has_minimum = true};
 
   static constexpr int kScaleUnitAt = 0;
   static constexpr int kMinimumUnitAt = 2;

@@ -12,7 +12,7 @@ struct Q6KFormat {
   static constexpr int kBlockBytes = 210;
   static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 52}, {2, 1}};
-  static constexpr Coding kCoding = {.max_code = 63, .zero_point = 32, .run_slices = 4, .multipliers = 2};
+  static constexpr Coding kCoding = {.max_code = 63, .zero_point = 32, .braid_slices = 4, .multipliers = 2};
 
   static constexpr int kMultipliersAt = 192;
   static constexpr int kScaleAt = 208;

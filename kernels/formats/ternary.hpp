@@ -13,7 +13,7 @@ struct Tq20Format {
   static constexpr int kBlockBytes = 66;
   static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 16}, {2, 1}};
-  static constexpr Coding kCoding = {.max_code = 3, .zero_point = 1, .run_slices = 4};
+  static constexpr Coding kCoding = {.max_code = 3, .zero_point = 1, .braid_slices = 4};
 
   static constexpr int kScaleAt = 64;
 
@@ -43,7 +43,7 @@ struct Tq10Format {
   static constexpr int kBlockBytes = 54;
   static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 13}, {2, 1}};
-  static constexpr Coding kCoding = {.max_code = 2, .zero_point = 1, .run_slices = 8};
+  static constexpr Coding kCoding = {.max_code = 2, .zero_point = 1, .braid_slices = 8};
 
   static constexpr int kScaleAt = 52;
 

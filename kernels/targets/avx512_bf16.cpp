@@ -1,5 +1,5 @@
 #include "kernels/simd/avx512_bf16.hpp"
-#include "kernels/generic/table.hpp"
+#include "kernels/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {

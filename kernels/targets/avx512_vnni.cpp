@@ -1,5 +1,5 @@
-#include "kernels/generic/table.hpp"
 #include "kernels/simd/avx512.hpp"
+#include "kernels/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {

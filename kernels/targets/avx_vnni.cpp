@@ -1,5 +1,5 @@
 #include "kernels/simd/avx_vnni.hpp"
-#include "kernels/generic/table.hpp"
+#include "kernels/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {

@@ -1,5 +1,5 @@
 #include "kernels/simd/neon_i8mm.hpp"
-#include "kernels/generic/table.hpp"
+#include "kernels/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {

@@ -1,7 +1,7 @@
 // The real kernels over plain C++ traits in the shapes of instruction sets that this machine may lack, so that
 // sanitizers and guard pages see those paths on every machine.
-#include "kernels/generic/table.hpp"
 #include "kernels/simd/plain_dots.hpp"
+#include "kernels/table.hpp"
 
 namespace hostmoe::kernels {
 namespace {

@@ -1,9 +1,9 @@
-// Rounds a panel of float weights to Q8_0 or Q4_0 when a layer is loaded. Lanes are rows, as in the kernels.
+// Quantizes a panel of float weights to Q8_0 or Q4_0, when a load asks for that. Each lane of a vector works on one
+// row, so the result is a packed panel already.
 #pragma once
 
 #include "kernels/formats/q4_q5.hpp"
 #include "kernels/formats/q8_0.hpp"
-#include "kernels/generic/walk.hpp"
 
 namespace hostmoe::kernels {
 
@@ -87,7 +87,7 @@ class WeightRounder {
     return bytes;
   }
 
-  // Returns it as rounded.
+  // Returns the scale as fp16 has rounded it.
   [[nodiscard]] HOSTMOE_INLINE F32 write_scale(F32 scale) const {
     auto* halves = reinterpret_cast<std::uint16_t*>(block_) + first_row_;
     Simd::store_f16(halves, scale);

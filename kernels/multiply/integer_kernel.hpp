@@ -1,9 +1,12 @@
-// Integer weights times 8-bit activations, for CPUs without a dot product: exact integer sums within a slice, floats
-// across slices.
+// Integer weights times 8-bit activations, for CPUs without a dot product instruction. walk.hpp drives it.
+//
+// The 32 columns of a slice share an activation scale, so their products are summed exactly, as integers, and only that
+// sum becomes a float. These CPUs sum in 16 bits. Where a whole slice could overflow that, it is summed in two or four
+// chains: series of additions of which each depends on the one before.
 #pragma once
 
-#include "kernels/generic/inputs.hpp"
-#include "kernels/generic/walk.hpp"
+#include "kernels/elementwise/inputs.hpp"
+#include "kernels/multiply/walk.hpp"
 
 namespace hostmoe::kernels {
 
@@ -18,11 +21,11 @@ class IntegerKernel {
   static constexpr Coding kCoding = F::kCoding;
   static constexpr int kVectors = kPanelVectors<Simd>;
   static constexpr int kSlices = kBlockSlices<F>;
-  static constexpr int kRuns = kSlices / kCoding.run_slices;
+  static constexpr int kBraids = kSlices / kCoding.braid_slices;
 
   static constexpr int kGroups = kCoding.groups();
 
-  // A chain is as long as its two 16-bit sums cannot overflow.
+  // Chains are as long as they can be without overflowing their two 16-bit sums.
   static constexpr int kLargestWeight =
       kCoding.max_code > 2 * kCoding.zero_point ? kCoding.max_code - kCoding.zero_point : kCoding.zero_point;
   static constexpr int kLargestSliceSum = kSliceColumns / 2 * 127 * kLargestWeight;
@@ -42,30 +45,30 @@ class IntegerKernel {
   // A block's codes can be read from two places: here they are decoded from the packed weights on the fly,
   template <class Feed>
   struct PackedCodes {
-    static constexpr int kRunSlices = kCoding.run_slices;
+    static constexpr int kBraidSlices = kCoding.braid_slices;
     const std::byte* block;
     Feed& feed;
 
     HOSTMOE_INLINE void begin_slice(int slice) {
-      feed.template begin_slice<F, kRunSlices>(slice);
-      // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them.
-      if constexpr (kRunSlices > 1) block = opaque(block);
+      feed.template begin_slice<F, kBraidSlices>(slice);
+      // Slices of a braid load the same words. If the compiler knows, it keeps them, and spills them.
+      if constexpr (kBraidSlices > 1) block = opaque(block);
     }
 
-    [[nodiscard]] HOSTMOE_INLINE U32 at(int run, int slice, int step, int vector) const {
-      return F::codes(rows(block, vector), run, slice, step);
+    [[nodiscard]] HOSTMOE_INLINE U32 at(int braid, int slice, int step, int vector) const {
+      return F::codes(rows(block, vector), braid, slice, step);
     }
   };
 
   // and here they have been decoded before, a byte each.
   struct StagedCodes {
-    static constexpr int kRunSlices = 1;
+    static constexpr int kBraidSlices = 1;
     U32 bytes[kSlices][kSliceSteps][kVectors];
 
     HOSTMOE_INLINE void begin_slice(int /*slice*/) const {}
 
-    [[nodiscard]] HOSTMOE_INLINE U32 at(int run, int /*slice*/, int step, int vector) const {
-      return bytes[run][step][vector];
+    [[nodiscard]] HOSTMOE_INLINE U32 at(int braid, int /*slice*/, int step, int vector) const {
+      return bytes[braid][step][vector];
     }
   };
 
@@ -83,14 +86,15 @@ class IntegerKernel {
 
   static constexpr bool kReadsRows = true;
 
-  // A long run is dear to decode twice and, unrolled for several tokens, overflows the decoded-instruction cache.
-  static constexpr int kLongRunHeight = kCoding.run_slices <= 4 ? 3 : 2;
+  // A braid is the slices whose codes share bytes. A long one is dear to decode twice and, unrolled for several tokens,
+  // overflows the decoded-instruction cache.
+  static constexpr int kLongBraidHeight = kCoding.braid_slices <= 4 ? 3 : 2;
   static constexpr int kDirectHeight =
-      kCoding.run_slices <= 2 ? kShape.direct_tokens : lesser(Simd::kIntegerShape.direct_tokens, kLongRunHeight);
+      kCoding.braid_slices <= 2 ? kShape.direct_tokens : lesser(Simd::kIntegerShape.direct_tokens, kLongBraidHeight);
   // With six bits a weight, memory takes long enough to hide a second decoding, which a stage in memory cannot do.
-  static constexpr int kLongRunPasses = F::kBlockBytes * 8 >= F::kBlockColumns * 6 ? 2 : 1;
+  static constexpr int kLongBraidPasses = F::kBlockBytes * 8 >= F::kBlockColumns * 6 ? 2 : 1;
   static constexpr int kDirectTokens =
-      kDirectHeight * (kCoding.run_slices <= 2 ? kShape.direct_passes : kLongRunPasses);
+      kDirectHeight * (kCoding.braid_slices <= 2 ? kShape.direct_passes : kLongBraidPasses);
 
   struct Stage {
     StagedBlock blocks[kStageColumns / F::kBlockColumns];
@@ -119,17 +123,17 @@ class IntegerKernel {
     for (int index = 0; index < columns / F::kBlockColumns; ++index, block += kPackedBlockBytes<F>) {
       StagedBlock& out = stage.blocks[index];
       decode_scales(block, out.scales);
-      for (int run = 0; run < kRuns; ++run) {
+      for (int braid = 0; braid < kBraids; ++braid) {
         HOSTMOE_UNROLL
         for (int i = 0; i < kSliceSteps * kVectors; ++i) {
-          U32 codes[kCoding.run_slices];
+          U32 codes[kCoding.braid_slices];
           HOSTMOE_UNROLL
-          for (int slice = 0; slice < kCoding.run_slices; ++slice) {
-            codes[slice] = F::codes(rows(block, i % kVectors), run, slice, i / kVectors);
+          for (int slice = 0; slice < kCoding.braid_slices; ++slice) {
+            codes[slice] = F::codes(rows(block, i % kVectors), braid, slice, i / kVectors);
           }
           HOSTMOE_UNROLL
-          for (int slice = 0; slice < kCoding.run_slices; ++slice) {
-            out.codes.bytes[run * kCoding.run_slices + slice][i / kVectors][i % kVectors] = codes[slice];
+          for (int slice = 0; slice < kCoding.braid_slices; ++slice) {
+            out.codes.bytes[braid * kCoding.braid_slices + slice][i / kVectors][i % kVectors] = codes[slice];
           }
         }
       }
@@ -181,9 +185,9 @@ class IntegerKernel {
 
   // The inner loop: a broadcast of four inputs for each token, and a multiply and an add for each vector of rows.
   template <int Tokens, class Codes>
-  HOSTMOE_INLINE static void add_chain(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs, int run,
-                                       int slice_in_run, int chain, I32 (&exact)[Tokens][kVectors]) {
-    const int slice = run * Codes::kRunSlices + slice_in_run;
+  HOSTMOE_INLINE static void add_chain(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs,
+                                       int braid, int slice_in_braid, int chain, I32 (&exact)[Tokens][kVectors]) {
+    const int slice = braid * Codes::kBraidSlices + slice_in_braid;
     decltype(start(*inputs[0], 0)) partial[Tokens][kVectors];
     HOSTMOE_EACH(t, v, Tokens, kVectors) partial[t][v] = start(inputs[t][slice], chain);
     HOSTMOE_UNROLL
@@ -191,7 +195,7 @@ class IntegerKernel {
       const int step = chain * kChainSteps + i;
       U32 weights[kVectors];
       HOSTMOE_UNROLL
-      for (int v = 0; v < kVectors; ++v) weights[v] = codes.at(run, slice_in_run, step, v);
+      for (int v = 0; v < kVectors; ++v) weights[v] = codes.at(braid, slice_in_braid, step, v);
       HOSTMOE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
         const U32 four_inputs = Simd::broadcast(inputs[t][slice].codes + step * kStepColumns);
@@ -204,12 +208,12 @@ class IntegerKernel {
   }
 
   template <int Tokens, class Codes>
-  HOSTMOE_INLINE static void add_chains(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs, int run,
-                                        int slice_in_run, int first, F32 (&in_units)[Tokens][kVectors]) {
-    const int slice = run * Codes::kRunSlices + slice_in_run;
+  HOSTMOE_INLINE static void add_chains(const Codes& codes, const Scales& scales, const Slices<Tokens>& inputs,
+                                        int braid, int slice_in_braid, int first, F32 (&in_units)[Tokens][kVectors]) {
+    const int slice = braid * Codes::kBraidSlices + slice_in_braid;
     I32 exact[Tokens][kVectors] = {};
     HOSTMOE_UNROLL
-    for (int i = 0; i < kScaledChains; ++i) add_chain(codes, scales, inputs, run, slice_in_run, first + i, exact);
+    for (int i = 0; i < kScaledChains; ++i) add_chain(codes, scales, inputs, braid, slice_in_braid, first + i, exact);
     HOSTMOE_EACH(t, v, Tokens, kVectors) {
       F32 total = to_float<Simd>(exact[t][v]);
       if constexpr (kCoding.float_multipliers) total *= scales[v].factors[slice][first * kGroups / kChains];
@@ -223,18 +227,18 @@ class IntegerKernel {
                                        Sums<Simd, Tokens>& sums) {
     F32 in_units[Tokens][kVectors] = {};
     // For one token a whole block fits the decoded-instruction cache, and unrolled, its shifts are constants.
-    constexpr int kAllRuns = kSlices / Codes::kRunSlices;
-    constexpr int kUnrolledRuns = Tokens == 1 && Codes::kRunSlices > 1 ? kAllRuns : 1;
-    const int runs = kAllRuns == kUnrolledRuns ? kAllRuns : opaque(kAllRuns);
+    constexpr int kAllBraids = kSlices / Codes::kBraidSlices;
+    constexpr int kUnrolledBraids = Tokens == 1 && Codes::kBraidSlices > 1 ? kAllBraids : 1;
+    const int braids = kAllBraids == kUnrolledBraids ? kAllBraids : opaque(kAllBraids);
     int first = 0;
     do {
-      HOSTMOE_EACH(run, slice, kUnrolledRuns, Codes::kRunSlices) {
+      HOSTMOE_EACH(braid, slice, kUnrolledBraids, Codes::kBraidSlices) {
         codes.begin_slice(slice);
         HOSTMOE_UNROLL
         for (int chain = 0; chain < kChains; chain += kScaledChains)
-          add_chains(codes, scales, inputs, kAllRuns == kUnrolledRuns ? run : first, slice, chain, in_units);
+          add_chains(codes, scales, inputs, kAllBraids == kUnrolledBraids ? braid : first, slice, chain, in_units);
       }
-    } while ((first += kUnrolledRuns) < runs);
+    } while ((first += kUnrolledBraids) < braids);
     HOSTMOE_EACH(t, v, Tokens, kVectors) sums.at[t][v] = Simd::fma(in_units[t][v], scales[v].unit, sums.at[t][v]);
     if constexpr (kCoding.has_minimum) subtract_minimums(scales, inputs, sums);
     advance(inputs, kSlices);

@@ -1,4 +1,5 @@
-// What happens to a kernel's sums: scale and bias, the activation after gate and up, the router weight after down.
+// What happens to a product's sums. Each gets its scale and bias. Those of gate and up then go through the activation
+// function, and those of down are added to the output, times the router's weight.
 #pragma once
 
 #include "kernels/formats/layout.hpp"

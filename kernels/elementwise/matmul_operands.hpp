@@ -1,4 +1,4 @@
-// Turns floats into what oneDNN's bf16 and int8 primitives read.
+// Turns floats into the operands of oneDNN's bf16 and int8 primitives. MatmulKernels in contract.hpp describes both.
 #pragma once
 
 #include "kernels/formats/layout.hpp"

@@ -1,7 +1,8 @@
-// Decodes packed weights to floats, for the float kernel and for oneDNN.
+// Decodes packed weights of any format to floats, one column of a panel's 16 rows after another. The float kernel and
+// oneDNN multiply those, and a load that quantizes rounds them again.
 #pragma once
 
-#include "kernels/generic/walk.hpp"
+#include "kernels/formats/layout.hpp"
 
 namespace hostmoe::kernels {
 
@@ -15,7 +16,7 @@ HOSTMOE_INLINE void expand_rows(PackedRows<Simd> rows, float* out, int stride) {
     for (int step = 0; step < kSliceSteps; ++step) {
       const int group = step * kCoding.groups() / kSliceSteps;
       const auto scale = scales.factor(slice, group);
-      const auto codes = F::codes(rows, slice / kCoding.run_slices, slice % kCoding.run_slices, step);
+      const auto codes = F::codes(rows, slice / kCoding.braid_slices, slice % kCoding.braid_slices, step);
       HOSTMOE_UNROLL
       for (int i = 0; i < kStepColumns; ++i) {
         const auto code = kCoding.signed_bytes ? signed_byte<Simd>(codes, i) : Simd::lone_byte(codes, i);
@@ -48,7 +49,7 @@ class ColumnSource {
   alignas(kCacheLine) std::byte copy_[kCopies ? kColumnBytes * F::kBlockColumns : 1];
 };
 
-// Whether a float format's columns lack a factor, which a block has for each row.
+// Whether a float format's columns must still be multiplied by a factor, which its block has for each row.
 template <class F, class Simd>
 concept NeedsFactor = requires(PackedRows<Simd> rows) {
   F::factor(rows);

@@ -1,10 +1,10 @@
-// Multiplies a few tokens by a source's own codes, whose scales lie elsewhere. It does for them what row_walk.hpp does
-// for whole blocks. The scales are few and come in many layouts, so the source packs those beforehand.
-// Only 4-bit codes go this way: FP8 is bound by arithmetic, and gains nothing from it.
+// The feed (see walk.hpp) for loose codes: those that a source keeps apart from their scales, as safetensors do. Like
+// row_feed.hpp, it packs each block as the kernel comes to it. The scales are few and come in many layouts, so the
+// source packs those beforehand. Only 4-bit codes go this way: arithmetic limits FP8, which would gain nothing.
 #pragma once
 
-#include "kernels/generic/pack_codes.hpp"
-#include "kernels/generic/walk.hpp"
+#include "kernels/multiply/walk.hpp"
+#include "kernels/pack/pack_codes.hpp"
 
 namespace hostmoe::kernels {
 
@@ -45,9 +45,9 @@ class LooseFeed {
 
   // Requests a slice's worth of the next panel's codes, in two streams. They go from row to row, since another matrix's
   // rows may lie between. Requesting two panels ahead, or the current one into L1, gains nothing.
-  template <class, int RunSlices>
+  template <class, int BraidSlices>
   HOSTMOE_INLINE void begin_slice(int /*slice*/) {
-    static_assert(RunSlices == 1);
+    static_assert(BraidSlices == 1);
     constexpr int kShare = kPanelRows / 2 * kCodeBytes / kBlockSlices<F>;
     HOSTMOE_UNROLL
     for (int offset = 0; offset < kShare; offset += kCacheLine) {

@@ -1,6 +1,7 @@
-// The inner loops for instructions that add several products to a 32-bit lane at once. They know no weight format.
+// The dot kernel's inner loops. They know no weight format, only codes and the factors that scale their sums.
 //
-// A kind of products states:
+// A step is one instruction's worth of columns, and a group is the part of a slice (32 columns) that has one factor.
+// add_slice is the loop over both. What differs between instructions is in its `Dots` type, which states:
 //   Slice, kGroups, kSteps, kHasMinimum   the activations that it reads, and the shape of a slice of weights
 //   start                                 a group's sum before its first step
 //   inputs, step                          loads a token's operand for one instruction, and runs it
@@ -9,12 +10,12 @@
 //   add_minimum                           if the weights have one
 #pragma once
 
-#include "kernels/generic/inputs.hpp"
-#include "kernels/generic/walk.hpp"
+#include "kernels/elementwise/inputs.hpp"
+#include "kernels/multiply/walk.hpp"
 
 namespace hostmoe::kernels {
 
-// Eight byte products and two multiply-adds for a slice, and one more for a minimum.
+// For bytes. A slice takes eight dot products and two multiply-adds, and one more if the weights have a minimum.
 template <class Simd, int Groups, bool HasMinimum>
 struct ByteDots {
   using Slice = ByteSlice<Simd>;
@@ -37,7 +38,7 @@ struct ByteDots {
 
   HOSTMOE_INLINE static auto factor(const Slice& slice, int index) { return Simd::load_operand(slice.factors, index); }
 
-  // The shift cancels exactly inside the multiply-add, so this rounds like a conversion and a multiplication.
+  // The sum began at kRoundingShift's bits. That cancels exactly here, so this rounds like converting and scaling.
   HOSTMOE_INLINE static F32 scaled(I32 sum, const Slice& slice, U32 scale) {
     auto result = bits_as<F32>(Simd::load_splat(slice.unshift));
     Simd::add_product(result, bits_as<F32>(sum), scale, 0);

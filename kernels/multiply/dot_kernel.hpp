@@ -1,8 +1,9 @@
-// The kernel for CPUs with a dot product of bytes or of bf16: it feeds a format's blocks to dot_products.hpp.
+// The kernel for CPUs with an instruction that adds several products of bytes, or of bf16, to a 32-bit sum. walk.hpp
+// drives it. This file turns a format's blocks into codes and factors, and dot_products.hpp multiplies those.
 #pragma once
 
-#include "kernels/generic/dot_products.hpp"
-#include "kernels/generic/matrix_products.hpp"
+#include "kernels/multiply/dot_products.hpp"
+#include "kernels/multiply/matrix_products.hpp"
 
 namespace hostmoe::kernels {
 
@@ -25,14 +26,14 @@ class ByteBlock {
  public:
   using Dots = ByteDots<Simd, kCoding.groups(), kCoding.has_minimum>;
   using Staged = decltype(choose_staged());
-  static constexpr int kRunSlices = kCoding.run_slices;
+  static constexpr int kBraidSlices = kCoding.braid_slices;
   static constexpr const InputCodec* kInput =
       &kByteInputs<Simd, kCoding.zero_point + kBias, kCoding.groups(), kCoding.groups(), kCoding.column_stride>;
 
   HOSTMOE_INLINE void read_scales(PackedRows<Simd> rows) { F::scales(rows, scales_); }
 
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    return F::codes(rows, run, slice, step) ^ kBias * 0x01010101U;
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int slice, int step) {
+    return F::codes(rows, braid, slice, step) ^ kBias * 0x01010101U;
   }
 
   [[nodiscard]] HOSTMOE_INLINE auto factor(int slice, int group) const { return scales_.factor(slice, group); }
@@ -51,14 +52,14 @@ class Bf16Block {
  public:
   using Dots = Bf16Dots<Simd>;
   using Staged = StagedDots<Dots, Simd>;
-  static constexpr int kRunSlices = 1;
+  static constexpr int kBraidSlices = 1;
   static constexpr const InputCodec* kInput = &kBf16Inputs<Simd>;
 
   HOSTMOE_INLINE void read_scales(PackedRows<Simd> rows) {
     if constexpr (requires { F::factor(rows); }) factor_ = F::factor(rows);
   }
 
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int /*slice*/, int step) {
     return F::bf16_pair(rows, step);
   }
 
@@ -73,8 +74,8 @@ class DotKernel : public Block::Staged {
   using Dots = typename Block::Dots;
   static constexpr int kVectors = kPanelVectors<Simd>;
   static constexpr int kSlices = kBlockSlices<F>;
-  static constexpr int kRunSlices = Block::kRunSlices;
-  static constexpr int kRuns = kSlices / kRunSlices;
+  static constexpr int kBraidSlices = Block::kBraidSlices;  // a braid is the slices whose codes share bytes
+  static constexpr int kBraids = kSlices / kBraidSlices;
 
  public:
   using typename Block::Staged::Stage;
@@ -82,8 +83,8 @@ class DotKernel : public Block::Staged {
 
   static constexpr bool kReadsRows = true;
 
-  // A long run, unrolled for many tokens, overflows the decoded-instruction cache.
-  static constexpr int kDirectHeight = lesser(Simd::kDotShape.direct_tokens, kRunSlices > 2 ? 4 : kMaxTileTokens);
+  // A long braid, unrolled for many tokens, overflows the decoded-instruction cache.
+  static constexpr int kDirectHeight = lesser(Simd::kDotShape.direct_tokens, kBraidSlices > 2 ? 4 : kMaxTileTokens);
   static constexpr int kDirectTokens =
       kNeedsNoStage<F> ? kMaxTileTokens : kDirectHeight * Simd::kDotShape.direct_passes;
 
@@ -100,20 +101,20 @@ class DotKernel : public Block::Staged {
       Block scales[kVectors];
       HOSTMOE_UNROLL
       for (int v = 0; v < kVectors; ++v) scales[v].read_scales(rows(Feed::kPacksScales ? block : next, v));
-      const int runs = kRuns == 1 ? 1 : opaque(kRuns);
-      int run = 0;
+      const int braids = kBraids == 1 ? 1 : opaque(kBraids);
+      int braid = 0;
       do {
         HOSTMOE_UNROLL
-        for (int slice = 0; slice < kRunSlices; ++slice) {
-          feed.template begin_slice<F, kRunSlices>(slice);
-          // Slices of a run load the same words. If the compiler knows, it keeps them, and spills them. Only
+        for (int slice = 0; slice < kBraidSlices; ++slice) {
+          feed.template begin_slice<F, kBraidSlices>(slice);
+          // Slices of a braid load the same words. If the compiler knows, it keeps them, and spills them. Only
           // AVX-512 with one token has the registers for that.
-          constexpr bool kReloads = kRunSlices > 1 && (Tokens > 1 || kVectors > 1);
-          const PackedSlice weights{kReloads ? opaque(block) : block, scales, kReloads ? opaque(run) : run, slice};
+          constexpr bool kReloads = kBraidSlices > 1 && (Tokens > 1 || kVectors > 1);
+          const PackedSlice weights{kReloads ? opaque(block) : block, scales, kReloads ? opaque(braid) : braid, slice};
           add_slice<Dots, Simd>(weights, inputs, slice, sums.at);
         }
-        advance(inputs, kRunSlices);
-      } while (++run < runs);
+        advance(inputs, kBraidSlices);
+      } while (++braid < braids);
     }
     sums.write(out);
     *kept_feed = feed;
@@ -123,7 +124,8 @@ class DotKernel : public Block::Staged {
     for (int first = 0; first < columns / kSliceColumns; first += kSlices, block += kPackedBlockBytes<F>) {
       for (int v = 0; v < (kVectors == 1 ? 1 : opaque(kVectors)); ++v) {
         stage_factors(rows(block, v), first, v, stage);
-        for (int run = 0; run < kRuns; ++run) stage_run(rows(block, v), first + run * kRunSlices, run, v, stage);
+        for (int braid = 0; braid < kBraids; ++braid)
+          stage_braid(rows(block, v), first + braid * kBraidSlices, braid, v, stage);
       }
     }
   }
@@ -132,17 +134,17 @@ class DotKernel : public Block::Staged {
   struct PackedSlice {
     const std::byte* block;
     const Block* scales;
-    int run;
+    int braid;
     int slice;
 
     [[nodiscard]] HOSTMOE_INLINE auto codes(int step, int v) const {
-      return Block::codes(rows(block, v), run, slice, step);
+      return Block::codes(rows(block, v), braid, slice, step);
     }
     [[nodiscard]] HOSTMOE_INLINE auto factor(int group, int v) const {
-      return scales[v].factor(run * kRunSlices + slice, group);
+      return scales[v].factor(braid * kBraidSlices + slice, group);
     }
     [[nodiscard]] HOSTMOE_INLINE auto minimum(int group, int v) const {
-      return scales[v].minimum(run * kRunSlices + slice, group);
+      return scales[v].minimum(braid * kBraidSlices + slice, group);
     }
   };
 
@@ -160,10 +162,10 @@ class DotKernel : public Block::Staged {
     }
   }
 
-  HOSTMOE_INLINE static void stage_run(PackedRows<Simd> rows, int first_slice, int run, int vector, Stage& stage) {
-    HOSTMOE_EACH(pair, slice, Dots::kSteps / 2, kRunSlices) {
-      stage.put_codes(first_slice + slice, 2 * pair, vector, Block::codes(rows, run, slice, 2 * pair),
-                      Block::codes(rows, run, slice, 2 * pair + 1));
+  HOSTMOE_INLINE static void stage_braid(PackedRows<Simd> rows, int first_slice, int braid, int vector, Stage& stage) {
+    HOSTMOE_EACH(pair, slice, Dots::kSteps / 2, kBraidSlices) {
+      stage.put_codes(first_slice + slice, 2 * pair, vector, Block::codes(rows, braid, slice, 2 * pair),
+                      Block::codes(rows, braid, slice, 2 * pair + 1));
     }
   }
 };

@@ -1,9 +1,8 @@
-// Looks up a codebook format's patterns. That costs more than multiplying, so it is a pass of its own that all tokens
-// share.
+// A codebook format (IQ1 to IQ3) stores indices into a table of patterns. Widening looks them up, and writes the panel
+// in a form that the usual kernels read. That costs more than multiplying, so all tokens share one pass of it.
 #pragma once
 
 #include "kernels/formats/codebook.hpp"
-#include "kernels/generic/walk.hpp"
 
 namespace hostmoe::kernels {
 
@@ -18,7 +17,7 @@ HOSTMOE_INLINE void widen_rows(PackedRows<Simd> rows, std::byte* __restrict out)
 
 template <CodebookFormat F, class Simd>
 void widen(const std::byte* block, int columns, std::byte* out, const std::byte* upcoming) {
-  constexpr int kShare = kPackedBlockBytes<F> / kPanelVectors<Simd>;
+  constexpr int kShare = kPackedBlockBytes<F> / (kPanelRows / Simd::kLanes);
   auto ahead = bits_as<std::uintptr_t>(upcoming);
   for (int column = 0; column < columns; column += F::kBlockColumns) {
     for (int row = 0; row < opaque(kPanelRows); row += Simd::kLanes, ahead += kShare) {

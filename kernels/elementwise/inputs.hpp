@@ -1,15 +1,16 @@
-// The encodings in which kernels read activations: floats, bf16, or bytes with a scale for each slice.
+// Encodes activations in the form that a kernel reads: floats, bf16, or bytes. Bytes come in slices of 32 columns, each
+// with a scale and with the sums that depend only on the activations, so that no kernel computes those for every row.
 #pragma once
 
 #include <utility>
 
+#include "kernels/elementwise/convert.hpp"
 #include "kernels/formats/layout.hpp"
-#include "kernels/generic/convert.hpp"
 
 namespace hostmoe::kernels {
 
 // A group is the part of a slice that has one multiplier in the weights: all of it, or a half.
-// A chain is the part of a group that is summed in one integer: all of it, unless that would overflow 16 bits.
+// A chain is the additions into one integer. It covers a whole group, unless that would overflow 16 bits.
 // Scale and sums are floats because fp16 overflows on real models.
 template <class Simd>
 struct alignas(4 * Simd::kSplatCopies) ByteSlice {

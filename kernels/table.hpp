@@ -1,20 +1,24 @@
-// Instantiates the kernels of one target.
+// Builds the table of kernels for one instruction set. Each file in targets/ calls make_table once.
+//
+// A kernel is a template over a weight format `F`, from formats/, and the traits `Simd` of an instruction set, from
+// simd/. Those in multiply/ compute products, those in pack/ rearrange weights, and those in elementwise/ work on
+// activations. This is the only place that knows them all, and that chooses a kind of kernel for each format.
 #pragma once
 
+#include "kernels/elementwise/convert.hpp"
+#include "kernels/elementwise/epilogue.hpp"
+#include "kernels/elementwise/matmul_operands.hpp"
 #include "kernels/formats/list.hpp"
-#include "kernels/generic/convert.hpp"
-#include "kernels/generic/dot_kernel.hpp"
-#include "kernels/generic/epilogue.hpp"
-#include "kernels/generic/float_kernel.hpp"
-#include "kernels/generic/integer_kernel.hpp"
-#include "kernels/generic/loose_walk.hpp"
-#include "kernels/generic/matmul_operands.hpp"
-#include "kernels/generic/pack.hpp"
-#include "kernels/generic/pack_codes.hpp"
-#include "kernels/generic/peak.hpp"
-#include "kernels/generic/round_weights.hpp"
-#include "kernels/generic/row_walk.hpp"
-#include "kernels/generic/widen.hpp"
+#include "kernels/multiply/dot_kernel.hpp"
+#include "kernels/multiply/float_kernel.hpp"
+#include "kernels/multiply/integer_kernel.hpp"
+#include "kernels/multiply/loose_feed.hpp"
+#include "kernels/multiply/peak.hpp"
+#include "kernels/multiply/row_feed.hpp"
+#include "kernels/pack/pack_blocks.hpp"
+#include "kernels/pack/pack_codes.hpp"
+#include "kernels/pack/round_weights.hpp"
+#include "kernels/pack/widen.hpp"
 
 namespace hostmoe::kernels {
 
@@ -24,14 +28,14 @@ enum class Own { all, integer_kernels, widening, bf16_kernels, nothing };
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
   BuiltinKernel kernel{ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
-  // The portable tier is too slow to wait for memory, and takes the longest to compile.
+  // The portable tier gets no feeds: arithmetic limits it and not memory, and it takes the longest to compile.
   constexpr bool kIsPortable = Simd::kLanes < 8 && !Simd::kWideSums;
   if constexpr (Kernel::kReadsRows && !kIsPortable) {
-    using Walk = RowWalk<F, Simd, Kernel>;
-    kernel.row_tokens = Walk::kTokens;
+    constexpr int kTokens = lesser(Kernel::kDirectHeight, 4);  // With more, packing is a small part of the work.
+    kernel.row_tokens = kTokens;
     // The private forms have no identifier, and no source holds their blocks.
-    if constexpr (requires { F::kId; }) kernel.multiply_rows = Walk::run;
-    if constexpr (LooseFormat<F>) kernel.multiply_loose = multiply_loose<F, Simd, Kernel, Walk::kTokens>;
+    if constexpr (requires { F::kId; }) kernel.multiply_rows = multiply_rows<F, Simd, Kernel, kTokens>;
+    if constexpr (LooseFormat<F>) kernel.multiply_loose = multiply_loose<F, Simd, Kernel, kTokens>;
   }
   return kernel;
 }
@@ -61,7 +65,7 @@ consteval FormatKernels format_kernels() {
 template <class Simd, Own Owned, class... F>
 constexpr FormatKernels kFormatKernels[] = {format_kernels<F, Simd, Owned>()...};
 
-// `Simd` must be a type with internal linkage, which all that is instantiated for it then shares.
+// `Simd` must have internal linkage. So then has all that is instantiated for it, which no other target can share.
 template <class Simd, Own Owned = Own::all, class... F>
 consteval KernelTable make_table(FormatList<F...> /*formats*/, const KernelTable* below = nullptr) {
   KernelTable table = {.isa = Simd::kName,

@@ -1,9 +1,9 @@
-// The staged path for Arm's I8MM, whose instruction multiplies 8 columns of two tokens and two rows. A vector of sums
-// holds both rows of the first token and then of the second, so weights and activations are staged in that order. The
-// arithmetic is that of ByteDots, bit for bit.
+// The dot kernel's staged path for Arm's I8MM, whose instruction multiplies 8 columns of two tokens by two rows. A
+// vector of sums holds both rows of the first token and then of the second, so weights and activations are staged in
+// that order. The arithmetic is that of ByteDots, bit for bit.
 #pragma once
 
-#include "kernels/generic/dot_products.hpp"
+#include "kernels/multiply/dot_products.hpp"
 
 namespace hostmoe::kernels {
 

@@ -1,7 +1,8 @@
-// Interleaves codes that a source keeps without their scales, or transposed, straight into a format's panels.
+// Packs loose codes: those that a source keeps apart from their scales, and perhaps transposed, as safetensors do. They
+// go straight to their places in a format's panels, and the source adds the scales itself.
 #pragma once
 
-#include "kernels/generic/squares.hpp"
+#include "kernels/pack/strips.hpp"
 
 namespace hostmoe::kernels {
 
@@ -110,8 +111,8 @@ class CodePacker {
     return take.template operator()<Width, 1>();
   }
 
-  // A line is one element of all rows. Each is read once for all panels, since only that much of it is contiguous. No
-  // hardware follows such strides, so it requests its own lines.
+  // In a transposed matrix, only a line is contiguous: the same element of all rows. So each line is read once for all
+  // panels. No hardware prefetcher follows the stride from line to line, so this requests the coming ones itself.
   template <int Width, Recoding How, int ElementBytes, int RowStep>
   [[gnu::noinline]] static void pack_lines(const LooseCodes& codes, int panels, int blocks, std::byte* to) {
     constexpr int kStripLines = kStripBytes / ElementBytes;
@@ -119,14 +120,14 @@ class CodePacker {
     constexpr int kBytesAhead = 4096;                                 // This keeps all of a core's miss buffers busy.
     const std::size_t stride = codes.element_stride;
     const std::size_t panel_bytes = codes.panel_bytes;
-    const int run_bytes = panels * kPanelBytes;
-    const std::size_t ahead = kBytesAhead / (run_bytes + kCacheLine) * stride;
+    const int line_bytes = panels * kPanelBytes;
+    const std::size_t ahead = kBytesAhead / (line_bytes + kCacheLine) * stride;
     const std::byte* lines = codes.first;
     for (; blocks > 0; --blocks, to += codes.packed_block_bytes) {
       for (int at = 0; at < codes.block_bytes; at += kStripBytes, lines += kStripLines * stride) {
         for (int line = 0; line < kStripLines; ++line) {
-          const std::uintptr_t run = bits_as<std::uintptr_t>(lines) + ahead + line * stride;
-          for (std::uintptr_t address = run & -kCacheLine; address < run + run_bytes; address += kCacheLine)
+          const std::uintptr_t first = bits_as<std::uintptr_t>(lines) + ahead + line * stride;
+          for (std::uintptr_t address = first & -kCacheLine; address < first + line_bytes; address += kCacheLine)
             request_line(address);
         }
         for (int panel = 0; panel < panels; ++panel) {
@@ -156,7 +157,7 @@ class CodePacker {
     }
   }
 
-  // Its rows come in eights. Two columns make a line of bytes, which then goes the way of any other.
+  // A word of AWQ's holds one column of eight rows. Two columns are joined into a line of bytes, and packed as one.
   [[gnu::noinline]] static void pack_awq(const LooseCodes& codes, std::byte* to) {
     constexpr std::size_t kLinesAhead = std::size_t{2} * kSliceColumns;
     const std::size_t stride = codes.element_stride;

@@ -1,4 +1,4 @@
-// Rows of activations to and from 16-bit floats.
+// Converts rows of activations between float and the two 16-bit types in which runtimes keep them, fp16 and bf16.
 #pragma once
 
 #include <cstdint>

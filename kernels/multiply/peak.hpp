@@ -1,7 +1,7 @@
-// Loops of nothing but a kernel's multiplying instructions, which give the benchmarks their ceiling.
+// Loops of nothing but a kernel's multiplying instructions, which the benchmarks time to learn a core's peak.
 #pragma once
 
-#include "kernels/generic/walk.hpp"
+#include "kernels/multiply/walk.hpp"
 
 namespace hostmoe::kernels {
 

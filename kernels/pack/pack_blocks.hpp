@@ -1,7 +1,9 @@
-// Interleaves rows of a format's blocks into a panel: once at load, or for each use in the in-place layout.
+// Packs 16 rows of a format's blocks into a panel: the rows' first elements side by side, then their second ones, and
+// so on, so that one vector load serves many rows. It only moves bytes. This happens once at load, or for each use in
+// the in-place layout.
 #pragma once
 
-#include "kernels/generic/squares.hpp"
+#include "kernels/pack/strips.hpp"
 
 namespace hostmoe::kernels {
 
@@ -52,7 +54,7 @@ class Packer {
   }
   static_assert(width_at(kRowBytes - 1) > 0 && width_at(kRowBytes) == 0, "the fields must cover the block");
 
-  // A block that begins with a long run of narrow elements has squares of those. The rest goes by words.
+  // A block that begins with many narrow elements has those transposed at their own width. The rest goes by words.
   static constexpr Field kFirst = F::kFields[0];
   static constexpr int kNarrowBytes =
       kFirst.width < 4 ? kFirst.width * kFirst.count / (2 * kStripBytes) * 2 * kStripBytes : 0;

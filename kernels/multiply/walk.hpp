@@ -1,8 +1,13 @@
-// The order in which a kernel visits its weights and tokens, shared by the integer and the float kernel.
+// The order in which a kernel visits its weights and tokens. The integer, dot and float kernels all use it.
+//
+// Weights must be decoded before they are multiplied, and the best place for that depends on how many tokens share
+// them. A few tokens take the direct path, which decodes in registers as it goes along a panel (16 interleaved rows).
+// Many take the staged path, which decodes some columns of a panel into a buffer in L1, a stage, for all tokens to
+// read.
 #pragma once
 
 #include "kernels/formats/layout.hpp"
-#include "kernels/generic/prefetch.hpp"
+#include "kernels/multiply/prefetch.hpp"
 #include "kernels/simd/shape.hpp"
 
 namespace hostmoe::kernels {
@@ -37,7 +42,7 @@ HOSTMOE_INLINE int stage_columns(int columns, int first) {
   return columns - first < kStageColumns ? columns - first : kStageColumns;
 }
 
-// The activations that meet a stage, where they lie.
+// Where each token's encoded activations lie, and which of their columns are to be multiplied.
 struct StageInputs {
   const void* const* tokens;
   int first_column;
@@ -61,8 +66,8 @@ HOSTMOE_INLINE void advance(const Slice* (&slices)[Tokens], int count) {
   for (int t = 0; t < Tokens; ++t) slices[t] += count;
 }
 
-// A feed gives a kernel's direct path its packed blocks, one after the other, and prefetches those to come. These are
-// multiplied where they lie; row_walk.hpp and loose_walk.hpp have the feeds that build each in a Room.
+// A feed gives a kernel's direct path its packed blocks, one after the other, and prefetches those to come. This one is
+// for weights that are packed already. Those of row_feed.hpp and loose_feed.hpp pack each block into a Room first.
 template <class Simd, Prefetch Way>
 struct PackedFeed : Prefetcher<Simd, Way> {
   struct Room {};
@@ -90,7 +95,7 @@ HOSTMOE_INLINE void direct_pass(int tokens, const auto&... arguments) {
 //   Stage, stage            part of a panel, decoded once for more tokens than that
 //   Inputs                  the activations for that part
 //   staged<Tokens, Panels>  adds the products of stages to the sums
-// Both paths do the same arithmetic in the same order, so a token's result does not depend on its company.
+// Both paths do the same arithmetic in the same order, so a token's result does not depend on the other tokens.
 template <class F, class Simd, class Kernel>
 class ProductWalk {
  public:
@@ -101,7 +106,7 @@ class ProductWalk {
     if constexpr (Simd::kLanes >= kLanesForPrefetchChoice) {
       if (product.prefetch == Prefetch::eight_streams) return direct<Prefetch::eight_streams>(product);
       if constexpr (Simd::kWideSums) {
-        // One stream runs through the product's own weights, which is of no use if they have just been packed.
+        // The single stream requests the product's own weights, which is of no use if they have just been packed.
         // Panels that a call widens are not marked as cached, and take it too.
         if (product.prefetch == Prefetch::one_stream && !product.is_cached)
           return direct<Prefetch::one_stream>(product);

@@ -1,15 +1,17 @@
-// Weights of any format times float activations.
+// Weights of any format times float activations: the kernel for float weights, and for `precise`. walk.hpp drives it.
+//
+// A chain is a series of additions of which each depends on the one before. Short chains round less than a long one,
+// and the core overlaps them, so a row is summed in chains of 16 or 32 columns, which are then added up stage by stage.
 #pragma once
 
-#include "kernels/generic/expand.hpp"
-#include "kernels/generic/inputs.hpp"
-#include "kernels/generic/walk.hpp"
+#include "kernels/elementwise/inputs.hpp"
+#include "kernels/multiply/walk.hpp"
+#include "kernels/pack/expand.hpp"
 
 namespace hostmoe::kernels {
 
-// The part that does not depend on the format. `Chain` columns are summed from zero, and so are stages: short chains
-// round less than a long one, and the core overlaps them. If `Scaled`, a chain is a slice, and its sums take the
-// weights' factor in the addition that they need anyway.
+// The part that does not depend on the format. A chain has `Chain` columns. If `Scaled`, that is one slice, and its
+// sums take the weights' factor in the addition that they need anyway.
 template <class Simd, int Chain, bool Scaled>
 class FloatProducts {
  public:

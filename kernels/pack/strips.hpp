@@ -1,4 +1,5 @@
-// Turns 16 or 32 bytes of each of a panel's rows into the panel's order. Both packers are made of these steps.
+// Packing is transposing, and these are the steps of it that pack_blocks.hpp and pack_codes.hpp share. Each takes 16 or
+// 32 bytes from each of a panel's rows, and puts their elements in the panel's order.
 #pragma once
 
 #include "kernels/formats/layout.hpp"

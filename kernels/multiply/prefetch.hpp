@@ -1,24 +1,25 @@
-// Requests weights from memory while earlier ones are multiplied.
+// Requests weights from memory while earlier ones are multiplied. A kernel tells its Prefetcher how many bytes it has
+// used, and that requests as many. Cores differ in how many streams of addresses serve them best: see tuning.cpp.
 #pragma once
 
 #include "kernels/formats/layout.hpp"
 
 namespace hostmoe::kernels {
 
-// The pace at which as many bytes are requested as are used.
+// A pace is the bytes that are requested for every 1,024 that are used.
 inline constexpr std::size_t kFullPace = 1024;
 
 // Requests at most two slices' worth at once: longer bursts fill the miss buffers and stall the core.
-template <class F, int RunSlices>
+template <class F, int BraidSlices>
 HOSTMOE_INLINE void advance_by_slice(auto& prefetcher, int slice) {
-  if (slice % 2 == 0) prefetcher.template advance<kPackedBlockBytes<F> / kBlockSlices<F>*(RunSlices > 1 ? 2 : 1)>();
+  if (slice % 2 == 0) prefetcher.template advance<kPackedBlockBytes<F> / kBlockSlices<F>*(BraidSlices > 1 ? 2 : 1)>();
 }
 
 // While one window of a few panels is multiplied, requests the next as several streams at once. Most cores get a tenth
 // more from memory that way than by running ahead in a single stream. Only two advance at a time, which keeps the
 // bursts short. Simd only gives each target a copy of its own.
 //
-// The way is a template argument, because choosing it inside the loops cost BF16 8% at four tokens.
+// The number of streams is a template argument, because choosing it inside the loops cost BF16 8% at four tokens.
 template <class Simd, Prefetch Way>
 class Prefetcher {
  public:
@@ -35,9 +36,9 @@ class Prefetcher {
     }
   }
 
-  // Requests one run of memory while as much is read once. It has no use for begin_panel.
-  HOSTMOE_INLINE Prefetcher(std::uintptr_t run, std::size_t bytes)
-      : product_(nullptr), pace_(kFullPace), stream_bytes_(bytes / kStreams), at_(run) {}
+  // Requests the bytes from `first` on while as many are read once. It has no use for begin_panel.
+  HOSTMOE_INLINE Prefetcher(std::uintptr_t first, std::size_t bytes)
+      : product_(nullptr), pace_(kFullPace), stream_bytes_(bytes / kStreams), at_(first) {}
 
   HOSTMOE_INLINE void begin_panel(int panel) {
     if ((panel & (window_panels_ - 1)) != 0) return;
@@ -65,10 +66,10 @@ class Prefetcher {
     at_ += (kShare * pace_ + kFullPace - 1) / kFullPace;
   }
 
-  // The same before each slice of a run.
-  template <class F, int RunSlices>
+  // The same, to be called before each slice of a braid.
+  template <class F, int BraidSlices>
   HOSTMOE_INLINE void begin_slice(int slice) {
-    advance_by_slice<F, RunSlices>(*this, slice);
+    advance_by_slice<F, BraidSlices>(*this, slice);
   }
 
  private:
@@ -110,7 +111,7 @@ class Prefetcher<Simd, Prefetch::one_stream> {
   }
 
   // Requests into L1 stall the core sooner than those into L2, so these go one slice's worth at a time.
-  template <class F, int RunSlices>
+  template <class F, int BraidSlices>
   HOSTMOE_INLINE void begin_slice(int /*slice*/) {
     advance<kPackedBlockBytes<F> / kBlockSlices<F>>();
   }
