@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
-#include <initializer_list>
 #include <span>
 #include <vector>
 
@@ -55,12 +54,12 @@ std::vector<int> list(const std::int32_t* first, std::size_t count, const char* 
 }
 
 // The C constants count through `choices`, whatever the values of the C++ enumerators.
-template <class Enum>
-Enum choose(std::int64_t constant, const char* name, std::initializer_list<Enum> choices) {
+template <class Choice, std::size_t Count>
+Choice choose(std::int64_t constant, const char* name, const Choice (&choices)[Count]) {
   if (constant < 0 || constant >= std::ssize(choices)) {
     throw Error(ErrorKind::invalid_argument, fmt::format("{} is {}, which is none of its constants", name, constant));
   }
-  return choices.begin()[constant];
+  return choices[constant];
 }
 
 DType type(std::int64_t constant, const char* name, DType usual = DType::f32) {
@@ -131,11 +130,7 @@ LayerOptions read(const hostmoe_layer_options* given) {
 std::optional<Activation> read(const hostmoe_activation* given) {
   if (given == nullptr) return std::nullopt;
   const hostmoe_activation from = sized(given, "activation");
-  using enum ActivationKind;
-  Activation activation{
-      choose(from.kind, "the activation's kind",
-             {swiglu, swiglu_capped, swiglu_oai, geglu, relu2, situ, reglu, geglu_erf, silu, relu, gelu, gelu_erf}),
-      from.limit};
+  Activation activation{choose(from.kind, "the activation's kind", detail::kActivations).kind, from.limit};
   if (from.alpha != 0) activation.alpha = from.alpha;
   return activation;
 }

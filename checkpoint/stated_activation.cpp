@@ -10,20 +10,18 @@
 namespace hostmoe::checkpoint {
 namespace {
 
-bool is_swiglu(ActivationKind kind) { return kind <= ActivationKind::swiglu_oai; }
-
-bool reads_alpha(ActivationKind kind) { return kind == ActivationKind::swiglu_oai || kind == ActivationKind::situ; }
+using detail::traits_of;
 
 bool are_alike(Activation a, Activation b) {
   const auto real_limit = [](const Activation& of) {
-    return of.limit != 0 ? of.limit : of.kind == ActivationKind::swiglu_oai ? 7 : INFINITY;
+    return of.limit != 0 ? of.limit : traits_of(of.kind).usual_limit;
   };
   // Without a limit, those two have one formula.
   for (Activation* each : {&a, &b}) {
     if (each->kind == ActivationKind::swiglu_capped && std::isinf(real_limit(*each)))
       each->kind = ActivationKind::swiglu;
   }
-  return a.kind == b.kind && real_limit(a) == real_limit(b) && (!reads_alpha(a.kind) || a.alpha == b.alpha);
+  return a.kind == b.kind && real_limit(a) == real_limit(b) && (!traits_of(a.kind).reads_alpha || a.alpha == b.alpha);
 }
 
 std::optional<Activation> own_activation(const Model& model, int layer) {
@@ -37,7 +35,7 @@ std::optional<Activation> own_activation(const Model& model, int layer) {
 // The architecture adds its defaults to the file's settings.
 ActivationSettings settings_of(const Activation& own) {
   if (own.kind == ActivationKind::situ) return {.situ_limit = own.limit, .situ_alpha = own.alpha};
-  return {.swiglu_limit = own.limit, .swiglu_alpha = reads_alpha(own.kind) ? own.alpha : 0};
+  return {.swiglu_limit = own.limit, .swiglu_alpha = traits_of(own.kind).reads_alpha ? own.alpha : 0};
 }
 
 float usable(double constant, std::string_view name) {
@@ -51,7 +49,7 @@ float usable(double constant, std::string_view name) {
 
 float limit_for(ActivationKind kind, const ActivationSettings& settings) {
   const bool is_situ = kind == ActivationKind::situ;
-  const double limit = is_situ ? settings.situ_limit : is_swiglu(kind) ? settings.swiglu_limit : 0;
+  const double limit = is_situ ? settings.situ_limit : traits_of(kind).takes_limit ? settings.swiglu_limit : 0;
   const auto is_set = [](double value) { return value != 0 && !std::isinf(value); };
   if (limit == 0 && (is_set(settings.swiglu_limit) || is_set(settings.situ_limit))) {
     throw Error(ErrorKind::unsupported,
@@ -70,9 +68,9 @@ ChosenActivation complete_activation(Activation stated, const Model& model, int 
   const std::optional<Activation> own = own_activation(model, layer);
   const ActivationSettings settings = own ? settings_of(*own) : model.activation_settings(layer);
   if (stated.limit == 0) stated.limit = limit_for(stated.kind, settings);
-  if (stated.limit == INFINITY && stated.kind != ActivationKind::swiglu_oai) stated.limit = 0;
+  if (stated.limit == INFINITY && traits_of(stated.kind).usual_limit == INFINITY) stated.limit = 0;
   if (const double alpha = stated.kind == ActivationKind::situ ? settings.situ_alpha : settings.swiglu_alpha;
-      reads_alpha(stated.kind) && stated.alpha == Activation{}.alpha && alpha != 0) {
+      traits_of(stated.kind).reads_alpha && stated.alpha == Activation{}.alpha && alpha != 0) {
     stated.alpha = usable(alpha, "alpha");
   }
   if (!own || are_alike(stated, *own)) return {stated};

@@ -23,8 +23,6 @@ inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face fo
 
 inline constexpr int kMostTopK = 1024;  // A call takes no more.
 
-std::string activation_name(ActivationKind kind);
-
 inline const char* handoff_name(Handoff handoff) {
   return handoff == Handoff::host_functions ? "host_functions" : "memory_operations";
 }

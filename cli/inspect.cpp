@@ -84,7 +84,7 @@ Json traits_of(const Experts& experts, std::size_t memory) {
           {"hidden_size", experts.hidden_size},
           {"intermediate_size", experts.intermediate_size},
           {"format", bench::formats_of(experts)},
-          {"activation", activation_name(activation.kind)},
+          {"activation", detail::traits_of(activation.kind).name},
           {"limit", activation.limit},
           {"bias", !experts.down.bias.empty()},
           {"memory_bytes", memory}};

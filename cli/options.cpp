@@ -8,19 +8,6 @@
 namespace hostmoe::cli {
 namespace {
 
-const std::map<std::string, ActivationKind> kKinds = {{"swiglu", ActivationKind::swiglu},
-                                                      {"swiglu_capped", ActivationKind::swiglu_capped},
-                                                      {"swiglu_oai", ActivationKind::swiglu_oai},
-                                                      {"geglu", ActivationKind::geglu},
-                                                      {"relu2", ActivationKind::relu2},
-                                                      {"situ", ActivationKind::situ},
-                                                      {"reglu", ActivationKind::reglu},
-                                                      {"geglu_erf", ActivationKind::geglu_erf},
-                                                      {"silu", ActivationKind::silu},
-                                                      {"relu", ActivationKind::relu},
-                                                      {"gelu", ActivationKind::gelu},
-                                                      {"gelu_erf", ActivationKind::gelu_erf}};
-
 void add_id_list(CLI::App& command, const std::string& name, std::vector<int>& ids, const std::string& description) {
   const auto parse = [name, &ids](const std::string& text) {
     try {
@@ -87,12 +74,14 @@ void add_leave_out_option(CLI::App& command, LayerOptions& options) {
 
 // CLI11 runs these callbacks in the order in which they are added, so the kind comes first.
 CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation) {
-  auto* kind =
-      command
-          .add_option_function<std::string>(
-              "--activation", [&activation](const std::string& name) { activation = Activation{kKinds.at(name)}; },
-              "In place of the architecture's")
-          ->check(CLI::IsMember(kKinds));
+  std::map<std::string, ActivationKind> kinds;
+  for (const auto& traits : detail::kActivations) kinds.emplace(traits.name, traits.kind);
+  auto* kind = command
+                   .add_option_function<std::string>(
+                       "--activation",
+                       [&activation, kinds](const std::string& name) { activation = Activation{kinds.at(name)}; },
+                       "In place of the architecture's")
+                   ->check(CLI::IsMember(kinds));
   const auto add_constant = [&](const char* name, float Activation::*constant, const char* description) {
     const auto set = [&activation, constant](float value) {
       if (activation) (*activation).*constant = value;
@@ -103,10 +92,6 @@ CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>
   add_constant("--alpha", &Activation::alpha,
                "The factor in swiglu_oai's sigmoid, or situ's cap on the gate (default: the checkpoint's)");
   return kind;
-}
-
-std::string activation_name(ActivationKind kind) {
-  return std::ranges::find_if(kKinds, [kind](const auto& entry) { return entry.second == kind; })->first;
 }
 
 }  // namespace hostmoe::cli

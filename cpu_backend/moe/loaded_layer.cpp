@@ -44,9 +44,7 @@ std::span<const GivenProjection> checked(const GivenProjection& given, const Lay
 }
 
 Activation with_real_limit(Activation activation) {
-  constexpr float kOaiLimit = 7;
-  if (activation.limit != 0) return activation;
-  activation.limit = activation.kind == ActivationKind::swiglu_oai ? kOaiLimit : std::numeric_limits<float>::infinity();
+  if (activation.limit == 0) activation.limit = detail::traits_of(activation.kind).usual_limit;
   return activation;
 }
 
@@ -231,7 +229,7 @@ Experts LoadedLayer::unpack(int expert) const {
   for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, view, expert);
   weights_.files().check(expert);
   Activation activation = computation_.activation;
-  if (activation.kind != ActivationKind::swiglu_oai && std::isinf(activation.limit)) activation.limit = 0;
+  if (std::isinf(activation.limit) && std::isinf(detail::traits_of(activation.kind).usual_limit)) activation.limit = 0;
   return {.count = 1,
           .hidden_size = hidden_size(),
           .intermediate_size = intermediate_size(),

@@ -78,8 +78,7 @@ void check_projection(std::string_view name, const Projection& projection, int e
 }
 
 void check_activation(const Activation& activation) {
-  check_range("the activation's kind", static_cast<int>(activation.kind), 0,
-              static_cast<int>(ActivationKind::gelu_erf));
+  check_range("the activation's kind", static_cast<int>(activation.kind), 0, std::ssize(detail::kActivations) - 1);
   if (!(activation.limit >= 0))
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("the activation's limit must be 0 or more, not {}", activation.limit));
@@ -87,10 +86,8 @@ void check_activation(const Activation& activation) {
     throw Error(ErrorKind::invalid_argument, "the activation's alpha must be finite");
   if (activation.kind == ActivationKind::situ && activation.alpha <= 0)
     throw Error(ErrorKind::invalid_argument, "situ's alpha must be above 0");
-  if (activation.limit != 0 && activation.kind > ActivationKind::swiglu_oai &&
-      activation.kind != ActivationKind::situ) {
-    throw Error(ErrorKind::invalid_argument, "activations other than situ and the kinds of swiglu take no limit");
-  }
+  if (const auto traits = detail::traits_of(activation.kind); activation.limit != 0 && !traits.takes_limit)
+    throw Error(ErrorKind::invalid_argument, fmt::format("the activation {} takes no limit", traits.name));
 }
 
 void check_options(const LayerOptions& options, int experts) {

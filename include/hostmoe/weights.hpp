@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -112,12 +113,49 @@ enum class ActivationKind {
   gelu_erf,  ///< in the exact form
 };
 
+namespace detail {
+/// All that is known of a kind of activation apart from its formula.
+struct ActivationTraits {
+  ActivationKind kind;
+  std::string_view name{};
+  bool gated = true;
+  bool takes_limit = false;
+  bool reads_alpha = false;
+  float usual_limit = std::numeric_limits<float>::infinity();  ///< What a limit of 0 stands for.
+};
+
+/// In the order of the enumerators, which is that of the C constants too.
+inline constexpr ActivationTraits kActivations[] = {
+    {.kind = ActivationKind::swiglu, .name = "swiglu", .takes_limit = true},
+    {.kind = ActivationKind::swiglu_capped, .name = "swiglu_capped", .takes_limit = true},
+    {.kind = ActivationKind::swiglu_oai,
+     .name = "swiglu_oai",
+     .takes_limit = true,
+     .reads_alpha = true,
+     .usual_limit = 7},
+    {.kind = ActivationKind::geglu, .name = "geglu"},
+    {.kind = ActivationKind::relu2, .name = "relu2", .gated = false},
+    {.kind = ActivationKind::situ, .name = "situ", .takes_limit = true, .reads_alpha = true},
+    {.kind = ActivationKind::reglu, .name = "reglu"},
+    {.kind = ActivationKind::geglu_erf, .name = "geglu_erf"},
+    {.kind = ActivationKind::silu, .name = "silu", .gated = false},
+    {.kind = ActivationKind::relu, .name = "relu", .gated = false},
+    {.kind = ActivationKind::gelu, .name = "gelu", .gated = false},
+    {.kind = ActivationKind::gelu_erf, .name = "gelu_erf", .gated = false}};
+
+/// A value that is no enumerator gets the defaults here, and is refused when its layer is loaded.
+constexpr ActivationTraits traits_of(ActivationKind kind) {
+  const auto index = static_cast<std::size_t>(kind);
+  return index < std::size(kActivations) ? kActivations[index] : ActivationTraits{kind};
+}
+}  // namespace detail
+
 struct Activation {
   ActivationKind kind = ActivationKind::swiglu;
   float limit = 0;       ///< 0 means 7 for swiglu_oai, and otherwise none.
   float alpha = 1.702F;  ///< Only swiglu_oai and situ read it.
 
-  [[nodiscard]] bool gated() const { return kind != ActivationKind::relu2 && kind < ActivationKind::silu; }
+  [[nodiscard]] bool gated() const { return detail::traits_of(kind).gated; }
 };
 
 /// The routed experts of one layer. Expert e maps x to down_e(activation(gate_e x, up_e x)).

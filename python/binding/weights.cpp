@@ -17,11 +17,7 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr std::array<std::string_view, 12> kActivations = {"swiglu", "swiglu_capped", "swiglu_oai", "geglu",
-                                                           "relu2",  "situ",          "reglu",      "geglu_erf",
-                                                           "silu",   "relu",          "gelu",       "gelu_erf"};
-
-std::string_view kind_name(const Activation& activation) { return kActivations.at(static_cast<int>(activation.kind)); }
+std::string_view kind_name(const Activation& activation) { return detail::traits_of(activation.kind).name; }
 
 // Experts checks the arrays, since it knows which projection they are.
 struct PyProjection {
@@ -147,7 +143,9 @@ void bind_activation(nb::module_& module) {
       .def(
           "__init__",
           [](Activation* self, std::string_view kind, float limit, float alpha) {
-            new (self) Activation{choice<ActivationKind>("kind", kind, kActivations), limit, alpha};
+            std::vector<std::string_view> names;
+            for (const auto& traits : detail::kActivations) names.push_back(traits.name);
+            new (self) Activation{choice<ActivationKind>("kind", kind, names), limit, alpha};
           },
           kGuarded, "kind"_a = "swiglu", nb::kw_only(), "limit"_a = 0.0, "alpha"_a = 1.702)
       .def_prop_ro("kind", kind_name)

@@ -76,6 +76,29 @@ TEST_F(CApi, PassesOnTheWholeDescription) {
   }
 }
 
+// The table of activations is indexed by both the enumerators and the C constants.
+TEST(Activations, TheTableIsInTheOrderOfEnumeratorsAndConstants) {
+  const std::pair<int, std::string_view> constants[] = {{HOSTMOE_SWIGLU, "swiglu"},
+                                                        {HOSTMOE_SWIGLU_CAPPED, "swiglu_capped"},
+                                                        {HOSTMOE_SWIGLU_OAI, "swiglu_oai"},
+                                                        {HOSTMOE_GEGLU, "geglu"},
+                                                        {HOSTMOE_RELU2, "relu2"},
+                                                        {HOSTMOE_SITU, "situ"},
+                                                        {HOSTMOE_REGLU, "reglu"},
+                                                        {HOSTMOE_GEGLU_ERF, "geglu_erf"},
+                                                        {HOSTMOE_SILU, "silu"},
+                                                        {HOSTMOE_RELU, "relu"},
+                                                        {HOSTMOE_GELU, "gelu"},
+                                                        {HOSTMOE_GELU_ERF, "gelu_erf"}};
+  ASSERT_EQ(std::size(constants), std::size(detail::kActivations));
+  for (const auto& [constant, name] : constants) {
+    const Activation activation{static_cast<ActivationKind>(constant)};
+    EXPECT_EQ(detail::kActivations[constant].kind, activation.kind) << name;
+    EXPECT_EQ(detail::traits_of(activation.kind).name, name);
+    EXPECT_EQ(activation.gated(), name.find("glu") != name.npos || name == "situ") << name;
+  }
+}
+
 TEST_F(CApi, PassesOnOptionsAndTypes) {
   const std::array<std::int32_t, 1> left_out = {work.expert_ids[0]};
   auto options = blank<hostmoe_layer_options>();
