@@ -1,6 +1,7 @@
 #include "io/json.hpp"
 
 #include <fmt/format.h>
+#include <iconv.h>
 
 #include <sstream>
 #include <string>
@@ -17,44 +18,48 @@ constexpr std::size_t kMaxBytes = std::size_t{256} << 20;
 constexpr std::size_t kMaxValues = std::size_t{1} << 22;
 constexpr int kMaxNesting = 64;
 
-// Windows PowerShell writes UTF-16. The keys and values that matter here are ASCII.
-std::string text_of(std::string_view bytes) {
-  const bool little_endian = bytes.starts_with("\xFF\xFE");
-  if (!little_endian && !bytes.starts_with("\xFE\xFF")) return std::string(bytes);
-  std::string text;
-  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    const char low = bytes[at + (little_endian ? 0 : 1)];
-    text += bytes[at + (little_endian ? 1 : 0)] == 0 && (low & 0x80) == 0 ? low : '?';
-  }
+// Windows PowerShell writes UTF-16. nlohmann/json can decode that too, but not from the stream that we must give it.
+// The text ends early at a damaged character, which the parser then reports with its line.
+std::string as_utf8(std::string bytes) {
+  if (!bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF")) return bytes;
+  std::string text(bytes.size() / 2 * 3, ' ');
+  char* from = bytes.data();
+  char* to = text.data();
+  std::size_t left = bytes.size();
+  std::size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1)
+    throw Error(ErrorKind::bad_file, "it is UTF-16, which this system's iconv cannot read: save it as UTF-8");
+  iconv(converter, &from, &left, &to, &room);
+  iconv_close(converter);
+  text.resize(text.size() - room);
   return text;
 }
 
-// The parser has no limits of its own, and allocates for each value.
-std::string checked_standard_json(std::string_view text) {
-  std::string out;
-  out.reserve(text.size());
+// Does the two things that nlohmann/json 3.11 cannot. It replaces the words that Python's json writes for numbers that
+// are not finite, which the parser refuses. And it limits the values, for each of which the parser allocates: its
+// callback could count them, but makes it take quadratic time for an object of objects, as a safetensors header is.
+std::string bounded_standard_json(std::string text) {
+  constexpr std::pair<std::string_view, std::string_view> kStandIns[] = {
+      {"NaN", R"("?")"}, {"-Infinity", R"("?"      )"}, {"Infinity", "null    "}};
   std::size_t values = 0;
   int depth = 0;
-  for (std::size_t at = 0, end = 0; at < text.size(); at = end) {
-    const std::string_view rest = text.substr(at);
-    end = at + 1;
-    if (rest[0] == '"') {
-      while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
-      ++end;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    for (const auto& [word, stand_in] : kStandIns) {
+      if (std::string_view(text).substr(at).starts_with(word)) text.replace(at, word.size(), stand_in);
     }
-    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (rest.starts_with(word)) end = at + word.size();
+    const char letter = text[at];
+    if (letter == '"') {
+      for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
     }
-    const bool is_word = rest[0] != '"' && end > at + 1;
-    out += !is_word ? text.substr(at, end - at) : rest[0] == 'I' ? "null" : R"("NaN")";
-    const bool opens = rest[0] == '[' || rest[0] == '{';
-    depth += opens ? 1 : rest[0] == ']' || rest[0] == '}' ? -1 : 0;
+    const bool opens = letter == '[' || letter == '{';
+    depth += opens ? 1 : letter == ']' || letter == '}' ? -1 : 0;
     if (depth > kMaxNesting)
       throw Error(ErrorKind::bad_file, fmt::format("its JSON is nested deeper than the limit of {}", kMaxNesting));
-    if ((opens || rest[0] == ',') && ++values > kMaxValues)
+    if ((opens || letter == ',') && ++values > kMaxValues)
       throw Error(ErrorKind::bad_file, fmt::format("its JSON has more values than the limit of {}", kMaxValues));
   }
-  return out;
+  return text;
 }
 
 // The nesting has been checked, so the recursion is shallow.
@@ -82,7 +87,7 @@ JsonDocument parse_json_object(std::span<const std::byte> bytes) {
   try {
     // Unlike parse, this builds the value in place, so that a half-built one is ours to destroy.
     std::istringstream text(
-        checked_standard_json(text_of({reinterpret_cast<const char*>(bytes.data()), bytes.size()})));
+        bounded_standard_json(as_utf8({reinterpret_cast<const char*>(bytes.data()), bytes.size()})));
     JsonDocument parsed;
     text >> parsed.root;
     if (char rest = 0; text >> rest && rest != 0)

@@ -109,6 +109,23 @@ def test_config_may_come_from_windows_or_python(model, encoding):
     model.check()
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_an_index_in_utf_16_keeps_the_letters_of_its_names(model, encoding):
+    model.shards = [model.folder / "modèle.safetensors", model.folder / "模型𠮷.safetensors"]
+    index = model.save().folder / INDEX
+    text = "\ufeff" + json.dumps(json.loads(index.read_text()), ensure_ascii=False)
+    index.write_text(text, encoding)
+    model.check()
+    index.write_text(text.replace("è", "\ud800"), encoding, errors="surrogatepass")
+    model.refuses(INDEX, "malformed", "line 1")
+
+
+def test_the_last_of_two_equal_keys_counts_as_in_python(model):
+    config = model.save().folder / "config.json"
+    config.write_text('{"hidden_act": "tanh", "hidden_act": "silu",' + config.read_text()[1:])
+    model.check()
+
+
 def test_tensors_beside_the_routed_experts_are_left_alone(model):
     others = ["mtp.layers.1.mlp.experts.0.w1.weight", "model.layers.1.mlp.shared_experts.up_proj.weight", "lm_head"]
     model.tensors |= dict.fromkeys(others, ("F64", [2]))
