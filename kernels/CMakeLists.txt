@@ -6,8 +6,6 @@ function(hostmoe_target isa)
   hostmoe_component(hostmoe_target_${isa} targets/${isa}.cpp)
   target_compile_options(hostmoe_target_${isa} PRIVATE ${HOSTMOE_KERNEL_FLAGS} ${ARGN})
   set_target_properties(hostmoe_target_${isa} PROPERTIES UNITY_BUILD OFF) # It is one file, and keeps its name.
-  string(TOUPPER ${isa} name)
-  target_compile_definitions(hostmoe_kernels PRIVATE HOSTMOE_HAS_${name})
   if(ARGN)
     set_property(GLOBAL APPEND PROPERTY HOSTMOE_ISAS ${isa})
   endif()

@@ -31,7 +31,9 @@ std::string enable_amx() {
 CpuFeatures detect_cpu_features() {
   CpuFeatures has;
 #if defined(__x86_64__)
-  // The builtin also checks that the operating system saves the registers. Clang 14's lacks F16C and AVX-VNNI.
+  // The builtin also checks that the operating system saves the registers. CPUID is read only for what no library at
+  // hand knows: Clang 14's builtin lacks F16C, AVX-VNNI, AMX and Zen 5, and Debian 12's cpuinfo lacks the last three
+  // and I8MM.
   unsigned eax = 0;
   unsigned ebx = 0;
   unsigned ecx = 0;

@@ -23,32 +23,19 @@ struct Tier {
 // Best last.
 constexpr Tier kTiers[] = {
     {&kPortableTable, &CpuFeatures::baseline},
-#ifdef HOSTMOE_HAS_AVX2
+#if defined(__x86_64__)
     {&kAvx2Table, &CpuFeatures::avx2},
-#endif
-#ifdef HOSTMOE_HAS_AVX_VNNI
+#ifndef HOSTMOE_SANITIZED  // CMakeLists.txt says why these are then not built.
     {&kAvxVnniTable, &CpuFeatures::avx_vnni},
-#endif
-#ifdef HOSTMOE_HAS_AVX512
     {&kAvx512Table, &CpuFeatures::avx512},
-#endif
-#ifdef HOSTMOE_HAS_AVX512_VNNI
     {&kAvx512VnniTable, &CpuFeatures::avx512_vnni},
-#endif
-#ifdef HOSTMOE_HAS_AVX512_VBMI
     {&kAvx512VbmiTable, &CpuFeatures::avx512_vbmi},
-#endif
-#ifdef HOSTMOE_HAS_AVX512_BF16
     // On Intel's cores, the bf16 dot product takes longer than the two multiply-adds that it replaces.
     {&kAvx512Bf16Table, &CpuFeatures::avx512_bf16, &CpuFeatures::amd},
-#endif
-#ifdef HOSTMOE_HAS_AMX
     {&kAmxTable, &CpuFeatures::amx},
 #endif
-#ifdef HOSTMOE_HAS_NEON_DOT
+#elif defined(__aarch64__)
     {&kNeonDotTable, &CpuFeatures::neon_dot},
-#endif
-#ifdef HOSTMOE_HAS_NEON_I8MM
     {&kNeonI8mmTable, &CpuFeatures::neon_i8mm},
 #endif
 };

@@ -1,4 +1,4 @@
-// Weights of any format are decoded to floats, a piece at a time, for oneDNN's sgemm.
+// Weights of any format are decoded to floats, some columns at a time, for oneDNN's sgemm.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -13,12 +13,12 @@
 namespace hostmoe::kernels {
 namespace {
 
-// A piece is so many columns of one panel: whole blocks of every format, which stay near the core once decoded. On
-// Zen 3 that gives 87% of sgemm's rate on large matrices; 256 columns give 82%, and prefetching adds nothing.
-constexpr int kPieceColumns = 512;
+// So many columns of a panel are whole blocks of every format, and stay near the core once decoded. On Zen 3 that gives
+// 87% of sgemm's rate on large matrices; 256 columns give 82%, and prefetching adds nothing.
+constexpr int kColumnsAtOnce = 512;
 
 // The extra cache line keeps the tokens from sharing a few L1 sets.
-constexpr int kInputStride = kPieceColumns + 16;
+constexpr int kInputStride = kColumnsAtOnce + 16;
 
 class FloatMatmul final : public Multiplier {
  public:
@@ -27,7 +27,7 @@ class FloatMatmul final : public Multiplier {
     const SingleThreaded limit;
     std::vector<float> sums(std::size_t{kMaxTileTokens} * kSumsStride);
     for (const int tokens : {1, kMaxTileTokens}) {
-      for (const bool adds : {false, true}) run(buffers_[0], tokens, kPieceColumns, adds, sums.data());
+      for (const bool adds : {false, true}) run(buffers_[0], tokens, kColumnsAtOnce, adds, sums.data());
     }
   }
 
@@ -36,8 +36,8 @@ class FloatMatmul final : public Multiplier {
   void multiply(const Product& product, int thread) override {
     const SingleThreaded limit;
     Buffers& own = buffers_[thread];
-    for (int first = 0; first < product.columns; first += kPieceColumns) {
-      const int columns = std::min(kPieceColumns, product.columns - first);
+    for (int first = 0; first < product.columns; first += kColumnsAtOnce) {
+      const int columns = std::min(kColumnsAtOnce, product.columns - first);
       const std::byte* blocks = product.weights + product.panel_bytes * first / product.columns;
       for (int token = 0; token < product.tokens; ++token) {
         std::copy_n(static_cast<const float*>(product.inputs[token]) + first, columns,
@@ -55,7 +55,7 @@ class FloatMatmul final : public Multiplier {
  private:
   struct Buffers {
     alignas(64) std::array<float, std::size_t{kMaxTileTokens} * kInputStride> inputs{};
-    alignas(64) std::array<float, std::size_t{kPieceColumns} * kPanelRows> weights{};
+    alignas(64) std::array<float, std::size_t{kColumnsAtOnce} * kPanelRows> weights{};
   };
 
   static void run(const Buffers& own, int tokens, int columns, bool adds, float* sums) {

@@ -117,7 +117,7 @@ class NarrowMatmul final : public Multiplier {
 
  private:
   struct alignas(64) Buffers {
-    Buffer<float> floats;  // a piece of a panel
+    Buffer<float> floats;  // some columns of a panel
     Buffer<std::uint8_t> inputs;
     Buffer<std::uint32_t> weights;
     Buffer<std::byte> sums;
