@@ -26,7 +26,8 @@ class DefaultStreams {
   void note_joined(const LayerPointer& layer, Handle stream, Handle context);
 
  private:
-  struct Call {
+  // A call that has been enqueued and not yet joined.
+  struct Unjoined {
     [[nodiscard]] bool matches(const LayerPointer& other, Handle other_stream) const;
 
     std::weak_ptr<const void> layer;
@@ -37,7 +38,7 @@ class DefaultStreams {
   };
 
   std::mutex mutex_;
-  std::vector<Call> calls_;
+  std::vector<Unjoined> unjoined_;
   Handle latest_context_ = nullptr;
 };
 

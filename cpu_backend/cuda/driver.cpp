@@ -15,6 +15,10 @@ constexpr const char* kCopyPtx =
 #include "copy.ptx.inc"
     ;
 
+// Declares a member of LoadedDriver. All are found when the driver is opened, so that none can be missing later.
+#define HOSTMOE_CUDA_FUNCTION(member, name, version) \
+  Function<PFN_##name##_v##version> member { library_, #name, version }
+
 class LoadedDriver final : public Driver {
  public:
   ~LoadedDriver() override {
@@ -24,14 +28,14 @@ class LoadedDriver final : public Driver {
   Handle retain_primary_context(int device) override {
     CUdevice handle = 0;
     CUcontext context = nullptr;
-    check(device_get_(&handle, device), "cuDeviceGet");
-    check(primary_retain_(&context, handle), "cuDevicePrimaryCtxRetain");
+    device_get_(&handle, device);
+    primary_retain_(&context, handle);
     return context;
   }
 
   void release_primary_context(int device) noexcept override {
     CUdevice handle = 0;
-    if (device_get_(&handle, device) == CUDA_SUCCESS) primary_release_(handle);
+    if (device_get_.unchecked(&handle, device) == CUDA_SUCCESS) primary_release_.unchecked(handle);
   }
 
   // Two threads may both retain it, since no lock is held meanwhile. Each is then released.
@@ -46,40 +50,41 @@ class LoadedDriver final : public Driver {
     return lasting_contexts_.emplace_back(device, context).second;
   }
 
-  Current current() override {
+  Place current() override {
     CUcontext context = nullptr;
     CUdevice device = 0;
-    check(context_current_(&context), "cuCtxGetCurrent");
+    context_current_(&context);
     if (context == nullptr) return {};
-    check(context_device_(&device), "cuCtxGetDevice");
+    context_device_(&device);
     return {context, device};
   }
 
   // Whatever is wrong with the memory is reported later, when its address is asked for by the array's name.
-  Residence residence_of(const void* memory) override {
+  Place residence_of(const void* memory) override {
     CUcontext context = nullptr;
     unsigned type = 0;
     int device = 0;
     std::array attributes = {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                              CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     std::array<void*, 3> results = {static_cast<void*>(&context), &type, &device};
-    if (pointer_attributes_(attributes.size(), attributes.data(), results.data(),
-                            reinterpret_cast<CUdeviceptr>(memory)) != CUDA_SUCCESS) {
+    if (pointer_attributes_.unchecked(attributes.size(), attributes.data(), results.data(),
+                                      reinterpret_cast<CUdeviceptr>(memory)) != CUDA_SUCCESS) {
       return {};
     }
-    return type == CU_MEMORYTYPE_DEVICE && device >= 0 ? Residence{context, device} : Residence{context};
+    return type == CU_MEMORYTYPE_DEVICE && device >= 0 ? Place{context, device} : Place{context};
   }
 
   Handle context_of(Handle stream) override {
     CUcontext context = nullptr;
-    check(stream_context_(as_stream(stream), &context), "cuStreamGetCtx");
+    stream_context_(as_stream(stream), &context);
     return context;
   }
 
   std::optional<std::uint64_t> id_of(Handle context) noexcept override {
     unsigned long long id = 0;
-    return context_id_(static_cast<CUcontext>(context), &id) == CUDA_SUCCESS ? std::optional<std::uint64_t>(id)
-                                                                             : std::nullopt;
+    return context_id_.unchecked(static_cast<CUcontext>(context), &id) == CUDA_SUCCESS
+               ? std::optional<std::uint64_t>(id)
+               : std::nullopt;
   }
 
   Destination destination_of(Handle stream) override {
@@ -87,73 +92,73 @@ class LoadedDriver final : public Driver {
     CUstreamCaptureStatus status{};
     cuuint64_t capture = 0;
     CUgraph graph = nullptr;
-    check(capture_info_(as_stream(stream), &status, &capture, &graph, nullptr, nullptr), "cuStreamGetCaptureInfo");
+    capture_info_(as_stream(stream), &status, &capture, &graph, nullptr, nullptr);
     if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
       throw Error(ErrorKind::invalid_argument, "the stream's capture has been invalidated");
     if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return {stream, thread, 0, capture, graph};
     unsigned long long id = 0;
-    check(stream_id_(as_stream(stream), &id), "cuStreamGetId");
+    stream_id_(as_stream(stream), &id);
     return {stream, thread, id};
   }
 
   int enter(Handle context) override {
-    check(context_push_(static_cast<CUcontext>(context)), "cuCtxPushCurrent");
+    context_push_(static_cast<CUcontext>(context));
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    exchange_capture_mode_(&mode);
+    exchange_capture_mode_.unchecked(&mode);
     return mode;
   }
 
   void leave(int previous_capture_mode) noexcept override {
     auto mode = static_cast<CUstreamCaptureMode>(previous_capture_mode);
-    exchange_capture_mode_(&mode);
+    exchange_capture_mode_.unchecked(&mode);
     CUcontext popped = nullptr;
-    context_pop_(&popped);
+    context_pop_.unchecked(&popped);
   }
 
   // Asking for the function loads it now. Left to its first launch, loading could wait for the device to drain.
   Kernel load_copy_kernel() override {
     CUmodule loaded = nullptr;
     CUfunction function = nullptr;
-    check(module_load_(&loaded, kCopyPtx), "cuModuleLoadData");
-    const CUresult result = module_function_(&function, loaded, "hostmoe_copy");
-    if (result != CUDA_SUCCESS) module_unload_(loaded);
-    check(result, "cuModuleGetFunction");
+    module_load_(&loaded, kCopyPtx);
+    const CUresult result = module_function_.unchecked(&function, loaded, "hostmoe_copy");
+    if (result != CUDA_SUCCESS) module_unload_.unchecked(loaded);
+    module_function_.check(result);
     return {loaded, function};
   }
 
-  void unload(Kernel kernel) noexcept override { module_unload_(static_cast<CUmodule>(kernel.module)); }
+  void unload(Kernel kernel) noexcept override { module_unload_.unchecked(static_cast<CUmodule>(kernel.module)); }
 
   std::byte* allocate_pinned(std::size_t bytes) override {
     void* memory = nullptr;
-    check(host_allocate_(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), "cuMemHostAlloc");
+    host_allocate_(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
     return static_cast<std::byte*>(memory);
   }
 
-  void free_pinned(std::byte* memory) noexcept override { host_free_(memory); }
+  void free_pinned(std::byte* memory) noexcept override { host_free_.unchecked(memory); }
 
   DeviceAddress device_address(const void* memory) override {
     CUdeviceptr address = 0;
-    const CUresult result =
-        pointer_attribute_(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, reinterpret_cast<CUdeviceptr>(memory));
+    const CUresult result = pointer_attribute_.unchecked(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                                                         reinterpret_cast<CUdeviceptr>(memory));
     if (result == CUDA_ERROR_INVALID_VALUE) return 0;
-    check(result, "cuPointerGetAttribute");
+    pointer_attribute_.check(result);
     return address;
   }
 
   // An array is usually allocated just before its use, so the search begins with the newest node.
   bool is_allocated_by(Handle graph, const void* memory) override {
     std::size_t count = 0;
-    check(graph_nodes_(static_cast<CUgraph>(graph), nullptr, &count), "cuGraphGetNodes");
+    graph_nodes_(static_cast<CUgraph>(graph), nullptr, &count);
     if (count == 0) return false;
     std::vector<CUgraphNode> nodes(count);
-    check(graph_nodes_(static_cast<CUgraph>(graph), nodes.data(), &count), "cuGraphGetNodes");
+    graph_nodes_(static_cast<CUgraph>(graph), nodes.data(), &count);
     const std::optional<int> device = current().device;
     return std::any_of(nodes.rend() - count, nodes.rend(), [&](CUgraphNode node) {
       CUgraphNodeType type{};
-      check(node_type_(node, &type), "cuGraphNodeGetType");
+      node_type_(node, &type);
       if (type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) return false;
       CUDA_MEM_ALLOC_NODE_PARAMS allocation{};
-      check(node_allocation_(node, &allocation), "cuGraphMemAllocNodeGetParams");
+      node_allocation_(node, &allocation);
       return reinterpret_cast<CUdeviceptr>(memory) - allocation.dptr < allocation.bytesize &&
              is_open_to(allocation, *device);
     });
@@ -161,24 +166,24 @@ class LoadedDriver final : public Driver {
 
   Handle create_event() override {
     CUevent event = nullptr;
-    check(event_create_(&event, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
+    event_create_(&event, CU_EVENT_DISABLE_TIMING);
     return event;
   }
 
-  void destroy_event(Handle event) noexcept override { event_destroy_(static_cast<CUevent>(event)); }
+  void destroy_event(Handle event) noexcept override { event_destroy_.unchecked(static_cast<CUevent>(event)); }
 
-  void record(Handle event, Handle stream) override {
-    check(event_record_(static_cast<CUevent>(event), as_stream(stream)), "cuEventRecord");
+  void record(Handle event, Handle stream) override { event_record_(static_cast<CUevent>(event), as_stream(stream)); }
+
+  bool has_passed(Handle event) noexcept override {
+    return event_query_.unchecked(static_cast<CUevent>(event)) == CUDA_SUCCESS;
   }
-
-  bool has_passed(Handle event) noexcept override { return event_query_(static_cast<CUevent>(event)) == CUDA_SUCCESS; }
 
   void tie_to_graph(Handle graph, HostFunction release, void* argument) override {
     CUuserObject object = nullptr;
-    check(object_create_(&object, argument, release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC), "cuUserObjectCreate");
-    const CUresult result = graph_retain_(static_cast<CUgraph>(graph), object, 1, CU_GRAPH_USER_OBJECT_MOVE);
-    if (result != CUDA_SUCCESS) object_release_(object, 1);
-    check(result, "cuGraphRetainUserObject");
+    object_create_(&object, argument, release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    const CUresult result = graph_retain_.unchecked(static_cast<CUgraph>(graph), object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    if (result != CUDA_SUCCESS) object_release_.unchecked(object, 1);
+    graph_retain_.check(result);
   }
 
   void enqueue_copies(Handle stream, Kernel kernel, std::span<const Copy> copies) override {
@@ -194,50 +199,48 @@ class LoadedDriver final : public Driver {
     }
     const auto blocks = static_cast<unsigned>(std::min((longest + kBytesPerBlock - 1) / kBytesPerBlock, kMostBlocks));
     void* arguments[] = {argument.data()};
-    check(launch_kernel_(static_cast<CUfunction>(kernel.function), blocks, static_cast<unsigned>(copies.size()), 1,
-                         kThreads, 1, 1, 0, as_stream(stream), arguments, nullptr),
-          "cuLaunchKernel");
+    launch_kernel_(static_cast<CUfunction>(kernel.function), blocks, static_cast<unsigned>(copies.size()), 1, kThreads,
+                   1, 1, 0, as_stream(stream), arguments, nullptr);
   }
 
   void enqueue_wait(Handle stream, Handle event) override {
-    check(stream_wait_(as_stream(stream), static_cast<CUevent>(event), CU_EVENT_WAIT_DEFAULT), "cuStreamWaitEvent");
+    stream_wait_(as_stream(stream), static_cast<CUevent>(event), CU_EVENT_WAIT_DEFAULT);
   }
 
   void enqueue_call(Handle stream, HostFunction function, void* argument) override {
-    check(launch_host_function_(as_stream(stream), function, argument), "cuLaunchHostFunc");
+    launch_host_function_(as_stream(stream), function, argument);
   }
 
   void enqueue_operations(Handle stream, std::span<const MemoryOperation> operations) override {
     std::array<CUstreamBatchMemOpParams, 4> batch{};
     for (std::size_t i = 0; i < operations.size(); ++i) batch.at(i) = translate(operations[i]);
-    check(batch_operations_(as_stream(stream), static_cast<unsigned>(operations.size()), batch.data(), 0),
-          "cuStreamBatchMemOp");
+    batch_operations_(as_stream(stream), static_cast<unsigned>(operations.size()), batch.data(), 0);
   }
 
   Handle create_stream() override {
     CUstream stream = nullptr;
-    check(stream_create_(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+    stream_create_(&stream, CU_STREAM_NON_BLOCKING);
     return stream;
   }
 
-  void destroy_stream(Handle stream) noexcept override { stream_destroy_(as_stream(stream)); }
+  void destroy_stream(Handle stream) noexcept override { stream_destroy_.unchecked(as_stream(stream)); }
 
   // The relaxed mode forbids nothing to other threads. An instance that is destroyed in flight finishes its launch.
   void launch_as_graph(Handle stream, const std::function<void()>& enqueue) override {
-    check(begin_capture_(as_stream(stream), CU_STREAM_CAPTURE_MODE_RELAXED), "cuStreamBeginCapture");
+    begin_capture_(as_stream(stream), CU_STREAM_CAPTURE_MODE_RELAXED);
     CUgraph graph = nullptr;
     try {
       enqueue();
     } catch (...) {
-      if (end_capture_(as_stream(stream), &graph) == CUDA_SUCCESS) graph_destroy_(graph);
+      if (end_capture_.unchecked(as_stream(stream), &graph) == CUDA_SUCCESS) graph_destroy_.unchecked(graph);
       throw;
     }
-    check(end_capture_(as_stream(stream), &graph), "cuStreamEndCapture");
-    const std::unique_ptr<CUgraph_st, decltype(graph_destroy_)> captured(graph, graph_destroy_);
+    end_capture_(as_stream(stream), &graph);
+    const std::shared_ptr<void> captured(graph, graph_destroy_.unchecked);
     CUgraphExec instance = nullptr;
-    check(instantiate_(&instance, graph, 0), "cuGraphInstantiateWithFlags");
-    const std::unique_ptr<CUgraphExec_st, decltype(instance_destroy_)> instantiated(instance, instance_destroy_);
-    check(graph_launch_(instance, as_stream(stream)), "cuGraphLaunch");
+    instantiate_(&instance, graph, 0);
+    const std::shared_ptr<void> instantiated(instance, instance_destroy_.unchecked);
+    graph_launch_(instance, as_stream(stream));
   }
 
  private:
@@ -270,8 +273,6 @@ class LoadedDriver final : public Driver {
     }
     return out;
   }
-
-  void check(CUresult result, const char* call) const { library_.check(result, call); }
 
   Library library_;
   std::mutex lasting_mutex_;

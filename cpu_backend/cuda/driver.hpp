@@ -68,19 +68,14 @@ class Driver {
 
   virtual Destination destination_of(Handle stream) = 0;
 
-  // Both are empty on a thread without a context.
-  struct Current {
+  struct Place {
     Handle context = nullptr;
     std::optional<int> device{};
   };
-  virtual Current current() = 0;
+  virtual Place current() = 0;  // It is empty on a thread without a context.
 
   // Pinned memory has no device, a pool's has no context, and pageable memory has neither. This needs no context.
-  struct Residence {
-    Handle context = nullptr;
-    std::optional<int> device{};
-  };
-  virtual Residence residence_of(const void* memory) = 0;
+  virtual Place residence_of(const void* memory) = 0;
 
   // See ContextScope.
   virtual int enter(Handle context) = 0;

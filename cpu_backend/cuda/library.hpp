@@ -22,9 +22,22 @@ class Library {
   PFN_cuGetErrorString_v6000 error_string_;
 };
 
-}  // namespace hostmoe::cuda
+template <class Pointer>
+struct Function;
 
-// Declares a member that points to one of the driver's functions, in a class whose earlier member `library_` is a
-// Library. The version selects the signature, so each function is asked for at the version of its type.
-#define HOSTMOE_CUDA_FUNCTION(member, name, version) \
-  PFN_##name##_v##version member = reinterpret_cast<PFN_##name##_v##version>(library_.find(#name, version))
+// One of the driver's functions. The version selects the signature, so it must be that of the pointer's type.
+template <class... Parameters>
+struct Function<CUresult (*)(Parameters...)> {
+  Function(const Library& from, const char* its_name, int version)
+      : library(from), name(its_name), unchecked(reinterpret_cast<decltype(unchecked)>(from.find(name, version))) {}
+
+  // Throws Error, naming the function, if it fails.
+  void operator()(Parameters... arguments) const { check(unchecked(arguments...)); }
+  void check(CUresult result) const { library.check(result, name); }
+
+  const Library& library;
+  const char* name;
+  CUresult (*unchecked)(Parameters...);  // This is for cleaning up, and for failures that are expected.
+};
+
+}  // namespace hostmoe::cuda
