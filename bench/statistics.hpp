@@ -1,3 +1,4 @@
+// Timing actions, and summarizing the samples.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +12,20 @@ using Clock = std::chrono::steady_clock;
 
 inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double seconds_for(auto action) {
+  const Clock::time_point start = Clock::now();
+  action();
+  return seconds_since(start);
+}
+
+// Collects the results of `sample` until there are `fewest` of them and that many seconds have passed.
+auto sample_for(double seconds, std::size_t fewest, auto sample) {
+  std::vector<decltype(sample())> samples;
+  for (const Clock::time_point start = Clock::now(); samples.size() < fewest || seconds_since(start) < seconds;)
+    samples.push_back(sample());
+  return samples;
 }
 
 // By nearest rank, of at least one sample.

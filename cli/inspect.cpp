@@ -7,6 +7,7 @@
 #include "bench/layer/held_formats.hpp"
 #include "cli/commands.hpp"
 #include "cli/json.hpp"
+#include "topology/free_memory.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::cli {
@@ -65,7 +66,7 @@ double estimate_from_disk(const Survey& result, const Checkpoint& checkpoint, co
 }
 
 void judge_fit(Survey& result, const Checkpoint& checkpoint, const InspectArguments& arguments, Backend& backend) {
-  const std::optional<std::size_t> free_bytes = bench::free_memory();
+  const std::optional<std::size_t> free_bytes = topology::read_free_memory();
   if (!free_bytes || !result.refused.empty()) return;
   const auto free = static_cast<double>(*free_bytes);
   const bool is_in_place = arguments.options.layout == Layout::in_place;
@@ -137,7 +138,7 @@ void print_survey_json(const Survey& result, const BackendInfo& info) {
                     {"refused", result.refused},
                     {"top_k", or_null(result.top_k)},
                     {"memory_bytes", result.memory},
-                    {"free_memory_bytes", or_null(bench::free_memory())},
+                    {"free_memory_bytes", or_null(topology::read_free_memory())},
                     {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
                     {"fits", or_null(result.fits)},
                     {"tokens_per_s_from_disk", result.seconds_from_disk ? Json(1 / *result.seconds_from_disk) : Json()},
@@ -162,7 +163,7 @@ void print_survey_text(const Survey& result, const BackendInfo& info) {
                traits["format"].get<std::string>(), activation, size_text(traits["memory_bytes"]),
                topology::format_ids(layers));
   }
-  const std::optional<std::size_t> free = bench::free_memory();
+  const std::optional<std::size_t> free = topology::read_free_memory();
   fmt::print("\nmemory: {} for the experts{}\n", size_text(result.memory),
              free ? fmt::format(", of {} free", size_text(*free)) : "");
   if (free && result.memory > *free)

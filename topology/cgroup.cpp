@@ -33,6 +33,7 @@ path unescape(std::string text) {
   return text;
 }
 
+// libc's getmntent reads only the shorter list of mounts, which lacks their roots.
 // A line reads: id parent device root folder options [tags] - type source options
 std::vector<Mount> mounts_of(const std::string& controller, const path& root) {
   std::vector<Mount> mounts;

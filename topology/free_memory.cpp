@@ -63,4 +63,6 @@ Bytes read_free_memory_on(int node, const std::filesystem::path& root) {
   return 1024 * (kilobytes - std::min(kilobytes, *total / kReserveShare));
 }
 
+std::uint64_t read_peak_resident_bytes() { return 1024 * number_in("/proc/self/status", "VmHWM:").value_or(0); }
+
 }  // namespace hostmoe::topology

@@ -43,14 +43,14 @@ std::string format_ids(const std::vector<int>& ids) {
 std::vector<int> parse_ids(std::string_view text) {
   std::vector<int> ids;
   for (std::size_t start = 0; start <= text.size();) {
-    const std::string_view run = text.substr(start, text.find(',', start) - start);
-    const std::size_t dash = run.find('-');
-    const std::optional<int> first = parse_id(run.substr(0, dash));
-    const std::optional<int> last = dash == std::string_view::npos ? first : parse_id(run.substr(dash + 1));
+    const std::string_view range = text.substr(start, text.find(',', start) - start);
+    const std::size_t dash = range.find('-');
+    const std::optional<int> first = parse_id(range.substr(0, dash));
+    const std::optional<int> last = dash == std::string_view::npos ? first : parse_id(range.substr(dash + 1));
     if (!first || !last || *last < *first)
       throw Error(ErrorKind::invalid_argument, fmt::format("'{}' is not a list such as 0-3,8", text));
     for (int id = *first; id <= *last; ++id) ids.push_back(id);
-    start += run.size() + 1;
+    start += range.size() + 1;
   }
   return ids;
 }

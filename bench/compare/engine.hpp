@@ -30,7 +30,7 @@ struct EngineCall {
 // A process holds one layer. Returns null, or why the engine cannot run it.
 HOSTMOE_ENGINE_API const char* engine_load(const EngineLayer* layer);
 
-// Not timed. The call's arrays stay where they are until the next; the ids change between runs.
+// Not timed. The call's arrays stay where they are until the next; the ids change from one engine_run to the next.
 HOSTMOE_ENGINE_API void engine_prepare(const EngineCall* call);
 
 HOSTMOE_ENGINE_API void engine_run();

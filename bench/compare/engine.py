@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from .problem import Array, Call
+from .problem import Array, Batch
 
 
 class CannotRun(Exception):
@@ -30,4 +30,4 @@ class Prepared(NamedTuple):
 class Engine(Protocol):
     """Built from an Entry, a Problem, the thread count and the most tokens that it will get."""
 
-    def prepare(self, call: Call) -> Prepared: ...
+    def prepare(self, batch: Batch) -> Prepared: ...

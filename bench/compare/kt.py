@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .engine import CannotRun, Entry, Prepared
-from .problem import EXPERT_STEP, Array, Call, Matrix, Problem, from_bf16, to_bf16
+from .problem import EXPERT_STEP, Array, Batch, Matrix, Problem, from_bf16, to_bf16
 
 FP8_BLOCK = 128
 
@@ -92,10 +92,10 @@ class Engine:
         os.sched_setaffinity(0, cpus[threads:])  # it pins its workers to the first cores
         self.sources = sources if method in IN_PLACE else None
 
-    def prepare(self, call: Call) -> Prepared:
-        states = to_bf16(call.hidden_states)
-        ids, output = call.expert_ids.astype(np.int64), np.zeros_like(states)
-        self.arrays = np.array([len(states)], np.int32), ids, call.router_weights, states, output
+    def prepare(self, batch: Batch) -> Prepared:
+        states = to_bf16(batch.hidden_states)
+        ids, output = batch.expert_ids.astype(np.int64), np.zeros_like(states)
+        self.arrays = np.array([len(states)], np.int32), ids, batch.router_weights, states, output
         tokens, *addresses = (array.ctypes.data for array in self.arrays)
         arguments = tokens, ids.shape[1], *addresses, False
         return Prepared(lambda: self.moe.forward(*arguments), ids, lambda: from_bf16(output))

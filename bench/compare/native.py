@@ -6,7 +6,7 @@ from ctypes import c_char_p, c_float, c_int, c_size_t, c_void_p
 import numpy as np
 
 from .engine import CannotRun, Entry, Prepared
-from .problem import EXPERT_STEP, Call, Problem
+from .problem import EXPERT_STEP, Batch, Problem
 
 
 class EngineMatrix(ctypes.Structure):
@@ -45,8 +45,8 @@ class Engine:
         if reason := self.library.engine_load(ctypes.byref(layer)):
             raise CannotRun(reason.decode())
 
-    def prepare(self, call: Call) -> Prepared:
-        output = np.full_like(call.hidden_states, np.nan)
-        arrays = call.hidden_states, call.expert_ids, call.router_weights, output
+    def prepare(self, batch: Batch) -> Prepared:
+        output = np.full_like(batch.hidden_states, np.nan)
+        arrays = batch.hidden_states, batch.expert_ids, batch.router_weights, output
         self.library.engine_prepare(ctypes.byref(EngineCall(len(output), *[array.ctypes.data for array in arrays])))
-        return Prepared(self.library.engine_run, call.expert_ids, lambda: output)
+        return Prepared(self.library.engine_run, batch.expert_ids, lambda: output)

@@ -42,7 +42,7 @@ class Matrix:
 
 
 @dataclass
-class Call:
+class Batch:
     hidden_states: Array
     expert_ids: Array
     router_weights: Array
@@ -71,21 +71,21 @@ class Problem:
         noise = np.random.default_rng(seed).gumbel(size=(max(4, 512 // tokens), tokens, self.shape.experts))
         return np.argsort(-popularity - noise)[..., : self.shape.top_k].astype(np.int32)
 
-    def call(self, tokens: int) -> Call:
+    def batch(self, tokens: int) -> Batch:
         random = np.random.default_rng(tokens)
         states = random.standard_normal((tokens, self.shape.hidden), np.float32)
         weights = random.uniform(0.2, 1.8, (tokens, self.shape.top_k)) / self.shape.top_k
         # Exact in bf16, which some engines take.
-        return Call(from_bf16(to_bf16(states)), self.routings(tokens, 0)[0], weights.astype(np.float32))
+        return Batch(from_bf16(to_bf16(states)), self.routings(tokens, 0)[0], weights.astype(np.float32))
 
-    def error(self, call: Call, output: Array) -> float:
+    def error(self, batch: Batch, output: Array) -> float:
         """Relative L2 error against double precision, over up to 8 tokens."""
         tokens = np.unique(np.linspace(0, len(output) - 1, 8).astype(int))
         gate, up, down = (matrix.decoded.astype(np.float64) for matrix in self.matrices)
         expected = np.zeros((len(tokens), self.shape.hidden))
         for row, token in zip(expected, tokens, strict=True):
-            gates, ups = gate @ call.hidden_states[token], up @ call.hidden_states[token]
-            for expert, weight in zip(call.expert_ids[token], call.router_weights[token], strict=True):
+            gates, ups = gate @ batch.hidden_states[token], up @ batch.hidden_states[token]
+            for expert, weight in zip(batch.expert_ids[token], batch.router_weights[token], strict=True):
                 g, u = gates[self.gate.picks_of(expert)], ups[self.up.picks_of(expert)]
                 row += weight * (down @ (g / (1 + np.exp(-g)) * u))[self.down.picks_of(expert)]
         return float(np.linalg.norm(output[tokens] - expected) / np.linalg.norm(expected))

@@ -18,7 +18,7 @@ namespace {
 
 constexpr fixtures::Shape kShape{2048, 768, 128, 8};  // This is Qwen3-30B-A3B's.
 constexpr int kRounds = 15;
-constexpr std::chrono::milliseconds kTurn{30};
+constexpr double kTurnSeconds = 0.03;
 constexpr std::chrono::milliseconds kPause{15};  // Either side's threads have stopped spinning by then.
 
 ggml_context_ptr make_context() {
@@ -75,18 +75,16 @@ double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, i
 
   const auto turn = [&](ggml_backend_t backend) {
     std::this_thread::sleep_for(kPause);
-    std::vector<double> seconds;
-    for (const Clock::time_point end = Clock::now() + kTurn; seconds.size() < 3 || Clock::now() < end;) {
+    return median(sample_for(kTurnSeconds, 3, [&] {
       work.reroute(random);
       for (std::size_t slot = 0; slot < work.expert_ids.size(); ++slot) {
         if (slot % step != 0) work.expert_ids[slot] = -1;
       }
-      const Clock::time_point start = Clock::now();
-      if (ggml_backend_graph_compute(backend, graph) != GGML_STATUS_SUCCESS)
-        throw Error(ErrorKind::other, "the graph failed");
-      seconds.push_back(seconds_since(start));
-    }
-    return median(seconds);
+      return seconds_for([&] {
+        if (ggml_backend_graph_compute(backend, graph) != GGML_STATUS_SUCCESS)
+          throw Error(ErrorKind::other, "the graph failed");
+      });
+    }));
   };
   std::vector<double> ratios(kRounds);
   for (double& ratio : ratios) {

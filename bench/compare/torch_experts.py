@@ -3,7 +3,7 @@
 import importlib
 
 from .engine import CannotRun, Entry, Prepared
-from .problem import Call, Problem
+from .problem import Batch, Problem
 
 # By name, since only their own environment has them.
 torch = importlib.import_module("torch")
@@ -28,9 +28,9 @@ class Engine:
             for expert in range(shape.experts):
                 target[expert] = torch.from_numpy(matrix.encoded[matrix.picks_of(expert)]).view(torch.bfloat16)
 
-    def prepare(self, call: Call) -> Prepared:
-        states, weights = (torch.from_numpy(array).bfloat16() for array in (call.hidden_states, call.router_weights))
-        ids = torch.from_numpy(call.expert_ids).long()
+    def prepare(self, batch: Batch) -> Prepared:
+        states, weights = (torch.from_numpy(array).bfloat16() for array in (batch.hidden_states, batch.router_weights))
+        ids = torch.from_numpy(batch.expert_ids).long()
 
         def run() -> None:
             self.output = self.module(states, ids, weights)

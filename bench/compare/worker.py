@@ -28,14 +28,14 @@ class Worker:
 
     def prepare(self, tokens: int) -> float:
         """Warms up, and returns the error."""
-        self.call = self.problem.call(tokens)
-        self.prepared = self.engine.prepare(self.call)
+        self.batch = self.problem.batch(tokens)
+        self.prepared = self.engine.prepare(self.batch)
         self.prepared.run()
-        return self.problem.error(self.call, self.prepared.output())
+        return self.problem.error(self.batch, self.prepared.output())
 
     def time(self, seed: int, seconds: float) -> float:
         """Returns the median of calls with fresh routing."""
-        routings = self.problem.routings(len(self.call.hidden_states), seed)
+        routings = self.problem.routings(len(self.batch.hidden_states), seed)
         durations: list[float] = []
         end = time.perf_counter() + seconds
         while not durations or time.perf_counter() < end:

@@ -32,21 +32,20 @@ class HandoffContestant {
 
   // Several steps of each kind in a row, so that the workers are as warm as during decoding.
   void sample() {
-    constexpr int kSteps = 5;
-    for (int i = 0; i < kSteps; ++i)
-      blocking_.push_back(time([this] {
-        for (int layer = 0; layer < kLayers; ++layer) layer_.forward(work_.batch());
-      }));
-    for (int i = 0; i < kSteps; ++i)
-      eager_.push_back(time([this] {
-        enqueue_step();
-        gpu_.synchronize(stream_);
-      }));
-    for (int i = 0; i < kSteps; ++i)
-      replayed_.push_back(time([this] {
-        gpu_.launch(graph_, stream_);
-        gpu_.synchronize(stream_);
-      }));
+    const auto time = [](std::vector<double>& samples, auto step) {
+      for (int i = 0; i < 5; ++i) samples.push_back(seconds_for(step) / kLayers);
+    };
+    time(blocking_, [this] {
+      for (int layer = 0; layer < kLayers; ++layer) layer_.forward(work_.batch());
+    });
+    time(eager_, [this] {
+      enqueue_step();
+      gpu_.synchronize(stream_);
+    });
+    time(replayed_, [this] {
+      gpu_.launch(graph_, stream_);
+      gpu_.synchronize(stream_);
+    });
     backend_.check_streams();
   }
 
@@ -59,13 +58,6 @@ class HandoffContestant {
   }
 
  private:
-  template <class Step>
-  static double time(Step step) {
-    const Clock::time_point start = Clock::now();
-    step();
-    return seconds_since(start) / kLayers;
-  }
-
   template <class T>
   void* upload(const std::vector<T>& values) {
     void* memory = gpu_.allocate(values.size() * sizeof(T));

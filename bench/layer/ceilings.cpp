@@ -51,9 +51,7 @@ double CeilingProbe::on_all_workers(Action action) const {
     }
     for (std::jthread& thread : threads) thread.join();
   }
-  return std::chrono::duration<double>(*std::max_element(ends.begin(), ends.end()) -
-                                       *std::min_element(starts.begin(), starts.end()))
-      .count();
+  return std::chrono::duration<double>(std::ranges::max(ends) - std::ranges::min(starts)).count();
 }
 
 CeilingProbe::CeilingProbe(std::vector<WorkerInfo> workers) : workers_(std::move(workers)) {

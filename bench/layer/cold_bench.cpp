@@ -32,9 +32,7 @@ ColdTiming time_cold_calls(Backend& backend, const Experts& experts, Files files
     workload.reroute(random);
     make_cold();
     const double read_before = bytes_read_from_storage();
-    const Clock::time_point start = Clock::now();
-    layer.forward(workload.batch());
-    calls.push_back(seconds_since(start));
+    calls.push_back(seconds_for([&] { layer.forward(workload.batch()); }));
     read.push_back(bytes_read_from_storage() - read_before);
     needed.push_back(static_cast<double>(workload.active_experts() * expert_bytes));
 

@@ -7,7 +7,6 @@
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/validate.hpp"
-#include "topology/free_memory.hpp"
 
 namespace hostmoe::bench {
 
@@ -18,8 +17,6 @@ std::size_t memory_needed(const Experts& experts, const LayerOptions& options) {
     floats += projection->scales.size() + projection->bias.size();
   return sizeof(float) * floats + moe::weight_bytes(moe::projections_of(experts), options);
 }
-
-std::optional<std::size_t> free_memory() { return topology::read_free_memory(); }
 
 DecodeEstimator::DecodeEstimator(Backend& backend, LayerOptions options)
     : backend_(backend), options_(std::move(options)) {
@@ -58,13 +55,10 @@ double DecodeEstimator::measure(const Experts& experts, int top_k) {
   if (!experts.activation.gated()) stand_in.gate = {};
   const Layer layer = backend_.load(stand_in, options_);
   fixtures::Workload workload(shape, 1, random);
-  std::vector<double> durations;
-  for (const Clock::time_point begin = Clock::now(); durations.size() < 3 || seconds_since(begin) < kSeconds;) {
+  const std::vector<double> durations = sample_for(kSeconds, 3, [&] {
     workload.reroute(random);
-    const Clock::time_point start = Clock::now();
-    layer.forward(workload.batch());
-    durations.push_back(seconds_since(start));
-  }
+    return seconds_for([&] { layer.forward(workload.batch()); });
+  });
   return median(durations) * top_k / shape.top_k;
 }
 

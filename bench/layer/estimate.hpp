@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <map>
-#include <optional>
 #include <vector>
 
 #include "hostmoe/backend.hpp"
@@ -12,9 +11,6 @@ namespace hostmoe::bench {
 
 // What Backend::load would take, but for the rounding to pages. Throws Error if it would refuse the description.
 std::size_t memory_needed(const Experts& experts, const LayerOptions& options);
-
-// The bytes that the system and the container have free, if they say.
-std::optional<std::size_t> free_memory();
 
 class DecodeEstimator {
  public:

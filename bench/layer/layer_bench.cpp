@@ -100,18 +100,13 @@ LayerTiming LayerBench::run(int tokens, int skipped_slots, double seconds) {
   const double read_before = probe_.read_bytes_per_second();
   const double peak_before = peak_operations_per_second();
 
-  constexpr std::size_t kFewestCalls = 3;
-  std::vector<double> durations;
   double active_experts = 0;
-  const Clock::time_point begin = Clock::now();
-  while (durations.size() < kFewestCalls || seconds_since(begin) < seconds) {
+  const std::vector<double> durations = sample_for(seconds, 3, [&] {
     workload.reroute(random_);
     active_experts += workload.active_experts();
-    const Layer& layer = layers_[durations.size() % copies()];
-    const Clock::time_point start = Clock::now();
-    layer.forward(workload.batch());
-    durations.push_back(seconds_since(start));
-  }
+    const Layer& layer = layers_[timing.calls++ % copies()];
+    return seconds_for([&] { layer.forward(workload.batch()); });
+  });
 
   const auto settle = [&](double before, double after) {
     timing.drift = std::max({timing.drift, before / after, after / before});
@@ -122,7 +117,6 @@ LayerTiming LayerBench::run(int tokens, int skipped_slots, double seconds) {
 
   const bool gated = experts_.activation.gated();
   const double bytes = static_cast<double>(layer_bytes_) / shape_.experts;
-  timing.calls = static_cast<int>(durations.size());
   timing.median_seconds = median(durations);
   timing.p99_seconds = percentile(durations, 99);
   timing.weight_bytes_per_second = active_experts / timing.calls * bytes / timing.median_seconds;

@@ -1,23 +1,12 @@
 #include "bench/layer/load_bench.hpp"
 
-#include <fstream>
-#include <string>
 #include <utility>
 
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
+#include "topology/free_memory.hpp"
 
 namespace hostmoe::bench {
-
-// Not from getrusage, whose figure survives exec.
-std::size_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != "VmHWM:";) {
-  }
-  std::size_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024;
-}
 
 LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const std::optional<Activation>& activation,
                      LayerOptions options) {
@@ -37,7 +26,7 @@ LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const 
     if (progress) progress(timing.layers, static_cast<int>(numbers.size()));
   }
   timing.seconds = seconds_since(start);
-  timing.peak_resident_bytes = peak_resident_bytes();
+  timing.peak_resident_bytes = topology::read_peak_resident_bytes();
   return timing;
 }
 

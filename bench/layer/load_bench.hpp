@@ -15,8 +15,6 @@ struct LoadTiming {
   std::size_t peak_resident_bytes = 0;  // of the whole process, mapped files included
 };
 
-std::size_t peak_resident_bytes();
-
 // The options' progress counts layers.
 LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const std::optional<Activation>& activation,
                      LayerOptions options);

@@ -36,9 +36,7 @@ class TimedJob final : public runtime::Job {
   }
 
   void run_tile(runtime::TileId tile) override {
-    const Clock::time_point start = Clock::now();
-    job_.run_tile(tile);
-    threads_[tile.thread].busy_seconds[kind()] += seconds_since(start);
+    threads_[tile.thread].busy_seconds[kind()] += seconds_for([&] { job_.run_tile(tile); });
   }
 
   void on_end(const std::exception_ptr& error) noexcept override { job_.end(*this, error); }
@@ -111,10 +109,7 @@ void PhaseBench::time(CallReport& report, double seconds) {
     return job.record();
   };
   timed_call();  // The first call is slow, since it touches the workspace's pages.
-  std::vector<CallRecord> calls;
-  for (const Clock::time_point begin = Clock::now(); calls.empty() || seconds_since(begin) < seconds;) {
-    calls.push_back(timed_call());
-  }
+  const std::vector<CallRecord> calls = sample_for(seconds, 1, timed_call);
 
   const int workers = engine_.pool().worker_count();
   for (PhaseReport& phase : report.phases) {

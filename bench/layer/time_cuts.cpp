@@ -55,9 +55,7 @@ double time_call(Contestant& cut, runtime::WorkerPool& pool, fixtures::Workload&
   Folded folded(job, pool.worker_count());
   runtime::Job& chosen = &pool == &cut.engine.pool() ? static_cast<runtime::Job&>(job) : folded;
   std::this_thread::sleep_for(runtime::SpinBudget::kMost);  // The previous pool's workers must have gone to sleep.
-  const Clock::time_point start = Clock::now();
-  pool.run(chosen);
-  const double seconds = seconds_since(start);
+  const double seconds = seconds_for([&] { pool.run(chosen); });
   chosen.rethrow();
   return seconds;
 }

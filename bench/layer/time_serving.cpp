@@ -19,11 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-double milliseconds_for(auto action) {
-  const Clock::time_point start = Clock::now();
-  action();
-  return 1e3 * seconds_since(start);
-}
+double milliseconds_for(auto action) { return 1e3 * seconds_for(action); }
 
 class Server {
  public:
@@ -98,10 +94,9 @@ class Server {
     return times;
   }
 
-  static void report(std::string_view circumstance, std::vector<double> times) {
-    std::ranges::sort(times);
+  static void report(std::string_view circumstance, const std::vector<double>& times) {
     fmt::print("one token {}: median {:.2f} ms, p99 {:.2f} ms, of {}\n", circumstance, median(times),
-               times[times.size() * 99 / 100], times.size());
+               percentile(times, 99), times.size());
   }
 
   fixtures::Random random_{1};

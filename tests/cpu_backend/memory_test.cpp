@@ -7,9 +7,9 @@
 #include <fstream>
 #include <numeric>
 
-#include "bench/layer/load_bench.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
+#include "topology/free_memory.hpp"
 #include "topology/pages.hpp"
 
 namespace {
@@ -70,7 +70,7 @@ TEST(Memory, SourcePagesGoWhileALayerLoads) {
   const double before = resident_bytes();
   std::ofstream("/proc/self/clear_refs") << 5;  // forgets the peak
   const Layer layer = backend.load(experts);
-  const double peak = static_cast<double>(bench::peak_resident_bytes()) - before;
+  const double peak = static_cast<double>(topology::read_peak_resident_bytes()) - before;
   EXPECT_GE(peak, weights);
   EXPECT_LE(peak, weights + 100e6);
 
@@ -93,7 +93,7 @@ TEST(Memory, DroppedExpertsLeaveTheResidentSetAndAreNotHeldTwiceOnTheirReturn) {
   layer.drop_experts(even);
   EXPECT_NEAR(resident_bytes(), before - half, 4e6);
   layer.load_experts(experts, even);
-  EXPECT_NEAR(static_cast<double>(bench::peak_resident_bytes()), before, 8e6);
+  EXPECT_NEAR(static_cast<double>(topology::read_peak_resident_bytes()), before, 8e6);
 }
 
 // The number after that word, in one of the kernel's tables.
