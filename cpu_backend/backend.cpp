@@ -26,19 +26,10 @@ void detail::BackendState::shut_down() {
   bridge.shut_down_with_workers();
 }
 
-void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch) {
+void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch, moe::Result result) {
   bridge.report_failure();
-  layer.check(batch);
-  moe::ForwardJob job(engine.workspace(batch.background), layer.computation(), batch);
-  engine.pool().run(job);
-  job.rethrow();
-}
-
-void detail::BackendState::run_slots(const moe::LoadedLayer& layer, Batch batch) {
-  bridge.report_failure();
-  layer.check(batch, false);
-  batch.router_weights = {};
-  moe::ForwardJob job(engine.workspace(batch.background), layer.computation(), batch);
+  layer.check(batch, result == moe::Result::sums);
+  moe::ForwardJob job(engine.workspace(batch.background), layer.computation(), batch, {result});
   engine.pool().run(job);
   job.rethrow();
 }

@@ -37,9 +37,13 @@ detail::BackendState& Layer::State::backend_for_change() const {
   return *backend;
 }
 
-void Layer::forward(const Batch& batch) const { state().usable_backend().run(*state_->loaded, batch); }
+void Layer::forward(const Batch& batch) const {
+  state().usable_backend().run(*state_->loaded, batch, moe::Result::sums);
+}
 
-void Layer::forward_slots(const Batch& batch) const { state().usable_backend().run_slots(*state_->loaded, batch); }
+void Layer::forward_slots(const Batch& batch) const {
+  state().usable_backend().run(*state_->loaded, batch, moe::Result::slots);
+}
 
 // The future gives the call back, even if it never gets a job.
 Future Layer::new_future() const {

@@ -17,7 +17,7 @@ const Matrices::State& Matrices::state() const {
   return *state_;
 }
 
-void Matrices::multiply(const Batch& batch) const { state().backend->run_slots(*state_->loaded, batch); }
+void Matrices::multiply(const Batch& batch) const { state().backend->run(*state_->loaded, batch, moe::Result::slots); }
 
 // The store's memory belongs to the loaded layer, so the pointer that is handed over keeps all of that alive.
 Projection Matrices::projection() const {

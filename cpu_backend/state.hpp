@@ -9,8 +9,8 @@
 #include "cpu_backend/cuda/bridge.hpp"
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/engine.hpp"
-#include "cpu_backend/moe/loaded_layer.hpp"
 #include "cpu_backend/moe/export/copy_job.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
 #include "cpu_backend/runtime/fork_guard.hpp"
 #include "cpu_backend/watch.hpp"
 #include "hostmoe/backend.hpp"
@@ -27,9 +27,8 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
   // Any number of threads may call it, but not a worker.
   void shut_down();
 
-  // These make a blocking call. The second gives each slot a row of the output.
-  void run(const moe::LoadedLayer& layer, const Batch& batch);
-  void run_slots(const moe::LoadedLayer& layer, Batch batch);
+  // Makes a blocking call.
+  void run(const moe::LoadedLayer& layer, const Batch& batch, moe::Result result);
 
   runtime::ForkGuard origin;
   moe::Engine engine;

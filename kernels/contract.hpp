@@ -13,8 +13,8 @@ namespace hostmoe::kernels {
 // lanes are outputs and no sum ever crosses lanes.
 inline constexpr int kPanelRows = 16;
 
-// A slice is the run of columns that shares an activation scale. It is the smallest block of the weight formats, so
-// one quantized input serves them all, and a tile of this many rows can requantize its own outputs.
+// A slice is so many consecutive columns, which share an activation scale. It is the smallest block of the weight
+// formats, so one quantized input serves them all, and a tile of this many rows can requantize its own outputs.
 inline constexpr int kSliceColumns = 32;
 
 // A tile's sums (36 KB at most) stay in L2, and decoding a weight is shared by enough tokens to cost a few percent.

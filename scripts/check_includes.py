@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 RUNTIME, TASKS, MOE, CUDA = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda"))
-STORE, SCHEDULE, CALL = (f"{MOE}/{name}" for name in ("store", "schedule", "call"))
+PAGING, STORE, EXPORT, SCHEDULE, CALL = (f"{MOE}/{name}" for name in ("paging", "store", "export", "schedule", "call"))
 
 # Beside these, every folder may use itself and the public headers.
 MAY_USE: dict[str, tuple[str, ...]] = {
@@ -17,16 +17,18 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "topology": (),
     "kernels": (),
     "io": (),
-    "sources": ("kernels",),
+    "sources": ("io", "kernels"),
     "checkpoint": ("io", "kernels", "sources"),
     RUNTIME: ("topology",),
     TASKS: (RUNTIME,),
-    STORE: (RUNTIME, "kernels", "sources", "topology"),
+    PAGING: ("io", "kernels", "sources", "topology"),
+    STORE: (PAGING, RUNTIME, "kernels", "sources", "topology"),
+    EXPORT: (STORE, RUNTIME, "kernels"),
     SCHEDULE: ("kernels", "topology"),
     CALL: (STORE, SCHEDULE, RUNTIME, "kernels", "topology"),
-    MOE: (STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "sources", "topology"),
+    MOE: (EXPORT, STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "sources", "topology"),
     CUDA: (MOE, CALL, RUNTIME, "kernels"),
-    "cpu_backend": (CUDA, MOE, STORE, CALL, RUNTIME),
+    "cpu_backend": (CUDA, MOE, EXPORT, CALL, RUNTIME),
     "fixtures": (CUDA, "kernels", "sources"),
     "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "sources", "topology"),
     "cli": ("bench", "io", "topology"),
@@ -50,7 +52,6 @@ RESERVED: dict[str, tuple[str, ...]] = {
         "cpu_backend/cuda/driver.cpp",
         "fixtures/gpu.cpp",
     ),
-    r"cpu_backend/moe/store/(packed|in_place)_store\.hpp": (f"{STORE}/",),
     r"hwloc.*": ("topology/",),
     r"ggml.*": ("bench/compare/", "integrations/llama/ggml.hpp"),
 }

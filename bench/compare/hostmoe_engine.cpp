@@ -35,8 +35,9 @@ class OwnContestant final : public Contestant {
       if (matrix.scale != 1) scales.assign(from.experts, matrix.scale);
       // As a checkpoint gives them, since Projection::data refuses experts that overlap.
       const Projection overlapping{*format, {matrix.rows, matrix.expert_stride}, matrix.expert_stride};
-      return Projection{
-          .format = *format, .scales = scales, .source = sources::source_of(overlapping, from.experts, rows, columns)};
+      return Projection{.format = *format,
+                        .scales = scales,
+                        .source = {sources::source_of(overlapping, from.experts, rows, columns)}};
     };
     return backend_.load(
         {from.experts, from.hidden, from.intermediate, view(from.gate, from.intermediate, from.hidden, scales_[0]),

@@ -13,7 +13,7 @@ ColdTiming time_cold_calls(Backend& backend, const Experts& experts, Files files
   const std::vector<moe::GivenProjection> projections = moe::projections_of(experts);
   const auto make_cold = [&] {
     for (const moe::GivenProjection& given : projections) {
-      for (int expert = 0; expert < experts.count; ++expert) given.projection.source->release(expert);
+      for (int expert = 0; expert < experts.count; ++expert) given.projection.source.rows->release(expert);
     }
     drop_from_page_cache(files);
   };

@@ -155,7 +155,7 @@ void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<
                               kernels::kMaxExperts, kernels::kMaxLayerWidth));
     }
     const StoredMatrix like{
-{encoding_of(tensor, parts_.header), {static_cast<int>(shape[1])}, static_cast<int>(shape[0])}};
+        {encoding_of(tensor, parts_.header), {static_cast<int>(shape[1])}, static_cast<int>(shape[0])}};
     if (!matrices.empty() && !like.agrees_with(matrices[0]))
       throw Error(ErrorKind::bad_file, "its type or shape differs from that of expert 0");
     const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);

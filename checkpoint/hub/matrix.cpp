@@ -177,11 +177,13 @@ class MatrixReader {
   }
 
   // [rows, columns] in elements, which the tensor may hold transposed.
-  [[nodiscard]] kernels::Plane plane_of(const ExpertTensor& given, std::int64_t rows, std::int64_t columns, bool transposed) const {
+  [[nodiscard]] kernels::Plane plane_of(const ExpertTensor& given, std::int64_t rows, std::int64_t columns,
+                                        bool transposed) const {
     const Shape wanted = transposed ? Shape{columns, rows} : Shape{rows, columns};
     if (given.shape != wanted) refuse_shape(given, fmt::format("[{}]", fmt::join(wanted, ", ")));
     const std::size_t size = element_bytes(given);
-    return transposed ? kernels::Plane{given.bytes, size, size * rows} : kernels::Plane{given.bytes, size * columns, size};
+    return transposed ? kernels::Plane{given.bytes, size, size * rows}
+                      : kernels::Plane{given.bytes, size * columns, size};
   }
 
   void set_codes(const kernels::Encoding& encoding) {
@@ -281,8 +283,8 @@ class MatrixReader {
     std::int64_t size = quantization_.group_size;
     if (size == 0 || divide_up(matrix_.columns, size) != groups) size = divide_up(matrix_.columns, groups);
     if (size % kernels::kSliceColumns != 0 || (size != quantization_.group_size && size * groups != matrix_.columns)) {
-      refuse_shape(scales, fmt::format("{} rows, each in groups of a multiple of {} of its {} columns", matrix_.rows.count,
-                                       kernels::kSliceColumns, matrix_.columns));
+      refuse_shape(scales, fmt::format("{} rows, each in groups of a multiple of {} of its {} columns",
+                                       matrix_.rows.count, kernels::kSliceColumns, matrix_.columns));
     }
     // Two groups of 96 columns look the same as one of 128 and a short one, which is the likelier.
     if (size != quantization_.group_size && groups > 1 && !order && !std::has_single_bit(std::uint64_t(size)))
@@ -412,9 +414,9 @@ class MatrixReader {
     if (are_other_formats_middles) matrix_.zero_point_addend = is_less_one ? 0 : ones;
     // Without them, the weights may take a smaller form. That must not depend on one expert's values.
     if (quantization_.is_symmetric == true && (are_middles || are_other_formats_middles)) {
-matrix_.zero_points = {};
-matrix_.encoding.has_zero_points = false;
-}
+      matrix_.zero_points = {};
+      matrix_.encoding.has_zero_points = false;
+    }
   }
 
   HubTensors& tensors_;

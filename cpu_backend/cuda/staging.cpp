@@ -124,7 +124,8 @@ bool StagingArea::RoundJob::next_phase(runtime::Phase& phase) {
   if (is_deferred_) {
     Batch batch = area_.batch_in(area_.deferred_copy_.data(), request);
     batch.output = area_.deferred_sum();
-    return forward_.emplace(engine->workspace(), layer->computation(), batch, filter, nullptr, &*view)
+    return forward_
+        .emplace(engine->workspace(), layer->computation(), batch, moe::CallOptions{.filter = filter}, &*view)
         .next_phase(phase);
   }
   layer = request.layer.lock();
@@ -133,7 +134,8 @@ bool StagingArea::RoundJob::next_phase(runtime::Phase& phase) {
     throw Error(ErrorKind::other, "the experts deferred to it had failed");
   const float* addend = request.adds_deferred ? area_.deferred_sum() : nullptr;
   return forward_
-      .emplace(engine->workspace(), layer->computation(), area_.batch_in(area_.memory_, request), filter, addend)
+      .emplace(engine->workspace(), layer->computation(), area_.batch_in(area_.memory_, request),
+               moe::CallOptions{.filter = filter, .addend = addend})
       .next_phase(phase);
 }
 

@@ -76,7 +76,7 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
       background_workspace_(page_size_),
       tasks_(pool_, static_cast<int>(placement_.seats.size()), settings.options),
       pool_(topology_, placement_, settings.options, tasks_),
-      kernel_chooser_(tier, pool_.max_threads()) {
+      kernel_chooser_(tier, pool_.max_threads(), placement_.l2_bytes) {
   const BackendOptions& options = settings.options;
   if (!tier.warning.empty()) warn(tier.warning);
   placement_.notes.push_back(tuning_.note);

@@ -145,8 +145,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options, co
   std::vector<const kernels::InputCodec*>& codecs = computation_.input_codecs;
   for (const HeldProjection& held : weights_.projections()) {
     const bool is_down = std::ssize(computation_.first) == computation_.outline.first.matrices;
-    computation_.expert_bytes +=
-        held.shape.padded_rows() / kernels::kPanelRows * held.shape.panel_bytes();
+    computation_.expert_bytes += held.shape.padded_rows() / kernels::kPanelRows * held.shape.panel_bytes();
     Operator made = engine.kernel_chooser().make_operator(held, is_down, options);
     if (is_down) {
       computation_.down = std::move(made);

@@ -39,7 +39,7 @@ struct Int2Format : NarrowIntBase<Int2Format, 2> {
   static int code(const std::uint8_t* slice, int column) { return slice[column / 4] >> column % 4 * 2 & 3; }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int slice, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int slice, int step) {
     return rows.word(kCodesAt + kSliceBytes * slice + step / 4 * 4) >> step % 4 * 2 & 0x03030303;
   }
 };
@@ -58,7 +58,7 @@ struct Int3Format : NarrowIntBase<Int3Format, 3> {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int slice, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int slice, int step) {
     constexpr std::uint32_t kAllBits = 0x07070707;
     const int at = kCodesAt + kSliceBytes * slice + 3 * step / 8 * 4;
     const int shift = 3 * step % 8;

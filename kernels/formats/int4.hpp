@@ -23,8 +23,8 @@ struct Int4Base {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    return split_nibbles(rows, kCodesAt + 16 * run, step);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    return split_nibbles(rows, kCodesAt + 16 * braid, step);
   }
 
   template <class Simd>

@@ -19,7 +19,7 @@ struct Int8Format {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int /*slice*/, int step) {
     return rows.word(4 * step);
   }
 
@@ -48,7 +48,7 @@ struct Int8AnyFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int /*slice*/, int step) {
     return rows.word(kCodesAt + 4 * step);
   }
 

@@ -31,7 +31,7 @@ struct Iq4NlFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int /*slice*/, int step) {
     return Simd::look_up(kLevels, split_nibbles(rows, kCodesAt, step));
   }
 

@@ -28,8 +28,8 @@ struct Iq4XsFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    return Simd::look_up(Iq4NlFormat::kLevels, split_nibbles(rows, kCodesAt + 16 * run, step));
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    return Simd::look_up(Iq4NlFormat::kLevels, split_nibbles(rows, kCodesAt + 16 * braid, step));
   }
 
   template <class Simd>

@@ -1,19 +1,30 @@
-// What a format file is written in terms of.
+// A format is a struct that says how one row's weights are encoded, a block of columns at a time. The packers, the
+// kernels for every instruction set and the tests are templates over it. This file has the terms in which it is
+// written, and q8_0.hpp is a short example.
 //
 // Every format states:
-//   kName, and kId unless the format is a private form in which only checkpoints or widening deliver weights
-//   kBlockColumns, kBlockBytes   the block that is packed; a whole number of slices
+//   kName                        its name in lower case
+//   kId                          its enumerator. A private form, which only checkpoints or widening produce, has none
+//   kBlockColumns, kBlockBytes   the size of one row's block, which is a whole number of slices
 //   kRowMultiple                 what a source row's length must be a multiple of
-//   kFields                      the block's bytes as runs of 1-, 2- or 4-byte elements, which packing interleaves.
-//                                A template must state its length, which Clang 14 does not deduce in time
-//   kPanelWideBytes              optional: further bytes that all rows of a panel agree on, which packing keeps once
-//   kRecoding, kCodesAt          optional: how a checkpoint's loose 4-bit codes differ, and where the block has them
+//   kFields                      the block's bytes, as series of 1-, 2- or 4-byte elements. Packing interleaves 16 rows
+//                                element by element. A template must state the array's length, for Clang 14
 //   decode(block, out)           the definition of the format, in scalar code
-// A float format adds column(rows, c), and perhaps factor(rows) for all columns of a block, and bf16_pair(rows, p) if
-// its columns are exact in bf16. With to_f16(block, out), column reads that copy of the block. An integer format adds
-// kCoding, codes(rows, braid, slice, step) and scales(rows, out), and means:
-//   weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum
-// codebook.hpp has the third kind.
+//
+// An integer format means  weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum,  and adds:
+//   kCoding                          which of those terms it has; see Coding
+//   codes(rows, braid, slice, step)  four codes of each row, a byte each. `slice` counts within the braid
+//   scales(rows, out)                fills in the BlockScales
+//
+// A float format adds column(rows, c), which gives one column of each row. It may add factor(rows), which multiplies
+// all columns of a block; bf16_pair(rows, p), if its columns are exact in bf16; and to_f16(block, out), if `column` is
+// to read such a copy of the block. The third kind of format has a codebook, and codebook.hpp describes it.
+//
+// A format that holds the planes of a safetensors checkpoint (see planes/encodings.hpp) may also state:
+//   kCodesAt, kScaleAt   where the block has its codes and its scale, if that is not at its start
+//   kZeroPointAt         where it has a zero point
+//   kRecoding            how 4-bit codes must be reordered for the block
+//   kPanelWideBytes      bytes at the block's end that all rows of a panel agree on, which packing keeps only once
 #pragma once
 
 #include <cstddef>

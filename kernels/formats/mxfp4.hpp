@@ -30,7 +30,7 @@ struct Mxfp4Format {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int /*slice*/, int step) {
     return Simd::look_up(kCodeOfNibble, split_nibbles(rows, kCodesAt, step));
   }
 

@@ -29,8 +29,8 @@ struct Nvfp4Format {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    const auto word = rows.word(kCodesAt + 16 * run + step / 4 * 8 + step % 2 * 4);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    const auto word = rows.word(kCodesAt + 16 * braid + step / 4 * 8 + step % 2 * 4);
     return Simd::look_up(Mxfp4Format::kCodeOfNibble, word >> step % 4 / 2 * 4 & 0x0F0F0F0F);
   }
 

@@ -31,8 +31,8 @@ struct Q10Format : FewBitsBase<Q10Format, 1> {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    const auto word = rows.word(kCodesAt + 4 * run);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    const auto word = rows.word(kCodesAt + 4 * braid);
     return (step == 0 ? word << 1 : word >> (step - 1)) & 0x02020202;
   }
 };
@@ -49,8 +49,8 @@ struct Q20Format : FewBitsBase<Q20Format, 2> {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    return rows.word(kCodesAt + 8 * run + step / 4 * 4) >> step % 4 * 2 & 0x03030303;
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    return rows.word(kCodesAt + 8 * braid + step / 4 * 4) >> step % 4 * 2 & 0x03030303;
   }
 };
 

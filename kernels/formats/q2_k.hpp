@@ -31,8 +31,8 @@ struct Q2KFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    return rows.word(kCodesAt + 32 * run + 4 * step) >> 2 * slice & 0x03030303;
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int slice, int step) {
+    return rows.word(kCodesAt + 32 * braid + 4 * step) >> 2 * slice & 0x03030303;
   }
 
   template <class Simd>

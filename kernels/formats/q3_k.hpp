@@ -35,9 +35,9 @@ struct Q3KFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    const auto low = rows.word(kLowBitsAt + 32 * run + 4 * step) >> 2 * slice & 0x03030303;
-    return low | bit_of_bytes(rows.word(4 * step), 4 * run + slice, 2);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int slice, int step) {
+    const auto low = rows.word(kLowBitsAt + 32 * braid + 4 * step) >> 2 * slice & 0x03030303;
+    return low | bit_of_bytes(rows.word(4 * step), 4 * braid + slice, 2);
   }
 
   template <class Simd>

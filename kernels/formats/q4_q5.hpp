@@ -34,7 +34,7 @@ struct SmallBlockFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int /*slice*/, int step) {
     // Multiplying by it copies bit i of a nibble to bit 4 of byte i, and no two copies meet.
     constexpr std::uint32_t kSpreadBits = 0x02040810;
     auto codes = split_nibbles(rows, kCodesAt, step);

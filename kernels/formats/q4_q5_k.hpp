@@ -43,9 +43,9 @@ struct KBlockFormat {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    auto codes = rows.word(kCodesAt + 32 * run + 4 * step) >> 4 * slice & 0x0F0F0F0F;
-    if constexpr (Bits == 5) codes |= bit_of_bytes(rows.word(kFifthBitsAt + 4 * step), 2 * run + slice, 4);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int slice, int step) {
+    auto codes = rows.word(kCodesAt + 32 * braid + 4 * step) >> 4 * slice & 0x0F0F0F0F;
+    if constexpr (Bits == 5) codes |= bit_of_bytes(rows.word(kFifthBitsAt + 4 * step), 2 * braid + slice, 4);
     return codes;
   }
 

@@ -17,28 +17,28 @@ struct Q6KFormat {
   static constexpr int kMultipliersAt = 192;
   static constexpr int kScaleAt = 208;
 
-  // A run has 64 bytes of low bits and 32 bytes of high bits.
-  HOSTMOE_INLINE static int low_at(int run, int slice) { return 64 * run + slice % 2 * 32; }
+  // A braid has 64 bytes of low bits and 32 bytes of high bits.
+  HOSTMOE_INLINE static int low_at(int braid, int slice) { return 64 * braid + slice % 2 * 32; }
   HOSTMOE_INLINE static int low_shift(int slice) { return slice / 2 * 4; }
-  HOSTMOE_INLINE static int high_at(int run) { return 128 + 32 * run; }
+  HOSTMOE_INLINE static int high_at(int braid) { return 128 + 32 * braid; }
   HOSTMOE_INLINE static int high_shift(int slice) { return 2 * slice; }
 
   static void decode(const std::uint8_t* block, float* out) {
     const float scale = f16_to_float(load<std::uint16_t>(block + kScaleAt));
     for (int column = 0; column < kBlockColumns; ++column) {
-      const int run = column / 128;
+      const int braid = column / 128;
       const int slice = column % 128 / kSliceColumns;
-      const int low = block[low_at(run, slice) + column % kSliceColumns] >> low_shift(slice) & 15;
-      const int high = block[high_at(run) + column % kSliceColumns] >> high_shift(slice) & 3;
+      const int low = block[low_at(braid, slice) + column % kSliceColumns] >> low_shift(slice) & 15;
+      const int high = block[high_at(braid) + column % kSliceColumns] >> high_shift(slice) & 3;
       const auto multiplier = static_cast<float>(load<std::int8_t>(block + kMultipliersAt + column / 16));
       out[column] = scale * multiplier * static_cast<float>((high << 4 | low) - kCoding.zero_point);
     }
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    const auto low = rows.word(low_at(run, slice) + 4 * step) >> low_shift(slice);
-    const auto high = rows.word(high_at(run) + 4 * step);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int slice, int step) {
+    const auto low = rows.word(low_at(braid, slice) + 4 * step) >> low_shift(slice);
+    const auto high = rows.word(high_at(braid) + 4 * step);
     return (low & 0x0F0F0F0F) | (moved(high, high_shift(slice), 4) & 0x30303030);
   }
 

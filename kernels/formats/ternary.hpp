@@ -24,8 +24,8 @@ struct Tq20Format {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int slice, int step) {
-    return rows.word(32 * run + 4 * step) >> 2 * slice & 0x03030303;
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int slice, int step) {
+    return rows.word(32 * braid + 4 * step) >> 2 * slice & 0x03030303;
   }
 
   template <class Simd>
@@ -34,8 +34,8 @@ struct Tq20Format {
   }
 };
 
-// A byte is a fraction whose first five digits in base 3 are codes. The bytes come in runs of 32, 16 and 4, and a run's
-// columns go through all of its first digits, then its second, and so on. The last run uses four.
+// A byte is a fraction whose first five digits in base 3 are codes. The bytes come in sets of 32, 16 and 4, and a set's
+// columns go through all of its first digits, then its second, and so on. The last set uses only four digits.
 struct Tq10Format {
   static constexpr Format kId = Format::tq1_0;
   static constexpr const char* kName = "tq1_0";
@@ -70,7 +70,7 @@ struct Tq10Format {
   // The first digit is how many of the two thirds a byte has reached. CPUs compare only signed bytes, and an odd factor
   // keeps the offset of 128 that this takes.
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*run*/, int slice, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int /*braid*/, int slice, int step) {
     using U32 = typename Simd::U32;
     using Bytes = Vector<std::uint8_t, sizeof(U32)>;
     const Digit digit = digit_of(kSliceColumns * slice + kStepColumns * step);

@@ -64,8 +64,8 @@ struct Iq3WideFormat : WideBase<Iq3WideFormat<Levels>, 128> {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    return Simd::look_up(kTable.codes, rows.word(16 * run + step / 2 * 4) >> step % 2 * 4 & 0x0F0F0F0F);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    return Simd::look_up(kTable.codes, rows.word(16 * braid + step / 2 * 4) >> step % 2 * 4 & 0x0F0F0F0F);
   }
 };
 
@@ -113,8 +113,8 @@ struct Iq2WideFormat : WideBase<Iq2WideFormat, 96> {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
-    return Simd::look_up(kTable.codes, octet(rows, run, step / 2) >> step % 2 * 4 & 0x0F0F0F0F);
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
+    return Simd::look_up(kTable.codes, octet(rows, braid, step / 2) >> step % 2 * 4 & 0x0F0F0F0F);
   }
 };
 
@@ -139,11 +139,11 @@ struct Iq1WideFormat : WideBase<Iq1WideFormat, 68> {
   }
 
   template <class Simd>
-  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int run, int /*slice*/, int step) {
+  HOSTMOE_INLINE static auto codes(PackedRows<Simd> rows, int braid, int /*slice*/, int step) {
     using U32 = typename Simd::U32;
-    const U32 own_bits = rows.word(kShiftsAt) >> 2 * run & 0x00010001U << step / 4;
+    const U32 own_bits = rows.word(kShiftsAt) >> 2 * braid & 0x00010001U << step / 4;
     const U32 up = bits_as<U32>(bits_as<typename Simd::Pairs>(own_bits) == 0) & 0x02020202;
-    return (moved(rows.word(8 * run + step / 4 * 4), step % 4 * 2, 3) & 0x18181818) | up;
+    return (moved(rows.word(8 * braid + step / 4 * 4), step % 4 * 2, 3) & 0x18181818) | up;
   }
 };
 

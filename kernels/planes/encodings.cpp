@@ -22,10 +22,18 @@ struct CompiledRecipe : Recipe {
   ScalesPacker pack_scales;
 };
 
+template <class F>
+constexpr Recipe with_offsets_of(Recipe recipe) {
+  if constexpr (requires { F::kCodesAt; }) recipe.codes_at = F::kCodesAt;
+  if constexpr (requires { F::kScaleAt; }) recipe.scale_at = F::kScaleAt;
+  if constexpr (requires { F::kZeroPointAt; }) recipe.zero_point_at = F::kZeroPointAt;
+  return recipe;
+}
+
+// Holds the schemes that `Rule` takes in the blocks of the format `F`.
 template <class F, Recipe Rule>
-constexpr CompiledRecipe held_as(ScalesPacker scales_packer = pack_scales_of<F, Rule>) {
-  static_assert(Rule.codes_at + Rule.bits * F::kBlockColumns / 8 <= F::kBlockBytes);
-  CompiledRecipe compiled{Rule, kFormatIndex<F>, Recoding::none, scales_packer};
+constexpr CompiledRecipe held_as(ScalesPacker scales_packer = pack_scales_of<F, with_offsets_of<F>(Rule)>) {
+  CompiledRecipe compiled{with_offsets_of<F>(Rule), kFormatIndex<F>, Recoding::none, scales_packer};
   if constexpr (LooseFormat<F>) compiled.recoding = F::kRecoding;
   return compiled;
 }
@@ -33,45 +41,41 @@ constexpr CompiledRecipe held_as(ScalesPacker scales_packer = pack_scales_of<F, 
 // Of the recipes that take the same scheme, the one with the smallest blocks comes first.
 // clang-format off
 constexpr CompiledRecipe kRecipes[] = {
-    held_as<Mxfp4Format, {.format = Format::mxfp4, .code_type = CodeType::e2m1, .bits = 4,
-                          .scale_types = only(ScaleType::e8m0), .group_columns = 32, .codes_at = 1}>(),
-    held_as<Nvfp4Format, {.format = Format::nvfp4, .code_type = CodeType::e2m1, .bits = 4,
-                          .scale_types = only(ScaleType::e4m3), .group_columns = 16, .has_matrix_scale = true,
-                          .codes_at = 4}>(pack_nvfp4_scales),
-    held_as<Mxfp8Format, {.format = Format::mxfp8, .code_type = CodeType::e4m3, .bits = 8,
-                          .scale_types = only(ScaleType::e8m0), .group_columns = 32, .scale_at = 32}>(),
-    held_as<Fp8BlockFormat, {.format = Format::fp8, .code_type = CodeType::e4m3, .bits = 8,
-                             .scale_types = kFloatScales | only(ScaleType::e8m0), .scale_at = 32, .holds_floats = true}>(),
-
-    held_as<Int2Format, {.format = Format::int2, .code_type = CodeType::integer, .bits = 2,
-                         .scale_types = k16BitScales, .codes_at = 3, .zero_point_at = 2}>(),
-    held_as<Int3Format, {.format = Format::int3, .code_type = CodeType::integer, .bits = 3,
-                         .scale_types = k16BitScales, .codes_at = 3, .zero_point_at = 2}>(),
-    held_as<Int4By128Format, {.format = Format::int4, .code_type = CodeType::integer, .bits = 4,
-                              .scale_types = k16BitScales, .codes_at = 3, .zero_point_at = 2}>(),
-    held_as<Int4Format, {.format = Format::int4, .code_type = CodeType::integer, .bits = 4,
-                         .scale_types = only(ScaleType::bf16), .codes_at = 2}>(),
-    held_as<Q40Format, {.format = Format::int4, .code_type = CodeType::integer, .bits = 4,
-                        .scale_types = only(ScaleType::f16), .codes_at = 2}>(),
-    held_as<Int4AnyFormat, {.format = Format::int4, .code_type = CodeType::integer, .bits = 4, .fewest_bits = 2,
-                            .scale_types = kFloatScales, .codes_at = 5, .zero_point_at = 4, .holds_floats = true}>(),
-    held_as<Q80Format, {.format = Format::int8, .code_type = CodeType::integer, .bits = 8,
-                        .scale_types = only(ScaleType::f16), .codes_at = 2}>(),
-    held_as<Int8AnyFormat, {.format = Format::int8, .code_type = CodeType::integer, .bits = 8, .fewest_bits = 5,
-                            .scale_types = kFloatScales, .codes_at = 5, .zero_point_at = 4, .holds_floats = true}>(),
+  held_as<Mxfp4Format, Recipe{.format = Format::mxfp4, .code_type = CodeType::e2m1, .bits = 4,
+                              .scale_types = only(ScaleType::e8m0), .group_columns = 32}>(),
+  held_as<Nvfp4Format, Recipe{.format = Format::nvfp4, .code_type = CodeType::e2m1, .bits = 4,
+                              .scale_types = only(ScaleType::e4m3), .group_columns = 16,
+                              .has_matrix_scale = true}>(pack_nvfp4_scales),
+  held_as<Mxfp8Format, Recipe{.format = Format::mxfp8, .code_type = CodeType::e4m3, .bits = 8,
+                              .scale_types = only(ScaleType::e8m0), .group_columns = 32}>(),
+  held_as<Fp8BlockFormat, Recipe{.format = Format::fp8, .code_type = CodeType::e4m3, .bits = 8,
+                                 .scale_types = kFloatScales | only(ScaleType::e8m0), .holds_floats = true}>(),
+  held_as<Int2Format, Recipe{.format = Format::int2, .bits = 2, .scale_types = k16BitScales}>(),
+  held_as<Int3Format, Recipe{.format = Format::int3, .bits = 3, .scale_types = k16BitScales}>(),
+  held_as<Int4By128Format, Recipe{.format = Format::int4, .bits = 4, .scale_types = k16BitScales}>(),
+  held_as<Int4Format, Recipe{.format = Format::int4, .bits = 4, .scale_types = only(ScaleType::bf16)}>(),
+  held_as<Q40Format, Recipe{.format = Format::int4, .bits = 4, .scale_types = only(ScaleType::f16)}>(),
+  held_as<Int4AnyFormat, Recipe{.format = Format::int4, .bits = 4, .fewest_bits = 2, .scale_types = kFloatScales,
+                                .holds_floats = true}>(),
+  held_as<Q80Format, Recipe{.format = Format::int8, .bits = 8, .scale_types = only(ScaleType::f16)}>(),
+  held_as<Int8AnyFormat, Recipe{.format = Format::int8, .bits = 8, .fewest_bits = 5, .scale_types = kFloatScales,
+                                .holds_floats = true}>(),
 };
 // clang-format on
 
 // The safetensors types in which each type of code comes. Integers in I32 words are not here, because only the config
 // tells how those are filled.
-constexpr std::pair<std::string_view, CodeType> kTensorTypes[] = {
-    {"F4", CodeType::e2m1}, {"U8", CodeType::e2m1},    {"I8", CodeType::e2m1},
-    {"F8_E4M3", CodeType::e4m3}, {"I8", CodeType::integer}};
+constexpr std::pair<std::string_view, CodeType> kTensorTypes[] = {{"F4", CodeType::e2m1},
+                                                                  {"U8", CodeType::e2m1},
+                                                                  {"I8", CodeType::e2m1},
+                                                                  {"F8_E4M3", CodeType::e4m3},
+                                                                  {"I8", CodeType::integer}};
 
 // A panel's rows can share a scale only in a block format that keeps it once for all of them.
 bool takes(const CompiledRecipe& recipe, const Scheme& scheme) {
   return recipe.code_type == scheme.code_type && recipe.fewest_bits <= scheme.bits && scheme.bits <= recipe.bits &&
-         (recipe.scale_types & only(scheme.scale_type)) != 0 && (recipe.zero_point_at >= 0 || !scheme.has_zero_points) &&
+         (recipe.scale_types & only(scheme.scale_type)) != 0 &&
+         (recipe.zero_point_at >= 0 || !scheme.has_zero_points) &&
          (recipe.group_columns == 0 || recipe.group_columns == scheme.group_columns) &&
          (scheme.group_rows == 1 || format_infos()[recipe.format_index].panel_wide_bytes() > 0);
 }
@@ -93,9 +97,10 @@ Encoding follow(const CompiledRecipe& recipe, const Scheme& scheme) {
 Encoding block_encoding(Format format) {
   const FormatInfo& blocks = format_info(format);
   const bool is_fp8 = format == Format::fp8 || format == Format::mxfp8;
-  return {{.code_type = is_fp8 ? CodeType::e4m3 : CodeType::other, .bits = 8 * blocks.block_bytes / blocks.block_columns},
-          {.format = format},
-          &blocks};
+  return {
+      {.code_type = is_fp8 ? CodeType::e4m3 : CodeType::other, .bits = 8 * blocks.block_bytes / blocks.block_columns},
+      {.format = format},
+      &blocks};
 }
 
 Encoding ordered_mxfp4_encoding() {

@@ -39,18 +39,19 @@ struct Recipe {
   Format format = Format::f32;  // Users see this name.
 
   // These say which schemes it takes.
-  CodeType code_type = CodeType::other;
+  CodeType code_type = CodeType::integer;
   int bits = 0;                   // A block has room for so many in each code.
   int fewest_bits = bits;         // Shorter codes keep their values.
   unsigned scale_types = 0;       // This has a bit for each ScaleType.
   int group_columns = 0;          // This is 0 if the checkpoint may choose any whole number of blocks.
   bool has_matrix_scale = false;  // A further tensor scales the whole matrix.
+  bool holds_floats = false;      // The blocks have their scales as f32. Otherwise they have the checkpoint's type.
 
-  // These say where one row's block keeps the numbers, as offsets in bytes.
+  // These offsets in one row's block come from the block format. Without room for a zero point, the recipe takes no
+  // scheme that has them.
   int codes_at = 0;
   int scale_at = 0;
-  int zero_point_at = -1;     // Without this, it takes no scheme that has zero points.
-  bool holds_floats = false;  // Otherwise scales keep the checkpoint's type.
+  int zero_point_at = -1;
 };
 
 // Whether writing a panel's scales has changed its codes too. If so, the codes had to be in the panel beforehand.

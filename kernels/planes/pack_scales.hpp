@@ -100,8 +100,8 @@ class GroupBlocks {
   HOSTMOE_INLINE void fill(int group, int offset, const void* bytes) const {
     if constexpr (GroupColumns != 0 && GroupColumns <= F::kBlockColumns) {
       constexpr std::size_t kGroups = F::kBlockColumns / GroupColumns;
-      std::memcpy(panel_ + group / kGroups * kPackedBlockBytes<F> + offset * kPanelRows + group % kGroups * Bytes, bytes,
-                  Bytes);
+      std::memcpy(panel_ + group / kGroups * kPackedBlockBytes<F> + offset * kPanelRows + group % kGroups * Bytes,
+                  bytes, Bytes);
     } else {
       for (int block = group * blocks_in_group_; block < std::min((group + 1) * blocks_in_group_, blocks_); ++block)
         std::memcpy(panel_ + std::size_t{kPackedBlockBytes<F>} * block + offset * kPanelRows, bytes, Bytes);
@@ -154,7 +154,7 @@ constexpr bool takes_scales_of_width(const Recipe& recipe, int width) {
 template <class F, Recipe Rule>
 Codes pack_scales_of(const KernelTable& table, const MatrixView& matrix, RowSelection rows, std::byte* panel) {
   const Encoding& encoding = matrix.encoding;
-  if constexpr (kPanelWideBytes<F> > 0) {
+  if constexpr (kPanelWideBytes < F >> 0) {
     const GroupBlocks<F, Rule.group_columns> blocks(matrix, panel);
     for (int group = 0; group < matrix.groups(); ++group) {
       const float scale = read_scale(matrix.scales.at(rows.first / encoding.group_rows, group), encoding.scale_type);

@@ -1,11 +1,11 @@
 // Every way in which a file can lay out codes and scales, packed by every instruction set, against plain arithmetic.
-#include "checkpoint/encodings.hpp"
+#include "kernels/planes/encodings.hpp"
 
 #include <cmath>
 #include <deque>
 #include <utility>
 
-#include "checkpoint/stored_rows.hpp"
+#include "checkpoint/stored_matrix.hpp"
 #include "kernels/rounding.hpp"
 #include "kernels/scalar.hpp"
 #include "sources/source.hpp"
@@ -26,7 +26,7 @@ struct StoredKind {
   ScaleType scale_type = ScaleType::e8m0;
   bool has_zero_points = false;
   bool is_awq = false;
-  int bits = 0;  // of integers that fill words in a run; 8 stands for signed bytes
+  int bits = 0;  // of integers that fill words without gaps; 8 stands for signed bytes
 };
 
 constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
@@ -37,7 +37,7 @@ constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
                                      StoredKind{Format::fp8, 1, 128, ScaleType::f32},
                                      StoredKind{Format::mxfp8, 1, 32},
                                      StoredKind{Format::mxfp4, 1, 32},
-                                     StoredKind{Format::nvfp4, 1, 16},
+                                     StoredKind{Format::nvfp4, 1, 16, ScaleType::e4m3},
                                      StoredKind{Format::int4, 4, 32, ScaleType::bf16},
                                      StoredKind{Format::int4, 4, 96, ScaleType::f16},
                                      StoredKind{Format::int4, 4, 256, ScaleType::bf16},
@@ -68,13 +68,25 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   StoredMatrix make_matrix(const StoredKind& kind, int rows, bool transposed, int columns = 640) {
     // Where the format allows it, a row ends within a block. Its scales end within a square.
     const bool is_plain = kind.block_columns == 0;
-    StoredMatrix matrix{.rows = rows,
-                        .columns = is_plain && kind.format != Format::int8 ? 77 : columns,
-                        .element_bytes = kind.element_bytes,
-                        .rows_in_element = kind.is_awq ? 8 : 1,
-                        .scale_type = kind.scale_type,
-                        .block_rows = kind.format == Format::fp8 ? 32 : 1,
-                        .block_columns = kind.block_columns};
+    const bool has_bytes = kind.format == Format::int8 || kind.format == Format::fp8 || kind.format == Format::mxfp8;
+    const bool is_integer = kind.format == Format::int4 || kind.format == Format::int8 || kind.bits != 0;
+    using enum kernels::CodeType;
+    const kernels::Scheme scheme{.code_type = is_integer  ? integer
+                                              : has_bytes ? e4m3
+                                                          : e2m1,
+                                 .bits = kind.bits != 0 ? kind.bits
+                                         : has_bytes    ? 8
+                                                        : 4,
+                                 .is_signed = kind.bits == 8,
+                                 .is_awq = kind.is_awq,
+                                 .has_zero_points = kind.has_zero_points,
+                                 .scale_type = kind.scale_type,
+                                 .group_rows = kind.format == Format::fp8 ? 32 : 1,
+                                 .group_columns = kind.block_columns};
+    StoredMatrix matrix{{.encoding = is_plain ? kernels::block_encoding(kind.format) : plane_encoding(scheme, columns),
+                         .rows = {rows},
+                         .columns = is_plain && kind.format != Format::int8 ? 77 : columns,
+                         .element_bytes = kind.element_bytes}};
     const auto plane = [&](std::size_t height, std::size_t width, std::size_t size) {
       const std::span bytes = memory_.emplace_back(height * width * size).span();
       for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
@@ -82,25 +94,14 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
         for (const std::byte nan : {std::byte{0x7F}, std::byte{0xFF}})
           std::ranges::replace(bytes, nan, nan ^ std::byte{1});
       }
-      return transposed ? checkpoint::Plane{bytes, size, size * height} : checkpoint::Plane{bytes, size * width, size};
+      return transposed ? kernels::Plane{bytes, size, size * height} : kernels::Plane{bytes, size * width, size};
     };
     if (!is_plain) {
       const int groups = matrix.groups();
-      const int size = kind.scale_type == ScaleType::f32 ? 4 : kind.scale_type == ScaleType::e8m0 ? 1 : 2;
-      matrix.scales = plane(divide_up(rows, matrix.block_rows), groups, size);
-      const int bits = kind.bits != 0 ? kind.bits : kind.format == Format::int8 ? 8 : 4;
-      if (kind.has_zero_points) matrix.zero_points = plane(divide_up(rows * bits, 32), groups, 4);
+      matrix.scales = plane(divide_up(rows, scheme.group_rows), groups, scale_bytes(kind.scale_type));
+      if (kind.has_zero_points) matrix.zero_points = plane(divide_up(rows * scheme.bits, 32), groups, 4);
     }
-    matrix.encoding = is_plain                       ? checkpoint::plain_encoding(kind.format)
-                      : kind.bits == 8               ? checkpoint::signed_int8_encoding(matrix)
-                      : kind.bits != 0               ? checkpoint::integer_encoding(matrix, kind.bits)
-                      : kind.format == Format::fp8   ? checkpoint::fp8_block_encoding()
-                      : kind.format == Format::mxfp8 ? checkpoint::mxfp8_encoding()
-                      : kind.format == Format::mxfp4 ? checkpoint::mxfp4_encoding()
-                      : kind.format == Format::nvfp4 ? checkpoint::nvfp4_encoding()
-                      : kind.format == Format::int8  ? checkpoint::grouped_int8_encoding(matrix)
-                                                     : checkpoint::int4_encoding(matrix);
-    EXPECT_EQ(matrix.encoding.format, kind.format);
+    EXPECT_EQ(matrix.encoding.recipe.format, kind.format);
     matrix.codes =
         kind.is_awq ? plane(rows / 8, matrix.columns, 4)
                     : plane(rows, matrix.columns * matrix.encoding.bits / 8 / kind.element_bytes, kind.element_bytes);
@@ -110,17 +111,18 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   // The result is NaN wherever the file's value is not finite, and those are not compared.
   static float weight_at(const StoredMatrix& matrix, int row, int column) {
     using kernels::load;
-    const bool is_awq = matrix.rows_in_element > 1;
+    const bool is_awq = matrix.encoding.is_awq;
     const int nibble_of_row = is_awq ? row % 2 * 4 + row % 8 / 2 : row % 8;
     const int bit = is_awq ? 32 * column + 4 * nibble_of_row : column * matrix.encoding.bits;
     const std::byte* code =
-        matrix.codes.at(row / matrix.rows_in_element, bit / 8 / matrix.element_bytes) + bit / 8 % matrix.element_bytes;
+        matrix.codes.at(is_awq ? row / 8 : row, bit / 8 / matrix.element_bytes) + bit / 8 % matrix.element_bytes;
     const int nibble = load<std::uint8_t>(code) >> bit % 8 & 15;
     constexpr std::array kE2m1 = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
     const float e2m1 = nibble < 8 ? kE2m1[nibble] : -kE2m1[nibble - 8];
-    const int group = matrix.block_columns == 0 ? 0 : column / matrix.block_columns;
-    const std::byte* scale_at = matrix.scales.at(row / matrix.block_rows, group);
-    const float scale = matrix.block_columns == 0 ? 1 : checkpoint::read_scale(scale_at, matrix.scale_type);
+    const int group = matrix.encoding.group_columns == 0 ? 0 : column / matrix.encoding.group_columns;
+    const std::byte* scale_at = matrix.scales.at(row / matrix.encoding.group_rows, group);
+    const float scale =
+        matrix.encoding.group_columns == 0 ? 1 : kernels::read_scale(scale_at, matrix.encoding.scale_type);
     if (const int bits = matrix.encoding.bits; bits < 8 && bits != 4) {
       const auto field = [bits](int index, int element_bytes, auto element_at) {
         int value = 0;
@@ -135,7 +137,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
                                               [&](int element) { return matrix.codes.at(row, element); }) -
                                         zero_point);
     }
-    switch (matrix.encoding.format) {
+    switch (matrix.encoding.recipe.format) {
       case Format::f32: return load<float>(code);
       case Format::f16: return kernels::f16_to_float(load<std::uint16_t>(code));
       case Format::bf16: return kernels::bf16_to_float(load<std::uint16_t>(code));
@@ -160,7 +162,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   static void expect_right(const StoredMatrix& matrix, checkpoint::RowSelection selection) {
     using kernels::kPanelRows;
     const auto source =
-        checkpoint::make_projection({matrix}, selection, std::make_shared<checkpoint::LayerStorage>()).source;
+        checkpoint::make_projection({matrix}, selection, std::make_shared<checkpoint::LayerStorage>()).source.rows;
     const int padded_rows = round_up(source->rows, kPanelRows);
     const Guarded<std::byte> panels(padded_rows / kPanelRows * source->panel_bytes);
     std::ranges::fill(panels.span(), std::byte{0x55});
@@ -188,14 +190,14 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   static int expect_loose_like_packed(const StoredMatrix& matrix, checkpoint::RowSelection selection) {
     using namespace kernels;
     const auto source =
-        checkpoint::make_projection({matrix}, selection, std::make_shared<checkpoint::LayerStorage>()).source;
+        checkpoint::make_projection({matrix}, selection, std::make_shared<checkpoint::LayerStorage>()).source.rows;
     const BuiltinKernel kernel = GetParam()->format(source->format.index).usual;
     if (kernel.multiply_loose == nullptr) return 0;
     const int last_panel = source->rows - kPanelRows;
     const Guarded<std::byte> packed(source->panel_bytes);
     const Guarded<std::byte> scales(source->panel_bytes);
     source->pack(*GetParam(), {0, last_panel, kPanelRows}, packed.data(), packed.data());
-    const LooseRows codes = source->pack_scales(*GetParam(), 0, last_panel, scales.data()).value_or(LooseRows{});
+    const LooseRows codes = source->view(0).pack_scales(*GetParam(), last_panel, scales.data()).value_or(LooseRows{});
     if (codes.first == nullptr) return 0;
 
     Random random(5);
@@ -243,7 +245,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   std::shared_ptr<checkpoint::LayerStorage> storage_of(const std::vector<StoredMatrix>& matrices) {
     const auto storage = std::make_shared<checkpoint::LayerStorage>();
     for (const StoredMatrix& matrix : matrices) {
-      for (const checkpoint::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
+      for (const kernels::Plane& plane : {matrix.codes, matrix.scales, matrix.zero_points}) {
         files_.push_back({"", [bytes = plane.bytes] { return io::Mapping{bytes, nullptr}; }});
         storage->bytes(files_.back(), 0, plane.bytes.size());
       }
@@ -254,11 +256,12 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   // The matrix has gate's and up's rows in turns.
   void expect_in_place_like_packed(const StoredMatrix& merged) {
     const auto storage = storage_of({merged});
-    const int rows = merged.rows / 2;
+    const int rows = merged.rows.count / 2;
     const std::vector<std::byte> down =
         fixtures::random_rows(kernels::format_info(Format::f32), merged.columns, rows, random_);
     const auto half = [&](int which) {
-      return checkpoint::make_projection({merged}, checkpoint::RowSelection::half(which, merged.rows, true), storage);
+      return checkpoint::make_projection({merged}, checkpoint::RowSelection::half(which, merged.rows.count, true),
+                                         storage);
     };
     const Experts experts{.count = 1,
                           .hidden_size = merged.columns,
@@ -307,16 +310,16 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     layer.write_experts({&copy, 1}).wait();
 
     const std::size_t rows = selection.count / (is_down ? 1 : copy.shards);
-    StoredMatrix written{.encoding = matrix.encoding,
-                         .columns = matrix.columns / (is_down ? copy.shards : 1),
-                         .codes = {codes.span(), bytes.codes / rows, 1},
-                         .scale_type = copy.scale_type ? ScaleType::f32 : matrix.scale_type,
-                         .block_rows = std::max(matrix.block_rows / selection.step, 1),
-                         .block_columns = matrix.block_columns};
-    const std::size_t groups = matrix.block_columns == 0 ? 0 : written.groups();
-    const std::size_t width = sources::scale_bytes(written.scale_type);
+    StoredMatrix written{{.encoding = matrix.encoding,
+                          .columns = matrix.columns / (is_down ? copy.shards : 1),
+                          .codes = {codes.span(), bytes.codes / rows, 1}}};
+    written.encoding.is_awq = false;
+    if (copy.scale_type) written.encoding.scale_type = ScaleType::f32;
+    written.encoding.group_rows = std::max(matrix.encoding.group_rows / selection.step, 1);
+    const std::size_t groups = matrix.encoding.group_columns == 0 ? 0 : written.groups();
+    const std::size_t width = kernels::scale_bytes(written.encoding.scale_type);
     written.scales = {scales.span(), groups * width, width};
-    ASSERT_EQ(bytes.scales, divide_up<std::size_t>(rows, written.block_rows) * groups * width);
+    ASSERT_EQ(bytes.scales, divide_up<std::size_t>(rows, written.encoding.group_rows) * groups * width);
     ASSERT_EQ(bytes.zero_points, matrix.zero_points.bytes.empty() ? 0 : rows * groups);
 
     std::vector<std::byte> words(4 * rows * groups);
@@ -410,7 +413,7 @@ TEST_P(LayerEncodingTest, InPlaceReadsTheCodesAndScalesOfTheMappedExpert) {
 }
 
 TEST_P(LayerEncodingTest, InPlaceKeepsTheSignOfAnNvfp4Scale) {
-  StoredMatrix matrix = make_tame_matrix({Format::nvfp4, 1, 16}, 2 * 256, 640);
+  StoredMatrix matrix = make_tame_matrix({Format::nvfp4, 1, 16, ScaleType::e4m3}, 2 * 256, 640);
   std::vector<std::byte> scales(matrix.scales.bytes.begin(), matrix.scales.bytes.end());
   scales[2 * 20 * matrix.scales.row_stride + 3] |= std::byte{0x80};  // in gate's second panel
   matrix.scales.bytes = scales;
@@ -418,7 +421,7 @@ TEST_P(LayerEncodingTest, InPlaceKeepsTheSignOfAnNvfp4Scale) {
 }
 
 TEST_P(LayerEncodingTest, AnNvfp4ScaleThatIsNanIsRefused) {
-  StoredMatrix matrix = make_tame_matrix({Format::nvfp4, 1, 16}, 64, 64);
+  StoredMatrix matrix = make_tame_matrix({Format::nvfp4, 1, 16, ScaleType::e4m3}, 64, 64);
   std::vector<std::byte> scales(matrix.scales.bytes.begin(), matrix.scales.bytes.end());
   scales[20 * matrix.scales.row_stride + 3] = std::byte{0x7F};
   matrix.scales.bytes = scales;

@@ -129,6 +129,22 @@ TEST(Matrices, ServeAsDownWhenTheyEndInPadding) {
   }
 }
 
+TEST(Matrices, CanSupplyTheExpertsThatALayerLeftOut) {
+  constexpr Shape kOdd{80, 96, 4, 2};
+  Random random(8);
+  const Experts experts = random_experts(kOdd, Format::bf16, random);
+  Backend backend({.threads = 2});
+  Experts packed = experts;
+  packed.down = backend.pack(experts.down, kOdd.experts, kOdd.hidden, kOdd.intermediate).projection();
+  Layer layer = backend.load(experts, {.left_out = {1, 3}});
+  layer.load_experts(packed, std::array{3, 1});
+  Workload work(kOdd, 9, random);
+  backend.load(experts).forward(work.batch());
+  const std::vector<float> expected = std::exchange(work.output, std::vector<float>(work.output.size()));
+  layer.forward(work.batch());
+  EXPECT_TRUE(same_bits(work.output, expected));
+}
+
 TEST(Matrices, AreQuantizedInWholeBlocks) {
   Random random(7);
   Backend backend;

@@ -20,7 +20,8 @@ void write_output(const Call& call, int token, topology::RowRange band, float* v
   const int outputs = call.computation.outline.down.rows;
   const int real_rows = std::min(band.count, outputs - band.first);
   const std::int64_t first = (call.chunk.first_token + token) * outputs + band.first;
-  if (call.addend != nullptr) std::transform(values, values + real_rows, call.addend + first, values, std::plus<>());
+  if (const float* addend = call.options.addend)
+    std::transform(values, values + real_rows, addend + first, values, std::plus<>());
   if (call.batch.adds_to_output) {
     std::array<float, kBandRows> earlier;
     read_floats(call.kernels, {call.batch.output.data, call.batch.output.type}, first, real_rows, earlier.data());

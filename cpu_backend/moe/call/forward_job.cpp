@@ -7,12 +7,12 @@
 namespace hostmoe::moe {
 
 // The job starts as if at the end of an empty chunk.
-ForwardJob::ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, SlotFilter filter,
-                       const float* addend, const Residency::View* view)
+ForwardJob::ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, CallOptions options,
+                       const Residency::View* view)
     : Job(batch.background),
-      call_{*this, computation, *computation.kernels, workspace, batch, addend, {.top_k = batch.top_k}},
-      filter_(filter),
+      call_{*this, computation, *computation.kernels, workspace, batch, options, {.top_k = batch.top_k}},
       phases_begun_(computation.outline.phases.size()) {
+  if (call_.writes_slots()) call_.batch.router_weights = {};
   view != nullptr ? view_.emplace(*view) : view_.emplace(*computation.residency);
 }
 
@@ -21,7 +21,7 @@ void ForwardJob::end(const Job& queued, const std::exception_ptr& error) noexcep
   // Only a job that has begun may touch the workspace, and only it can have left meetings incomplete.
   if (error && call_.chunk_number != 0) call_.workspace.meetings().clear();
   const auto nanoseconds = [](std::chrono::nanoseconds span) { return static_cast<std::uint64_t>(span.count()); };
-  const bool is_own_call = !filter_.keep_lightest;
+  const bool is_own_call = !call_.options.filter.keep_lightest;
   call_.computation.meter->add({.calls = is_own_call ? 1U : 0U,
                                 .tokens = is_own_call ? static_cast<std::uint64_t>(call_.batch.tokens) : 0,
                                 .bytes_read = experts_read_ * call_.computation.expert_bytes,
@@ -63,7 +63,7 @@ bool ForwardJob::begin_next_chunk() {
   call_.chunk.is_background = is_background();
   call_.chunk_number = call_.workspace.number_chunk();
   Routing& routing = call_.workspace.routing();
-  routing.begin(call_.batch, call_.chunk, *view_, filter_, call_.computation.router_has_further_ids);
+  routing.begin(call_.batch, call_.chunk, *view_, call_.options.filter, call_.computation.router_has_further_ids);
   if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
   if (call_.chunk.is_short && call_.writes_slots()) clear_unused_slots(call_, 0);
   phases_begun_ = 0;

@@ -1,4 +1,4 @@
-// The forward loop. It takes each chunk of a batch through the computation's phases, whatever the formats, the stores
+// The forward loop. It takes each chunk of a batch through the computation's phases, whatever the formats, the layout
 // and the kernels are.
 #pragma once
 
@@ -13,8 +13,8 @@ class ForwardJob final : public runtime::Job {
  public:
   // The batch must have been validated, and the workspace must be that of its queue. Unless it is given a view, the job
   // sees the experts that the layer holds now. It runs once.
-  ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, SlotFilter filter = {},
-             const float* addend = nullptr, const Residency::View* view = nullptr);
+  ForwardJob(Workspace& workspace, const Computation& computation, const Batch& batch, CallOptions options = {},
+             const Residency::View* view = nullptr);
 
   [[nodiscard]] const char* name() const override { return "call"; }
   [[nodiscard]] std::chrono::nanoseconds longest_tile() const override;
@@ -39,7 +39,6 @@ class ForwardJob final : public runtime::Job {
   void decide_placing();
 
   Call call_;
-  SlotFilter filter_;
   std::optional<Residency::View> view_;
 
   // These change with each phase, so they keep off the lines of the members above.

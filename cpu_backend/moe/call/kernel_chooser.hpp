@@ -1,5 +1,5 @@
-// Decides, when a layer is loaded, whether oneDNN or the built-in kernels multiply by each projection, and from how many
-// tokens on. It keeps oneDNN's primitives, which all of a backend's layers share.
+// Decides, when a layer is loaded, whether oneDNN or the built-in kernels multiply by each projection, and from how
+// many tokens on. It keeps oneDNN's primitives, which all of a backend's layers share.
 #pragma once
 
 #include <atomic>
@@ -18,7 +18,8 @@ namespace hostmoe::moe {
 // Any thread may use it, also while calls run.
 class KernelChooser {
  public:
-  KernelChooser(const kernels::SelectedTier& tier, int threads, std::size_t l2_bytes) : table_(tier.table), threads_(threads), l2_bytes_(l2_bytes) {}
+  KernelChooser(const kernels::SelectedTier& tier, int threads, std::size_t l2_bytes)
+      : table_(tier.table), threads_(threads), l2_bytes_(l2_bytes) {}
 
   // The weights must outlive the result. Throws Error if oneDNN cannot build what the options ask for.
   Operator make_operator(const HeldProjection& weights, bool is_down, const LayerOptions& options);

@@ -9,6 +9,18 @@
 
 namespace hostmoe::moe {
 
+// What a call writes to the batch's output.
+enum class Result {
+  sums,   // A row for each token has the weighted sum over its experts.
+  slots,  // A row for each slot has its expert's own output. The router weights are not read.
+};
+
+struct CallOptions {
+  Result result = Result::sums;
+  SlotFilter filter{};
+  const float* addend = nullptr;  // If this is set, it is [tokens, hidden_size] and is added to the output.
+};
+
 // The state of one call. It changes only between phases.
 struct Call {
   const runtime::Job& job;
@@ -16,13 +28,12 @@ struct Call {
   const kernels::KernelTable& kernels;
   Workspace& workspace;
   Batch batch;
-  const float* addend;  // If this is not null, it is [tokens, hidden_size] and is added to the output.
+  CallOptions options;
   Chunk chunk;
   int routes = 0;                  // This is chunk.routes(), which would cost a tile one more cache miss.
   std::uint64_t chunk_number = 0;  // See Workspace::number_chunk.
 
-  // Without router weights there is nothing to sum, and the output has a row for each slot.
-  [[nodiscard]] bool writes_slots() const { return batch.router_weights.data == nullptr; }
+  [[nodiscard]] bool writes_slots() const { return options.result == Result::slots; }
 };
 
 void run_count_tile(const Call& call, const Cut& cut, runtime::TileId id);

@@ -12,7 +12,7 @@ bool is_down_of(const Call& call, const Operator& matrix) {
 // Points `inputs` at the group's activations, and returns the first method that accepts them. The intermediates
 // exist in only one encoding, so the first choice for down must never refuse.
 const Method& offer_inputs(const Call& call, const Operator& matrix, const RouteGroup& group, int thread,
-                                 std::span<const void*> inputs) {
+                           std::span<const void*> inputs) {
   const bool is_down = is_down_of(call, matrix);
   for (const KernelChoice* choice = matrix.first_choice(group.expert_routes);; ++choice) {
     const ActivationRows from = is_down ? call.workspace.intermediates(call.computation, group.expert_routes)

@@ -45,7 +45,7 @@ class MatrixWriter {
   const kernels::KernelTable& table_;
   MatrixCopy copy_;
   const HeldProjection& held_;
-  const kernels::FormatInfo& format_;  // This is the format of the panels that are read.
+  const kernels::FormatInfo& format_;        // This is the format of the panels that are read.
   std::optional<kernels::Encoding> planes_;  // This is empty for a matrix that is written in blocks.
   kernels::ScaleType scale_type_;
   topology::RowRange rows_;

@@ -2,8 +2,8 @@
 //
 // Left to page faults, an expert would arrive a few pages at a time. So a call first asks the operating system to read
 // its experts. But asking takes far longer than a large machine needs to compute an expert that is in memory. So if all
-// of a call's experts have been fetched before, it asks only now and then. If it finds that one has been evicted, memory
-// is short, and every call asks until that has not happened for a while.
+// of a call's experts have been fetched before, it asks only now and then. If it finds that one has been evicted,
+// memory is short, and every call asks until that has not happened for a while.
 #pragma once
 
 #include <atomic>

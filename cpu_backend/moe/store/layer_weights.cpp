@@ -24,7 +24,9 @@ std::vector<float> with_padded_rows(std::span<const float> values, const StoredS
 
 // Returns a HeldProjection that has everything but the weights themselves.
 HeldProjection describe(const GivenProjection& given, const StoredShape& shape, const sources::Source* source) {
-  HeldProjection held{.shape = shape, .source_format = source != nullptr ? &source->format : nullptr};
+  HeldProjection held{
+      .shape = shape,
+      .source_format = source != nullptr ? &source->format : given.projection.source.store->shape.format};
   if (source != nullptr && source->checkpoint) held.source_layer = source->checkpoint->layer;
   if (const std::span<const float> scales = given.projection.scales; std::ssize(scales) == given.experts) {
     held.expert_scales.assign(scales.begin(), scales.end());
@@ -46,6 +48,14 @@ std::vector<kernels::Encoding> encodings_in(const sources::Source& source, const
   if (shape.format != &source.format || !source.view(0).encoding.has_planes()) return encodings;
   for (int expert = 0; expert < source.experts; ++expert) encodings.push_back(source.view(expert).selected_encoding());
   return encodings;
+}
+
+// The two stores may be split differently.
+void copy_panels(const Store& from, const Store& to, int expert) {
+  for (int row = 0; row < to.shape.rows; row += kernels::kPanelRows) {
+    std::copy_n(from.locate({from.shape.partition_of(row), expert, row}), to.panel_bytes,
+                to.locate({to.shape.partition_of(row), expert, row}));
+  }
 }
 
 // Both have as many values for each of the layer's experts. The bits are compared, so that a NaN equals itself.
@@ -99,7 +109,8 @@ void LayerWeights::prepare_paging(StoreHost& host, std::span<const GivenProjecti
   pager_ = std::make_unique<Pager>(kept);
   if (!host.spans_nodes()) return;
   std::vector<PagePlacer::Rows> rows;
-  for (std::size_t i = 0; i < given.size(); ++i) rows.push_back({kept[i], projections_[i].shape.split, given[i].row_unit});
+  for (std::size_t i = 0; i < given.size(); ++i)
+    rows.push_back({kept[i], projections_[i].shape.split, given[i].row_unit});
   placer_ = std::make_unique<PagePlacer>(std::move(rows), host.partitions(), residency_.held_experts());
 }
 
@@ -110,12 +121,13 @@ void LayerWeights::fill(StoreHost& host, const LayerOptions& options) {
 }
 
 std::vector<Store::Room> LayerWeights::allocate(StoreHost& host, std::span<const GivenProjection> given,
-                                                      const LayerOptions& options) {
+                                                const LayerOptions& options) {
   std::vector<Store::Room> rooms;
   for (int partition = 0; partition < std::ssize(host.partitions()); ++partition) {
     std::size_t& bytes = place_bytes_.emplace_back();
     for (const GivenProjection& each : given) {
-      if (!each.projection.source.store) bytes += stored_shape(each, options, host.partitions()).expert_bytes(partition);
+      if (!each.projection.source.store)
+        bytes += stored_shape(each, options, host.partitions()).expert_bytes(partition);
     }
     rooms.push_back({memory_.emplace_back(host.allocate(partition, 0, bytes * residency_.experts())).data(), bytes});
   }
@@ -186,7 +198,8 @@ void LayerWeights::check_same_weights(std::span<const GivenProjection> given, st
                   fmt::format("these are the experts of layer {}, but this one was loaded from layer {}",
                               *other.source_layer, *held.source_layer));
     }
-    return other.source_format == held.source_format &&
+    const bool needs_converting = each.projection.source.store && other.source_format != shape.format;
+    return other.source_format == held.source_format && !needs_converting &&
            agree_on(experts, each.experts, held.expert_scales, other.expert_scales) &&
            agree_on(experts, each.experts, held.row_scales, other.row_scales) &&
            agree_on(experts, each.experts, held.bias, other.bias);
@@ -207,12 +220,18 @@ void LayerWeights::take(StoreHost& host, std::span<const GivenProjection> given,
   if (is_in_place_) return residency_.flip(taken);
 
   before_growing(taken.size() * std::reduce(place_bytes_.begin(), place_bytes_.end()));
-  std::vector<PackingOrder> orders;
-  for (const GivenProjection& each : given) orders.push_back({source_of(each), projections_[orders.size()].store.get()});
   int places = residency_.held();
   for (const int expert : taken) residency_.set_place(expert, places++);
   try {
     resize(places);
+    std::vector<PackingOrder> orders;
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      if (const auto& packed = given[i].projection.source.store) {
+        for (const int expert : taken) copy_panels(*packed, *projections_[i].store, expert);
+      } else {
+        orders.push_back({source_of(given[i]), projections_[i].store.get()});
+      }
+    }
     pack_experts(host, orders, taken, {});
     host.keep_local(memory_);
   } catch (...) {

@@ -8,14 +8,14 @@
 #include <span>
 #include <vector>
 
+#include "cpu_backend/moe/paging/page_placer.hpp"
+#include "cpu_backend/moe/paging/pager.hpp"
+#include "cpu_backend/moe/paging/source_files.hpp"
+#include "cpu_backend/moe/store/held_projection.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/moe/store/load_job.hpp"
-#include "cpu_backend/moe/paging/page_placer.hpp"
-#include "cpu_backend/moe/paging/pager.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
-#include "cpu_backend/moe/paging/source_files.hpp"
-#include "cpu_backend/moe/store/held_projection.hpp"
 
 namespace hostmoe::moe {
 
@@ -63,7 +63,7 @@ class LayerWeights {
 
  private:
   std::vector<Store::Room> allocate(StoreHost& host, std::span<const GivenProjection> given,
-                                          const LayerOptions& options);
+                                    const LayerOptions& options);
   void prepare_paging(StoreHost& host, std::span<const GivenProjection> given);
   void resize(int places);
   void close_gaps(std::span<const int> dropped, std::span<const int> held);

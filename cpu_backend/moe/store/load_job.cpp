@@ -71,8 +71,8 @@ class LoadJob final : public runtime::Job {
     for (const PackingOrder& order : orders_) {
       for (const int expert : experts) {
         for (const sources::Extent& extent : order.source->extents(expert)) {
-if (extent.file() != nullptr) extent.file()->check_unchanged();
-}
+          if (extent.file() != nullptr) extent.file()->check_unchanged();
+        }
         pool_.step_aside();
         order.source->release(expert);
       }

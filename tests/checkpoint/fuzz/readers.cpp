@@ -26,7 +26,7 @@ ModelFile file_with(std::string_view bytes) {
 }
 
 void read_rows(const Projection& projection, int experts, int rows, int columns) {
-  const sources::Source& source = *projection.source;
+  const sources::Source& source = *projection.source.rows;
   const std::size_t all_rows = static_cast<std::size_t>(experts) * rows;
   const auto fits = [&](std::size_t size) { return size == 0 || size == all_rows; };
   if (source.experts != experts || source.rows != rows || source.columns != columns || !fits(projection.bias.size()) ||

@@ -14,19 +14,19 @@ namespace {
 
 using kernels::kPanelRows;
 
-void check_tiles(const sources::Source& source, sources::RowSpan run, const float* decoded) {
+void check_tiles(const sources::Source& source, sources::RowSpan span, const float* decoded) {
   const kernels::FormatInfo& format = source.format;
   const int columns = format.packed_columns(source.columns);
   std::vector<std::byte> panel(format.panel_bytes(columns));
   std::vector<std::byte> wide(format.wide().panel_bytes(columns));
   std::vector<float> values(static_cast<std::size_t>(columns) * kPanelRows);
   for (const kernels::KernelTable* table : kernels::usable_tables()) {
-    source.pack(*table, run, panel.data(), panel.data());
+    source.pack(*table, span, panel.data(), panel.data());
     const kernels::WidenKernel widen = table->format(format.index).widen;
     if (widen != nullptr) widen(panel.data(), columns, wide.data(), wide.data());
     table->format(format.wide_index)
         .expand(widen != nullptr ? wide.data() : panel.data(), columns, values.data(), kPanelRows);
-    for (int i = 0; i < run.count * source.columns; ++i) {
+    for (int i = 0; i < span.count * source.columns; ++i) {
       if (values[i % source.columns * kPanelRows + i / source.columns] != decoded[i]) {
         throw Error(ErrorKind::other, fmt::format("the {} tiles decode {} otherwise", table->isa, format.name));
       }
@@ -35,10 +35,10 @@ void check_tiles(const sources::Source& source, sources::RowSpan run, const floa
 }
 
 void write(const Projection& projection, const std::filesystem::path& folder, const std::string& name) {
-  const sources::Source& source = *projection.source;
+  const sources::Source& source = *projection.source.rows;
   std::vector<float> weights(static_cast<std::size_t>(source.experts) * source.rows * source.columns);
   for (int expert = 0; expert < source.experts; ++expert) {
-    const std::vector<std::byte> rows = source.read({expert, 0, source.rows});
+    const std::vector<std::byte> rows = source.read(expert);
     const auto out = [&](int row) {
       return &weights[(static_cast<std::size_t>(expert) * source.rows + row) * source.columns];
     };

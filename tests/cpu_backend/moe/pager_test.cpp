@@ -34,7 +34,7 @@ class PagerTest : public testing::Test {
 
   void evict() const {
     for (const Projection* projection : {&experts.gate, &experts.up, &experts.down}) {
-      for (int expert = 0; expert < experts.count; ++expert) projection->source->release(expert);
+      for (int expert = 0; expert < experts.count; ++expert) projection->source.rows->release(expert);
     }
     bench::drop_from_page_cache(std::array{file.path()});
   }

@@ -5,8 +5,8 @@
 #include <csignal>
 
 #include "cpu_backend/moe/call/forward_job.hpp"
-#include "cpu_backend/moe/loaded_layer.hpp"
 #include "cpu_backend/moe/export/copy_job.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 
@@ -160,34 +160,18 @@ TEST_F(BusErrorDeathTest, TheProgramsOwnStillReachItsHandler) {
   EXPECT_EXIT(fault_with_handler(), testing::ExitedWithCode(42), "");
 }
 
-// Passes a source on, and counts the checks of single files.
-class CountingRows final : public sources::Source {
- public:
-  CountingRows(std::shared_ptr<const Source> source, int& checks)
-      : Source(source->nominal_format, source->format, source->experts, source->rows, source->columns),
-        source_(std::move(source)),
-        checks_(checks) {}
+// The program is linked so that its own calls of fstat come here. Checking an open file is one such call.
+std::atomic<int> file_checks = 0;
 
-  const std::byte* pack(const kernels::KernelTable& table, sources::RowSpan run, std::byte* panels,
-                        const std::byte* upcoming) const override {
-    return source_->pack(table, run, panels, upcoming);
-  }
-
-  [[nodiscard]] const std::byte* address(int expert, int row) const override { return source_->address(expert, row); }
-
-  void check_unchanged() const override { checks_ += experts; }
-
-  [[nodiscard]] std::vector<sources::SourceFile> files(int expert) const override {
-    std::vector<sources::SourceFile> found = source_->files(expert);
-    for (sources::SourceFile& file : found)
-      file.check_unchanged = [this, check = file.check_unchanged] { ++checks_, check(); };
-    return found;
-  }
-
- private:
-  std::shared_ptr<const Source> source_;
-  int& checks_;
-};
+extern "C" {
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+int __real_fstat(int descriptor, struct stat* status);
+int __wrap_fstat(int descriptor, struct stat* status) {
+  ++file_checks;
+  return __real_fstat(descriptor, status);
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+}
 
 TEST(ManyShards, ACallChecksOnlyTheFilesOfItsOwnExpertsAndEachOnce) {
   constexpr Shape kLayer{32, 32, 480, 8};
@@ -209,23 +193,20 @@ TEST(ManyShards, ACallChecksOnlyTheFilesOfItsOwnExpertsAndEachOnce) {
     }
     write_earlier(builder, shard(expert));
   }
-  Experts experts = Checkpoint::open(shard(0)).experts(0);
-  int checks = 0;
-  for (Projection* projection : {&experts.gate, &experts.up, &experts.down})
-    projection->source = std::make_shared<CountingRows>(projection->source, checks);
-
+  const Experts experts = Checkpoint::open(shard(0)).experts(0);
   Backend backend({.threads = 1});
+  file_checks = 0;
   (void)backend.load(experts);
-  EXPECT_EQ(checks, 3 * kLayer.experts);
+  EXPECT_EQ(file_checks, 3 * kLayer.experts);
   const Layer layer = backend.load(experts, {.layout = Layout::in_place});
   Workload work(kLayer, 1, random);
   work.expert_ids = {0, 7, 8, 100, 200, 300, 400, 479};
-  checks = 0;
+  file_checks = 0;
   layer.forward(work.batch());
-  EXPECT_EQ(std::exchange(checks, 0), 2 * kLayer.top_k) << "a call that fetches checks before and after";
+  EXPECT_EQ(file_checks.exchange(0), 2 * kLayer.top_k) << "a call that fetches checks before and after";
   overwrite_end(shard(9));
   layer.forward(work.batch());
-  EXPECT_EQ(checks, kLayer.top_k);
+  EXPECT_EQ(file_checks, kLayer.top_k);
   EXPECT_LE(work.error(source), 0.03);
   overwrite_end(shard(479));
   EXPECT_TRUE(fails_with([&] { layer.forward(work.batch()); }, {shard(479).string(), "has changed"}));
