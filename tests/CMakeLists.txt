@@ -99,6 +99,7 @@ endif()
 hostmoe_suite(memory cpu_backend/host_program_test.cpp cpu_backend/memory_test.cpp cpu_backend/moe/pager_test.cpp
   cpu_backend/moe/source_files_test.cpp cpu_backend/moe/workspace_test.cpp)
 target_link_libraries(memory_tests PRIVATE hostmoe_bench)
+target_link_options(memory_tests PRIVATE -Wl,--wrap=fstat) # A test counts the checks of files.
 find_library(HOSTMOE_LLVM_OPENMP NAMES libomp.so.5 omp)
 if(HOSTMOE_LLVM_OPENMP)
   add_test(NAME pinning_with_llvm_openmp COMMAND runtime_tests --gtest_filter=Pinning.*)

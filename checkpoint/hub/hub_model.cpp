@@ -30,7 +30,7 @@ class LayerReader {
       const bool interleaved =
           !config_.says_rows_are_halves &&
           rows_alternate(config_.family, codes(Kind::gate_up).tensor->name, !merged[0].bias.empty());
-      if (merged[0].rows_in_element > 1 && (interleaved || rows % merged[0].rows_in_element != 0))
+      if (merged[0].encoding.is_awq && (interleaved || rows % kernels::kAwqRows != 0))
         codes(Kind::gate_up).refuse("its words hold rows of both gate and up, which is not supported");
       experts.gate = make_projection(merged, RowSelection::half(0, 2 * rows, interleaved), storage_);
       experts.up = make_projection(merged, RowSelection::half(1, 2 * rows, interleaved), storage_);

@@ -385,7 +385,7 @@ class MatrixReader {
     if (codes_.shape.size() != 2 || codes_.shape[1] > kernels::kMaxLayerWidth / 8)
       refuse_shape(codes_, "[inputs, outputs / 8]");
     matrix_.encoding = {{.code_type = kernels::CodeType::integer, .bits = 4, .is_awq = true}};
-    matrix_.rows.count = static_cast<int>(codes_.shape[1]) * (kWordBits / 4);
+    matrix_.rows.count = static_cast<int>(codes_.shape[1]) * kernels::kAwqRows;
     matrix_.columns = static_cast<int>(codes_.shape[0]);
     matrix_.element_bytes = kWordBits / 8;
     matrix_.codes = plane_of(codes_, codes_.shape[1], matrix_.columns, true);

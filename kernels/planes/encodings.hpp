@@ -20,12 +20,15 @@ struct RowSelection;
 // What a code stands for. Codes lie in the order of their columns, from the lowest bits up.
 enum class CodeType { other, e2m1, e4m3, integer };
 
+// AWQ fills each 32-bit word with one column of so many rows, the even rows first.
+inline constexpr int kAwqRows = 8;
+
 // What a checkpoint says about one matrix's numbers.
 struct Scheme {
   CodeType code_type = CodeType::other;
   int bits = 0;            // Each code has so many.
   bool is_signed = false;  // Otherwise an integer code counts from its zero point, or from the middle of its range.
-  bool is_awq = false;     // AWQ fills a word with one column of eight rows, the even rows first.
+  bool is_awq = false;
   bool has_zero_points = false;
   ScaleType scale_type = ScaleType::f32;
 

@@ -65,7 +65,9 @@ struct MatrixView {
   }
 
   [[nodiscard]] std::size_t row_stride() const { return codes.row_stride * rows.step; }
-  [[nodiscard]] const std::byte* codes_of(int row) const { return codes.at(rows[row] / (encoding.is_awq ? 8 : 1), 0); }
+  [[nodiscard]] const std::byte* codes_of(int row) const {
+    return codes.at(encoding.is_awq ? rows[row] / kAwqRows : rows[row], 0);
+  }
   [[nodiscard]] const std::byte* scales_of(int row) const { return scales.at(rows[row] / encoding.group_rows, 0); }
 
   // The encoding of a matrix that has only the selected rows, whose groups of rows may be smaller.
