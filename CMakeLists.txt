@@ -21,6 +21,7 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(kernels) # It comes first because it takes longest to compile.
 add_subdirectory(topology)
+add_subdirectory(settings)
 add_subdirectory(sources)
 add_subdirectory(io)
 add_subdirectory(checkpoint)

@@ -15,6 +15,7 @@ STORE, SCHEDULE, CALL = (f"{MOE}/{name}" for name in ("store", "schedule", "call
 MAY_USE: dict[str, tuple[str, ...]] = {
     "include": (),
     "topology": (),
+    "settings": ("topology",),
     "kernels": (),
     "io": (),
     "sources": ("kernels",),
@@ -33,7 +34,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "examples": (),
     "c_api": (RUNTIME,),
     "integrations": ("topology",),
-    "python": ("integrations", STORE),
+    "python": ("integrations", "settings", STORE),
 }
 
 # Headers that only these paths may include.

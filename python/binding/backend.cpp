@@ -111,8 +111,14 @@ void PyBackend::log_warnings() {
   std::unique_lock lock(warnings_mutex);
   const std::vector<std::string> taken = std::exchange(warnings, {});
   lock.unlock();
-  for (const std::string& warning : taken) {
-    nb::module_::import_("logging").attr("getLogger")("hostmoe").attr("warning")(warning);
+  python::log_warnings(taken);
+}
+
+// A warning may quote bytes of a path or a variable that are no UTF-8.
+void log_warnings(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) {
+    const nb::object text = nb::bytes(warning.data(), warning.size()).attr("decode")("utf-8", "backslashreplace");
+    nb::module_::import_("logging").attr("getLogger")("hostmoe").attr("warning")(text);
   }
 }
 

@@ -23,6 +23,9 @@ void bind_future(nb::module_& module);
 void bind_matrix_copy(nb::module_& module);
 void bind_layer(nb::module_& module);
 
+// Hands them to `logging`.
+void log_warnings(const std::vector<std::string>& warnings);
+
 // The library never holds a Python object, so that none of its threads needs the GIL.
 struct PyExperts {
   Experts experts;

@@ -1,5 +1,9 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
 #include "cpu_backend/moe/store/holding.hpp"
 #include "python/binding/binding.hpp"
+#include "settings/environment.hpp"
 
 namespace {
 
@@ -41,6 +45,15 @@ NB_MODULE(_core, module) {
 
   // The adapters ask this about a whole model before its first layer is loaded.
   module.def("_check_free_memory", [](std::size_t bytes) { hostmoe::moe::check_free_memory({.weights = bytes}); });
+
+  // The plug-ins' entry points ask this first, so a misspelt HOSTMOE_VLLM gets its warning though no backend starts.
+  module.def(
+      "_setting",
+      [](const std::string& name) {
+        log_warnings(hostmoe::settings::new_warnings());
+        return hostmoe::settings::read(name);
+      },
+      kGuarded, nb::arg("name"));
 
   bind_weights(module);
   bind_future(module);

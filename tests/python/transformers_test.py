@@ -134,7 +134,7 @@ def test_a_variable_keeps_the_activations_from_being_rounded(tmp_path, model, mo
     monkeypatch.setenv("HOSTMOE_PRECISE", "1")
     assert error_of(logits(from_pretrained(tmp_path / "model", path)), logits(model)) < 1e-4
     assert error_of(rounded, logits(model)) > 1e-3
-    monkeypatch.setenv("HOSTMOE_PRECISE", "yes")
+    monkeypatch.setenv("HOSTMOE_PRECISE", "maybe")
     with pytest.raises(hostmoe.Error, match="must be 0 or 1"):
         offload(model)
 

@@ -1,0 +1,1 @@
+hostmoe_component(hostmoe_settings environment.cpp USES hostmoe_topology)

@@ -1,0 +1,141 @@
+#include "settings/environment.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <mutex>
+#include <numeric>
+#include <set>
+#include <utility>
+
+#include "hostmoe/error.hpp"
+#include "topology/id_list.hpp"
+#include "topology/placement.hpp"
+
+namespace hostmoe::settings {
+namespace {
+
+constexpr std::string_view kPrefix = "HOSTMOE_";
+
+// A name with one of these parts is no typing error. Kubernetes sets the first two kinds for each service whose name
+// begins with "hostmoe", and the rest belong to our build and tests.
+constexpr std::string_view kPartsOfOtherNames[] = {"_SERVICE_", "_PORT",      "_BUILD_",    "_LLAMA_CPP_DIR",
+                                                   "_SOAK_",    "_EXPECTED_", "_SIMULATE_", "HOSTMOE_DECODE"};
+
+// A file of variables that was written on Windows leaves a carriage return at the end of each value.
+std::string_view stripped(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpaces)));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+// std::tolower would follow the program's locale, and in a Turkish one it does not turn "I" into "i".
+std::string canonical_name(std::string name) {
+  for (char& letter : name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  std::ranges::replace(name, '-', '_');
+  return name == "auto" ? "automatic" : name;
+}
+
+// Throws Error if the row does not allow the value.
+std::string canonical_value(const Setting& setting, const std::string& text) {
+  const std::string word = canonical_name(text);
+  switch (setting.kind) {
+    case Kind::flag:
+    case Kind::lenient_flag:
+      if (word == "0" || word == "false" || word == "off" || word == "no") return "0";
+      if (word == "1" || word == "true" || word == "on" || word == "yes" || setting.kind != Kind::flag) return "1";
+      break;
+    case Kind::thread_count: {
+      unsigned count = 0;
+      const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+      if (error == std::errc() && *end == '\0' && count <= topology::kMaxThreads) return std::to_string(count);
+      break;
+    }
+    case Kind::id_list: return topology::format_ids(topology::parse_ids(text));
+    case Kind::choice:
+      if (std::ranges::count(setting.choices, word) > 0) return word;
+      break;
+    case Kind::name: return word;
+    case Kind::text: return text;
+  }
+  throw Error(ErrorKind::invalid_argument, "not an allowed value");
+}
+
+// Levenshtein's distance. None of the libraries that we link has it.
+std::size_t edits_between(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    for (std::size_t end = 1, diagonal = row[0]++; end < row.size(); ++end) {
+      const std::size_t replacing = diagonal + (letter == to[end - 1] ? 0 : 1);
+      diagonal = std::exchange(row[end], std::min({replacing, row[end] + 1, row[end - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+// It suggests the nearest name in the table, unless more than half of the letters after the prefix differ.
+std::string warning_about(const std::string& name) {
+  const auto edits = [&](const Setting& row) {
+    return edits_between(canonical_name(name), canonical_name(std::string(row.name)));
+  };
+  const Setting& nearest = *std::ranges::min_element(kTable, {}, edits);
+  const bool is_near = 2 * edits(nearest) <= std::max(name.size(), nearest.name.size()) - kPrefix.size();
+  return fmt::format("{} is not a setting of hostmoe, and has no effect{}", name,
+                     is_near ? fmt::format(": did you mean {}?", nearest.name) : "");
+}
+
+}  // namespace
+
+std::optional<std::string> read(std::string_view name) {
+  const Setting* setting = std::ranges::find(kTable, name, &Setting::name);
+  if (setting == std::end(kTable))
+    throw Error(ErrorKind::invalid_argument, fmt::format("{} is not a setting of hostmoe", name));
+  const char* given = std::getenv(std::string(name).c_str());  // NOLINT(concurrency-mt-unsafe): hostmoe sets none
+  const std::string text(stripped(given != nullptr ? given : ""));
+  if (text.empty()) return std::nullopt;
+  try {
+    return canonical_value(*setting, text);
+  } catch (const Error&) {
+    throw Error(ErrorKind::invalid_argument,
+                fmt::format("{} must be {}, not '{}'", name, allowed_values(*setting), text));
+  }
+}
+
+std::string allowed_values(const Setting& setting) {
+  const Names choices = setting.choices;
+  switch (setting.kind) {
+    case Kind::flag:
+    case Kind::lenient_flag: return "0 or 1";
+    case Kind::thread_count: return fmt::format("a whole number up to {}", topology::kMaxThreads);
+    case Kind::id_list: return "a list such as 0-3,8";
+    case Kind::choice:
+      return fmt::format("{} or {}", fmt::join(choices.first(choices.size() - 1), ", "), choices.back());
+    case Kind::name: return "a name";
+    case Kind::text: break;
+  }
+  return "text";
+}
+
+std::vector<std::string> new_warnings() {
+  static std::mutex mutex;
+  static auto& reported = *new std::set<std::string>;  // It is never destroyed, since a thread may be here at exit.
+  std::vector<std::string> warnings;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::string name(text.substr(0, text.find('=')));
+    const auto is_in_name = [&](std::string_view part) { return name.find(part) != std::string::npos; };
+    if (!name.starts_with(kPrefix) || std::ranges::count(kTable, name, &Setting::name) > 0 ||
+        std::ranges::any_of(kPartsOfOtherNames, is_in_name))
+      continue;
+    const std::lock_guard lock(mutex);
+    if (reported.insert(name).second) warnings.push_back(warning_about(name));
+  }
+  return warnings;
+}
+
+}  // namespace hostmoe::settings
