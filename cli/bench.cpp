@@ -284,6 +284,8 @@ void run_bench(BenchArguments arguments) {
   if (!(arguments.skipped_share >= 0 && arguments.skipped_share < 1)) {
     throw CLI::ValidationError("--skip", "must be at least 0 and less than 1");
   }
+  if (arguments.cold) arguments.options.layout = Layout::in_place;
+  if (!arguments.cuda && !arguments.queue) fill_in_layer_options(arguments.options);
   for (const int threads : arguments.thread_counts) {
     arguments.backend.threads = threads;
     if (!run_other_measure(arguments)) return run_layer_bench(arguments);

@@ -38,7 +38,7 @@ void print_handoffs(std::span<const bench::HandoffTiming> timings, int hidden_si
     const char* mode = timing.graph ? "graph" : "eager";
     const double layer = timing.layer_seconds * 1e6;
     const double compute = timing.compute_seconds * 1e6;
-    const Json line = {{"handoff", handoff_name(timing.handoff)},
+    const Json line = {{"handoff", settings::name_of(timing.handoff)},
                        {"mode", mode},
                        {"layer_us", layer},
                        {"compute_us", compute},
@@ -48,7 +48,7 @@ void print_handoffs(std::span<const bench::HandoffTiming> timings, int hidden_si
     if (json) {
       fmt::print("{}\n", line.dump());
     } else {
-      fmt::print("{:<18} {:<6} {:>10.1f} {:>9.1f} {:>11.1f}\n", handoff_name(timing.handoff), mode, layer, compute,
+      fmt::print("{:<18} {:<6} {:>10.1f} {:>9.1f} {:>11.1f}\n", settings::name_of(timing.handoff), mode, layer, compute,
                  layer - compute);
     }
   }

@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 
 #include "hostmoe/hostmoe.hpp"
+#include "settings/table.hpp"
 
 namespace hostmoe::cli {
 
@@ -19,14 +20,13 @@ void add_layer_options(CLI::App& command, LayerOptions& options);
 void add_leave_out_option(CLI::App& command, LayerOptions& options);
 CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>& activation);
 
+// Applies the environment, and says so. A command calls this first, so that what it checks and reports is what runs.
+void fill_in_layer_options(LayerOptions& options);
+
 inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face folder";
 
 inline constexpr int kMostTopK = 1024;  // A call takes no more.
 
 std::string activation_name(ActivationKind kind);
-
-inline const char* handoff_name(Handoff handoff) {
-  return handoff == Handoff::host_functions ? "host_functions" : "memory_operations";
-}
 
 }  // namespace hostmoe::cli

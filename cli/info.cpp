@@ -18,7 +18,7 @@ struct InfoArguments {
 struct CudaStatus {
   explicit CudaStatus(const Backend& backend) {
     try {
-      handoff = handoff_name(backend.probe_cuda());
+      handoff = settings::name_of(backend.probe_cuda());
     } catch (const Error& error) {
       obstacle = error.what();
     }

@@ -210,7 +210,10 @@ void add_inspect_command(CLI::App& app) {
   add_layer_options(command, arguments->options);
   add_leave_out_option(command, arguments->options);
   command.add_flag("--json", arguments->json, "Print one JSON object");
-  command.callback([arguments] { inspect(*arguments); });
+  command.callback([arguments] {
+    fill_in_layer_options(arguments->options);
+    inspect(*arguments);
+  });
 }
 
 }  // namespace hostmoe::cli

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "cli/commands.hpp"
+#include "settings/environment.hpp"
 
 namespace hostmoe::cli {
 namespace {
@@ -27,6 +28,14 @@ void read_values_strictly(CLI::App& command) {
   }
 }
 
+std::string describe_variables() {
+  std::string text = "Environment variables, for every front end:";
+  for (const settings::Setting& row : settings::kTable) {
+    text += fmt::format("\n  {:<21} {} ({}; default: {})", row.name, row.meaning, allowed_values(row), row.if_unset);
+  }
+  return text;
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Runs the routed experts of Mixture-of-Experts models on the CPU.", "hostmoe");
   app.set_version_flag("--version", HOSTMOE_VERSION);
@@ -35,6 +44,7 @@ int dispatch(int argc, char** argv) {
   add_run_command(app);
   add_inspect_command(app);
   add_info_command(app);
+  app.footer(describe_variables());  // The commands would inherit it if it were set before them.
   for (CLI::App* command : app.get_subcommands({})) read_values_strictly(*command);
   try {
     app.parse(argc, argv);

@@ -3,7 +3,8 @@
 
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
-#include "topology/id_list.hpp"
+#include "settings/environment.hpp"
+#include "settings/fill_in.hpp"
 
 namespace hostmoe::cli {
 namespace {
@@ -32,11 +33,17 @@ void add_id_list(CLI::App& command, const std::string& name, std::vector<int>& i
   command.add_option_function<std::string>(name, parse, description)->type_name("LIST");
 }
 
+// An option that is given wins over its variable, even if it names the default.
 template <class T>
-void add_choice(CLI::App& command, const std::string& name, T& value, const std::map<std::string, T>& choices,
+void add_choice(CLI::App& command, const std::string& name, T& value, bool& from_environment, settings::Names choices,
                 const std::string& description) {
-  const auto choose = [&value, choices](const std::string& word) { value = choices.at(word); };
-  command.add_option_function<std::string>(name, choose, description)->check(CLI::IsMember(choices));
+  const auto choose = [&value, &from_environment](const std::string& word) {
+    value = settings::parse<T>(word);
+    from_environment = false;
+  };
+  command.add_option_function<std::string>(name, choose, description)
+      ->transform(settings::canonical_name)
+      ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
 }
 
 }  // namespace
@@ -68,17 +75,25 @@ void add_backend_options(CLI::App& command, BackendOptions& options, std::vector
 
 void add_layer_options(CLI::App& command, LayerOptions& options) {
   options.progress = progress_bar();
-  command.add_flag("--precise", options.precise, "Keep activations in float");
-  add_choice(command, "--kernels", options.kernels,
-             {{"auto", Kernels::automatic}, {"builtin", Kernels::builtin}, {"onednn", Kernels::onednn}},
-             "Who multiplies (default: auto)");
-  add_choice(command, "--layout", options.layout,
-             {{"packed", Layout::packed}, {"in_place", Layout::in_place}, {"widened", Layout::widened}},
-             "How the weights are held (default: packed)");
-  add_choice(command, "--quantize", options.quantize_bits, {{"8", 8}, {"4", 4}},
+  FromEnvironment& unnamed = options.from_environment;
+  const auto set_precise = [&options](std::int64_t count) {
+    options.precise = count > 0;
+    options.from_environment.precise = false;
+  };
+  command.add_flag_function("--precise,!--no-precise", set_precise, "Keep activations in float");
+  add_choice(command, "--kernels", options.kernels, unnamed.kernels, settings::kKernels, "Who multiplies");
+  add_choice(command, "--layout", options.layout, unnamed.layout, settings::kLayouts, "How the weights are held");
+  add_choice(command, "--quantize", options.quantize_bits, unnamed.quantize_bits, settings::kQuantizeBits,
              "Round float weights to this many bits");
   command.add_flag_callback(
       "--no-memory-check", [&options] { options.check_memory = false; }, "Load even what exceeds the free memory");
+}
+
+// The command's weights come from a checkpoint or own their arrays, so nothing keeps them from staying in place.
+void fill_in_layer_options(LayerOptions& options) {
+  const settings::Filled<LayerOptions> filled = settings::fill_in(options);
+  for (const std::string& note : filled.notes) fmt::print(stderr, "hostmoe: {}\n", note);
+  options = filled.options;
 }
 
 void add_leave_out_option(CLI::App& command, LayerOptions& options) {

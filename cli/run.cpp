@@ -115,7 +115,10 @@ void add_run_command(CLI::App& app) {
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);
   add_leave_out_option(command, arguments->options);
-  command.callback([arguments] { run(*arguments); });
+  command.callback([arguments] {
+    fill_in_layer_options(arguments->options);
+    run(*arguments);
+  });
 }
 
 }  // namespace hostmoe::cli

@@ -3,6 +3,7 @@
 #include <thread>
 #include <utility>
 
+#include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -100,13 +101,15 @@ Backend::State& Backend::state() const {
 
 Layer Backend::load(const Experts& experts, const LayerOptions& options) {
   check_streams();
-  return Layer(std::make_shared<Layer::State>(state_, experts, options));
+  return Layer(
+      std::make_shared<Layer::State>(state_, experts, state_->engine.fill_in(options, moe::obstacles_of(experts))));
 }
 
 Matrices Backend::pack(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
   check_streams();
-  auto loaded = std::make_shared<const moe::LoadedLayer>(
-      state_->engine, moe::lone_projection(projection, count, outputs, inputs), options);
+  auto loaded =
+      std::make_shared<const moe::LoadedLayer>(state_->engine, moe::lone_projection(projection, count, outputs, inputs),
+                                               state_->engine.fill_in(options, moe::kObstaclesOfPack));
   std::shared_ptr<const sources::RowSource> rows = sources::rows_of(projection, count, outputs, inputs);
   if (options.layout != Layout::in_place) {
     // The layers that share the store keep all of `loaded` alive through it.

@@ -5,7 +5,7 @@
 namespace hostmoe {
 
 Future::Future() noexcept = default;
-Future::Future(Call* call) noexcept : call_(call) {}
+Future::Future(State* call) noexcept : call_(call) {}
 Future::Future(Future&& other) noexcept : call_(std::exchange(other.call_, nullptr)) {}
 
 Future& Future::operator=(Future&& other) noexcept {

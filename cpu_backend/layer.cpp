@@ -44,7 +44,7 @@ void Layer::forward_slots(const Batch& batch) const { state().usable_backend().r
 // The future gives the call back, even if it never gets a job.
 Future Layer::new_future() const {
   const std::lock_guard lock(state_->calls_mutex);
-  Future::Call* call = state_->free_calls != nullptr ? state_->free_calls : &state_->calls.emplace_front();
+  Future::State* call = state_->free_calls != nullptr ? state_->free_calls : &state_->calls.emplace_front();
   state_->free_calls = std::exchange(call->next_free, nullptr);
   call->layer = state_;
   return Future(call);
@@ -55,7 +55,7 @@ Future Layer::submit(const Batch& batch) const {
   state_->loaded->check(batch);
   moe::Engine& engine = state_->backend->engine;
   Future future = new_future();
-  Future::Call& call = *future.call_;
+  Future::State& call = *future.call_;
   call.job = &call.forward.emplace(engine.workspace(batch.background), state_->loaded->computation(), batch);
   engine.pool().submit(*call.job);
   return future;
@@ -64,7 +64,7 @@ Future Layer::submit(const Batch& batch) const {
 Future Layer::write_experts(std::span<const MatrixCopy> copies) const {
   moe::Engine& engine = state().usable_backend().engine;
   Future future = new_future();
-  Future::Call& call = *future.call_;
+  Future::State& call = *future.call_;
   call.job = &call.copy.emplace(engine, state_->loaded->weights(), copies);
   engine.pool().submit(*call.job);
   return future;

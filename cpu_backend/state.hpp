@@ -41,12 +41,12 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
   std::shared_ptr<BackendState> itself;  // This keeps a backend that a task has dropped.
 };
 
-struct __attribute__((visibility("hidden"))) Future::Call {
+struct __attribute__((visibility("hidden"))) Future::State {
   std::shared_ptr<Layer::State> layer;  // It keeps the weights while the job runs, and is null otherwise.
   std::optional<moe::ForwardJob> forward;
   std::optional<moe::CopyJob> copy;
   runtime::Job* job = nullptr;  // This is whichever of the two there is.
-  Call* next_free = nullptr;
+  State* next_free = nullptr;
 };
 
 struct __attribute__((visibility("hidden"))) Layer::State {
@@ -68,8 +68,8 @@ struct __attribute__((visibility("hidden"))) Layer::State {
 
   // Calls are reused, so that submitting allocates only when more are in flight than ever before.
   std::mutex calls_mutex;
-  std::forward_list<Future::Call> calls;
-  Future::Call* free_calls = nullptr;
+  std::forward_list<Future::State> calls;
+  Future::State* free_calls = nullptr;
 };
 
 struct __attribute__((visibility("hidden"))) Matrices::State {

@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <system_error>
 #include <utility>
 
 #include "cpu_backend/leased_file.hpp"
 #include "hostmoe/error.hpp"
+#include "settings/environment.hpp"
 
 namespace hostmoe {
 namespace {
@@ -37,11 +37,11 @@ std::string counters_of(const moe::Engine& engine) {
 
 std::unique_ptr<Watch> Watch::if_asked_for(moe::Engine& engine) {
   static std::atomic<int> backends{0};
-  const char* folder = std::getenv("HOSTMOE_WATCH");  // NOLINT(concurrency-mt-unsafe): nothing here sets any
-  if (folder == nullptr || *folder == '\0') return nullptr;
+  const std::optional<std::string> folder = settings::read("HOSTMOE_WATCH");
+  if (!folder) return nullptr;
   const int earlier = backends.fetch_add(1);
   return std::make_unique<Watch>(
-      engine, std::filesystem::absolute(folder),
+      engine, std::filesystem::absolute(*folder),
       fmt::format(earlier == 0 ? fmt::runtime("-{}.json") : fmt::runtime("-{}-{}.json"), getpid(), earlier));
 }
 
@@ -50,7 +50,7 @@ Watch::Watch(moe::Engine& engine, const std::filesystem::path& folder, const std
       trace_(folder / ("trace" + suffix),
              [&engine](Offer& offer) { return trace_a_second(engine.pool().trace(), offer); }) {}
 
-// At the end there may be no reader, and the program may still want a trace of its own.
+// The answer at shutdown is an empty trace: nobody may be reading, and the program may be recording one of its own.
 std::string Watch::trace_a_second(runtime::Trace& trace, Offer& offer) {
   if (offer.is_ending()) return runtime::Trace(0).stop();
   trace.start();

@@ -22,7 +22,7 @@ class Watch {
   Watch(moe::Engine& engine, const std::filesystem::path& folder, const std::string& suffix);
 
  private:
-  // A path at which each reader gets what `answer` then returns.
+  // A file that is filled, with what `answer` returns, at the moment when someone opens it.
   class Offer {
    public:
     Offer(std::filesystem::path path, std::function<std::string(Offer&)> answer);
@@ -30,7 +30,7 @@ class Watch {
     Offer& operator=(const Offer&) = delete;
     ~Offer();
 
-    // An answer that takes time must not hold up the end.
+    // An answer that takes time uses these, so that it does not hold up the backend's shutdown.
     [[nodiscard]] bool is_ending() const { return is_ending_.load(); }
     void sleep_unless_ending(std::chrono::seconds time);
 

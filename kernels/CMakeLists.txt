@@ -1,5 +1,5 @@
 hostmoe_component(hostmoe_kernels cpu_features.cpp dispatch.cpp registry.cpp tuning.cpp onednn/choice.cpp
-             onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl)
+             onednn/float_matmul.cpp onednn/narrow_matmul.cpp onednn/primitives.cpp USES hostmoe::dnnl hostmoe_settings)
 
 # The only objects that get instruction-set flags.
 function(hostmoe_target isa)

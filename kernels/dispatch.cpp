@@ -3,9 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cstdlib>
-
 #include "hostmoe/error.hpp"
+#include "settings/environment.hpp"
 
 namespace hostmoe::kernels {
 
@@ -17,10 +16,10 @@ namespace {
 struct Tier {
   const KernelTable* table;
   bool CpuFeatures::*needs;
-  bool CpuFeatures::*pays_with = &CpuFeatures::baseline;  // otherwise it is only taken by name
+  bool CpuFeatures::*pays_with = &CpuFeatures::baseline;  // Without this feature, the tier is used only if it is named.
 };
 
-// Best last.
+// The best comes last.
 constexpr Tier kTiers[] = {
     {&kPortableTable, &CpuFeatures::baseline},
 #ifdef HOSTMOE_HAS_AVX2
@@ -53,7 +52,7 @@ constexpr Tier kTiers[] = {
 #endif
 };
 
-// Why a tier that the CPU has cannot be used, or nothing.
+// Asks the operating system for what the tier needs. Returns the reason if it refuses, and otherwise nothing.
 std::string enable(const Tier& tier, const CpuFeatures& has) {
   return tier.needs == &CpuFeatures::amx ? has.enable_amx() : std::string();
 }
@@ -86,12 +85,12 @@ std::vector<const KernelTable*> usable_tables() {
 }
 
 SelectedTier select_tier(std::string_view isa, const CpuFeatures& has) {
-  const char* from_environment = isa.empty() ? std::getenv("HOSTMOE_ISA") : nullptr;  // NOLINT(concurrency-mt-unsafe)
-  if (from_environment != nullptr) isa = from_environment;
+  const std::optional<std::string> from_environment = isa.empty() ? settings::read("HOSTMOE_ISA") : std::nullopt;
+  if (from_environment) isa = *from_environment;
   if (isa.empty()) return best_tier(has);
   const auto unavailable = [&](std::string_view cause) {
     return Error(ErrorKind::unsupported, fmt::format("instruction set '{}'{} is not available; {}", isa,
-                                                     from_environment != nullptr ? " in HOSTMOE_ISA" : "", cause));
+                                                     from_environment ? " in HOSTMOE_ISA" : "", cause));
   };
   std::vector<std::string_view> names;
   for (const Tier& tier : kTiers) {

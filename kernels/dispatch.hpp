@@ -1,4 +1,5 @@
-// Chooses the instruction set at run time.
+// One binary holds the kernels for several instruction sets, each in a table that we call a tier. This chooses among
+// them at run time.
 #pragma once
 
 #include <string>
@@ -10,17 +11,16 @@
 
 namespace hostmoe::kernels {
 
-// The targets that are built, and those of them that this CPU and operating system run; best last.
+// The tiers in this binary, and those of them that this CPU and operating system run. The best comes last.
 std::vector<const KernelTable*> built_tables();
 std::vector<const KernelTable*> usable_tables();
 
 struct SelectedTier {
   const KernelTable& table;
-  std::string warning;  // if the CPU has a better one that cannot be used
+  std::string warning;  // This is set if the CPU has a better tier that the operating system refuses.
 };
 
-// The table of that name, or else of the one in HOSTMOE_ISA, or else the best. Throws Error for one that cannot run
-// here.
+// Takes the tier of that name, or else the one in HOSTMOE_ISA, or else the best. Throws Error if it cannot run here.
 SelectedTier select_tier(std::string_view isa, const CpuFeatures& has = detect_cpu_features());
 
 }  // namespace hostmoe::kernels

@@ -3,10 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <string_view>
 
-#include "hostmoe/error.hpp"
+#include "settings/environment.hpp"
 
 namespace hostmoe::kernels {
 namespace {
@@ -37,13 +36,9 @@ Tuning choose_tuning(const KernelTable& table, const CpuFeatures& has) {
                                     : fmt::format("{} streams", static_cast<int>(prefetch));
     return Tuning{prefetch, fmt::format("weights are prefetched in {}, {}", streams, reason)};
   };
-  const char* text = std::getenv("HOSTMOE_PREFETCH");  // NOLINT(concurrency-mt-unsafe): nothing here sets any
-  const std::string_view asked = text != nullptr ? text : "";
-  if (!asked.empty() && asked != "1" && asked != "2" && asked != "8") {
-    throw Error(ErrorKind::invalid_argument, fmt::format("HOSTMOE_PREFETCH must be 1, 2 or 8, not '{}'", asked));
-  }
+  const std::optional<int> asked = settings::read_as<int>("HOSTMOE_PREFETCH");
   if (table.lanes < kLanesForPrefetchChoice) return chosen(Prefetch::two_streams, "the only way on this tier");
-  if (!asked.empty()) return chosen(static_cast<Prefetch>(asked[0] - '0'), "as HOSTMOE_PREFETCH asks");
+  if (asked) return chosen(static_cast<Prefetch>(*asked), "as HOSTMOE_PREFETCH asks");
   const TunedCores& cores = *std::ranges::find_if(kTunedCores, [&](const TunedCores& row) { return has.*row.is; });
   return chosen(cores.prefetch, fmt::format("the choice for {}", cores.name));
 }

@@ -1,4 +1,4 @@
-// Chooses, for the CPU at hand, among ways of running a tier that give the same bits.
+// The kernels can prefetch weights in several ways, which give the same bits. This picks the fastest for the CPU.
 #pragma once
 
 #include <string>

@@ -16,7 +16,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "include": (),
     "topology": (),
     "settings": ("topology",),
-    "kernels": (),
+    "kernels": ("settings",),
     "io": (),
     "sources": ("kernels",),
     "checkpoint": ("io", "kernels", "sources"),
@@ -25,15 +25,15 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     STORE: (RUNTIME, "kernels", "sources", "topology"),
     SCHEDULE: ("kernels", "topology"),
     CALL: (STORE, SCHEDULE, RUNTIME, "kernels", "topology"),
-    MOE: (STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "sources", "topology"),
+    MOE: (STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "settings", "sources", "topology"),
     CUDA: (MOE, CALL, RUNTIME, "kernels"),
-    "cpu_backend": (CUDA, MOE, STORE, CALL, RUNTIME),
+    "cpu_backend": (CUDA, MOE, STORE, CALL, RUNTIME, "settings"),
     "fixtures": (CUDA, "kernels", "sources"),
-    "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "sources", "topology"),
-    "cli": ("bench", "io", "topology"),
+    "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "settings", "sources", "topology"),
+    "cli": ("bench", "io", "settings", "topology"),
     "examples": (),
     "c_api": (RUNTIME,),
-    "integrations": ("topology",),
+    "integrations": ("settings", "topology"),
     "python": ("integrations", "settings", STORE),
 }
 
@@ -53,6 +53,10 @@ RESERVED: dict[str, tuple[str, ...]] = {
     r"ggml.*": ("bench/compare/", "integrations/llama/ggml.hpp"),
 }
 
+# The public classes are built on the other folders of the library, so only these may see their headers.
+PUBLIC_CLASSES = r"hostmoe/(backend|layer|matrices|hostmoe)\.hpp"
+USERS_OF_CLASSES = ("include", "cpu_backend", "fixtures", "bench", "cli", "examples", "c_api", "integrations", "python")
+
 
 def folder_of(path: str) -> str | None:
     return max((folder for folder in [*MAY_USE, "tests"] if path.startswith(folder + "/")), key=len, default=None)
@@ -64,6 +68,8 @@ def violations(path: str, text: str) -> Iterator[str]:
     for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE):
         if ".." in header or folder_of(header) not in (None, own, *MAY_USE[own]):
             yield f"{path}: {own} may not include {header}"
+        if re.fullmatch(PUBLIC_CLASSES, header) and own not in USERS_OF_CLASSES:
+            yield f"{path}: {own} lies below the public classes, and may not include {header}"
         for pattern, users in RESERVED.items():
             if re.fullmatch(pattern, header) and not path.startswith(users):
                 yield f"{path}: {header} is reserved for {', '.join(users)}"

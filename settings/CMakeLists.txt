@@ -1,1 +1,1 @@
-hostmoe_component(hostmoe_settings environment.cpp USES hostmoe_topology)
+hostmoe_component(hostmoe_settings environment.cpp fill_in.cpp USES hostmoe_topology)

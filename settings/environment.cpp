@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <mutex>
@@ -13,7 +12,6 @@
 #include <utility>
 
 #include "hostmoe/error.hpp"
-#include "topology/id_list.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::settings {
@@ -31,13 +29,6 @@ std::string_view stripped(std::string_view text) {
   constexpr std::string_view kSpaces = " \t\r\n";
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpaces)));
   return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
-
-// std::tolower would follow the program's locale, and in a Turkish one it does not turn "I" into "i".
-std::string canonical_name(std::string name) {
-  for (char& letter : name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  std::ranges::replace(name, '-', '_');
-  return name == "auto" ? "automatic" : name;
 }
 
 // Throws Error if the row does not allow the value.
@@ -104,6 +95,13 @@ std::optional<std::string> read(std::string_view name) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("{} must be {}, not '{}'", name, allowed_values(*setting), text));
   }
+}
+
+// std::tolower would follow the program's locale, and in a Turkish one it does not turn "I" into "i".
+std::string canonical_name(std::string name) {
+  for (char& letter : name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  std::ranges::replace(name, '-', '_');
+  return name == "auto" ? "automatic" : name;
 }
 
 std::string allowed_values(const Setting& setting) {

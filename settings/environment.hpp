@@ -1,17 +1,41 @@
 // The one place where hostmoe reads the environment. Nothing is cached: each function sees it as it is at that moment.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "settings/table.hpp"
+#include "topology/id_list.hpp"
 
 namespace hostmoe::settings {
 
 // Returns the variable's value in its canonical spelling, such as "1" for "On" and "in_place" for "in-place", or
 // nothing if it is unset or blank. Throws Error for a value that its row does not allow, and for a name without a row.
 std::optional<std::string> read(std::string_view name);
+
+// Turns a valid value in its canonical spelling into a flag, a number, a list of ids or an enumerator.
+template <class T>
+T parse(const std::string& text) {
+  if constexpr (std::is_enum_v<T>) {
+    return static_cast<T>(std::ranges::find(names_of(T{}), text) - names_of(T{}).begin());
+  } else if constexpr (std::is_integral_v<T>) {
+    return static_cast<T>(std::stoi(text));
+  } else {
+    return topology::parse_ids(text);
+  }
+}
+
+template <class T>
+std::optional<T> read_as(std::string_view name) {
+  const std::optional<std::string> text = read(name);
+  return text ? std::optional(parse<T>(*text)) : std::nullopt;
+}
+
+// Forgives case, hyphens in place of underscores, and "auto" for "automatic".
+std::string canonical_name(std::string name);
 
 // Describes the values that the row allows, for error messages and the docs.
 std::string allowed_values(const Setting& setting);

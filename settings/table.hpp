@@ -5,6 +5,8 @@
 #include <span>
 #include <string_view>
 
+#include "hostmoe/options.hpp"
+
 namespace hostmoe::settings {
 
 using Names = std::span<const std::string_view>;
@@ -13,6 +15,10 @@ using Names = std::span<const std::string_view>;
 inline constexpr std::string_view kLayouts[] = {"packed", "in_place", "widened"};
 inline constexpr std::string_view kKernels[] = {"automatic", "builtin", "onednn"};
 inline constexpr std::string_view kHandoffs[] = {"automatic", "memory_operations", "host_functions"};
+constexpr Names names_of(Layout /*any*/) { return kLayouts; }
+constexpr Names names_of(Kernels /*any*/) { return kKernels; }
+constexpr Names names_of(Handoff /*any*/) { return kHandoffs; }
+constexpr std::string_view name_of(auto value) { return names_of(value)[static_cast<int>(value)]; }
 
 inline constexpr std::string_view kQuantizeBits[] = {"0", "4", "8"};
 inline constexpr std::string_view kPrefetchStreams[] = {"1", "2", "8"};

@@ -73,7 +73,7 @@ if(HOSTMOE_SANITIZE MATCHES address)
 endif()
 
 hostmoe_suite(runtime
-  bench/thread_sweep_test.cpp cpu_backend/moe/environment_test.cpp
+  bench/thread_sweep_test.cpp settings/environment_test.cpp settings/layer_options_test.cpp
   topology/container_test.cpp topology/placement_test.cpp
   cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
   cpu_backend/moe/residency_test.cpp cpu_backend/serving_test.cpp cpu_backend/tasks/task_queue_test.cpp
@@ -126,6 +126,7 @@ if(NOT HOSTMOE_PYTEST)
 endif()
 set(command_helpers PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/cli)
 hostmoe_pytest(cli cli/cli_test.py LABEL cli)
+hostmoe_pytest(settings_table settings/table_test.py LABEL cli)
 hostmoe_pytest(families checkpoint/families_test.py LABEL cli ENVIRONMENT ${command_helpers})
 if(HOSTMOE_LLAMA_CPP_DIR)
   hostmoe_pytest(architectures checkpoint/architectures_test.py LABEL cli

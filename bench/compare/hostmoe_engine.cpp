@@ -1,6 +1,5 @@
 // hostmoe as a contestant. A configuration is a layout.
 #include <array>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,6 +7,7 @@
 #include "bench/compare/contestant.hpp"
 #include "bench/layer/ceilings.hpp"
 #include "hostmoe/hostmoe.hpp"
+#include "settings/environment.hpp"
 #include "sources/row_source.hpp"
 
 namespace {
@@ -27,8 +27,6 @@ class OwnContestant final : public Contestant {
 
  private:
   Layer load(const EngineLayer& from) {
-    const std::map<std::string, Layout> layouts = {
-        {"packed", Layout::packed}, {"widened", Layout::widened}, {"in_place", Layout::in_place}};
     const std::optional<Format> format = find_format(from.format);
     if (!format) throw Error(ErrorKind::other, "no such format");
     const auto view = [&](const EngineMatrix& matrix, int rows, int columns, std::vector<float>& scales) {
@@ -42,7 +40,7 @@ class OwnContestant final : public Contestant {
         {from.experts, from.hidden, from.intermediate, view(from.gate, from.intermediate, from.hidden, scales_[0]),
          view(from.up, from.intermediate, from.hidden, scales_[1]),
          view(from.down, from.hidden, from.intermediate, scales_[2])},
-        {.layout = layouts.at(from.configuration)});
+        {.layout = settings::parse<Layout>(from.configuration), .from_environment = FromEnvironment::nothing()});
   }
 
   std::array<std::vector<float>, 3> scales_;

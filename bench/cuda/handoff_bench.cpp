@@ -17,7 +17,11 @@ constexpr int kLayers = 60;  // as in a large model, so that a step's own costs 
 class HandoffContestant {
  public:
   HandoffContestant(fixtures::Gpu& gpu, const BackendOptions& options, const Experts& experts, fixtures::Workload& work)
-      : gpu_(gpu), work_(work), backend_(options), layer_(backend_.load(experts)), stream_(gpu.new_stream()) {
+      : gpu_(gpu),
+        work_(work),
+        backend_(options),
+        layer_(backend_.load(experts, {.from_environment = FromEnvironment::nothing()})),
+        stream_(gpu.new_stream()) {
     batch_ = {1,
               work.shape.top_k,
               {upload(work.hidden_states), DType::f32},

@@ -70,7 +70,7 @@ class TimedJob final : public runtime::Job {
 CallReport plan_phases(const BackendOptions& backend, const Experts& experts, int top_k, const LayerOptions& options,
                        int tokens, int skipped_slots) {
   const topology::Placement placement =
-      moe::placement_for(topology::Topology(backend.topology), moe::with_environment(backend));
+      moe::placement_for(topology::Topology(backend.topology), settings::fill_in(backend));
   const moe::Outline outline = moe::outline_of(experts, options, placement.partitions, backend.workspace_limit);
   fixtures::Random random(1);
   fixtures::Workload routing({1, 1, experts.count, top_k}, tokens, random);

@@ -143,7 +143,8 @@ void time_counting() {
 void time_writing(const std::filesystem::path& path, Layout layout) {
   const Checkpoint checkpoint = Checkpoint::open(path);
   Backend backend;
-  const Layer layer = backend.load(checkpoint.experts(checkpoint.layers().front()), {.layout = layout});
+  const Layer layer = backend.load(checkpoint.experts(checkpoint.layers().front()),
+                                   {.layout = layout, .from_environment = {.layout = false}});
   std::vector<MatrixCopy> copies = {
       {.matrix = MatrixKind::gate}, {.matrix = MatrixKind::up}, {.matrix = MatrixKind::down}};
   std::size_t bytes = 0;

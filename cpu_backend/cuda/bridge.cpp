@@ -116,7 +116,7 @@ void enqueue_finish(Driver& driver, Device& device, const OpenCall& call) {
 
 Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
     : engine_(engine),
-      wanted_(moe::with_environment(options).options.handoff),
+      wanted_(settings::fill_in(options).options.handoff),
       staging_tokens_(options.staging_tokens),
       graphs_share_staging_(options.graphs_share_staging),
       shared_(std::make_unique<Shared>(engine)) {

@@ -9,7 +9,7 @@
 
 #include "cpu_backend/cuda/default_streams.hpp"
 #include "cpu_backend/cuda/device.hpp"
-#include "hostmoe/backend.hpp"
+#include "hostmoe/options.hpp"
 
 namespace hostmoe::cuda {
 

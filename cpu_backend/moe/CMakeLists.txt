@@ -1,4 +1,4 @@
-hostmoe_component(hostmoe_moe engine.cpp environment.cpp loaded_layer.cpp validate.cpp
+hostmoe_component(hostmoe_moe engine.cpp loaded_layer.cpp validate.cpp
                   store/convert_scales.cpp store/copy_job.cpp store/holding.cpp store/layer_weights.cpp store/load_job.cpp
                   store/matrix_writer.cpp store/page_placer.cpp store/pager.cpp store/plain_codes.cpp
                   store/residency.cpp store/source_files.cpp store/unpack.cpp

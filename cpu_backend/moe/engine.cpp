@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "kernels/onednn/choice.hpp"
+#include "settings/environment.hpp"
 #include "topology/cpu_quota.hpp"
 #include "topology/free_memory.hpp"
 
@@ -28,7 +29,7 @@ void print_warning(std::string_view warning) {
   std::fputs(fmt::format("hostmoe: warning: {}\n", warning).c_str(), stderr);
 }
 
-// A job is the only way to be sure that no call is using the workspace.
+// The workspace may grow only while no call uses it. Jobs run one at a time, so growing it in a job makes sure of that.
 class WorkspaceGrowth final : public runtime::Job {
  public:
   WorkspaceGrowth(Workspace& workspace, const Computation& computation)
@@ -79,6 +80,8 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
       kernel_chooser_(tier, pool_.max_threads()) {
   const BackendOptions& options = settings.options;
   if (!tier.warning.empty()) warn(tier.warning);
+  for (const std::string& warning : settings::new_warnings()) warn(warning);
+  (void)fill_in({}, {});  // The variables for loads show in the notes from the start, and a bad one fails early.
   placement_.notes.push_back(tuning_.note);
   if (!topology_.is_this_machine()) {
     placement_.pinned = false;
@@ -105,6 +108,15 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
         "cannot see which NUMA node a page is on, so weights may stay on the wrong one, which is slower: a container "
         "needs CAP_SYS_NICE (docker run --cap-add SYS_NICE)");
   }
+}
+
+LayerOptions Engine::fill_in(const LayerOptions& given, settings::Obstacles obstacles) {
+  auto [options, notes] = settings::fill_in(given, obstacles);
+  const std::lock_guard lock(messages_mutex_);
+  for (std::string& note : notes) {
+    if (std::ranges::count(placement_.notes, note) == 0) placement_.notes.push_back(std::move(note));
+  }
+  return options;
 }
 
 topology::Pages Engine::allocate(int partition, std::size_t bytes, std::size_t capacity) {
@@ -148,7 +160,7 @@ void Engine::keep_local(std::span<const topology::Pages> memory) {
 
   // A model has many layers, so the warning is repeated only when the share has doubled.
   constexpr double kLeastRemoteShare = 0.01;
-  std::unique_lock lock(warnings_mutex_);
+  std::unique_lock lock(messages_mutex_);
   loaded_bytes_ += loaded;
   remote_bytes_ += remote;
   if (remote == 0 || remote_bytes_ < loaded_bytes_ * std::max(kLeastRemoteShare, 2 * reported_remote_share_)) return;
@@ -194,21 +206,21 @@ std::vector<Counters> Engine::layer_counters() const {
 }
 
 BackendInfo Engine::info() const {
+  const std::lock_guard lock(messages_mutex_);
   BackendInfo info{.isa = kernels_.isa,
                    .onednn_version = kernels::onednn_version(),
                    .pinned = placement_.pinned,
-                   .notes = placement_.notes};
+                   .notes = placement_.notes,
+                   .warnings = warnings_};
   for (const topology::Seat& seat : placement_.seats) {
     info.workers.push_back({seat.cpu, placement_.partitions[seat.partition].node});
   }
-  const std::lock_guard lock(warnings_mutex_);
-  info.warnings = warnings_;
   return info;
 }
 
 void Engine::warn(const std::string& message) {
   {
-    const std::lock_guard lock(warnings_mutex_);
+    const std::lock_guard lock(messages_mutex_);
     if (std::find(warnings_.begin(), warnings_.end(), message) != warnings_.end()) return;
     warnings_.push_back(message);
   }

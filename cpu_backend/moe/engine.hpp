@@ -7,17 +7,19 @@
 
 #include "cpu_backend/moe/call/kernel_chooser.hpp"
 #include "cpu_backend/moe/call/workspace.hpp"
-#include "cpu_backend/moe/environment.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
 #include "cpu_backend/tasks/task_runner.hpp"
-#include "hostmoe/backend.hpp"
+#include "hostmoe/backend_info.hpp"
 #include "kernels/dispatch.hpp"
 #include "kernels/tuning.hpp"
+#include "settings/fill_in.hpp"
 #include "topology/pages.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::moe {
+
+using Settings = settings::Filled<BackendOptions>;
 
 // Where an engine with these options would put its workers. It starts none.
 topology::Placement placement_for(const topology::Topology& machine, const Settings& settings);
@@ -25,7 +27,7 @@ topology::Placement placement_for(const topology::Topology& machine, const Setti
 class Engine final : public StoreHost {
  public:
   explicit Engine(const BackendOptions& options) : Engine(options, kernels::select_tier(options.isa)) {}
-  Engine(const BackendOptions& options, const kernels::SelectedTier& tier) : Engine(tier, with_environment(options)) {}
+  Engine(const BackendOptions& options, const kernels::SelectedTier& tier) : Engine(tier, settings::fill_in(options)) {}
 
   [[nodiscard]] const kernels::KernelTable& kernels() const override { return kernels_; }
   [[nodiscard]] std::span<const topology::Partition> partitions() const override { return placement_.partitions; }
@@ -42,7 +44,10 @@ class Engine final : public StoreHost {
   [[nodiscard]] tasks::TaskRunner& tasks() { return tasks_; }
   [[nodiscard]] KernelChooser& kernel_chooser() { return kernel_chooser_; }
 
-  // Each of the two queues has one, and only its running job may touch the memory.
+  // Returns the options that a load goes by once the environment has had its say, and notes what it said.
+  [[nodiscard]] LayerOptions fill_in(const LayerOptions& given, settings::Obstacles obstacles);
+
+  // The scratch memory of calls. Background calls have their own, and only the job that is running may touch either.
   [[nodiscard]] Workspace& workspace(bool background = false) {
     return background ? background_workspace_ : workspace_;
   }
@@ -60,7 +65,7 @@ class Engine final : public StoreHost {
 
   [[nodiscard]] Counters counters() const;
 
-  // Those of the layers that are still there, in the order of their loads.
+  // The counters of each layer that still exists, in the order of their loads.
   [[nodiscard]] std::vector<Counters> layer_counters() const;
 
   [[nodiscard]] BackendInfo info() const;
@@ -78,7 +83,7 @@ class Engine final : public StoreHost {
   topology::Topology topology_;
   topology::Placement placement_;
   std::function<void(std::string_view)> log_;
-  mutable std::mutex warnings_mutex_;
+  mutable std::mutex messages_mutex_;  // It also guards the notes in placement_, to which loads add.
   std::vector<std::string> warnings_;
 
   // These count over all loads, and are guarded by the same mutex.

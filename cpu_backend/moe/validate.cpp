@@ -9,6 +9,7 @@
 #include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/limits.hpp"
+#include "settings/table.hpp"
 #include "sources/row_source.hpp"
 
 namespace hostmoe::moe {
@@ -94,10 +95,8 @@ void check_activation(const Activation& activation) {
 }
 
 void check_options(const LayerOptions& options, int experts) {
-  check_range("the layout", static_cast<int>(options.layout), 0, static_cast<int>(Layout::widened));
-  if (options.kernels < Kernels::automatic || options.kernels > Kernels::onednn) {
-    throw Error(ErrorKind::invalid_argument, "LayerOptions::kernels is not one of the choices");
-  }
+  check_range("the layout", static_cast<int>(options.layout), 0, std::ssize(settings::kLayouts) - 1);
+  check_range("LayerOptions::kernels", static_cast<int>(options.kernels), 0, std::ssize(settings::kKernels) - 1);
   if (options.quantize_bits != 0 && options.quantize_bits != 4 && options.quantize_bits != 8) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits));
@@ -108,6 +107,10 @@ void check_options(const LayerOptions& options, int experts) {
   check_range("the length of expert_map", std::ssize(options.expert_map), 0, kMaxExperts);
   const std::int64_t in_layer = options.expert_map.empty() ? experts : std::ssize(options.expert_map);
   for (const int expert : options.left_out) check_range("an expert to leave out", expert, 0, in_layer - 1);
+}
+
+bool shares_matrices(const Experts& experts) {
+  return shared_store_of(experts.gate) || shared_store_of(experts.up) || shared_store_of(experts.down);
 }
 
 void check_shareable(const LayerOptions& options, bool shares) {
@@ -147,9 +150,7 @@ void validate(const Experts& experts, const LayerOptions& options) {
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
-  if (shared_store_of(experts.gate) || shared_store_of(experts.up) || shared_store_of(experts.down)) {
-    check_shareable(options, true);
-  }
+  if (shares_matrices(experts)) check_shareable(options, true);
 }
 
 void validate(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
@@ -163,6 +164,14 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
                 "Matrices have no scales and no bias: give those to the layers that share them");
   }
   check_projection("the", projection, count, outputs, inputs);
+}
+
+settings::Obstacles obstacles_of(const Experts& experts) {
+  if (shares_matrices(experts)) return {"it shares Matrices", "it shares Matrices"};
+  // A checkpoint's owner knows nothing of an array that the program has put in place of one of its projections.
+  const auto is_like_up = [&](const Projection& other) { return !other.source == !experts.up.source; };
+  if (experts.owner && is_like_up(experts.down) && (!experts.activation.gated() || is_like_up(experts.gate))) return {};
+  return {.to_in_place = "the program may free the arrays that it has loaded from"};
 }
 
 void validate(const Batch& batch, bool has_router_weights) {

@@ -1,13 +1,20 @@
-// Checks what users pass in, before any of it is read. Each function throws Error, naming the cause.
+// Checks what users pass in, before any of it is read. A check that fails throws Error, naming the cause.
 #pragma once
 
 #include "hostmoe/batch.hpp"
-#include "hostmoe/layer.hpp"
+#include "hostmoe/weights.hpp"
+#include "settings/fill_in.hpp"
 
 namespace hostmoe::moe {
 
 void validate(const Experts& experts, const LayerOptions& options);
 void validate(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options);
+
+// What the environment may not do to a load of these experts, or to any Backend::pack, without the program's knowledge.
+settings::Obstacles obstacles_of(const Experts& experts);
+inline constexpr settings::Obstacles kObstaclesOfPack{
+    .to_in_place = "Matrices have no owner to keep their rows alive",
+    .to_quantizing = "Matrices::unpack would return bytes in a format that the program does not expect"};
 
 // The expert ids are checked later, as they are read.
 void validate(const Batch& batch, bool has_router_weights = true);

@@ -21,7 +21,7 @@
 #include "cpu_backend/runtime/idle_workers.hpp"
 #include "cpu_backend/runtime/job_queue.hpp"
 #include "cpu_backend/runtime/task_source.hpp"
-#include "hostmoe/backend.hpp"
+#include "hostmoe/options.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::runtime {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hostmoe/backend.hpp"
+#include "hostmoe/backend_info.hpp"
 #include "hostmoe/batch.hpp"
 #include "hostmoe/checkpoint.hpp"
 #include "hostmoe/counters.hpp"
@@ -8,6 +9,7 @@
 #include "hostmoe/layer.hpp"
 #include "hostmoe/matrices.hpp"
 #include "hostmoe/matrix_copy.hpp"
+#include "hostmoe/options.hpp"
 #include "hostmoe/stream.hpp"
 #include "hostmoe/task_queue.hpp"
 #include "hostmoe/weights.hpp"

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -12,51 +11,11 @@
 #include "hostmoe/counters.hpp"
 #include "hostmoe/export.h"
 #include "hostmoe/matrix_copy.hpp"
+#include "hostmoe/options.hpp"
 #include "hostmoe/stream.hpp"
 #include "hostmoe/weights.hpp"
 
 namespace hostmoe {
-
-/// Who multiplies the matrices.
-enum class Kernels {
-  automatic,  ///< The built-in kernels, and oneDNN where it is faster: above all for experts with many tokens, on AMX.
-  builtin,    ///< The built-in kernels alone: the same bits for any thread count, node split and batch size.
-  onednn,     ///< oneDNN for every format: in bf16 or int8 where the CPU has them, and otherwise on floats.
-};
-
-/// How a layer holds its weights. On the built-in kernels, all three give the same bits.
-enum class Layout {
-  packed,    ///< A copy of the source's size, on the workers' nodes.
-  in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
-             ///< each call. If a checkpoint's file changes, the calls that read it fail.
-  widened,   ///< Like packed, but IQ1, IQ2 and IQ3 expand to 2.4, 3.3 and 4.3 bits, which compute faster.
-};
-
-struct LayerOptions {
-  /// Keep activations in float. By default they are rounded to 8 bits for quantized weights, and on some CPUs to bf16
-  /// for bf16 and FP8 weights.
-  bool precise = false;
-  Kernels kernels = Kernels::automatic;
-  Layout layout = Layout::packed;
-
-  /// 8 or 4 rounds float weights, FP8 included, to q8_0 or q4_0. Other formats stay as they are.
-  int quantize_bits = 0;
-
-  /// If not empty, the layer's expert i is the description's expert_map[i]; it may repeat some and omit others. Ids in
-  /// batches, and `left_out`, then count the layer's.
-  std::vector<int> expert_map{};
-
-  /// Experts that live elsewhere. Their weights are not read, and slots that name them add nothing.
-  std::vector<int> left_out{};
-
-  /// Refuses a layer that exceeds the free memory of the system or the container, and shrinks the workspace to fit
-  /// beside the weights. Turn it off to rely on swap; so does HOSTMOE_CHECK_MEMORY=0.
-  bool check_memory = true;
-
-  /// Gets the experts packed so far and those to pack, on the thread that loads. An exception from it ends the load.
-  /// It is not called if there are none.
-  std::function<void(int done, int total)> progress{};
-};
 
 /// A call in progress. Destroying it waits for the call, which still uses the batch's arrays, and drops its error.
 class HOSTMOE_API Future {
@@ -82,9 +41,9 @@ class HOSTMOE_API Future {
 
  private:
   friend class Layer;
-  struct Call;
-  explicit Future(Call* call) noexcept;
-  Call* call_ = nullptr;
+  struct State;
+  explicit Future(State* call) noexcept;
+  State* call_ = nullptr;
 };
 
 /// One layer's experts, packed and placed by Backend::load. Calls may come from any thread; those on one backend run

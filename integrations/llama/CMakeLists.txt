@@ -25,8 +25,8 @@ if(GIT_FOUND AND EXISTS ${HOSTMOE_LLAMA_CPP_DIR}/.git)
 endif()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${watched})
 
-add_library(hostmoe_ggml_objects OBJECT buffer.cpp chain.cpp cpu_hook.cpp held.cpp holding.cpp layer_cache.cpp pages.cpp
-            plugin.cpp runner.cpp support.cpp weights.cpp workers.cpp ../openmp.cpp)
+add_library(hostmoe_ggml_objects OBJECT buffer.cpp buffer_choice.cpp buffer_state.cpp cpu_hook.cpp layer_cache.cpp
+            pages.cpp plugin.cpp runner.cpp support.cpp weights.cpp whole_layer.cpp workers.cpp ../openmp.cpp)
 target_include_directories(hostmoe_ggml_objects SYSTEM PUBLIC ${ggml_folder}/include ${ggml_folder}/src)
 target_compile_definitions(hostmoe_ggml_objects PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(hostmoe_ggml_objects PUBLIC hostmoe_static ${CMAKE_DL_LIBS})

@@ -11,7 +11,7 @@ namespace hostmoe::llama {
 namespace {
 
 struct Buffer {
-  void* memory;  // untouched, and so not resident, where weights are packed or a chain's steps are skipped
+  void* memory;  // untouched, and so not resident, where weights are packed or a whole layer's steps are skipped
   std::forward_list<Weights> weights{};
   LayerCache layers{};
 };

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "integrations/llama/buffer.hpp"
-#include "integrations/llama/holding.hpp"
+#include "integrations/llama/buffer_choice.hpp"
 
 namespace hostmoe::llama {
 namespace {

@@ -36,7 +36,8 @@ Layer load(const Recipe& recipe) {
                         .down = describe(recipe.down, recipe.count, recipe.hidden_size, in_place, biases[2]),
                         .activation = {recipe.activation, recipe.limit, recipe.alpha}};
   return recipe.down.weights->workers()->backend.load(experts,
-                                                      {.layout = in_place ? Layout::in_place : Layout::packed});
+                                                      {.layout = in_place ? Layout::in_place : Layout::packed,
+                                                       .from_environment = {.layout = false, .quantize_bits = false}});
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ class LayerCache {
 
   std::mutex mutex_;
 
-  // A layer has several recipes if the scheduler cuts its chain at other nodes for other batches. The newest is last.
+  // A layer has several recipes if the scheduler cuts its graph at other nodes for other batches. The newest is last.
   std::map<const Weights*, std::deque<Entry>> by_down_;
 };
 

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "integrations/llama/buffer.hpp"
-#include "integrations/llama/held.hpp"
+#include "integrations/llama/buffer_state.hpp"
 
 namespace hostmoe::llama {
 namespace {
@@ -46,11 +46,11 @@ bool need_team(std::span<ggml_tensor* const> nodes) {
 }
 
 // The products of the MoE cache's branch have -1 for the experts that the GPU computes, and otherwise the router's ids.
-bool ids_agree(const Chain& chain) {
-  for (std::int64_t token = 0; chain.router_ids != nullptr && token < chain.ids->ne[1]; ++token) {
-    for (std::int64_t slot = 0; slot < chain.ids->ne[0]; ++slot) {
-      const std::int32_t id = *element<std::int32_t>(*chain.ids, slot, token);
-      if (id != -1 && id != *element<std::int32_t>(*chain.router_ids, slot, token)) return false;
+bool ids_agree(const WholeLayer& whole) {
+  for (std::int64_t token = 0; whole.router_ids != nullptr && token < whole.ids->ne[1]; ++token) {
+    for (std::int64_t slot = 0; slot < whole.ids->ne[0]; ++slot) {
+      const std::int32_t id = *element<std::int32_t>(*whole.ids, slot, token);
+      if (id != -1 && id != *element<std::int32_t>(*whole.router_ids, slot, token)) return false;
     }
   }
   return true;
@@ -70,8 +70,8 @@ Runner::Runner(CpuBackend cpu, ggml_backend_set_n_threads_t set_cpu_threads)
       openmp_(openmp_of(reinterpret_cast<void*>(set_cpu_threads))) {}
 
 Runner::~Runner() {
-  if (chains_run_ + products_run_ == 0) return;
-  inform(fmt::format("ran {} whole layers and {} single products", chains_run_, products_run_));
+  if (whole_layers_run_ + products_run_ == 0) return;
+  inform(fmt::format("ran {} whole layers and {} single products", whole_layers_run_, products_run_));
 }
 
 ggml_status Runner::compute(ggml_cgraph& graph) try {
@@ -85,21 +85,21 @@ ggml_status Runner::compute(ggml_cgraph& graph) try {
 }
 
 void Runner::run_graph(ggml_cgraph& graph) {
-  chains_.clear();
+  whole_layers_.clear();
   for (int node = graph.n_nodes - 1; node >= 0; --node) {
     if (!is_due(*graph.nodes[node])) continue;
-    if (std::optional<Chain> chain = chain_ending_at(graph, node)) {
-      node = chains_.emplace_back(std::move(*chain)).first_node;
+    if (std::optional<WholeLayer> whole = whole_layer_ending_at(graph, node)) {
+      node = whole_layers_.emplace_back(std::move(*whole)).first_node;
     }
   }
   int next = 0;
-  for (auto chain = chains_.rbegin(); chain != chains_.rend(); ++chain) {
-    run_nodes(graph, next, chain->first_node);
-    next = chain->first_node;
-    if (!ids_agree(*chain)) continue;
-    run_chain(*chain, *graph.nodes[chain->last_node]);
+  for (auto whole = whole_layers_.rbegin(); whole != whole_layers_.rend(); ++whole) {
+    run_nodes(graph, next, whole->first_node);
+    next = whole->first_node;
+    if (!ids_agree(*whole)) continue;
+    run_whole_layer(*whole, *graph.nodes[whole->last_node]);
     stop_if_asked();
-    next = chain->last_node + 1;
+    next = whole->last_node + 1;
   }
   run_nodes(graph, next, graph.n_nodes);
 }
@@ -149,23 +149,23 @@ void Runner::on_workers(const Weights& weights, bool alternates_with_cpu, const 
   shares_cores ? openmp_.run_while_team_sleeps(threads_, call) : call();
 }
 
-void Runner::run_chain(const Chain& chain, const ggml_tensor& output) {
-  const std::shared_ptr<const Layer> layer = layers_beside(*chain.down).find_or_load(chain.recipe);
-  const ggml_tensor& input = *chain.input;
+void Runner::run_whole_layer(const WholeLayer& whole, const ggml_tensor& output) {
+  const std::shared_ptr<const Layer> layer = layers_beside(*whole.down).find_or_load(whole.recipe);
+  const ggml_tensor& input = *whole.input;
   // ggml takes the input for dead after gate and up, and may have put the output over it.
   const bool usable = ggml_is_contiguous(&input) && !overlap(input, output);
   const Batch batch{.tokens = input.ne[2],
-                    .top_k = chain.slots,
+                    .top_k = whole.slots,
                     .hidden_states = usable ? static_cast<const float*>(input.data) : gather_rows(input, 1),
-                    .expert_ids = gather_ids(*chain.ids, chain.slots),
-                    .router_weights = chain.is_summed ? gather_router_weights(chain) : nullptr,
+                    .expert_ids = gather_ids(*whole.ids, whole.slots),
+                    .router_weights = whole.is_summed ? gather_router_weights(whole) : nullptr,
                     .output = static_cast<float*>(output.data)};
   // Our own device does not see the CPU backend's graphs, but an input in its memory was copied from another device.
-  on_workers(*chain.recipe.down.weights, is_ours(*chain.down) && !is_ours(input),
-             [&] { chain.is_summed ? layer->forward(batch) : layer->forward_slots(batch); });
-  if (const ggml_tensor* factors = chain.pending_factors)
+  on_workers(*whole.recipe.down.weights, is_ours(*whole.down) && !is_ours(input),
+             [&] { whole.is_summed ? layer->forward(batch) : layer->forward_slots(batch); });
+  if (const ggml_tensor* factors = whole.pending_factors)
     std::fill_n(static_cast<float*>(factors->data), ggml_nelements(factors), 1.0F);
-  ++chains_run_;
+  ++whole_layers_run_;
 }
 
 void Runner::run_product(const ggml_tensor& node, Weights& weights) {
@@ -215,11 +215,11 @@ const std::int32_t* Runner::gather_ids(const ggml_tensor& ids, int slots) {
   return ids_.data();
 }
 
-const float* Runner::gather_router_weights(const Chain& chain) {
+const float* Runner::gather_router_weights(const WholeLayer& whole) {
   router_weights_.clear();
-  for (std::int64_t token = 0; token < chain.ids->ne[1]; ++token) {
-    for (int slot = 0; slot < chain.slots; ++slot) {
-      router_weights_.push_back(chain.router_weights ? *element<float>(*chain.router_weights, 0, slot, token) : 1);
+  for (std::int64_t token = 0; token < whole.ids->ne[1]; ++token) {
+    for (int slot = 0; slot < whole.slots; ++slot) {
+      router_weights_.push_back(whole.router_weights ? *element<float>(*whole.router_weights, 0, slot, token) : 1);
     }
   }
   return router_weights_.data();

@@ -1,5 +1,5 @@
-// Computes the graphs of one backend of a llama.cpp context: chains as single calls, other products one by one, and the
-// steps between those with ggml's CPU code.
+// Computes the graphs of one backend of a llama.cpp context: whole layers as single calls, other products one by one,
+// and the steps between those with ggml's CPU code.
 #pragma once
 
 #include <chrono>
@@ -8,8 +8,8 @@
 #include <memory>
 #include <vector>
 
-#include "integrations/llama/chain.hpp"
 #include "integrations/llama/ggml.hpp"
+#include "integrations/llama/whole_layer.hpp"
 #include "integrations/openmp.hpp"
 
 namespace hostmoe::llama {
@@ -41,14 +41,14 @@ class Runner {
   void run_nodes(ggml_cgraph& graph, int first, int end);
   void run_steps(ggml_cgraph& graph, int first, int end);
   void stop_if_asked() const;
-  void run_chain(const Chain& chain, const ggml_tensor& output);
+  void run_whole_layer(const WholeLayer& whole, const ggml_tensor& output);
   void run_product(const ggml_tensor& node, Weights& weights);
   void on_workers(const Weights& weights, bool alternates_with_cpu, const std::function<void()>& call);
 
   // Dense copies, which last until the next.
   const float* gather_rows(const ggml_tensor& input, std::int64_t rows_per_token);
   const std::int32_t* gather_ids(const ggml_tensor& ids, int slots);
-  const float* gather_router_weights(const Chain& chain);
+  const float* gather_router_weights(const WholeLayer& whole);
 
   CpuBackend cpu_;
   ggml_backend_set_n_threads_t set_cpu_threads_;
@@ -59,13 +59,13 @@ class Runner {
   ggml_abort_callback abort_callback_ = nullptr;
   void* abort_data_ = nullptr;
 
-  std::vector<Chain> chains_;
+  std::vector<WholeLayer> whole_layers_;
   std::vector<float> rows_;
   std::vector<std::int32_t> ids_;
   std::vector<float> router_weights_;
   std::vector<float> one_output_;
 
-  std::uint64_t chains_run_ = 0;
+  std::uint64_t whole_layers_run_ = 0;
   std::uint64_t products_run_ = 0;
   bool has_named_left_experts_ = false;
 };

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "integrations/llama/buffer.hpp"
-#include "integrations/llama/holding.hpp"
+#include "integrations/llama/buffer_choice.hpp"
 
 namespace hostmoe::llama {
 namespace {
@@ -64,7 +64,7 @@ bool supports(const ggml_tensor& node) {
   if (ggml_op_is_empty(node.op)) return owner_of(&node).buffer == nullptr || is_ours(owner_of(&node));
   const auto is_offered = [](const ggml_tensor* source) { return source != nullptr && is_loaders_question(*source); };
   if (is_our_product(node)) return !is_offered(node.src[0]) || replaces_ggmls_copy();
-  // Outside a whole chain, ggml's own code runs the steps, and it cannot read packed weights.
+  // Outside a whole layer, ggml's own code runs the steps, and it cannot read packed weights.
   const auto is_packed = [](const ggml_tensor* source) {
     return source != nullptr && packed_weights_of(owner_of(source)) != nullptr;
   };

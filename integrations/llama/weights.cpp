@@ -41,6 +41,7 @@ Weights::Weights(const ggml_tensor& tensor, Owner owner)
       count_(static_cast<int>(tensor.ne[2])),
       outputs_(static_cast<int>(tensor.ne[1] / projection_count_)),
       inputs_(static_cast<int>(tensor.ne[0])),
+      may_be_quantized_(is_models_experts(tensor) && inputs_ % ggml_blck_size(GGML_TYPE_Q8_0) == 0),
       plain_(static_cast<std::byte*>(tensor.data), ggml_nbytes(&tensor)) {}
 
 void Weights::prepare() {
@@ -94,15 +95,19 @@ void Weights::pack(std::span<const std::byte> bytes) try {
 }
 
 void Weights::pack_as(Layout layout, std::span<const std::byte> bytes) {
+  LayerOptions options{.layout = layout, .from_environment = {.layout = false, .quantize_bits = false}};
+  if (may_be_quantized_ && layout != Layout::in_place) options.quantize_bits = workers_->quantize_bits;
   std::vector<Matrices> projections;
   for (int index = 0; index < projection_count_; ++index)
-    projections.push_back(workers_->backend.pack(rows_in(bytes, index), count_, outputs_, inputs_, {.layout = layout}));
+    projections.push_back(workers_->backend.pack(rows_in(bytes, index), count_, outputs_, inputs_, options));
   projections_ = std::move(projections);
   is_in_place_ = layout == Layout::in_place;
-  workers_->announce(layout, owner_ == Owner::ggml);
+  workers_->announce(layout, is_quantized(), owner_ == Owner::ggml);
 }
 
 void Weights::unpack(std::size_t offset, std::span<std::byte> bytes) const {
+  if (is_quantized())
+    throw Error(ErrorKind::unsupported, name_ + " cannot be read back: HOSTMOE_QUANTIZE has changed it");
   for (std::size_t done = 0; done < bytes.size();) {
     const std::size_t matrix = (offset + done) / matrix_bytes();
     const std::size_t skipped = (offset + done) % matrix_bytes();

@@ -50,6 +50,7 @@ class Weights {
   void pack(std::span<const std::byte> bytes);
   void pack_as(Layout layout, std::span<const std::byte> bytes);
   void unpack(std::size_t offset, std::span<std::byte> bytes) const;
+  [[nodiscard]] bool is_quantized() const { return projections_.front().projection().format != format_; }
   [[nodiscard]] std::size_t matrix_bytes() const { return plain_.size() / count_ / projection_count_; }
 
   std::string name_;
@@ -59,6 +60,7 @@ class Weights {
   int count_;
   int outputs_;  // of one projection
   int inputs_;
+  bool may_be_quantized_;  // Matrices need rows of whole blocks for that, and a LoRA is too small to gain from it.
   std::span<std::byte> plain_;
   std::mutex mutex_;  // contexts on several threads may share a model
   std::shared_ptr<Workers> workers_;

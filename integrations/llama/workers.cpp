@@ -4,10 +4,9 @@
 #include <sched.h>
 
 #include <cstdio>
-#include <cstdlib>
 
 #include "integrations/llama/ggml.hpp"
-#include "integrations/llama/holding.hpp"
+#include "settings/environment.hpp"
 
 namespace hostmoe::llama {
 namespace {
@@ -46,22 +45,19 @@ std::shared_ptr<Workers> find_or_start() {
 
 }  // namespace
 
-std::string_view setting(const char* name) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets any
-  return text != nullptr ? text : "";
-}
-
 void say(const std::string& message) { std::fprintf(stderr, "hostmoe: %s\n", message.c_str()); }
 
 void inform(const std::string& message) {
-  if (const std::string_view verbose = setting("HOSTMOE_VERBOSE"); verbose.empty() || verbose == "0") {
+  if (settings::read("HOSTMOE_VERBOSE") != "1") {
     GGML_LOG_INFO("hostmoe: %s\n", message.c_str());
   } else {
     say(message);
   }
 }
 
-Workers::Workers() : layout(asked_layout()) {}
+Workers::Workers()
+    : layout(settings::read_as<Layout>("HOSTMOE_LAYOUT")),
+      quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)) {}
 
 std::shared_ptr<Workers> Workers::shared() {
   const std::lock_guard lock(starting);
@@ -78,8 +74,9 @@ bool Workers::start_early() try {
   return false;
 }
 
-void Workers::announce(Layout held, bool ggml_keeps_its_own) {
-  std::string how = held == Layout::widened ? "widened" : "packed";
+void Workers::announce(Layout held, bool is_quantized, bool ggml_keeps_its_own) {
+  std::string how(settings::name_of(held));
+  if (is_quantized) how += fmt::format(" and quantized to {} bits", quantize_bits);
   if (ggml_keeps_its_own) how += ", beside llama.cpp's copy";
   if (held == Layout::in_place) how = layout && layout != held ? "in place, for lack of memory" : "in place";
   const std::lock_guard lock(mutex_);

@@ -6,7 +6,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 
 #include "hostmoe/hostmoe.hpp"
 
@@ -24,18 +23,18 @@ class Workers {
   static bool start_early();
 
   // Tells the user that the plug-in is on, once for each way in which it holds experts.
-  void announce(Layout held, bool ggml_keeps_its_own);
+  void announce(Layout held, bool is_quantized, bool ggml_keeps_its_own);
 
+  // The plug-in applies these two settings itself, since it knows who owns a tensor and how ggml will read it back.
   const std::optional<Layout> layout;
+  const int quantize_bits;
+
   Backend backend;
 
  private:
   std::mutex mutex_;
   std::set<std::string> announced_;
 };
-
-// An environment variable, which is empty if it is not set.
-std::string_view setting(const char* name);
 
 // To stderr, since llama.cpp hides ggml's lines unless it is verbose.
 void say(const std::string& message);

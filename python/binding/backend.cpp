@@ -9,6 +9,7 @@
 
 #include "python/binding/binding.hpp"
 #include "python/binding/gil.hpp"
+#include "settings/table.hpp"
 
 namespace hostmoe::python {
 namespace {
@@ -18,34 +19,37 @@ using namespace nb::literals;
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, std::string_view handoff,
                   int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging) {
-  BackendOptions options{
-      .threads = threads,
-      .cpus = std::move(cpus),
-      .nodes = std::move(nodes),
-      .rank = rank,
-      .ranks = ranks,
-      .pin = pin,
-      .isa = std::move(isa),
-      .handoff = choice<Handoff>("handoff", handoff, {"automatic", "memory_operations", "host_functions"}),
-      .staging_tokens = staging_tokens,
-      .workspace_limit = workspace_limit,
-      .huge_pages = huge_pages,
-      .graphs_share_staging = graphs_share_staging};
+  BackendOptions options{.threads = threads,
+                         .cpus = std::move(cpus),
+                         .nodes = std::move(nodes),
+                         .rank = rank,
+                         .ranks = ranks,
+                         .pin = pin,
+                         .isa = std::move(isa),
+                         .handoff = choice<Handoff>("handoff", handoff, settings::kHandoffs),
+                         .staging_tokens = staging_tokens,
+                         .workspace_limit = workspace_limit,
+                         .huge_pages = huge_pages,
+                         .graphs_share_staging = graphs_share_staging};
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
   new (self) PyBackend(std::move(options), share_cores);
   self->backend->share_cores(share_cores);
 }
 
-nb::object load(PyBackend& self, const PyExperts& experts, bool precise, std::string_view kernels,
-                std::string_view layout, int quantize_bits, std::vector<int> expert_map, std::vector<int> left_out,
+// None leaves an option to the environment.
+nb::object load(PyBackend& self, const PyExperts& experts, std::optional<bool> precise,
+                std::optional<std::string_view> kernels, std::optional<std::string_view> layout,
+                std::optional<int> quantize_bits, std::vector<int> expert_map, std::vector<int> left_out,
                 bool check_memory, nb::handle progress) {
-  LayerOptions options{.precise = precise,
-                       .kernels = choice<Kernels>("kernels", kernels, {"automatic", "builtin", "onednn"}),
-                       .layout = choice<Layout>("layout", layout, {"packed", "in_place", "widened"}),
-                       .quantize_bits = quantize_bits,
-                       .expert_map = std::move(expert_map),
-                       .left_out = std::move(left_out),
-                       .check_memory = check_memory};
+  LayerOptions options{
+      .precise = precise.value_or(false),
+      .kernels = kernels ? choice<Kernels>("kernels", *kernels, settings::kKernels) : LayerOptions{}.kernels,
+      .layout = layout ? choice<Layout>("layout", *layout, settings::kLayouts) : LayerOptions{}.layout,
+      .quantize_bits = quantize_bits.value_or(0),
+      .expert_map = std::move(expert_map),
+      .left_out = std::move(left_out),
+      .check_memory = check_memory,
+      .from_environment = {!precise.has_value(), !kernels, !layout, !quantize_bits.has_value()}};
   Layer layer = [&] {
     const WithoutGil released;
     options.progress = [&](int done, int total) {
@@ -131,8 +135,8 @@ void bind_backend(nb::module_& module) {
            "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
            "staging_tokens"_a = BackendOptions{}.staging_tokens, "workspace_limit"_a = BackendOptions{}.workspace_limit,
            "huge_pages"_a = true, "graphs_share_staging"_a = false)
-      .def("_load", load, kGuarded, "experts"_a, "precise"_a, "kernels"_a, "layout"_a, "quantize_bits"_a,
-           "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
+      .def("_load", load, kGuarded, "experts"_a, "precise"_a.none(), "kernels"_a.none(), "layout"_a.none(),
+           "quantize_bits"_a.none(), "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
       .def(
           "info", [](const PyBackend& self) { return self.backend->info(); }, kGuarded)
       .def("check_streams", [](const PyBackend& self) { self.backend->check_streams(); })

@@ -44,7 +44,9 @@ NB_MODULE(_core, module) {
   });
 
   // The adapters ask this about a whole model before its first layer is loaded.
-  module.def("_check_free_memory", [](std::size_t bytes) { hostmoe::moe::check_free_memory({.weights = bytes}); });
+  module.def("_check_free_memory", [](std::size_t bytes) {
+    if (hostmoe::settings::read("HOSTMOE_CHECK_MEMORY") != "0") hostmoe::moe::check_free_memory({.weights = bytes});
+  });
 
   // The plug-ins' entry points ask this first, so a misspelt HOSTMOE_VLLM gets its warning though no backend starts.
   module.def(

@@ -38,10 +38,10 @@ class Backend(_core.Backend):
         self,
         experts: _core.Experts,
         *,
-        precise: bool = False,
-        kernels: Literal["automatic", "builtin", "onednn"] = "automatic",
-        layout: Literal["packed", "in_place", "widened"] = "packed",
-        quantize_bits: int = 0,
+        precise: bool | None = None,
+        kernels: Literal["automatic", "builtin", "onednn"] | None = None,
+        layout: Literal["packed", "in_place", "widened"] | None = None,
+        quantize_bits: int | None = None,
         expert_map: Iterable[int] = (),
         left_out: Iterable[int] = (),
         check_memory: bool = True,
@@ -49,7 +49,8 @@ class Backend(_core.Backend):
     ) -> _core.Layer:
         """Packs the weights, after which the arrays can go, unless they stay in place. Ctrl-C ends it.
 
-        The options are those of the C++ LayerOptions. `progress(done, total)` replaces the progress bar.
+        The options are those of the C++ LayerOptions, and the environment fills in those that are None.
+        `progress(done, total)` replaces the progress bar.
         """
         with ExitStack() as stack:
             report = progress or stack.enter_context(progress_bar("Packing experts", "expert"))

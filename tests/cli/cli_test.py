@@ -178,6 +178,43 @@ def test_bench_names_the_format_that_is_held():
     assert "q4_0/q4_0/q6_k from bf16/bf16/q6_k" in hostmoe("bench", *options, "--seconds", 0).stdout
 
 
+def test_bench_runs_and_reports_what_the_environment_asks_for(monkeypatch):
+    monkeypatch.setenv("HOSTMOE_QUANTIZE", "4")
+    options = ["--shape", "512,512,32,2", "--format", "bf16", "--tokens", 1, "--seconds", 0]
+    result = hostmoe("bench", *options)
+    assert "q4_0 from bf16" in result.stdout
+    assert "the environment has HOSTMOE_QUANTIZE=4" in result.stderr
+    result = hostmoe("bench", *options, "--layout", "In-Place")
+    assert "q4_0" not in result.stdout
+    assert "passed over HOSTMOE_QUANTIZE=4" in result.stderr
+
+
+def test_inspect_counts_the_memory_of_the_environments_layout(model, monkeypatch):
+    def memory(*options):
+        return json.loads(hostmoe("inspect", model[0], "--json", *options).stdout)["memory_bytes"]
+
+    packed = memory()
+    monkeypatch.setenv("HOSTMOE_LAYOUT", "in_place")
+    assert (memory(), memory("--layout", "packed")) == (0, packed)
+    assert "the environment has HOSTMOE_LAYOUT=in_place" in hostmoe("info").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "asked", "default"),
+    [
+        ("HOSTMOE_PRECISE", "1", ["--precise"], ["--no-precise"]),
+        ("HOSTMOE_KERNELS", "onednn", ["--kernels", "onednn"], ["--kernels", "auto"]),
+        ("HOSTMOE_QUANTIZE", "4", ["--quantize", 4], ["--quantize", 0]),
+    ],
+)
+def test_an_option_that_names_the_default_wins_over_its_variable(model, call, monkeypatch, name, value, asked, default):
+    usual, changed = run(model[0], call), run(model[0], call, *asked)
+    assert not np.array_equal(usual, changed)
+    monkeypatch.setenv(name, value)
+    assert np.array_equal(run(model[0], call), changed)
+    assert np.array_equal(run(model[0], call, *default), usual)
+
+
 def test_bench_times_phases():
     result = hostmoe("bench", "--phases", "--shape", "256,256,8,4", "--tokens", "1,200", "--seconds", 0, "--json")
     short, long = ([phase["name"] for phase in json.loads(line)["phases"]] for line in result.stdout.splitlines())

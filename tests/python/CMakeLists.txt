@@ -1,6 +1,6 @@
 set(settings PYTHONPATH=${PROJECT_BINARY_DIR}/python SIMULATED_DRIVER=$<TARGET_FILE:simulated_driver>)
 hostmoe_pytest(python_package binding_test.py exit_test.py memory_test.py process_test.py serving_test.py
-               stubs_test.py LABEL python ENVIRONMENT ${settings})
+               settings_test.py stubs_test.py LABEL python ENVIRONMENT ${settings})
 
 # Importing PyTorch is slow, so files share a process. Those that load the simulated driver must have their own.
 hostmoe_pytest(python_pytorch pytorch_test.py distributed_test.py drafts_test.py LABEL python PYTORCH

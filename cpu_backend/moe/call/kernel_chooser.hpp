@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "cpu_backend/moe/call/computation.hpp"
-#include "hostmoe/layer.hpp"
+#include "hostmoe/options.hpp"
 #include "kernels/dispatch.hpp"
 #include "kernels/onednn/kind.hpp"
 

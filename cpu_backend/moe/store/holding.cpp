@@ -2,9 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
-#include <string_view>
-
 #include "cpu_backend/moe/store/residency.hpp"
 #include "cpu_backend/moe/store/shared_store.hpp"
 #include "hostmoe/error.hpp"
@@ -61,9 +58,7 @@ std::size_t weight_bytes(std::span<const GivenProjection> projections, const Lay
 
 std::optional<std::size_t> check_free_memory(const MemoryNeeds& needs) {
   constexpr std::size_t kNegligible = std::size_t{16} << 20;  // Asking would take longer than packing so little.
-  const char* wanted = std::getenv("HOSTMOE_CHECK_MEMORY");   // NOLINT(concurrency-mt-unsafe): nothing here sets any
-  if (needs.weights + needs.most_workspace < kNegligible || (wanted != nullptr && std::string_view(wanted) == "0"))
-    return std::nullopt;
+  if (needs.weights + needs.most_workspace < kNegligible) return std::nullopt;
   const std::optional<std::uint64_t> free = topology::read_free_memory();
   if (!free) return std::nullopt;
   if (needs.weights + needs.least_workspace <= *free) return *free - needs.weights;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu_backend/moe/store/store.hpp"
-#include "hostmoe/layer.hpp"
+#include "hostmoe/options.hpp"
 
 namespace hostmoe::moe {
 

@@ -93,6 +93,11 @@ TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
   }
 }
 
+TEST_F(BesideGpu, WeightsThatStayInPlaceAreNotQuantized) {
+  const Variable variable("HOSTMOE_QUANTIZE", "4");
+  expect_one_call({}, 2);
+}
+
 TEST(WithoutGpu, AModelThatExceedsTheMemoryStaysInPlace) {
   const auto is_packed = [] {
     const Model model({}, true);

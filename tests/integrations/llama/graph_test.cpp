@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <future>
+#include <numeric>
 
 #include "tests/integrations/llama/graphs.hpp"
 #include "tests/support/system.hpp"
@@ -46,7 +47,7 @@ auto situ(float gate_cap, float up_cap) {
 
 Tensor oai(ggml_context* context, Tensor gate, Tensor up) { return ggml_swiglu_oai(context, gate, up, 1.5F, 0.8F); }
 
-TEST(Chain, RunsAsOneCallWithEachActivation) {
+TEST(WholeLayer, RunsAsOneCallWithEachActivation) {
   expect_agreement({}, 0);
   expect_agreement({.activation = oai}, 0);
   expect_agreement({.activation = capped(0.5F, 0.5F)}, 0);
@@ -67,7 +68,7 @@ TEST(Chain, RunsAsOneCallWithEachActivation) {
   expect_agreement({.merged = true, .activation = situ(4, 0)}, 0);
 }
 
-TEST(Chain, RunsAsOneCallWithScalesBiasesAndMergedWeights) {
+TEST(WholeLayer, RunsAsOneCallWithScalesBiasesAndMergedWeights) {
   for (int choice = 1; choice < 8; ++choice) {
     SCOPED_TRACE(choice);
     expect_agreement({.merged = (choice & 1) != 0, .scaled = (choice & 2) != 0, .biased = (choice & 4) != 0}, 0);
@@ -76,15 +77,55 @@ TEST(Chain, RunsAsOneCallWithScalesBiasesAndMergedWeights) {
       {.merged = true, .activation = [](auto* context, auto gate, auto up) { return oai(context, up, gate); }}, 0);
 }
 
-TEST(Chain, SumsOnlyTheSlotsThatTheGraphDoes) {
+TEST(WholeLayer, SumsOnlyTheSlotsThatTheGraphDoes) {
   expect_agreement({.slots = kExperts, .summed_slots = 2}, 0);  // llama.cpp's warm-up
   expect_agreement({.slots = 1, .summed_slots = 1}, 0);
   expect_agreement({.scaled = true, .weight_on_input = true, .slots = 1, .summed_slots = 1}, 0);  // Llama 4
 }
 
-TEST(Chain, RunsAsOneCallWhenDownsInputIsRescaled) {
+TEST(WholeLayer, RunsAsOneCallWhenDownsInputIsRescaled) {
   expect_agreement({.rescaled = true}, 0);
   expect_agreement({.scaled = true, .biased = true, .rescaled = true}, 0);
+}
+
+TEST(Settings, PrecisionAndKernelsReachWholeLayersAndSingleProducts) {
+  for (const bool lora : {false, true}) {
+    const auto values = [&] { return Model({.type = GGML_TYPE_Q8_0, .lora = lora}, true).run(3).values; };
+    const std::vector<float> usual = values();
+    for (const auto& [name, value] : {std::pair{"HOSTMOE_PRECISE", "1"}, std::pair{"HOSTMOE_KERNELS", "onednn"}}) {
+      const Variable variable(name, value);
+      EXPECT_NE(values(), usual) << name;
+    }
+  }
+}
+
+TEST(Settings, QuantizedWeightsComputeButAreNotHandedBackAsFloats) {
+  const Variable variable("HOSTMOE_QUANTIZE", "8");
+  testing::internal::CaptureStderr();
+  const Model ours({}, true);
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().find("packed and quantized to 8 bits") != std::string::npos);
+  const double error = difference(ours.run(3), Model({}, false).run(3));
+  EXPECT_GT(error, 1e-3);
+  EXPECT_LT(error, 0.04);
+  float weight = 0;
+  EXPECT_ANY_THROW(ggml_backend_tensor_get(ours.tensor("ffn_up_exps.weight"), &weight, 0, sizeof weight));
+}
+
+TEST(Settings, NeitherALoraNorRowsOfPartBlocksAreQuantized) {
+  const Variable variable("HOSTMOE_QUANTIZE", "4");
+  for (const auto& [name, columns] :
+       {std::pair{"ffn_up_exps.weight.lora_a", 64}, std::pair{"ffn_up_exps.weight", 48}}) {
+    const ggml_context_ptr context(ggml_init({ggml_tensor_overhead(), nullptr, true}));
+    Tensor tensor = ggml_set_name(ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, columns, 32, 2), name);
+    const ggml_backend_buffer_ptr buffer(
+        ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(plugin_device())));
+    std::vector<float> written(ggml_nelements(tensor));
+    std::iota(written.begin(), written.end(), 0.1F);
+    std::vector<float> read_back(written.size());
+    ggml_backend_tensor_set(tensor, written.data(), 0, ggml_nbytes(tensor));
+    ggml_backend_tensor_get(tensor, read_back.data(), 0, ggml_nbytes(tensor));
+    EXPECT_EQ(read_back, written) << name;
+  }
 }
 
 TEST(OtherGraphs, RunProductByProduct) {
@@ -117,7 +158,7 @@ TEST(OtherGraphs, WriteEveryStepThatSomethingElseReads) {
   }
 }
 
-TEST(OtherGraphs, MayAlternateWithChainsOnTheSameWeights) {
+TEST(OtherGraphs, MayAlternateWithWholeLayersOnTheSameWeights) {
   Model stock({}, false);
   Model ours({}, true);
   for (const Design& design :

@@ -98,7 +98,7 @@ def test_the_rest_of_the_model_may_be_on_another_device(models, flags):
         ours, log = logits(models["float"], *EXACT, "--rpc", address, "-ngl", 99, *flags)
     assert difference(ours, logits(models["float"], *EXACT, plugin=False)[0]) < 1e-5
     assert re.search(r"RPC.* model buffer size = +[1-9]", log)
-    # The third leaves the biases on the device, in the middle of each chain.
+    # The third leaves the biases on the device, in the middle of each layer.
     assert tuple(count > 0 for count in calls(log)) == ((False, True) if flags[0] == "-ot" else (True, False))
 
 

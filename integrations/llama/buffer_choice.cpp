@@ -1,12 +1,12 @@
-#include "integrations/llama/holding.hpp"
+#include "integrations/llama/buffer_choice.hpp"
 
-#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include <filesystem>
 #include <set>
 
 #include "integrations/llama/workers.hpp"
+#include "settings/environment.hpp"
 #include "topology/free_memory.hpp"
 
 namespace hostmoe::llama {
@@ -32,10 +32,10 @@ std::uint64_t bytes_of_open_files() {
 bool model_fits() {
   const std::optional<std::uint64_t> free = topology::read_free_memory();
   // The context needs room too, and unlike a mapped file, packed experts cannot make way for it.
-  return !free || setting("HOSTMOE_CHECK_MEMORY") == "0" || bytes_of_open_files() <= *free / 10 * 9;
+  return !free || settings::read("HOSTMOE_CHECK_MEMORY") == "0" || bytes_of_open_files() <= *free / 10 * 9;
 }
 
-// An RPC server is a GPU that does not.
+// ggml counts an RPC server as a GPU, but such a server never reads the host's weights.
 bool a_gpu_reads_host_weights() {
   for (std::size_t index = 0; index < ggml_backend_dev_count(); ++index) {
     ggml_backend_dev_t device = ggml_backend_dev_get(index);
@@ -50,19 +50,9 @@ bool a_gpu_reads_host_weights() {
 
 }  // namespace
 
-std::optional<Layout> asked_layout() {
-  const std::string_view layout = setting("HOSTMOE_LAYOUT");
-  if (layout.empty()) return std::nullopt;
-  if (layout == "packed") return Layout::packed;
-  if (layout == "widened") return Layout::widened;
-  if (layout == "in_place") return Layout::in_place;
-  throw Error(ErrorKind::invalid_argument,
-              fmt::format("HOSTMOE_LAYOUT must be packed, widened or in_place, not '{}'", layout));
-}
-
 // ggml gives its questions no way to fail. A bad setting is reported when the workers start.
 bool must_stay_in_place() try {
-  const std::optional<Layout> layout = asked_layout();
+  const std::optional<Layout> layout = settings::read_as<Layout>("HOSTMOE_LAYOUT");
   return layout ? layout == Layout::in_place : !model_fits();
 } catch (const std::exception&) {
   return false;

@@ -9,7 +9,7 @@
 
 namespace hostmoe::llama {
 
-struct Chain {
+struct WholeLayer {
   int first_node = 0;
   int last_node = 0;  // the only one whose result anything else reads, but for pending_factors
   Recipe recipe{};
@@ -20,15 +20,15 @@ struct Chain {
   bool is_summed = false;
   int slots = 0;  // the first so many
 
-  // The ids that pick scales and biases, if they are another tensor. The chain is right only where the two agree.
+  // The ids that pick scales and biases, if they are another tensor. One call is right only where the two agree.
   const ggml_tensor* router_ids = nullptr;
 
   // Some models divide down's input by a factor for each slot, to keep it within fp16, and multiply the result by it.
-  // Our kernels need neither. If that multiplication is outside the chain, these are its factors, and must become 1.
+  // Our kernels need neither. If that multiplication is outside these nodes, these are its factors, and must become 1.
   const ggml_tensor* pending_factors = nullptr;
 };
 
-// The chain that ends at this node, if there is one and no other work lies within it.
-std::optional<Chain> chain_ending_at(const ggml_cgraph& graph, int node);
+// The whole layer that ends at this node, if there is one and no other work lies within it.
+std::optional<WholeLayer> whole_layer_ending_at(const ggml_cgraph& graph, int node);
 
 }  // namespace hostmoe::llama

@@ -1,4 +1,5 @@
 // The environment variables that stand in for options, and the settings that they reach.
+#include "settings/environment.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "tests/support/system.hpp"
 
@@ -26,7 +27,8 @@ TEST(Environment, PlacesTheWorkersUnlessTheOptionsDo) {
 
 TEST(Environment, ABadValueNamesItsVariableAndAnEmptyOneIsIgnored) {
   for (const char* name :
-       {"HOSTMOE_THREADS", "HOSTMOE_CPUS", "HOSTMOE_NODES", "HOSTMOE_HUGE_PAGES", "HOSTMOE_PREFETCH"}) {
+       {"HOSTMOE_THREADS", "HOSTMOE_CPUS", "HOSTMOE_NODES", "HOSTMOE_HUGE_PAGES", "HOSTMOE_PREFETCH", "HOSTMOE_HANDOFF",
+        "HOSTMOE_LAYOUT", "HOSTMOE_PRECISE", "HOSTMOE_QUANTIZE", "HOSTMOE_KERNELS"}) {
     for (const char* value : {"many", "-1", "3x"}) {
       const Variable bad(name, value);
       EXPECT_TRUE(fails_with([] { cpus_with({}); }, {name, value}));
@@ -36,6 +38,51 @@ TEST(Environment, ABadValueNamesItsVariableAndAnEmptyOneIsIgnored) {
   }
   const Variable absent("HOSTMOE_CPUS", "9");
   EXPECT_TRUE(fails_with([] { cpus_with({}); }, {"CPU 9", "HOSTMOE_CPUS=9"}));
+}
+
+TEST(Environment, TakesWhatUsersType) {
+  for (const auto& [name, typed, meant] :
+       std::vector<std::array<const char*, 3>>{{"HOSTMOE_LAYOUT", " In-Place\r", "in_place"},
+                                               {"HOSTMOE_KERNELS", "auto", "automatic"},
+                                               {"HOSTMOE_KERNELS", "oneDNN", "onednn"},
+                                               {"HOSTMOE_PRECISE", "True", "1"},
+                                               {"HOSTMOE_HUGE_PAGES", "off", "0"},
+                                               {"HOSTMOE_THREADS", "008 ", "8"},
+                                               {"HOSTMOE_CPUS", "3, 1-2\r", "1-3"},
+                                               {"HOSTMOE_ISA", "AVX512-VNNI", "avx512_vnni"},
+                                               {"HOSTMOE_VLLM", "2", "1"},
+                                               {"HOSTMOE_SGLANG", "false", "0"},
+                                               {"HOSTMOE_CHECK_MEMORY", "0\r", "0"},
+                                               {"HOSTMOE_WATCH", "/My-Folder/a b\r", "/My-Folder/a b"},
+                                               {"HOSTMOE_QUANTIZE", " \r", "unset"}}) {
+    const Variable variable(name, typed);
+    EXPECT_EQ(settings::read(name).value_or("unset"), meant) << name;
+  }
+  const Variable too_many("HOSTMOE_THREADS", "4097");
+  EXPECT_TRUE(fails_with([] { settings::read("HOSTMOE_THREADS"); }, {"up to 4096"}));
+}
+
+// A name is reported once in a process, so a repetition of the test must use new ones.
+TEST(Environment, AMisspeltNameGetsOneWarningWithTheNearestName) {
+  static int repetitions = 0;
+  const std::string suffix = std::to_string(repetitions++);
+  const auto warnings_about = [&](const std::string& stem) {
+    const std::string name = stem + suffix;
+    const Variable variable(name.c_str(), "1");
+    std::string said;
+    const auto log = [&](std::string_view line) { said += line.starts_with(name) ? line.substr(name.size()) : ""; };
+    for (int backends = 0; backends < 2; ++backends) Backend({.threads = 1, .log = log}).shut_down();
+    return said;
+  };
+  const std::string unknown = " is not a setting of hostmoe, and has no effect";
+  EXPECT_EQ(warnings_about("HOSTMOE_THREAD"), unknown + ": did you mean HOSTMOE_THREADS?");
+  EXPECT_EQ(warnings_about("HOSTMOE_NUM_THREADS"), unknown + ": did you mean HOSTMOE_THREADS?");
+  EXPECT_EQ(warnings_about("HOSTMOE_PRECISION"), unknown + ": did you mean HOSTMOE_PRECISE?");
+  EXPECT_EQ(warnings_about("HOSTMOE_layout"), unknown + ": did you mean HOSTMOE_LAYOUT?");
+  EXPECT_EQ(warnings_about("HOSTMOE_BANANA"), unknown);
+  for (const char* other :
+       {"HOSTMOE_SERVICE_HOST", "HOSTMOE_PORT_80_TCP", "HOSTMOE_VLLM_SERVICE_PORT", "HOSTMOE_SOAK_JOBS", "HOSTMOEN"})
+    EXPECT_EQ(warnings_about(other), "") << other;
 }
 
 // The kernel's own record of what was asked for the mapping: "hg" for huge pages, and "nh" for none.

@@ -1,4 +1,5 @@
-// What the plug-in keeps for each buffer of weights, be it ours or one of ggml's in host memory.
+// For each buffer of weights, the plug-in keeps the packed tensors and the layers that are made of them. This finds
+// them, whether the buffer is ours or one of ggml's in host memory.
 #pragma once
 
 #include "integrations/llama/ggml.hpp"

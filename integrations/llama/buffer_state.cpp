@@ -1,4 +1,4 @@
-#include "integrations/llama/held.hpp"
+#include "integrations/llama/buffer_state.hpp"
 
 #include <map>
 #include <mutex>

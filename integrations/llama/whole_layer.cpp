@@ -1,4 +1,4 @@
-#include "integrations/llama/chain.hpp"
+#include "integrations/llama/whole_layer.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "integrations/llama/buffer.hpp"
-#include "integrations/llama/held.hpp"
+#include "integrations/llama/buffer_state.hpp"
 
 namespace hostmoe::llama {
 namespace {
@@ -19,7 +19,7 @@ bool has_shape(Node node, std::int64_t ne0, std::int64_t ne1, std::int64_t ne2) 
          node->ne[3] == 1;
 }
 
-// A chain's steps are never written out, so its views must stay within the step that they name.
+// A whole layer's steps are never written out, so its views must stay within the step that they name.
 bool is_plain_view(Node node, std::size_t offset) {
   Node whole = node->src[0];
   return node->op == GGML_OP_VIEW && ggml_is_contiguous(whole) && node->view_offs == whole->view_offs + offset;
@@ -31,21 +31,21 @@ class Matcher {
   bool summed_layer(Node last) {
     Node slots = sum(last);
     if (slots == nullptr) return false;
-    chain.is_summed = true;
+    whole.is_summed = true;
     if (slots->op == GGML_OP_MUL && !is_scale(slots->src[1]) && !is_factor(slots->src[1])) {
-      chain.router_weights = take(slots)->src[1];
+      whole.router_weights = take(slots)->src[1];
       slots = slots->src[0];
-      if (!has_shape(chain.router_weights, 1, slots->ne[1], slots->ne[2])) return false;
+      if (!has_shape(whole.router_weights, 1, slots->ne[1], slots->ne[2])) return false;
     }
     return experts(slots);
   }
 
   bool unsummed_layer(Node last) {
-    chain.slots = static_cast<int>(last->ne[1]);
+    whole.slots = static_cast<int>(last->ne[1]);
     return ggml_is_contiguous(last) && experts(last);
   }
 
-  Chain chain;
+  WholeLayer whole;
   std::vector<Node> members;
 
  private:
@@ -55,21 +55,21 @@ class Matcher {
   }
 
   bool experts(Node slots) {
-    Recipe& recipe = chain.recipe;
+    Recipe& recipe = whole.recipe;
     Node down = product(slots, recipe.down);
     if (down == nullptr || recipe.down.weights->projection_count() != 1) return false;
     // ggml would add that bias to the slots that have -1 too.
-    if (recipe.down.bias != nullptr && slots->src[2] != chain.ids) return false;
-    chain.down = down->src[0];
-    recipe.intermediate_size = static_cast<int>(chain.down->ne[0]);
-    recipe.hidden_size = static_cast<int>(chain.down->ne[1]);
-    recipe.count = static_cast<int>(chain.down->ne[2]);
+    if (recipe.down.bias != nullptr && slots->src[2] != whole.ids) return false;
+    whole.down = down->src[0];
+    recipe.intermediate_size = static_cast<int>(whole.down->ne[0]);
+    recipe.hidden_size = static_cast<int>(whole.down->ne[1]);
+    recipe.count = static_cast<int>(whole.down->ne[2]);
     Node activated = down->src[1];
     if (activated->op != GGML_OP_DIV) return factors_ == nullptr && activation(activated);
 
     if (factors_ == nullptr) {
-      if (chain.is_summed || recipe.down.bias != nullptr) return false;
-      chain.pending_factors = activated->src[1];
+      if (whole.is_summed || recipe.down.bias != nullptr) return false;
+      whole.pending_factors = activated->src[1];
     }
     return agrees(factors_, take(activated)->src[1]) && rescaling(activated->src[0]) && activation(activated->src[0]);
   }
@@ -91,10 +91,10 @@ class Matcher {
 
   // Scales and biases may be picked by one other tensor than the products' ids.
   bool picks(Node ids) {
-    return ids == nullptr || ids == chain.ids || (ggml_are_same_shape(ids, chain.ids) && agrees(chain.router_ids, ids));
+    return ids == nullptr || ids == whole.ids || (ggml_are_same_shape(ids, whole.ids) && agrees(whole.router_ids, ids));
   }
 
-  // The first to be seen is the chain's.
+  // The first to be seen is the whole layer's.
   static bool agrees(Node& known, Node seen) {
     if (known == nullptr) known = seen;
     return known == seen;
@@ -113,10 +113,10 @@ class Matcher {
     terms.push_back(node);
 
     Node slots = nullptr;
-    for (auto term = terms.rbegin(); term != terms.rend(); ++term, ++chain.slots) {
+    for (auto term = terms.rbegin(); term != terms.rend(); ++term, ++whole.slots) {
       if ((*term)->op != GGML_OP_VIEW || !agrees(slots, take(*term)->src[0])) return nullptr;
-      if (!is_plain_view(*term, chain.slots * slots->nb[1]) || (*term)->nb[1] != slots->nb[2] ||
-          !has_shape(*term, slots->ne[0], slots->ne[2], 1) || chain.slots >= slots->ne[1]) {
+      if (!is_plain_view(*term, whole.slots * slots->nb[1]) || (*term)->nb[1] != slots->nb[2] ||
+          !has_shape(*term, slots->ne[0], slots->ne[2], 1) || whole.slots >= slots->ne[1]) {
         return nullptr;
       }
     }
@@ -124,7 +124,7 @@ class Matcher {
   }
 
   bool activation(Node node) {
-    Recipe& recipe = chain.recipe;
+    Recipe& recipe = whole.recipe;
     if (take(node)->op == GGML_OP_GLU && node->src[1] != nullptr) {
       return gated_unit(node) && first_product(node->src[0], recipe.gate) && first_product(node->src[1], recipe.up);
     }
@@ -152,7 +152,7 @@ class Matcher {
   }
 
   bool situ(Node gated, Node up) {
-    Recipe& recipe = chain.recipe;
+    Recipe& recipe = whole.recipe;
     recipe.activation = ActivationKind::situ;
     Node gate = softly_capped(gated->src[0], recipe.alpha);
     if (up->op == GGML_OP_SCALE) up = softly_capped(up, recipe.limit);
@@ -177,7 +177,7 @@ class Matcher {
 
   // By name, since not every ggml has them all.
   bool gated_unit(Node node) {
-    Recipe& recipe = chain.recipe;
+    Recipe& recipe = whole.recipe;
     const std::string_view name = ggml_glu_op_name(ggml_get_glu_op(node));
     if (name == "GEGLU") recipe.activation = ActivationKind::geglu;
     if (name == "GEGLU_ERF") recipe.activation = ActivationKind::geglu_erf;
@@ -191,20 +191,21 @@ class Matcher {
 
   // Gate or up, also as one half of a merged product.
   bool first_product(Node node, Recipe::Step& step) {
-    const Recipe& recipe = chain.recipe;
+    const Recipe& recipe = whole.recipe;
     const int projections = node->op == GGML_OP_VIEW ? 2 : 1;
     if (projections == 2) {
-      Node whole = take(node)->src[0];
+      Node merged_product = take(node)->src[0];
       step.index = is_plain_view(node, 0) ? 0 : 1;
-      if (!is_plain_view(node, step.index * whole->nb[1] / 2) || node->nb[1] != whole->nb[1] ||
-          node->nb[2] != whole->nb[2] || !has_shape(node, recipe.intermediate_size, whole->ne[1], whole->ne[2])) {
+      if (!is_plain_view(node, step.index * merged_product->nb[1] / 2) || node->nb[1] != merged_product->nb[1] ||
+          node->nb[2] != merged_product->nb[2] ||
+          !has_shape(node, recipe.intermediate_size, merged_product->ne[1], merged_product->ne[2])) {
         return false;
       }
-      node = whole;
+      node = merged_product;
     }
     node = product(node, step);
-    return node != nullptr && step.weights->projection_count() == projections && agrees(chain.input, node->src[1]) &&
-           has_shape(chain.input, recipe.hidden_size, 1, node->ne[2]) &&
+    return node != nullptr && step.weights->projection_count() == projections && agrees(whole.input, node->src[1]) &&
+           has_shape(whole.input, recipe.hidden_size, 1, node->ne[2]) &&
            node->ne[0] == std::int64_t{projections} * recipe.intermediate_size && node->src[0]->ne[2] == recipe.count;
   }
 
@@ -221,7 +222,7 @@ class Matcher {
       bias_ids = node->src[2];
       node = node->src[0];
     }
-    if (&step == &chain.recipe.down && node->op == GGML_OP_MUL && is_factor(node->src[1])) {
+    if (&step == &whole.recipe.down && node->op == GGML_OP_MUL && is_factor(node->src[1])) {
       factors_ = take(node)->src[1];
       node = node->src[0];
     }
@@ -234,7 +235,7 @@ class Matcher {
       node = node->src[0];
       if (!has_shape(picked, 1, node->ne[1], node->ne[2])) return nullptr;
     }
-    if (node->op != GGML_OP_MUL_MAT_ID || !agrees(chain.ids, take(node)->src[2])) return nullptr;
+    if (node->op != GGML_OP_MUL_MAT_ID || !agrees(whole.ids, take(node)->src[2])) return nullptr;
     step.weights = weights_of(*node->src[0]);
     if (step.weights == nullptr || !has_float_rows(*node->src[1]) || !picks(bias_ids) || !picks(scale_ids))
       return nullptr;
@@ -257,12 +258,12 @@ class Matcher {
 
 bool is_read_only_within(const Matcher& matcher, const ggml_cgraph& graph, int index) {
   Node node = graph.nodes[index];
-  std::ptrdiff_t reads = node == matcher.chain.pending_factors ? 1 : 0;
+  std::ptrdiff_t reads = node == matcher.whole.pending_factors ? 1 : 0;
   for (Node member : matcher.members) reads += std::ranges::count(member->src, node);
   return (node->flags & GGML_TENSOR_FLAG_OUTPUT) == 0 && reads == ggml_node_get_use_count(&graph, index);
 }
 
-// Finds the chain's first node. It fails if anything else reads a step, or lies between them.
+// Finds the whole layer's first node. It fails if anything else reads a step, or lies between them.
 bool stands_alone(Matcher& matcher, const ggml_cgraph& graph, int last) {
   int first = last;
   for (std::size_t missing = matcher.members.size() - 1; missing > 0;) {
@@ -271,22 +272,22 @@ bool stands_alone(Matcher& matcher, const ggml_cgraph& graph, int last) {
       if (!is_read_only_within(matcher, graph, first)) return false;
       --missing;
     } else if (!computes_nothing(*graph.nodes[first])) {
-      return false;  // it may reuse the memory of the chain's input
+      return false;  // it may reuse the memory of the whole layer's input
     }
   }
-  matcher.chain.first_node = first;
-  matcher.chain.last_node = last;
+  matcher.whole.first_node = first;
+  matcher.whole.last_node = last;
   return true;
 }
 
 }  // namespace
 
-std::optional<Chain> chain_ending_at(const ggml_cgraph& graph, int node) {
+std::optional<WholeLayer> whole_layer_ending_at(const ggml_cgraph& graph, int node) {
   for (const auto kind : {&Matcher::summed_layer, &Matcher::unsummed_layer}) {
     Matcher matcher;
     if (!(matcher.*kind)(graph.nodes[node]) || !stands_alone(matcher, graph, node)) continue;
-    matcher.chain.recipe.constants_version = constants_version();
-    return std::move(matcher.chain);
+    matcher.whole.recipe.constants_version = constants_version();
+    return std::move(matcher.whole);
   }
   return std::nullopt;
 }
