@@ -33,7 +33,7 @@ std::string_view stripped(std::string_view text) {
 
 // Throws Error if the row does not allow the value.
 std::string canonical_value(const Setting& setting, const std::string& text) {
-  const std::string word = canonical_name(text);
+  std::string word = canonical_name(text);
   switch (setting.kind) {
     case Kind::flag:
     case Kind::lenient_flag:
