@@ -3,6 +3,7 @@
 #include <thread>
 #include <utility>
 
+#include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 #include "hostmoe/error.hpp"
 
@@ -91,13 +92,14 @@ Backend::State& Backend::state() const {
 
 Layer Backend::load(const Experts& experts, const LayerOptions& options) {
   check_streams();
-  return Layer(std::make_shared<Layer::State>(state_, experts, options));
+  return Layer(
+      std::make_shared<Layer::State>(state_, experts, state_->engine.fill_in(options, moe::obstacles_of(experts))));
 }
 
 Matrices Backend::pack(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
   check_streams();
   auto loaded = std::make_shared<const moe::LoadedLayer>(
-      state_->engine, moe::lone_projection(projection, count, outputs, inputs), options);
+      state_->engine, moe::lone_projection(projection, count, outputs, inputs), state_->engine.fill_in(options, moe::kObstaclesOfPack));
   return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded)}));
 }
 

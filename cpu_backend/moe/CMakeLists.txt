@@ -1,4 +1,4 @@
-hostmoe_component(hostmoe_moe engine.cpp environment.cpp loaded_layer.cpp validate.cpp
+hostmoe_component(hostmoe_moe engine.cpp loaded_layer.cpp validate.cpp
                   paging/page_placer.cpp paging/pager.cpp paging/source_files.cpp
                   store/holding.cpp store/layer_weights.cpp store/load_job.cpp store/residency.cpp
                   export/copy_job.cpp export/matrix_writer.cpp export/unpack.cpp
