@@ -16,8 +16,10 @@ constexpr const char* kCopyPtx =
     ;
 
 // Declares a member of LoadedDriver. All are found when the driver is opened, so that none can be missing later.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares its argument
 #define HOSTMOE_CUDA_FUNCTION(member, name, version) \
-  Function<PFN_##name##_v##version> member { library_, #name, version }
+  Function<PFN_##name##_v##version> member = {library_, #name, version}
+// NOLINTEND(bugprone-macro-parentheses)
 
 class LoadedDriver final : public Driver {
  public:
