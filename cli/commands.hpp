@@ -27,5 +27,4 @@ inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face fo
 
 inline constexpr int kMostTopK = 1024;  // A call takes no more.
 
-
 }  // namespace hostmoe::cli

@@ -98,8 +98,9 @@ Layer Backend::load(const Experts& experts, const LayerOptions& options) {
 
 Matrices Backend::pack(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
   check_streams();
-  auto loaded = std::make_shared<const moe::LoadedLayer>(
-      state_->engine, moe::lone_projection(projection, count, outputs, inputs), state_->engine.fill_in(options, moe::kObstaclesOfPack));
+  auto loaded =
+      std::make_shared<const moe::LoadedLayer>(state_->engine, moe::lone_projection(projection, count, outputs, inputs),
+                                               state_->engine.fill_in(options, moe::kObstaclesOfPack));
   return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded)}));
 }
 

@@ -53,10 +53,10 @@ MatrixOutline outline_of(std::span<const GivenProjection> matrices, const LayerO
   MatrixOutline outline;
   for (const GivenProjection& given : matrices) {
     const StoredShape shape = stored_shape(given, options, partitions);
-    outline = {outline.matrices + 1, shape.rows, std::max(outline.columns, shape.padded_columns()),
-               outline.row_bytes + static_cast<double>(shape.panel_bytes()) / kernels::kPanelRows, shape.split};
+    outline = {outline.matrices + 1, shape.rows, std::max(outline.columns, shape.padded_columns()), shape.split};
   }
-  // Shared weights are split in slices, so as down they may end with a panel of nothing but padding.
+  // Matrices are padded to whole slices of rows, as gate and up need. Serving as down, they may thus end with a panel
+  // of nothing but padding, which is left out here.
   const int end = round_up(outline.rows, matrices.front().row_unit);
   for (topology::RowRange& rows : outline.split) {
     rows.first = std::min(rows.first, end);
@@ -76,7 +76,8 @@ void add_paging(Outline& outline, PhaseKind first_product) {
   outline.phases.push_back(PhaseKind::cool);
 }
 
-// Up stands for gate too, since the two must share a split.
+// If an in-place layer's pages cannot be moved to the workers, the rows are dealt to the nodes that hold them instead.
+// Gate and up must share a split, so up's pages decide for both.
 void follow_pages(Outline& outline, const PagePlacer& placer, const Engine& engine) {
   outline.phases.push_back(PhaseKind::place);
   const auto follow = [&](MatrixOutline& matrix, int projection) {

@@ -38,9 +38,9 @@ using ResultOf = std::conditional_t<std::is_rvalue_reference_v<Returned<Function
                                     std::remove_cvref_t<Returned<Function>>, Returned<Function>>;
 
 template <class Function>
-class Call final : public WithResult<ResultOf<Function>> {
+class FunctionTask final : public WithResult<ResultOf<Function>> {
  public:
-  explicit Call(Function&& function) : function_(std::in_place, std::forward<Function>(function)) {}
+  explicit FunctionTask(Function&& function) : function_(std::in_place, std::forward<Function>(function)) {}
 
   void run() override {
     struct Discard {
@@ -138,7 +138,7 @@ class HOSTMOE_API TaskQueue {
   template <class Function>
   TaskFuture<detail::ResultOf<Function>> make(Function&& function, bool in_order) const {
     return TaskFuture<detail::ResultOf<Function>>(
-        push(std::make_unique<detail::Call<Function>>(std::forward<Function>(function)), in_order));
+        push(std::make_unique<detail::FunctionTask<Function>>(std::forward<Function>(function)), in_order));
   }
 
   [[nodiscard]] detail::TaskHandle push(std::unique_ptr<detail::Callable> callable, bool in_order) const;

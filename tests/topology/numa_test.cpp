@@ -323,12 +323,13 @@ class InPlaceTest : public NumaTest {
     double local = 0;
     for (const moe::PhaseKind kind : {moe::PhaseKind::gate_up, moe::PhaseKind::down}) {
       const moe::Cut cut(kind, computation.outline, chunk);
-      const moe::Store& store = (kind == moe::PhaseKind::down ? *computation.down : computation.first[1]).store();
+      const moe::HeldProjection& held =
+          *(kind == moe::PhaseKind::down ? *computation.down : computation.first[1]).weights;
       EXPECT_EQ(cut.runs(), 6);
       for (int tile = 0; tile < cut.tiles(); ++tile) {
         cut.for_each_piece(tile, std::nullopt, [&](const moe::Piece& piece, const auto&) {
           for (int row = piece.rows.first; row < piece.rows.end(); ++row, ++rows) {
-            const std::byte* address = store.address({piece.partition, piece.group.expert, row});
+            const std::byte* address = held.address({piece.partition, piece.group.expert, row});
             local += topology::node_of_page(address) == tile / cut.run_length() / 2 ? 1 : 0;
           }
         });

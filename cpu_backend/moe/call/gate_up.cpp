@@ -10,7 +10,8 @@ namespace {
 
 using kernels::kSumsStride;
 
-// A fragment is one panel of one matrix.
+// The activation needs a slice's worth of rows from both gate and up, which is four panels. With very many workers,
+// those panels go to different ones, as fragments.
 int matrix_of(int fragment) { return fragment / kSlicePanels; }
 int row_offset_of(int fragment) { return fragment % kSlicePanels * kernels::kPanelRows; }
 

@@ -34,7 +34,6 @@ struct MatrixOutline {
   int matrices = 0;
   int rows = 0;
   int columns = 0;                          // This includes the padding to whole blocks.
-  double row_bytes = 0;                     // This is the sum over the matrices.
   std::vector<topology::RowRange> split{};  // This has the rows of each partition, with the padding that is computed.
 
   // This is empty if the split follows the workers. If it follows memory that cannot be moved, this has the number of

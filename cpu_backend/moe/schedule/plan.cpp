@@ -19,7 +19,7 @@ Cost cost_of_run(const Cut& cut, const MatrixOutline& matrix, int run) {
     const auto new_rows = static_cast<double>((used & ~cached_rows).count());
     cached_rows |= used;
     const double row_weights = 1.0 * matrix.matrices * matrix.columns;
-    cost += {new_rows * row_weights, new_rows * matrix.row_bytes, 2 * rows * row_weights * piece.group.count,
+    cost += {new_rows * row_weights, 2 * rows * row_weights * piece.group.count,
              rows * row_weights * work_of(piece.group.count)};
   };
   for (int tile = 0; tile < cut.run_length(); ++tile)

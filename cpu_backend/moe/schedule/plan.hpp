@@ -12,13 +12,11 @@ namespace hostmoe::moe {
 // What some products ask of the machine.
 struct Cost {
   double weights = 0;     // How many weights they read. A band that goes through several groups in a row counts once.
-  double bytes = 0;       // The size of those weights.
   double operations = 0;  // Multiplications and additions, each counted.
   double work = 0;        // Their time by the cost model: see work_of.
 
   Cost& operator+=(const Cost& other) {
     weights += other.weights;
-    bytes += other.bytes;
     operations += other.operations;
     work += other.work;
     return *this;

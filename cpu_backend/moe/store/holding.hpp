@@ -1,4 +1,5 @@
-// Decides in which format and shape a projection will be held, and what memory that takes. It reads no weights.
+// Works out, from a layer's description and options, in which format and shape each projection will be held, and how
+// much memory that takes. Nothing here reads any weights, so it also serves to plan a layer that is never loaded.
 #pragma once
 
 #include <cstddef>

@@ -20,7 +20,7 @@ using sources::kLoadRows;
 // A band of rows fills about one huge page, so that few threads fault on the same one.
 constexpr std::size_t kLoadBandBytes = std::size_t{2} << 20;
 
-// A job ends with workers idle for half a band, which is 3% of it at this size.
+// At the end of a job, workers are idle for half a band on average. That is 3% of a job of this size.
 constexpr std::size_t kLoadJobBytesPerWorker = 16 * kLoadBandBytes;
 
 // Every expert is cut into the same bands.
@@ -43,7 +43,7 @@ std::vector<LoadBand> bands_of_an_expert(std::span<const PackingOrder> orders, i
   return bands;
 }
 
-// Packs some experts in one phase.
+// Packs a few experts in one phase. The same job then runs again for the next few.
 class LoadJob final : public runtime::Job {
  public:
   LoadJob(StoreHost& host, std::span<const PackingOrder> orders)
@@ -176,7 +176,8 @@ class ReadAhead {
     for (const PackingOrder& order : orders_) order.source->release(expert);  // They stay in the page cache.
   }
 
-  // A reader may have taken a worker's core, and would keep it for a whole time slice. So it steps aside for calls.
+  // A reader may have taken a worker's core, and the system would let it stay for milliseconds. So it works in short
+  // steps, and stands aside between them if there is a call.
   void for_each_step(int expert, auto step) const {
     constexpr std::size_t kStepBytes = std::size_t{256} << 10;  // They take a tenth of a millisecond or so.
     for (const PackingOrder& order : orders_) {

@@ -183,8 +183,6 @@ TEST(Schedule, TheCostsAddUpToTheLayersWhateverTheCut) {
     ASSERT_DOUBLE_EQ(total.operations, 2 * expert_weights * tokens * shape.top_k) << trial;
     if (tokens > 1) continue;
     ASSERT_DOUBLE_EQ(total.weights, expert_weights * shape.top_k) << trial;
-    // Two matrices have 18 bytes for 32 weights, and one has 34.
-    ASSERT_NEAR(total.bytes / total.weights, (18 + 18 + 34) / 96.0, 1e-9) << trial;
   }
 }
 

@@ -225,7 +225,7 @@ void soak(long jobs, std::optional<std::chrono::microseconds> budget) {
       poll(meeting);
       ++meetings;
     } else {
-      auto callable = std::make_unique<detail::Call<const decltype(count)&>>(count);
+      auto callable = std::make_unique<detail::FunctionTask<const decltype(count)&>>(count);
       tasks::Task* task = kind == 2 ? engine.tasks().enqueue(std::move(callable))
                                     : engine.tasks().enqueue_in_order(std::move(callable));
       poll(*task);
