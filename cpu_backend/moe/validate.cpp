@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "cpu_backend/moe/call/elements.hpp"
-#include "cpu_backend/moe/store/store.hpp"
+#include "cpu_backend/moe/store/holding.hpp"
 #include "hostmoe/error.hpp"
 #include "kernels/limits.hpp"
 #include "settings/table.hpp"
@@ -175,6 +175,7 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
                 "Matrices have no scales and no bias: give those to the layers that share them");
   }
   check_projection("the", projection, count, outputs, inputs);
+  (void)held_format(projection, options).row_bytes(inputs);  // This throws if quantized rows would end within a block.
 }
 
 settings::Obstacles obstacles_of(const Experts& experts) {
