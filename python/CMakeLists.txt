@@ -10,9 +10,9 @@ get_filename_component(tvm_ffi_folder "${tvm_ffi_module}" DIRECTORY)
 find_path(dlpack_folder dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
-nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp binding/call.cpp
-                    binding/future.cpp binding/gil.cpp binding/layer.cpp binding/matrix_copy.cpp binding/module.cpp
-                    binding/weights.cpp ../integrations/openmp.cpp)
+nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp
+                    binding/batch_arrays.cpp binding/future.cpp binding/gil.cpp binding/layer.cpp
+                    binding/matrix_copy.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp)
 target_compile_options(nanobind-static PRIVATE -w) # not our code
 target_include_directories(hostmoe_python SYSTEM PRIVATE ${dlpack_folder})
 target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})
@@ -20,13 +20,9 @@ target_link_options(hostmoe_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(hostmoe_python PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
 set_target_properties(hostmoe_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 
-if(SKBUILD)
-  install(TARGETS hostmoe_python DESTINATION hostmoe)
-  install(TARGETS hostmoe_cli DESTINATION hostmoe/bin)
-  return()
-endif()
-
-# Links make the build folder a package that follows the sources.
+# Links make the build folder a package that follows the sources. The old ones go first, as their files may be gone.
+file(GLOB old_links ${package}/*.py ${package}/*.pyi)
+file(REMOVE ${package}/bin/hostmoe ${old_links})
 file(MAKE_DIRECTORY ${package}/bin)
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/hostmoe ${package}/bin/hostmoe SYMBOLIC)
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/hostmoe hostmoe/*)
@@ -35,11 +31,16 @@ foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/hostmoe/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
 
-# Runtimes find their plug-ins through a distribution's metadata, so the build folder needs some too.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/pyproject.toml)
-file(READ ${PROJECT_SOURCE_DIR}/pyproject.toml settings)
-string(REGEX MATCHALL "\\[project\\.entry-points\\.[^[]*" entry_points "${settings}")
-string(REGEX REPLACE "project\\.entry-points\\.|[\";]" "" entry_points "${entry_points}")
-set(metadata ${CMAKE_CURRENT_BINARY_DIR}/hostmoe.dist-info)
-file(WRITE ${metadata}/entry_points.txt "${entry_points}")
-file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: hostmoe\nVersion: ${PROJECT_VERSION}\n")
+# stubgen imports the package, which this machine's Python cannot do if it is built for another or with sanitizers.
+if(CMAKE_CROSSCOMPILING OR HOSTMOE_SANITIZE)
+  add_custom_target(hostmoe_stubs DEPENDS hostmoe_python)
+else()
+  nanobind_add_stub(hostmoe_stubs MODULE hostmoe._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE DEPENDS hostmoe_python
+                    PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stubs.patterns)
+endif()
+
+if(SKBUILD)
+  install(TARGETS hostmoe_python DESTINATION hostmoe)
+  install(FILES ${package}/_core.pyi DESTINATION hostmoe OPTIONAL)
+  install(TARGETS hostmoe_cli DESTINATION hostmoe/bin)
+endif()

@@ -34,7 +34,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "examples": (),
     "c_api": (RUNTIME,),
     "integrations": ("settings", "topology"),
-    "python": ("integrations", "settings", STORE),
+    "python": ("integrations", "settings", MOE, STORE),
 }
 
 # Headers that only these paths may include.

@@ -16,10 +16,10 @@ using namespace nb::literals;
 
 const DLPackExchangeAPI* exchange_api_of(nb::handle object) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  // Unlike getattr, it makes no exception for a type without one, which would cost a microsecond.
-  PyObject* capsule = _PyType_Lookup(Py_TYPE(object.ptr()), attribute);
-  if (capsule == nullptr || PyCapsule_IsValid(capsule, "dlpack_exchange_api") == 0) return nullptr;
-  const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  // Unlike getattr, this makes no exception for a type without the attribute, which would cost a microsecond.
+  const nb::object capsule = nb::type_lookup(object.type(), attribute);
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   return api->header.version.major == DLPACK_MAJOR_VERSION ? api : nullptr;
 }
 
@@ -63,7 +63,7 @@ Array::Array(const char* name, nb::handle object, Reader reader, bool written) :
   require_device(reader);
 }
 
-// It never synchronizes, and takes a fraction of the other way's time.
+// DLPack's C interface never synchronizes a stream, and takes a fraction of the time that a call of __dlpack__ does.
 bool Array::import_through_c(const DLPackExchangeAPI& api, nb::handle object, bool borrows) {
   if (borrows && api.dltensor_from_py_object_no_sync != nullptr) {
     DLTensor borrowed;
@@ -79,12 +79,11 @@ bool Array::import_through_c(const DLPackExchangeAPI& api, nb::handle object, bo
 }
 
 bool Array::import_through_python(nb::handle given, Reader reader, bool written) {
-  // PyTorch exports no tensor this way that records gradients, though it does the other way.
+  // PyTorch's __dlpack__ refuses a tensor that records gradients, though its C interface exports one.
   static PyObject* const detach = PyUnicode_InternFromString("detach");
-  const nb::object object =
-      _PyType_Lookup(Py_TYPE(given.ptr()), detach) != nullptr && nb::hasattr(given, "requires_grad")
-          ? given.attr(detach)()
-          : nb::borrow(given);
+  const nb::object object = nb::type_lookup(given.type(), detach).is_valid() && nb::hasattr(given, "requires_grad")
+                                ? given.attr(detach)()
+                                : nb::borrow(given);
   const auto array = std::make_shared<nb::ndarray<nb::ro>>();
   nb::ndarray<> writable;
   if (written && nb::try_cast(without_synchronizing(object, reader), writable, false)) {
@@ -105,7 +104,8 @@ bool Array::import_through_python(nb::handle given, Reader reader, bool written)
 
 bool Array::empty() const { return std::count(tensor_.shape, tensor_.shape + tensor_.ndim, 0) > 0; }
 
-// The library refuses pageable memory on a stream. PyTorch's pinned tensors do not always differ from that here.
+// PyTorch does not always mark a pinned tensor as such, so it is left to the library to refuse pageable memory on a
+// stream.
 void Array::require_device(Reader reader) const {
   const int device = tensor_.device.device_type;
   if (device == nb::device::cpu::value || device == nb::device::cuda_host::value) return;
@@ -180,7 +180,7 @@ void Array::require_aligned() const {
 
 nb::object new_matrix_like(nb::handle example, std::int64_t rows, std::int64_t columns) {
   static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
-  if (_PyType_Lookup(Py_TYPE(example.ptr()), new_empty) != nullptr) {
+  if (nb::type_lookup(example.type(), new_empty).is_valid()) {
     return example.attr(new_empty)(nb::make_tuple(rows, columns));
   }
   // It serves CuPy too, and others that implement __array_function__.

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/validate.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/gil.hpp"
 #include "settings/table.hpp"
@@ -16,8 +18,10 @@ namespace {
 
 using namespace nb::literals;
 
+using HandoffName = Hinted<std::string_view, const_name("_Handoff")>;
+
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
-                  bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, std::string_view handoff,
+                  bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, HandoffName handoff,
                   int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging) {
   BackendOptions options{.threads = threads,
                          .cpus = std::move(cpus),
@@ -36,11 +40,26 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
   self->backend->share_cores(share_cores);
 }
 
+// How many workers a backend would get by default. It starts none.
+std::size_t count_workers(std::vector<int> nodes, int rank, int ranks) {
+  const BackendOptions options{.nodes = std::move(nodes), .rank = rank, .ranks = ranks};
+  return moe::placement_for(topology::Topology(options.topology), settings::fill_in(options)).seats.size();
+}
+
+// The options that a load really goes by, named as their variables are.
+std::string describe_options(const LayerOptions& given, const Experts& experts) {
+  const LayerOptions options = settings::fill_in(given, moe::obstacles_of(experts)).options;
+  return fmt::format("layout={} quantize={} precise={:d} kernels={}",
+                     settings::kLayouts[static_cast<int>(options.layout)], options.quantize_bits, options.precise,
+                     settings::kKernels[static_cast<int>(options.kernels)]);
+}
+
 // None leaves an option to the environment.
-nb::object load(PyBackend& self, const PyExperts& experts, std::optional<bool> precise,
-                std::optional<std::string_view> kernels, std::optional<std::string_view> layout,
-                std::optional<int> quantize_bits, std::vector<int> expert_map, std::vector<int> left_out,
-                bool check_memory, nb::handle progress) {
+Hinted<nb::object, const_name("Layer")> load(PyBackend& self, const PyExperts& experts, std::optional<bool> precise,
+                                             std::optional<std::string_view> kernels,
+                                             std::optional<std::string_view> layout, std::optional<int> quantize_bits,
+                                             std::vector<int> expert_map, std::vector<int> left_out, bool check_memory,
+                                             nb::handle progress) {
   LayerOptions options{
       .precise = precise.value_or(false),
       .kernels = kernels ? choice<Kernels>("kernels", *kernels, settings::kKernels) : LayerOptions{}.kernels,
@@ -61,11 +80,13 @@ nb::object load(PyBackend& self, const PyExperts& experts, std::optional<bool> p
     return self.backend->load(experts.experts, options);
   }();
   self.log_warnings();
-  return wrap_layer(self, std::move(layer), options.layout == Layout::in_place ? nb::find(experts) : nb::object());
+  // The environment keeps only a checkpoint's experts in place, and the layer itself holds on to those.
+  nb::object source = options.layout == Layout::in_place ? nb::find(experts) : nb::object();
+  return {wrap_layer(self, std::move(layer), std::move(source), describe_options(options, experts.experts))};
 }
 
 void bind_info(nb::module_& module) {
-  nb::class_<BackendInfo>(module, "BackendInfo")
+  final_class<BackendInfo>(module, "BackendInfo", "Where a backend's workers are, and why.")
       .def_ro("isa", &BackendInfo::isa)
       .def_ro("pinned", &BackendInfo::pinned)
       .def_ro("notes", &BackendInfo::notes, kGuarded)
@@ -77,11 +98,11 @@ void bind_info(nb::module_& module) {
             std::ranges::transform(self.workers, cpus.begin(), &WorkerInfo::cpu);
             return cpus;
           },
-          kGuarded);
+          kGuarded, "Each worker's.");
 }
 
 void bind_counters(nb::module_& module) {
-  nb::class_<Counters>(module, "Counters")
+  final_class<Counters>(module, "Counters", "What a layer or a backend has done so far, as in the C++ Counters.")
       .def_ro("calls", &Counters::calls)
       .def_ro("tokens", &Counters::tokens)
       .def_ro("bytes_read", &Counters::bytes_read)
@@ -129,32 +150,42 @@ void log_warnings(const std::vector<std::string>& warnings) {
 void bind_backend(nb::module_& module) {
   bind_info(module);
   bind_counters(module);
-  nb::class_<PyBackend>(module, "Backend")
+  declare_literal(module, "_Handoff", settings::kHandoffs);
+  module.def("_count_workers", count_workers, kGuarded, "nodes"_a, "rank"_a, "ranks"_a);
+  nb::class_<PyBackend>(module, "Backend", "The part of hostmoe.Backend that is written in C++.")
       .def("__init__", make_backend, kGuarded, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(),
            "nodes"_a = nb::tuple(), "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false,
            "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
            "staging_tokens"_a = BackendOptions{}.staging_tokens, "workspace_limit"_a = BackendOptions{}.workspace_limit,
-           "huge_pages"_a = true, "graphs_share_staging"_a = false)
+           "huge_pages"_a = true, "graphs_share_staging"_a = false,
+           "The options are those of the C++ BackendOptions.\n\n"
+           "`share_cores` is for a model whose other layers PyTorch runs on the same cores:\n"
+           "its threads then sleep during Layer.forward, and ours soon after.")
       .def("_load", load, kGuarded, "experts"_a, "precise"_a.none(), "kernels"_a.none(), "layout"_a.none(),
            "quantize_bits"_a.none(), "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
       .def(
           "info", [](const PyBackend& self) { return self.backend->info(); }, kGuarded)
-      .def("check_streams", [](const PyBackend& self) { self.backend->check_streams(); })
+      .def(
+          "check_streams", [](const PyBackend& self) { self.backend->check_streams(); },
+          "Raises the error of a call that failed on a CUDA stream, if nothing has reported it yet.")
       .def(
           "counters", [](const PyBackend& self) { return self.backend->counters(); }, kGuarded)
       .def("start_trace", [](PyBackend& self) { self.backend->start_trace(); })
-      .def("stop_trace",
-           [](PyBackend& self) {
-             const WithoutGil released;
-             return self.backend->stop_trace();
-           })
+      .def(
+          "stop_trace",
+          [](PyBackend& self) {
+            const WithoutGil released;
+            return self.backend->stop_trace();
+          },
+          "Returns the calls, phases and tiles since the start, as JSON that Perfetto opens.")
       .def(
           "shut_down",
           [](PyBackend& self, bool cancel) {
             const WithoutGil released;
             cancel ? self.backend->cancel_and_shut_down() : self.backend->shut_down();
           },
-          nb::kw_only(), "cancel"_a = false);
+          nb::kw_only(), "cancel"_a = false,
+          "Finishes the calls already submitted, or cancels them, and stops the workers.");
 }
 
 }  // namespace hostmoe::python

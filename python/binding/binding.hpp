@@ -1,4 +1,4 @@
-// What the files of the extension share. _core.pyi documents what they define.
+// What the files of the extension share. The build makes _core.pyi from the signatures and docstrings in them.
 #pragma once
 
 #include <fmt/format.h>
@@ -14,6 +14,7 @@
 #include "hostmoe/hostmoe.hpp"
 #include "python/binding/array.hpp"
 #include "python/binding/gil.hpp"
+#include "python/binding/hints.hpp"
 
 namespace hostmoe::python {
 
@@ -45,7 +46,7 @@ struct PyBackend {
   bool shares_cores;
 };
 
-// Its arrays are Python's, or bare addresses.
+// A MatrixCopy whose destinations are still Python's objects: arrays, or addresses as integers.
 struct PyMatrixCopy {
   // Returns it with its arrays, and adds those that are Python's to `kept`.
   [[nodiscard]] MatrixCopy with_arrays(const Layer& layer, std::vector<Array>& kept) const;
@@ -57,8 +58,8 @@ struct PyMatrixCopy {
   GuardedDestruction guard{};
 };
 
-// `source` is kept as long as the layer.
-nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source);
+// Makes Python's Layer, which keeps `source` alive. `options` describes how it was loaded.
+nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options);
 
 // The enumerator at the place that `value` has in `names`.
 template <class Enum, class Names = std::initializer_list<std::string_view>>

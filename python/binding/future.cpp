@@ -9,7 +9,7 @@ namespace {
 // throws.
 bool wait_unless_interrupted(const Future& future, std::optional<double> seconds) {
   using Seconds = std::chrono::duration<double>;
-  // A person takes this for at once. In shorter waits the thread would help with fewer calls, and those end later.
+  // To a person this is immediate. With shorter waits the thread would help compute fewer calls, which then end later.
   constexpr Seconds kBetweenChecks{0.1};
   const auto start = std::chrono::steady_clock::now();
   for (Seconds left{seconds.value_or(kBetweenChecks.count())}; left.count() > 0;) {
@@ -39,7 +39,7 @@ PyFuture::~PyFuture() {
   future_ = {};
 }
 
-// No thread locks the others out before the call has ended.
+// The lock is taken exclusively only after the call has ended, so failing to get it means that the future is ready.
 bool PyFuture::ready() {
   const std::shared_lock lock(mutex_, std::try_to_lock);
   return !lock || future_.ready();
@@ -56,7 +56,7 @@ bool PyFuture::wait_for(std::optional<double> seconds) {
   return wait_unless_interrupted(future_, seconds);
 }
 
-nb::object PyFuture::wait() {
+AnyResult PyFuture::wait() {
   (void)wait_for(std::nullopt);
   {
     const WithoutGil released;
@@ -68,17 +68,20 @@ nb::object PyFuture::wait() {
     }
     if (error_) std::rethrow_exception(error_);
   }
-  return result_;
+  return {result_};
 }
 
 void bind_future(nb::module_& module) {
-  nb::class_<PyFuture>(module, "Future")
+  final_class<PyFuture>(module, "Future",
+                        "A call in progress, which keeps its arrays alive. Dropping it waits for the call.")
       .def("ready", &PyFuture::ready)
-      .def("wait", &PyFuture::wait, kGuarded)
+      .def("wait", &PyFuture::wait, kGuarded,
+           "Returns the output, or raises what made the call fail. Ctrl-C cancels the call.")
       .def(
           "wait_for", [](PyFuture& self, double seconds) { return self.wait_for(seconds); }, kGuarded,
-          nb::arg("seconds"))
-      .def("cancel", &PyFuture::cancel);
+          nb::arg("seconds"), "Waits for at most so long, and returns whether it is ready.")
+      .def("cancel", &PyFuture::cancel,
+           "Has the call end as soon as it can. Unless it was done by then, `wait` raises an Error of kind cancelled.");
 }
 
 }  // namespace hostmoe::python

@@ -21,7 +21,7 @@ class PyFuture {
 
   [[nodiscard]] bool ready();
   [[nodiscard]] bool wait_for(std::optional<double> seconds);
-  nb::object wait();
+  AnyResult wait();
   void cancel();
 
  private:

@@ -5,12 +5,13 @@
 #include <unistd.h>
 #include <unwind.h>
 
+#include <atomic>
 #include <bit>
 #include <new>
 #include <utility>
 
-// The Linux Standard Base specifies these two, but glibc's headers no longer declare them.
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// The Linux Standard Base specifies these two and glibc exports them, but its headers no longer declare them. No
+// declared function can do their job: see guard_thread_at_exit. NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" void _pthread_cleanup_push(_pthread_cleanup_buffer* buffer, void (*handler)(void*), void* argument) noexcept;
 extern "C" void _pthread_cleanup_pop(_pthread_cleanup_buffer* buffer, int execute) noexcept;
 // NOLINTEND(bugprone-reserved-identifier)
@@ -41,13 +42,10 @@ bool is_inside_extension() {
   return search.has_returned;
 }
 
+std::atomic<bool> interpreter_is_exiting = false;
+
 void sleep_if_finalizing(void* /*unused*/) {
-#if PY_VERSION_HEX >= 0x030D0000
-  const bool finalizing = Py_IsFinalizing() != 0;
-#else
-  const bool finalizing = _Py_IsFinalizing() != 0;
-#endif
-  if (!finalizing || !is_inside_extension()) return;
+  if (!interpreter_is_exiting || !is_inside_extension()) return;
   while (true) pause();
 }
 
@@ -66,11 +64,17 @@ struct BufferOwner {
 
 }  // namespace
 
-// glibc runs such a handler as soon as the unwinder is beyond the handler's buffer, and it takes a buffer outside the
-// thread's stack to be behind every frame. So one on the heap runs before any frame is unwound. The usual
-// pthread_cleanup_push would come too late, since in C++ it is a destructor.
+// Python's stable ABI cannot say whether the interpreter is finalizing, but exit handlers run before it ends any
+// thread.
+void watch_for_exit() {
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { interpreter_is_exiting = true; }));
+}
+
+// glibc runs a handler of this kind as soon as the unwinder has passed the handler's buffer, and it regards a buffer
+// outside the thread's stack as passed already. So with the buffer on the heap, the handler runs before any frame is
+// unwound. The public pthread_cleanup_push runs its handler only when the unwinder reaches the frame that pushed it. By
+// then the frames inside it have run their destructors without the GIL, or a noexcept one has aborted the process.
 void guard_thread_at_exit() noexcept {
-  if constexpr (PY_VERSION_HEX >= 0x030E0000) return;
   thread_local const BufferOwner owner;
   if (thread_buffer == nullptr) return;
   // It is pushed every time, because a longjmp makes glibc forget it. It must then not point back at itself.

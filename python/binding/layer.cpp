@@ -1,5 +1,6 @@
 // Layer.
 #include <dlfcn.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -10,8 +11,8 @@
 #include <memory>
 
 #include "integrations/openmp.hpp"
+#include "python/binding/batch_arrays.hpp"
 #include "python/binding/binding.hpp"
-#include "python/binding/call.hpp"
 #include "python/binding/future.hpp"
 #include "python/binding/gil.hpp"
 
@@ -30,14 +31,19 @@ integrations::OpenMp global_openmp() {
 
 class PyLayer {
  public:
-  PyLayer(PyBackend& backend, Layer layer, nb::object source)
-      : backend_(backend), backend_object_(nb::find(backend)), source_(std::move(source)), layer_(std::move(layer)) {}
+  PyLayer(PyBackend& backend, Layer layer, nb::object source, std::string options)
+      : backend_(backend),
+        backend_object_(nb::find(backend)),
+        source_(std::move(source)),
+        options_(std::move(options)),
+        layer_(std::move(layer)) {}
 
   [[nodiscard]] const Layer& layer() const { return layer_; }
   [[nodiscard]] Layer& layer() { return layer_; }
+  [[nodiscard]] const std::string& options() const { return options_; }
 
-  [[nodiscard]] nb::object forward(const CallArguments& arguments) const {
-    const Call call(layer_, arguments, Reader::blocking_call);
+  [[nodiscard]] nb::object forward(const BatchArguments& arguments) const {
+    const BatchArrays call(layer_, arguments, Reader::blocking_call);
     {
       const WithoutGil released;
       if (backend_.shares_cores) {
@@ -49,8 +55,8 @@ class PyLayer {
     return call.result;
   }
 
-  [[nodiscard]] std::unique_ptr<PyFuture> submit(const CallArguments& arguments) const {
-    const Call call(layer_, arguments, Reader::cpu);
+  [[nodiscard]] std::unique_ptr<PyFuture> submit(const BatchArguments& arguments) const {
+    const BatchArrays call(layer_, arguments, Reader::cpu);
     return std::make_unique<PyFuture>(nb::find(*this), call.arrays(), call.result,
                                       [&] { return layer_.submit(call.batch); });
   }
@@ -64,9 +70,9 @@ class PyLayer {
                                       [&] { return layer_.write_experts(copies); });
   }
 
-  void enqueue(void* stream, const CallArguments& arguments, int deferred_experts) {
+  void enqueue(void* stream, const BatchArguments& arguments, int deferred_experts) {
     let_go_of_passed_arrays();
-    Call call(layer_, arguments, Reader::stream, stream);
+    BatchArrays call(layer_, arguments, Reader::stream, stream);
     StreamCallOptions options{deferred_experts};
     std::vector<Array> arrays = call.arrays();
     std::erase_if(arrays, [&](const Array& array) { return array.is_freed_in_order_of(stream); });
@@ -113,11 +119,14 @@ class PyLayer {
   PyBackend& backend_;
   nb::object backend_object_;
   nb::object source_;
-  std::map<void*, Call> enqueued_;
+  std::string options_;
+  std::map<void*, BatchArrays> enqueued_;
   std::list<InUse> in_use_;
   Layer layer_;  // It must be destroyed before the members that it reads.
   GuardedDestruction guard_;
 };
+
+using AnyStream = Hinted<nb::handle, const_name("int | _TorchStream")>;
 
 void* stream_handle(nb::handle stream) {
   const nb::object number =
@@ -129,7 +138,7 @@ void* stream_handle(nb::handle stream) {
   return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
-template <class Result, Result (PyLayer::*Method)(const CallArguments&) const>
+template <class Result, Result (PyLayer::*Method)(const BatchArguments&) const>
 Result host_call(const PyLayer& self, nb::handle states, nb::handle ids, nb::handle weights, nb::handle output,
                  nb::handle skipped, bool adds_to_output, bool background) {
   return (self.*Method)({states, ids, weights, output, skipped, adds_to_output, background});
@@ -140,10 +149,24 @@ void enqueue(PyLayer& self, nb::handle stream, nb::handle states, nb::handle ids
   self.enqueue(stream_handle(stream), {states, ids, weights, output, skipped}, deferred_experts);
 }
 
+constexpr const char* kLayerHelp = R"(
+Packed experts. For each token, a call sums `router_weight * expert(hidden_state)` over its slots.
+
+hidden_states and output are [tokens, hidden], and router_weights [tokens, top_k], in float32, bfloat16 or float16.
+expert_ids is [tokens, top_k] in int32 or int64; -1 or the expert count marks an unused slot. skipped_experts is
+bool or uint8 [experts]. Without `output`, one like hidden_states is made. No gradient is recorded.)";
+
+constexpr const char* kEnqueueHelp = R"(
+Puts a call on a CUDA stream. Its arrays are device or pinned memory; with pinned states, give an output.
+
+The layer keeps host arrays, and tensors while another stream is current, until the stream has passed the join
+or the graph is gone. Other tensors are safe from their allocator once `join` returns, if they were made on this
+stream. A graph needs those to live as long as it does, or to come from its own pool.)";
+
 }  // namespace
 
-nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source) {
-  return nb::cast(std::make_unique<PyLayer>(backend, std::move(layer), std::move(source)));
+nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options) {
+  return nb::cast(std::make_unique<PyLayer>(backend, std::move(layer), std::move(source), std::move(options)));
 }
 
 void bind_layer(nb::module_& module) {
@@ -154,16 +177,30 @@ void bind_layer(nb::module_& module) {
   const auto skipped = "skipped_experts"_a = nb::none();
   const auto adds = "adds_to_output"_a = false;
   const auto background = "background"_a = false;
-  nb::class_<PyLayer>(module, "Layer", nb::is_weak_referenceable())
+  // These arrays accept None only so that our error can name them. nanobind would show that, so we write the
+  // signatures.
+  const auto signature = [](std::string_view start, std::string_view array, std::string_view end) {
+    return fmt::format(
+        "def {0}, hidden_states: {1}, expert_ids: _Array, router_weights: _Array, *, "
+        "output: {1} | None = None, skipped_experts: _Array | None = None, {2}",
+        start, array, end);
+  };
+  const std::string flags = "adds_to_output: bool = False, background: bool = False)";
+  final_class<PyLayer>(module, "Layer", nb::is_weak_referenceable(), kLayerHelp)
       .def("forward", host_call<nb::object, &PyLayer::forward>, kGuarded, states, ids, weights, nb::kw_only(), output,
-           skipped, adds, background)
+           skipped, adds, background, nb::sig(signature("forward(self", "_A", flags + " -> _A").c_str()),
+           "Computes arrays in host memory, and returns the output. Other calls overtake one in the background.")
       .def("submit", host_call<std::unique_ptr<PyFuture>, &PyLayer::submit>, kGuarded, states, ids, weights,
-           nb::kw_only(), output, skipped, adds, background)
+           nb::kw_only(), output, skipped, adds, background,
+           nb::sig(signature("submit(self", "_Array", flags + " -> Future").c_str()),
+           "Starts the same. The inputs must stay unchanged until the future is ready.")
       .def("enqueue", enqueue, kGuarded, "stream"_a, states, ids, weights, nb::kw_only(), output, skipped,
-           "deferred_experts"_a = 0)
+           "deferred_experts"_a = 0, kEnqueueHelp,
+           nb::sig(signature("enqueue(self, stream: int | _TorchStream", "_Array", "deferred_experts: int = 0) -> None")
+                       .c_str()))
       .def(
-          "join", [](PyLayer& self, nb::handle stream) { return self.join(stream_handle(stream)); }, kGuarded,
-          "stream"_a)
+          "join", [](PyLayer& self, AnyStream stream) { return AnyResult{self.join(stream_handle(stream))}; }, kGuarded,
+          "stream"_a, "Makes the stream wait for that call, and returns its output at once.")
       .def(
           "fetch",
           [](const PyLayer& self, const std::vector<int>& experts) {
@@ -171,35 +208,42 @@ void bind_layer(nb::module_& module) {
             const WithoutGil released;
             layer.fetch(experts);
           },
-          kGuarded, "experts"_a)
+          kGuarded, "experts"_a,
+          "For a layer in place, starts reading these experts from disk, if they are not in memory.")
       .def(
-          "expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); }, kGuarded)
+          "expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); }, kGuarded,
+          "For each expert, how many slots have named it since the load.")
       .def(
-          "reset_expert_hits", [](PyLayer& self) { return self.layer().reset_expert_hits(); }, kGuarded)
+          "reset_expert_hits", [](PyLayer& self) { return self.layer().reset_expert_hits(); }, kGuarded,
+          "Returns the same, and counts from 0 again.")
       .def(
           "drop_experts",
           [](PyLayer& self, const std::vector<int>& experts) {
             const WithoutGil released;
             self.layer().drop_experts(experts);
           },
-          kGuarded, "experts"_a)
+          kGuarded, "experts"_a,
+          "Leaves these out from now on, and frees their memory. It waits for the layer's earlier calls.")
       .def(
           "load_experts",
           [](PyLayer& self, const PyExperts& source, const std::vector<int>& experts) {
             const WithoutGil released;
             self.layer().load_experts(source.experts, experts);
           },
-          kGuarded, "source"_a, "experts"_a)
-      .def("write_experts", &PyLayer::write_experts, kGuarded, "copies"_a)
+          kGuarded, "source"_a, "experts"_a,
+          "Takes experts that were dropped or left out, from what the layer was loaded from.")
+      .def("write_experts", &PyLayer::write_experts, kGuarded, "copies"_a,
+           "Starts writing matrices into the caller's memory, in their checkpoint's encoding.")
       .def(
           "copy_bytes",
           [](const PyLayer& self, const PyMatrixCopy& copy) {
             const CopyBytes bytes = self.layer().copy_bytes(copy.copy);
             return std::tuple(bytes.codes, bytes.scales, bytes.zero_points);
           },
-          kGuarded, "copy"_a)
+          kGuarded, "copy"_a, "The sizes that its codes, scales and zero points must have.")
       .def(
           "counters", [](const PyLayer& self) { return self.layer().counters(); }, kGuarded)
+      .def_prop_ro("_options", &PyLayer::options)
       .def_prop_ro("expert_count", [](const PyLayer& self) { return self.layer().expert_count(); })
       .def_prop_ro("hidden_size", [](const PyLayer& self) { return self.layer().hidden_size(); })
       .def_prop_ro("intermediate_size", [](const PyLayer& self) { return self.layer().intermediate_size(); })

@@ -21,14 +21,18 @@ std::span<std::byte> memory_of(const char* name, nb::handle object, std::size_t 
   return {const_cast<std::byte*>(array.bytes().data()), bytes};
 }
 
-void make_copy(PyMatrixCopy* self, int expert, std::string_view matrix, nb::object codes, nb::object scales,
-               nb::object zero_points, int shard, int shards, std::optional<std::string_view> scale_type) {
+using MatrixName = Hinted<std::string_view, const_name("typing.Literal['gate', 'up', 'down']")>;
+using ScaleType = Hinted<std::optional<std::string_view>, const_name("typing.Literal['f32', 'bf16', 'f16']")>;
+using Destination = Hinted<nb::object, const_name("_Array | int")>;
+
+void make_copy(PyMatrixCopy* self, int expert, MatrixName matrix, const Destination& codes, const Destination& scales,
+               const Destination& zero_points, int shard, int shards, ScaleType scale_type) {
   MatrixCopy copy{.expert = expert,
                   .matrix = choice<MatrixKind>("matrix", matrix, {"gate", "up", "down"}),
                   .shard = shard,
                   .shards = shards};
-  if (scale_type) copy.scale_type = choice<DType>("scale_type", *scale_type, {"f32", "bf16", "f16"});
-  new (self) PyMatrixCopy{copy, std::move(codes), std::move(scales), std::move(zero_points)};
+  if (scale_type.value) copy.scale_type = choice<DType>("scale_type", *scale_type.value, {"f32", "bf16", "f16"});
+  new (self) PyMatrixCopy{copy, codes, scales, zero_points};
 }
 
 }  // namespace
@@ -43,7 +47,10 @@ MatrixCopy PyMatrixCopy::with_arrays(const Layer& layer, std::vector<Array>& kep
 }
 
 void bind_matrix_copy(nb::module_& module) {
-  nb::class_<PyMatrixCopy>(module, "MatrixCopy")
+  final_class<PyMatrixCopy>(module, "MatrixCopy",
+                            "Asks Layer.write_experts for one matrix, as the C++ MatrixCopy does.\n\n"
+                            "Each array is contiguous host memory of any element type, or its address,\nof the size "
+                            "that Layer.copy_bytes gives.")
       .def("__init__", make_copy, kGuarded, "expert"_a, "matrix"_a, "codes"_a = nb::none(), "scales"_a = nb::none(),
            "zero_points"_a = nb::none(), nb::kw_only(), "shard"_a = 0, "shards"_a = 1, "scale_type"_a = nb::none());
 }

@@ -29,6 +29,7 @@ NB_MODULE(_core, module) {
   using namespace hostmoe::python;
   nb::set_leak_warnings(false);  // daemon threads and PyTorch keep objects beyond the interpreter's end
   module.attr("__version__") = HOSTMOE_VERSION;
+  watch_for_exit();
 
   static const nb::handle error_type = nb::object(nb::module_::import_("hostmoe._error").attr("Error")).release();
   nb::register_exception_translator([](const std::exception_ptr& exception, void* /*payload*/) {

@@ -21,6 +21,10 @@ constexpr std::array<std::string_view, 12> kActivations = {"swiglu", "swiglu_cap
                                                            "relu2",  "situ",          "reglu",      "geglu_erf",
                                                            "silu",   "relu",          "gelu",       "gelu_erf"};
 
+using KindName = Hinted<std::string_view, const_name("_Kind")>;
+using Weights = Hinted<nb::handle, const_name("_Array | Projection")>;
+using Path = Hinted<std::filesystem::path, const_name("str | os.PathLike[str]")>;
+
 std::string_view kind_name(const Activation& activation) { return kActivations.at(static_cast<int>(activation.kind)); }
 
 // Experts checks the arrays, since it knows which projection they are.
@@ -107,7 +111,7 @@ class ProjectionArrays {
   Array weights_;
 };
 
-void describe_experts(PyExperts* self, nb::handle gate, nb::handle up, nb::handle down,
+void describe_experts(PyExperts* self, Weights gate, Weights up, Weights down,
                       const std::optional<Activation>& activation, bool router_weight_on_input) {
   const ProjectionArrays ups({"up", "up's scales", "up's bias"}, up);
   const ProjectionArrays downs({"down", "down's scales", "down's bias"}, down);
@@ -117,8 +121,9 @@ void describe_experts(PyExperts* self, nb::handle gate, nb::handle up, nb::handl
                   .activation = activation.value_or(Activation{}),
                   .router_weight_on_input = router_weight_on_input}};
   Experts& experts = made.experts;
-  if (gate.is_none() == experts.activation.gated()) {
-    throw nb::value_error(fmt::format("gate {} for the activation {}", gate.is_none() ? "is needed" : "must be None",
+  if (gate.value.is_none() == experts.activation.gated()) {
+    throw nb::value_error(fmt::format("gate {} for the activation {}",
+                                      gate.value.is_none() ? "is needed" : "must be None",
                                       kind_name(experts.activation))
                               .c_str());
   }
@@ -126,31 +131,34 @@ void describe_experts(PyExperts* self, nb::handle gate, nb::handle up, nb::handl
     return arrays.describe(experts.count, experts.intermediate_size, experts.hidden_size, made.arrays);
   };
   experts.up = first(ups);
-  if (!gate.is_none()) experts.gate = first({{"gate", "gate's scales", "gate's bias"}, gate});
+  if (!gate.value.is_none()) experts.gate = first({{"gate", "gate's scales", "gate's bias"}, gate});
   experts.down = downs.describe(experts.count, experts.hidden_size, experts.intermediate_size, made.arrays);
   new (self) PyExperts(std::move(made));
 }
 
-void make_projection(PyProjection* self, nb::object weights, std::optional<std::string_view> name, nb::object scales,
-                     nb::object bias) {
+void make_projection(PyProjection* self, AnyArray weights, std::optional<std::string_view> name, AnyArray scales,
+                     AnyArray bias) {
   std::optional<Format> format = name ? find_format(*name) : std::nullopt;
   if (name && !format) {
     std::vector<std::string_view> names;
     for (const Format each : all_formats()) names.push_back(format_name(each));
     format = choice<Format>("format", *name, names);
   }
-  new (self) PyProjection{std::move(weights), format, std::move(scales), std::move(bias)};
+  new (self) PyProjection{nb::borrow(weights.value), format, nb::borrow(scales.value), nb::borrow(bias.value)};
 }
 
 void bind_activation(nb::module_& module) {
-  nb::class_<Activation>(module, "Activation")
+  declare_literal(module, "_Kind", kActivations);
+  final_class<Activation>(module, "Activation",
+                          "What turns the products of gate and up into the input of down.\n\nA limit of 0 means 7 for "
+                          "swiglu_oai, and otherwise none.")
       .def(
           "__init__",
-          [](Activation* self, std::string_view kind, float limit, float alpha) {
+          [](Activation* self, KindName kind, float limit, float alpha) {
             new (self) Activation{choice<ActivationKind>("kind", kind, kActivations), limit, alpha};
           },
           kGuarded, "kind"_a = "swiglu", nb::kw_only(), "limit"_a = 0.0, "alpha"_a = 1.702)
-      .def_prop_ro("kind", kind_name)
+      .def_prop_ro("kind", [](const Activation& self) { return KindName{kind_name(self)}; })
       .def_ro("limit", &Activation::limit)
       .def_ro("alpha", &Activation::alpha)
       .def("__repr__", [](const Activation& self) {
@@ -159,21 +167,23 @@ void bind_activation(nb::module_& module) {
 }
 
 void bind_checkpoint(nb::module_& module) {
-  nb::class_<StoredTensor>(module, "StoredTensor")
+  final_class<StoredTensor>(module, "StoredTensor",
+                            "A tensor, or one expert's part of one, exactly as the file has it.")
       .def_ro("name", &StoredTensor::name)
       .def_ro("type", &StoredTensor::type)
       .def_ro("shape", &StoredTensor::shape, kGuarded)
       .def_prop_ro("data", [](const StoredTensor& self) { return nb::bytes(self.bytes.data(), self.bytes.size()); });
-  nb::class_<Checkpoint>(module, "Checkpoint")
+  final_class<Checkpoint>(module, "Checkpoint",
+                          "A GGUF model or a Hugging Face folder. Opening it reads only its headers.")
       .def(
           "__init__",
-          [](Checkpoint* self, const std::filesystem::path& path) {
+          [](Checkpoint* self, const Path& path) {
             const WithoutGil released;
             new (self) Checkpoint(Checkpoint::open(path));
           },
           kGuarded, "path"_a)
       .def_prop_ro("files", &Checkpoint::files, kGuarded)
-      .def_prop_ro("layers", &Checkpoint::layers, kGuarded)
+      .def_prop_ro("layers", &Checkpoint::layers, kGuarded, "Those that have routed experts.")
       .def_prop_ro("top_k", &Checkpoint::top_k)
       .def(
           "experts",
@@ -181,30 +191,40 @@ void bind_checkpoint(nb::module_& module) {
             const WithoutGil released;
             return PyExperts{self.experts(layer, activation)};
           },
-          kGuarded, "layer"_a, "activation"_a = nb::none())
+          kGuarded, "layer"_a, "activation"_a = nb::none(),
+          "Maps one layer's experts. An activation replaces the architecture's, and is needed for an unknown one.")
       .def(
           "tensors",
           [](const Checkpoint& self, int layer, int expert) {
             const WithoutGil released;
             return self.tensors(layer, expert);
           },
-          kGuarded, "layer"_a, "expert"_a);
+          kGuarded, "layer"_a, "expert"_a, "Copies of all that the files hold for one expert.");
 }
 
 }  // namespace
 
 void bind_weights(nb::module_& module) {
   bind_activation(module);
-  nb::class_<PyProjection>(module, "Projection")
+  final_class<PyProjection>(
+      module, "Projection",
+      "Weights with a format, scales or a bias.\n\n"
+      "With a format such as 'q4_k', `weights` is uint8 [experts, outputs, bytes in a row].\n"
+      "`scales` is float32 [experts] or [experts, outputs], and `bias` float32 [experts, outputs].")
       .def("__init__", make_projection, kGuarded, "weights"_a, "format"_a = nb::none(), nb::kw_only(),
            "scales"_a = nb::none(), "bias"_a = nb::none());
-  nb::class_<PyExperts>(module, "Experts")
+  final_class<PyExperts>(module, "Experts",
+                         "Describes a layer's weights, without copying them.\n\n"
+                         "gate and up are [experts, intermediate, hidden], and down [experts, hidden, intermediate].\n"
+                         "A bare array is float32, float16, bfloat16, float8_e4m3fn or int8, with contiguous rows.")
       .def("__init__", describe_experts, kGuarded, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(),
            "activation"_a = nb::none(), "router_weight_on_input"_a = false)
       .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
       .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
       .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })
-      .def_prop_ro("includes_router_scales", [](const PyExperts& self) { return self.experts.includes_router_scales; })
+      .def_prop_ro(
+          "includes_router_scales", [](const PyExperts& self) { return self.experts.includes_router_scales; },
+          "Whether they apply the router's scale for each expert, as Gemma 4's do in GGUF. Leave it out then.")
       .def_prop_ro(
           "activation", [](const PyExperts& self) { return self.experts.activation; }, kGuarded);
   bind_checkpoint(module);

@@ -1,3 +1,9 @@
+# The runtimes under test find their plug-ins through a distribution's metadata, which only pip would write.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/pyproject.toml write_metadata.py)
+execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/write_metadata.py ${PROJECT_BINARY_DIR}/python
+                        ${PROJECT_VERSION} COMMAND_ERROR_IS_FATAL ANY)
+
 set(settings PYTHONPATH=${PROJECT_BINARY_DIR}/python SIMULATED_DRIVER=$<TARGET_FILE:simulated_driver>)
 hostmoe_pytest(python_package binding_test.py exit_test.py memory_test.py process_test.py serving_test.py
                settings_test.py stubs_test.py LABEL python ENVIRONMENT ${settings})

@@ -1,4 +1,4 @@
-#include "python/binding/call.hpp"
+#include "python/binding/batch_arrays.hpp"
 
 #include <fmt/format.h>
 
@@ -21,7 +21,7 @@ void require_apart(const Array& output, const Array& input) {
 
 }  // namespace
 
-Call::Call(const Layer& layer, const CallArguments& arguments, Reader reader, void* stream)
+BatchArrays::BatchArrays(const Layer& layer, const BatchArguments& arguments, Reader reader, void* stream)
     : hidden_states("hidden_states", arguments.hidden_states, reader),
       expert_ids("expert_ids", arguments.expert_ids, reader),
       router_weights("router_weights", arguments.router_weights, reader) {

@@ -1,4 +1,5 @@
-// The checked arrays of one call, which live as long as it does.
+// Turns the arguments of forward, submit and enqueue into a Batch. It checks them, makes an output if none is given,
+// and holds the arrays that the Batch points into.
 #pragma once
 
 #include <vector>
@@ -8,7 +9,7 @@
 
 namespace hostmoe::python {
 
-struct CallArguments {
+struct BatchArguments {
   nb::handle hidden_states;
   nb::handle expert_ids;
   nb::handle router_weights;
@@ -18,8 +19,8 @@ struct CallArguments {
   bool background = false;
 };
 
-struct Call {
-  Call(const Layer& layer, const CallArguments& arguments, Reader reader, void* stream = nullptr);
+struct BatchArrays {
+  BatchArrays(const Layer& layer, const BatchArguments& arguments, Reader reader, void* stream = nullptr);
 
   [[nodiscard]] std::vector<Array> arrays() const {
     return {hidden_states, expert_ids, router_weights, output, skipped_experts};
@@ -30,7 +31,7 @@ struct Call {
   Array router_weights;
   Array output;
   Array skipped_experts;
-  nb::object result;  // the output's own object
+  nb::object result;  // This is the Python object behind `output`, which the caller gets back.
   Batch batch;
 };
 
