@@ -18,7 +18,7 @@ def main() -> None:
     )
     parser.add_argument("prompt", nargs="?", default="Explain in two sentences why the sky is blue.")
     parser.add_argument("--experts", metavar="GGUF", help="take the experts from this file")
-    parser.add_argument("--bits", type=int, choices=(4, 8), default=0, help="quantize float experts")
+    parser.add_argument("--bits", type=int, choices=(4, 8), help="quantize float experts")
     parser.add_argument("--tokens", type=int, default=100, help="the most to generate")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="for all but experts")
     arguments = parser.parse_args()

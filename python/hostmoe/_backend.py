@@ -1,6 +1,5 @@
-"""What Backend does in Python: progress bars, `with`, and counting the cores that it would get."""
+"""What Backend does in Python: progress bars and `with`."""
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,13 +14,13 @@ Self = TypeVar("Self", bound="Backend")
 
 
 class Bar(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # its thread would wake an idle process for ever
-    _lock = threading.RLock()  # its own starts a helper process under multiprocessing's spawn
+    monitor_interval = 0  # Otherwise tqdm starts a thread that wakes an idle process for ever.
+    _lock = threading.RLock()  # tqdm's own lock starts a helper process under multiprocessing's spawn.
 
 
 @contextmanager
 def progress_bar(description: str, unit: str) -> Iterator[Progress]:
-    """Appears on a terminal after a second."""
+    """Gives a function that reports progress. The bar appears only on a terminal, and only after a second."""
     with Bar(desc=description, unit=unit, delay=1, leave=False, disable=None) as bar:
 
         def report(done: int, total: int) -> None:
@@ -62,14 +61,3 @@ class Backend(_core.Backend):
 
     def __exit__(self, *exception: object) -> None:
         self.shut_down(cancel=KeyboardInterrupt in exception)
-
-
-def count_cores(create: Callable[[], Backend]) -> int:
-    """Nobody watches the backend that this makes, so the lasting one gets the first names in HOSTMOE_WATCH."""
-    watched = os.environ.pop("HOSTMOE_WATCH", None)
-    try:
-        with create() as on_all_cores:
-            return len(on_all_cores.info().cpus)
-    finally:
-        if watched is not None:
-            os.environ["HOSTMOE_WATCH"] = watched

@@ -4,7 +4,6 @@ A runtime numbers a draft's layers in its own way, so they are matched to the fi
 """
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -17,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import Checkpoint, Error
+from ._core import _setting
+from ._runtimes import log
 
 # A draft runs several times for each step of the main model, so the GPU keeps it unless that costs much memory.
 LARGE_BYTES = 2 << 30
@@ -33,7 +34,8 @@ class FileTensor:
     shape: list[int]
 
 
-Stack = dict[str, FileTensor]  # The names are what follows "experts.".
+# A stack is all tensors of one layer's experts, by the part of their names that follows "experts.".
+Stack = dict[str, FileTensor]
 
 
 def head_stacks(checkpoint: Checkpoint) -> list[Stack]:
@@ -75,7 +77,10 @@ def write_stack(stack: Stack, layer: int, destination: int) -> None:
 
 
 class RenamedStack:
-    """A folder whose one layer is a copy of the stack, in memory that is freed with this and its Experts."""
+    """A folder whose one layer is a copy of the stack, in memory.
+
+    That is freed once this is closed and nothing maps it any more. A layer in place goes on mapping it.
+    """
 
     def __init__(self, original: Checkpoint, stack: Stack, layer: int) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="hostmoe-draft-")
@@ -109,7 +114,8 @@ class StoredLayer:
 class Draft:
     """The stacks of experts that a draft model would load from `checkpoint`.
 
-    `architecture` is the runtime's name for its class. It is a head, unless it is a whole model that runs by itself.
+    `architecture` is the runtime's name for its class. A head is a draft that works from the main model's hidden
+    states, and so is not a whole model that runs by itself.
     """
 
     def __init__(
@@ -130,7 +136,7 @@ class Draft:
         return sum(tensor.size for tensor in stack.values())
 
     def goes_to_cpu(self, position: int, experts: int) -> bool:
-        """For the draft's MoE layer at that position among them. Every rank comes to the same answer."""
+        """`position` counts the draft's layers that have experts. Every rank comes to the same answer."""
         if position >= len(self._stacks):
             raise Error("it is not clear which of the files' experts are the draft's", kind="unsupported")
         size = len(self._stacks) * self._bytes_of(self._stacks[0], experts)
@@ -140,17 +146,15 @@ class Draft:
         stack = self._stacks[position]
         if isinstance(stack, int):
             return StoredLayer(self._checkpoint, stack)
-        number = self._main_layers + position  # Settings that are lists by layer give a head's last.
+        # Where config.json has a list with a value for each layer, the head's values follow the main model's.
+        number = self._main_layers + position
         copy = RenamedStack(self._checkpoint, stack, number)
         return StoredLayer(copy.checkpoint, number, copy)
 
 
-def draft_place() -> str:
-    """What HOSTMOE_DRAFT says: "cpu", "gpu", or nothing to go by the size."""
-    place = os.environ.get("HOSTMOE_DRAFT", "")
-    if place not in ("", "cpu", "gpu"):
-        raise Error(f"HOSTMOE_DRAFT must be cpu or gpu, not {place!r}", kind="invalid_argument")
-    return place
+def draft_place() -> str | None:
+    """Is "cpu" or "gpu" if the user has chosen. Otherwise the draft's size decides."""
+    return _setting("HOSTMOE_DRAFT")
 
 
 @contextmanager
@@ -161,4 +165,4 @@ def else_on_gpu() -> Iterator[None]:
     except Error as error:
         if draft_place() == "cpu":
             raise
-        logging.getLogger("hostmoe").warning("hostmoe leaves a draft model's experts on the GPU: %s", error)
+        log.warning("hostmoe leaves a draft model's experts on the GPU: %s", error)

@@ -1,11 +1,12 @@
 """The entry points that serving runtimes call in each of their processes. They do nothing until the user asks."""
 
-import os
 from importlib import import_module
+
+from ._core import _setting
 
 
 def _register(runtime: str) -> None:
-    if os.environ.get(f"HOSTMOE_{runtime.upper()}", "") not in ("", "0"):
+    if _setting(f"HOSTMOE_{runtime.upper()}") == "1":
         import_module(f"hostmoe.{runtime}._plugin").register()
 
 

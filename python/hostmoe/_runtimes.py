@@ -1,30 +1,167 @@
-"""What the adapters for transformers, vLLM and SGLang share."""
+"""The decisions that are the same in every runtime: transformers, vLLM and SGLang.
 
-import os
+An adapter translates its runtime's terms and then comes here, in this order: `start_backend`, `stored_experts` and
+`check_sizes` for each layer, `check_model_fits` before the long load, `announce` after it, and `call_on_stream` for
+each batch. An adapter passes Backend.load only the options that its user gave in the runtime's own terms, because the
+load takes the others from the HOSTMOE_ variables.
+"""
+
+import logging
 import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from . import Backend, Error
+from . import Activation, Backend, Checkpoint, Error, Experts, Layer
+from ._core import _check_free_memory, _count_workers, _setting
+
+log = logging.getLogger("hostmoe")
 
 # A runtime's limit for one step is meant for a GPU. On the CPU, a long prompt's step can take many minutes.
 STEP_SECONDS = 3600
 
 
-def is_precise() -> bool:
-    """Whether HOSTMOE_PRECISE asks for activations that are not rounded."""
-    value = os.environ.get("HOSTMOE_PRECISE", "")
-    if value not in ("", "0", "1"):
-        raise Error(f"HOSTMOE_PRECISE must be 0 or 1, not {value!r}", kind="invalid_argument")
-    return value == "1"
+def check_settings() -> None:
+    """Refuses a bad value in the process that the user started, where otherwise a child would fail much later."""
+    for name in ("THREADS", "LAYOUT", "PRECISE", "QUANTIZE", "KERNELS", "DRAFT"):
+        _setting(f"HOSTMOE_{name}")
+
+
+def start_backend(
+    gpu_drivers: int,
+    *,
+    fewest_workers: int = 1,
+    threads: int = 0,
+    nodes: Sequence[int] = (),
+    rank: int = 0,
+    ranks: int = 1,
+    **options: Any,
+) -> Backend:
+    """Leaves a core to each of the runtime's threads that drive a GPU, unless the user has chosen the worker count.
+
+    Such a thread spins, so a worker on its core would get only half of the time. On a host with many GPUs and few
+    cores, the workers still keep half of the cores, and `fewest_workers` of them if there are so many.
+    """
+    if gpu_drivers > 0 and threads == 0 and _setting("HOSTMOE_THREADS") in (None, "0"):
+        cores = _count_workers(nodes, rank, ranks)
+        threads = max(cores - gpu_drivers, (cores + 1) // 2, min(cores, fewest_workers))
+    return Backend(threads=threads, nodes=nodes, rank=rank, ranks=ranks, **options)
+
+
+def stored_experts(
+    checkpoint: Checkpoint, layer: int, *, if_known: Activation | None = None, if_unknown: Activation | None = None
+) -> Experts:
+    """Describes a layer's experts, with the activation that the runtime would compute, as far as it can tell us.
+
+    In a family that hostmoe knows, `if_known` replaces the family's activation. An unknown family gets the one in
+    HOSTMOE_ACTIVATION, or else `if_unknown`, and is refused if there is neither.
+    """
+    try:
+        # Stating an activation at once would also admit the families that hostmoe knows it cannot compute.
+        experts = checkpoint.experts(layer)
+    except Error as error:
+        if error.kind != "unknown_architecture":
+            raise
+        kind: Any = _setting("HOSTMOE_ACTIVATION")
+        if kind is None and if_unknown is None:
+            raise Error(f"{error}. HOSTMOE_ACTIVATION=swiglu states plain SiLU with a gate", kind=error.kind) from None
+        if kind is None and layer == checkpoint.layers[0]:
+            log.warning("hostmoe does not know this architecture, and takes the runtime's word for its activation")
+        return checkpoint.experts(layer, if_unknown if kind is None else Activation(kind))
+    return experts if if_known is None else checkpoint.experts(layer, if_known)
+
+
+def check_sizes(
+    experts: Experts, wanted: tuple[int, int, int], source: str, *, count: int | None = None, padded: bool = False
+) -> None:
+    """Refuses the weights of another model. `wanted` has the runtime's expert count, hidden and intermediate size.
+
+    `count` replaces that of `experts` where a map repeats some. With `padded`, the runtime may have added zeros to the
+    intermediate size, so that it divides among the ranks.
+    """
+    found = experts.count if count is None else count, experts.hidden_size, experts.intermediate_size
+    if found != wanted and not (padded and found[:2] == wanted[:2] and found[2] < wanted[2]):
+        raise Error(
+            f"{source}: the expert count, hidden size and intermediate size are {found}, but the model's are {wanted}",
+            kind="invalid_argument",
+        )
+
+
+@dataclass(frozen=True)
+class PlannedLoad:
+    """One layer, of which `backend` is to hold `count` experts. `options` will go to Backend.load."""
+
+    backend: Backend
+    experts: Experts
+    count: int
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def weight_bytes(self) -> int:
+        """Loads one expert, since its size in memory depends on the layout and on quantizing. In place it is 0."""
+        if self.count == 0:
+            return 0
+        options: dict[str, Any] = self.options | {"expert_map": [0], "check_memory": False, "progress": None}
+        return self.count * self.backend.load(self.experts, **options).weight_bytes
+
+
+def check_model_fits(loads: Iterable[PlannedLoad], advice: str) -> None:
+    """Each load checks its own layer, but a model that is too large would then be refused only after minutes."""
+    if _setting("HOSTMOE_CHECK_MEMORY") == "0":
+        return
+    try:
+        _check_free_memory(sum(load.weight_bytes() for load in loads))
+    except Error as error:
+        if error.kind != "out_of_memory":
+            raise
+        raise Error(f"{error}. {advice}", kind=error.kind) from None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def announce(write: Callable[[str], None], backend: Backend, layers: Collection[Layer], what: str = "") -> None:
+    """Writes the line by which users see that hostmoe is on. `what` replaces its words about the weights."""
+    info, size = backend.info(), sum(layer.weight_bytes for layer in layers) / 2**30
+    what = what or f"holds the experts of {counted(len(layers), 'layer')} in {size:.2f} GiB"
+    options = "; ".join(sorted({layer._options for layer in layers}))
+    write(f"hostmoe {what}, and runs them on {counted(len(info.cpus), 'worker')} with {info.isa} ({options})")
+
+
+def call_on_stream(
+    layer: Layer,
+    stream: Any,
+    inputs: Sequence[Any],
+    meanwhile: Callable[[], None] = lambda: None,
+    guard: AbstractContextManager[None] = nullcontext(),  # noqa: B008 (it has no state)
+) -> Any:
+    """Returns the layer's output, in stream order. The GPU runs what `meanwhile` enqueues while the CPU computes."""
+    try:
+        with guard:
+            layer.enqueue(stream, *inputs)
+        meanwhile()
+        with guard:
+            return layer.join(stream)
+    except Error:
+        raise  # The layer has refused the batch, so a batch that it has on this stream is another thread's.
+    except BaseException:  # Ctrl-C is one of these.
+        with suppress(Error):
+            layer.join(stream)  # Without a join, the layer would refuse every later batch.
+        raise
 
 
 class StreamFailures:
-    """Keeps the error of a call on a stream, which a backend raises only once, in whichever thread asks first.
+    """Lets a server check, before it hands out a step's tokens, that no call on a stream has failed and given NaN.
 
-    Calls go in a `with` block of this. Otherwise the thread that enqueues the next step could take the error, and the
-    one that hands out this step's tokens would find none.
+    The server must ask, because a graph's replay makes no call that could raise. A failure is final, since the cache of
+    prefixes now holds NaN. A backend raises it only once, in whichever thread comes first. So where one thread enqueues
+    the next step and another hands out tokens, the calls go in a `with` block of this, which keeps the error for both.
     """
 
     def __init__(self) -> None:
+        self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._error: Error | None = None
 
@@ -36,9 +173,10 @@ class StreamFailures:
             self._error = error
         self._lock.release()
 
-    def check(self, backend: Backend) -> None:
-        """Raises if any call has failed so far."""
+    def check(self) -> None:
+        """Raises if a call on any of `backends` has failed so far."""
         with self:
             if self._error is not None:
                 raise self._error
-            backend.check_streams()
+            for backend in self.backends:
+                backend.check_streams()

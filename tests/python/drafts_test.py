@@ -49,6 +49,17 @@ def test_a_head_gets_its_own_experts_in_order(tmp_path, backend, prefixes):
         assert error_at(backend, draft_of(checkpoint), position, stored[2 + position]) < 1e-5
 
 
+def test_a_head_in_place_outlives_the_folder_of_its_copy(tmp_path, backend, monkeypatch):
+    monkeypatch.setenv("HOSTMOE_LAYOUT", "in_place")
+    checkpoint, expected = checkpoint_with(tmp_path, "mtp.layers.0.mlp")
+    stored, call = draft_of(checkpoint).stored_layer(0), random_call(hidden=128)
+    layer = backend.load(stored.checkpoint.experts(stored.number), precise=True)
+    stored.close()
+    del stored
+    assert "layout=in_place" in layer._options
+    assert error_of(layer.forward(*call), reference(expected[2], *call)) < 1e-5
+
+
 def test_a_copy_leaves_nothing_behind(tmp_path, backend, monkeypatch):
     checkpoint, stored = checkpoint_with(tmp_path, "mtp.layers.0.mlp")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 import pytest
+from hostmoe._core import _setting
 from support import random_call, random_weights, run_program, write_gguf
 
 import hostmoe
-from hostmoe._core import _setting
 
 
 def test_a_setting_is_read_anew_in_its_canonical_spelling(monkeypatch):

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from support import (
     INTERMEDIATE,
     TOP_K,
     error_of,
+    held_bytes,
     random_call,
     random_weights,
     reference,
@@ -195,9 +197,10 @@ def write_expert(wrapper, expert, buffers):
     wrapper.sync_write_weight_scale_to_buffer()
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
-def test_the_fork_gets_each_gpus_share_of_an_expert(tmp_path, gpus):
+@pytest.mark.parametrize(("gpus", "layout"), [(1, "packed"), (2, "packed"), (2, "in_place"), (2, "widened")])
+def test_the_fork_gets_each_gpus_share_of_an_expert(tmp_path, monkeypatch, gpus, layout):
     """kt_kernel_test.py compares the bytes with kt-kernel's, for every method."""
+    monkeypatch.setenv("HOSTMOE_LAYOUT", layout)
     stored = write_checkpoint(tmp_path, "FP8", {1: random_weights(hidden=128, intermediate=256)})[1]
     wrapper = wrapper_of(
         tmp_path, method="FP8", hidden_size=128, moe_intermediate_size=256, gpu_experts_mask=IDENTITY == 1
@@ -232,6 +235,45 @@ def test_experts_that_do_not_fit_the_forks_buffers_are_not_written(tmp_path, met
     with pytest.raises(hostmoe.Error, match=f"{message}.*leave out --kt-gpu-prefill-token-threshold"):
         write_expert(wrapper, 0, buffers)
     assert not buffers.any()
+
+
+@pytest.mark.parametrize("bits", ["4", "8"])
+@pytest.mark.parametrize("method", ["BF16", "FP8", "FP8_PERCHANNEL", "MXFP8"])
+def test_experts_that_a_variable_has_quantized_are_not_written(tmp_path, monkeypatch, method, bits):
+    monkeypatch.setenv("HOSTMOE_QUANTIZE", bits)
+    write_checkpoint(tmp_path, method, {1: random_weights(hidden=128, intermediate=128)})
+    wrapper = wrapper_of(tmp_path, method=method, hidden_size=128, moe_intermediate_size=128)
+    wrapper.load_weights(IDENTITY)
+    buffers = torch.zeros(4, 1, 1 << 16)
+    with pytest.raises(hostmoe.Error, match="unset HOSTMOE_QUANTIZE"):
+        write_expert(wrapper, 0, buffers)
+    assert not buffers.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "bits", "limit"),
+    [("layout", "in_place", 0, 1e-5), ("quantize", "8", 8.5, 0.03), ("kernels", "onednn", 32, 1e-5)],
+)
+def test_variables_reach_the_layers_and_the_last_load_says_so(folder, monkeypatch, caplog, name, value, bits, limit):
+    monkeypatch.setenv(f"HOSTMOE_{name.upper()}", value)
+    caplog.set_level("INFO", "hostmoe")
+    wrappers = [wrapper_of(folder, layer_idx=layer) for layer in LAYERS]
+    for wrapper in wrappers:
+        assert "hostmoe holds" not in caplog.text
+        wrapper.load_weights(IDENTITY)
+    hostmoe.sglang._weights.open_checkpoint.cache_clear()
+    assert re.search(f"hostmoe holds the experts of 2 layers .* 2 workers .*{name}={value}", caplog.text)
+    assert wrappers[0]._layer.weight_bytes == held_bytes(EXPERTS * 3 * HIDDEN * INTERMEDIATE, bits)
+    assert error_of(run(wrappers[0], random_call()), reference(LAYERS[1], *random_call())) < limit
+
+
+def test_tensors_may_be_reused_after_their_load_whatever_the_layout(folder, monkeypatch):
+    monkeypatch.setenv("HOSTMOE_LAYOUT", "in_place")
+    wrapper, tensors = wrapper_of(folder), [torch.tensor(each) for each in LAYERS[2]]
+    wrapper.load_weights_from_tensors(*tensors, IDENTITY)
+    for tensor in tensors:
+        tensor.zero_()
+    assert error_of(run(wrapper, random_call()), reference(LAYERS[2], *random_call())) < 1e-5
 
 
 @pytest.mark.parametrize(("limit", "alpha"), [(0.5, 0), (0.5, 1.3), (0, 1.3)])
@@ -300,6 +342,7 @@ def fork(monkeypatch):
     scheduler = type("Scheduler", (), {"stream_output": lambda self, requests: requests})
     monkeypatch.setitem(sys.modules, "sglang.srt.managers.scheduler", SimpleNamespace(Scheduler=scheduler))
     monkeypatch.setitem(sys.modules, "sglang.srt.server_args", SimpleNamespace(get_global_server_args=lambda: settings))
+    monkeypatch.setattr(hostmoe.sglang._backend, "failures", hostmoe._runtimes.StreamFailures())
     hostmoe.sglang._fork.attach_to_fork.cache_clear()
     return scheduler(), settings
 

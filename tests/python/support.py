@@ -1,5 +1,6 @@
 """Small layers, and what they should give."""
 
+import mmap
 import subprocess
 import sys
 import textwrap
@@ -36,6 +37,11 @@ def reference(weights, states, ids, router_weights, activate=swiglu):
 
 def error_of(actual, expected):
     return np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected)
+
+
+def held_bytes(weights, bits):
+    """What so many weights take in memory, which comes in whole pages."""
+    return -(-weights * bits / 8 // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def small_layer(**options):

@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import pickle
+import re
 import subprocess
 import sys
 import weakref
@@ -19,7 +20,7 @@ import torch
 import transformers
 from published import fp8
 from safetensors.torch import load_file, save_file
-from support import error_of, write_gguf
+from support import error_of, held_bytes, write_gguf
 from tiny_models import TOKENS, experts_of, tiny_model
 
 import hostmoe
@@ -139,6 +140,61 @@ def test_a_variable_keeps_the_activations_from_being_rounded(tmp_path, model, mo
         offload(model)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "bits", "limit"),
+    [("layout", "in_place", 0, 1e-4), ("quantize", "8", 8.5, 0.03), ("kernels", "onednn", 32, 1e-4)],
+)
+def test_variables_reach_the_layers_and_the_start_up_line(
+    tmp_path, model, monkeypatch, caplog, name, value, bits, limit
+):
+    model.save_pretrained(tmp_path)
+    monkeypatch.setenv(f"HOSTMOE_{name.upper()}", value)
+    ours = from_pretrained(tmp_path)
+    gc.collect()
+    assert re.search(f"hostmoe holds the experts of 2 layers .* worker.*{name}={value}", caplog.text)
+    assert {each._hostmoe.layer().weight_bytes for each in experts_of(ours).values()} == {
+        held_bytes(4 * 3 * 64 * 32, bits)
+    }
+    assert error_of(logits(ours), logits(model)) < limit
+    with pytest.raises(hostmoe.Error, match="would lack them"):
+        ours.save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("layout", [None, "in_place"])
+def test_offload_never_computes_from_tensors_that_it_has_freed(model, monkeypatch, layout):
+    """The variable alone leaves tensors packed. The option keeps them alive."""
+    monkeypatch.setenv("HOSTMOE_LAYOUT", "in_place")
+    expected = logits(model)
+    originals = [weakref.ref(module.down_proj.untyped_storage()) for module in experts_of(model).values()]
+    offload(model, layout=layout)
+    gc.collect()
+    assert [original() is not None for original in originals] == [layout == "in_place"] * 2
+    assert error_of(logits(model), expected) < 1e-4
+
+
+def test_the_hook_stays_in_place_whatever_the_variables_and_says_so_once(model, monkeypatch, caplog):
+    monkeypatch.setattr(hostmoe.transformers._hook, "_backends", {})
+    for name, value in {"LAYOUT": "packed", "QUANTIZE": "4", "PRECISE": "1"}.items():
+        monkeypatch.setenv(f"HOSTMOE_{name}", value)
+    expected = logits(model)
+    model.set_experts_implementation("hostmoe")
+    assert error_of(logits(model), expected) < 1e-4
+    assert (
+        len(re.findall("hostmoe reads the experts .* worker.*layout=in_place quantize=0 precise=1", caplog.text)) == 1
+    )
+
+
+def test_the_whole_models_size_is_refused_before_the_weights(tmp_path, model, monkeypatch):
+    model.save_pretrained(tmp_path)
+    check = mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory"))
+    monkeypatch.setattr(hostmoe._runtimes, "_check_free_memory", check)
+    with pytest.raises(hostmoe.Error, match="pass quantize_bits"):
+        from_pretrained(tmp_path, quantize_bits=8)
+    from_pretrained(tmp_path, offload_options={"check_memory": False})
+    offload(model, tmp_path)  # Freeing the originals makes room.
+    check.assert_called_once_with(2 * 4 * held_bytes(3 * 64 * 32, 8.5))
+
+
 def test_generate_stops_after_a_failure_on_a_stream(model, monkeypatch):
     """The backend is a stand-in, since PyTorch has no GPU here. The step is the last, which no call follows."""
     events = mock.Mock(**{"backend.check_streams.side_effect": hostmoe.Error("failed on a stream")})
@@ -245,7 +301,7 @@ def test_experts_come_from_a_gguf_file(tmp_path, model):
     path = write_experts(tmp_path / "experts.gguf", model, "qwen3moe")
     ours = from_pretrained(tmp_path / "model", path, offload_options={"precise": True})
     assert error_of(logits(ours), logits(model)) < 1e-4 < error_of(logits(ours), before)
-    with pytest.raises(hostmoe.Error, match=r"but those of model\.layers\.0\.mlp\.experts are"):
+    with pytest.raises(hostmoe.Error, match=r"layer 0 of .*\(4, 64, 32\), but the model's are \(4, 64, 96\)"):
         offload(tiny_model("qwen3_moe", moe_intermediate_size=96), path)
 
 

@@ -1,6 +1,5 @@
 """Sets the server arguments that hostmoe needs, and refuses those under which it would give wrong numbers."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -10,8 +9,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 
-from .._drafts import draft_place
-from .._runtimes import STEP_SECONDS, is_precise
+from .._runtimes import STEP_SECONDS, check_settings, log
 from ._conflicts import conflicts, refuse
 from ._weights import check_method
 
@@ -89,8 +87,7 @@ def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
     settings = changes.settings
 
     refuse(conflicts(settings))
-    is_precise()  # A bad value of either variable is refused here, and not after the load.
-    draft_place()
+    check_settings()
     if settings.kt_method == DEFAULT_METHOD and not changes.is_on_command_line(DEFAULT_METHOD):
         changes.set("kt_method", None, "--kt-method from the checkpoint")
     check_method(settings.kt_method)
@@ -113,6 +110,4 @@ def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
         changes.set_variable("SGLANG_ENABLE_CUDA_GRAPH_DEDUP", 0)
     if settings.kt_weight_path is None:  # Only now is the model's path final.
         changes.set("kt_weight_path", settings.model_path)
-    logging.getLogger("hostmoe").warning(
-        "hostmoe runs the routed experts, and has set: %s", ", ".join(changes.made) or "nothing"
-    )
+    log.warning("hostmoe runs the routed experts, and has set: %s", ", ".join(changes.made) or "nothing")

@@ -1,13 +1,12 @@
 """The backend of a scheduler's process, and its share of the host's cores."""
 
 import functools
-import os
-import weakref
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from .._backend import Backend, count_cores
+from .. import Backend
+from .._runtimes import StreamFailures, start_backend
 from ._deferral import Deferral
 
 
@@ -20,27 +19,22 @@ class Share:
     schedulers: int = 1
 
 
-share: Share | None = None  # Upstream's plug-in sets it. The fork has no plug-ins.
-_backends: "weakref.WeakSet[Backend]" = weakref.WeakSet()
+share: Share | None = None  # Upstream's plug-in sets this. In the fork, which has no plug-ins, it stays None.
+failures = StreamFailures()  # One thread enqueues a step and sends out its tokens, so the calls need no guard.
 
 
 @functools.cache
 def shared_backend(threads: int, nodes: tuple[int, ...]) -> tuple[Backend, Deferral]:
-    """All layers must share one: it carries deferred sums from each to the next."""
+    """All layers must share one backend, because it carries deferred sums from each to the next."""
     ours = share or Share(schedulers=dist.get_world_size() if dist.is_initialized() else 1)
     # A scheduler replays one graph at a time, and it has thousands: one for each layer and size of prefill.
-    create = functools.partial(Backend, nodes=nodes, rank=ours.rank, ranks=ours.ranks, graphs_share_staging=True)
-    if threads == 0 and os.environ.get("HOSTMOE_THREADS", "").strip("0") == "":
-        threads = max(count_cores(create) - ours.schedulers, 1)
-    backend = create(threads=threads)
-    _backends.add(backend)
+    backend = start_backend(
+        ours.schedulers, threads=threads, nodes=nodes, rank=ours.rank, ranks=ours.ranks, graphs_share_staging=True
+    )
+    failures.backends.add(backend)
     return backend, Deferral()
 
 
 def check_streams(*arguments: object, **keywords: object) -> None:
-    """Runs before a scheduler sends out tokens, since a graph's replay makes no call that could raise.
-
-    The error ends the server, whose cache of prefixes now holds NaN.
-    """
-    for backend in _backends:
-        backend.check_streams()
+    """Runs before a scheduler sends out tokens. Its error ends the server."""
+    failures.check()

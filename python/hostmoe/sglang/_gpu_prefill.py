@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .. import Error, Layer, MatrixCopy
+from .._core import _setting
 
 MATRICES: tuple[Literal["gate", "up", "down"], ...] = ("gate", "up", "down")
 
@@ -50,9 +51,12 @@ class ExpertWriter:
         self._layer = layer
         self._scale_type = ENCODINGS[method][0].scale_type
         if not any(self._holds(encoding, stored_types) for encoding in ENCODINGS[method]):
+            advice = (
+                "name their own method" if _setting("HOSTMOE_QUANTIZE") in (None, "0") else "unset HOSTMOE_QUANTIZE"
+            )
             raise Error(
                 f"prefill on the GPU needs the experts in --kt-weight-path to be {method}, as --kt-method says: "
-                "name their own method, or leave out --kt-gpu-prefill-token-threshold",
+                f"{advice}, or leave out --kt-gpu-prefill-token-threshold",
                 kind="invalid_argument",
             )
 

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_server_args,
 from .. import Checkpoint, Error
 from .._drafts import KEEP_DRAFT_ON_GPU, Draft, StoredLayer, draft_place, else_on_gpu
 from .._hub import model_folder
-from .._memory import PlannedLoad, check_model_fits
+from .._runtimes import PlannedLoad, check_model_fits
 from ._weights import open_checkpoint
 
 DRAFT_FORMATS = (LoadFormat.AUTO, LoadFormat.SAFETENSORS, LoadFormat.FASTSAFETENSORS, LoadFormat.MISTRAL)
@@ -100,7 +100,7 @@ def count_experts(settings: Any) -> int:
 
 
 def draft_source(config: Any) -> Source | None:
-    """None leaves the layer on the GPU."""
+    """Returns where a draft's next layer finds its experts, or None to leave that layer on the GPU."""
     build = current_build.get()
     if build is None or draft_place() == "gpu":
         return None

@@ -18,10 +18,10 @@ from sglang.srt.utils import is_cuda
 
 from .. import Activation, Experts
 from .._drafts import StoredLayer
-from .._memory import PlannedLoad
+from .._runtimes import PlannedLoad, stored_experts
 from . import _backend
 from ._loading import Source, current_build
-from ._weights import stored_experts, stored_types
+from ._weights import stored_types
 from ._wrapper import KTMoEWrapper
 
 
@@ -49,12 +49,12 @@ def activation_of(runner: Any) -> Activation | None:
     return Activation(limit=runner.swiglu_limit or 0)
 
 
-def bits_asked_for(layer: Any, gpu_method: Any, stored: StoredLayer) -> int:
-    """The size to which SGLang would round this layer's float experts while it loads them, or 0."""
+def bits_asked_for(layer: Any, gpu_method: Any, stored: StoredLayer) -> int | None:
+    """The size to which SGLang would round this layer's float experts while it loads them, if it would."""
     if layer.quant_config is None or isinstance(gpu_method, UnquantizedFusedMoEMethod):
-        return 0
+        return None
     if not stored_types(stored.checkpoint, stored.number) <= {"BF16", "F16", "F32"}:
-        return 0
+        return None
     names = f"{layer.quant_config.get_name()} {type(gpu_method).__name__}".lower()
     return 4 if re.search("fp4|int4|w4", names) else 8
 
@@ -84,7 +84,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, gpu_method: Any, source: Source) -> None:
         self.gpu_method = gpu_method or UnquantizedFusedMoEMethod()  # A layer that ModelOpt excludes has none.
         self.kt_config, self._source = source.config, source
-        self._found: tuple[StoredLayer, Experts, int] | None = None
+        self._found: tuple[StoredLayer, Experts, int | None] | None = None
         self.num_gpu_experts = self.gpu_method.num_gpu_experts = source.config.num_gpu_experts
         self.wrapper: KTMoEWrapper | None = None
         self._routed_scale = 1.0
@@ -133,19 +133,20 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def plan_load(self, layer: Any) -> PlannedLoad:
         assert self.wrapper is not None
         _, experts, bits = self.find_experts(layer)
-        return self.wrapper.plan_load(experts, bits)
+        return self.wrapper.plan_load(experts, quantize_bits=bits)
 
-    def find_experts(self, layer: Any) -> tuple[StoredLayer, Experts, int]:
+    def find_experts(self, layer: Any) -> tuple[StoredLayer, Experts, int | None]:
         """Gives where they are, their description and the bits to round them to. It reads no weights."""
         if self._found is None:
             assert self.wrapper is not None
             stored = self._source.find()
-            # A model's own subclass of the layer may compute something else than its settings say.
+            # The layer's settings count only in a family that we do not know, and only for a plain FusedMoE: a model's
+            # own subclass may compute something else than they say.
             stated = activation_of(layer.moe_runner_config) if type(layer).__name__ == "FusedMoE" else None
             experts = stored_experts(stored.checkpoint, stored.number, if_unknown=stated)
             self.wrapper.weight_path = str(stored.checkpoint.files[0].parent)
             self.wrapper.check_sizes(experts, logical_ids_of(layer))
-            bits = bits_asked_for(layer, self.gpu_method, stored) if self._source.is_models_own else 0
+            bits = bits_asked_for(layer, self.gpu_method, stored) if self._source.is_models_own else None
             self._found = stored, experts, bits
         return self._found
 
@@ -173,7 +174,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if self.wrapper is not None:
             stored, experts, bits = self.find_experts(layer)
             self._found = None
-            self.wrapper.load_experts(experts, logical_ids_of(layer), bits)
+            self.wrapper.load_experts(experts, logical_ids_of(layer), quantize_bits=bits)
             stored.close()
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:

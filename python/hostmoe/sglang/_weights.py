@@ -1,12 +1,10 @@
 """From kt-kernel's `method` and `weight_path` to a checkpoint."""
 
 import functools
-import os
 import re
 from pathlib import Path
-from typing import Any
 
-from .. import Activation, Checkpoint, Error, Experts
+from .. import Checkpoint, Error
 
 # These read a checkpoint as it was published. Its files say how it is encoded, so the name decides nothing more.
 METHODS = ("BF16", "FP8", "FP8_PERCHANNEL", "GPTQ_INT4", "LLAMAFILE", "MXFP4", "MXFP8", "NVFP4", "RAWINT4")
@@ -14,7 +12,7 @@ CONVERTED_METHODS = ("AMXINT4", "AMXINT8", "MOE_INT4", "MOE_INT8")
 
 
 def check_method(method: str | None) -> None:
-    """None leaves it to the checkpoint."""
+    """Refuses a --kt-method that hostmoe cannot serve. With None, the checkpoint's files decide."""
     if method in CONVERTED_METHODS:
         raise ValueError(
             f"method {method} reads weights that kt-kernel has converted, and hostmoe does not. Point --kt-weight-path "
@@ -37,7 +35,7 @@ def only_gguf_model(folder: Path) -> Path:
     return models[0]
 
 
-@functools.lru_cache(maxsize=1)  # every layer asks for the same
+@functools.lru_cache(maxsize=1)  # Every layer asks for the same checkpoint.
 def open_checkpoint(weight_path: str, method: str | None) -> Checkpoint:
     path = Path(weight_path)
     is_gguf = method == "LLAMAFILE" if method else any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
@@ -46,17 +44,3 @@ def open_checkpoint(weight_path: str, method: str | None) -> Checkpoint:
 
 def stored_types(checkpoint: Checkpoint, layer: int) -> set[str]:
     return {tensor.type for tensor in checkpoint.tensors(layer, 0)}
-
-
-def stored_experts(checkpoint: Checkpoint, layer: int, if_unknown: Activation | None = None) -> Experts:
-    """The activation is the checkpoint's. For an unknown architecture, the caller or the user must state one."""
-    try:
-        return checkpoint.experts(layer)
-    except Error as error:
-        if error.kind != "unknown_architecture":
-            raise
-        kind: Any = os.environ.get("HOSTMOE_ACTIVATION")
-        if not kind and if_unknown is None:
-            advice = "In SGLang, HOSTMOE_ACTIVATION=swiglu states plain SiLU with a gate"
-            raise Error(f"{error}. {advice}", kind=error.kind) from None
-    return checkpoint.experts(layer, Activation(kind) if kind else if_unknown)

@@ -1,18 +1,18 @@
 """kt-kernel's class for one layer, as upstream SGLang and the KTransformers fork call it."""
 
 import math
+import weakref
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from .. import Activation, Error, Experts, Future, Layer
-from .._memory import PlannedLoad
-from .._runtimes import is_precise
+from .._runtimes import PlannedLoad, announce, check_sizes, log, stored_experts
 from ._backend import shared_backend
 from ._fork import attach_to_fork
 from ._gpu_prefill import ExpertWriter
-from ._weights import check_method, open_checkpoint, stored_experts, stored_types
+from ._weights import check_method, open_checkpoint, stored_types
 
 
 def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
@@ -24,11 +24,12 @@ def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: i
 class KTMoEWrapper:
     """The GPU's experts are those below `num_gpu_experts`, or those in `gpu_experts_mask`.
 
-    The attribute of that name may be changed in place, so with a mask all experts are loaded. `threadpool_count`,
+    The fork changes that mask in place while it serves, so with a mask all experts are loaded. `threadpool_count`,
     `chunked_prefill_size` and `cpu_save` have no effect.
     """
 
     _capture_batch_sizes: ClassVar[list[int]] = []
+    _instances: ClassVar["weakref.WeakSet[KTMoEWrapper]"] = weakref.WeakSet()
 
     def __init__(
         self,
@@ -93,6 +94,7 @@ class KTMoEWrapper:
         self._given_types: set[str] = set()
         self._writer: ExpertWriter | None = None
         self._writes: list[Future] = []
+        self._instances.add(self)
 
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
         checkpoint, layer = open_checkpoint(str(self.weight_path), self.method), self.layer_idx
@@ -112,29 +114,22 @@ class KTMoEWrapper:
         self._given_types = {"BF16" if gate_proj.dtype == torch.bfloat16 else str(gate_proj.dtype)}
 
     def check_sizes(self, experts: Experts, logical_ids: torch.Tensor | None) -> None:
-        count = experts.count if logical_ids is None else len(logical_ids)
-        found = count, experts.hidden_size, experts.intermediate_size
         wanted = self.num_experts, self.hidden_size, self.moe_intermediate_size
-        if found != wanted:
-            raise Error(
-                f"layer {self.layer_idx} of {self.weight_path}: the expert count, hidden size and intermediate size "
-                f"are {found}, but the model's are {wanted}",
-                kind="invalid_argument",
-            )
+        count = None if logical_ids is None else len(logical_ids)
+        check_sizes(experts, wanted, f"layer {self.layer_idx} of {self.weight_path}", count=count)
 
-    def plan_load(self, experts: Experts, quantize_bits: int) -> PlannedLoad:
-        return PlannedLoad(self._backend, experts, self.num_experts - len(self._left_out), quantize_bits)
+    def plan_load(self, experts: Experts, **options: Any) -> PlannedLoad:
+        return PlannedLoad(self._backend, experts, self.num_experts - len(self._left_out), options)
 
-    def load_experts(self, experts: Experts, logical_ids: torch.Tensor | None, quantize_bits: int = 0) -> None:
+    def load_experts(self, experts: Experts, logical_ids: torch.Tensor | None, **options: Any) -> None:
         self.check_sizes(experts, logical_ids)
-        self._layer = self._backend.load(
-            experts,
-            precise=is_precise(),
-            quantize_bits=quantize_bits,
-            expert_map=() if logical_ids is None else logical_ids.tolist(),
-            left_out=self._left_out,
-        )
+        expert_map = () if logical_ids is None else logical_ids.tolist()
+        self._layer = self._backend.load(experts, expert_map=expert_map, left_out=self._left_out, **options)
         self._writer = None
+        # Both SGLang and the fork build all layers before they load any, so the last load finds none waiting.
+        layers = [each._layer for each in self._instances if each._backend is self._backend]
+        if None not in layers:
+            announce(log.info, self._backend, [layer for layer in layers if layer is not None])
 
     def _loaded_layer(self) -> Layer:
         if self._layer is None:

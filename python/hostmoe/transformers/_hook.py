@@ -1,6 +1,5 @@
-"""The function that transformers calls for a layer's experts, and its custom operator."""
+"""The function that transformers calls for a layer's experts, and what it keeps with each module."""
 
-import contextlib
 import ctypes
 import itertools
 import os
@@ -9,38 +8,37 @@ from typing import Any
 
 import torch
 
-from .. import Backend, Error, Layer
-from .._runtimes import is_precise
+from .. import Backend, Error, Layer, _operator
+from .._runtimes import announce, call_on_stream, log, start_backend
 from ..distributed import ShardedLayer
 from ._adapters import check_module
 from ._in_place import bring_to_cpu
 from ._steps import devices_of
 from ._weights import describe, weight_names
 
-_backends: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()  # by process
+# The key is the process's id, because a child of fork() cannot use its parent's backend.
+_backends: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()
 
 
 def default_backend() -> Backend:
     backend = _backends.get(os.getpid())
     if backend is None:
-        on_gpu = torch.cuda.is_available()
-        backend = Backend(share_cores=True)
-        count_is_given = os.environ.get("HOSTMOE_THREADS", "").strip("0") != ""
-        if on_gpu and not count_is_given and (cores := len(backend.info().cpus)) > 2:
-            backend = Backend(threads=cores - 1, share_cores=True)  # the thread that drives the GPU spins
-        _backends[os.getpid()] = backend
+        # A server's thread spins all the time, but this one only while it waits for the GPU. So of two cores it gets
+        # none to itself, which would halve the speed of a prompt.
+        gpu_drivers = 1 if torch.cuda.is_available() else 0
+        backend = _backends[os.getpid()] = start_backend(gpu_drivers, fewest_workers=2, share_cores=True)
     return backend
 
 
 class Attachment:
     """What a module keeps of hostmoe. Compiled graphs name it by its handle."""
 
-    by_handle: weakref.WeakValueDictionary[int, "Attachment"] = weakref.WeakValueDictionary()
+    by_handle: weakref.WeakValueDictionary[str, "Attachment"] = weakref.WeakValueDictionary()
     _handles = itertools.count()
     backend: Backend
 
     def __init__(self) -> None:
-        self.handle = next(self._handles)
+        self.handle = str(next(self._handles))
         self.by_handle[self.handle] = self
 
     def layer(self) -> Layer | ShardedLayer:
@@ -55,15 +53,11 @@ class Attachment:
             return layer.forward(*(tensor.cpu() for tensor in inputs)).to(states.device)
         devices_of.setdefault(self.backend, set()).add(states.device)
         with torch.cuda.device(states.device):
-            stream = torch.cuda.current_stream()
-            try:
-                layer.enqueue(stream, *inputs)
-                output: torch.Tensor = layer.join(stream)
-            except KeyboardInterrupt:
-                with contextlib.suppress(Error):
-                    layer.join(stream)  # or the layer would refuse every later batch
-                raise
+            output: torch.Tensor = call_on_stream(layer, torch.cuda.current_stream(), inputs)
         return output
+
+
+_operator.finders["transformers"] = lambda handle: Attachment.by_handle[handle].forward
 
 
 class Offloaded(Attachment):
@@ -88,48 +82,46 @@ class Offloaded(Attachment):
 class InPlace(Attachment):
     """Computes from the module's own tensors, so it holds no copy that a write to them could leave behind.
 
-    Its layer lasts until the tensors are replaced. It keeps their memory, so no others can have their addresses. A
-    layer does copy biases, but those are small enough to be compared in each call.
+    It notices that the tensors have been replaced by their addresses, and then loads a new layer. That is safe because
+    the old layer keeps their memory, which no other tensor can therefore get. A layer does copy biases, but those are
+    small enough to be compared in each call.
     """
+
+    _announced: weakref.WeakSet[Backend] = weakref.WeakSet()
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self._module = weakref.ref(module)
         self._layer: Layer | None = None
         self._places: object = None
-        self._biases: list[tuple[torch.Tensor, torch.Tensor]] = []  # each one's bytes, and a copy of them
+        self._biases: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each bias's bytes, and a copy of them.
 
     def _current_places(self, module: Any) -> object:
         tensors = (getattr(module, name) for name in weight_names(module))
         return os.getpid(), [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in tensors]
+
+    def _load(self, module: Any) -> Layer:
+        bring_to_cpu(module)
+        self.backend = default_backend()
+        layer = self.backend.load(describe(module), layout="in_place", progress=lambda done, total: None)
+        if self.backend not in self._announced:  # The hook meets one layer at a time, and never the whole model.
+            self._announced.add(self.backend)
+            announce(log.warning, self.backend, [layer], "reads the experts from the model's own tensors")
+        return layer
 
     def layer(self) -> Layer:
         module: Any = self._module()
         check_module(module)
         is_current = self._current_places(module) == self._places and all(torch.equal(*each) for each in self._biases)
         if self._layer is None or not is_current:
-            bring_to_cpu(module)
-            self.backend = default_backend()
-            self._layer = self.backend.load(
-                describe(module), layout="in_place", precise=is_precise(), progress=lambda done, total: None
-            )
+            self._layer = self._load(module)
             self._places = self._current_places(module)
             biases = [getattr(module, name).detach() for name in weight_names(module) if name.endswith("_bias")]
             self._biases = [(each.view(torch.uint8), each.view(torch.uint8).clone()) for each in biases]
         return self._layer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a copy of the module makes its own
-
-
-@torch.library.custom_op("hostmoe::experts", mutates_args=())
-def experts(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
-    return Attachment.by_handle[handle].forward(states, ids, weights)
-
-
-@experts.register_fake
-def _(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, handle: int) -> torch.Tensor:
-    return states.new_empty(states.shape)
+        return type(None), ()  # A copy of the module gets None, and makes its own at its first call.
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -148,8 +140,9 @@ def experts_forward(
 ) -> torch.Tensor:
     attach(id(module))
     attachment: Attachment = module._hostmoe
+    inputs = hidden_states, top_k_index, top_k_weights
     # With gradients, the operator makes backward() fail where it would otherwise leave the experts out.
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
-        output: torch.Tensor = experts(hidden_states, top_k_index, top_k_weights, attachment.handle)
+        output: torch.Tensor = _operator.experts(*inputs, "transformers", attachment.handle)
         return output
-    return attachment.forward(hidden_states, top_k_index, top_k_weights)
+    return attachment.forward(*inputs)

@@ -73,7 +73,7 @@ def from_pretrained(
     *,
     model_class: Any = transformers.AutoModelForCausalLM,
     offload_options: dict[str, Any] | None = None,
-    quantize_bits: int = 0,
+    quantize_bits: int | None = None,
     activation: Activation | None = None,
     **keywords: Any,
 ) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from .. import Activation, Backend, Checkpoint, Error, Experts
 from .._backend import progress_bar
-from .._runtimes import is_precise
+from .._runtimes import PlannedLoad, announce, check_model_fits, check_sizes, log, stored_experts
 from ..distributed import ShardedLayer
 from . import _adapters
 from ._activation import activation_of
@@ -26,8 +26,8 @@ def free_weights(module: Any) -> None:
         setattr(module, name, placeholder)
 
 
-def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any], stated: Activation | None) -> dict[str, Experts]:
-    """Checks them all before anything is freed."""
+def experts_in(checkpoint: Checkpoint, modules: dict[str, Any], stated: Activation | None) -> dict[str, Experts]:
+    """Finds each module's experts in the files, so that all are checked before anything is freed."""
     found = {}
     layers = {name: re.findall(r"\blayers\.(\d+)\.", name) for name in modules}
     if any(len(numbers) != 1 for numbers in layers.values()) or len({*map(tuple, layers.values())}) < len(layers):
@@ -37,16 +37,13 @@ def stored_experts(checkpoint: Checkpoint, modules: dict[str, Any], stated: Acti
         )
     for name, module in modules.items():
         layer, sizes = int(layers[name][0]), sizes_of(module)
-        if stated is None:
-            checkpoint.experts(layer)  # refuses an architecture whose tensors we could only guess at
-        experts = checkpoint.experts(layer, stated or activation_of(module, sizes[2]))
-        if (stored := (experts.count, experts.hidden_size, experts.intermediate_size)) != sizes:
-            raise Error(
-                f"{checkpoint.files[0]}: the expert count, hidden size and intermediate size of layer {layer} are "
-                f"{stored}, but those of {name} are {sizes}",
-                kind="invalid_argument",
-            )
-        found[name] = experts
+        if stated is not None:
+            found[name] = checkpoint.experts(layer, stated)
+        else:
+            # transformers converts a family's tensors while it loads them, so in a family that we do not know, the
+            # module says nothing reliable about the files.
+            found[name] = stored_experts(checkpoint, layer, if_known=activation_of(module, sizes[2]))
+        check_sizes(found[name], sizes, f"layer {layer} of {checkpoint.files[0]}")
     return found
 
 
@@ -98,19 +95,23 @@ def offload(
     for module in modules.values():
         activation_of(module, sizes_of(module)[2], activation)
     source = None if checkpoint is None else Checkpoint(checkpoint)
-    stored = {} if source is None else stored_experts(source, modules, activation)
+    stored = {} if source is None else experts_in(source, modules, activation)
     backend = backend or default_backend()
-    options.setdefault("precise", is_precise())
+    # Where the modules have weights, freeing those makes room, layer by layer.
+    if options.get("check_memory", True) and not any(list(module.parameters()) for module in modules.values()):
+        ranks = 1 if group is None else group.size()
+        loads = (PlannedLoad(backend, experts, experts.count // ranks, options) for experts in stored.values())
+        check_model_fits(loads, "In transformers, pass quantize_bits, or set HOSTMOE_LAYOUT=in_place")
     options.setdefault("progress", lambda done, total: None)
 
+    layers = []
     with progress_bar("Packing experts", "layer") as report:
         for done, (name, module) in enumerate(modules.items(), 1):
             end_offloading(module)
             experts = describe(module, activation) if source is None else stored.pop(name)
-            if group is None:
-                module._hostmoe = Offloaded(backend, backend.load(experts, **options))
-            else:
-                module._hostmoe = Offloaded(backend, ShardedLayer(backend, experts, group=group, **options))
+            sharded = None if group is None else ShardedLayer(backend, experts, group=group, **options)
+            layers.append(backend.load(experts, **options) if sharded is None else sharded.local)
+            module._hostmoe = Offloaded(backend, sharded or layers[-1])
             if experts.includes_router_scales:
                 drop_router_scale(model, name)
             del experts
@@ -121,3 +122,4 @@ def offload(
             report(done, len(modules))
     model.set_experts_implementation("hostmoe")
     _adapters.guard(model)
+    announce(log.warning, backend, layers)  # Without a server to set up logging, nothing less than a warning shows.

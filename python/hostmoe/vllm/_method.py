@@ -1,5 +1,6 @@
 """The method by which one of vLLM's layers holds and computes its experts."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -12,20 +13,15 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 from vllm.platforms import current_platform
 
-from .. import Backend, Error, Experts, Layer
+from .. import Backend, Error, Experts, Layer, _operator
 from .._drafts import KEEP_DRAFT_ON_GPU, StoredLayer, draft_place, else_on_gpu
-from .._memory import PlannedLoad, check_model_fits
-from .._runtimes import is_precise
+from .._runtimes import PlannedLoad, announce, call_on_stream, check_model_fits, log, start_backend
 from . import _steps
-from ._backend import shared_backend
 from ._loading import LOAD_FORMATS, Load, current_load, is_building_draft, is_strict
 from ._settings import check_config, chosen_layers, refusal
-from ._weights import activation_of, bits_asked_for, stored_experts
+from ._weights import activation_of, bits_asked_for, experts_of
 
-# vLLM shows the information of the loggers below its own.
-progress_log = logging.getLogger("vllm.hostmoe")
-
-# The other subclasses compute something of their own.
+# Any other subclass of RoutedExperts computes something of its own, which hostmoe would leave out.
 KNOWN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 
 # The models' loaders look up a parameter for each tensor of an expert, by these names after "w13_" or "w2_".
@@ -37,17 +33,23 @@ TENSOR_NAMES = (
 )
 
 
+@functools.cache
+def shared_backend(gpus: int) -> Backend:
+    # vLLM has a graph for each layer and batch size, but replays only one at a time.
+    return start_backend(gpus, share_cores=gpus == 0, graphs_share_staging=True)
+
+
 def backend_for(config: Any) -> Backend:
     return shared_backend(0 if current_platform.is_cpu() else config.parallel_config.local_world_size)
 
 
 def stream_of(states: torch.Tensor) -> Any:
-    """None on vLLM's CPU platform."""
+    """The stream that vLLM is working on, or None on its CPU platform."""
     return torch.cuda.current_stream(states.device) if states.is_cuda else None
 
 
 def without_padding(ids: torch.Tensor) -> torch.Tensor:
-    """A batch is padded to the size of a graph. Only some routers mark those rows, whose experts cost us a read."""
+    """vLLM pads a batch to the size of a graph. Unless those rows' ids are -1, we would read experts for them."""
     padding = get_forward_context().is_padding if envs.VLLM_MOE_SKIP_PADDING else None
     if padding is None or len(padding) != len(ids):
         return ids
@@ -67,7 +69,7 @@ class Placeholder(torch.nn.Parameter):
 class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
     """The first rank computes all experts. The others give zeros, to which vLLM adds the first's result."""
 
-    mk_can_overlap_shared_experts = True  # vLLM then leaves it to `apply` to run them.
+    mk_can_overlap_shared_experts = True  # vLLM then leaves it to `apply` to run the shared experts.
     topk_indices_dtype = torch.int32
 
     def __init__(self, layer: Any, load: Load, find_layer: Callable[[], StoredLayer]) -> None:
@@ -80,7 +82,7 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         self.source: tuple[StoredLayer, Experts] | None = None
         if self.moe.tp_rank == 0:
             stored = find_layer()
-            self.source = stored, stored_experts(stored, layer)
+            self.source = stored, experts_of(stored, layer)
 
     def create_weights(self, layer: torch.nn.Module, **sizes: Any) -> None:
         for name in TENSOR_NAMES if self.has_placeholders else ():
@@ -103,9 +105,9 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         self.is_loaded = True
         if self.source is not None:
             (stored, experts), self.source, backend = self.source, None, backend_for(self.config)
-            self.host_layer = backend.load(experts, precise=is_precise(), quantize_bits=self.bits)
+            self.host_layer = backend.load(experts, quantize_bits=self.bits)
             stored.close()
-            _steps.watched.add(backend)
+            _steps.failures.backends.add(backend)
 
     def apply(
         self,
@@ -127,17 +129,12 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         stream = stream_of(x)
         if stream is None:
             run_shared_experts()
-            output: torch.Tensor = blocking_experts(states, ids, weights, layer.layer_name)
-            return output
-        host_layer = self.loaded_layer()
-        with _steps.failures:
-            host_layer.enqueue(stream, states, without_padding(ids), weights)
-        try:
-            run_shared_experts()  # The GPU computes them while the CPU computes the routed ones.
-        finally:
-            with _steps.failures:  # Without a join, the layer would refuse every later batch.
-                joined: torch.Tensor = host_layer.join(stream)
-        return joined
+            # On the CPU, unlike on a GPU, vLLM's compiler traces this method.
+            output: torch.Tensor = _operator.experts(states, ids, weights, "vllm", layer.layer_name)
+        else:
+            inputs = states, without_padding(ids), weights
+            output = call_on_stream(self.loaded_layer(), stream, inputs, run_shared_experts, _steps.failures)
+        return output
 
     def loaded_layer(self) -> Layer:
         if self.host_layer is None:
@@ -145,16 +142,13 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         return self.host_layer
 
 
-@torch.library.custom_op("hostmoe::vllm_experts", mutates_args=())
-def blocking_experts(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer_name: str) -> torch.Tensor:
-    """On the CPU, unlike on a GPU, vLLM's compiler traces `apply`. It does not look into an operator."""
+def forward_of(layer_name: str) -> Callable[..., torch.Tensor]:
+    """Several models in one process may use the same name, so this looks in the one that is running."""
     method: HostExperts = get_forward_context().no_compile_layers[layer_name].routed_experts.quant_method
-    return method.loaded_layer().forward(states, ids, weights)
+    return method.loaded_layer().forward
 
 
-@blocking_experts.register_fake
-def _(states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer_name: str) -> torch.Tensor:
-    return states.new_empty(states.shape)
+_operator.finders["vllm"] = forward_of
 
 
 def host_methods(config: Any) -> list[HostExperts]:
@@ -168,7 +162,7 @@ def planned_loads(config: Any) -> Iterator[PlannedLoad]:
     for method in host_methods(config):
         if method.source is not None:
             _, experts = method.source
-            yield PlannedLoad(backend_for(config), experts, experts.count, method.bits)
+            yield PlannedLoad(backend_for(config), experts, experts.count, {"quantize_bits": method.bits})
 
 
 def check_built_model(load: Load) -> None:
@@ -178,14 +172,13 @@ def check_built_model(load: Load) -> None:
         return
     if load.model_config.is_moe and chosen_layers() is None:
         raise refusal(f"{load.model_config.architecture}, which has its own code for experts", "serve another model")
-    logging.getLogger("hostmoe").warning("hostmoe holds nothing: the chosen layers have no experts")
+    log.warning("hostmoe holds nothing: the chosen layers have no experts")
 
 
 def report_load(config: Any) -> None:
     if layers := [method.host_layer for method in host_methods(config) if method.host_layer is not None]:
-        info, size = backend_for(config).info(), sum(layer.weight_bytes for layer in layers) / 2**30
-        summary = "hostmoe holds the experts of %d layers in %.2f GiB, for %d workers with %s"
-        progress_log.info(summary, len(layers), size, len(info.cpus), info.isa)
+        # vLLM prints lines of the level "info" only for the loggers below its own.
+        announce(logging.getLogger("vllm.hostmoe").info, backend_for(config), layers)
 
 
 def check_layer(layer: Any, load: Load) -> None:
@@ -238,7 +231,7 @@ def method_for(layer: Any) -> HostExperts | None:
     number = chosen_number(layer)
     if number is None:
         if chosen_layers() is None:
-            logging.getLogger("hostmoe").warning("hostmoe leaves %s to vLLM: it has no number", layer.layer_name)
+            log.warning("hostmoe leaves %s to vLLM: it has no number", layer.layer_name)
         return None
     check_config(load.config)
     check_layer(layer, load)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import os
 import pkgutil
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import vllm
 
 from .. import Error
+from .._runtimes import log
 
 TESTED_VERSIONS = ("0.32.0", "0.36.0")
 
@@ -85,8 +85,7 @@ def wrap_arguments() -> None:
     @functools.wraps(stock_config)
     def create_engine_config(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
-            tested = " and ".join(TESTED_VERSIONS)
-            logging.getLogger("hostmoe").warning("hostmoe was tested with vLLM %s, not %s", tested, vllm.__version__)
+            log.warning("hostmoe was tested with vLLM %s, not %s", " and ".join(TESTED_VERSIONS), vllm.__version__)
         adjust_arguments(self)
         config = stock_config(self, *arguments, **keywords)
         check_config(config)

@@ -1,6 +1,5 @@
 """Which layers the user has chosen, and which of vLLM's settings go with experts on the host."""
 
-import logging
 import os
 import re
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from .. import Error
+from .._core import _setting
 from .._drafts import draft_place
-from .._runtimes import STEP_SECONDS, is_precise
+from .._runtimes import STEP_SECONDS, check_settings, log
 from ._loading import LOAD_FORMATS
 
 
 def chosen_layers() -> set[int] | None:
     """The numbers in HOSTMOE_VLLM_LAYERS, or None for all layers."""
-    text = os.environ.get("HOSTMOE_VLLM_LAYERS", "").strip()
-    if not text:
+    text = _setting("HOSTMOE_VLLM_LAYERS")
+    if text is None:
         return None
     chosen: set[int] = set()
     for part in text.split(","):
@@ -32,12 +32,12 @@ def adjust_arguments(arguments: Any) -> None:
     """Changes vLLM's EngineArgs, in the process that launches the others."""
     # A process that is bound to its GPU's node hides the other nodes' cores and memory from the workers.
     if arguments.numa_bind or arguments.numa_bind_nodes or arguments.numa_bind_cpus:
-        logging.getLogger("hostmoe").warning("--numa-bind confines hostmoe to the cores and memory of one NUMA node")
+        log.warning("--numa-bind confines hostmoe to the cores and memory of one NUMA node")
     else:
         arguments.numa_bind = False
     for limit in ("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"):
         os.environ.setdefault(limit, str(STEP_SECONDS))
-    is_precise()  # A bad value is refused here, and not after the load.
+    check_settings()
     # This enters the key of vLLM's cache of compiled models, which would otherwise give us what stock has compiled.
     ours = {"hostmoe_layers": sorted(chosen_layers() or ()), "hostmoe_draft": draft_place()}
     arguments.additional_config = {**arguments.additional_config, **ours}

@@ -1,23 +1,13 @@
-"""Stops a step whose experts have failed on the stream, before its NaN becomes tokens.
-
-A graph's replay makes no call that could raise. The error ends the engine, whose cache of prefixes now holds NaN.
-"""
+"""Stops a step whose experts have failed on the stream, before its NaN becomes tokens."""
 
 from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from .. import Backend
 from .._runtimes import StreamFailures
 
-failures = StreamFailures()
-watched: set[Backend] = set()  # Only the first rank has one.
-
-
-def check_failures() -> None:
-    for backend in watched:
-        failures.check(backend)
+failures = StreamFailures()  # Only the first rank has a backend to put in it.
 
 
 class CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
@@ -28,7 +18,7 @@ class CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
 
     def get_output(self) -> Any:
         output = self._output.get_output()
-        check_failures()
+        failures.check()
         return output
 
     def get_kv_connector_output(self) -> Any:
@@ -42,7 +32,7 @@ def checking(step: Callable[..., Any]) -> Callable[..., Any]:
         output = step(*arguments, **keywords)
         if isinstance(output, AsyncModelRunnerOutput):
             return CheckedOutput(output)
-        check_failures()
+        failures.check()
         return output
 
     return checked_step

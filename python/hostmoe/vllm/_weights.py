@@ -1,14 +1,14 @@
 """Finds one of vLLM's layers of experts in the model's files."""
 
-import logging
 import math
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 
-from .. import Activation, Error, Experts
+from .. import Activation, Experts
 from .._drafts import StoredLayer
+from .._runtimes import check_sizes, stored_experts
 from ._settings import refusal
 
 # vLLM's functions that have no parameters.
@@ -40,8 +40,8 @@ def activation_of(moe: Any) -> Activation:
     raise refusal(f"experts whose activation is {name}", "serve another model")
 
 
-def bits_asked_for(layer: Any) -> int:
-    """The size to which vLLM would round this layer's float experts while it loads them, or 0."""
+def bits_asked_for(layer: Any) -> int | None:
+    """The size to which vLLM would round this layer's float experts while it loads them, if it would."""
     config = layer.quant_config
     if config is not None and config.get_name() == "experts_int8":
         return 8
@@ -49,7 +49,7 @@ def bits_asked_for(layer: Any) -> int:
         config = getattr(config, "online_quantization_config", None)
     target = config and config.resolve_quant_method_cls(type(layer), layer.layer_name)
     if not target:
-        return 0
+        return None
     *_, specification, method = target
     if specification.weight.dtype in (torch.float8_e4m3fn, torch.int8):
         return 8
@@ -58,35 +58,10 @@ def bits_asked_for(layer: Any) -> int:
     raise refusal(f"experts that {method.__name__} quantizes", "choose a format of 8 or 4 bits")
 
 
-def terms_of(activation: Activation) -> tuple[str, float, float]:
-    return activation.kind, activation.limit, activation.alpha
-
-
-def stored_experts(stored: StoredLayer, layer: Any) -> Experts:
-    """The experts of vLLM's RoutedExperts `layer`, whose settings state the activation."""
-    checkpoint, number, moe = stored.checkpoint, stored.number, layer.moe_config
-    activation = activation_of(moe)
-    try:
-        # Stating the activation at once would also admit the families that hostmoe knows it cannot compute.
-        experts = checkpoint.experts(number)
-    except Error as error:
-        if error.kind != "unknown_architecture":
-            raise
-        if number == checkpoint.layers[0]:
-            logging.getLogger("hostmoe").warning(
-                "hostmoe does not know this architecture, and takes vLLM's word for it"
-            )
-        experts = checkpoint.experts(number, activation)
-    if terms_of(experts.activation) != terms_of(activation):
-        experts = checkpoint.experts(number, activation)
-
-    found = experts.count, experts.hidden_size, experts.intermediate_size
-    wanted = moe.num_experts, moe.hidden_dim, moe.intermediate_size
-    # Some models pad the intermediate size with zeros, so that it divides among the ranks.
-    if found[:2] != wanted[:2] or found[2] > wanted[2]:
-        raise Error(
-            f"layer {number} of {checkpoint.files[0].parent}: the expert count, hidden size and intermediate size are "
-            f"{found}, but vLLM's {layer.layer_name} has {wanted}",
-            kind="invalid_argument",
-        )
+def experts_of(stored: StoredLayer, layer: Any) -> Experts:
+    """For a RoutedExperts, whose settings say all that vLLM's kernels would compute, in any family."""
+    moe, activation = layer.moe_config, activation_of(layer.moe_config)
+    experts = stored_experts(stored.checkpoint, stored.number, if_known=activation, if_unknown=activation)
+    source = f"layer {stored.number} of {stored.checkpoint.files[0].parent}"
+    check_sizes(experts, (moe.num_experts, moe.hidden_dim, moe.intermediate_size), source, padded=True)
     return experts

@@ -27,5 +27,6 @@ def test_a_model_named_by_its_repository_gives_stocks_greedy_tokens(models, tmp_
     assert len(np.unique(expected_tokens)) > TOKENS  # A model that repeats itself would show little.
     assert stock_calls == []
     assert calls >= 3 * TOKENS
+    assert (tmp_path / "ours/log").read_text().count("hostmoe holds the experts of 3 layers") == 1
     assert tokens == expected_tokens
     np.testing.assert_allclose(scores, expected_scores, atol=1e-3)

@@ -31,11 +31,11 @@ from sglang.srt.model_executor.model_runner_components.weight_updater import Wei
 from sglang.srt.model_loader import get_model as load_model
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_resources, publish
-from support import error_of, random_call, random_weights, reference
+from support import error_of, held_bytes, random_call, random_weights, reference
 from transformers import AutoModelForCausalLM
 
 import hostmoe
-from hostmoe import _memory
+from hostmoe import _runtimes
 from hostmoe.sglang._loading import Build, build_model
 
 STATES = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
@@ -296,13 +296,17 @@ def test_a_fault_in_the_last_layers_files_is_refused_before_the_weights(models, 
         last_block(changed_copy(models["qwen3_moe"], tmp_path, extra))
 
 
-@pytest.mark.parametrize("gpu_experts", [0, 3])
-def test_the_whole_models_size_is_refused_before_the_weights(models, monkeypatch, gpu_experts):
+@pytest.mark.parametrize(
+    ("gpu_experts", "name", "value", "bits"),
+    [(0, "LAYOUT", "", 32), (3, "LAYOUT", "", 32), (3, "QUANTIZE", "4", 4.5), (0, "LAYOUT", "in_place", 0)],
+)
+def test_the_whole_models_size_is_refused_before_the_weights(models, monkeypatch, gpu_experts, name, value, bits):
+    monkeypatch.setenv(f"HOSTMOE_{name}", value)
     monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_, **__: pytest.fail("the long wait has begun"))
-    monkeypatch.setattr(_memory, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
+    monkeypatch.setattr(_runtimes, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="raise --kt-num-gpu-experts"):
         last_block(models["qwen3_moe"], kt_num_gpu_experts=gpu_experts)
-    _memory._check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * 3 * 64 * 64 * 4)
+    _runtimes._check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * held_bytes(3 * 64 * 64, bits))
 
 
 @pytest.mark.parametrize("place", ["usual", "given"])
@@ -339,6 +343,7 @@ def test_an_unknown_architecture_computes_what_its_layer_states(models, tmp_path
 
 def test_no_tokens_are_sent_after_a_failure_on_a_stream(monkeypatch):
     """The fork's test has a real failure, on the simulated driver."""
+    monkeypatch.setattr("hostmoe.sglang._backend.failures._error", None)  # The failure must not outlast this test.
     backend, streamer = experts_layer().quant_method.wrapper._backend, mock.Mock(defer_outputs=False)
     SchedulerOutputStreamer.stream_output(streamer, [], False)
     monkeypatch.setattr(backend, "check_streams", mock.Mock(side_effect=hostmoe.Error("failed on a stream")))

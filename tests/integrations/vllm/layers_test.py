@@ -1,7 +1,10 @@
 """What the plug-in takes from vLLM's loaders, what it leaves to them, and what it refuses."""
 
 import contextlib
+import gc
+import logging
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,7 +18,7 @@ from copies import copy_of, int8_copy, quantized_copy, rewrite
 from hub_cache import cache_model
 from loading import Loaded, configure, expected_mlp, random_states
 from safetensors.torch import load_file
-from support import error_of, random_call, random_weights, reference
+from support import error_of, held_bytes, random_call, random_weights, reference
 from vllm import envs
 from vllm.compilation.backends import set_model_tag
 from vllm.compilation.caching import aot_compile_hash_factors
@@ -31,9 +34,9 @@ from vllm.model_executor.models import qwen3_moe
 from vllm.v1.engine.core import EngineCore
 
 import hostmoe
-from hostmoe import _drafts, _memory
+from hostmoe import _drafts, _runtimes
 from hostmoe.vllm import _loading, _plugin, _settings
-from hostmoe.vllm._backend import shared_backend
+from hostmoe.vllm._method import shared_backend
 from hostmoe.vllm._weights import activation_of
 
 TOLERANCE = 1e-2  # Without `precise`, CPUs with BF16 instructions round the inputs of each product.
@@ -75,6 +78,20 @@ def test_quantizing_at_the_load_reaches_the_experts(tiny, monkeypatch, arguments
     assert loaded.stack(1).quant_method.host_layer.weight_bytes * 8 // (3 * 8 * 64 * 32) == (bits or 32)
     expected = expected_mlp(model, 1, states.float()).numpy()
     assert error_of(loaded.mlp(1, states).float(), expected) < (0.25 if bits == 4 else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "bits"), [("layout", "in_place", 0), ("quantize", "8", 8.5), ("kernels", "onednn", 32)]
+)
+def test_variables_reach_the_layers_and_the_start_up_line(tiny, monkeypatch, name, value, bits):
+    monkeypatch.setenv(f"HOSTMOE_{name.upper()}", value)
+    folder, model = tiny["qwen3_moe"]
+    with mock.patch.object(logging.getLogger("vllm.hostmoe"), "info") as write:
+        loaded, states = Loaded(folder), random_states(9)
+    gc.collect()
+    assert re.search(f"hostmoe holds the experts of 2 layers .* worker.*{name}={value}", write.call_args.args[0])
+    assert loaded.stack(1).quant_method.host_layer.weight_bytes == held_bytes(8 * 3 * 64 * 32, bits)
+    assert error_of(loaded.mlp(1, states), expected_mlp(model, 1, states).numpy()) < 0.03
 
 
 def test_a_model_from_the_hub_is_found_in_its_cache(tiny, tmp_path, monkeypatch):
@@ -154,13 +171,16 @@ def test_a_fault_in_the_last_layers_files_is_refused(tiny, tmp_path):
 
 
 @pytest.mark.usefixtures("before_the_weights")
-@pytest.mark.parametrize(("chosen", "layers"), [("", 2), ("1", 1)])
-def test_the_whole_models_size_is_refused_before_the_weights(tiny, monkeypatch, chosen, layers):
-    monkeypatch.setenv("HOSTMOE_VLLM_LAYERS", chosen)
-    monkeypatch.setattr(_memory, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
+@pytest.mark.parametrize(
+    ("name", "value", "layers", "bits"),
+    [("VLLM_LAYERS", "", 2, 32), ("VLLM_LAYERS", "1", 1, 32), ("QUANTIZE", "4", 2, 4.5), ("LAYOUT", "in_place", 2, 0)],
+)
+def test_the_whole_models_size_is_refused_before_the_weights(tiny, monkeypatch, name, value, layers, bits):
+    monkeypatch.setenv(f"HOSTMOE_{name}", value)
+    monkeypatch.setattr(_runtimes, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="name fewer layers"):
         Loaded(tiny["qwen3_moe"][0])
-    _memory._check_free_memory.assert_called_once_with(layers * 8 * 3 * 64 * 32 * 4)
+    _runtimes._check_free_memory.assert_called_once_with(layers * 8 * held_bytes(3 * 64 * 32, bits))
 
 
 def test_a_sleep_that_drops_the_weights_is_refused_before_anything_stops(tiny):
@@ -363,7 +383,7 @@ def before_the_weights(monkeypatch):
 
 @pytest.mark.usefixtures("before_the_weights")
 def test_a_model_that_differs_from_its_files_is_refused(tiny):
-    with pytest.raises(hostmoe.Error, match=r"\(8, 64, 32\), but vLLM's model.layers.0.mlp.experts has \(8, 64, 16\)"):
+    with pytest.raises(hostmoe.Error, match=r"\(8, 64, 32\), but the model's are \(8, 64, 16\)"):
         Loaded(tiny["qwen3_moe"][0], hf_overrides={"moe_intermediate_size": 16})
 
 
