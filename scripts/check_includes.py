@@ -36,7 +36,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "examples": (),
     "c_api": (RUNTIME,),
     "integrations": ("settings", "topology"),
-    "python": ("integrations", "settings", STORE),
+    "python": ("integrations", "settings", MOE, STORE),
 }
 
 # What is compiled once for each instruction set.
