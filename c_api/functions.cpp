@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/errors.hpp"
 #include "c_api/structs.hpp"
 #include "cpu_backend/runtime/thread_state.hpp"
 
@@ -193,7 +194,7 @@ hostmoe_status hostmoe_layer_expert_hits(hostmoe_layer* layer, uint64_t* hits, s
                                          hostmoe_error* error) {
   return attempt(error, [&] {
     if (count != static_cast<size_t>(required(layer, "layer")->layer.expert_count()))
-      throw hostmoe::Error(hostmoe::ErrorKind::invalid_argument, "count must be the layer's expert count");
+      throw hostmoe::invalid_argument("count must be the layer's expert count");
     uint64_t* out = required(hits, "hits");
     std::ranges::copy(reset != 0 ? layer->layer.reset_expert_hits() : layer->layer.expert_hits(), out);
   });

@@ -1,12 +1,11 @@
 #include "c_api/structs.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
 #include <span>
 #include <vector>
+#include "base/errors.hpp"
 
 namespace hostmoe::c_api {
 namespace {
@@ -33,16 +32,12 @@ Struct sized(const Struct* given, const char* name) {
   constexpr std::size_t kImplausible = 4096;
   std::size_t size = 0;
   std::memcpy(&size, required(given, name), sizeof size);
-  if (size < first_size(given) || size > kImplausible) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{}: its size is {}; set it to the struct's sizeof", name, size));
-  }
+  if (size < first_size(given) || size > kImplausible)
+    throw invalid_argument("{}: its size is {}; set it to the struct's sizeof", name, size);
   const std::size_t known = std::min(size, sizeof(Struct));
   const std::span unknown = std::span(reinterpret_cast<const std::byte*>(given), size).subspan(known);
-  if (std::ranges::count(unknown, std::byte{}) != std::ssize(unknown)) {
-    throw Error(ErrorKind::unsupported,
-                fmt::format("{}: it sets a field that hostmoe " HOSTMOE_VERSION " does not have", name));
-  }
+  if (std::ranges::count(unknown, std::byte{}) != std::ssize(unknown))
+    throw unsupported("{}: it sets a field that hostmoe " HOSTMOE_VERSION " does not have", name);
   Struct copy{};
   std::memcpy(&copy, given, known);
   return copy;
@@ -56,9 +51,8 @@ std::vector<int> list(const std::int32_t* first, std::size_t count, const char* 
 // The C constants count through `choices`, whatever the values of the C++ enumerators.
 template <class Choice, std::size_t Count>
 Choice choose(std::int64_t constant, const char* name, const Choice (&choices)[Count]) {
-  if (constant < 0 || constant >= std::ssize(choices)) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("{} is {}, which is none of its constants", name, constant));
-  }
+  if (constant < 0 || constant >= std::ssize(choices))
+    throw invalid_argument("{} is {}, which is none of its constants", name, constant);
   return choices[constant];
 }
 
@@ -69,8 +63,7 @@ DType type(std::int64_t constant, const char* name, DType usual = DType::f32) {
 Projection read_projection(const hostmoe_projection* given, const char* name) {
   const hostmoe_projection projection = sized(given, name);
   const std::optional<Format> format = find_format(required(projection.format, "a projection's format"));
-  if (!format)
-    throw Error(ErrorKind::invalid_argument, fmt::format("{}: there is no format '{}'", name, projection.format));
+  if (!format) throw invalid_argument("{}: there is no format '{}'", name, projection.format);
   return {.format = *format,
           .data = array(static_cast<const std::byte*>(projection.data), projection.data_bytes, "a projection's data"),
           .expert_stride = projection.expert_stride,
@@ -153,7 +146,7 @@ Batch read(const hostmoe_batch* given, StreamCallOptions* stream_options) {
   if (stream_options != nullptr) {
     stream_options->deferred_experts = from.deferred_experts;
   } else if (from.deferred_experts != 0) {
-    throw Error(ErrorKind::invalid_argument, "only a call on a CUDA stream can defer experts");
+    throw invalid_argument("only a call on a CUDA stream can defer experts");
   }
   return {.tokens = from.tokens,
           .top_k = from.top_k,

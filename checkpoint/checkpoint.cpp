@@ -1,13 +1,11 @@
 #include "hostmoe/checkpoint.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "base/errors.hpp"
 #include "checkpoint/gguf/gguf_model.hpp"
 #include "checkpoint/hub/hub_model.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe {
 
@@ -41,7 +39,7 @@ Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(st
 Checkpoint Checkpoint::open(const std::filesystem::path& path) { return Checkpoint(std::make_shared<State>(path)); }
 
 const Checkpoint::State& Checkpoint::state() const {
-  if (!state_) throw Error(ErrorKind::invalid_argument, "this Checkpoint has been moved from");
+  if (!state_) throw invalid_argument("this Checkpoint has been moved from");
   return *state_;
 }
 

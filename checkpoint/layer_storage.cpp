@@ -1,10 +1,7 @@
 #include "checkpoint/layer_storage.hpp"
 
-#include <fmt/format.h>
-
 #include <utility>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::checkpoint {
 
@@ -14,9 +11,8 @@ ModelFile ModelFile::open(const std::filesystem::path& path, std::size_t earlier
 }
 
 void refuse_unknown_tensor(std::string_view name) {
-  throw Error(ErrorKind::unsupported,
-              fmt::format("tensor '{}' has no place in this layer's experts, and ignoring it could give wrong results",
-                          io::printable(name)));
+  throw unsupported("tensor '{}' has no place in this layer's experts, and ignoring it could give wrong results",
+                    io::printable(name));
 }
 
 std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size) {
@@ -25,10 +21,8 @@ std::span<const std::byte> LayerStorage::bytes(const ModelFile& file, std::uint6
     mappings_by_address_.emplace(mapping.bytes.data(), &mapping);
   }
   const std::span<const std::byte> whole = mappings_.at(&file).bytes;
-  if (offset > whole.size() || size > whole.size() - offset) {
-    throw Error(ErrorKind::bad_file,
-                fmt::format("its data ends beyond the file's {} bytes: the file is truncated", whole.size()));
-  }
+  if (offset > whole.size() || size > whole.size() - offset)
+    throw bad_file("its data ends beyond the file's {} bytes: the file is truncated", whole.size());
   return given_out_.emplace_back(whole.subspan(offset, size));
 }
 

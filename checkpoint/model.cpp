@@ -1,11 +1,9 @@
 #include "checkpoint/model.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
+#include "base/errors.hpp"
 #include "checkpoint/stated_activation.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -15,12 +13,10 @@ void check_layer_exists(const Model& model, int layer) {
   // The reason for refusing a family says more.
   if (layers.empty() && model.family() != nullptr && !model.family()->refusal.empty()) (void)model.activation(layer);
   if (layers.empty())
-    throw Error(ErrorKind::unsupported,
-                "no layer has routed experts: the model is dense, or names them in an unknown way");
+    throw unsupported("no layer has routed experts: the model is dense, or names them in an unknown way");
   if (!std::binary_search(layers.begin(), layers.end(), layer)) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("layer {} has no routed experts; {} layers between {} and {} do", layer, layers.size(),
-                            layers.front(), layers.back()));
+    throw invalid_argument("layer {} has no routed experts; {} layers between {} and {} do", layer, layers.size(),
+                           layers.front(), layers.back());
   }
 }
 
@@ -34,11 +30,10 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   const auto storage = std::make_shared<LayerStorage>(layer);
   Experts experts = model.weights(layer, storage);
   if (chosen.gated() != (experts.gate.source.rows != nullptr)) {
-    throw Error(
-        ErrorKind::invalid_argument,
-        fmt::format(fmt::runtime(chosen.gated() ? "the activation needs a gate, but layer {}'s gate tensors are missing"
-                                                : "the activation has no gate, but layer {} has gate tensors"),
-                    layer));
+    throw invalid_argument(
+        fmt::runtime(chosen.gated() ? "the activation needs a gate, but layer {}'s gate tensors are missing"
+                                    : "the activation has no gate, but layer {} has gate tensors"),
+        layer);
   }
   storage->check_unchanged();
   storage->forget_tensors();
@@ -60,10 +55,8 @@ std::vector<StoredTensor> TensorIndex::copy_tensors(const Model& model, int laye
   }
   const Described& described = layers_.at(layer);
   lock.unlock();
-  if (expert < 0 || expert >= described.experts) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("there is no expert {} among the {} of layer {}", expert, described.experts, layer));
-  }
+  if (expert < 0 || expert >= described.experts)
+    throw invalid_argument("there is no expert {} among the {} of layer {}", expert, described.experts, layer);
   return described.storage->tensors_of(expert);
 }
 

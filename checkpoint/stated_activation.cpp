@@ -1,11 +1,8 @@
 #include "checkpoint/stated_activation.hpp"
 
-#include <fmt/format.h>
-
 #include <cfloat>
 #include <cmath>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -39,11 +36,8 @@ ActivationSettings settings_of(const Activation& own) {
 }
 
 float usable(double constant, std::string_view name) {
-  if (!(constant >= 0 && (constant <= FLT_MAX || std::isinf(constant)))) {
-    throw Error(
-        ErrorKind::unsupported,
-        fmt::format("the checkpoint's {} for the activation is missing or malformed, so it must be stated", name));
-  }
+  if (!(constant >= 0 && (constant <= FLT_MAX || std::isinf(constant))))
+    throw unsupported("the checkpoint's {} for the activation is missing or malformed, so it must be stated", name);
   return static_cast<float>(constant);
 }
 
@@ -52,9 +46,9 @@ float limit_for(ActivationKind kind, const ActivationSettings& settings) {
   const double limit = is_situ ? settings.situ_limit : traits_of(kind).takes_limit ? settings.swiglu_limit : 0;
   const auto is_set = [](double value) { return value != 0 && !std::isinf(value); };
   if (limit == 0 && (is_set(settings.swiglu_limit) || is_set(settings.situ_limit))) {
-    throw Error(ErrorKind::unsupported,
-                "the checkpoint gives its activation a limit that does not fit the stated kind: state a limit too, or "
-                "infinity for none");
+    throw unsupported(
+        "the checkpoint gives its activation a limit that does not fit the stated kind: state a limit too, or "
+        "infinity for none");
   }
   return usable(limit, "limit");
 }

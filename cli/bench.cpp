@@ -1,9 +1,9 @@
-#include <fmt/format.h>
 
 #include <cmath>
 #include <cstdio>
 #include <thread>
 
+#include "base/errors.hpp"
 #include "bench/layer/held_formats.hpp"
 #include "bench/layer/layer_bench.hpp"
 #include "bench/layer/presets.hpp"
@@ -53,15 +53,10 @@ struct Subject {
 
 // Drawing the weights takes time and memory, so this comes first.
 void check_counts(int top_k, int experts) {
-  constexpr int kMostExperts = 65536;  // A layer takes no more.
-  if (experts > kMostExperts)
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("a layer has at most {} experts, not {}", kMostExperts, experts));
+  if (experts > kMaxExperts) throw invalid_argument("a layer has at most {} experts, not {}", kMaxExperts, experts);
   if (top_k < 1 || top_k > experts)
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("top-k must be between 1 and the {} experts, not {}", experts, top_k));
-  if (top_k > kMostTopK)
-    throw Error(ErrorKind::invalid_argument, fmt::format("top-k must be between 1 and {}, not {}", kMostTopK, top_k));
+    throw invalid_argument("top-k must be between 1 and the {} experts, not {}", experts, top_k);
+  if (top_k > kMaxTopK) throw invalid_argument("top-k must be between 1 and {}, not {}", kMaxTopK, top_k);
 }
 
 Subject checkpoint_subject(const BenchArguments& arguments) {
@@ -74,8 +69,7 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
   }
   const std::optional<int> top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k();
   if (!top_k)
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint));
+    throw invalid_argument("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint);
   check_counts(*top_k, experts.count);
   return {fmt::format("{}, layer {}", arguments.checkpoint, layer), std::move(experts), *top_k};
 }
@@ -281,9 +275,8 @@ bool run_other_measure(const BenchArguments& arguments) {
 void run_bench(BenchArguments arguments) {
   check_seconds("--seconds", arguments.seconds);
   check_seconds("--idle", arguments.idle.value_or(0));
-  if (!(arguments.skipped_share >= 0 && arguments.skipped_share < 1)) {
+  if (!(arguments.skipped_share >= 0 && arguments.skipped_share < 1))
     throw CLI::ValidationError("--skip", "must be at least 0 and less than 1");
-  }
   if (arguments.cold) arguments.options.layout = Layout::in_place;
   if (!arguments.cuda && !arguments.queue) fill_in_layer_options(arguments.options);
   for (const int threads : arguments.thread_counts) {
@@ -337,7 +330,7 @@ void add_subject_options(CLI::App& command, BenchArguments& arguments) {
   for (const bench::Preset& preset : bench::kPresets) models.emplace_back(preset.name);
   std::vector<std::string> formats;
   for (const Format format : all_formats()) formats.emplace_back(format_name(format));
-  const auto size = CLI::Range(1, 1 << 18).description("");
+  const auto size = CLI::Range(1, kMaxLayerWidth).description("");
 
   auto* model = command.add_option("--model", arguments.model, "Random weights in this model's shape")
                     ->transform(CLI::IsMember(models, CLI::ignore_case))

@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "base/limits.hpp"
 #include "hostmoe/hostmoe.hpp"
 #include "settings/table.hpp"
 
@@ -24,7 +25,5 @@ CLI::Option* add_activation_options(CLI::App& command, std::optional<Activation>
 void fill_in_layer_options(LayerOptions& options);
 
 inline constexpr const char* kCheckpointHelp = "A GGUF file or a Hugging Face folder";
-
-inline constexpr int kMostTopK = 1024;  // A call takes no more.
 
 }  // namespace hostmoe::cli

@@ -1,7 +1,7 @@
-#include <fmt/format.h>
 
 #include <set>
 
+#include "base/errors.hpp"
 #include "bench/layer/disk.hpp"
 #include "bench/layer/estimate.hpp"
 #include "bench/layer/held_formats.hpp"
@@ -191,9 +191,8 @@ void inspect(const InspectArguments& arguments) {
     print_survey_text(result, backend.info());
   }
   if (!result.refused.empty()) {
-    throw Error(ErrorKind::other, fmt::format("{} of {} layers cannot run; layer {}: {}", result.refused.size(),
-                                              checkpoint.layers().size(), result.refused[0]["layer"].dump(),
-                                              result.refused[0]["error"].get<std::string>()));
+    throw other_error("{} of {} layers cannot run; layer {}: {}", result.refused.size(), checkpoint.layers().size(),
+                      result.refused[0]["layer"].dump(), result.refused[0]["error"].get<std::string>());
   }
 }
 
@@ -205,7 +204,7 @@ void add_inspect_command(CLI::App& app) {
       *app.add_subcommand("inspect", "Show a checkpoint's experts, their memory and the speed to expect");
   command.add_option("checkpoint", arguments->checkpoint, kCheckpointHelp)->required();
   command.add_option("--top-k", arguments->top_k, "Experts a token, in place of the model's")
-      ->check(CLI::Range(1, kMostTopK).description(""));
+      ->check(CLI::Range(1, kMaxTopK).description(""));
   add_activation_options(command, arguments->activation);
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);

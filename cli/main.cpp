@@ -1,9 +1,9 @@
-#include <fmt/format.h>
 
 #include <cstdio>
 #include <exception>
 #include <new>
 
+#include "base/errors.hpp"
 #include "cli/commands.hpp"
 #include "settings/environment.hpp"
 
@@ -52,8 +52,7 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    throw Error(ErrorKind::other, "cannot write to the standard output");
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw other_error("cannot write to the standard output");
   return 0;
 }
 

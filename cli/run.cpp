@@ -1,10 +1,10 @@
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <climits>
 #include <filesystem>
 
+#include "base/errors.hpp"
 #include "cli/commands.hpp"
 #include "io/safetensors.hpp"
 
@@ -54,10 +54,8 @@ struct Matrix {
 
 void refuse_to_overwrite(const std::string& output, const std::string& source) {
   std::error_code ignored;
-  if (std::filesystem::equivalent(output, source, ignored)) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{}: the output would overwrite a file that the command reads", output));
-  }
+  if (std::filesystem::equivalent(output, source, ignored))
+    throw invalid_argument("{}: the output would overwrite a file that the command reads", output);
 }
 
 void run(const RunArguments& arguments) {

@@ -3,9 +3,9 @@
 #include <thread>
 #include <utility>
 
+#include "base/errors.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe {
 namespace {
@@ -63,8 +63,7 @@ Backend::~Backend() {
 }
 
 void Backend::shut_down() {
-  if (state().engine.pool().is_own_thread())
-    throw Error(ErrorKind::invalid_argument, "a task cannot shut down its own backend");
+  if (state().engine.pool().is_own_thread()) throw invalid_argument("a task cannot shut down its own backend");
   state_->shut_down();
 }
 
@@ -85,7 +84,7 @@ TaskQueue Backend::queue() const {
 }
 
 Backend::State& Backend::state() const {
-  if (!state_) throw Error(ErrorKind::invalid_argument, "this Backend has been moved from");
+  if (!state_) throw invalid_argument("this Backend has been moved from");
   state_->origin.check();
   return *state_;
 }

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "base/errors.hpp"
 #include "cpu_backend/state.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe {
 
@@ -13,7 +13,7 @@ Layer& Layer::operator=(Layer&& other) noexcept = default;
 Layer::~Layer() = default;
 
 Layer::State& Layer::state() const {
-  if (!state_) throw Error(ErrorKind::invalid_argument, "this Layer has been moved from");
+  if (!state_) throw invalid_argument("this Layer has been moved from");
   return *state_;
 }
 
@@ -33,7 +33,7 @@ detail::BackendState& Layer::State::usable_backend() const {
 
 detail::BackendState& Layer::State::backend_for_change() const {
   if (usable_backend().engine.pool().is_own_thread())
-    throw Error(ErrorKind::invalid_argument, "a task cannot drop or load experts of its own backend");
+    throw invalid_argument("a task cannot drop or load experts of its own backend");
   return *backend;
 }
 
@@ -91,7 +91,7 @@ void Layer::load_experts(const Experts& source, std::span<const int> experts) {
 void Layer::enqueue(const Batch& batch, Stream stream, const StreamCallOptions& options) const {
   state().loaded->check(batch);
   if (batch.background || batch.adds_to_output)
-    throw Error(ErrorKind::invalid_argument, "a call on a stream cannot be in the background, or add to its output");
+    throw invalid_argument("a call on a stream cannot be in the background, or add to its output");
   state_->usable_backend().bridge.enqueue(state_->loaded, batch, stream.handle, options);
 }
 

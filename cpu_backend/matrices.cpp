@@ -1,8 +1,8 @@
 #include "hostmoe/matrices.hpp"
 
+#include "base/errors.hpp"
 #include "cpu_backend/moe/export/unpack.hpp"
 #include "cpu_backend/state.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe {
 
@@ -12,7 +12,7 @@ Matrices& Matrices::operator=(Matrices&& other) noexcept = default;
 Matrices::~Matrices() = default;
 
 const Matrices::State& Matrices::state() const {
-  if (!state_) throw Error(ErrorKind::invalid_argument, "these Matrices have been moved from");
+  if (!state_) throw invalid_argument("these Matrices have been moved from");
   state_->backend->origin.check();
   return *state_;
 }

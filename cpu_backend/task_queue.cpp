@@ -1,13 +1,13 @@
 #include "hostmoe/task_queue.hpp"
 
+#include "base/errors.hpp"
 #include "cpu_backend/state.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe {
 namespace {
 
 tasks::TaskRunner& runner_of(const std::shared_ptr<detail::BackendState>& state) {
-  if (!state) throw Error(ErrorKind::invalid_argument, "this TaskQueue has been moved from");
+  if (!state) throw invalid_argument("this TaskQueue has been moved from");
   state->origin.check();
   return state->engine.tasks();
 }
@@ -39,7 +39,7 @@ void detail::TaskHandle::wait() const {
 }
 
 detail::Callable& detail::TaskHandle::outcome() const {
-  if (task_ == nullptr) throw Error(ErrorKind::invalid_argument, "this TaskFuture is empty");
+  if (task_ == nullptr) throw invalid_argument("this TaskFuture is empty");
   as_task(task_).rethrow();
   return as_task(task_).callable();
 }

@@ -1,6 +1,5 @@
 #include "cpu_backend/watch.hpp"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -8,8 +7,8 @@
 #include <system_error>
 #include <utility>
 
+#include "base/errors.hpp"
 #include "cpu_backend/leased_file.hpp"
-#include "hostmoe/error.hpp"
 #include "settings/environment.hpp"
 
 namespace hostmoe {
@@ -69,8 +68,7 @@ Watch::Offer::Offer(std::filesystem::path path, std::function<std::string(Offer&
     start.get();
   } catch (const std::exception& error) {
     if (thread_.joinable()) thread_.join();
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("HOSTMOE_WATCH: cannot offer {}: {}", path_.string(), error.what()));
+    throw invalid_argument("HOSTMOE_WATCH: cannot offer {}: {}", path_.string(), error.what());
   }
 }
 

@@ -1,7 +1,6 @@
 #include "io/file.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,7 +12,7 @@
 #include <system_error>
 #include <utility>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "io/fault_guard.hpp"
 
 namespace hostmoe::io {
@@ -172,7 +171,7 @@ void Mapping::release(std::span<const std::byte> some) const {
 void refuse_lfs_pointer(std::span<const std::byte> start) {
   if (std::string_view(reinterpret_cast<const char*>(start.data()), start.size())
           .starts_with("version https://git-lfs")) {
-    throw Error(ErrorKind::bad_file, "this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
+    throw bad_file("this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
   }
 }
 
@@ -192,7 +191,7 @@ void replace_file(const std::filesystem::path& path, std::initializer_list<std::
     if (!error) fs::rename(temporary, target, error);
     if (error) fs::remove(temporary, ignored);
   }
-  if (error) throw Error(ErrorKind::bad_file, fmt::format("{}: cannot write: {}", path.string(), error.message()));
+  if (error) throw bad_file("{}: cannot write: {}", path.string(), error.message());
 }
 
 std::string printable(std::string_view text) {

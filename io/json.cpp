@@ -1,13 +1,12 @@
 #include "io/json.hpp"
 
-#include <fmt/format.h>
 #include <iconv.h>
 
 #include <sstream>
 #include <string>
 #include <string_view>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "io/file.hpp"
 
 namespace hostmoe::io {
@@ -29,7 +28,7 @@ std::string as_utf8(std::string bytes) {
   std::size_t room = text.size();
   iconv_t converter = iconv_open("UTF-8", "UTF-16");
   if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    throw Error(ErrorKind::bad_file, "it is UTF-16, which this system's iconv cannot read: save it as UTF-8");
+    throw bad_file("it is UTF-16, which this system's iconv cannot read: save it as UTF-8");
   iconv(converter, &from, &left, &to, &room);
   iconv_close(converter);
   text.resize(text.size() - room);
@@ -54,10 +53,9 @@ std::string bounded_standard_json(std::string text) {
     }
     const bool opens = letter == '[' || letter == '{';
     depth += opens ? 1 : letter == ']' || letter == '}' ? -1 : 0;
-    if (depth > kMaxNesting)
-      throw Error(ErrorKind::bad_file, fmt::format("its JSON is nested deeper than the limit of {}", kMaxNesting));
+    if (depth > kMaxNesting) throw bad_file("its JSON is nested deeper than the limit of {}", kMaxNesting);
     if ((opens || letter == ',') && ++values > kMaxValues)
-      throw Error(ErrorKind::bad_file, fmt::format("its JSON has more values than the limit of {}", kMaxValues));
+      throw bad_file("its JSON has more values than the limit of {}", kMaxValues);
   }
   return text;
 }
@@ -90,9 +88,8 @@ JsonDocument parse_json_object(std::span<const std::byte> bytes) {
         bounded_standard_json(as_utf8({reinterpret_cast<const char*>(bytes.data()), bytes.size()})));
     JsonDocument parsed;
     text >> parsed.root;
-    if (char rest = 0; text >> rest && rest != 0)
-      throw Error(ErrorKind::bad_file, "its JSON is malformed: more follows its end");
-    if (!parsed.root.is_object()) throw Error(ErrorKind::bad_file, "it is not a JSON object");
+    if (char rest = 0; text >> rest && rest != 0) throw bad_file("its JSON is malformed: more follows its end");
+    if (!parsed.root.is_object()) throw bad_file("it is not a JSON object");
     return parsed;
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();

@@ -1,10 +1,9 @@
 #include "io/safetensors.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "base/errors.hpp"
 #include "io/json.hpp"
 
 namespace hostmoe::io {
@@ -17,13 +16,11 @@ constexpr std::size_t kMaxDimensions = 32;
 
 std::vector<std::int64_t> read_sizes(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array())
-    throw Error(ErrorKind::bad_file, fmt::format("it has no list '{}'", key));
+  if (list == entry.end() || !list->is_array()) throw bad_file("it has no list '{}'", key);
   std::vector<std::int64_t> sizes;
   for (const json& size : *list) {
-    if (!size.is_number_unsigned() || size.get<std::uint64_t>() > INT64_MAX) {
-      throw Error(ErrorKind::bad_file, fmt::format("'{}' must hold whole numbers, 0 or more", key));
-    }
+    if (!size.is_number_unsigned() || size.get<std::uint64_t>() > INT64_MAX)
+      throw bad_file("'{}' must hold whole numbers, 0 or more", key);
     sizes.push_back(size.get<std::int64_t>());
   }
   return sizes;
@@ -31,23 +28,22 @@ std::vector<std::int64_t> read_sizes(const json& entry, const char* key) {
 
 TensorEntry read_entry(const json& entry, std::uint64_t data_start, std::uint64_t file_size) {
   const auto dtype = entry.find("dtype");
-  if (dtype == entry.end() || !dtype->is_string()) throw Error(ErrorKind::bad_file, "it has no 'dtype'");
+  if (dtype == entry.end() || !dtype->is_string()) throw bad_file("it has no 'dtype'");
   const std::vector<std::int64_t> offsets = read_sizes(entry, "data_offsets");
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) throw Error(ErrorKind::bad_file, "'data_offsets' is not a range");
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) throw bad_file("'data_offsets' is not a range");
   if (static_cast<std::uint64_t>(offsets[1]) > file_size - data_start)
-    throw Error(ErrorKind::bad_file, "its data ends beyond the file, which is truncated");
+    throw bad_file("its data ends beyond the file, which is truncated");
   TensorEntry tensor{dtype->get<std::string>(), read_sizes(entry, "shape"), data_start + offsets[0],
                      static_cast<std::uint64_t>(offsets[1] - offsets[0])};
-  if (tensor.shape.size() > kMaxDimensions)
-    throw Error(ErrorKind::bad_file, fmt::format("it has more than {} dimensions", kMaxDimensions));
+  if (tensor.shape.size() > kMaxDimensions) throw bad_file("it has more than {} dimensions", kMaxDimensions);
 
   std::uint64_t bits = dtype_bits(tensor.dtype);
   if (bits == 0) return tensor;
   for (const std::int64_t size : tensor.shape) {
-    if (__builtin_mul_overflow(bits, size, &bits)) throw Error(ErrorKind::bad_file, "its shape is impossibly large");
+    if (__builtin_mul_overflow(bits, size, &bits)) throw bad_file("its shape is impossibly large");
   }
   if (bits % 8 != 0 || bits / 8 != tensor.size)
-    throw Error(ErrorKind::bad_file, fmt::format("its shape needs {} bytes, but it has {}", bits / 8, tensor.size));
+    throw bad_file("its shape needs {} bytes, but it has {}", bits / 8, tensor.size);
   return tensor;
 }
 
@@ -65,15 +61,12 @@ std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping) {
   const std::vector<std::byte> start = mapping.read(file.first(std::min(file.size(), kSignatureBytes)));
   refuse_lfs_pointer(start);
   std::uint64_t length = 0;
-  if (file.size() <= sizeof length) throw Error(ErrorKind::bad_file, "not a safetensors file, or a truncated one");
+  if (file.size() <= sizeof length) throw bad_file("not a safetensors file, or a truncated one");
   std::memcpy(&length, start.data(), sizeof length);
-  if (length > kMaxHeaderBytes && start[sizeof length] == std::byte{'{'}) {
-    throw Error(ErrorKind::bad_file,
-                fmt::format("its safetensors header has {} bytes; the limit is {}", length, kMaxHeaderBytes));
-  }
-  if (length == 0 || length > kMaxHeaderBytes) throw Error(ErrorKind::bad_file, "not a safetensors file");
-  if (length > file.size() - sizeof length)
-    throw Error(ErrorKind::bad_file, "the file is truncated within its safetensors header");
+  if (length > kMaxHeaderBytes && start[sizeof length] == std::byte{'{'})
+    throw bad_file("its safetensors header has {} bytes; the limit is {}", length, kMaxHeaderBytes);
+  if (length == 0 || length > kMaxHeaderBytes) throw bad_file("not a safetensors file");
+  if (length > file.size() - sizeof length) throw bad_file("the file is truncated within its safetensors header");
 
   const JsonDocument document = parse_json_object(mapping.read(file.subspan(sizeof length, length)));
   const json& header = document.root;
@@ -83,7 +76,7 @@ std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping) {
     try {
       tensors.emplace(name, read_entry(entry, sizeof length + length, file.size()));
     } catch (const Error& error) {
-      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}': {}", printable(name), error.what()));
+      throw bad_file("tensor '{}': {}", printable(name), error.what());
     }
   }
   return tensors;

@@ -1,9 +1,8 @@
 #include "kernels/dispatch.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "settings/environment.hpp"
 
 namespace hostmoe::kernels {
@@ -76,8 +75,8 @@ SelectedTier select_tier(std::string_view isa, const CpuFeatures& has) {
   if (from_environment) isa = *from_environment;
   if (isa.empty()) return best_tier(has);
   const auto unavailable = [&](std::string_view cause) {
-    return Error(ErrorKind::unsupported, fmt::format("instruction set '{}'{} is not available; {}", isa,
-                                                     from_environment ? " in HOSTMOE_ISA" : "", cause));
+    return unsupported("instruction set '{}'{} is not available; {}", isa, from_environment ? " in HOSTMOE_ISA" : "",
+                       cause);
   };
   std::vector<std::string_view> names;
   for (const Tier& tier : kTiers) {

@@ -1,11 +1,9 @@
 #include "kernels/registry.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "kernels/formats/list.hpp"
 #include "kernels/formats/rows.hpp"
 
@@ -65,10 +63,8 @@ std::optional<Format> kernels::FormatInfo::public_id() const {
 }
 
 std::size_t kernels::FormatInfo::row_bytes(int columns) const {
-  if (columns < 0 || columns % row_multiple != 0) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} rows hold a multiple of {} weights, not {}", name, row_multiple, columns));
-  }
+  if (columns < 0 || columns % row_multiple != 0)
+    throw invalid_argument("{} rows hold a multiple of {} weights, not {}", name, row_multiple, columns);
   return static_cast<std::size_t>(columns) * block_bytes / block_columns;
 }
 
@@ -76,8 +72,7 @@ std::span<const kernels::FormatInfo> kernels::format_infos() { return kInfos; }
 
 const kernels::FormatInfo& kernels::format_info(Format format) {
   const auto index = static_cast<std::size_t>(format);
-  if (index >= kIds.size())
-    throw Error(ErrorKind::invalid_argument, fmt::format("{} is not a weight format", static_cast<int>(format)));
+  if (index >= kIds.size()) throw invalid_argument("{} is not a weight format", static_cast<int>(format));
   return kInfos[index];
 }
 

@@ -11,9 +11,10 @@ ROOT = Path(__file__).resolve().parent.parent
 RUNTIME, TASKS, MOE, CUDA = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda"))
 PAGING, STORE, EXPORT, SCHEDULE, CALL = (f"{MOE}/{name}" for name in ("paging", "store", "export", "schedule", "call"))
 
-# Beside these, every folder may use itself and the public headers.
+# Beside these, every folder may use itself, `base` and the public headers.
 MAY_USE: dict[str, tuple[str, ...]] = {
     "include": (),
+    "base": (),
     "topology": (),
     "settings": ("topology",),
     "kernels": ("settings",),
@@ -70,7 +71,7 @@ def violations(path: str, text: str) -> Iterator[str]:
     own = folder_of(path)
     assert own is not None
     for header in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE):
-        if ".." in header or folder_of(header) not in (None, own, *MAY_USE[own]):
+        if ".." in header or folder_of(header) not in (None, "base", own, *MAY_USE[own]):
             yield f"{path}: {own} may not include {header}"
         if re.fullmatch(PUBLIC_CLASSES, header) and own not in USERS_OF_CLASSES:
             yield f"{path}: {own} lies below the public classes, and may not include {header}"

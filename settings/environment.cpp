@@ -1,6 +1,5 @@
 #include "settings/environment.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <unistd.h>
 
@@ -11,7 +10,7 @@
 #include <set>
 #include <utility>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::settings {
@@ -53,7 +52,7 @@ std::string canonical_value(const Setting& setting, const std::string& text) {
     case Kind::name: return word;
     case Kind::text: return text;
   }
-  throw Error(ErrorKind::invalid_argument, "not an allowed value");
+  throw invalid_argument("not an allowed value");
 }
 
 // Levenshtein's distance. None of the libraries that we link has it.
@@ -84,16 +83,14 @@ std::string warning_about(const std::string& name) {
 
 std::optional<std::string> read(std::string_view name) {
   const Setting* setting = std::ranges::find(kTable, name, &Setting::name);
-  if (setting == std::end(kTable))
-    throw Error(ErrorKind::invalid_argument, fmt::format("{} is not a setting of hostmoe", name));
+  if (setting == std::end(kTable)) throw invalid_argument("{} is not a setting of hostmoe", name);
   const char* given = std::getenv(std::string(name).c_str());  // NOLINT(concurrency-mt-unsafe): hostmoe sets none
   const std::string text(stripped(given != nullptr ? given : ""));
   if (text.empty()) return std::nullopt;
   try {
     return canonical_value(*setting, text);
   } catch (const Error&) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} must be {}, not '{}'", name, allowed_values(*setting), text));
+    throw invalid_argument("{} must be {}, not '{}'", name, allowed_values(*setting), text);
   }
 }
 

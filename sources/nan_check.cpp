@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/rounding.hpp"
+#include "base/rounding.hpp"
 #include "kernels/shuffle.hpp"
 
 namespace hostmoe::sources {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/rounding.hpp"
 #include "hostmoe/error.hpp"
 #include "io/fault_guard.hpp"
 #include "kernels/dispatch.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe {
 namespace {

@@ -1,6 +1,5 @@
 #include "topology/id_list.hpp"
 
-#include <fmt/format.h>
 #include <hwloc.h>
 
 #include <charconv>
@@ -8,8 +7,7 @@
 #include <memory>
 #include <new>
 #include <optional>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::topology {
 namespace {
@@ -30,8 +28,7 @@ std::string format_ids(const std::vector<int>& ids) {
   const std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)> set(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   if (!set) throw std::bad_alloc();
   for (const int id : ids) {
-    if (id < 0 || id > UINT16_MAX)
-      throw Error(ErrorKind::invalid_argument, fmt::format("no CPU or node has the id {}", id));
+    if (id < 0 || id > UINT16_MAX) throw invalid_argument("no CPU or node has the id {}", id);
     if (hwloc_bitmap_set(set.get(), id) != 0) throw std::bad_alloc();
   }
   std::string text(hwloc_bitmap_list_snprintf(nullptr, 0, set.get()), ' ');
@@ -47,8 +44,7 @@ std::vector<int> parse_ids(std::string_view text) {
     const std::size_t dash = range.find('-');
     const std::optional<int> first = parse_id(range.substr(0, dash));
     const std::optional<int> last = dash == std::string_view::npos ? first : parse_id(range.substr(dash + 1));
-    if (!first || !last || *last < *first)
-      throw Error(ErrorKind::invalid_argument, fmt::format("'{}' is not a list such as 0-3,8", text));
+    if (!first || !last || *last < *first) throw invalid_argument("'{}' is not a list such as 0-3,8", text);
     for (int id = *first; id <= *last; ++id) ids.push_back(id);
     start += range.size() + 1;
   }

@@ -1,13 +1,11 @@
 #include "topology/placement.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 #include <tuple>
 #include <utility>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::topology {
@@ -120,10 +118,8 @@ void float_within_nodes(Placement& placement, std::span<const Candidate> candida
 }  // namespace
 
 Placement place_workers(std::span<const Core> allowed, const PlacementRequest& request) {
-  if (request.threads < 0 || request.threads > kMaxThreads) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("the thread count must be between 0 and {}, not {}", kMaxThreads, request.threads));
-  }
+  if (request.threads < 0 || request.threads > kMaxThreads)
+    throw invalid_argument("the thread count must be between 0 and {}, not {}", kMaxThreads, request.threads);
   const Selection& selection = request.selection;
   const std::vector<Core> cores = select_cores(allowed, selection);
   const std::vector<Candidate> candidates = cpus_by_preference(cores);

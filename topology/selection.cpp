@@ -1,12 +1,10 @@
 #include "topology/selection.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <iterator>
 #include <map>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "topology/id_list.hpp"
 
 namespace hostmoe::topology {
@@ -22,8 +20,8 @@ std::vector<int> missing_from(const std::vector<int>& available, std::vector<int
 void keep_cpus(std::vector<Core>& cores, const std::vector<int>& cpus) {
   const std::vector<int> allowed = cpus_of(cores);
   if (const std::vector<int> missing = missing_from(allowed, cpus); !missing.empty()) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("cannot use CPU {}: this process may run only on {}",
-                                                         format_ids(missing), format_ids(allowed)));
+    throw invalid_argument("cannot use CPU {}: this process may run only on {}", format_ids(missing),
+                           format_ids(allowed));
   }
   for (Core& core : cores) std::erase_if(core.cpus, [&](int cpu) { return !contains(cpus, cpu); });
   std::erase_if(cores, [](const Core& core) { return core.cpus.empty(); });
@@ -35,9 +33,8 @@ void keep_nodes(std::vector<Core>& cores, const std::vector<int>& nodes) {
     if (core.node) usable.push_back(*core.node);
   }
   if (const std::vector<int> missing = missing_from(usable, nodes); !missing.empty()) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("cannot use node {}: the nodes that have usable CPUs are {}", format_ids(missing),
-                            usable.empty() ? "none" : format_ids(usable)));
+    throw invalid_argument("cannot use node {}: the nodes that have usable CPUs are {}", format_ids(missing),
+                           usable.empty() ? "none" : format_ids(usable));
   }
   std::erase_if(cores, [&](const Core& core) { return !core.node || !contains(nodes, *core.node); });
 }
@@ -57,13 +54,10 @@ int first_core_of(int rank, int ranks, std::span<const Core> cores) {
 }
 
 void keep_share(std::vector<Core>& cores, int rank, int ranks) {
-  if (ranks < 1 || rank < 0 || rank >= ranks) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("there is no rank {} of {}: ranks count from 0", rank, ranks));
-  }
-  if (ranks > std::ssize(cores)) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} ranks cannot each have a core of their own: there are {}", ranks, cores.size()));
-  }
+  if (ranks < 1 || rank < 0 || rank >= ranks)
+    throw invalid_argument("there is no rank {} of {}: ranks count from 0", rank, ranks);
+  if (ranks > std::ssize(cores))
+    throw invalid_argument("{} ranks cannot each have a core of their own: there are {}", ranks, cores.size());
   // Nodes stay in the machine's order, since their ids may alternate between sockets.
   std::map<std::optional<int>, std::size_t> position;
   for (const Core& core : cores) position.emplace(core.node, position.size());

@@ -1,6 +1,5 @@
 #include "topology/topology.hpp"
 
-#include <fmt/format.h>
 #include <hwloc.h>
 #include <unistd.h>
 
@@ -13,7 +12,7 @@
 #include <span>
 #include <tuple>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "topology/id_list.hpp"
 #include "topology/paging.hpp"
 
@@ -56,10 +55,8 @@ void check_synthetic_size(const std::string& description) {
     if (depth == 0 && (at == 0 || description[at - 1] == ':' || description[at - 1] == ' ') && letter != ' ')
       cpus *= std::max(static_cast<double>(std::strtoull(&description[at], nullptr, 0)), 1.0);
   }
-  if (cpus > kMostCpus) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("topology '{}' has {:.0f} CPUs; the limit is {}", description, cpus, kMostCpus));
-  }
+  if (cpus > kMostCpus)
+    throw invalid_argument("topology '{}' has {:.0f} CPUs; the limit is {}", description, cpus, kMostCpus);
 }
 
 void load(hwloc_topology_t handle, const std::string& description) {
@@ -67,20 +64,17 @@ void load(hwloc_topology_t handle, const std::string& description) {
   if (description.empty()) {
     // Without this flag, discovery moves the caller's thread from CPU to CPU.
     hwloc_topology_set_flags(handle, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-    if (const auto error = status_of(hwloc_topology_load(handle))) {
-      throw Error(ErrorKind::other, fmt::format("hwloc cannot discover this machine: {}", error.message()));
-    }
+    if (const auto error = status_of(hwloc_topology_load(handle)))
+      throw other_error("hwloc cannot discover this machine: {}", error.message());
   } else if (std::filesystem::exists(description, ignored)) {
-    if (hwloc_topology_set_xml(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
-      throw Error(ErrorKind::invalid_argument,
-                  fmt::format("{}: not an XML topology that this hwloc can read", description));
-    }
+    if (hwloc_topology_set_xml(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0)
+      throw invalid_argument("{}: not an XML topology that this hwloc can read", description);
   } else if (check_synthetic_size(description);
              hwloc_topology_set_synthetic(handle, description.c_str()) != 0 || hwloc_topology_load(handle) != 0) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("topology '{}' is neither a file nor a synthetic description such as "
-                            "'pack:2 [numa] core:8 pu:2'",
-                            description));
+    throw invalid_argument(
+        "topology '{}' is neither a file nor a synthetic description such as "
+        "'pack:2 [numa] core:8 pu:2'",
+        description);
   }
 }
 
@@ -227,7 +221,7 @@ Topology::Topology(const std::string& description, const std::filesystem::path& 
   load(handle, description);
   cores_ = find_cores(handle);
   if (is_this_machine()) mark_atom_cores(cores_, root);
-  if (cores_.empty()) throw Error(ErrorKind::other, "the topology has no CPU that this process may use");
+  if (cores_.empty()) throw other_error("the topology has no CPU that this process may use");
 }
 
 std::size_t Topology::cache_bytes() const {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/errors.hpp"
 #include "bench/compare/contestant.hpp"
 #include "bench/layer/ceilings.hpp"
 #include "hostmoe/hostmoe.hpp"
@@ -28,7 +29,7 @@ class OwnContestant final : public Contestant {
  private:
   Layer load(const EngineLayer& from) {
     const std::optional<Format> format = find_format(from.format);
-    if (!format) throw Error(ErrorKind::other, "no such format");
+    if (!format) throw other_error("no such format");
     const auto view = [&](const EngineMatrix& matrix, int rows, int columns, std::vector<float>& scales) {
       if (matrix.scale != 1) scales.assign(from.experts, matrix.scale);
       // As a checkpoint gives them, since Projection::data refuses experts that overlap.

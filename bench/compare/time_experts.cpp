@@ -1,6 +1,5 @@
 // time_experts PLUGIN FORMAT... times what ggml's scheduler gives the CPU beside a GPU: gate, up, the activation and
 // down, on unrepacked weights in host memory. Stock and the plug-in take turns on the same weights.
-#include <fmt/format.h>
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
@@ -9,6 +8,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "base/errors.hpp"
 #include "bench/statistics.hpp"
 #include "fixtures/synthetic.hpp"
 #include "hostmoe/hostmoe.hpp"
@@ -31,7 +31,7 @@ class Weights {
     auto type = GGML_TYPE_F32;
     while (ggml_blck_size(type) == 0 || find_format(ggml_type_name(type)) != format) {
       type = static_cast<ggml_type>(type + 1);
-      if (type == GGML_TYPE_COUNT) throw Error(ErrorKind::other, "ggml has no such type");
+      if (type == GGML_TYPE_COUNT) throw other_error("ggml has no such type");
     }
     const auto add = [&](const char* name, int columns, int rows) {
       return ggml_set_name(ggml_new_tensor_3d(context_.get(), type, columns, rows, kShape.experts), name);
@@ -81,8 +81,7 @@ double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, i
         if (slot % step != 0) work.expert_ids[slot] = -1;
       }
       return seconds_for([&] {
-        if (ggml_backend_graph_compute(backend, graph) != GGML_STATUS_SUCCESS)
-          throw Error(ErrorKind::other, "the graph failed");
+        if (ggml_backend_graph_compute(backend, graph) != GGML_STATUS_SUCCESS) throw other_error("the graph failed");
       });
     }));
   };
@@ -95,7 +94,7 @@ double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, i
 }
 
 void run(const char* plugin, std::span<char*> formats) {
-  if (ggml_backend_load(plugin) == nullptr) throw Error(ErrorKind::other, "the plug-in did not load");
+  if (ggml_backend_load(plugin) == nullptr) throw other_error("the plug-in did not load");
   // Made without its device, the first is out of the plug-in's reach.
   const ggml_backend_ptr stock(ggml_backend_cpu_init());
   const ggml_backend_ptr ours(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
@@ -109,7 +108,7 @@ void run(const char* plugin, std::span<char*> formats) {
       "| Format | 1 token | 4 | 16 | 1 token, a quarter of the slots | 4 | 16 |\n|---|---|---|---|---|---|---|\n");
   for (const char* name : formats) {
     const std::optional<Format> format = find_format(name);
-    if (!format) throw Error(ErrorKind::other, fmt::format("there is no format '{}'", name));
+    if (!format) throw other_error("there is no format '{}'", name);
     const Weights weights(*format, random);
     fmt::print("| `{}` |", name);
     for (const int step : {1, 4}) {
@@ -124,7 +123,7 @@ void run(const char* plugin, std::span<char*> formats) {
 }  // namespace hostmoe::bench
 
 int main(int count, char** arguments) try {
-  if (count < 3) throw hostmoe::Error(hostmoe::ErrorKind::other, "usage: time_experts PLUGIN FORMAT...");
+  if (count < 3) throw hostmoe::other_error("usage: time_experts PLUGIN FORMAT...");
   hostmoe::bench::run(arguments[1], {arguments + 2, arguments + count});
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/errors.hpp"
 #include "bench/statistics.hpp"
 #include "fixtures/gpu.hpp"
 #include "fixtures/synthetic.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::bench {
 namespace {
@@ -83,7 +83,7 @@ class HandoffContestant {
     gpu_.copy(stream_, output.data(), batch_.output.data, output.size() * sizeof(float));
     gpu_.synchronize(stream_);
     layer_.forward(work_.batch());
-    if (output != work_.output) throw Error(ErrorKind::other, "the stream's result differs from the blocking call's");
+    if (output != work_.output) throw other_error("the stream's result differs from the blocking call's");
     std::ranges::fill(work_.output, 0.0F);
   }
 

@@ -7,8 +7,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/rounding.hpp"
 #include "bench/statistics.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe::bench {
 namespace {

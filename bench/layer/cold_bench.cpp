@@ -1,8 +1,8 @@
 #include "bench/layer/cold_bench.hpp"
 
+#include "base/errors.hpp"
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
-#include "hostmoe/error.hpp"
 #include "sources/source.hpp"
 
 namespace hostmoe::bench {
@@ -42,8 +42,7 @@ ColdTiming time_cold_calls(Backend& backend, const Experts& experts, Files files
         time_reads(files, workload.active_experts() * matrices, expert_bytes / matrices, Reading::cached, random));
   }
   if (median(read) < median(needed) / 2) {
-    throw Error(
-        ErrorKind::other,
+    throw other_error(
         "the checkpoint stays in memory: another process has mapped it, or its file system has no disk of its own");
   }
   return {tokens, static_cast<int>(calls.size()), median(calls), median(needed), median(read), median(preads)};

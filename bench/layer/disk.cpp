@@ -1,7 +1,6 @@
 #include "bench/layer/disk.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -10,9 +9,9 @@
 #include <thread>
 #include <vector>
 
+#include "base/errors.hpp"
+#include "base/rounding.hpp"
 #include "bench/statistics.hpp"
-#include "hostmoe/error.hpp"
-#include "kernels/rounding.hpp"
 #include "topology/pages.hpp"
 
 namespace hostmoe::bench {
@@ -64,7 +63,7 @@ double time_reads(Files files, int extents, std::size_t extent_bytes, Reading re
   }
   const double seconds = seconds_since(start);
   if (file >= 0) close(file);
-  if (failed) throw Error(ErrorKind::other, fmt::format("{}: cannot time reading it from the disk", path.string()));
+  if (failed) throw other_error("{}: cannot time reading it from the disk", path.string());
   return seconds;
 }
 

@@ -1,15 +1,13 @@
 #include "bench/layer/layer_bench.hpp"
 
-#include <fmt/format.h>
-
 #include <cstdint>
 #include <set>
 #include <string>
 #include <utility>
 
+#include "base/errors.hpp"
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
-#include "hostmoe/error.hpp"
 #include "kernels/dispatch.hpp"
 #include "topology/free_memory.hpp"
 
@@ -85,9 +83,8 @@ double LayerBench::check(fixtures::Workload& workload) const {
   layers_.front().forward(workload.batch());
   const double error = workload.error(experts_, (workload.tokens + kCheckedTokens - 1) / kCheckedTokens);
   if (error > tolerance_) {
-    throw Error(ErrorKind::other,
-                fmt::format("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
-                            error, tolerance_));
+    throw other_error("the result for {} tokens is off the reference by {:.3g}; the limit is {}", workload.tokens,
+                      error, tolerance_);
   }
   return error;
 }

@@ -2,12 +2,12 @@
 //
 //   time_serving CHECKPOINT [TRACE]      All but the last, with the checkpoint's first layer. It can write a trace.
 //   time_serving --write CHECKPOINT...   Writing experts out, beside memcpy.
-#include <fmt/format.h>
 
 #include <fstream>
 #include <iostream>
 #include <thread>
 
+#include "base/errors.hpp"
 #include "bench/layer/disk.hpp"
 #include "bench/statistics.hpp"
 #include "cpu_backend/moe/call/meter.hpp"
@@ -184,7 +184,7 @@ void time_writing(const std::filesystem::path& path, Layout layout) {
 }
 
 void run(std::span<char*> arguments) {
-  if (arguments.empty()) throw Error(ErrorKind::other, "name a checkpoint, or give --write and several");
+  if (arguments.empty()) throw other_error("name a checkpoint, or give --write and several");
   if (arguments[0] == std::string_view("--write")) {
     for (const char* path : arguments.subspan(1)) {
       for (const Layout layout : {Layout::packed, Layout::in_place}) time_writing(path, layout);

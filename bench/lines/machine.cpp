@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/rounding.hpp"
+#include "base/rounding.hpp"
 
 namespace hostmoe::bench::lines {
 namespace {

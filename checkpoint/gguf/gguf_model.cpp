@@ -1,6 +1,5 @@
 #include "checkpoint/gguf/gguf_model.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -9,9 +8,9 @@
 #include <cmath>
 #include <limits>
 
+#include "base/errors.hpp"
 #include "checkpoint/gguf/tensors.hpp"
 #include "checkpoint/stored_matrix.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -23,8 +22,8 @@ std::vector<StoredMatrix> first_matrices(Stack stack, const Stack& down, int hal
   };
   const std::array implied = {shape(down)[1], halves * shape(down)[0], shape(down)[2]};
   if (shape(stack) != implied) {
-    throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has shape [{}], but '{}' implies [{}]", stack.name,
-                                                 fmt::join(shape(stack), ", "), down.name, fmt::join(implied, ", ")));
+    throw bad_file("tensor '{}' has shape [{}], but '{}' implies [{}]", stack.name, fmt::join(shape(stack), ", "),
+                   down.name, fmt::join(implied, ", "));
   }
   return std::move(stack.matrices);
 }
@@ -59,14 +58,12 @@ class GgufModel final : public Model {
     const Family* known = family();
     check_family(known, kArchitectureKey, architecture_);
     const std::string key = architecture_ + ".swiglu_clamp_exp";
-    if (known->limit == Limit::always && !header_.numbers.contains(key)) {
-      throw Error(ErrorKind::unsupported, fmt::format("{} is missing, so the experts' activation must be stated", key));
-    }
+    if (known->limit == Limit::always && !header_.numbers.contains(key))
+      throw unsupported("{} is missing, so the experts' activation must be stated", key);
     const float limit = limit_under(key, layer);
     if ((limit != 0 && known->limit == Limit::never) || limit_under(architecture_ + ".swiglu_clamp", layer) != 0) {
-      throw Error(ErrorKind::unsupported,
-                  fmt::format("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
-                              architecture_));
+      throw unsupported("the metadata asks for a clamped activation, which '{}' is not known to have: state it",
+                        architecture_);
     }
     if (known->activation == ActivationKind::situ)
       return {ActivationKind::situ, constant("activation.situ_linear_beta", layer),
@@ -90,10 +87,8 @@ class GgufModel final : public Model {
   }
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
-    if (header_.numbers.contains("prism.hadamard.version")) {
-      throw Error(ErrorKind::unsupported,
-                  "prism.hadamard.version says that the weights expect rotated inputs, which is not supported");
-    }
+    if (header_.numbers.contains("prism.hadamard.version"))
+      throw unsupported("prism.hadamard.version says that the weights expect rotated inputs, which is not supported");
     GgufTensors tensors(parts_, layer, *storage);
     Stack down = tensors.stack("down");
     const bool has_router_scales = tensors.apply_router_scales(down);
@@ -117,8 +112,7 @@ class GgufModel final : public Model {
     // Only the metadata shows that the last of separate experts are missing.
     if (const double stated = header_.number(architecture_ + ".expert_count").value_or(experts.count);
         stated > experts.count && down.name.find("_exps") == std::string::npos) {
-      throw Error(ErrorKind::bad_file,
-                  fmt::format("layer {} has tensors for {} of its {} experts", layer, experts.count, stated));
+      throw bad_file("layer {} has tensors for {} of its {} experts", layer, experts.count, stated);
     }
     const auto router = header_.tensors.find(fmt::format("blk.{}.ffn_gate_inp.weight", layer));
     experts.router_has_further_ids = router != header_.tensors.end() && router->second.shape.size() == 2 &&
@@ -130,7 +124,7 @@ class GgufModel final : public Model {
   [[nodiscard]] float constant(std::string_view name, int layer) const {
     const std::string key = fmt::format("{}.{}", architecture_, name);
     if (!header_.numbers.contains(key))
-      throw Error(ErrorKind::unsupported, fmt::format("{} is missing, so the experts' activation must be stated", key));
+      throw unsupported("{} is missing, so the experts' activation must be stated", key);
     return limit_under(key, layer);
   }
 
@@ -140,9 +134,8 @@ class GgufModel final : public Model {
     if (found == header_.numbers.end()) return 0;
     const std::vector<double>& limits = found->second;
     const std::size_t index = limits.size() == 1 ? 0 : layer;
-    if (index >= limits.size() || !(limits[index] >= 0 && limits[index] <= std::numeric_limits<float>::max())) {
-      throw Error(ErrorKind::bad_file, fmt::format("{} has no usable limit for layer {}", key, layer));
-    }
+    if (index >= limits.size() || !(limits[index] >= 0 && limits[index] <= std::numeric_limits<float>::max()))
+      throw bad_file("{} has no usable limit for layer {}", key, layer);
     return static_cast<float>(limits[index]);
   }
 

@@ -1,14 +1,12 @@
 #include "checkpoint/gguf/header.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 #include <string_view>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "io/file.hpp"
 
 namespace hostmoe::checkpoint {
@@ -33,8 +31,7 @@ class Reader {
   [[nodiscard]] std::size_t position() const { return position_; }
 
   void skip(std::uint64_t count) {
-    if (count > file_.bytes.size() - position_)
-      throw Error(ErrorKind::bad_file, "the file is truncated within its GGUF header");
+    if (count > file_.bytes.size() - position_) throw bad_file("the file is truncated within its GGUF header");
     position_ += count;
   }
 
@@ -72,7 +69,7 @@ class Reader {
     const auto length = read<std::uint64_t>();
     if (length <= kMaxKeptText) return std::string(take(length));
     skip(length);
-    throw Error(ErrorKind::bad_file, fmt::format("a name in the header is {} bytes long", length));
+    throw bad_file("a name in the header is {} bytes long", length);
   }
 
   double number(ValueType type) {
@@ -88,9 +85,7 @@ class Reader {
       case ValueType::u64: return static_cast<double>(read<std::uint64_t>());
       case ValueType::i64: return static_cast<double>(read<std::int64_t>());
       case ValueType::f64: return read<double>();
-      default:
-        throw Error(ErrorKind::bad_file,
-                    fmt::format("the metadata has a value of unknown type {}", static_cast<unsigned>(type)));
+      default: throw bad_file("the metadata has a value of unknown type {}", static_cast<unsigned>(type));
     }
   }
 
@@ -103,7 +98,7 @@ class Reader {
 
 // Every element takes at least a byte, so a false length runs into the end of the file.
 std::vector<double> read_array(Reader& reader, int depth) {
-  if (depth > kMaxNesting) throw Error(ErrorKind::bad_file, "the metadata has arrays nested too deeply");
+  if (depth > kMaxNesting) throw bad_file("the metadata has arrays nested too deeply");
   const auto type = reader.read<ValueType>();
   const auto length = reader.read<std::uint64_t>();
   std::vector<double> numbers;
@@ -132,34 +127,29 @@ void read_metadata_entry(Reader& reader, GgufHeader& header) {
 void read_tensor_entry(Reader& reader, GgufHeader& header) {
   const std::string name = reader.name();
   const auto dimensions = reader.read<std::uint32_t>();
-  if (dimensions > kMaxDimensions)
-    throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has {} dimensions", io::printable(name), dimensions));
+  if (dimensions > kMaxDimensions) throw bad_file("tensor '{}' has {} dimensions", io::printable(name), dimensions);
   GgufTensor tensor;
   for (std::uint32_t i = 0; i < dimensions; ++i) tensor.shape.push_back(reader.read<std::uint64_t>());
   tensor.type = reader.read<std::uint32_t>();
   tensor.offset = reader.read<std::uint64_t>();
-  if (!header.tensors.emplace(name, tensor).second)
-    throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' appears twice", io::printable(name)));
+  if (!header.tensors.emplace(name, tensor).second) throw bad_file("tensor '{}' appears twice", io::printable(name));
 }
 
 void check_signature(Reader& reader, const io::Mapping& file) {
   const std::vector<std::byte> start = file.read(file.bytes.first(std::min(file.bytes.size(), io::kSignatureBytes)));
   const std::string_view text(reinterpret_cast<const char*>(start.data()), start.size());
   io::refuse_lfs_pointer(start);
-  if (!text.starts_with("GGUF")) throw Error(ErrorKind::bad_file, "not a GGUF file");
+  if (!text.starts_with("GGUF")) throw bad_file("not a GGUF file");
   reader.skip(4);
   const auto version = reader.read<std::uint32_t>();
-  if (version != 0 && version % 65536 == 0)
-    throw Error(ErrorKind::unsupported, "big-endian GGUF files are not supported");
-  if (version != 2 && version != 3)
-    throw Error(ErrorKind::unsupported, fmt::format("GGUF version {} is not supported (2 and 3 are)", version));
+  if (version != 0 && version % 65536 == 0) throw unsupported("big-endian GGUF files are not supported");
+  if (version != 2 && version != 3) throw unsupported("GGUF version {} is not supported (2 and 3 are)", version);
 }
 
 std::uint64_t alignment_of(const GgufHeader& header) {
   const double stated = header.number("general.alignment").value_or(kDefaultAlignment);
   const auto alignment = stated >= 1 && stated <= UINT32_MAX ? static_cast<std::uint64_t>(stated) : 0;
-  if (!std::has_single_bit(alignment))
-    throw Error(ErrorKind::bad_file, fmt::format("general.alignment is {}, not a power of two", stated));
+  if (!std::has_single_bit(alignment)) throw bad_file("general.alignment is {}, not a power of two", stated);
   return alignment;
 }
 
@@ -169,7 +159,7 @@ void place_tensors(GgufHeader& header, std::uint64_t header_end, std::uint64_t f
   std::vector<std::uint64_t> offsets;
   for (auto& [name, tensor] : header.tensors) {
     if (__builtin_add_overflow(tensor.offset, start, &tensor.offset))
-      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' has an impossible offset", io::printable(name)));
+      throw bad_file("tensor '{}' has an impossible offset", io::printable(name));
     offsets.push_back(tensor.offset);
   }
   std::ranges::sort(offsets);
@@ -199,10 +189,8 @@ GgufHeader parse_gguf(const io::Mapping& file) {
   check_signature(reader, file);
   const auto tensors = reader.read<std::uint64_t>();
   const auto keys = reader.read<std::uint64_t>();
-  if (tensors > kMaxEntries || keys > kMaxEntries) {
-    throw Error(ErrorKind::bad_file, fmt::format("the header claims {} tensors and {} metadata keys; the limit is {}",
-                                                 tensors, keys, kMaxEntries));
-  }
+  if (tensors > kMaxEntries || keys > kMaxEntries)
+    throw bad_file("the header claims {} tensors and {} metadata keys; the limit is {}", tensors, keys, kMaxEntries);
   GgufHeader header;
   for (std::uint64_t i = 0; i < keys; ++i) read_metadata_entry(reader, header);
   for (std::uint64_t i = 0; i < tensors; ++i) read_tensor_entry(reader, header);

@@ -1,6 +1,5 @@
 #include "checkpoint/gguf/tensors.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -8,8 +7,8 @@
 #include <functional>
 #include <numeric>
 
-#include "hostmoe/error.hpp"
-#include "kernels/limits.hpp"
+#include "base/errors.hpp"
+#include "base/limits.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -24,16 +23,15 @@ std::optional<Format> format_of_type(std::uint32_t type) {
 Format format_of(const GgufTensor& tensor) {
   if (const std::optional<Format> format = format_of_type(tensor.type)) return *format;
   if (is_ik_type(tensor.type)) {
-    throw Error(ErrorKind::unsupported,
-                fmt::format("type {} is one of ik_llama.cpp's own: use a file that mainline llama.cpp can run",
-                            ggml_type_name(tensor.type)));
+    throw unsupported("type {} is one of ik_llama.cpp's own: use a file that mainline llama.cpp can run",
+                      ggml_type_name(tensor.type));
   }
   std::vector<std::string> supported;
   for (std::uint32_t type = 0; type < kGgmlTypes; ++type) {
     if (format_of_type(type)) supported.push_back(ggml_type_name(type));
   }
-  throw Error(ErrorKind::unsupported, fmt::format("type {} is not supported (supported: {})",
-                                                  ggml_type_name(tensor.type), fmt::join(supported, ", ")));
+  throw unsupported("type {} is not supported (supported: {})", ggml_type_name(tensor.type),
+                    fmt::join(supported, ", "));
 }
 
 // Ollama 0.11.0 to 0.11.4 gave gpt-oss's MXFP4 an id that ggml had retired.
@@ -125,7 +123,7 @@ bool GgufTensors::has_stack(std::string_view kind) const {
 
 template <class Read>
 void GgufTensors::read(const std::string& name, Read read_tensor) {
-  if (!has(name)) throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' is missing", name));
+  if (!has(name)) throw bad_file("tensor '{}' is missing", name);
   const GgufTensor& tensor = parts_.header.tensors.at(name);
   const ModelFile& part = parts_.files[tensor.part];
   used_.insert(name);
@@ -145,19 +143,18 @@ void GgufTensors::add_matrices(const std::string& name, int expert, std::vector<
     if (shape.size() == 2) shape.push_back(1);  // writers drop trailing dimensions of 1
     if (shape.size() == 4 && shape[3] == 1) shape.pop_back();
     if (shape.size() != 3 || std::ranges::count(shape, 0) > 0 || (expert >= 0 && shape[2] != 1)) {
-      throw Error(ErrorKind::bad_file, fmt::format("shape [{}] is not {}", fmt::join(tensor.shape, ", "),
-                                                   expert >= 0 ? "a matrix" : "a stack of matrices"));
+      throw bad_file("shape [{}] is not {}", fmt::join(tensor.shape, ", "),
+                     expert >= 0 ? "a matrix" : "a stack of matrices");
     }
-    if (shape[0] > kernels::kMaxLayerWidth || shape[1] > kernels::kMaxLayerWidth ||
-        shape[2] + matrices.size() > kernels::kMaxExperts || shape[2] > kernels::kMaxExperts) {
-      throw Error(ErrorKind::unsupported,
-                  fmt::format("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
-                              kernels::kMaxExperts, kernels::kMaxLayerWidth));
+    if (shape[0] > kMaxLayerWidth || shape[1] > kMaxLayerWidth || shape[2] + matrices.size() > kMaxExperts ||
+        shape[2] > kMaxExperts) {
+      throw unsupported("shape [{}] is beyond the limits of {} experts and sizes of {}", fmt::join(shape, ", "),
+                        kMaxExperts, kMaxLayerWidth);
     }
     const StoredMatrix like{
         {encoding_of(tensor, parts_.header), {static_cast<int>(shape[1])}, static_cast<int>(shape[0])}};
     if (!matrices.empty() && !like.agrees_with(matrices[0]))
-      throw Error(ErrorKind::bad_file, "its type or shape differs from that of expert 0");
+      throw bad_file("its type or shape differs from that of expert 0");
     const std::size_t row_size = like.encoding.blocks->row_bytes(like.columns);
     const std::size_t size = row_size * like.rows.count;
     check_room(tensor, size * shape[2], parts_.header);
@@ -175,14 +172,13 @@ void GgufTensors::add_floats(const std::string& name, int width, std::vector<Sto
   read(name, [&](const GgufTensor& tensor, const ModelFile& part) {
     const GgufShape wanted = without_ones({static_cast<std::uint64_t>(width), matrices.size()});
     if (without_ones(tensor.shape) != wanted) {
-      throw Error(ErrorKind::bad_file,
-                  fmt::format("its shape is [{}], but the weights imply [{}]", fmt::join(tensor.shape, ", "),
-                              wanted.empty() ? "1" : fmt::format("{}", fmt::join(wanted, ", "))));
+      throw bad_file("its shape is [{}], but the weights imply [{}]", fmt::join(tensor.shape, ", "),
+                     wanted.empty() ? "1" : fmt::format("{}", fmt::join(wanted, ", ")));
     }
     // Ollama keeps gpt-oss's biases in BF16.
     const std::string type = ggml_type_name(tensor.type);
     const bool is_bf16 = type == "BF16" && member == &StoredMatrix::bias;
-    if (type != "F32" && !is_bf16) throw Error(ErrorKind::bad_file, fmt::format("its type is {}, not F32", type));
+    if (type != "F32" && !is_bf16) throw bad_file("its type is {}, not F32", type);
     const ScaleType stored = is_bf16 ? ScaleType::bf16 : ScaleType::f32;
     const std::size_t size = std::size_t{1} * scale_bytes(stored) * width;
     check_room(tensor, size * matrices.size(), parts_.header);

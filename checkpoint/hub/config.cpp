@@ -1,7 +1,5 @@
 #include "checkpoint/hub/config.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cfloat>
 #include <charconv>
@@ -9,7 +7,7 @@
 #include <cmath>
 #include <set>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
 
@@ -41,15 +39,14 @@ class Settings {
   [[nodiscard]] std::optional<std::string> text(std::string_view key) const {
     const json* value = find(key);
     if (value == nullptr || value->is_null()) return std::nullopt;
-    if (!value->is_string()) throw Error(ErrorKind::bad_file, fmt::format("{} must be a string", key));
+    if (!value->is_string()) throw bad_file("{} must be a string", key);
     return value->get<std::string>();
   }
 
   [[nodiscard]] std::optional<bool> flag(std::string_view key) const {
     const json* value = find(key);
     if (value == nullptr || value->is_null()) return std::nullopt;
-    if (!value->is_boolean() && !value->is_number())
-      throw Error(ErrorKind::bad_file, fmt::format("{} must be true or false", key));
+    if (!value->is_boolean() && !value->is_number()) throw bad_file("{} must be true or false", key);
     return *value != false && *value != 0;
   }
 
@@ -57,8 +54,7 @@ class Settings {
   [[nodiscard]] std::optional<int> count(std::initializer_list<std::string_view> keys) const {
     for (const std::string_view key : keys) {
       const json* value = find(key);
-      if (value != nullptr && value->is_string())
-        throw Error(ErrorKind::bad_file, fmt::format("{} must be a number, not a string", key));
+      if (value != nullptr && value->is_string()) throw bad_file("{} must be a number, not a string", key);
       if (value != nullptr && as_count(*value) > 0) return as_count(*value);
     }
     return std::nullopt;
@@ -102,7 +98,7 @@ void read_block(const json& given, Quantization& quantization) {
   const json& sizes = given.is_string() ? parsed : given;
   if (!sizes.is_array() || sizes.size() != 2 || Settings::as_count(sizes[0]) == 0 ||
       Settings::as_count(sizes[1]) == 0) {
-    throw Error(ErrorKind::bad_file, "the block size in quantization_config must be two whole numbers");
+    throw bad_file("the block size in quantization_config must be two whole numbers");
   }
   quantization.block = {Settings::as_count(sizes[0]), Settings::as_count(sizes[1])};
 }
@@ -230,8 +226,7 @@ std::optional<ActivationKind> kind_named(std::string_view function, bool gated) 
 }
 
 float checked(const char* key, double value) {
-  if (!(value >= 0 && value <= FLT_MAX))
-    throw Error(ErrorKind::bad_file, fmt::format("{} in config.json must be a number, 0 or more", key));
+  if (!(value >= 0 && value <= FLT_MAX)) throw bad_file("{} in config.json must be a number, 0 or more", key);
   return static_cast<float>(value);
 }
 
@@ -266,21 +261,18 @@ Activation HubConfig::activation(int layer) const {
   if (function) {
     const std::optional<ActivationKind> named = kind_named(*function, activation.gated());
     if (!named || (family->limit != Limit::never && named != ActivationKind::swiglu)) {
-      throw Error(ErrorKind::unsupported,
-                  fmt::format("{} in {} is '{}', which '{}' is not known to have: state the experts' activation",
-                              function_key, file, io::printable(*function), model_type));
+      throw unsupported("{} in {} is '{}', which '{}' is not known to have: state the experts' activation",
+                        function_key, file, io::printable(*function), model_type);
     }
     if (family->limit == Limit::never) activation.kind = *named;
   }
   if (activation.limit != 0 && family->hub_limit == 0 && family->limit == Limit::never) {
-    throw Error(ErrorKind::unsupported,
-                fmt::format("{} has a swiglu_limit, which '{}' is not known to have: state the experts' activation",
-                            file, model_type));
+    throw unsupported("{} has a swiglu_limit, which '{}' is not known to have: state the experts' activation", file,
+                      model_type);
   }
   if (activation.kind == ActivationKind::situ) {
     if (!situ_gate_cap || !situ_up_cap)
-      throw Error(ErrorKind::unsupported,
-                  "config.json lacks the constants of SiTU, so the experts' activation must be stated");
+      throw unsupported("config.json lacks the constants of SiTU, so the experts' activation must be stated");
     activation.alpha = checked("SiTU's cap on the gate", *situ_gate_cap);
     activation.limit = checked("SiTU's cap on up", *situ_up_cap);
   }

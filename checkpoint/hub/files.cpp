@@ -1,15 +1,14 @@
 #include "checkpoint/hub/files.hpp"
 
 #include <dirent.h>
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>
 #include <set>
 
+#include "base/errors.hpp"
 #include "checkpoint/hub/tensors.hpp"
 #include "checkpoint/model.hpp"
-#include "hostmoe/error.hpp"
 #include "io/json.hpp"
 
 namespace hostmoe::checkpoint {
@@ -61,7 +60,7 @@ auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
     if (name == "snapshots") advice = "; in the hub's cache, name a folder under snapshots";
     if (name.starts_with("pytorch_model") || name.ends_with(".pth")) advice = "; PyTorch's own files are not read";
   }
-  throw Error(ErrorKind::bad_file, fmt::format("{}: the folder has no {}{}", folder.string(), missing, advice));
+  throw bad_file("{}: the folder has no {}{}", folder.string(), missing, advice);
 }
 
 // Without an index, only names such as model-00002-of-00005.safetensors show that a download is incomplete.

@@ -1,12 +1,10 @@
 #include "checkpoint/hub/hub_model.hpp"
 
-#include <fmt/format.h>
-
 #include <cmath>
 
+#include "base/errors.hpp"
 #include "checkpoint/hub/matrix.hpp"
 #include "checkpoint/stored_matrix.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -138,9 +136,8 @@ class HubModel final : public Model {
 
   [[nodiscard]] Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const override {
     if (const std::string_view key = files_.config.quantization.rotation_key; !key.empty()) {
-      throw Error(ErrorKind::unsupported,
-                  fmt::format("{} in {} says that the weights expect rotated inputs, which is not supported", key,
-                              files_.config.file));
+      throw unsupported("{} in {} says that the weights expect rotated inputs, which is not supported", key,
+                        files_.config.file);
     }
     return LayerReader(files_, layer, storage).read();
   }

@@ -1,14 +1,12 @@
 #include "checkpoint/hub/index.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <set>
 #include <tuple>
 
+#include "base/errors.hpp"
 #include "checkpoint/hub/tensors.hpp"
 #include "checkpoint/model.hpp"
-#include "hostmoe/error.hpp"
 #include "io/json.hpp"
 
 namespace hostmoe::checkpoint {
@@ -35,16 +33,15 @@ std::optional<MatrixId> matrix_of(std::string_view tensor) {
 ShardIndex::ShardIndex(std::span<const std::byte> file) {
   const io::JsonDocument document = io::parse_json_object(file);
   const auto map = document.root.find("weight_map");
-  if (map == document.root.end() || !map->is_object()) throw Error(ErrorKind::bad_file, "it has no weight_map");
+  if (map == document.root.end() || !map->is_object()) throw bad_file("it has no weight_map");
   for (const auto& entry : map->items()) {
     const std::string shard = entry.value().is_string() ? entry.value().get<std::string>() : "";
     if (!shards_.contains(shard) && !is_plain_name(shard)) {
-      throw Error(ErrorKind::bad_file, fmt::format("tensor '{}' is said to be in '{}', which is no file of the folder",
-                                                   io::printable(entry.key()), io::printable(shard)));
+      throw bad_file("tensor '{}' is said to be in '{}', which is no file of the folder", io::printable(entry.key()),
+                     io::printable(shard));
     }
     std::size_t& count = shards_[shard];
-    if (shards_.size() > kMaxFiles)
-      throw Error(ErrorKind::bad_file, fmt::format("it lists more than the limit of {} shards", kMaxFiles));
+    if (shards_.size() > kMaxFiles) throw bad_file("it lists more than the limit of {} shards", kMaxFiles);
     if (!parse_hub_name(entry.key())) continue;
     shard_of_.emplace(entry.key(), shard);
     ++count;
@@ -68,10 +65,8 @@ void ShardIndex::select(const std::string& shard, std::map<std::string, io::Tens
     }
     ++tensor;
   }
-  if (found < shards_.at(shard)) {
-    throw Error(ErrorKind::bad_file, fmt::format("it has {} of the {} expert tensors that the index lists for it",
-                                                 found, shards_.at(shard)));
-  }
+  if (found < shards_.at(shard))
+    throw bad_file("it has {} of the {} expert tensors that the index lists for it", found, shards_.at(shard));
   std::erase_if(tensors, [&](const auto& tensor) { return !matrices.contains(matrix_of(tensor.first)); });
 }
 

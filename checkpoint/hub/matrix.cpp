@@ -7,8 +7,8 @@
 #include <bit>
 #include <numeric>
 
+#include "base/limits.hpp"
 #include "hostmoe/error.hpp"
-#include "kernels/limits.hpp"
 #include "kernels/scalar.hpp"
 
 namespace hostmoe::checkpoint {
@@ -194,8 +194,8 @@ class MatrixReader {
     if (codes_.dtype() == "F4") shape[1] /= 2;
     const std::int64_t elements = shape[transposed_ ? 0 : 1];
     const std::int64_t columns = elements * 8 * element_bytes(codes_) / encoding.bits;
-    if (columns > kernels::kMaxLayerWidth)
-      codes_.refuse(fmt::format("its rows are beyond the limit of {} weights", kernels::kMaxLayerWidth));
+    if (columns > kMaxLayerWidth)
+      codes_.refuse(fmt::format("its rows are beyond the limit of {} weights", kMaxLayerWidth));
     matrix_.encoding = encoding;
     matrix_.rows.count = static_cast<int>(shape[transposed_ ? 1 : 0]);
     matrix_.columns = static_cast<int>(columns);
@@ -382,8 +382,7 @@ class MatrixReader {
   // [columns, rows / 8]
   void set_awq_codes(std::int64_t bits) {
     if (bits != 4) codes_.refuse("AWQ is supported only with 4 bits");
-    if (codes_.shape.size() != 2 || codes_.shape[1] > kernels::kMaxLayerWidth / 8)
-      refuse_shape(codes_, "[inputs, outputs / 8]");
+    if (codes_.shape.size() != 2 || codes_.shape[1] > kMaxLayerWidth / 8) refuse_shape(codes_, "[inputs, outputs / 8]");
     matrix_.encoding = {{.code_type = kernels::CodeType::integer, .bits = 4, .is_awq = true}};
     matrix_.rows.count = static_cast<int>(codes_.shape[1]) * kernels::kAwqRows;
     matrix_.columns = static_cast<int>(codes_.shape[0]);

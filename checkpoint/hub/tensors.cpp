@@ -1,6 +1,5 @@
 #include "checkpoint/hub/tensors.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -8,8 +7,8 @@
 #include <charconv>
 #include <utility>
 
-#include "hostmoe/error.hpp"
-#include "kernels/limits.hpp"
+#include "base/errors.hpp"
+#include "base/limits.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
@@ -100,13 +99,9 @@ std::string ExpertTensor::label() const {
   return fmt::format("tensor '{}' in {}", io::printable(tensor->name), file->path.filename().string());
 }
 
-void ExpertTensor::refuse(std::string_view cause) const {
-  throw Error(ErrorKind::unsupported, fmt::format("{}: {}", label(), cause));
-}
+void ExpertTensor::refuse(std::string_view cause) const { throw unsupported("{}: {}", label(), cause); }
 
-void ExpertTensor::fail(std::string_view cause) const {
-  throw Error(ErrorKind::bad_file, fmt::format("{}: {}", label(), cause));
-}
+void ExpertTensor::fail(std::string_view cause) const { throw bad_file("{}: {}", label(), cause); }
 
 HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) : layer_(layer), storage_(storage) {
   for (const HubTensor& tensor : files.layers.at(layer)) {
@@ -115,10 +110,10 @@ HubTensors::HubTensors(const HubFiles& files, int layer, LayerStorage& storage) 
     if (tensor.name.find(kMlxModule) != std::string::npos || tensor.entry.dtype == "U32")
       whole.refuse("this is MLX's format, which is not read: use the model's original folder, or a GGUF file of it");
     if (name.kind == Kind::unknown) refuse_unknown_tensor(tensor.name);
-    if (name.expert >= kernels::kMaxExperts ||
-        std::ranges::any_of(whole.shape, [](auto size) { return size < 1 || size > kernels::kMaxLayerWidth; })) {
-      whole.refuse(fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kernels::kMaxExperts,
-                               kernels::kMaxLayerWidth));
+    if (name.expert >= kMaxExperts ||
+        std::ranges::any_of(whole.shape, [](auto size) { return size < 1 || size > kMaxLayerWidth; })) {
+      whole.refuse(
+          fmt::format("it is empty, or beyond the limits of {} experts and sizes of {}", kMaxExperts, kMaxLayerWidth));
     }
     try {
       whole.bytes = storage.bytes(*whole.file, tensor.entry.offset, tensor.entry.size);
@@ -137,9 +132,9 @@ void HubTensors::count_experts() {
   if (!stacked_) return;
   const auto rank = [](const auto& entry) { return entry.second.whole.shape.size(); };
   const ExpertTensor& weights = std::ranges::max_element(tensors_, {}, rank)->second.whole;
-  if (weights.shape.size() < 3 || weights.shape[0] > kernels::kMaxExperts) {
-    weights.fail(fmt::format("shape [{}] is not a stack of at most {} matrices", fmt::join(weights.shape, ", "),
-                             kernels::kMaxExperts));
+  if (weights.shape.size() < 3 || weights.shape[0] > kMaxExperts) {
+    weights.fail(
+        fmt::format("shape [{}] is not a stack of at most {} matrices", fmt::join(weights.shape, ", "), kMaxExperts));
   }
   experts_ = static_cast<int>(weights.shape[0]);
 }
@@ -177,9 +172,9 @@ std::optional<ExpertTensor> HubTensors::find(Kind kind, int expert, std::initial
 
 ExpertTensor HubTensors::require(Kind kind, int expert, std::initializer_list<std::string_view> suffixes) {
   if (std::optional<ExpertTensor> found = find(kind, expert, suffixes)) return std::move(*found);
-  throw Error(ErrorKind::bad_file, fmt::format("layer {}: the tensor {} of {}{} is missing", layer_,
-                                               fmt::join(suffixes.begin(), suffixes.end(), " or "),
-                                               stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind)));
+  throw bad_file("layer {}: the tensor {} of {}{} is missing", layer_,
+                 fmt::join(suffixes.begin(), suffixes.end(), " or "),
+                 stacked_ ? "" : fmt::format("expert {}'s ", expert), kind_name(kind));
 }
 
 void HubTensors::refuse_unused() const {

@@ -1,14 +1,12 @@
 #include "cpu_backend/cuda/bridge.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
+#include "base/errors.hpp"
+#include "base/rounding.hpp"
 #include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/validate.hpp"
-#include "hostmoe/error.hpp"
-#include "kernels/rounding.hpp"
 
 // Present in programs that run under LeakSanitizer.
 extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_ignore_object(const void* object);  // NOLINT
@@ -23,8 +21,7 @@ DeviceAddress address_of(Driver& driver, const Destination& destination, const v
   if (address != 0) return address;
   if (destination.graph != nullptr && driver.is_allocated_by(destination.graph, array))
     return reinterpret_cast<DeviceAddress>(array);
-  throw Error(ErrorKind::invalid_argument,
-              fmt::format("{} must be device or pinned memory that the stream's GPU can reach", name));
+  throw invalid_argument("{} must be device or pinned memory that the stream's GPU can reach", name);
 }
 
 // The bytes of the request's inputs, in the order of a Batch.
@@ -50,17 +47,14 @@ void check_deferral_order(Device& device, const Destination& destination) {
   const auto defers_unjoined = [&](const OpenCall& call) {
     return !call.joined && call.destination == destination && call.request.deferred_experts > 0;
   };
-  if (std::ranges::any_of(device.open_calls(), defers_unjoined)) {
-    throw Error(ErrorKind::invalid_argument,
-                "the stream's previous call defers experts: join it before enqueuing another");
-  }
+  if (std::ranges::any_of(device.open_calls(), defers_unjoined))
+    throw invalid_argument("the stream's previous call defers experts: join it before enqueuing another");
   const auto is_stranded = [&](const OpenCall& call) {
     return call.joined && call.destination.has_stream_of(destination) &&
            call.destination.capture != destination.capture;
   };
   if (std::erase_if(device.open_calls(), is_stranded) > 0) {
-    throw Error(
-        ErrorKind::invalid_argument,
+    throw invalid_argument(
         "the stream's previous call deferred experts across the start or end of a capture, and they are dropped; "
         "the last layer before either must defer none");
   }
@@ -76,12 +70,10 @@ OpenCall open_call(Device& device, const Destination& destination, Request& requ
   const Request& before = call.request;
   if (before.tokens != all_tokens || before.top_k != request.top_k || before.hidden_size != request.hidden_size ||
       StagingLayout::half_bytes(request) > call.booking->area.half()) {
-    throw Error(
-        ErrorKind::invalid_argument,
-        fmt::format(
-            "the stream's previous call deferred experts for {} tokens (top-{} of {}, hidden size {}), which do "
-            "not fit this call and are now dropped; a model's last layer must defer none",
-            before.tokens, before.top_k, before.experts, before.hidden_size));
+    throw invalid_argument(
+        "the stream's previous call deferred experts for {} tokens (top-{} of {}, hidden size {}), which do "
+        "not fit this call and are now dropped; a model's last layer must defer none",
+        before.tokens, before.top_k, before.experts, before.hidden_size);
   }
   request.adds_deferred = true;
   call.joined = false;
@@ -120,10 +112,8 @@ Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
       staging_tokens_(options.staging_tokens),
       graphs_share_staging_(options.graphs_share_staging),
       shared_(std::make_unique<Shared>(engine)) {
-  if (staging_tokens_ < 1 || staging_tokens_ > kMaxStagingTokens) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("staging_tokens must be between 1 and {}, not {}", kMaxStagingTokens, staging_tokens_));
-  }
+  if (staging_tokens_ < 1 || staging_tokens_ > kMaxStagingTokens)
+    throw invalid_argument("staging_tokens must be between 1 and {}, not {}", kMaxStagingTokens, staging_tokens_);
 }
 
 Bridge::~Bridge() {
@@ -165,8 +155,8 @@ void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle strea
   report_failure();
   moe::validate(batch);
   if (batch.tokens > 0 && (options.deferred_experts < 0 || options.deferred_experts > batch.top_k)) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("deferred_experts must be between 0 and top_k ({}), not {}",
-                                                         batch.top_k, options.deferred_experts));
+    throw invalid_argument("deferred_experts must be between 0 and top_k ({}), not {}", batch.top_k,
+                           options.deferred_experts);
   }
   if (shut_down_.load()) runtime::throw_shut_down();
   engine_.pool().leave_core_to_this_thread();
@@ -187,7 +177,7 @@ void Bridge::enqueue_in(Handle context, const LayerPointer& layer, const Batch& 
   if (shut_down_.load()) runtime::throw_shut_down();
   const Destination destination = driver_->destination_of(stream);
   if (device && driver_->id_of(context) != id)
-    throw Error(ErrorKind::invalid_argument, "the GPU has been reset since this backend used it: make a new backend");
+    throw invalid_argument("the GPU has been reset since this backend used it: make a new backend");
   if (!device) {
     id = driver_->id_of(context);
     device.emplace(*driver_, shared_->link, shared_->watch_list, wanted_, graphs_share_staging_);
@@ -197,7 +187,7 @@ void Bridge::enqueue_in(Handle context, const LayerPointer& layer, const Batch& 
   }
   device->collect(expired);
   if (awaiting_join(*device, destination, layer) != device->open_calls().end())
-    throw Error(ErrorKind::invalid_argument, "this layer already has a batch on the stream: join it first");
+    throw invalid_argument("this layer already has a batch on the stream: join it first");
   check_deferral_order(*device, destination);
   stage(*device, destination, layer, batch, options);
 }
@@ -272,8 +262,7 @@ void Bridge::join(const LayerPointer& layer, Handle stream) {
   if (joined && is_default) default_streams_.note_joined(layer, stream, context);
   if (shut_down_.load()) runtime::throw_shut_down();
   if (!joined) {
-    throw Error(
-        ErrorKind::invalid_argument,
+    throw invalid_argument(
         "this layer has no batch to join: enqueue and join must use the same stream, and the same capture if any");
   }
   report_failure();

@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 
+#include "base/errors.hpp"
 #include "cpu_backend/cuda/link.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::cuda {
 namespace {
@@ -45,8 +45,7 @@ Handle DefaultStreams::context_for_enqueue(Driver& driver, const LayerPointer& l
   const std::lock_guard lock(mutex_);
   if (context == nullptr && batch.tokens == 0) context = latest_context_;
   if (context == nullptr) {
-    throw Error(
-        ErrorKind::invalid_argument,
+    throw invalid_argument(
         "the default stream names no GPU here: this thread has no current CUDA context, and none of the batch's "
         "arrays is device or pinned memory");
   }
@@ -55,9 +54,9 @@ Handle DefaultStreams::context_for_enqueue(Driver& driver, const LayerPointer& l
            !(call.context_was_current && context == current.context);
   };
   if (std::ranges::any_of(unjoined_, is_confusable)) {
-    throw Error(ErrorKind::invalid_argument,
-                "this layer already has a batch on the default stream of another GPU: join it first, or make each GPU "
-                "current for its enqueue and its join");
+    throw invalid_argument(
+        "this layer already has a batch on the default stream of another GPU: join it first, or make each GPU "
+        "current for its enqueue and its join");
   }
   return context;
 }

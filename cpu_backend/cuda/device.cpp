@@ -5,8 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <iterator>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::cuda {
 namespace {
@@ -80,7 +79,7 @@ GraphUse& Device::graph_use(const Destination& destination) {
     driver_.tie_to_graph(destination.graph, mark_released, &use);
     use.tied = true;
   }
-  if (!use.tied) throw Error(ErrorKind::invalid_argument, "an earlier call could not be added to this capture");
+  if (!use.tied) throw invalid_argument("an earlier call could not be added to this capture");
   return use;
 }
 

@@ -6,12 +6,12 @@
 #include <vector>
 
 #include "cpu_backend/cuda/library.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::cuda {
 namespace {
 
 constexpr const char* kCopyPtx =
+#include "base/errors.hpp"
 #include "copy.ptx.inc"
     ;
 
@@ -96,7 +96,7 @@ class LoadedDriver final : public Driver {
     CUgraph graph = nullptr;
     capture_info_(as_stream(stream), &status, &capture, &graph, nullptr, nullptr);
     if (status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
-      throw Error(ErrorKind::invalid_argument, "the stream's capture has been invalidated");
+      throw invalid_argument("the stream's capture has been invalidated");
     if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return {stream, thread, 0, capture, graph};
     unsigned long long id = 0;
     stream_id_(as_stream(stream), &id);

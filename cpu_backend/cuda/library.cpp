@@ -1,18 +1,14 @@
 #include "cpu_backend/cuda/library.hpp"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
 
 #include <string_view>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::cuda {
 namespace {
 
-[[noreturn]] void throw_unavailable(std::string_view cause) {
-  throw Error(ErrorKind::unsupported, fmt::format("CUDA is not available: {}", cause));
-}
+[[noreturn]] void throw_unavailable(std::string_view cause) { throw unsupported("CUDA is not available: {}", cause); }
 
 // The library is never closed, because its threads may outlive every backend.
 PFN_cuGetProcAddress_v12000 open_library() {

@@ -1,10 +1,10 @@
+#include "base/errors.hpp"
 #include "cpu_backend/cuda/driver.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::cuda {
 
 std::unique_ptr<Driver> Driver::open() {
-  throw Error(ErrorKind::unsupported, "CUDA is not available: this hostmoe was built without the CUDA Toolkit");
+  throw unsupported("CUDA is not available: this hostmoe was built without the CUDA Toolkit");
 }
 
 }  // namespace hostmoe::cuda

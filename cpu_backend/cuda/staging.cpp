@@ -6,9 +6,9 @@
 #include <new>
 #include <tuple>
 
+#include "base/errors.hpp"
+#include "base/rounding.hpp"
 #include "cpu_backend/moe/call/elements.hpp"
-#include "hostmoe/error.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe::cuda {
 namespace {
@@ -88,8 +88,8 @@ void StagingArea::admit_graph(moe::Engine& engine, int rounds) noexcept {
     is_abandoned_.store(true);
   }
   try {
-    throw Error(ErrorKind::invalid_argument,
-                "two graphs ran at once, although graphs_share_staging promised that none would: capture them again");
+    throw invalid_argument(
+        "two graphs ran at once, although graphs_share_staging promised that none would: capture them again");
   } catch (...) {
     link_.record_failure(std::current_exception());
   }
@@ -129,9 +129,8 @@ bool StagingArea::RoundJob::next_phase(runtime::Phase& phase) {
         .next_phase(phase);
   }
   layer = request.layer.lock();
-  if (!layer) throw Error(ErrorKind::invalid_argument, "its layer had been destroyed");
-  if (request.adds_deferred && !area_.has_deferred_sum_)
-    throw Error(ErrorKind::other, "the experts deferred to it had failed");
+  if (!layer) throw invalid_argument("its layer had been destroyed");
+  if (request.adds_deferred && !area_.has_deferred_sum_) throw other_error("the experts deferred to it had failed");
   const float* addend = request.adds_deferred ? area_.deferred_sum() : nullptr;
   return forward_
       .emplace(engine->workspace(), layer->computation(), area_.batch_in(area_.memory_, request),

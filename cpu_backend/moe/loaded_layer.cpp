@@ -1,14 +1,12 @@
 #include "cpu_backend/moe/loaded_layer.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "base/errors.hpp"
 #include "cpu_backend/moe/export/unpack.hpp"
 #include "cpu_backend/moe/validate.hpp"
-#include "hostmoe/error.hpp"
 #include "sources/expert_map.hpp"
 #include "topology/paging.hpp"
 
@@ -207,8 +205,7 @@ void LoadedLayer::check(const Batch& batch, bool has_router_weights) const {
 void LoadedLayer::fetch(std::span<const int> wanted) const {
   for (const int expert : wanted) {
     if (expert >= -1 && expert <= experts()) continue;
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("there is no expert {} among the layer's {}", expert, experts()));
+    throw invalid_argument("there is no expert {} among the layer's {}", expert, experts());
   }
   Pager* pager = weights_.pager();
   if (pager == nullptr) return;

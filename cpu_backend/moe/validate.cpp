@@ -1,31 +1,22 @@
 #include "cpu_backend/moe/validate.hpp"
 
-#include <fmt/format.h>
-
 #include <array>
 #include <cmath>
 #include <string_view>
 
+#include "base/errors.hpp"
+#include "base/limits.hpp"
 #include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/store/holding.hpp"
-#include "hostmoe/error.hpp"
-#include "kernels/limits.hpp"
 #include "settings/table.hpp"
 #include "sources/source.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
-using kernels::kMaxExperts;
-using kernels::kMaxLayerWidth;
-using kernels::kMaxTokens;
-using kernels::kMaxTopK;
-
 void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
-  if (value < lowest || value > highest) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} must be between {} and {}, not {}", name, lowest, highest, value));
-  }
+  if (value < lowest || value > highest)
+    throw invalid_argument("{} must be between {} and {}, not {}", name, lowest, highest, value);
 }
 
 void check_data(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
@@ -33,27 +24,23 @@ void check_data(std::string_view name, const Projection& projection, int experts
   try {
     row = row_bytes(projection.format, columns);
   } catch (const Error& error) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("{} projection: {}", name, error.what()));
+    throw invalid_argument("{} projection: {}", name, error.what());
   }
   const std::size_t row_stride = projection.row_stride != 0 ? projection.row_stride : row;
   std::size_t all_rows = 0;
-  if (row_stride < row || __builtin_mul_overflow(row_stride, rows, &all_rows)) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: a row stride of {} bytes does not suit rows of {}", name, row_stride, row));
-  }
+  if (row_stride < row || __builtin_mul_overflow(row_stride, rows, &all_rows))
+    throw invalid_argument("{} projection: a row stride of {} bytes does not suit rows of {}", name, row_stride, row);
   const std::size_t matrix = all_rows - (row_stride - row);
   const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : all_rows;
   if (stride < matrix) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
-                            matrix));
+    throw invalid_argument("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
+                           matrix);
   }
   const std::size_t size = projection.data.data() != nullptr ? projection.data.size() : 0;
   std::size_t last_matrix = 0;
   if (__builtin_mul_overflow(stride, experts - 1, &last_matrix) || size < matrix || size - matrix < last_matrix) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
-                            size, experts, format_name(projection.format), rows, columns, stride));
+    throw invalid_argument("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
+                           size, experts, format_name(projection.format), rows, columns, stride);
   }
 }
 
@@ -62,13 +49,11 @@ void check_origin(std::string_view name, const Projection& projection, Format fo
                   std::array<int, 3> wanted) {
   if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 ||
       projection.format != format) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: with a source, its format, data and strides cannot be changed", name));
+    throw invalid_argument("{} projection: with a source, its format, data and strides cannot be changed", name);
   }
   if (has[0] < wanted[0] || has[1] != wanted[1] || has[2] != wanted[2]) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name, has[0],
-                            has[1], has[2], wanted[0], wanted[1], wanted[2]));
+    throw invalid_argument("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name, has[0],
+                           has[1], has[2], wanted[0], wanted[1], wanted[2]);
   }
 }
 
@@ -84,8 +69,7 @@ void check_projection(std::string_view name, const Projection& projection, int e
   }
   const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
     if (values.empty() || values.size() == wanted) return;
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} projection: {} has {} values, not {}", name, what, values.size(), wanted));
+    throw invalid_argument("{} projection: {} has {} values, not {}", name, what, values.size(), wanted);
   };
   if (projection.scales.size() != static_cast<std::size_t>(experts) * rows)
     check_size("scales", projection.scales, experts);
@@ -95,25 +79,21 @@ void check_projection(std::string_view name, const Projection& projection, int e
 void check_activation(const Activation& activation) {
   check_range("the activation's kind", static_cast<int>(activation.kind), 0, std::ssize(detail::kActivations) - 1);
   if (!(activation.limit >= 0))
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("the activation's limit must be 0 or more, not {}", activation.limit));
-  if (!std::isfinite(activation.alpha))
-    throw Error(ErrorKind::invalid_argument, "the activation's alpha must be finite");
+    throw invalid_argument("the activation's limit must be 0 or more, not {}", activation.limit);
+  if (!std::isfinite(activation.alpha)) throw invalid_argument("the activation's alpha must be finite");
   if (activation.kind == ActivationKind::situ && activation.alpha <= 0)
-    throw Error(ErrorKind::invalid_argument, "situ's alpha must be above 0");
+    throw invalid_argument("situ's alpha must be above 0");
   if (const auto traits = detail::traits_of(activation.kind); activation.limit != 0 && !traits.takes_limit)
-    throw Error(ErrorKind::invalid_argument, fmt::format("the activation {} takes no limit", traits.name));
+    throw invalid_argument("the activation {} takes no limit", traits.name);
 }
 
 void check_options(const LayerOptions& options, int experts) {
   check_range("the layout", static_cast<int>(options.layout), 0, std::ssize(settings::kLayouts) - 1);
   check_range("LayerOptions::kernels", static_cast<int>(options.kernels), 0, std::ssize(settings::kKernels) - 1);
-  if (options.quantize_bits != 0 && options.quantize_bits != 4 && options.quantize_bits != 8) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits));
-  }
+  if (options.quantize_bits != 0 && options.quantize_bits != 4 && options.quantize_bits != 8)
+    throw invalid_argument("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits);
   if (options.quantize_bits != 0 && options.layout == Layout::in_place)
-    throw Error(ErrorKind::invalid_argument, "weights that stay in place cannot be quantized");
+    throw invalid_argument("weights that stay in place cannot be quantized");
   for (const int expert : options.expert_map) check_range("an entry of expert_map", expert, 0, experts - 1);
   check_range("the length of expert_map", std::ssize(options.expert_map), 0, kMaxExperts);
   const std::int64_t in_layer = options.expert_map.empty() ? experts : std::ssize(options.expert_map);
@@ -125,24 +105,18 @@ bool shares_matrices(const Experts& experts) {
 }
 
 void check_shareable(const LayerOptions& options, bool shares) {
-  if (!options.expert_map.empty() || !options.left_out.empty()) {
-    throw Error(ErrorKind::invalid_argument,
-                "Matrices, and layers that share them, cannot map experts or leave any out");
-  }
+  if (!options.expert_map.empty() || !options.left_out.empty())
+    throw invalid_argument("Matrices, and layers that share them, cannot map experts or leave any out");
   if (shares && options.layout == Layout::in_place)
-    throw Error(ErrorKind::invalid_argument, "weights that Matrices have packed cannot stay in place");
+    throw invalid_argument("weights that Matrices have packed cannot stay in place");
 }
 
 void check_array(std::string_view name, const void* data, DType type, bool wants_float) {
-  if (wants_float ? !is_float(type) : !is_integer(type)) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} must be {}", name, wants_float ? "f32, bf16 or f16" : "i32 or i64"));
-  }
-  if (data == nullptr) throw Error(ErrorKind::invalid_argument, fmt::format("{} is null", name));
-  if (reinterpret_cast<std::uintptr_t>(data) % element_bytes(type) != 0) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("{} is not aligned to its {}-byte elements", name, element_bytes(type)));
-  }
+  if (wants_float ? !is_float(type) : !is_integer(type))
+    throw invalid_argument("{} must be {}", name, wants_float ? "f32, bf16 or f16" : "i32 or i64");
+  if (data == nullptr) throw invalid_argument("{} is null", name);
+  if (reinterpret_cast<std::uintptr_t>(data) % element_bytes(type) != 0)
+    throw invalid_argument("{} is not aligned to its {}-byte elements", name, element_bytes(type));
 }
 
 }  // namespace
@@ -157,7 +131,7 @@ void validate(const Experts& experts, const LayerOptions& options) {
     check_projection("gate", experts.gate, experts.count, experts.intermediate_size, experts.hidden_size);
   } else if (!experts.gate.data.empty() || experts.gate.source || !experts.gate.scales.empty() ||
              !experts.gate.bias.empty()) {
-    throw Error(ErrorKind::invalid_argument, "gate projection: the activation has no gate, so it must be empty");
+    throw invalid_argument("gate projection: the activation has no gate, so it must be empty");
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
@@ -170,10 +144,8 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
   check_range("inputs", inputs, 1, kMaxLayerWidth);
   check_options(options, count);
   check_shareable(options, projection.source.store != nullptr);
-  if (!projection.scales.empty() || !projection.bias.empty()) {
-    throw Error(ErrorKind::invalid_argument,
-                "Matrices have no scales and no bias: give those to the layers that share them");
-  }
+  if (!projection.scales.empty() || !projection.bias.empty())
+    throw invalid_argument("Matrices have no scales and no bias: give those to the layers that share them");
   check_projection("the", projection, count, outputs, inputs);
   (void)held_format(projection, options).row_bytes(inputs);  // This throws if quantized rows would end within a block.
 }
@@ -189,7 +161,7 @@ settings::Obstacles obstacles_of(const Experts& experts) {
 void validate(const Batch& batch, bool has_router_weights) {
   check_range("tokens", batch.tokens, 0, kMaxTokens);
   if (batch.adds_to_output && !has_router_weights)
-    throw Error(ErrorKind::invalid_argument, "a call with a row for each slot cannot add to its output");
+    throw invalid_argument("a call with a row for each slot cannot add to its output");
   if (batch.tokens == 0) return;
   check_range("top_k", batch.top_k, 1, kMaxTopK);
   check_array("hidden_states", batch.hidden_states.data, batch.hidden_states.type, true);
@@ -206,7 +178,7 @@ void check_overlaps(const Batch& batch, bool has_router_weights, int experts, in
   const auto check = [&](std::string_view name, const void* data, std::size_t bytes) {
     if (const auto other = reinterpret_cast<std::uintptr_t>(data);
         data != nullptr && other < end && start < other + bytes)
-      throw Error(ErrorKind::invalid_argument, fmt::format("output overlaps {}", name));
+      throw invalid_argument("output overlaps {}", name);
   };
   const Input& hidden = batch.hidden_states;
   if (!has_router_weights || hidden.data != batch.output.data || hidden.type != batch.output.type) {

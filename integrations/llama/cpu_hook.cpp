@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/errors.hpp"
 #include "integrations/llama/buffer.hpp"
 #include "integrations/llama/buffer_choice.hpp"
 
@@ -134,11 +135,11 @@ void hook_cpu_device(ggml_backend_dev_t our_device) {
 
 std::unique_ptr<Runner> make_runner_with_own_cpu() {
   ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
-  if (cpu == nullptr) throw Error(ErrorKind::unsupported, "ggml has no CPU backend");
+  if (cpu == nullptr) throw unsupported("ggml has no CPU backend");
   hook_cpu_device(ggml_backend_dev_by_name(kDeviceName));
-  if (stock_set_threads == nullptr) throw Error(ErrorKind::unsupported, "ggml's CPU backend takes no thread count");
+  if (stock_set_threads == nullptr) throw unsupported("ggml's CPU backend takes no thread count");
   CpuBackend stock(stock_device.init_backend(cpu, nullptr));
-  if (!stock) throw Error(ErrorKind::unsupported, "ggml's CPU backend did not start");
+  if (!stock) throw unsupported("ggml's CPU backend did not start");
   return std::make_unique<Runner>(std::move(stock), stock_set_threads);
 }
 

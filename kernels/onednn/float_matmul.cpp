@@ -1,11 +1,10 @@
 // Weights of any format are decoded to floats, some columns at a time, for oneDNN's sgemm.
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <vector>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "kernels/onednn/choice.hpp"
 #include "kernels/onednn/matmuls.hpp"
 #include "kernels/onednn/primitives.hpp"
@@ -62,10 +61,8 @@ class FloatMatmul final : public Multiplier {
     const dnnl::status status = dnnl::sgemm('N', 'N', tokens, kPanelRows, columns, 1, own.inputs.data(), kInputStride,
                                             own.weights.data(), kPanelRows, adds ? 1 : 0, sums, kSumsStride);
     if (status == dnnl::status::out_of_memory) throw std::bad_alloc();
-    if (status != dnnl::status::success) {
-      throw Error(ErrorKind::other,
-                  fmt::format("oneDNN {}: sgemm failed with status {}", onednn_version(), static_cast<int>(status)));
-    }
+    if (status != dnnl::status::success)
+      throw other_error("oneDNN {}: sgemm failed with status {}", onednn_version(), static_cast<int>(status));
   }
 
   std::vector<Buffers> buffers_;

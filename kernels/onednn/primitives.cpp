@@ -1,6 +1,5 @@
 #include "kernels/onednn/primitives.hpp"
 
-#include <fmt/format.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -8,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "kernels/onednn/choice.hpp"
 
 #if DNNL_CPU_THREADING_RUNTIME == DNNL_RUNTIME_OMP
@@ -78,11 +77,8 @@ Primitives::Primitives(std::span<const MatmulShape> shapes, int threads) try : t
   std::vector<dnnl::matmul::primitive_desc> descriptions;
   for (const MatmulShape& shape : shapes) {
     descriptions.push_back(describe(engine, shape));
-    if (!is_optimized(descriptions.back())) {
-      throw Error(
-          ErrorKind::unsupported,
-          fmt::format("oneDNN {} has no optimized matmul for this CPU: use the built-in kernels", onednn_version()));
-    }
+    if (!is_optimized(descriptions.back()))
+      throw unsupported("oneDNN {} has no optimized matmul for this CPU: use the built-in kernels", onednn_version());
     primitives_.emplace_back(descriptions.back());
     scratchpad_bytes_ = std::max(scratchpad_bytes_, descriptions.back().scratchpad_desc().get_size());
   }
@@ -100,7 +96,7 @@ Primitives::Primitives(std::span<const MatmulShape> shapes, int threads) try : t
     }
   }
 } catch (const dnnl::error& error) {
-  throw Error(ErrorKind::other, fmt::format("oneDNN {}: {}", onednn_version(), error.what()));
+  throw other_error("oneDNN {}: {}", onednn_version(), error.what());
 }
 
 void Primitives::run(std::size_t shape, const void* inputs, const void* weights, void* sums, int thread) {

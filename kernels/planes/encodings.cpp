@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 #include "kernels/formats/list.hpp"
 #include "kernels/planes/dense_codes.hpp"
 #include "kernels/planes/pack_scales.hpp"
@@ -117,7 +117,7 @@ Encoding plane_encoding(const Scheme& scheme, int columns) {
     const int block = format_infos()[recipe.format_index].block_columns;
     if (columns % block == 0 && (recipe.group_columns != 0 || scheme.group_columns % block == 0)) break;
   }
-  if (chosen == nullptr) throw Error(ErrorKind::unsupported, "no format holds such codes with such scales");
+  if (chosen == nullptr) throw unsupported("no format holds such codes with such scales");
   return follow(*chosen, scheme);
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/rounding.hpp"
+#include "base/rounding.hpp"
 
 namespace hostmoe::kernels {
 namespace {

@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 
+#include "base/errors.hpp"
 #include "integrations/openmp.hpp"
 #include "python/binding/batch_arrays.hpp"
 #include "python/binding/binding.hpp"
@@ -90,7 +91,7 @@ class PyLayer {
 
   nb::object join(void* stream) {
     const auto found = enqueued_.find(stream);
-    if (found == enqueued_.end()) throw Error(ErrorKind::invalid_argument, "this layer has no batch on that stream");
+    if (found == enqueued_.end()) throw invalid_argument("this layer has no batch on that stream");
     nb::object result = found->second.result;
     {
       const WithoutGil released;
@@ -132,9 +133,8 @@ void* stream_handle(nb::handle stream) {
   const nb::object number =
       nb::isinstance<nb::int_>(stream) ? nb::borrow(stream) : nb::getattr(stream, "cuda_stream", stream);
   std::uintptr_t handle = 0;
-  if (!nb::try_cast(number, handle, false)) {
+  if (!nb::try_cast(number, handle, false))
     throw nb::type_error("stream must be a torch.cuda.Stream, or a CUDA stream's handle as an integer");
-  }
   return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
 }
 

@@ -5,8 +5,8 @@
 #include <deque>
 #include <utility>
 
+#include "base/rounding.hpp"
 #include "checkpoint/stored_matrix.hpp"
-#include "kernels/rounding.hpp"
 #include "kernels/scalar.hpp"
 #include "sources/source.hpp"
 #include "tests/support/common.hpp"

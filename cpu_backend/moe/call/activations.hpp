@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
+#include "base/rounding.hpp"
 #include "kernels/contract.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <vector>
 
-#include "kernels/rounding.hpp"
+#include "base/rounding.hpp"
 
 namespace hostmoe::moe {
 

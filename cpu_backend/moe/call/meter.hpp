@@ -6,8 +6,8 @@
 #include <memory>
 #include <utility>
 
+#include "base/rounding.hpp"
 #include "hostmoe/counters.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 

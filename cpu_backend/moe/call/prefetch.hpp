@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <span>
 
-#include "kernels/rounding.hpp"
+#include "base/rounding.hpp"
 
 namespace hostmoe::moe {
 

@@ -1,15 +1,13 @@
 #include "cpu_backend/moe/call/routing.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <bitset>
 #include <functional>
 #include <utility>
 
+#include "base/errors.hpp"
+#include "base/limits.hpp"
 #include "cpu_backend/moe/call/elements.hpp"
-#include "hostmoe/error.hpp"
-#include "kernels/limits.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -104,21 +102,21 @@ void Routing::read_ids(std::span<int> slots) const {
     const std::int64_t index = first_slot_ + (&expert - slot_experts_.data());
     const std::int64_t id = read_integer(batch_->expert_ids, index);
     if (id >= experts && has_further_ids_) {
-      throw Error(ErrorKind::invalid_argument, fmt::format("expert_ids[{}][{}] is {}, which in this model is no expert "
-                                                           "with weights: compute it in the runtime, and pass -1",
-                                                           index / batch_->top_k, index % batch_->top_k, id));
+      throw invalid_argument(
+          "expert_ids[{}][{}] is {}, which in this model is no expert "
+          "with weights: compute it in the runtime, and pass -1",
+          index / batch_->top_k, index % batch_->top_k, id);
     }
     if (id < kUnused || id > experts) {
-      throw Error(ErrorKind::invalid_argument,
-                  fmt::format("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",
-                              index / batch_->top_k, index % batch_->top_k, id, experts, experts));
+      throw invalid_argument("expert_ids[{}][{}] is {}, but the layer has {} experts (-1 and {} mark an unused slot)",
+                             index / batch_->top_k, index % batch_->top_k, id, experts, experts);
     }
     expert = id == experts ? kUnused : static_cast<int>(id);
   }
 }
 
 void Routing::filter_token(int* experts, const float* weights) const {
-  std::bitset<kernels::kMaxTopK> light;
+  std::bitset<kMaxTopK> light;
   for (int chosen = 0; chosen < filter_.lightest; ++chosen) {
     int lightest = -1;
     for (int slot = 0; slot < batch_->top_k; ++slot) {

@@ -1,20 +1,18 @@
 #include "cpu_backend/moe/export/copy_job.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "base/errors.hpp"
 #include "cpu_backend/moe/store/partition_tile.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
 void check_size(const MatrixCopy& copy, std::string_view name, std::span<std::byte> array, std::size_t bytes) {
   if (array.data() != nullptr ? array.size() == bytes : array.empty()) return;
-  throw Error(ErrorKind::invalid_argument, fmt::format("the {} of expert {} take {} bytes, not {}", name, copy.expert,
-                                                       bytes, array.data() != nullptr ? array.size() : 0));
+  throw invalid_argument("the {} of expert {} take {} bytes, not {}", name, copy.expert, bytes,
+                         array.data() != nullptr ? array.size() : 0);
 }
 
 }  // namespace

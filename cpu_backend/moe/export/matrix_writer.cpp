@@ -1,13 +1,11 @@
 #include "cpu_backend/moe/export/matrix_writer.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <utility>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
+#include "base/rounding.hpp"
 #include "kernels/planes/unpack.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -19,7 +17,7 @@ const HeldProjection& projection_for(const LayerWeights& weights, const MatrixCo
   weights.residency().check_id(copy.expert);
   const std::span<const HeldProjection> all = weights.projections();
   const auto from_last = static_cast<std::size_t>(MatrixKind::down) - static_cast<std::size_t>(copy.matrix);
-  if (from_last >= all.size()) throw Error(ErrorKind::invalid_argument, "the layer's experts have no such matrix");
+  if (from_last >= all.size()) throw invalid_argument("the layer's experts have no such matrix");
   return all[all.size() - 1 - from_last];
 }
 
@@ -42,7 +40,7 @@ ScaleType scale_type_for(const MatrixCopy& copy, const std::optional<kernels::En
   if (copy.scale_type == DType::f32) return ScaleType::f32;
   if (copy.scale_type == DType::bf16) return ScaleType::bf16;
   if (copy.scale_type == DType::f16) return ScaleType::f16;
-  throw Error(ErrorKind::invalid_argument, "scale_type must be f32, bf16 or f16");
+  throw invalid_argument("scale_type must be f32, bf16 or f16");
 }
 
 // Grows the buffer if need be, and returns so many bytes in it that start a cache line.
@@ -63,13 +61,13 @@ MatrixWriter::MatrixWriter(const kernels::KernelTable& table, const LayerWeights
       rows_{0, shape().rows},
       columns_{0, shape().columns} {
   if (!planes_ && !format_.public_id()) {
-    throw Error(ErrorKind::unsupported,
-                "weights that were widened from the caller's arrays cannot be written back: copy those arrays instead");
+    throw unsupported(
+        "weights that were widened from the caller's arrays cannot be written back: copy those arrays instead");
   }
   topology::RowRange& shared = copy.matrix == MatrixKind::down ? columns_ : rows_;
   if (copy.shard < 0 || copy.shard >= copy.shards || shared.count % copy.shards != 0) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("an intermediate size of {} has no shard {} of {} equal ones",
-                                                         shared.count, copy.shard, copy.shards));
+    throw invalid_argument("an intermediate size of {} has no shard {} of {} equal ones", shared.count, copy.shard,
+                           copy.shards);
   }
   shared = {shared.count / copy.shards * copy.shard, shared.count / copy.shards};
   check_shard();
@@ -78,8 +76,7 @@ MatrixWriter::MatrixWriter(const kernels::KernelTable& table, const LayerWeights
 void MatrixWriter::check_shard() const {
   const auto require = [](topology::RowRange shard, int whole, int unit) {
     if (shard.count == whole || shard.count % unit == 0) return;
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("a shard of {} would split weights that are encoded {} together", shard.count, unit));
+    throw invalid_argument("a shard of {} would split weights that are encoded {} together", shard.count, unit);
   };
   require(columns_, shape().columns, format_.row_multiple);
   if (!planes_) return;

@@ -1,8 +1,5 @@
 #include "cpu_backend/moe/export/unpack.hpp"
-
-#include <fmt/format.h>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::moe {
 
@@ -10,9 +7,8 @@ std::vector<std::byte> unpack_rows(const HeldProjection& held, const Residency::
   held_experts.require(expert);
   const StoredShape& shape = held.shape;
   if (!shape.format->public_id()) {
-    throw Error(ErrorKind::unsupported,
-                fmt::format("the layer holds its weights in a private form ({}): take them from their source instead",
-                            shape.format->name));
+    throw unsupported("the layer holds its weights in a private form ({}): take them from their source instead",
+                      shape.format->name);
   }
   if (!held.store) return held.source->read(expert);
   const std::size_t row_size = shape.format->row_bytes(shape.columns);

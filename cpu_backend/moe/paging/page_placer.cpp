@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <numeric>
 
-#include "kernels/rounding.hpp"
+#include "base/rounding.hpp"
 #include "topology/paging.hpp"
 
 namespace hostmoe::moe {

@@ -1,7 +1,7 @@
 #include "cpu_backend/moe/schedule/chunk.hpp"
 
+#include "base/limits.hpp"
 #include "cpu_backend/moe/schedule/cut.hpp"
-#include "kernels/limits.hpp"
 
 namespace hostmoe::moe {
 
@@ -37,10 +37,10 @@ ChunkLimits chunk_limits(const Outline& outline, const WorkspaceNeeds& needs, st
       static_cast<double>(bytes) - static_cast<double>((outline.workers + 1) * needs.thread + needs.other);
 
   // The smallest chunk comes first, and what room is left makes it larger.
-  const double least = bytes_for(kShortChunkTokens, kernels::kMaxTopK);
+  const double least = bytes_for(kShortChunkTokens, kMaxTopK);
   const double share = std::clamp((room - least) / (bytes_for(tokens, routes) - least), 0.0, 1.0);
   return {.tokens = kShortChunkTokens + static_cast<int>(share * (tokens - kShortChunkTokens)),
-          .routes = kernels::kMaxTopK + static_cast<int>(share * (routes - kernels::kMaxTopK))};
+          .routes = kMaxTopK + static_cast<int>(share * (routes - kMaxTopK))};
 }
 
 }  // namespace hostmoe::moe

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <span>
 
+#include "base/rounding.hpp"
 #include "cpu_backend/moe/schedule/outline.hpp"
 #include "kernels/contract.hpp"
-#include "kernels/rounding.hpp"
 
 namespace hostmoe::moe {
 

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "base/rounding.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
 #include "hostmoe/error.hpp"
-#include "kernels/rounding.hpp"
 #include "sources/source.hpp"
 #include "topology/free_memory.hpp"
 

@@ -1,13 +1,10 @@
 #include "cpu_backend/moe/store/layer_weights.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <utility>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::moe {
 namespace {
@@ -83,7 +80,7 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
       held.store = each.projection.source.store;
       shares_stores_ = true;
       if (held.store->backend != host.identity)
-        throw Error(ErrorKind::invalid_argument, "Matrices serve only the backend that packed them");
+        throw invalid_argument("Matrices serve only the backend that packed them");
       continue;
     }
     const bool is_widened = shape.format != &source->format && shape.format == &source->format.wide();
@@ -147,8 +144,7 @@ void LayerWeights::resize(int places) {
 }
 
 std::vector<int> LayerWeights::those_that_change(std::span<const int> experts, bool to_held) const {
-  if (shares_stores_)
-    throw Error(ErrorKind::invalid_argument, "a layer that shares Matrices cannot drop or load experts");
+  if (shares_stores_) throw invalid_argument("a layer that shares Matrices cannot drop or load experts");
   std::vector<int> changing;
   for (const int expert : experts) {
     residency_.check_id(expert);
@@ -194,9 +190,8 @@ void LayerWeights::check_same_weights(std::span<const GivenProjection> given, st
     if (each.experts != residency_.experts() || each.rows != shape.rows || each.columns != shape.columns) return false;
     const HeldProjection other = describe(each, shape, source_of(each).get());
     if (held.source_layer && other.source_layer && other.source_layer != held.source_layer) {
-      throw Error(ErrorKind::invalid_argument,
-                  fmt::format("these are the experts of layer {}, but this one was loaded from layer {}",
-                              *other.source_layer, *held.source_layer));
+      throw invalid_argument("these are the experts of layer {}, but this one was loaded from layer {}",
+                             *other.source_layer, *held.source_layer);
     }
     const bool needs_converting = each.projection.source.store && other.source_format != shape.format;
     return other.source_format == held.source_format && !needs_converting &&
@@ -205,8 +200,7 @@ void LayerWeights::check_same_weights(std::span<const GivenProjection> given, st
            agree_on(experts, each.experts, held.bias, other.bias);
   };
   if (!std::ranges::equal(projections_, given, agrees)) {
-    throw Error(
-        ErrorKind::invalid_argument,
+    throw invalid_argument(
         "these are not the experts that the layer was loaded from: their sizes, formats, scales or bias differ");
   }
 }

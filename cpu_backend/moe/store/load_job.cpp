@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/rounding.hpp"
 #include "cpu_backend/moe/store/partition_tile.hpp"
 #include "cpu_backend/runtime/job.hpp"
-#include "kernels/rounding.hpp"
 #include "topology/paging.hpp"
 
 namespace hostmoe::moe {

@@ -1,8 +1,5 @@
 #include "cpu_backend/moe/store/residency.hpp"
-
-#include <fmt/format.h>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::moe {
 
@@ -22,8 +19,7 @@ Residency::View::~View() { residency_.leave(version_); }
 
 void Residency::View::require(int expert) const {
   residency_.check_id(expert);
-  if (!holds(expert))
-    throw Error(ErrorKind::invalid_argument, fmt::format("expert {} was left out of the layer, or dropped", expert));
+  if (!holds(expert)) throw invalid_argument("expert {} was left out of the layer, or dropped", expert);
 }
 
 Residency::Residency(int experts, std::span<const int> left_out)
@@ -34,8 +30,7 @@ Residency::Residency(int experts, std::span<const int> left_out)
 }
 
 void Residency::check_id(int expert) const {
-  if (expert < 0 || expert >= experts())
-    throw Error(ErrorKind::invalid_argument, fmt::format("there is no expert {} among {}", expert, experts()));
+  if (expert < 0 || expert >= experts()) throw invalid_argument("there is no expert {} among {}", expert, experts());
 }
 
 std::vector<std::uint64_t> Residency::hits(bool reset) const {

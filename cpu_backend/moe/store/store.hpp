@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/rounding.hpp"
 #include "cpu_backend/moe/store/residency.hpp"
 #include "kernels/planes/encodings.hpp"
-#include "kernels/rounding.hpp"
 #include "topology/shares.hpp"
 
 namespace hostmoe {

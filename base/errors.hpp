@@ -1,0 +1,24 @@
+// Makes an Error of one of the common kinds from a format string, as in: throw bad_file("{} is empty", name).
+#pragma once
+
+#include <fmt/format.h>
+
+#include "hostmoe/error.hpp"
+
+namespace hostmoe {
+
+struct ErrorMaker {
+  ErrorKind kind;
+
+  template <class... Values>
+  [[nodiscard]] Error operator()(fmt::format_string<Values...> text, Values&&... values) const {
+    return {kind, fmt::format(text, std::forward<Values>(values)...)};
+  }
+};
+
+inline constexpr ErrorMaker invalid_argument{ErrorKind::invalid_argument};
+inline constexpr ErrorMaker bad_file{ErrorKind::bad_file};
+inline constexpr ErrorMaker unsupported{ErrorKind::unsupported};
+inline constexpr ErrorMaker other_error{ErrorKind::other};
+
+}  // namespace hostmoe
