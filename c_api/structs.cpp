@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 #include <vector>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::c_api {

@@ -1,6 +1,7 @@
 #include "checkpoint/layer_storage.hpp"
 
 #include <utility>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::checkpoint {

@@ -1,7 +1,6 @@
 // What a checkpoint's container must tell. Errors name a file only if it is not the one that was opened.
 #pragma once
 
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>

@@ -2,6 +2,7 @@
 
 #include <cfloat>
 #include <cmath>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::checkpoint {

@@ -27,11 +27,7 @@ Projection Matrices::projection() const {
 }
 
 std::vector<std::byte> Matrices::unpack(int expert) const {
-  const moe::LayerWeights& weights = state().loaded->weights();
-  const moe::Residency::View view(weights.residency());
-  std::vector<std::byte> rows = moe::unpack_rows(weights.projections().front(), view, expert);
-  weights.files().check(expert);
-  return rows;
+  return std::move(moe::unpack_expert(state().loaded->weights(), expert).front().rows);
 }
 
 }  // namespace hostmoe

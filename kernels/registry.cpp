@@ -1,9 +1,9 @@
 #include "kernels/registry.hpp"
 
-#include <algorithm>
 #include <array>
 
 #include "base/errors.hpp"
+#include "base/text.hpp"
 #include "kernels/formats/list.hpp"
 #include "kernels/formats/rows.hpp"
 
@@ -50,10 +50,6 @@ constexpr auto ids_of(kernels::FormatList<F...> /*list*/) {
 constexpr auto kIds = ids_of(kernels::AllFormats{});
 constexpr auto kInfos = infos_of(kernels::AllFormats{});
 
-char ascii_lower(char letter) {
-  return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-}
-
 }  // namespace
 
 const kernels::FormatInfo& kernels::FormatInfo::wide() const { return kInfos[wide_index]; }
@@ -82,7 +78,7 @@ std::string_view format_name(Format format) { return kernels::format_info(format
 
 std::optional<Format> find_format(std::string_view name) {
   for (const Format format : kIds) {
-    if (std::ranges::equal(name, format_name(format), {}, ascii_lower)) return format;
+    if (lower_case(std::string(name)) == format_name(format)) return format;
   }
   return std::nullopt;
 }

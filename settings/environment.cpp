@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/errors.hpp"
+#include "base/text.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::settings {
@@ -20,7 +21,7 @@ constexpr std::string_view kPrefix = "HOSTMOE_";
 
 // A name with one of these parts is no typing error. Kubernetes sets the first two kinds for each service whose name
 // begins with "hostmoe", and the rest belong to our build and tests.
-constexpr std::string_view kPartsOfOtherNames[] = {"_SERVICE_", "_PORT",      "_BUILD_",    "_LLAMA_CPP_DIR",
+constexpr std::string_view kPartsOfOtherNames[] = {"_SERVICE_", "_PORT_",     "_BUILD_",    "_LLAMA_CPP_DIR",
                                                    "_SOAK_",    "_EXPECTED_", "_SIMULATE_", "HOSTMOE_DECODE"};
 
 // A file of variables that was written on Windows leaves a carriage return at the end of each value.
@@ -94,9 +95,8 @@ std::optional<std::string> read(std::string_view name) {
   }
 }
 
-// std::tolower would follow the program's locale, and in a Turkish one it does not turn "I" into "i".
 std::string canonical_name(std::string name) {
-  for (char& letter : name) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  name = lower_case(std::move(name));
   std::ranges::replace(name, '-', '_');
   return name == "auto" ? "automatic" : name;
 }
@@ -123,7 +123,7 @@ std::vector<std::string> new_warnings() {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     const std::string name(text.substr(0, text.find('=')));
-    const auto is_in_name = [&](std::string_view part) { return name.find(part) != std::string::npos; };
+    const auto is_in_name = [&](std::string_view part) { return (name + "_").find(part) != std::string::npos; };
     if (!name.starts_with(kPrefix) || std::ranges::count(kTable, name, &Setting::name) > 0 ||
         std::ranges::any_of(kPartsOfOtherNames, is_in_name))
       continue;

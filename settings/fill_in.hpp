@@ -15,9 +15,10 @@ struct Filled {
   std::vector<std::string> notes{};  // These tell the user which variables had an effect, and why another had none.
 };
 
-// Why the weights of a load may not stay in place, or be quantized, unless the program asks for that. Null if they may.
+// Why the environment may not have a load do each of these things. They are null if it may.
 struct Obstacles {
   const char* to_in_place = nullptr;
+  const char* to_widening = nullptr;
   const char* to_quantizing = nullptr;
 };
 

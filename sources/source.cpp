@@ -119,6 +119,7 @@ std::shared_ptr<const sources::Source> sources::source_of(const Projection& proj
   const std::size_t row_stride = projection.row_stride != 0 ? projection.row_stride : row_size;
   const std::size_t expert_stride = projection.expert_stride != 0 ? projection.expert_stride : row_stride * rows;
   std::vector<SourceMatrix> matrices;
+  matrices.reserve(experts);
   for (int expert = 0; expert < experts; ++expert) {
     view.codes = {{projection.data.data() + expert * expert_stride, (rows - 1) * row_stride + row_size}, row_stride, 1};
     matrices.push_back({view, {{{view.codes.bytes}}}, expert});

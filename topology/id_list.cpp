@@ -7,6 +7,7 @@
 #include <memory>
 #include <new>
 #include <optional>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::topology {

@@ -1,7 +1,6 @@
 // hostmoe as a contestant. A configuration is a layout.
 #include <array>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "base/errors.hpp"

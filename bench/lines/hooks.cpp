@@ -2,7 +2,6 @@
 #include <pthread.h>
 
 #include <chrono>
-#include <cstdint>
 
 #include "bench/lines/machine.hpp"
 

@@ -1,7 +1,6 @@
 // The header of a GGUF file, versions 2 and 3: typed metadata, then a table of tensors.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>

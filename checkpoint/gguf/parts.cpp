@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "checkpoint/model.hpp"
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/errors.hpp"
+#include "base/text.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
 
@@ -137,11 +138,6 @@ bool has_other_nibbles(const json& config) {
   };
   return is_other(config) || is_other(member(config, "global_quant_config")) || any_is_other("extra_config") ||
          any_is_other("layer_quant_config");
-}
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
 }
 
 std::string qweight_layout(const json& config, std::string_view method) {

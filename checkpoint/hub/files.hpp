@@ -2,7 +2,6 @@
 // have params.json, and "consolidated" in place of "model".
 #pragma once
 
-#include <deque>
 #include <filesystem>
 #include <map>
 #include <optional>

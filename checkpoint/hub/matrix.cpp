@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "base/limits.hpp"
 #include "hostmoe/error.hpp"

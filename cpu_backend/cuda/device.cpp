@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <iterator>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::cuda {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <string_view>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::cuda {

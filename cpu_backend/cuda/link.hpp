@@ -5,7 +5,6 @@
 #include <exception>
 #include <mutex>
 #include <shared_mutex>
-#include <utility>
 
 #include "cpu_backend/moe/engine.hpp"
 

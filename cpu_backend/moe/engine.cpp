@@ -81,7 +81,10 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
   const BackendOptions& options = settings.options;
   if (!tier.warning.empty()) warn(tier.warning);
   for (const std::string& warning : settings::new_warnings()) warn(warning);
-  (void)fill_in({}, {});  // The variables for loads show in the notes from the start, and a bad one fails early.
+  // The variables for loads show in the notes from the start, and a bad one fails early. These two are read apart,
+  // because only a real load can tell whether they collide.
+  (void)fill_in({.from_environment = {.layout = false}}, {});
+  (void)fill_in({.from_environment = {.quantize_bits = false}}, {});
   placement_.notes.push_back(tuning_.note);
   if (!topology_.is_this_machine()) {
     placement_.pinned = false;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "base/errors.hpp"
 #include "cpu_backend/moe/export/unpack.hpp"
@@ -221,10 +220,7 @@ void LoadedLayer::fetch(std::span<const int> wanted) const {
 }
 
 Experts LoadedLayer::unpack(int expert) const {
-  const auto copies = std::make_shared<std::vector<UnpackedProjection>>();
-  const Residency::View view(weights_.residency());
-  for (const HeldProjection& held : weights_.projections()) copies->emplace_back(held, view, expert);
-  weights_.files().check(expert);
+  const auto copies = std::make_shared<std::vector<UnpackedMatrix>>(unpack_expert(weights_, expert));
   Activation activation = computation_.activation;
   if (std::isinf(activation.limit) && std::isinf(detail::traits_of(activation.kind).usual_limit)) activation.limit = 0;
   return {.count = 1,

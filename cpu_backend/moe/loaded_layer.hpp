@@ -1,7 +1,6 @@
 // A layer, or a Matrices, that is ready for calls. This is where the store, the schedule and the call are put together.
 #pragma once
 
-#include <memory>
 #include <span>
 #include <string>
 

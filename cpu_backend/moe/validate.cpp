@@ -1,5 +1,6 @@
 #include "cpu_backend/moe/validate.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <string_view>
@@ -150,12 +151,13 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
   (void)held_format(projection, options).row_bytes(inputs);  // This throws if quantized rows would end within a block.
 }
 
+// Even arrays that have an owner may be refilled after the load, so only a checkpoint's weights are safe in place.
 settings::Obstacles obstacles_of(const Experts& experts) {
-  if (shares_matrices(experts)) return {"it shares Matrices", "it shares Matrices"};
-  // A checkpoint's owner knows nothing of an array that the program has put in place of one of its projections.
-  const auto is_like_up = [&](const Projection& other) { return !other.source == !experts.up.source; };
-  if (experts.owner && is_like_up(experts.down) && (!experts.activation.gated() || is_like_up(experts.gate))) return {};
-  return {.to_in_place = "the program may free the arrays that it has loaded from"};
+  if (shares_matrices(experts)) return {.to_in_place = "it shares Matrices", .to_quantizing = "it shares Matrices"};
+  const bool is_from_files = std::ranges::all_of(projections_of(experts), [](const GivenProjection& given) {
+    return given.projection.source.rows && given.projection.source.rows->checkpoint;
+  });
+  return {.to_in_place = is_from_files ? nullptr : "the program may free or change the arrays that it has loaded from"};
 }
 
 void validate(const Batch& batch, bool has_router_weights) {

@@ -1,7 +1,5 @@
 #include "cpu_backend/runtime/tile_shares.hpp"
 
-#include <algorithm>
-
 #include "topology/shares.hpp"
 
 namespace hostmoe::runtime {

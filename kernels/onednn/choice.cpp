@@ -8,7 +8,6 @@
 #include <mutex>
 
 #include "hostmoe/error.hpp"
-#include "kernels/onednn/matmuls.hpp"
 
 namespace hostmoe::kernels {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/errors.hpp"
 #include "kernels/onednn/choice.hpp"
-#include "kernels/onednn/matmuls.hpp"
+#include "kernels/onednn/kind.hpp"
 #include "kernels/onednn/primitives.hpp"
 
 namespace hostmoe::kernels {

@@ -29,4 +29,9 @@ struct OneDnnKind {
 // Builds every primitive that a product can need, and buffers for that many threads. Throws Error.
 std::unique_ptr<Multiplier> make_onednn_multiplier(const KernelTable& table, OneDnnKind kind, int threads);
 
+// It makes one of these two. The second is for all operands but floats, and needs a table with MatmulKernels.
+std::unique_ptr<Multiplier> make_float_matmul(int threads);
+std::unique_ptr<Multiplier> make_narrow_matmul(const KernelTable& table, OneDnnKind kind, int threads);
+bool has_narrow_matmul(OneDnnKind kind);
+
 }  // namespace hostmoe::kernels

@@ -7,7 +7,7 @@
 #include <new>
 #include <vector>
 
-#include "kernels/onednn/matmuls.hpp"
+#include "kernels/onednn/kind.hpp"
 #include "kernels/onednn/primitives.hpp"
 
 namespace hostmoe::kernels {

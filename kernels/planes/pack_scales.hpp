@@ -154,7 +154,7 @@ constexpr bool takes_scales_of_width(const Recipe& recipe, int width) {
 template <class F, Recipe Rule>
 Codes pack_scales_of(const KernelTable& table, const MatrixView& matrix, RowSelection rows, std::byte* panel) {
   const Encoding& encoding = matrix.encoding;
-  if constexpr (kPanelWideBytes < F >> 0) {
+  if constexpr (kPanelWideBytes<F> != 0) {
     const GroupBlocks<F, Rule.group_columns> blocks(matrix, panel);
     for (int group = 0; group < matrix.groups(); ++group) {
       const float scale = read_scale(matrix.scales.at(rows.first / encoding.group_rows, group), encoding.scale_type);

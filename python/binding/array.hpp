@@ -10,7 +10,6 @@
 #include <initializer_list>
 #include <memory>
 #include <span>
-#include <string>
 #include <string_view>
 
 #include "hostmoe/batch.hpp"

@@ -136,13 +136,15 @@ TEST(Matrices, CanSupplyTheExpertsThatALayerLeftOut) {
   Backend backend({.threads = 2});
   Experts packed = experts;
   packed.down = backend.pack(experts.down, kOdd.experts, kOdd.hidden, kOdd.intermediate).projection();
-  Layer layer = backend.load(experts, {.left_out = {1, 3}});
-  layer.load_experts(packed, std::array{3, 1});
-  Workload work(kOdd, 9, random);
-  backend.load(experts).forward(work.batch());
-  const std::vector<float> expected = std::exchange(work.output, std::vector<float>(work.output.size()));
-  layer.forward(work.batch());
-  EXPECT_TRUE(same_bits(work.output, expected));
+  for (const int bits : {0, 8}) {
+    Layer layer = backend.load(experts, {.quantize_bits = bits, .left_out = {1, 3}});
+    layer.load_experts(packed, std::array{3, 1});
+    Workload work(kOdd, 9, random);
+    backend.load(experts, {.quantize_bits = bits}).forward(work.batch());
+    const std::vector<float> expected = std::exchange(work.output, std::vector<float>(work.output.size()));
+    layer.forward(work.batch());
+    EXPECT_TRUE(same_bits(work.output, expected)) << bits;
+  }
 }
 
 TEST(Matrices, AreQuantizedInWholeBlocks) {

@@ -1,7 +1,7 @@
 // The variables that stand in for the options of a load, and the loads to which they must not apply.
 #include "hostmoe/hostmoe.h"
 #include "settings/environment.hpp"
-#include "sources/source.hpp"
+#include "tests/support/gguf_builder.hpp"
 #include "tests/support/system.hpp"
 
 namespace hostmoe::test {
@@ -18,6 +18,14 @@ class LoadSettings : public testing::Test {
     return {layer.weight_bytes(), work_.output};
   }
 
+  // Only a checkpoint's weights may be kept in place by the environment.
+  static Experts stored_in(const TemporaryFile& file, const Experts& experts) {
+    GgufBuilder builder;
+    builder.add_layer(0, experts);
+    builder.write(file.path());
+    return Checkpoint::open(file.path()).experts(0);
+  }
+
   Matrices pack(const Projection& projection) { return backend_.pack(projection, kShape.experts, 256, 256); }
   std::ptrdiff_t notes_with(std::string_view words) const { return count_mentions(backend_.info().notes, words); }
 
@@ -26,6 +34,8 @@ class LoadSettings : public testing::Test {
   Workload work_{kShape, 3, random_};
   Experts floats_ = random_experts(kShape, Format::f16, random_);
   Experts codes_ = random_experts(kShape, Format::iq2_xxs, random_);
+  TemporaryFile file_{"settings.gguf"};
+  Experts stored_ = stored_in(file_, floats_);
 };
 
 TEST_F(LoadSettings, EachVariableDoesWhatItsOptionDoesUnlessTheProgramInsists) {
@@ -40,7 +50,7 @@ TEST_F(LoadSettings, EachVariableDoesWhatItsOptionDoesUnlessTheProgramInsists) {
        {Case{"HOSTMOE_PRECISE", "1", codes_, {.precise = true}, &FromEnvironment::precise},
         Case{"HOSTMOE_KERNELS", "onednn", codes_, {.kernels = Kernels::onednn}, &FromEnvironment::kernels},
         Case{"HOSTMOE_LAYOUT", "widened", codes_, {.layout = Layout::widened}, &FromEnvironment::layout},
-        Case{"HOSTMOE_LAYOUT", "in_place", codes_, {.layout = Layout::in_place}, &FromEnvironment::layout},
+        Case{"HOSTMOE_LAYOUT", "in_place", stored_, {.layout = Layout::in_place}, &FromEnvironment::layout},
         Case{"HOSTMOE_QUANTIZE", "4", floats_, {.quantize_bits = 4}, &FromEnvironment::quantize_bits}}) {
     const std::string setting = std::string(each.name) + "=" + each.value;
     SCOPED_TRACE(setting);
@@ -66,13 +76,12 @@ TEST_F(LoadSettings, AnOptionWinsOverItsVariable) {
   EXPECT_EQ(outcome(floats_, options), asked);
 }
 
-TEST_F(LoadSettings, ArraysThatTheProgramMayFreeAreCopiedAllTheSame) {
+TEST_F(LoadSettings, ArraysThatTheProgramMayFreeOrChangeAreCopiedAllTheSame) {
   const auto usual = outcome(floats_);
   const Variable layout("HOSTMOE_LAYOUT", "in_place");
   std::vector<std::byte> own(floats_.down.data.begin(), floats_.down.data.end());
   Experts borrowed = floats_;
   borrowed.down.data = own;
-  borrowed.owner = nullptr;
   const Layer layer = backend_.load(borrowed);
   const Matrices matrices = pack(borrowed.down);
   std::ranges::fill(own, std::byte{});
@@ -82,13 +91,20 @@ TEST_F(LoadSettings, ArraysThatTheProgramMayFreeAreCopiedAllTheSame) {
   EXPECT_EQ(notes_with("passed over HOSTMOE_LAYOUT=in_place"), 2);
 }
 
-TEST_F(LoadSettings, AnOwnerOfSourcesDoesNotVouchForAnArrayBesideThem) {
-  Experts mixed = floats_;
-  for (Projection* projection : {&mixed.gate, &mixed.up})
-    *projection = {.format = Format::f16, .source = {sources::source_of(*projection, kShape.experts, 256, 256)}};
-  const auto usual = outcome(mixed);
+TEST_F(LoadSettings, ACheckpointDoesNotVouchForArraysInPlaceOfItsProjections) {
+  const auto usual = outcome(floats_);
   const Variable layout("HOSTMOE_LAYOUT", "in_place");
-  EXPECT_EQ(outcome(mixed), usual);
+  Experts mixed = stored_;
+  for (Projection Experts::*projection : {&Experts::gate, &Experts::up, &Experts::down}) {
+    mixed.*projection = floats_.*projection;
+    EXPECT_EQ(outcome(mixed), usual);
+  }
+}
+
+TEST_F(LoadSettings, MatricesStillGiveTheirRowsBack) {
+  const Variable layout("HOSTMOE_LAYOUT", "widened");
+  const std::vector<std::byte> rows = pack(codes_.up).unpack(0);
+  EXPECT_TRUE(std::ranges::equal(rows, codes_.up.data.first(rows.size())));
 }
 
 TEST_F(LoadSettings, QuantizingAndStayingInPlaceNeverCollide) {
@@ -98,11 +114,10 @@ TEST_F(LoadSettings, QuantizingAndStayingInPlaceNeverCollide) {
   EXPECT_EQ(outcome(floats_, {.quantize_bits = 8}), quantized);
   const Variable bits("HOSTMOE_QUANTIZE", "8");
   EXPECT_EQ(outcome(floats_, {.layout = Layout::in_place}), in_place);
-  EXPECT_EQ(outcome(floats_), in_place);
+  EXPECT_EQ(count_mentions(Backend({.threads = 1}).info().notes, "passed over"), 0);
+  EXPECT_EQ(outcome(stored_), in_place);
   EXPECT_EQ(notes_with("passed over HOSTMOE_QUANTIZE=8"), 1);
-  Experts borrowed = floats_;
-  borrowed.owner = nullptr;
-  EXPECT_EQ(outcome(borrowed), quantized);
+  EXPECT_EQ(outcome(floats_), quantized);
 }
 
 TEST_F(LoadSettings, MatricesAndTheLayersThatShareThemGiveTheSameBitsInAnyEnvironment) {

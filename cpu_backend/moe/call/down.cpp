@@ -7,7 +7,6 @@
 #include "cpu_backend/moe/call/elements.hpp"
 #include "cpu_backend/moe/call/phases.hpp"
 #include "cpu_backend/moe/call/prefetch.hpp"
-#include "cpu_backend/moe/call/products.hpp"
 
 namespace hostmoe::moe {
 namespace {

@@ -23,8 +23,8 @@ class StoredMethod final : public Method {
   const Store& store_;
 };
 
-// How many panels fit so many bytes, as a power of two within a band. Two are the fewest, since a kernel multiplies two
-// at once if it has the registers.
+// How many panels fit in so many bytes, as a power of two within a band. The answer is at least two even if they do not
+// fit, because a kernel with enough registers multiplies two at once.
 int panels_within(std::size_t bytes, std::size_t panel_bytes) {
   constexpr std::size_t kBandPanels = kernels::kMaxTileRows / kernels::kPanelRows;
   return static_cast<int>(std::bit_floor(std::clamp<std::size_t>(bytes / panel_bytes, 2, kBandPanels)));

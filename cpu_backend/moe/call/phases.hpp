@@ -46,6 +46,11 @@ void run_multiply_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_down_tile(const Call& call, const Cut& cut, runtime::TileId id);
 void run_sum_tile(const Call& call, const Cut& cut, runtime::TileId id);
 
+// Multiplies the piece's rows by its group's tokens, and applies the scales and the bias. The sums are laid out as in
+// kernels::Product. `upcoming` is what the thread will read next, or null.
+void multiply_piece(const Call& call, const Operator& matrix, const Piece& piece, int thread, float* sums,
+                    const std::byte* upcoming);
+
 // For a call that writes slots, these write the zeros of a sorted section's unused ones, and a piece's sums.
 void clear_unused_slots(const Call& call, int section);
 void write_slots(const Call& call, const Piece& piece, const float* sums);

@@ -1,6 +1,7 @@
-#include "cpu_backend/moe/call/products.hpp"
-
+// The step that every phase of products shares: it finds a piece's activations, and has a method multiply them.
 #include <array>
+
+#include "cpu_backend/moe/call/phases.hpp"
 
 namespace hostmoe::moe {
 namespace {

@@ -1,5 +1,4 @@
-// Gets an expert's weights back from a layer. Both functions throw Error for an expert that the layer does not hold,
-// and for weights in a private form.
+// Gets an expert's weights back from a layer, in the blocks of their format.
 #pragma once
 
 #include <cstddef>
@@ -9,18 +8,18 @@
 
 namespace hostmoe::moe {
 
-std::vector<std::byte> unpack_rows(const HeldProjection& held, const Residency::View& held_experts, int expert);
-
-// The expert's rows, scales and bias, in memory of their own.
-struct UnpackedProjection {
-  UnpackedProjection(const HeldProjection& held, const Residency::View& held_experts, int expert);
-
-  [[nodiscard]] Projection view() const { return {.format = format, .data = rows, .scales = scales, .bias = bias}; }
-
-  std::vector<std::byte> rows;
+// One matrix, in memory of its own.
+struct UnpackedMatrix {
   Format format;
+  std::vector<std::byte> rows;
   std::vector<float> scales;
   std::vector<float> bias;
+
+  [[nodiscard]] Projection view() const { return {.format = format, .data = rows, .scales = scales, .bias = bias}; }
 };
+
+// Returns a matrix for each projection. Throws Error for an expert that the layer does not hold, and for weights in a
+// private form.
+std::vector<UnpackedMatrix> unpack_expert(const LayerWeights& weights, int expert);
 
 }  // namespace hostmoe::moe

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <numeric>
 #include <utility>
+
 #include "base/errors.hpp"
 
 namespace hostmoe::moe {
@@ -21,9 +23,7 @@ std::vector<float> with_padded_rows(std::span<const float> values, const StoredS
 
 // Returns a HeldProjection that has everything but the weights themselves.
 HeldProjection describe(const GivenProjection& given, const StoredShape& shape, const sources::Source* source) {
-  HeldProjection held{
-      .shape = shape,
-      .source_format = source != nullptr ? &source->format : given.projection.source.store->shape.format};
+  HeldProjection held{.shape = shape, .source_format = source != nullptr ? &source->format : nullptr};
   if (source != nullptr && source->checkpoint) held.source_layer = source->checkpoint->layer;
   if (const std::span<const float> scales = given.projection.scales; std::ssize(scales) == given.experts) {
     held.expert_scales.assign(scales.begin(), scales.end());
@@ -47,12 +47,17 @@ std::vector<kernels::Encoding> encodings_in(const sources::Source& source, const
   return encodings;
 }
 
-// The two stores may be split differently.
-void copy_panels(const Store& from, const Store& to, int expert) {
-  for (int row = 0; row < to.shape.rows; row += kernels::kPanelRows) {
-    std::copy_n(from.locate({from.shape.partition_of(row), expert, row}), to.panel_bytes,
-                to.locate({to.shape.partition_of(row), expert, row}));
-  }
+// Matrices keep no source, so this makes one over copies of the rows of just these experts.
+std::shared_ptr<const sources::Source> source_from(const Store& store, std::span<const int> experts,
+                                                   std::deque<std::vector<std::byte>>& copies) {
+  const StoredShape& shape = store.shape;
+  const kernels::Encoding blocks{{}, {.format = store.nominal_format}, shape.format};
+  std::vector<sources::SourceMatrix> matrices(store.residency.experts(),
+                                              {{blocks, {shape.rows}, shape.columns}, {}, 0});
+  for (const int expert : experts)
+    matrices[expert].view.codes = {copies.emplace_back(store.unpack(expert)), shape.format->row_bytes(shape.columns),
+                                   1};
+  return std::make_shared<sources::Source>(std::move(matrices), std::nullopt);
 }
 
 // Both have as many values for each of the layer's experts. The bits are compared, so that a NaN equals itself.
@@ -61,6 +66,24 @@ bool agree_on(std::span<const int> experts, int count, const std::vector<float>&
   return a.size() == b.size() && std::ranges::all_of(experts, [&](int expert) {
            return each == 0 || std::memcmp(&a[expert * each], &b[expert * each], each * sizeof(float)) == 0;
          });
+}
+
+[[noreturn]] void refuse_other_weights() {
+  throw invalid_argument(
+      "these are not the experts that the layer was loaded from: their sizes, formats, scales or bias differ");
+}
+
+void check_same_weights(const HeldProjection& held, const GivenProjection& given, const sources::Source& source,
+                        std::span<const int> experts) {
+  const HeldProjection other = describe(given, held.shape, &source);
+  if (held.source_layer && other.source_layer && other.source_layer != held.source_layer) {
+    throw invalid_argument("these are the experts of layer {}, but this one was loaded from layer {}",
+                           *other.source_layer, *held.source_layer);
+  }
+  const auto agree = [&](auto values) { return agree_on(experts, given.experts, held.*values, other.*values); };
+  if (other.source_format != held.source_format || !agree(&HeldProjection::expert_scales) ||
+      !agree(&HeldProjection::row_scales) || !agree(&HeldProjection::bias))
+    refuse_other_weights();
 }
 
 }  // namespace
@@ -184,32 +207,22 @@ void LayerWeights::close_gaps(std::span<const int> dropped, std::span<const int>
   resize(residency_.held());
 }
 
-void LayerWeights::check_same_weights(std::span<const GivenProjection> given, std::span<const int> experts) const {
-  const auto agrees = [&](const HeldProjection& held, const GivenProjection& each) {
-    const StoredShape& shape = held.shape;
-    if (each.experts != residency_.experts() || each.rows != shape.rows || each.columns != shape.columns) return false;
-    const HeldProjection other = describe(each, shape, source_of(each).get());
-    if (held.source_layer && other.source_layer && other.source_layer != held.source_layer) {
-      throw invalid_argument("these are the experts of layer {}, but this one was loaded from layer {}",
-                             *other.source_layer, *held.source_layer);
-    }
-    const bool needs_converting = each.projection.source.store && other.source_format != shape.format;
-    return other.source_format == held.source_format && !needs_converting &&
-           agree_on(experts, each.experts, held.expert_scales, other.expert_scales) &&
-           agree_on(experts, each.experts, held.row_scales, other.row_scales) &&
-           agree_on(experts, each.experts, held.bias, other.bias);
-  };
-  if (!std::ranges::equal(projections_, given, agrees)) {
-    throw invalid_argument(
-        "these are not the experts that the layer was loaded from: their sizes, formats, scales or bias differ");
-  }
-}
-
 void LayerWeights::take(StoreHost& host, std::span<const GivenProjection> given, std::span<const int> experts,
                         const std::function<void(std::size_t bytes)>& before_growing) {
   const std::lock_guard lock(change_mutex_);
   const std::vector<int> taken = those_that_change(experts, true);
-  check_same_weights(given, taken);
+  const auto has_same_sizes = [&](const HeldProjection& held, const GivenProjection& each) {
+    return each.experts == residency_.experts() && each.rows == held.shape.rows && each.columns == held.shape.columns;
+  };
+  if (!std::ranges::equal(projections_, given, has_same_sizes)) refuse_other_weights();
+  std::vector<PackingOrder> orders;
+  std::deque<std::vector<std::byte>> copies;
+  for (const GivenProjection& each : given) {
+    const HeldProjection& held = projections_[orders.size()];
+    const auto& packed = each.projection.source.store;
+    orders.push_back({packed ? source_from(*packed, taken, copies) : source_of(each), held.store.get()});
+    check_same_weights(held, each, *orders.back().source, taken);
+  }
   if (taken.empty()) return;
   if (is_in_place_) return residency_.flip(taken);
 
@@ -218,14 +231,6 @@ void LayerWeights::take(StoreHost& host, std::span<const GivenProjection> given,
   for (const int expert : taken) residency_.set_place(expert, places++);
   try {
     resize(places);
-    std::vector<PackingOrder> orders;
-    for (std::size_t i = 0; i < given.size(); ++i) {
-      if (const auto& packed = given[i].projection.source.store) {
-        for (const int expert : taken) copy_panels(*packed, *projections_[i].store, expert);
-      } else {
-        orders.push_back({source_of(given[i]), projections_[i].store.get()});
-      }
-    }
     pack_experts(host, orders, taken, {});
     host.keep_local(memory_);
   } catch (...) {

@@ -68,7 +68,6 @@ class LayerWeights {
   void resize(int places);
   void close_gaps(std::span<const int> dropped, std::span<const int> held);
   [[nodiscard]] std::vector<int> those_that_change(std::span<const int> experts, bool to_held) const;
-  void check_same_weights(std::span<const GivenProjection> given, std::span<const int> experts) const;
 
   Residency residency_;
   bool is_in_place_;

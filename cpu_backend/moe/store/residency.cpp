@@ -1,4 +1,5 @@
 #include "cpu_backend/moe/store/residency.hpp"
+
 #include "base/errors.hpp"
 
 namespace hostmoe::moe {

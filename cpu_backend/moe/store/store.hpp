@@ -62,7 +62,8 @@ struct detail::Store {
   moe::StoredShape shape;
   Format nominal_format;  // Users are told this one.
 
-  // These say how the source had each expert's matrix, for exporting it. They are empty if its format was changed.
+  // These say how the source had each expert's matrix, for exporting it. They are empty if it had no planes, or if
+  // its format was changed.
   std::vector<kernels::Encoding> encodings;
 
   // This is the StoreHost::identity of the backend whose partitions the split follows. No other can use the store.
@@ -77,6 +78,17 @@ struct detail::Store {
     const Room& room = rooms[panel.partition];
     const std::size_t panels_before = (panel.row - shape.split[panel.partition].first) / kernels::kPanelRows;
     return room.first + residency.place(panel.expert) * room.stride + panels_before * panel_bytes;
+  }
+
+  // Returns an expert's rows in the blocks of the format.
+  [[nodiscard]] std::vector<std::byte> unpack(int expert) const {
+    const std::size_t row_size = shape.format->row_bytes(shape.columns);
+    std::vector<std::byte> rows(row_size * shape.rows);
+    for (int row = 0; row < shape.rows; ++row) {
+      const std::byte* panel = locate({shape.partition_of(row), expert, row});
+      shape.format->unpack_row(panel, row % kernels::kPanelRows, shape.columns, &rows[row * row_size]);
+    }
+    return rows;
   }
 };
 
