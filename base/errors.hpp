@@ -21,4 +21,15 @@ inline constexpr ErrorMaker bad_file{ErrorKind::bad_file};
 inline constexpr ErrorMaker unsupported{ErrorKind::unsupported};
 inline constexpr ErrorMaker other_error{ErrorKind::other};
 
+// Runs the action, and starts the message of any Error from it with the name, unless that is empty.
+template <class Action>
+auto naming_errors(const std::string& name, Action action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (name.empty()) throw;
+    throw Error(error.kind(), name + ": " + error.what());
+  }
+}
+
 }  // namespace hostmoe

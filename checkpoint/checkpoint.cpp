@@ -50,7 +50,7 @@ std::vector<int> Checkpoint::layers() const { return state().model->layers(); }
 std::optional<int> Checkpoint::top_k() const { return state().model->top_k(); }
 
 Experts Checkpoint::experts(int layer, const std::optional<Activation>& activation) const {
-  Experts experts = io::naming_errors(state().path, [&] {
+  Experts experts = naming_errors(state().path, [&] {
     return checkpoint::describe_experts(*state_->model, layer, activation, state_->live_layers);
   });
   experts.name = fmt::format("{}, layer {}", state_->path.string(), layer);
@@ -58,7 +58,7 @@ Experts Checkpoint::experts(int layer, const std::optional<Activation>& activati
 }
 
 std::vector<StoredTensor> Checkpoint::tensors(int layer, int expert) const {
-  return io::naming_errors(state().path, [&] { return state_->tensors.copy_tensors(*state_->model, layer, expert); });
+  return naming_errors(state().path, [&] { return state_->tensors.copy_tensors(*state_->model, layer, expert); });
 }
 
 }  // namespace hostmoe

@@ -14,21 +14,12 @@
 #include <string_view>
 #include <vector>
 
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::io {
 
 // Throws an Error that starts with the path.
 [[noreturn]] void fail(const std::filesystem::path& path, std::string_view cause, ErrorKind kind = ErrorKind::bad_file);
-
-template <class Action>
-auto naming_errors(const std::filesystem::path& path, Action action) {
-  try {
-    return action();
-  } catch (const Error& error) {
-    fail(path, error.what(), error.kind());
-  }
-}
 
 class InputFile;
 

@@ -61,15 +61,6 @@ std::vector<const KernelTable*> built_tables() {
   return tables;
 }
 
-std::vector<const KernelTable*> usable_tables() {
-  const CpuFeatures has = detect_cpu_features();
-  std::vector<const KernelTable*> tables;
-  for (const Tier& tier : kTiers) {
-    if (has.*tier.needs && enable(tier, has).empty()) tables.push_back(tier.table);
-  }
-  return tables;
-}
-
 SelectedTier select_tier(std::string_view isa, const CpuFeatures& has) {
   const std::optional<std::string> from_environment = isa.empty() ? settings::read("HOSTMOE_ISA") : std::nullopt;
   if (from_environment) isa = *from_environment;

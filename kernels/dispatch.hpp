@@ -11,9 +11,8 @@
 
 namespace hostmoe::kernels {
 
-// The tiers in this binary, and those of them that this CPU and operating system run. The best comes last.
+// The tiers in this binary. The best comes last.
 std::vector<const KernelTable*> built_tables();
-std::vector<const KernelTable*> usable_tables();
 
 struct SelectedTier {
   const KernelTable& table;

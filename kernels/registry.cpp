@@ -23,7 +23,7 @@ constexpr kernels::FormatInfo describe() {
                   F::kBlockColumns,
                   F::kBlockBytes,
                   kPackedBlockBytes<F>,
-                  F::kRowMultiple,
+                  F::kBlockBytes % F::kBlockColumns == 0 ? 1 : F::kBlockColumns,
                   F::kFields[std::size(F::kFields) - 1].width,
                   !IntegerFormat<F> && !CodebookFormat<F>,
                   kFormatIndex<F>,

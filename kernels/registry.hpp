@@ -16,7 +16,7 @@ struct FormatInfo {
   int block_columns;
   int block_bytes;
   int packed_block_bytes;
-  int row_multiple;  // what a source row's length must be a multiple of
+  int row_multiple;  // of a source row's length: 1 if each weight has bytes of its own, and else a block
   int code_width;    // of the elements in its last field
   bool is_float;
   int wide_index;  // of the format that the kernels read: another one for a codebook format

@@ -1,5 +1,3 @@
-#include "sources/expert_map.hpp"
-
 #include <algorithm>
 #include <forward_list>
 #include <vector>

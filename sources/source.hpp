@@ -103,5 +103,9 @@ using detail::Source;
 // not come from packed Matrices.
 std::shared_ptr<const Source> source_of(const Projection& projection, int experts, int rows, int columns);
 
+// Applies LayerOptions::expert_map: expert i of the result is expert map[i] of `source`, whose weights it does not
+// copy.
+Experts map_experts(const Experts& source, std::span<const int> map);
+
 }  // namespace sources
 }  // namespace hostmoe

@@ -11,7 +11,7 @@ namespace {
 
 GgufHeader read_header(const ModelFile& file) {
   const io::Mapping mapping = file.map();
-  return io::naming_errors(file.path, [&] { return parse_gguf(mapping); });
+  return naming_errors(file.path, [&] { return parse_gguf(mapping); });
 }
 
 struct Position {

@@ -50,7 +50,7 @@ template <class Parse>
 auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
   const std::vector<std::byte> text = io::read_json_file(path);
   files.paths.push_back(path);
-  return io::naming_errors(path, [&] { return parse(text); });
+  return naming_errors(path, [&] { return parse(text); });
 }
 
 [[noreturn]] void refuse_folder(const fs::path& folder, std::string_view missing) {
@@ -83,7 +83,7 @@ void add_shard(HubFiles& files, const fs::path& folder, const std::string& name,
   const ModelFile file = ModelFile::open(folder / name, files.shards.size());
   (void)file.map();  // its errors have the name already
   files.paths.push_back(file.path);
-  io::naming_errors(file.path, [&] { files.add(file, name, index); });
+  naming_errors(file.path, [&] { files.add(file, name, index); });
 }
 
 void read_settings(HubFiles& files, const fs::path& folder, bool is_mistral) {

@@ -16,9 +16,9 @@ namespace {
 using Shape = std::vector<std::int64_t>;
 
 // Others may use the same names and types with another meaning. ModelOpt's older files name no method.
-constexpr std::array<std::string_view, 12> kMethods = {"",           "auto-round", "awq",   "compressed-tensors",
-                                                       "fbgemm_fp8", "fp8",        "gptq",  "modelopt",
-                                                       "mxfp4",      "mxfp8",      "quark", "w8a8_int8"};
+constexpr std::string_view kMethods[] = {"",           "auto-round", "awq",   "compressed-tensors",
+                                         "fbgemm_fp8", "fp8",        "gptq",  "modelopt",
+                                         "mxfp4",      "mxfp8",      "quark", "w8a8_int8"};
 
 constexpr int kWordBits = 32;
 
@@ -152,19 +152,22 @@ class MatrixReader {
     const ScaleType type = scales.dtype() == "F8_E4M3" ? ScaleType::e4m3 : scale_type_of(scales);
     const std::size_t groups = std::max<std::size_t>(scales.bytes.size() / scale_bytes(type), 1);
     const auto scheme = kernels::fixed_scheme(codes_.dtype(), type, codes_.bytes.size() / groups);
-    if (!scheme) return false;
-    set_codes({*scheme});
+    if (scheme) read_as(*scheme, scales);
+    return scheme.has_value();
+  }
+
+  void read_as(const kernels::Scheme& scheme, const ExpertTensor& scales) {
+    set_codes({scheme});
     choose_encoding();
     if (matrix_.encoding.recipe.format == Format::mxfp4 && quantization_.has_other_nibbles)
       codes_.refuse("it looks like MXFP4, but the config names another type too");
     set_scales(scales);
-    if (!matrix_.encoding.recipe.has_matrix_scale) return true;
+    if (!matrix_.encoding.recipe.has_matrix_scale) return;
     const ExpertTensor whole =
         tensors_.require(kind_, expert_, {"weight_scale_2", "weight_global_scale", "weight.scale2"});
     matrix_.product_scales = floats_of(whole, 1);
     // ModelOpt multiplies by it; compressed-tensors divides.
     if (whole.tensor->name.ends_with("global_scale")) matrix_.product_scales[0] = 1 / matrix_.product_scales[0];
-    return true;
   }
 
   // Call this once all that the tensors say has been noted in the encoding.

@@ -6,27 +6,16 @@
 #include "base/errors.hpp"
 #include "cpu_backend/moe/export/unpack.hpp"
 #include "cpu_backend/moe/validate.hpp"
-#include "sources/expert_map.hpp"
+#include "sources/source.hpp"
 #include "topology/paging.hpp"
 
 namespace hostmoe::moe {
 namespace {
 
-// Starts the message of any Error with the experts' name, if they have one.
-template <class Action>
-auto with_name(const std::string& name, Action action) {
-  try {
-    return action();
-  } catch (const Error& error) {
-    if (name.empty()) throw;
-    throw Error(error.kind(), name + ": " + error.what());
-  }
-}
-
 // Returns the experts that the layer will have. Weights that alone exceed the memory are refused here, before they get
 // any addresses.
 Experts checked_and_mapped(const Experts& source, const LayerOptions& options) {
-  return with_name(source.name, [&] {
+  return naming_errors(source.name, [&] {
     validate(source, options);
     Experts experts = options.expert_map.empty() ? source : sources::map_experts(source, options.expert_map);
     if (options.check_memory) check_free_memory({weight_bytes(projections_of(experts), options)});
@@ -158,7 +147,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options, co
   if (PagePlacer* placer = computation_.placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
   if (weights_.is_in_place()) computation_.files = &weights_.files();
   plan_workspace(engine);
-  if (options.check_memory) with_name(name, [&] { share_free_memory(engine, weights_.bytes()); });
+  if (options.check_memory) naming_errors(name, [&] { share_free_memory(engine, weights_.bytes()); });
   engine.make_room_for(computation_);
   weights_.fill(engine, options);  // This takes long, so everything else that can fail comes first.
 }

@@ -20,61 +20,58 @@ void check_range(std::string_view name, std::int64_t value, std::int64_t lowest,
     throw invalid_argument("{} must be between {} and {}, not {}", name, lowest, highest, value);
 }
 
-void check_data(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
-  std::size_t row = 0;
-  try {
-    row = row_bytes(projection.format, columns);
-  } catch (const Error& error) {
-    throw invalid_argument("{} projection: {}", name, error.what());
-  }
+void check_data(const Projection& projection, int experts, int rows, int columns) {
+  const std::size_t row = row_bytes(projection.format, columns);
   const std::size_t row_stride = projection.row_stride != 0 ? projection.row_stride : row;
   std::size_t all_rows = 0;
   if (row_stride < row || __builtin_mul_overflow(row_stride, rows, &all_rows))
-    throw invalid_argument("{} projection: a row stride of {} bytes does not suit rows of {}", name, row_stride, row);
+    throw invalid_argument("a row stride of {} bytes does not suit rows of {}", row_stride, row);
   const std::size_t matrix = all_rows - (row_stride - row);
   const std::size_t stride = projection.expert_stride != 0 ? projection.expert_stride : all_rows;
   if (stride < matrix) {
-    throw invalid_argument("{} projection: the expert stride of {} bytes is less than one matrix of {}", name, stride,
-                           matrix);
+    throw invalid_argument("the expert stride of {} bytes is less than one matrix of {}", stride, matrix);
   }
   const std::size_t size = projection.data.data() != nullptr ? projection.data.size() : 0;
   std::size_t last_matrix = 0;
   if (__builtin_mul_overflow(stride, experts - 1, &last_matrix) || size < matrix || size - matrix < last_matrix) {
-    throw invalid_argument("{} projection: {} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", name,
-                           size, experts, format_name(projection.format), rows, columns, stride);
+    throw invalid_argument("{} bytes are too few for {} {} matrices of {} x {}, {} bytes apart", size, experts,
+                           format_name(projection.format), rows, columns, stride);
   }
 }
 
 // `has` gives the experts, rows and columns of a source or a store, and `wanted` those of the description.
-void check_origin(std::string_view name, const Projection& projection, Format format, std::array<int, 3> has,
-                  std::array<int, 3> wanted) {
+void check_origin(const Projection& projection, Format format, std::array<int, 3> has, std::array<int, 3> wanted) {
   if (!projection.data.empty() || projection.expert_stride != 0 || projection.row_stride != 0 ||
       projection.format != format) {
-    throw invalid_argument("{} projection: with a source, its format, data and strides cannot be changed", name);
+    throw invalid_argument("with a source, its format, data and strides cannot be changed");
   }
   if (has[0] < wanted[0] || has[1] != wanted[1] || has[2] != wanted[2]) {
-    throw invalid_argument("{} projection: its source has {} matrices of {} x {}, not {} of {} x {}", name, has[0],
-                           has[1], has[2], wanted[0], wanted[1], wanted[2]);
+    throw invalid_argument("its source has {} matrices of {} x {}, not {} of {} x {}", has[0], has[1], has[2],
+                           wanted[0], wanted[1], wanted[2]);
   }
 }
 
-void check_projection(std::string_view name, const Projection& projection, int experts, int rows, int columns) {
+void check_weights(const Projection& projection, int experts, int rows, int columns) {
   if (const auto& store = projection.source.store) {
-    check_origin(name, projection, store->nominal_format,
+    check_origin(projection, store->nominal_format,
                  {store->residency.experts(), store->shape.rows, store->shape.columns}, {experts, rows, columns});
   } else if (const auto& source = projection.source.rows) {
-    check_origin(name, projection, source->nominal_format, {source->experts, source->rows, source->columns},
+    check_origin(projection, source->nominal_format, {source->experts, source->rows, source->columns},
                  {experts, rows, columns});
   } else {
-    check_data(name, projection, experts, rows, columns);
+    check_data(projection, experts, rows, columns);
   }
   const auto check_size = [&](std::string_view what, std::span<const float> values, std::size_t wanted) {
     if (values.empty() || values.size() == wanted) return;
-    throw invalid_argument("{} projection: {} has {} values, not {}", name, what, values.size(), wanted);
+    throw invalid_argument("{} has {} values, not {}", what, values.size(), wanted);
   };
   if (projection.scales.size() != static_cast<std::size_t>(experts) * rows)
     check_size("scales", projection.scales, experts);
   check_size("bias", projection.bias, static_cast<std::size_t>(experts) * rows);
+}
+
+void check_projection(const std::string& name, const Projection& projection, int experts, int rows, int columns) {
+  naming_errors(name + " projection", [&] { check_weights(projection, experts, rows, columns); });
 }
 
 void check_activation(const Activation& activation) {

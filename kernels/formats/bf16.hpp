@@ -10,7 +10,6 @@ struct Bf16Format {
   static constexpr const char* kName = "bf16";
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = 2 * kBlockColumns;
-  static constexpr int kRowMultiple = 1;
   static constexpr Field kFields[] = {{4, kBlockColumns / 2}};
   static constexpr bool kExactInBf16 = true;
 

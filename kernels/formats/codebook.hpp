@@ -70,7 +70,6 @@ template <class F, class WideBlock>
 struct CodebookBase {
   using Wide = WideBlock;
   static constexpr int kBlockColumns = Wide::kBlockColumns;
-  static constexpr int kRowMultiple = kBlockColumns;
 
   static void decode(const std::uint8_t* bytes, float* out) {
     const ScalarBlock block{bytes};

@@ -9,7 +9,6 @@ struct F16Format {
   static constexpr const char* kName = "f16";
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = 2 * kBlockColumns;
-  static constexpr int kRowMultiple = 1;
   static constexpr Field kFields[] = {{2, kBlockColumns}};
   static constexpr bool kShortChains = true;
 

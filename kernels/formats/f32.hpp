@@ -9,7 +9,6 @@ struct F32Format {
   static constexpr const char* kName = "f32";
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = 4 * kBlockColumns;
-  static constexpr int kRowMultiple = 1;
   static constexpr Field kFields[] = {{4, kBlockColumns}};
   static constexpr bool kShortChains = true;
 

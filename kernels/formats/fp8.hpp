@@ -10,7 +10,6 @@ struct Fp8Base {
   static constexpr int kScaleAt = kSliceColumns;
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = kScaleAt + ScaleBytes;
-  static constexpr int kRowMultiple = ScaleBytes == 0 ? 1 : kBlockColumns;
   static constexpr bool kExactInBf16 = true;
 
   static void decode(const std::uint8_t* block, float* out) {

@@ -11,7 +11,6 @@ struct NarrowIntBase : TypedScale {
   static constexpr int kSliceBytes = Bits * kSliceColumns / 8;
   static constexpr int kBlockColumns = 64;
   static constexpr int kBlockBytes = kCodesAt + 2 * kSliceBytes;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr int kMaxCode = (1 << Bits) - 1;
   static constexpr Field kFields[3] = {{2, 1}, {1, 1}, {4, 2 * Bits}};
 

@@ -13,7 +13,6 @@ struct Int4Base {
   static constexpr Recoding kRecoding = Recoding::nibbles_by_16;
   static constexpr int kBlockColumns = Columns;
   static constexpr int kBlockBytes = kCodesAt + Columns / 2;
-  static constexpr int kRowMultiple = kBlockColumns;
 
   static void decode_with(float scale, int zero_point, const std::uint8_t* block, float* out) {
     for (int i = 0; i < kBlockColumns; ++i) {

@@ -10,7 +10,6 @@ struct Int8Format {
   static constexpr const char* kName = "int8";
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = kBlockColumns;
-  static constexpr int kRowMultiple = 1;
   static constexpr Field kFields[] = {{4, 8}};
   static constexpr Coding kCoding = {.signed_bytes = true};
 
@@ -36,7 +35,6 @@ struct Int8AnyFormat {
   static constexpr int kCodesAt = 5;
   static constexpr int kBlockColumns = kSliceColumns;
   static constexpr int kBlockBytes = kCodesAt + kBlockColumns;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 1}, {1, 1}, {4, 8}};
   static constexpr Coding kCoding = {.signed_bytes = true, .has_minimum = true, .minimum_is_zero_point = true};
 

@@ -10,7 +10,6 @@ struct Iq4NlFormat {
   static constexpr const char* kName = "iq4_nl";
   static constexpr int kBlockColumns = 32;
   static constexpr int kBlockBytes = 18;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{2, 1}, {4, 4}};
   static constexpr Coding kCoding = {.signed_bytes = true};
 

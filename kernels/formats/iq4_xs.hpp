@@ -10,7 +10,6 @@ struct Iq4XsFormat {
   static constexpr const char* kName = "iq4_xs";
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 136;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{2, 1}, {1, 2}, {4, 33}};
   static constexpr Coding kCoding = {.signed_bytes = true, .multipliers = 1};
 

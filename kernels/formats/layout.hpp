@@ -6,24 +6,24 @@
 //   kName                        its name in lower case
 //   kId                          its enumerator. A private form, which only checkpoints or widening produce, has none
 //   kBlockColumns, kBlockBytes   the size of one row's block, which is a whole number of slices
-//   kRowMultiple                 what a source row's length must be a multiple of
 //   kFields                      the block's bytes, as series of 1-, 2- or 4-byte elements. Packing interleaves 16 rows
 //                                element by element. A template must state the array's length, for Clang 14
 //   decode(block, out)           the definition of the format, in scalar code
 //
 // An integer format means  weight = unit * multiplier * (code - zero_point) - minimum_unit * minimum,  and adds:
 //   kCoding                          which of those terms it has; see Coding
-//   codes(rows, braid, slice, step)  four codes of each row, a byte each. `slice` counts within the braid
+//   codes(rows, braid, slice, step)  four codes of each row, a byte each. A braid is the slices whose codes
+//                                    share bytes. It counts within the block, and the slice within the braid
 //   scales(rows, out)                fills in the BlockScales
 //
 // A float format adds column(rows, c), which gives one column of each row. It may add factor(rows), which multiplies
-// all columns of a block; bf16_pair(rows, p), if its columns are exact in bf16; and to_f16(block, out), if `column` is
-// to read such a copy of the block. The third kind of format has a codebook, and codebook.hpp describes it.
+// all columns of a block; kExactInBf16 with bf16_pair(rows, p); and to_f16(block, out), if `column` is to read such a
+// copy of the block. The third kind of format has a codebook, and codebook.hpp describes it.
 //
 // A format that holds the planes of a safetensors checkpoint (see planes/encodings.hpp) may also state:
 //   kCodesAt, kScaleAt   where the block has its codes and its scale, if that is not at its start
 //   kZeroPointAt         where it has a zero point
-//   kRecoding            how 4-bit codes must be reordered for the block
+//   kRecoding            how 4-bit codes must be reordered for the block; see Recoding in contract.hpp
 //   kPanelWideBytes      bytes at the block's end that all rows of a panel agree on, which packing keeps only once
 #pragma once
 

@@ -11,7 +11,6 @@ struct Mxfp4Format {
   static constexpr const char* kName = "mxfp4";
   static constexpr int kBlockColumns = 32;
   static constexpr int kBlockBytes = 17;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{1, 1}, {4, 4}};
   static constexpr Coding kCoding = {.max_code = 24, .zero_point = 12};
 

@@ -11,7 +11,6 @@ struct Nvfp4Format {
   static constexpr const char* kName = "nvfp4";
   static constexpr int kBlockColumns = 64;
   static constexpr int kBlockBytes = 36;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{1, 4}, {4, 8}};
   static constexpr Coding kCoding = {.max_code = 24, .zero_point = 12, .multipliers = 2, .float_multipliers = true};
 

@@ -10,7 +10,6 @@ struct FewBitsBase {
   static constexpr int kCodesAt = 2;
   static constexpr int kBlockColumns = 128 / Bits;
   static constexpr int kBlockBytes = kCodesAt + 16;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[2] = {{2, 1}, {4, 4}};
 
   template <class Simd>

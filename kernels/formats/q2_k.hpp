@@ -11,7 +11,6 @@ struct Q2KFormat {
   static constexpr const char* kName = "q2_k";
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 84;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 20}, {2, 2}};
   static constexpr Coding kCoding = {.max_code = 3, .braid_slices = 4, .multipliers = 2, .has_minimum = true};
 

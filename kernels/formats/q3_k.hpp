@@ -11,7 +11,6 @@ struct Q3KFormat {
   static constexpr const char* kName = "q3_k";
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 110;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 27}, {2, 1}};
   static constexpr Coding kCoding = {.max_code = 7, .zero_point = 4, .braid_slices = 4, .multipliers = 2};
 

@@ -18,7 +18,6 @@ struct SmallBlockFormat {
   static constexpr char kName[] = {'q', '0' + Bits, '_', HasOffset ? '1' : '0', '\0'};
   static constexpr int kBlockColumns = 32;
   static constexpr int kBlockBytes = kCodesAt + 16;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[2] = {{2, kFifthBitsAt / 2}, {4, Bits}};
   static constexpr Coding kCoding = {
       .max_code = (1 << Bits) - 1, .zero_point = HasOffset ? 0 : 1 << (Bits - 1), .has_minimum = HasOffset};

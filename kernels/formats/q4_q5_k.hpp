@@ -13,7 +13,6 @@ struct KBlockFormat {
   static constexpr char kName[] = {'q', '0' + Bits, '_', 'k', '\0'};
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 16 + 32 * Bits;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[2] = {{2, 2}, {4, kBlockBytes / 4 - 1}};
   static constexpr Coding kCoding = {
       .max_code = (1 << Bits) - 1, .braid_slices = 2, .multipliers = 1, .has_minimum = true};

@@ -10,7 +10,6 @@ struct Q6KFormat {
   static constexpr const char* kName = "q6_k";
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 210;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 52}, {2, 1}};
   static constexpr Coding kCoding = {.max_code = 63, .zero_point = 32, .braid_slices = 4, .multipliers = 2};
 

@@ -10,7 +10,6 @@ struct Q80Format {
   static constexpr const char* kName = "q8_0";
   static constexpr int kBlockColumns = 32;
   static constexpr int kBlockBytes = 34;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{2, 1}, {4, 8}};
   static constexpr Coding kCoding = {.signed_bytes = true};
 

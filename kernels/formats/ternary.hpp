@@ -11,7 +11,6 @@ struct Tq20Format {
   static constexpr const char* kName = "tq2_0";
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 66;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 16}, {2, 1}};
   static constexpr Coding kCoding = {.max_code = 3, .zero_point = 1, .braid_slices = 4};
 
@@ -41,7 +40,6 @@ struct Tq10Format {
   static constexpr const char* kName = "tq1_0";
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 54;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[] = {{4, 13}, {2, 1}};
   static constexpr Coding kCoding = {.max_code = 2, .zero_point = 1, .braid_slices = 8};
 

@@ -13,7 +13,6 @@ struct WideBase {
   static constexpr int kMultipliersAt = CodeBytes;
   static constexpr int kScaleAt = kMultipliersAt + 8;
   static constexpr int kBlockBytes = kScaleAt + 2;
-  static constexpr int kRowMultiple = kBlockColumns;
   static constexpr Field kFields[2] = {{4, kScaleAt / 4}, {2, 1}};
 
   static void decode(const std::uint8_t* block, float* out) {

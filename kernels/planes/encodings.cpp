@@ -125,10 +125,11 @@ bool may_hold_codes(std::string_view tensor_type) {
   return std::ranges::any_of(kTensorTypes, [&](const auto& entry) { return entry.first == tensor_type; });
 }
 
-// If the types fit a recipe but the sizes do not, that recipe still lets the reader say which shape it expected. Other
-// formats have scales of 16 bits and more too, so that goes only for scales of one byte.
+// If the types fit a recipe but the sizes do not, that recipe is returned all the same, so that the reader can say
+// which shape it expected.
 std::optional<Scheme> fixed_scheme(std::string_view tensor_type, ScaleType scale_type, std::size_t bytes_in_group) {
   std::optional<Scheme> of_other_size;
+  if (scale_bytes(scale_type) > 1) return std::nullopt;
   for (const CompiledRecipe& recipe : kRecipes) {
     const Scheme scheme{.code_type = recipe.code_type,
                         .bits = recipe.bits,
@@ -138,7 +139,7 @@ std::optional<Scheme> fixed_scheme(std::string_view tensor_type, ScaleType scale
     if (recipe.group_columns == 0 || !takes(recipe, scheme)) continue;
     if (std::ranges::count(kTensorTypes, std::pair(tensor_type, recipe.code_type)) == 0) continue;
     if (std::cmp_equal(bytes_in_group, recipe.group_columns * recipe.bits / 8)) return scheme;
-    if (!of_other_size && scale_bytes(scale_type) == 1) of_other_size = scheme;
+    if (!of_other_size) of_other_size = scheme;
   }
   return of_other_size;
 }

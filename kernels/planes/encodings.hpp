@@ -89,8 +89,9 @@ Encoding plane_encoding(const Scheme& scheme, int columns);
 // Whether some recipe reads its codes from tensors of that safetensors type.
 bool may_hold_codes(std::string_view tensor_type);
 
-// Recognizes the formats that fix the size of their groups, which need nothing from the config. It goes by the tensors'
-// types, and by how many bytes of codes there are for each scale.
+// Recognizes the formats that have scales of one byte and fix the size of their groups. It goes by the tensors' types,
+// and by how many bytes of codes there are for each scale. With wider scales, integers come in the very same tensors,
+// so only the config can tell what they are.
 std::optional<Scheme> fixed_scheme(std::string_view tensor_type, ScaleType scale_type, std::size_t bytes_in_group);
 
 }  // namespace hostmoe::kernels

@@ -29,6 +29,11 @@ struct StoredKind {
   int bits = 0;  // of integers that fill words without gaps; 8 stands for signed bytes
 };
 
+int bits_of(const StoredKind& kind) {
+  const bool has_bytes = kind.format == Format::int8 || kind.format == Format::fp8 || kind.format == Format::mxfp8;
+  return kind.bits != 0 ? kind.bits : has_bytes ? 8 : 4;
+}
+
 constexpr std::array kStoredKinds = {StoredKind{Format::f32, 4},
                                      StoredKind{Format::f16, 2},
                                      StoredKind{Format::bf16, 2},
@@ -68,15 +73,12 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
   StoredMatrix make_matrix(const StoredKind& kind, int rows, bool transposed, int columns = 640) {
     // Where the format allows it, a row ends within a block. Its scales end within a square.
     const bool is_plain = kind.block_columns == 0;
-    const bool has_bytes = kind.format == Format::int8 || kind.format == Format::fp8 || kind.format == Format::mxfp8;
     const bool is_integer = kind.format == Format::int4 || kind.format == Format::int8 || kind.bits != 0;
     using enum kernels::CodeType;
-    const kernels::Scheme scheme{.code_type = is_integer  ? integer
-                                              : has_bytes ? e4m3
-                                                          : e2m1,
-                                 .bits = kind.bits != 0 ? kind.bits
-                                         : has_bytes    ? 8
-                                                        : 4,
+    const kernels::Scheme scheme{.code_type = is_integer           ? integer
+                                              : bits_of(kind) == 8 ? e4m3
+                                                                   : e2m1,
+                                 .bits = bits_of(kind),
                                  .is_signed = kind.bits == 8,
                                  .is_awq = kind.is_awq,
                                  .has_zero_points = kind.has_zero_points,
@@ -234,7 +236,7 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
     StoredMatrix matrix = make_matrix(kind, rows, false, columns);
     const std::span<std::byte> scales = memory_.emplace_back(matrix.scales.bytes.size()).span();
     const std::size_t width = matrix.scales.column_stride;
-    const unsigned high_byte = kind.format == Format::mxfp4 ? 0x78 : 0x38;
+    const unsigned high_byte = kind.scale_type == ScaleType::e8m0 ? 0x78 : 0x38;
     for (std::size_t i = 0; i < scales.size(); ++i)
       scales[i] = static_cast<std::byte>(i % width == width - 1 ? high_byte + random_() % 4 : random_());
     matrix.scales.bytes = scales;
@@ -365,10 +367,7 @@ TEST_P(EncodingTest, EveryOrientationAndSelectionOfRowsIsPackedExactly) {
   }
 }
 
-bool has_loose_nibbles(const StoredKind& kind) {
-  return !kind.is_awq && kind.bits == 0 &&
-         (kind.format == Format::int4 || kind.format == Format::mxfp4 || kind.format == Format::nvfp4);
-}
+bool has_loose_nibbles(const StoredKind& kind) { return !kind.is_awq && kind.block_columns != 0 && bits_of(kind) == 4; }
 
 TEST_P(EncodingTest, LooseCodesGiveTheBitsOfPackedOnes) {
   const bool reads_rows = GetParam()->format(kernels::format_info(Format::q4_0).index).usual.multiply_rows != nullptr;
@@ -388,7 +387,7 @@ class LayerEncodingTest : public EncodingTest {};
 TEST_P(LayerEncodingTest, InPlaceGivesTheBitsOfPacked) {
   for (const StoredKind& kind : kStoredKinds) {
     SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data());
-    if (has_loose_nibbles(kind) || kind.bits != 0) expect_in_place_like_packed(make_tame_matrix(kind, 2 * 280, 640));
+    if (kind.block_columns != 0 && !kind.is_awq) expect_in_place_like_packed(make_tame_matrix(kind, 2 * 280, 640));
   }
 }
 

@@ -274,6 +274,7 @@ ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "
         (GPTQ | {"qzeros": np.full((2, 8), 0x88888888, np.uint32)}, GPTQ_CONFIG | {"sym": False}, ["sym is false"]),
         (GPTQ, {"quant_method": "awq", "bits": 4, "version": "gemv"}, ["not 'awq gemv'"]),
         ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F16", [SIDE, 2])}, {}, ["probably 4-bit integers"]),
+        ({"weight": ("U8", [SIDE, 32]), "weight_scale": ("F16", [SIDE, 1])}, {}, ["probably 4-bit integers"]),
     ],
 )
 def test_tensors_that_cannot_be_read_rightly_are_named(model, parts, quantization, causes):

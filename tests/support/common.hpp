@@ -13,7 +13,7 @@
 
 #include "fixtures/synthetic.hpp"
 #include "hostmoe/hostmoe.hpp"
-#include "kernels/dispatch.hpp"
+#include "tests/support/usable_tables.hpp"
 
 namespace hostmoe {
 

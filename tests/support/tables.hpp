@@ -4,7 +4,7 @@
 #include <ostream>
 #include <vector>
 
-#include "kernels/dispatch.hpp"
+#include "tests/support/usable_tables.hpp"
 
 namespace hostmoe::kernels {
 

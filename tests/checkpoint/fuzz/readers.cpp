@@ -8,9 +8,9 @@
 
 #include "checkpoint/gguf/gguf_model.hpp"
 #include "checkpoint/hub/hub_model.hpp"
-#include "kernels/dispatch.hpp"
 #include "sources/source.hpp"
 #include "tests/support/gguf_builder.hpp"
+#include "tests/support/usable_tables.hpp"
 
 namespace hostmoe::test {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "hostmoe/hostmoe.hpp"
 #include "io/safetensors.hpp"
-#include "kernels/dispatch.hpp"
 #include "sources/source.hpp"
+#include "tests/support/usable_tables.hpp"
 
 namespace hostmoe {
 namespace {
