@@ -62,7 +62,7 @@ class ThreadPool final : public ForkJoinPool {
   template <class Condition>
   void wait(runtime::WaitPoint& point, Condition holds) {
     if (after_spin_ == AfterSpin::block) return point.wait(budget_, holds);
-    point.wait(budget_, holds, [&] {
+    point.wait(budget_, holds, {}, [&] {
       while (!holds()) std::this_thread::sleep_for(1ms);
     });
   }

@@ -3,7 +3,6 @@
 #include <array>
 #include <chrono>
 #include <new>
-#include <thread>
 
 #include "hostmoe/error.hpp"
 
@@ -125,12 +124,12 @@ class HandoffTrial {
   // A round takes microseconds, but the trial may have to queue behind other work on the GPU.
   [[nodiscard]] bool signal_comes(std::uint64_t signal) const {
     constexpr auto kPatience = std::chrono::seconds(5);
-    constexpr auto kPollingInterval = std::chrono::microseconds(100);
-    const runtime::Deadline deadline = runtime::Clock::now() + kPatience;
-    while (shared_.flags.ready.load() != signal && !runtime::has_passed(deadline)) {
-      std::this_thread::sleep_for(kPollingInterval);
-    }
-    return shared_.flags.ready.load() == signal;
+    const auto has_come = [&] { return shared_.flags.ready.load() == signal; };
+    const runtime::Clock::time_point start = runtime::Clock::now();
+    runtime::WaitPoint never_notified;
+    while (!has_come() && !runtime::has_passed(start + kPatience))
+      never_notified.sleep(has_come, runtime::time_of_next_look(start));
+    return has_come();
   }
 
   Driver& driver_;

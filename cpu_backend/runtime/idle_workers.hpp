@@ -55,14 +55,12 @@ class IdleWorkers {
     Bed& bed = beds_[worker];
     bool lay_down = false;
     bed.looking.store(true);
-    bed.point.wait(
-        budget, [&] { return (lay_down && !asleep_.contains(worker)) || holds(); },
-        [&] {
-          lay_down = true;
-          bed.naps.fetch_add(1, std::memory_order_relaxed);
-          asleep_.insert(worker);
-        },
-        deadline);
+    const auto may_get_up = [&] { return (lay_down && !asleep_.contains(worker)) || holds(); };
+    bed.point.wait(budget, may_get_up, deadline, [&] {
+      lay_down = true;
+      bed.naps.fetch_add(1, std::memory_order_relaxed);
+      asleep_.insert(worker);
+    });
     const bool woken = lay_down && !asleep_.erase(worker);
     if (lay_down) bed.naps.fetch_add(1, std::memory_order_relaxed);
     bed.looking.store(false);
@@ -79,6 +77,7 @@ class IdleWorkers {
   // Returns whether the worker was asleep.
   bool wake(int worker);
 
+  [[nodiscard]] int count() const { return static_cast<int>(beds_.size()); }
   [[nodiscard]] bool asleep(int worker) const { return asleep_.contains(worker); }
   [[nodiscard]] bool any_asleep() const { return !asleep_.empty(); }
 
@@ -97,7 +96,6 @@ class IdleWorkers {
   // Wakes all that are owed it in this worker's block, and the worker itself last.
   void relay(int worker);
   bool wake_if_owed(int worker) { return worker < count() && owed_.erase(worker) && wake(worker); }
-  [[nodiscard]] int count() const { return static_cast<int>(beds_.size()); }
   [[nodiscard]] bool awake_and_looking(int worker) const { return !asleep(worker) && beds_[worker].looking.load(); }
 
   int block_size_ = 1;

@@ -140,7 +140,6 @@ bool JobQueue::begin_phase(Job& job) {
   if (!has_phase) return retire(job);
   if (phase.runs == 0) return true;
   phase_name_ = phase.name;
-  last_start_.store(job.started_at_, std::memory_order_relaxed);
   if (trace_.is_on()) phase_start_ = Clock::now();
   shares_.deal(phase, job);
   listener_.tiles_published(is_background());

@@ -7,6 +7,7 @@
 #include <limits>
 #include <mutex>
 
+#include "cpu_backend/runtime/float_mode.hpp"
 #include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/tile_shares.hpp"
 #include "cpu_backend/runtime/trace.hpp"
@@ -79,34 +80,51 @@ class JobQueue {
   // Whether the present phase may have tiles that only the workers of one node can take.
   [[nodiscard]] bool has_local_tiles() const { return unfinished() > 0 && shares_.current().local_only != 0; }
 
-  // When the latest job that had any tiles began.
-  [[nodiscard]] Clock::time_point last_start() const { return last_start_.load(std::memory_order_relaxed); }
+  [[nodiscard]] Epoch epoch() const { return shares_.current().epoch; }
 
-  // This number changes whenever there are new tiles.
-  [[nodiscard]] std::uint64_t epoch() const { return shares_.current().epoch; }
-
-  // Runs tiles of the current phase, beginning with that worker's own, until none is left, the epoch changes or
-  // `keep_going` says no.
+  // Runs tiles of the current phase, beginning with that worker's own, and returns the phase's epoch when none is left
+  // for it. Before each tile it asks `must_stop(has_run_tile)`. If that ever says yes, it returns nothing, and the
+  // thread has to come back to this phase.
   //
   // A phase ends with its tiles, not with its threads, so a worker that has not begun delays nobody. One that has begun
   // reports its tiles only when it leaves a team, which saves a contended write for each tile. If it is pre-empted
   // before that, the phase waits for it.
   //
-  // Between its own team's tiles and the others', the thread calls `linger` with a condition that says whether the
-  // epoch has changed. A short phase will have ended by the time that `linger` returns, which saves the search.
-  template <class KeepGoing, class Linger>
-  void work(int worker, int thread, KeepGoing keep_going, Linger linger) {
-    work(worker, thread, keep_going, linger, [] {});
-  }
-
-  // The same for a worker that never lingers. If there is any tile that it may take, in whichever team, it runs one
-  // before it asks `keep_going`.
-  template <class KeepGoing>
-  void work_for_a_tile_at_least(int worker, KeepGoing keep_going) {
-    bool has_run = false;
-    work(
-        worker, worker, [&] { return !has_run || keep_going(); }, [](const auto& /*is_over*/) {},
-        [&] { has_run = true; });
+  // Before it searches the other teams, the thread spins for a moment, if its budget allows and it is in no hurry. It
+  // must never leave the search out: all of a team's workers may be inside tasks that wait for this job.
+  template <class MustStop, class Condition = std::false_type>
+  std::optional<Epoch> work(int worker, int thread, const SpinBudget& budget, MustStop must_stop,
+                            Condition is_in_hurry = {}) {
+    // Teams that were dealt even shares of one token finish within this time of each other. Searching them sooner would
+    // only take their lines away from them, at a few microseconds for a large machine.
+    constexpr nanoseconds kPatience = std::chrono::microseconds(20);
+    const DefaultFloatMode float_mode;
+    const Deal deal = shares_.current();
+    bool has_run_tile = false;
+    bool has_stopped = false;
+    const auto stops = [&] {
+      has_stopped = has_stopped || must_stop(has_run_tile);
+      return has_stopped;
+    };
+    for (int visit = 0; visit < shares_.teams(); ++visit) {
+      if (visit == 1) {
+        const Clock::time_point now = Clock::now();
+        SpinBudget patience(std::min(kPatience, budget.at(now)));
+        WaitPoint::spin(patience, now, [&] { return epoch() != deal.epoch || stops() || is_in_hurry(); });
+      }
+      if (visit > 0 && (epoch() != deal.epoch || stops() || unfinished() == 0)) break;
+      const int team = shares_.team_to_visit(worker, visit);
+      int finished = 0;
+      for (TileId tile{.thread = thread}; !stops() && shares_.claim(deal, team, worker, tile); ++finished) {
+        run(tile);
+        has_run_tile = true;
+      }
+      if (finished > 0 && shares_.report(deal, team, finished)) {
+        advance(shares_.job());
+        break;
+      }
+    }
+    return has_stopped ? std::nullopt : std::optional(Epoch{deal.epoch});
   }
 
   // Whether a reservation's turn has come and nobody has taken it. Turns after `last` do not count.
@@ -121,23 +139,6 @@ class JobQueue {
   void end_turn();
 
  private:
-  template <class KeepGoing, class Linger, class AfterTile>
-  void work(int worker, int thread, KeepGoing keep_going, Linger linger, AfterTile after_tile) {
-    const Deal deal = shares_.current();
-    const auto is_over = [&] { return epoch() != deal.epoch; };
-    for (int visit = 0; visit < shares_.teams(); ++visit) {
-      if (visit == 1) linger(is_over);
-      if (visit > 0 && (is_over() || !keep_going() || unfinished() == 0)) return;
-      const int team = shares_.team_to_visit(worker, visit);
-      int finished = 0;
-      for (TileId tile{.thread = thread}; keep_going() && shares_.claim(deal, team, worker, tile); ++finished) {
-        run(tile);
-        after_tile();
-      }
-      if (finished > 0 && shares_.report(deal, team, finished)) return advance(shares_.job());
-    }
-  }
-
   [[nodiscard]] bool is_background() const { return overtaking_ != nullptr; }
   void run(TileId tile);
   void advance(Job& job);
@@ -158,7 +159,6 @@ class JobQueue {
   // These describe the present phase. Tiles read them only while there is a trace.
   alignas(kContendedAlignment) const char* phase_name_ = nullptr;
   std::optional<Clock::time_point> phase_start_;
-  std::atomic<Clock::time_point> last_start_{Clock::time_point::min()};
 
   // The thread that ends a job touches only these, which fit one cache line.
   alignas(kContendedAlignment) std::mutex mutex_;

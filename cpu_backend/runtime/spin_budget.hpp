@@ -30,7 +30,7 @@ class SpinBudget {
   // A spinner that stalls for this long has been pre-empted. Interrupts are shorter, and scheduler slices longer.
   static constexpr nanoseconds kPreempted = std::chrono::microseconds(500);
 
-  explicit SpinBudget(nanoseconds fixed = {}) : length_(fixed) {}
+  constexpr explicit SpinBudget(nanoseconds fixed = {}) : length_(fixed) {}
 
   // Call either of these before the first wait.
   void fix(nanoseconds length) { length_ = length; }
@@ -68,7 +68,7 @@ class SpinBudget {
   }
 
   // Another thread is known to be using the CPU, and may be waiting for it through the next few scheduler slices.
-  void give_way(Clock::time_point now) {
+  void pause_for_neighbour(Clock::time_point now) {
     constexpr nanoseconds kPause = std::chrono::milliseconds(10);
     resumes_at_.store(std::max(resumes_at_.load(kRelaxed), now + kPause), kRelaxed);
   }
@@ -81,5 +81,8 @@ class SpinBudget {
   std::atomic<nanoseconds> pause_{};
   std::atomic<Clock::time_point> resumes_at_{};
 };
+
+// The budget of a thread that must sleep at once. Waits write only to an adaptive budget, so all can share this one.
+inline constinit SpinBudget no_spin;
 
 }  // namespace hostmoe::runtime

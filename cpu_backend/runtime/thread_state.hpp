@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/prctl.h>
 
 #include <csignal>
 
@@ -38,13 +39,16 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
+// By default Linux lets the calling thread's timers run 50 us late, which is several times a watcher's shortest nap.
+inline void wake_on_time() { prctl(PR_SET_TIMERSLACK, 1000UL); }
+
 // The calling thread keeps its share of the CPU, but when it wakes it waits for the running thread's time slice to end.
 inline void never_preempt_on_waking() {
   const sched_param unused{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
 }
 
-// The same within one scope, for a thread that is the program's. One with a policy of its own choice is left alone.
+// The same within one scope. A thread for which the program has chosen another policy is left alone.
 class NoPreemptingOnWaking {
  public:
   NoPreemptingOnWaking() {

@@ -17,9 +17,12 @@
 
 namespace hostmoe::runtime {
 
+// A queue numbers its phases, so that a worker can tell whether there are new tiles. The number may wrap around.
+using Epoch = std::uint64_t;
+
 // A phase as the workers see it. It is one atomic word, so that nobody can mix the values of two phases.
 struct alignas(8) Deal {
-  std::uint64_t epoch : 38;  // It counts the phases, and may wrap around.
+  Epoch epoch : 38;
   std::uint64_t runs : 13;
   std::uint64_t run_length : 12;
   std::uint64_t local_only : 1;

@@ -25,10 +25,21 @@ inline void relax_cpu() {
 #endif
 }
 
-// Only a caller that asks for it has one, and a worker that holds background work. Idle workers set no timers.
+// Only a caller that asks for it has one, a thread that holds background work, and one that waits for a GPU. Idle
+// workers set no timers.
 using Deadline = std::optional<Clock::time_point>;
 
 inline bool has_passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
+
+// A GPU writes memory and notifies nobody, so a thread that waits for it can only sleep until this time and look again.
+// Each nap is a small share of the wait so far, so it makes that wait no more than that share longer.
+inline Deadline time_of_next_look(Clock::time_point waiting_since) {
+  constexpr nanoseconds kShortestNap = std::chrono::microseconds(10);  // A shorter one would hardly free the core.
+  constexpr nanoseconds kLongestNap = std::chrono::milliseconds(250);
+  constexpr int kWaitPerNap = 50;
+  const Clock::time_point now = Clock::now();
+  return now + std::clamp<nanoseconds>((now - waiting_since) / kWaitPerNap, kShortestNap, kLongestNap);
+}
 
 // Spins for a time, then sleeps on a condition variable. Notifying costs one load, unless someone has gone to sleep
 // since the last time.
@@ -40,7 +51,7 @@ class alignas(kContendedAlignment) WaitPoint {
   // `before_sleep` runs once, if spinning was not enough.
   template <class Condition, class Action = void (*)()>
   void wait(
-      SpinBudget& budget, Condition holds, Action before_sleep = [] {}, Deadline deadline = {}) {
+      SpinBudget& budget, Condition holds, Deadline deadline = {}, Action before_sleep = [] {}) {
     if (holds()) return;
     const Clock::time_point start = Clock::now();
     if (spin(budget, start, [&] { return holds() || has_passed(deadline); })) return;

@@ -1,259 +1,267 @@
 #include "cpu_backend/runtime/worker_pool.hpp"
 
 #include <fmt/format.h>
-#include <pthread.h>
-#include <sched.h>
-
-#include <algorithm>
-
-#include "hostmoe/error.hpp"
 
 namespace hostmoe::runtime {
 namespace {
 
-// A CPU belongs to the worker that is pinned to it, or else to one on the same core.
-std::vector<int> map_cpus_to_workers(std::span<const topology::Seat> seats) {
-  std::vector<int> worker_of_cpu;
-  const auto assign = [&](std::size_t cpu, std::size_t worker) {
-    worker_of_cpu.resize(std::max(worker_of_cpu.size(), cpu + 1), kNobody);
-    if (worker_of_cpu[cpu] == kNobody) worker_of_cpu[cpu] = static_cast<int>(worker);
-  };
-  for (std::size_t worker = 0; worker < seats.size(); ++worker) assign(seats[worker].cpu, worker);
-  for (std::size_t worker = 0; worker < seats.size(); ++worker) {
-    for (const int sibling : seats[worker].core_cpus) assign(sibling, worker);
-  }
-  return worker_of_cpu;
-}
+thread_local const WorkerPool* own_pool = nullptr;
+thread_local int own_index = kNobody;
 
 }  // namespace
 
-thread_local const WorkerPool::Worker* WorkerPool::current_worker_ = nullptr;
-
+// The budgets depend on whether pinning worked, so every worker reports its start and then waits for the decision.
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
                        const BackendOptions& options, TaskSource& tasks)
-    : tasks_(tasks),
-      while_waiting_(options.while_waiting),
-      workers_(placement.seats.size()),
-      capacity_(options.queue_capacity),
-      trace_(max_threads()),
-      jobs_(placement.seats, *this, trace_, nullptr),
-      background_(placement.seats, *this, trace_, this),
-      idle_(worker_count()) {
+    : place_(placement.seats, tasks, *this), while_waiting_(options.while_waiting), capacity_(options.queue_capacity) {
+  for (int index = 0; const topology::Seat& seat : placement.seats) {
+    cpus_[seat.cpu].add(index);
+    workers_.emplace_back(place_, cpus_[seat.cpu], index++);
+  }
+  std::vector<std::pair<std::error_code, std::exception_ptr>> errors(worker_count());
+  std::atomic<int> started{0};
+  const auto prepare = [&](int worker) {
+    try {
+      errors[worker].first = topology.confine_this_thread(placement.seats[worker].affinity);
+      if (options.on_worker_start) options.on_worker_start(worker);
+    } catch (...) {
+      errors[worker].second = std::current_exception();
+    }
+    started.fetch_add(1);
+  };
   try {
-    start_workers(topology, placement, options);
+    while (threads_.size() < workers_.size()) start_thread(prepare);
+    place_.onlookers.sleep([&] { return started.load() == worker_count(); });
+    for (const auto& [pinning_error, thrown] : errors) {
+      if (thrown) std::rethrow_exception(thrown);
+      if (pinning_error) pinning_error_ = pinning_error;
+    }
+    const bool pinned = placement.pinned && !pinning_error_ && topology.is_this_machine();
+    if (pinned) place_.stand_in.note_pinning(placement.seats);
+    choose_budgets(options.spin_budget, pinned && placement.may_spin);
   } catch (...) {
     shut_down();
     throw;
   }
-}
-
-WorkerPool::~WorkerPool() { shut_down(); }
-
-// The budgets depend on whether pinning worked, so every worker reports its start and then waits for the decision.
-void WorkerPool::start_workers(const topology::Topology& topology, const topology::Placement& placement,
-                               const BackendOptions& options) {
-  const auto live = [&](Worker& self, const std::string& name) {
-    pthread_setname_np(pthread_self(), name.c_str());
-    current_worker_ = &self;
-    try {
-      self.pinning_error = topology.confine_this_thread(placement.seats[self.index].affinity);
-      if (options.on_worker_start) options.on_worker_start(self.index);
-    } catch (...) {
-      self.start_error = std::current_exception();
-    }
-    if (started_.fetch_add(1) + 1 == worker_count()) onlookers_.notify_all();
-    helpers_.sleep([this] { return ready_.load() || stopping_.load(); });
-    serve(self);
-  };
-  for (int index = 0; Worker & worker : workers_) {
-    worker.pool = this;
-    worker.index = index++;
-    worker.cpu = &cpus_[placement.seats[worker.index].cpu];
-    worker.cpu->workers.push_back(worker.index);
-    try {
-      const SignalsBlocked blocked;
-      worker.thread = std::thread(live, std::ref(worker), fmt::format("hostmoe-{}", worker.index));
-    } catch (const std::system_error& error) {
-      throw Error(ErrorKind::other, fmt::format("cannot start {} worker threads: {}", workers_.size(), error.what()));
-    }
-  }
-  onlookers_.sleep([this] { return started_.load() == worker_count(); });
-
-  for (const Worker& worker : workers_) {
-    if (worker.start_error) std::rethrow_exception(worker.start_error);
-    if (worker.pinning_error) pinning_error_ = worker.pinning_error;
-  }
-  const bool pinned = placement.pinned && !pinning_error_ && topology.is_this_machine();
-  if (pinned) worker_of_cpu_ = map_cpus_to_workers(placement.seats);
   std::size_t cpus = 0;
   for (const topology::Core& core : topology.cores()) cpus += core.cpus.size();
   fills_every_cpu_ = workers_.size() * options.ranks >= cpus;
-  choose_budgets(options.spin_budget, pinned && placement.may_spin);
-  ready_.store(true);
-  helpers_.notify_all();
+  place_.stage.store(Workplace::Stage::running);
+  place_.helpers.notify_all();
+}
+
+void WorkerPool::start_thread(std::function<void(int worker)> prepare) try {
+  const SignalsBlocked blocked;
+  const int index = static_cast<int>(threads_.size());
+  threads_.emplace_back([this, index, prepare = std::move(prepare), name = fmt::format("hostmoe-{}", index)] {
+    pthread_setname_np(pthread_self(), name.c_str());
+    wake_on_time();
+    own_pool = this;
+    own_index = index;
+    prepare(index);
+    place_.onlookers.notify_all();
+    place_.helpers.sleep([this] { return place_.stage.load() != Workplace::Stage::starting; });
+    workers_[index].serve(Errand::lifetime, [this] { return place_.stage.load() == Workplace::Stage::stopping; });
+  });
+} catch (const std::system_error& error) {
+  throw Error(ErrorKind::other, fmt::format("cannot start {} worker threads: {}", worker_count(), error.what()));
 }
 
 void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin) {
-  if (!asked && !may_spin) return;
   constexpr std::chrono::microseconds kLongest = std::chrono::hours(24);  // It must not overflow as nanoseconds.
   if (asked && asked->count() < 0) {
     throw Error(ErrorKind::invalid_argument,
                 fmt::format("spin_budget must be 0 or more, not {} microseconds", asked->count()));
   }
   if (asked) fixed_spin_ = std::min(*asked, kLongest);
-  spins_ = !asked || asked->count() > 0;
+  learns_spin_ = !asked && may_spin;
+  if (!spins()) return;
   const auto choose = [&](SpinBudget& budget) { asked ? budget.fix(*fixed_spin_) : budget.make_adaptive(); };
-  for (Worker& worker : workers_) choose(worker.budget);
+  for (Worker& worker : workers_) choose(worker.budget());
   choose(caller_budget_);
   choose(onlooker_budget_);
 }
 
 void WorkerPool::shut_down() {
   const NoThreadCancel no_cancel;
-  tasks_.finish();
-  jobs_.close();
-  background_.close();
-  onlookers_.sleep([this] { return jobs_.unfinished() == 0; });
-  background_waiters_.sleep([this] { return background_.unfinished() == 0; });
-  stopping_.store(true);
-  helpers_.notify_all();
-  idle_.wake_all(kNobody);
-  for (Worker& worker : workers_) {
-    if (worker.thread.joinable()) worker.thread.join();
-  }
-  doorbell_.close();  // A caller that is leaving may still be looking at the doorbell.
+  place_.tasks.finish();
+  place_.foreground.close();
+  place_.background.close();
+  sleep_until_finished(jobs().accepted());
+  place_.background_waiters.sleep([this] { return place_.background.unfinished() == 0; });
+  place_.stage.store(Workplace::Stage::stopping);
+  place_.helpers.notify_all();
+  place_.idle.wake_all(kNobody);
+  for (; !threads_.empty(); threads_.pop_back()) threads_.back().join();
+  place_.doorbell.close();  // A caller that is leaving may still be looking at the doorbell.
 }
 
-// A worker's whole life. It alternates between a phase's tiles and a task, so that neither kind starves the other.
-void WorkerPool::serve(Worker& self) {
-  std::uint64_t served_epoch = 0;
-  const auto has_news = [&] {
-    return jobs_.epoch() != served_epoch || is_replaced(self) || stopping_.load() || tasks_.has_task() ||
-           is_due_in_background(self);
-  };
-  while (!stopping_.load()) {
-    if (self.in_task.load()) self.in_task.store(false);
-    const std::uint64_t epoch = jobs_.epoch();
-    if (epoch != served_epoch && !is_replaced(self) && run_phase(self)) served_epoch = epoch;
+int WorkerPool::this_worker() const { return own_pool == this ? own_index : kNobody; }
 
-    if (is_due_in_background(self)) {
-      run_background_phase(self);
-      tasks_.run_some(self.index);
-    } else if (is_replaced(self)) {
-      stand_by(self);
-    } else if (doorbell_.unwatched()) {
-      watch_doorbell([&] { return !has_news(); });
-      tasks_.run_some(self.index);
-    } else if (!tasks_.run_some(self.index)) {
-      if (self.crowded.load() && self.crowded.exchange(false)) self.budget.give_way(Clock::now());
-      const bool yielding = yields_cores();
-      SpinBudget none;
-      idle_.wait(self.index, yielding ? none : self.budget, [&] {
-        return has_news() || doorbell_.unwatched() || self.crowded.load() || (!yielding && yields_cores());
-      });
+// A thread that is not a worker, for as long as it waits for a foreground job. If it can, it replaces the worker on its
+// core and runs that worker's tiles. Otherwise it only looks on.
+class WorkerPool::WaitingCaller {
+ public:
+  explicit WaitingCaller(WorkerPool& pool, bool may_work = true)
+      : pool_(pool), place_(pool.place_), is_at_work_(may_work && place_.stand_in.begin_work(near_)) {}
+
+  ~WaitingCaller() {
+    if (is_at_work_) {
+      place_.find_watcher();  // Blocking calls that follow each other could otherwise keep a stream waiting for ever.
+      place_.stand_in.end_work();
+      place_.resume_those_aside();
+    }
+    place_.stand_in.recall_if_needed();
+  }
+
+  template <class Condition>
+  void stay_until(Condition holds, Deadline deadline = {}) {
+    if (!is_at_work_) {
+      place_.stand_in.recall_if_needed();
+      // On a worker's core, spinning would only hold that worker up.
+      return place_.onlookers.wait(near_ == kNobody ? pool_.onlooker_budget_ : no_spin, holds, deadline);
+    }
+    const auto is_over = [&] { return holds() || has_passed(deadline); };
+    const auto must_stop = [&](bool /*has_run_tile*/) { return is_over(); };
+    while (!is_over()) {
+      const auto served = place_.foreground.work(near_, pool_.max_threads() - 1, pool_.caller_budget_, must_stop);
+      // While the replaced worker is awake it needs this core, perhaps to finish a tile, so the caller must not spin.
+      const bool alone = place_.idle.asleep(near_);
+      const auto has_news = [&] {
+        return holds() || place_.foreground.epoch() != served || (alone && !place_.idle.asleep(near_));
+      };
+      place_.helpers.wait(alone ? pool_.caller_budget_ : no_spin, has_news, deadline);
     }
   }
-}
 
-// Returns false if a caller replaced the worker meanwhile, or the background has new tiles, from which the worker gives
-// way to these for most of the time. Tiles may be left then, so the worker must look at this phase again.
-bool WorkerPool::run_phase(Worker& self) {
-  bool has_left = false;
-  const auto keep_going = [&] {
-    if (is_replaced(self) || is_due_in_background(self)) has_left = true;
-    return !has_left;
-  };
-  run_tiles(self.index, self.index, self.budget, keep_going, [&] { return tasks_.has_task() || yields_cores(); });
-  return !has_left;
-}
+ private:
+  NoThreadCancel no_cancel_;
+  WorkerPool& pool_;
+  Workplace& place_;
+  int near_ = pool_.worker_on_this_core();
+  bool is_at_work_;
+};
 
-// What a replaced worker does. The caller runs only tiles in its place, so the worker still runs tasks, and
-// the background.
-void WorkerPool::stand_by(Worker& self) {
-  if (int index = self.index; needs_every_worker()) {
-    replaced_.compare_exchange_strong(index, kNobody);
-  } else if (!tasks_.run_some(self.index)) {
-    pass_on_need(self.index);
-    SpinBudget none;
-    idle_.wait(self.index, none, [&] {
-      return !is_replaced(self) || stopping_.load() || needs_every_worker() || tasks_.has_task() ||
-             is_due_in_background(self);
-    });
+// The program's `while_waiting` may block, so the caller holds no worker's place meanwhile. In between it works on its
+// own job, even if a tile makes it late, but on no other.
+void WorkerPool::run(Job& job) {
+  const auto is_done = [&job] { return job.done(); };
+  const int worker = this_worker();
+  if (worker == kNobody && !job.is_background()) {
+    WaitingCaller caller(*this);  // It comes first, so that the job does not wake the worker which it replaces.
+    jobs().push(job);
+    caller.stay_until(is_done, next_interruption(job));
+  } else if (!job.is_background() && place_.tasks.holds_turn(worker)) {
+    jobs().push_within_turn(job);
+    run_tiles_until(worker, is_done, Errand::await_turn);
+  } else {
+    post(job);
+    wait(job, next_interruption(job));
   }
-}
-
-// A task that is awaited, or that holds up the queue, may be loading a layer while all the workers of this node wait
-// for it. So the worker runs a load's tiles too. Other background tiles it leaves alone, since they can be long and
-// whoever waits for them can run them. The condition may hold for a moment only, and then tiles may have been left.
-void WorkerPool::run_tiles_until(int worker, const std::function<bool()>& holds, Awaited awaited) {
-  Worker& self = workers_[worker];
-  std::uint64_t served_in_background = 0;
-  const auto is_needed_by_load = [&] {
-    return (awaited == Awaited::task || !jobs_.is_running_job()) && background_.has_local_tiles() &&
-           background_.epoch() != served_in_background;
-  };
-  while (!holds()) {
-    bool has_left = false;
-    if (is_needed_by_load()) {
-      const std::uint64_t due = background_.epoch();
-      run_background_until(self, [&] { return has_left = has_left || holds(); });
-      if (!has_left) served_in_background = due;
-      continue;
+  while (!is_done()) {
+    const NoThreadCancel no_cancel;
+    try {
+      while_waiting_();
+    } catch (...) {
+      cancel(job);
+      wait(job);
+      throw;
     }
-    const std::uint64_t seen = jobs_.epoch();
-    SpinBudget none;
-    const auto keep_going = [&] { return !(has_left = has_left || (awaited == Awaited::task && is_needed_by_load())); };
-    run_tiles(worker, worker, is_replaced(self) ? none : self.budget, keep_going, std::cref(holds));
-    if (has_left) continue;
-    helpers_.wait(is_replaced(self) ? none : self.budget,
-                  [&] { return holds() || jobs_.epoch() != seen || is_needed_by_load(); });
+    const bool is_running = !job.is_background() && !jobs().holds_back(job);
+    is_running ? WaitingCaller(*this).stay_until(is_done, next_interruption(job)) : wait(job, next_interruption(job));
   }
 }
 
-void WorkerPool::pass_on_need(int worker) {
-  if (idle_.any_asleep() && (tasks_.has_task() || doorbell_.unwatched())) idle_.wake_one(worker);
+// A short job that has begun is not interrupted, which spares a single token the clock and the timers.
+Deadline WorkerPool::next_interruption(const Job& job) const {
+  constexpr std::chrono::milliseconds kBetweenInterruptions{50};  // A person takes this for at once.
+  if (!while_waiting_ || is_own_thread()) return std::nullopt;
+  const bool is_running = !job.is_background() && !place_.foreground.holds_back(job);
+  return is_running && job.longest_tile() < kBetweenInterruptions ? Deadline() : Clock::now() + kBetweenInterruptions;
+}
+
+void WorkerPool::submit(Job& job) {
+  if (is_own_thread() && place_.tasks.holds_turn(this_worker()) && !job.is_background()) return run(job);
+  push_when_there_is_room(job);
+}
+
+// A worker does not wait for room, since it may be the only thread that can make any.
+Turn WorkerPool::push_when_there_is_room(Job& job) {
+  JobQueue& queue = queue_of(job);
+  const std::uint64_t ticket = queue.take_ticket();
+  const auto has_room = [&] { return queue.has_room_for(ticket, capacity_); };
+  if (!is_own_thread() && !has_room())
+    job.is_background() ? place_.background_waiters.sleep(has_room) : WaitingCaller(*this).stay_until(has_room);
+  const Turn turn = queue.push(job, true);
+  place_.stand_in.recall_if_needed();
+  return turn;
+}
+
+void WorkerPool::post(Job& job) {
+  queue_of(job).push(job);
+  place_.stand_in.recall_if_needed();
+}
+
+void WorkerPool::wait(const Job& job, Deadline deadline) {
+  const auto is_done = [&job] { return job.done(); };
+  if (is_done()) return;
+  if (const int worker = this_worker(); worker != kNobody) {
+    return job.is_background() ? workers_[worker].serve(Errand::await_background, is_done, deadline)
+                               : place_.tasks.await_job(worker, job);
+  }
+  // Only workers run background tiles, so that a caller is never in the middle of one when its own job is done.
+  if (job.is_background()) return place_.background_waiters.sleep(is_done, deadline);
+  if (!deadline) return WaitingCaller(*this).stay_until(is_done);
+
+  // A tile cannot be left half done, so the caller begins none that could outlast the deadline. Until the job's turn
+  // has come, the tiles are those of other jobs, and may be of any length.
+  const nanoseconds tile = job.longest_tile();
+  if (!jobs().holds_back(job) && tile < *deadline - Clock::now())
+    WaitingCaller(*this).stay_until(is_done, *deadline - tile);
+  if (!is_done()) WaitingCaller(*this, false).stay_until(is_done, deadline);
+}
+
+void WorkerPool::wait_for_turn(Turn turn) {
+  const auto is_done = [&] { return jobs().finished() >= turn; };
+  if (!is_done()) WaitingCaller(*this).stay_until(is_done);
+}
+
+void WorkerPool::step_aside() {
+  thread_local BackgroundShare share;
+  if (is_own_thread()) return;
+  place_.doorbell.look();  // This thread may have taken the watcher's core.
+  if (!place_.is_call_under_way()) return;
+  share.give_way([this](Deadline end) {
+    const NoPreemptingOnWaking polite;  // The caller that wakes this thread has yet to return.
+    place_.stepped_aside.sleep([this] { return !place_.is_call_under_way(); }, end);
+  });
+}
+
+// One worker would be enough to watch, but all should be awake when the signal comes. A watcher that naps may have
+// been replaced meanwhile, and nobody else can watch until it has woken.
+void WorkerPool::expect(Doorbell& doorbell, int signals) {
+  place_.doorbell.expect(doorbell, signals);
+  place_.stand_in.restore_gpu_thread();  // A graph's replay does not pass through leave_core_to_this_thread.
+  const int watcher = place_.doorbell.watcher();
+  if (watcher == kNobody ? place_.doorbell.expecting() : place_.idle.wake(watcher)) place_.wake_for_tiles();
+  place_.stand_in.recall_if_needed();
+}
+
+void WorkerPool::leave_core_to_this_thread() {
+  constexpr int kFewestWorkers = 3;  // Of two, one that gets half of its CPU is still worth having.
+  const int near = worker_on_this_core();
+  if (!fills_every_cpu_ || worker_count() < kFewestWorkers || near == kNobody || is_own_thread()) return;
+  if (place_.stand_in.note_gpu_thread(near)) const WaitingCaller for_a_moment(*this);
 }
 
 // A replaced worker counts as looking for work while it goes to sleep, and beside a GPU's thread it then stays asleep.
 // So waking one worker would not be enough there.
 void WorkerPool::begin_task(int worker) {
-  workers_[worker].in_task.store(true);
-  pass_on_need(worker);
-  if (under_gpu_thread_.load() == kNobody) return;
-  if (doorbell_.unwatched()) wake_for_tiles();
-  recall_if_needed();
-}
-
-void WorkerPool::wake_for_tiles() {
-  if (idle_.any_asleep()) idle_.wake_all(worker_on_this_core(), replaced_.load());
-}
-
-void WorkerPool::tiles_published(bool background) {
-  wake_for_tiles();
-  if (const int replaced = background ? replaced_.load() : kNobody; replaced != kNobody) idle_.wake(replaced);
-  helpers_.notify_all();
-}
-
-void WorkerPool::reservation_due() {
-  idle_.wake_one(worker_on_this_core());
-  helpers_.notify_all();
-  resume_those_aside();
-}
-
-void WorkerPool::job_done(bool background) {
-  helpers_.notify_all();
-  (background ? background_waiters_ : onlookers_).notify_all();
-  resume_those_aside();
-}
-
-int WorkerPool::this_worker() const {
-  return current_worker_ != nullptr && current_worker_->pool == this ? current_worker_->index : kNobody;
-}
-
-int WorkerPool::worker_on_this_core() const {
-  if (worker_of_cpu_.empty()) return 0;  // Unpinned workers are all alike, so a caller may replace any of them.
-  const auto cpu = static_cast<std::size_t>(sched_getcpu());
-  return cpu < worker_of_cpu_.size() ? worker_of_cpu_[cpu] : kNobody;
+  place_.stand_in.note_task(worker, true);
+  place_.pass_on_need(worker);
+  if (!place_.stand_in.has_gpu_thread()) return;
+  if (place_.doorbell.unwatched()) place_.wake_for_tiles();
+  place_.stand_in.recall_if_needed();
 }
 
 }  // namespace hostmoe::runtime

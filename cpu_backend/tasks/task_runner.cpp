@@ -137,10 +137,10 @@ void TaskRunner::await_turn(int worker, Turn turn, const std::function<bool()>& 
 // A worker that waits inside a task may be the only worker, so it runs every turn up to the one that it needs. It takes
 // no other task, because that one might wait for the task beneath it on the stack.
 void TaskRunner::work_until(int worker, Turn last_needed, const std::function<bool()>& done) {
-  using enum runtime::WorkerPool::Awaited;
+  const auto errand = last_needed == kNoTurn ? runtime::Errand::await_task : runtime::Errand::await_turn;
   const auto has_news = [&] { return done() || pool_.jobs().has_due_reservation(last_needed); };
   while (!done()) {
-    pool_.run_tiles_until(worker, has_news, last_needed == kNoTurn ? task : turn);
+    pool_.run_tiles_until(worker, has_news, errand);
     run_due_task(worker, last_needed);
   }
 }
@@ -196,8 +196,7 @@ void TaskRunner::finish() {
   const TaskShards::Mark& all = unordered_.close();
   pool_.jobs().close_to_reservations();
   const Turn accepted = pool_.jobs().accepted();
-  SpinBudget none;
-  unordered_.wait_for(all, none);
+  unordered_.wait_for(all, runtime::no_spin);
   pool_.sleep_until_finished(accepted);
 }
 

@@ -398,7 +398,7 @@ TEST(BackgroundBesideTasks, NeitherAFalseAlarmNorEndlessCallsKeepAWaitingWorkerF
     tasks.is_open = false;
     is_waiting.count_down();
     const auto holds = [&] { return is_over.load() || std::exchange(alarm, false); };
-    while (!is_over.load()) pool.run_tiles_until(worker, holds, runtime::WorkerPool::Awaited::task);
+    while (!is_over.load()) pool.run_tiles_until(worker, holds, runtime::Errand::await_task);
   };
   tasks.is_open = true;
   CountingJob endless(std::numeric_limits<int>::max(), Phase{2});
