@@ -1,6 +1,6 @@
 #include "bench/runtime/rival_pools.hpp"
 
-#include <algorithm>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -12,14 +12,13 @@ namespace {
 using namespace std::chrono_literals;
 using runtime::kContendedAlignment;
 
-constexpr std::chrono::nanoseconds kLongSpin = 50ms;
-
 // The threads take tiles from one counter, as most pools do.
-class ForkJoinPool : public Pool {
+class ForkJoinPool {
  public:
   explicit ForkJoinPool(Seating seating) : seating_(seating) {}
+  virtual ~ForkJoinPool() = default;
 
-  void run(runtime::Job& job) final {
+  void run(runtime::Job& job) {
     job_ = &job;
     while (true) {
       runtime::Phase phase;
@@ -49,34 +48,29 @@ class ForkJoinPool : public Pool {
 
 class ThreadPool final : public ForkJoinPool {
  public:
-  enum class AfterSpin { poll, block };
-
   ThreadPool(Seating seating, std::chrono::nanoseconds spin, AfterSpin after_spin)
       : ForkJoinPool(seating), budget_(spin), after_spin_(after_spin) {
-    for (int thread = 1; thread < size(); ++thread) {
-      threads_.emplace_back([this, thread](const std::stop_token& stop) { serve(thread, stop); });
-    }
+    for (int thread = 1; thread < size(); ++thread) threads_.emplace_back([this, thread] { serve(thread); });
+  }
+
+  ~ThreadPool() override {
+    stopping_.store(true);
+    forked_.notify_all();
   }
 
  private:
   template <class Condition>
   void wait(runtime::WaitPoint& point, Condition holds) {
     if (after_spin_ == AfterSpin::block) return point.wait(budget_, holds);
-    point.wait(budget_, holds, {}, [&] {
-      while (!holds()) std::this_thread::sleep_for(1ms);
-    });
+    if (holds() || runtime::WaitPoint::spin(budget_, runtime::Clock::now(), holds)) return;
+    while (!holds()) std::this_thread::sleep_for(1ms);
   }
 
-  void serve(int thread, const std::stop_token& stop) {
+  void serve(int thread) {
     take_seat(thread);
-    std::atomic<bool> stopping{false};
-    const std::stop_callback wake_up(stop, [&] {
-      stopping.store(true);
-      forked_.notify_all();
-    });
     for (std::uint64_t seen = 0; true; ++seen) {
-      wait(forked_, [&] { return forks_.load() != seen || stopping.load(); });
-      if (stopping.load()) return;
+      wait(forked_, [&] { return forks_.load() != seen || stopping_.load(); });
+      if (stopping_.load()) return;
       run_tiles(thread);
       if (working_.fetch_sub(1) == 1) joined_.notify_all();
     }
@@ -92,6 +86,7 @@ class ThreadPool final : public ForkJoinPool {
 
   runtime::SpinBudget budget_;
   AfterSpin after_spin_;
+  std::atomic<bool> stopping_{false};
   alignas(kContendedAlignment) std::atomic<std::uint64_t> forks_{0};
   alignas(kContendedAlignment) std::atomic<int> working_{0};
   runtime::WaitPoint forked_;
@@ -122,21 +117,13 @@ void Seating::take_seat(int index) const {
   (void)machine.confine_this_thread(placement.seats[index].affinity);  // the backend has reported a refusal already
 }
 
-std::unique_ptr<Pool> spin_then_poll_pool(Seating seating) {
-  return std::make_unique<ThreadPool>(seating, kLongSpin, ThreadPool::AfterSpin::poll);
+Pool thread_pool(Seating seating, std::chrono::nanoseconds spin, AfterSpin after_spin) {
+  return std::bind_front(&ThreadPool::run, std::make_shared<ThreadPool>(seating, spin, after_spin));
 }
 
-std::unique_ptr<Pool> condition_variable_pool(Seating seating) {
-  return std::make_unique<ThreadPool>(seating, 0ns, ThreadPool::AfterSpin::block);
-}
-
-std::unique_ptr<Pool> spin_then_block_pool(Seating seating) {
-  return std::make_unique<ThreadPool>(seating, kLongSpin, ThreadPool::AfterSpin::block);
-}
-
-std::unique_ptr<Pool> openmp_pool([[maybe_unused]] Seating seating) {
+Pool openmp_pool([[maybe_unused]] Seating seating) {
 #ifdef _OPENMP
-  return std::make_unique<OpenMpPool>(seating);
+  return std::bind_front(&OpenMpPool::run, std::make_shared<OpenMpPool>(seating));
 #else
   return nullptr;
 #endif

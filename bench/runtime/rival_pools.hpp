@@ -2,18 +2,13 @@
 // phase, with the calling thread in the first worker's seat.
 #pragma once
 
-#include <memory>
-
 #include "cpu_backend/runtime/job.hpp"
 #include "topology/placement.hpp"
 
 namespace hostmoe::bench {
 
-class Pool {
- public:
-  virtual ~Pool() = default;
-  virtual void run(runtime::Job& job) = 0;
-};
+// Runs a job to its end. Destroying it ends its threads.
+using Pool = std::function<void(runtime::Job&)>;
 
 struct Seating {
   const topology::Topology& machine;
@@ -22,9 +17,10 @@ struct Seating {
   void take_seat(int index) const;
 };
 
-std::unique_ptr<Pool> spin_then_poll_pool(Seating seating);  // spins 50 ms, then sleeps 1 ms at a time
-std::unique_ptr<Pool> condition_variable_pool(Seating seating);
-std::unique_ptr<Pool> spin_then_block_pool(Seating seating);  // spins 50 ms, then a condition variable
-std::unique_ptr<Pool> openmp_pool(Seating seating);           // null if built without OpenMP
+// Its threads spin for that long. Then they either sleep 1 ms at a time, or block on a condition variable.
+enum class AfterSpin { poll, block };
+Pool thread_pool(Seating seating, std::chrono::nanoseconds spin, AfterSpin after_spin);
+
+Pool openmp_pool(Seating seating);  // It is empty if built without OpenMP.
 
 }  // namespace hostmoe::bench

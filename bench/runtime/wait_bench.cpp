@@ -66,22 +66,9 @@ class Metered final : public runtime::Job {
   std::thread::id creator_ = std::this_thread::get_id();
 };
 
-class OwnPool final : public Pool {
- public:
-  explicit OwnPool(runtime::WorkerPool& pool) : pool_(pool) {}
-
-  void run(runtime::Job& job) override {
-    pool_.run(job);
-    job.rethrow();
-  }
-
- private:
-  runtime::WorkerPool& pool_;
-};
-
 struct Contestant {
   std::string_view name;
-  std::function<std::unique_ptr<Pool>(Seating)> make_pool;
+  std::function<Pool(Seating)> make_pool;
   std::array<std::vector<double>, kGapSeconds.size()> starts{};
   std::array<std::vector<double>, kGapSeconds.size()> returns{};
   std::vector<double> layers{};
@@ -96,7 +83,11 @@ class Contest {
         layer_(engine_, experts, options),
         workload_({experts.hidden_size, experts.intermediate_size, experts.count, top_k}, 1, random_) {}
 
-  [[nodiscard]] runtime::WorkerPool& pool() { return engine_.pool(); }
+  void run_on_own_pool(runtime::Job& job) {
+    engine_.pool().run(job);
+    job.rethrow();
+  }
+
   [[nodiscard]] int threads() const { return static_cast<int>(engine_.placement().seats.size()); }
 
   // A pool lives for one turn, with a caller of its own, so that nobody spins during another's.
@@ -105,26 +96,26 @@ class Contest {
     let_others_fall_asleep();
     std::async(std::launch::async, [&] {
       const Seating seating{engine_.topology(), engine_.placement()};
-      const std::unique_ptr<Pool> pool = contestant.make_pool(seating);
+      const Pool pool = contestant.make_pool(seating);
       seating.take_seat(0);
-      if (pool) measure(*pool);
+      if (pool) measure(pool);
     }).get();
   }
 
-  void time_dispatch(Pool& pool, Contestant& contestant, std::size_t gap, double seconds) {
+  void time_dispatch(const Pool& pool, Contestant& contestant, std::size_t gap, double seconds) {
     RollCall job(threads());
-    pool.run(job);
+    pool(job);
     const Clock::time_point begin = Clock::now();
     do {
       pass_gap(kGapSeconds[gap]);
       const Clock::time_point start = Clock::now();
-      pool.run(job);
+      pool(job);
       contestant.returns[gap].push_back(seconds_since(start));
       contestant.starts[gap].push_back(Seconds(job.last_arrival() - start).count());
     } while (seconds_since(begin) < seconds);
   }
 
-  void time_layers(Pool& pool, Contestant& contestant) {
+  void time_layers(const Pool& pool, Contestant& contestant) {
     constexpr int kWarmUpCalls = 3;
     constexpr int kCalls = 10;  // short turns, since a shared machine's speed drifts
     for (int call = -kWarmUpCalls; call < kCalls; ++call) {
@@ -132,16 +123,16 @@ class Contest {
       pass_gap(kGapSeconds[1]);
       const Clock::time_point start = Clock::now();
       moe::ForwardJob job(engine_.workspace(), layer_.computation(), workload_.batch());
-      pool.run(job);
+      pool(job);
       if (call >= 0) contestant.layers.push_back(seconds_since(start));
     }
   }
 
-  void measure_cpu(Pool& pool, Contestant& contestant, double seconds) {
+  void measure_cpu(const Pool& pool, Contestant& contestant, double seconds) {
     constexpr Seconds kSparsePeriod(0.1);
     constexpr Seconds kLongestSpin(0.25);  // LLVM's OpenMP spins for 0.2 s
     RollCall warm_up(threads());
-    pool.run(warm_up);
+    pool(warm_up);
     std::this_thread::sleep_for(kLongestSpin);
     contestant.idle_cores = cores_used(seconds, [&] {
       std::this_thread::sleep_for(Seconds(seconds));
@@ -152,7 +143,7 @@ class Contest {
       workload_.reroute(random_);
       moe::ForwardJob job(engine_.workspace(), layer_.computation(), workload_.batch());
       Metered metered(job);
-      pool.run(metered);
+      pool(metered);
       std::this_thread::sleep_until(next_call);
       return metered.seconds.load();
     });
@@ -203,17 +194,18 @@ WaitTiming summarize(const Contestant& contestant, int threads) {
 std::vector<WaitTiming> time_waits(const BackendOptions& backend, const Experts& experts, int top_k,
                                    const LayerOptions& options, double seconds) {
   Contest contest(backend, experts, top_k, options);
+  constexpr std::chrono::milliseconds kLongSpin{50};
   std::array contestants = {
-      Contestant{"spin_then_poll", spin_then_poll_pool},
-      Contestant{"condition_variable", condition_variable_pool},
-      Contestant{"spin_then_block", spin_then_block_pool},
+      Contestant{"spin_then_poll", [&](Seating seating) { return thread_pool(seating, kLongSpin, AfterSpin::poll); }},
+      Contestant{"condition_variable", [](Seating seating) { return thread_pool(seating, {}, AfterSpin::block); }},
+      Contestant{"spin_then_block", [&](Seating seating) { return thread_pool(seating, kLongSpin, AfterSpin::block); }},
       Contestant{"openmp", openmp_pool},
-      Contestant{"hostmoe", [&](Seating /*seating*/) { return std::make_unique<OwnPool>(contest.pool()); }},
+      Contestant{"hostmoe", [&](Seating /*seating*/) { return std::bind_front(&Contest::run_on_own_pool, &contest); }},
   };
   const auto take_turns = [&](double total_seconds, auto measure) {
     const Clock::time_point begin = Clock::now();
     do {
-      for (Contestant& each : contestants) contest.take_turn(each, [&](Pool& pool) { measure(pool, each); });
+      for (Contestant& each : contestants) contest.take_turn(each, [&](const Pool& pool) { measure(pool, each); });
     } while (seconds_since(begin) < total_seconds * contestants.size());
   };
 
@@ -222,10 +214,11 @@ std::vector<WaitTiming> time_waits(const BackendOptions& backend, const Experts&
   constexpr int kTurns = 5;
   for (std::size_t gap = 0; gap < kGapSeconds.size(); ++gap) {
     const double share = seconds * kShareOfSeconds[gap];
-    take_turns(share, [&](Pool& pool, Contestant& each) { contest.time_dispatch(pool, each, gap, share / kTurns); });
+    take_turns(share,
+               [&](const Pool& pool, Contestant& each) { contest.time_dispatch(pool, each, gap, share / kTurns); });
   }
-  take_turns(seconds, [&](Pool& pool, Contestant& each) { contest.time_layers(pool, each); });
-  take_turns(0, [&](Pool& pool, Contestant& each) { contest.measure_cpu(pool, each, seconds / 2); });
+  take_turns(seconds, [&](const Pool& pool, Contestant& each) { contest.time_layers(pool, each); });
+  take_turns(0, [&](const Pool& pool, Contestant& each) { contest.measure_cpu(pool, each, seconds / 2); });
 
   std::vector<WaitTiming> timings;
   for (const Contestant& each : contestants) {

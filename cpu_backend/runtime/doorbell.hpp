@@ -46,10 +46,9 @@ class alignas(kContendedAlignment) DoorbellWatch {
     answered_.notify_all();
   }
 
-  // Waits for a thread that is answering, and keeps later ones away. One thread at a time may call it.
+  // Waits for a thread that is answering, and keeps later ones away. Call it only once.
   void close() {
-    while (!is_closed_ && is_answering_.exchange(true)) answered_.sleep([this] { return !is_answering_.load(); });
-    is_closed_ = true;
+    while (is_answering_.exchange(true)) answered_.sleep([this] { return !is_answering_.load(); });
   }
 
  private:
@@ -65,7 +64,6 @@ class alignas(kContendedAlignment) DoorbellWatch {
 
   // Every look writes this, while all idle workers keep reading the members above.
   alignas(kContendedAlignment) std::atomic<bool> is_answering_{false};
-  bool is_closed_ = false;
   WaitPoint answered_;
 };
 

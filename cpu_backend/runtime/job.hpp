@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <optional>
 
 #include "cpu_backend/runtime/spin_budget.hpp"
@@ -48,13 +49,7 @@ struct TileId {
 };
 
 // Lets more urgent work run on the calling worker, and returns when the background may go on.
-class Overtaking {
- public:
-  virtual void give_way(int worker) = 0;
-
- protected:
-  ~Overtaking() = default;
-};
+using Overtaking = std::function<void(int worker)>;
 
 // The submitter owns the job and keeps it alive until it is done. It may then be submitted again.
 class Job {
@@ -75,7 +70,7 @@ class Job {
   // it may run other jobs' tiles on this thread.
   void between_steps(int thread) const {
     if (cancelled_.load(std::memory_order_relaxed)) throw cancelled_error();
-    if (overtaking_ != nullptr) overtaking_->give_way(thread);
+    if (overtaking_ != nullptr) (*overtaking_)(thread);
   }
 
   // A job that a task runs within its own turn has kNoTurn.
@@ -115,7 +110,7 @@ class Job {
   Turn last_turn_ = kNoTurn;  // Its end also ends the turns of cancelled jobs that were behind it.
   Clock::time_point accepted_at_;
   Clock::time_point started_at_;
-  Overtaking* overtaking_ = nullptr;
+  const Overtaking* overtaking_ = nullptr;
   std::exception_ptr error_;
   std::atomic<bool> cancelled_{false};
   std::atomic<bool> failed_{false};

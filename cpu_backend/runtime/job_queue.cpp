@@ -9,7 +9,7 @@ void JobQueue::reset(Job& job) const {
   job.error_ = nullptr;
   job.turn_ = kNoTurn;
   job.holds_ticket_ = false;
-  job.overtaking_ = overtaking_;
+  job.overtaking_ = is_background() ? &overtaking_ : nullptr;
   job.started_at_ = job.accepted_at_ = Clock::now();
   job.cancelled_.store(cancels_all_.load(), std::memory_order_relaxed);
   job.failed_.store(false, std::memory_order_relaxed);
@@ -18,7 +18,7 @@ void JobQueue::reset(Job& job) const {
 
 Turn JobQueue::push(Job& job, bool with_ticket) {
   std::unique_lock lock(mutex_);
-  if (closed_ || (closed_to_reservations_ && job.is_reservation_)) {
+  if (refuses_ >= (job.is_reservation_ ? Refuses::reservations : Refuses::everything)) {
     if (with_ticket) tickets_returned_.fetch_add(1);
     lock.unlock();
     listener_.job_done(is_background());
@@ -74,14 +74,9 @@ void JobQueue::cancel_all() {
   for (Job* job = current_; job != nullptr; job = job->next_) job->cancelled_.store(true);
 }
 
-void JobQueue::close_to_reservations() {
+void JobQueue::close(Refuses refuses) {
   const std::lock_guard lock(mutex_);
-  closed_to_reservations_ = true;
-}
-
-void JobQueue::close() {
-  const std::lock_guard lock(mutex_);
-  closed_ = true;
+  refuses_ = std::max(refuses_, refuses);
 }
 
 Reservation* JobQueue::take_due_reservation(Turn last) {
@@ -127,7 +122,8 @@ bool JobQueue::begin_phase(Job& job) {
     listener_.reservation_due();
     return false;
   }
-  trace_phase_end();
+  if (phase_start_) trace_.record(trace_.queue_track(is_background()), phase_name_, *phase_start_);
+  phase_start_.reset();
   Phase phase;
   bool has_phase = false;
   try {
@@ -140,15 +136,11 @@ bool JobQueue::begin_phase(Job& job) {
   if (!has_phase) return retire(job);
   if (phase.runs == 0) return true;
   phase_name_ = phase.name;
+  last_start_.store(job.started_at_, std::memory_order_relaxed);
   if (trace_.is_on()) phase_start_ = Clock::now();
   shares_.deal(phase, job);
   listener_.tiles_published(is_background());
   return false;
-}
-
-void JobQueue::trace_phase_end() {
-  if (phase_start_) trace_.record(trace_.queue_track(is_background()), phase_name_, *phase_start_);
-  phase_start_.reset();
 }
 
 // Returns whether another job is waiting, which this thread must then start.

@@ -7,7 +7,6 @@
 #include <limits>
 #include <mutex>
 
-#include "cpu_backend/runtime/float_mode.hpp"
 #include "cpu_backend/runtime/job.hpp"
 #include "cpu_backend/runtime/tile_shares.hpp"
 #include "cpu_backend/runtime/trace.hpp"
@@ -32,8 +31,8 @@ class JobQueue {
   static constexpr std::uint64_t kUnbounded = std::numeric_limits<std::uint64_t>::max();
 
   // Only the queue of background jobs has an `overtaking`.
-  JobQueue(std::span<const topology::Seat> seats, Listener& listener, Trace& trace, Overtaking* overtaking)
-      : listener_(listener), trace_(trace), overtaking_(overtaking), shares_(seats) {}
+  JobQueue(std::span<const topology::Seat> seats, Listener& listener, Trace& trace, Overtaking overtaking = {})
+      : listener_(listener), trace_(trace), overtaking_(std::move(overtaking)), shares_(seats) {}
 
   // Returns the job's turn. Throws Error once the queue is closed.
   Turn push(Job& job, bool with_ticket = false);
@@ -56,9 +55,9 @@ class JobQueue {
   // it ends the turn.
   void push_within_turn(Job& job);
 
-  // Both refuse later pushes. What was accepted still runs.
-  void close_to_reservations();
-  void close();
+  // Shutdown refuses reservations first, since the tasks that were accepted may still push jobs, and then all pushes.
+  enum class Refuses { nothing, reservations, everything };
+  void close(Refuses refuses);
 
   // The latest turn that was given out, and the latest that has ended.
   [[nodiscard]] Turn accepted() const { return accepted_.load(); }
@@ -79,6 +78,9 @@ class JobQueue {
 
   // Whether the present phase may have tiles that only the workers of one node can take.
   [[nodiscard]] bool has_local_tiles() const { return unfinished() > 0 && shares_.current().local_only != 0; }
+
+  // When the latest job that had any tiles began.
+  [[nodiscard]] Clock::time_point last_start() const { return last_start_.load(std::memory_order_relaxed); }
 
   [[nodiscard]] Epoch epoch() const { return shares_.current().epoch; }
 
@@ -145,12 +147,11 @@ class JobQueue {
   bool begin_phase(Job& job);
   bool retire(Job& job);
   void reset(Job& job) const;
-  void trace_phase_end();
   static void record_failure(Job& job);
 
   Listener& listener_;
   Trace& trace_;
-  Overtaking* overtaking_;
+  Overtaking overtaking_;
   TileShares shares_;
 
   alignas(kContendedAlignment) std::atomic<Turn> due_{kNoTurn};
@@ -159,6 +160,7 @@ class JobQueue {
   // These describe the present phase. Tiles read them only while there is a trace.
   alignas(kContendedAlignment) const char* phase_name_ = nullptr;
   std::optional<Clock::time_point> phase_start_;
+  std::atomic<Clock::time_point> last_start_{Clock::time_point::min()};
 
   // The thread that ends a job touches only these, which fit one cache line.
   alignas(kContendedAlignment) std::mutex mutex_;
@@ -167,8 +169,7 @@ class JobQueue {
   std::atomic<Turn> finished_{kNoTurn};
 
   alignas(kContendedAlignment) Job* newest_ = nullptr;  // This means nothing while no turn is unfinished.
-  bool closed_to_reservations_ = false;
-  bool closed_ = false;
+  Refuses refuses_ = Refuses::nothing;
   std::atomic<bool> cancels_all_{false};
   std::atomic<std::uint64_t> tickets_taken_{0};
   std::atomic<std::uint64_t> tickets_returned_{0};

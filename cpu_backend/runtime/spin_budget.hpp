@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <optional>
 
 namespace hostmoe::runtime {
 
@@ -32,11 +33,10 @@ class SpinBudget {
 
   constexpr explicit SpinBudget(nanoseconds fixed = {}) : length_(fixed) {}
 
-  // Call either of these before the first wait.
-  void fix(nanoseconds length) { length_ = length; }
-  void make_adaptive() {
-    adaptive_ = true;
-    length_ = kFirst;
+  // Call this before the first wait. Without a length, the budget is adaptive.
+  void choose(std::optional<nanoseconds> fixed) {
+    adaptive_ = !fixed;
+    length_ = fixed.value_or(kFirst);
   }
 
   [[nodiscard]] bool adaptive() const { return adaptive_; }

@@ -1,10 +1,12 @@
-// Keeps what a program does to its own threads away from ours, and from our waits.
+// Settings that belong to a thread. A program may change those of its own threads as it likes, and that must reach
+// neither our threads, nor our waits, nor the tiles that its threads run.
 #pragma once
 
 #include <pthread.h>
 #include <sched.h>
 #include <sys/prctl.h>
 
+#include <cfenv>
 #include <csignal>
 
 namespace hostmoe::runtime {
@@ -37,6 +39,22 @@ class SignalsBlocked {
 
  private:
   sigset_t previous_{};
+};
+
+// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode a caller or a task has set. Only
+// the modes are saved, since this is on the path of every phase.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    fegetmode(&previous_);
+    fesetmode(FE_DFL_MODE);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() { fesetmode(&previous_); }
+
+ private:
+  femode_t previous_{};
 };
 
 // By default Linux lets the calling thread's timers run 50 us late, which is several times a watcher's shortest nap.

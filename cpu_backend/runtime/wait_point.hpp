@@ -31,10 +31,12 @@ using Deadline = std::optional<Clock::time_point>;
 
 inline bool has_passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
 
+// A shorter sleep would hardly free the core.
+inline constexpr nanoseconds kShortestNap = std::chrono::microseconds(10);
+
 // A GPU writes memory and notifies nobody, so a thread that waits for it can only sleep until this time and look again.
 // Each nap is a small share of the wait so far, so it makes that wait no more than that share longer.
 inline Deadline time_of_next_look(Clock::time_point waiting_since) {
-  constexpr nanoseconds kShortestNap = std::chrono::microseconds(10);  // A shorter one would hardly free the core.
   constexpr nanoseconds kLongestNap = std::chrono::milliseconds(250);
   constexpr int kWaitPerNap = 50;
   const Clock::time_point now = Clock::now();
@@ -73,18 +75,14 @@ class alignas(kContendedAlignment) WaitPoint {
     wake_.wait_until(lock, *deadline, may_wake);
   }
 
-  void notify_all() {
-    if (!has_sleepers_.load() || !has_sleepers_.exchange(false)) return;
+  // `holds` can spare the sleepers a wake-up that would find their condition false. Every change that can make the
+  // condition true must then be followed by this call.
+  template <class Condition = std::true_type>
+  void notify_all(Condition holds = {}) {
+    if (!has_sleepers_.load() || !holds() || !has_sleepers_.exchange(false)) return;
     // A sleeper holds the mutex from its last check until it is asleep.
     { const std::lock_guard lock(mutex_); }
     wake_.notify_all();
-  }
-
-  // Spares the sleepers a wake-up that would find their condition false. Every change that can make the condition true
-  // must be followed by this call.
-  template <class Condition>
-  void notify_all_if(Condition holds) {
-    if (has_sleepers_.load() && holds()) notify_all();
   }
 
   // The first half of a wait; it returns whether the condition came to hold.

@@ -12,14 +12,11 @@ void Worker::serve(Errand errand, const std::function<bool()>& is_over, Deadline
     if (state == State::watching) watch_doorbell(orders);
     if (state == State::idle) idle(orders);
     if (state == State::standing_by) stand_by(orders);
-    if (state == State::in_task) {
-      if (!place_.tasks.run_some(index_)) state = State::idle;
-      place_.stand_in.note_task(index_, false);
-    }
+    if (state == State::in_task && !run_tasks()) state = State::idle;
   }
 }
 
-// After a task the worker just tries for another, since asking whether there is one reads every shard.
+// After a task the worker tries for another until that fails, since asking whether there is one can read every shard.
 Worker::State Worker::next_state(const Orders& orders, State previous) const {
   if (orders.are_done()) return State::done;
   const int first = std::min(static_cast<int>(previous) + 1, kWorkingStates);
@@ -103,6 +100,12 @@ void Worker::watch_doorbell(const Orders& orders) {
   }
   doorbell.end_watch();
   place_.find_watcher();
+}
+
+bool Worker::run_tasks() {
+  const bool has_run = place_.tasks.run_some(index_);
+  place_.stand_in.note_task(index_, false);
+  return has_run;
 }
 
 // On an inner errand the worker cannot take a task or the watch, so it waits where no waker will count on it for those.

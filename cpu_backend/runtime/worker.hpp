@@ -15,8 +15,6 @@
 // Spin checks these states in workers.pml and background.pml.
 #pragma once
 
-#include <functional>
-
 #include "cpu_backend/runtime/background.hpp"
 
 namespace hostmoe::runtime {
@@ -80,6 +78,7 @@ class alignas(kContendedAlignment) Worker {
   void run_foreground_tiles(const Orders& orders);
   void run_background_tiles(const Orders& orders);
   void watch_doorbell(const Orders& orders);
+  bool run_tasks();
   void idle(const Orders& orders);
   void stand_by(const Orders& orders);
 

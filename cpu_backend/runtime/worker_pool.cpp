@@ -13,24 +13,40 @@ thread_local int own_index = kNobody;
 // The budgets depend on whether pinning worked, so every worker reports its start and then waits for the decision.
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
                        const BackendOptions& options, TaskSource& tasks)
-    : place_(placement.seats, tasks, *this), while_waiting_(options.while_waiting), capacity_(options.queue_capacity) {
+    : place_(placement.seats, tasks, [this](int worker) { workers_[worker].give_way(); }),
+      while_waiting_(options.while_waiting),
+      capacity_(options.queue_capacity) {
   for (int index = 0; const topology::Seat& seat : placement.seats) {
     cpus_[seat.cpu].add(index);
     workers_.emplace_back(place_, cpus_[seat.cpu], index++);
   }
   std::vector<std::pair<std::error_code, std::exception_ptr>> errors(worker_count());
   std::atomic<int> started{0};
-  const auto prepare = [&](int worker) {
+  const auto live = [&](int worker, const std::string& name) {
+    pthread_setname_np(pthread_self(), name.c_str());
+    wake_on_time();
+    own_pool = this;
+    own_index = worker;
     try {
       errors[worker].first = topology.confine_this_thread(placement.seats[worker].affinity);
       if (options.on_worker_start) options.on_worker_start(worker);
     } catch (...) {
       errors[worker].second = std::current_exception();
     }
-    started.fetch_add(1);
+    if (started.fetch_add(1) + 1 == worker_count()) place_.onlookers.notify_all();
+    // The constructor's variables may be gone from here on.
+    place_.helpers.sleep([this] { return place_.stage.load() != Workplace::Stage::starting; });
+    workers_[worker].serve(Errand::lifetime, [this] { return place_.stage.load() == Workplace::Stage::stopping; });
   };
   try {
-    while (threads_.size() < workers_.size()) start_thread(prepare);
+    for (int worker = 0; worker < worker_count(); ++worker) {
+      try {
+        const SignalsBlocked blocked;
+        threads_.emplace_back(live, worker, fmt::format("hostmoe-{}", worker));
+      } catch (const std::system_error& error) {
+        throw Error(ErrorKind::other, fmt::format("cannot start {} worker threads: {}", worker_count(), error.what()));
+      }
+    }
     place_.onlookers.sleep([&] { return started.load() == worker_count(); });
     for (const auto& [pinning_error, thrown] : errors) {
       if (thrown) std::rethrow_exception(thrown);
@@ -50,23 +66,6 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
   place_.helpers.notify_all();
 }
 
-void WorkerPool::start_thread(std::function<void(int worker)> prepare) try {
-  const SignalsBlocked blocked;
-  const int index = static_cast<int>(threads_.size());
-  threads_.emplace_back([this, index, prepare = std::move(prepare), name = fmt::format("hostmoe-{}", index)] {
-    pthread_setname_np(pthread_self(), name.c_str());
-    wake_on_time();
-    own_pool = this;
-    own_index = index;
-    prepare(index);
-    place_.onlookers.notify_all();
-    place_.helpers.sleep([this] { return place_.stage.load() != Workplace::Stage::starting; });
-    workers_[index].serve(Errand::lifetime, [this] { return place_.stage.load() == Workplace::Stage::stopping; });
-  });
-} catch (const std::system_error& error) {
-  throw Error(ErrorKind::other, fmt::format("cannot start {} worker threads: {}", worker_count(), error.what()));
-}
-
 void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin) {
   constexpr std::chrono::microseconds kLongest = std::chrono::hours(24);  // It must not overflow as nanoseconds.
   if (asked && asked->count() < 0) {
@@ -76,23 +75,23 @@ void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& 
   if (asked) fixed_spin_ = std::min(*asked, kLongest);
   learns_spin_ = !asked && may_spin;
   if (!spins()) return;
-  const auto choose = [&](SpinBudget& budget) { asked ? budget.fix(*fixed_spin_) : budget.make_adaptive(); };
-  for (Worker& worker : workers_) choose(worker.budget());
-  choose(caller_budget_);
-  choose(onlooker_budget_);
+  for (Worker& worker : workers_) worker.budget().choose(fixed_spin_);
+  caller_budget_.choose(fixed_spin_);
+  onlooker_budget_.choose(fixed_spin_);
 }
 
 void WorkerPool::shut_down() {
+  if (place_.stage.load() == Workplace::Stage::stopping) return;
   const NoThreadCancel no_cancel;
   place_.tasks.finish();
-  place_.foreground.close();
-  place_.background.close();
-  sleep_until_finished(jobs().accepted());
+  place_.foreground.close(JobQueue::Refuses::everything);
+  place_.background.close(JobQueue::Refuses::everything);
+  place_.onlookers.sleep([this] { return place_.foreground.unfinished() == 0; });
   place_.background_waiters.sleep([this] { return place_.background.unfinished() == 0; });
   place_.stage.store(Workplace::Stage::stopping);
   place_.helpers.notify_all();
   place_.idle.wake_all(kNobody);
-  for (; !threads_.empty(); threads_.pop_back()) threads_.back().join();
+  for (std::thread& thread : threads_) thread.join();
   place_.doorbell.close();  // A caller that is leaving may still be looking at the doorbell.
 }
 
@@ -109,6 +108,7 @@ class WorkerPool::WaitingCaller {
     if (is_at_work_) {
       place_.find_watcher();  // Blocking calls that follow each other could otherwise keep a stream waiting for ever.
       place_.stand_in.end_work();
+      place_.helpers.notify_all();  // A background tile may be waiting there to go on.
       place_.resume_those_aside();
     }
     place_.stand_in.recall_if_needed();
@@ -138,7 +138,7 @@ class WorkerPool::WaitingCaller {
   NoThreadCancel no_cancel_;
   WorkerPool& pool_;
   Workplace& place_;
-  int near_ = pool_.worker_on_this_core();
+  int near_ = place_.stand_in.worker_on_this_core();
   bool is_at_work_;
 };
 
@@ -149,11 +149,11 @@ void WorkerPool::run(Job& job) {
   const int worker = this_worker();
   if (worker == kNobody && !job.is_background()) {
     WaitingCaller caller(*this);  // It comes first, so that the job does not wake the worker which it replaces.
-    jobs().push(job);
+    place_.foreground.push(job);
     caller.stay_until(is_done, next_interruption(job));
   } else if (!job.is_background() && place_.tasks.holds_turn(worker)) {
-    jobs().push_within_turn(job);
-    run_tiles_until(worker, is_done, Errand::await_turn);
+    place_.foreground.push_within_turn(job);
+    workers_[worker].serve(Errand::await_turn, is_done);
   } else {
     post(job);
     wait(job, next_interruption(job));
@@ -167,7 +167,7 @@ void WorkerPool::run(Job& job) {
       wait(job);
       throw;
     }
-    const bool is_running = !job.is_background() && !jobs().holds_back(job);
+    const bool is_running = !job.is_background() && !place_.foreground.holds_back(job);
     is_running ? WaitingCaller(*this).stay_until(is_done, next_interruption(job)) : wait(job, next_interruption(job));
   }
 }
@@ -216,25 +216,38 @@ void WorkerPool::wait(const Job& job, Deadline deadline) {
   // A tile cannot be left half done, so the caller begins none that could outlast the deadline. Until the job's turn
   // has come, the tiles are those of other jobs, and may be of any length.
   const nanoseconds tile = job.longest_tile();
-  if (!jobs().holds_back(job) && tile < *deadline - Clock::now())
+  if (!place_.foreground.holds_back(job) && tile < *deadline - Clock::now())
     WaitingCaller(*this).stay_until(is_done, *deadline - tile);
   if (!is_done()) WaitingCaller(*this, false).stay_until(is_done, deadline);
 }
 
 void WorkerPool::wait_for_turn(Turn turn) {
-  const auto is_done = [&] { return jobs().finished() >= turn; };
+  const auto is_done = [&] { return place_.foreground.finished() >= turn; };
   if (!is_done()) WaitingCaller(*this).stay_until(is_done);
 }
 
+// The thread that will make the next call may be waiting for this CPU, and cannot say so. While calls keep coming, this
+// thread therefore naps often, which also lets Linux move it to a free core. On a core without a worker, a long nap
+// means that the program's own thread is spinning there, so the next nap is put off for as long.
 void WorkerPool::step_aside() {
+  constexpr nanoseconds kNextCallExpectedFor = std::chrono::milliseconds(50);
+  constexpr nanoseconds kBetweenNaps = std::chrono::microseconds(50);  // A nap lasts about as long.
   thread_local BackgroundShare share;
+  thread_local Clock::time_point next_nap;
   if (is_own_thread()) return;
   place_.doorbell.look();  // This thread may have taken the watcher's core.
-  if (!place_.is_call_under_way()) return;
-  share.give_way([this](Deadline end) {
-    const NoPreemptingOnWaking polite;  // The caller that wakes this thread has yet to return.
-    place_.stepped_aside.sleep([this] { return !place_.is_call_under_way(); }, end);
-  });
+  const Clock::time_point now = Clock::now();
+  const bool naps =
+      now >= next_nap && (now < place_.foreground.last_start() + kNextCallExpectedFor || place_.doorbell.expecting());
+  if (!naps && !place_.is_call_under_way()) return;
+  const NoPreemptingOnWaking polite;  // A caller that wakes this thread has yet to return.
+  if (naps) {
+    const bool is_beside_worker = place_.stand_in.worker_on_this_core() != kNobody;
+    WaitPoint().sleep([this] { return place_.is_call_under_way(); }, now + kShortestNap);
+    next_nap = Clock::now() + (is_beside_worker ? kBetweenNaps : Clock::now() - now);
+  }
+  share.give_way(
+      [this](Deadline end) { place_.stepped_aside.sleep([this] { return !place_.is_call_under_way(); }, end); });
 }
 
 // One worker would be enough to watch, but all should be awake when the signal comes. A watcher that naps may have
@@ -249,19 +262,9 @@ void WorkerPool::expect(Doorbell& doorbell, int signals) {
 
 void WorkerPool::leave_core_to_this_thread() {
   constexpr int kFewestWorkers = 3;  // Of two, one that gets half of its CPU is still worth having.
-  const int near = worker_on_this_core();
+  const int near = place_.stand_in.worker_on_this_core();
   if (!fills_every_cpu_ || worker_count() < kFewestWorkers || near == kNobody || is_own_thread()) return;
   if (place_.stand_in.note_gpu_thread(near)) const WaitingCaller for_a_moment(*this);
-}
-
-// A replaced worker counts as looking for work while it goes to sleep, and beside a GPU's thread it then stays asleep.
-// So waking one worker would not be enough there.
-void WorkerPool::begin_task(int worker) {
-  place_.stand_in.note_task(worker, true);
-  place_.pass_on_need(worker);
-  if (!place_.stand_in.has_gpu_thread()) return;
-  if (place_.doorbell.unwatched()) place_.wake_for_tiles();
-  place_.stand_in.recall_if_needed();
 }
 
 }  // namespace hostmoe::runtime

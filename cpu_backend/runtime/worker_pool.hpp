@@ -13,7 +13,7 @@
 
 namespace hostmoe::runtime {
 
-class WorkerPool final : Overtaking {
+class WorkerPool {
  public:
   // The pool reads the options for waiting and the queue's capacity. The topology must outlive only the constructor,
   // and the TaskSource must outlive the pool.
@@ -42,7 +42,7 @@ class WorkerPool final : Overtaking {
 
   // These wait for the turns up to that one, or for all that have been accepted. A worker must not call them.
   void wait_for_turn(Turn turn);
-  void wait_for_jobs() { wait_for_turn(jobs().accepted()); }
+  void wait_for_jobs() { wait_for_turn(place_.foreground.accepted()); }
 
   [[nodiscard]] Trace& trace() { return place_.trace; }
   [[nodiscard]] const IdleWorkers& idle_workers() const { return place_.idle; }
@@ -73,24 +73,17 @@ class WorkerPool final : Overtaking {
   void share_cores(bool shared) {
     if (!fixed_spin_ && place_.shares_cores.load() != shared) place_.shares_cores.store(shared);
   }
-  [[nodiscard]] bool yields_cores() const { return place_.yields_cores(); }
 
-  // The rest of the public functions are for the TaskSource. `near` is the calling thread's worker_on_this_core.
+  // The rest of the public functions are for the TaskSource. `near` is as in StandIn.
 
-  [[nodiscard]] JobQueue& jobs() { return place_.foreground; }
+  [[nodiscard]] Workplace& place() { return place_; }
+  [[nodiscard]] Worker& worker(int index) { return workers_[index]; }
 
   // The index of the calling thread, or kNobody if it is not one of this pool's workers.
   [[nodiscard]] int this_worker() const;
-  [[nodiscard]] int worker_on_this_core() const { return place_.stand_in.worker_on_this_core(); }
 
   // Queues a reservation and returns its turn. Any thread but a worker first waits while the queue is full.
   Turn reserve_turn(Reservation& reservation) { return push_when_there_is_room(reservation); }
-
-  // Makes sure that some worker will look for tasks, unless all are busy.
-  void wake_for_task(int near) { place_.idle.wake_one(near); }
-
-  // A task may take an hour, so a worker calls this first, to wake others for whatever is left.
-  void begin_task(int worker);
 
   // Keeps the worker on the calling thread's core from spinning for a while. A thread that enqueues tasks runs in
   // bursts that are too short for that worker to notice as pre-emption.
@@ -105,25 +98,13 @@ class WorkerPool final : Overtaking {
     return near == kNobody ? SpinBudget::kLeast : SpinBudget::kContextSwitch;
   }
 
-  // Has a worker that waits inside a task run tiles until the condition holds. Whoever changes what the condition reads
-  // must call notify_helpers; the pool does so itself when a job ends or a reservation is due.
-  void run_tiles_until(int worker, const std::function<bool()>& holds, Errand errand) {
-    workers_[worker].serve(errand, holds);
-  }
-  void notify_helpers() { place_.helpers.notify_all(); }
-
-  // Unlike wait_for_turn, this runs no tiles and never spins.
-  void sleep_until_finished(Turn turn) {
-    place_.onlookers.sleep([&] { return jobs().finished() >= turn; });
-  }
-
  private:
   class WaitingCaller;
 
-  void give_way(int worker) override { workers_[worker].give_way(); }
-  void start_thread(std::function<void(int worker)> prepare);
   void choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin);
-  [[nodiscard]] JobQueue& queue_of(const Job& job) { return job.is_background() ? place_.background : jobs(); }
+  [[nodiscard]] JobQueue& queue_of(const Job& job) {
+    return job.is_background() ? place_.background : place_.foreground;
+  }
   [[nodiscard]] Deadline next_interruption(const Job& job) const;
   Turn push_when_there_is_room(Job& job);
 

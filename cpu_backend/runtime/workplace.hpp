@@ -9,12 +9,12 @@ namespace hostmoe::runtime {
 struct Workplace final : JobQueue::Listener {
   enum class Stage { starting, running, stopping };
 
-  Workplace(std::span<const topology::Seat> seats, TaskSource& task_source, Overtaking& overtaking)
+  Workplace(std::span<const topology::Seat> seats, TaskSource& task_source, Overtaking overtaking)
       : tasks(task_source),
         idle(static_cast<int>(seats.size())),
         trace(idle.count() + 1),
-        foreground(seats, *this, trace, nullptr),
-        background(seats, *this, trace, &overtaking) {}
+        foreground(seats, *this, trace),
+        background(seats, *this, trace, std::move(overtaking)) {}
 
   // Whether an idle worker should sleep at once. Even 50 us of spinning after a call would keep the caller's threads
   // from waking on their cores.
@@ -35,6 +35,16 @@ struct Workplace final : JobQueue::Listener {
     if (idle.any_asleep() && (tasks.has_task() || doorbell.unwatched())) idle.wake_one(worker);
   }
 
+  // A task may take an hour, so a worker calls this first. A replaced worker counts as looking for work while it goes
+  // to sleep, and beside a GPU's thread it then stays asleep, so waking one worker would not be enough there.
+  void begin_task(int worker) {
+    stand_in.note_task(worker, true);
+    pass_on_need(worker);
+    if (!stand_in.has_gpu_thread()) return;
+    if (doorbell.unwatched()) wake_for_tiles();
+    stand_in.recall_if_needed();
+  }
+
   // A thread that has no time to watch the doorbell looks once, and wakes a worker to go on. The replaced one will not
   // do, since it may be on its way to sleep, and beside a GPU's thread nothing would recall it.
   void find_watcher() {
@@ -45,7 +55,7 @@ struct Workplace final : JobQueue::Listener {
   }
 
   void resume_those_aside() {
-    stepped_aside.notify_all_if([this] { return !is_call_under_way(); });
+    stepped_aside.notify_all([this] { return !is_call_under_way(); });
   }
 
   // A caller runs no background tiles, so those need the replaced worker too.

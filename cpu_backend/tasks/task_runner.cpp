@@ -64,30 +64,30 @@ std::unique_ptr<Task> TaskRunner::make_task(std::unique_ptr<detail::Callable> ca
 }
 
 Task* TaskRunner::enqueue(std::unique_ptr<detail::Callable> callable) {
-  const int near = pool_.worker_on_this_core();
+  const int near = place().stand_in.worker_on_this_core();
   std::unique_ptr<Task> task = make_task(std::move(callable), near);
   // A worker does not wait for room, since it may be the only thread that can make any.
   unordered_.push(*task, !pool_.is_own_thread());
-  pool_.wake_for_task(near);
+  place().idle.wake_one(near);
   return task.release();
 }
 
 Task* TaskRunner::enqueue_in_order(std::unique_ptr<detail::Callable> callable) {
-  std::unique_ptr<Task> task = make_task(std::move(callable), pool_.worker_on_this_core());
+  std::unique_ptr<Task> task = make_task(std::move(callable), place().stand_in.worker_on_this_core());
   auto reservation = std::make_unique<TaskReservation>(*task);
   task->set_turn(pool_.reserve_turn(*reservation));
   (void)reservation.release();  // NOLINT(bugprone-unused-return-value): run_due_task deletes it
   return task.release();
 }
 
-bool TaskRunner::has_task() const { return pool_.jobs().has_due_reservation() || unordered_.has_task(); }
+bool TaskRunner::has_task() const { return jobs().has_due_reservation() || unordered_.has_task(); }
 
 // It runs one task of each kind, so that neither kind can starve the other.
 bool TaskRunner::run_some(int worker) {
   current_runner = this;
   const bool ran_in_order = run_due_task(worker, runtime::JobQueue::kUnbounded);
   const bool ran_unordered = unordered_.run_one(worker, [&](Task& task) {
-    pool_.begin_task(worker);
+    place().begin_task(worker);
     run_unless_begun(worker, task);
     task.release();
   });
@@ -95,21 +95,20 @@ bool TaskRunner::run_some(int worker) {
 }
 
 bool TaskRunner::run_due_task(int worker, Turn last) {
-  const std::unique_ptr<TaskReservation> reservation(
-      static_cast<TaskReservation*>(pool_.jobs().take_due_reservation(last)));
+  const std::unique_ptr<TaskReservation> reservation(static_cast<TaskReservation*>(jobs().take_due_reservation(last)));
   if (!reservation) return false;
-  pool_.begin_task(worker);
+  place().begin_task(worker);
   workers_[worker].holds_turn = true;
   run_unless_begun(worker, reservation->task);
   reservation->task.release();
   workers_[worker].holds_turn = false;
-  pool_.jobs().end_turn();
+  jobs().end_turn();
   return true;
 }
 
 void TaskRunner::run_unless_begun(int worker, Task& task) {
   if (task.try_run(holds_turn(worker) ? kWithinTurn : worker, cancels_all_.load()) && awaiting_tasks_.load() > 0)
-    pool_.notify_helpers();
+    place().helpers.notify_all();
 }
 
 void TaskRunner::wait(Task& task) {
@@ -138,9 +137,9 @@ void TaskRunner::await_turn(int worker, Turn turn, const std::function<bool()>& 
 // no other task, because that one might wait for the task beneath it on the stack.
 void TaskRunner::work_until(int worker, Turn last_needed, const std::function<bool()>& done) {
   const auto errand = last_needed == kNoTurn ? runtime::Errand::await_task : runtime::Errand::await_turn;
-  const auto has_news = [&] { return done() || pool_.jobs().has_due_reservation(last_needed); };
+  const auto has_news = [&] { return done() || jobs().has_due_reservation(last_needed); };
   while (!done()) {
-    pool_.run_tiles_until(worker, has_news, errand);
+    pool_.worker(worker).serve(errand, has_news);
     run_due_task(worker, last_needed);
   }
 }
@@ -173,12 +172,12 @@ void TaskRunner::await_unordered(int worker, Task& task) {
 Turn TaskRunner::turn_holding_up(const Task& task) const {
   if (task.worker() == kWithinTurn) return kNoTurn;
   const Turn turn = workers_[task.worker()].awaited_turn.load();
-  return turn > pool_.jobs().finished() && !task.done() ? turn : kNoTurn;
+  return turn > jobs().finished() && !task.done() ? turn : kNoTurn;
 }
 
 void TaskRunner::announce_awaited(int worker, Turn turn) {
   workers_[worker].awaited_turn.store(turn);
-  if (awaiting_tasks_.load() > 0) pool_.notify_helpers();
+  if (awaiting_tasks_.load() > 0) place().helpers.notify_all();
 }
 
 void TaskRunner::wait_for_all_but(std::size_t newest) {
@@ -186,18 +185,18 @@ void TaskRunner::wait_for_all_but(std::size_t newest) {
     throw Error(ErrorKind::invalid_argument, "a task cannot wait for its own queue: wait for futures instead");
   }
   const TaskShards::Mark mark = unordered_.mark();
-  const Turn accepted = pool_.jobs().accepted();
+  const Turn accepted = jobs().accepted();
   if (accepted > newest) pool_.wait_for_turn(accepted - newest);
-  SpinBudget budget(pool_.spin_for_task(pool_.worker_on_this_core()));
+  SpinBudget budget(pool_.spin_for_task(place().stand_in.worker_on_this_core()));
   unordered_.wait_for(mark, budget);
 }
 
 void TaskRunner::finish() {
   const TaskShards::Mark& all = unordered_.close();
-  pool_.jobs().close_to_reservations();
-  const Turn accepted = pool_.jobs().accepted();
+  jobs().close(runtime::JobQueue::Refuses::reservations);
+  const Turn accepted = jobs().accepted();
   unordered_.wait_for(all, runtime::no_spin);
-  pool_.sleep_until_finished(accepted);
+  place().onlookers.sleep([&] { return jobs().finished() >= accepted; });
 }
 
 }  // namespace hostmoe::tasks

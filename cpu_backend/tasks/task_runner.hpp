@@ -51,6 +51,8 @@ class TaskRunner final : public runtime::TaskSource {
   [[nodiscard]] bool holds_turn(int worker) const override { return workers_[worker].holds_turn; }
   void await_job(int worker, const runtime::Job& job) override;
 
+  [[nodiscard]] runtime::Workplace& place() const { return pool_.place(); }
+  [[nodiscard]] runtime::JobQueue& jobs() const { return place().foreground; }
   std::unique_ptr<Task> make_task(std::unique_ptr<detail::Callable> callable, int near);
   bool run_due_task(int worker, Turn last);
   void run_unless_begun(int worker, Task& task);

@@ -1,5 +1,6 @@
 // The queue and its workers, with jobs that know nothing of MoE.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <deque>
 #include <functional>
@@ -398,7 +399,7 @@ TEST(BackgroundBesideTasks, NeitherAFalseAlarmNorEndlessCallsKeepAWaitingWorkerF
     tasks.is_open = false;
     is_waiting.count_down();
     const auto holds = [&] { return is_over.load() || std::exchange(alarm, false); };
-    while (!is_over.load()) pool.run_tiles_until(worker, holds, runtime::Errand::await_task);
+    while (!is_over.load()) pool.worker(worker).serve(runtime::Errand::await_task, holds);
   };
   tasks.is_open = true;
   CountingJob endless(std::numeric_limits<int>::max(), Phase{2});
@@ -407,7 +408,7 @@ TEST(BackgroundBesideTasks, NeitherAFalseAlarmNorEndlessCallsKeepAWaitingWorkerF
 
   pool.run(load);
   is_over = true;
-  pool.notify_helpers();
+  pool.place().helpers.notify_all();
   pool.cancel(endless);
   pool.wait(endless);
   EXPECT_EQ(load.complete_phases, 1);
@@ -432,10 +433,10 @@ TEST(BackgroundBesideTasks, TheJobOfATaskThatHoldsTheTurnOvertakesIt) {
   tasks.body = [&](int worker) {
     tasks.is_open = false;
     tasks.turn_holder = worker;
-    EXPECT_NE(pool.jobs().take_due_reservation(runtime::JobQueue::kUnbounded), nullptr);
+    EXPECT_NE(pool.place().foreground.take_due_reservation(runtime::JobQueue::kUnbounded), nullptr);
     pool.run(urgent);
-    EXPECT_FALSE(pool.jobs().is_running_job());
-    pool.jobs().end_turn();
+    EXPECT_FALSE(pool.place().foreground.is_running_job());
+    pool.place().foreground.end_turn();
     task_is_done = true;
   };
 
@@ -444,9 +445,122 @@ TEST(BackgroundBesideTasks, TheJobOfATaskThatHoldsTheTurnOvertakesIt) {
   runtime::Reservation turn;
   pool.reserve_turn(turn);
   tasks.is_open = true;
-  pool.wake_for_task(runtime::kNobody);
+  pool.place().idle.wake_one(runtime::kNobody);
   pool.wait(background);
   EXPECT_EQ(urgent.complete_phases, 1);
+}
+
+// Like a GPU's, its signal notifies nobody.
+class Bell final : public runtime::Doorbell {
+ public:
+  std::atomic<bool> is_ringing{false};
+  std::atomic<int> looks{0};
+
+  void ring_until_answered() {
+    for (is_ringing = true; is_ringing.load();) std::this_thread::yield();
+  }
+
+ private:
+  int answer() noexcept override {
+    ++looks;
+    return is_ringing.exchange(false) ? 1 : 0;
+  }
+};
+
+TEST_P(JobTest, TheWatcherAnswersASignalThatComesDuringItsNap) {
+  Bell bell;
+  pool.expect(bell, 1);
+  const auto is_napping = [&] {
+    const int watcher = pool.place().doorbell.watcher();
+    return watcher != runtime::kNobody && pool.idle_workers().asleep(watcher);
+  };
+  while (!is_napping()) std::this_thread::yield();
+  bell.ring_until_answered();
+  while (pool.place().doorbell.watcher() != runtime::kNobody) std::this_thread::yield();
+  const int looks = bell.looks;
+  CountingJob job(1, Phase{1});
+  pool.run(job);
+  pool.shut_down();
+  EXPECT_EQ(bell.looks, looks) << "no signal was expected";
+}
+
+// The only worker cannot look, as if this thread had taken its core.
+TEST(Doorbell, AThreadThatStepsAsideAnswersIt) {
+  const topology::Topology machine("core:1 pu:1");
+  EndlessTasks tasks;
+  Bell bell;
+  std::latch is_busy(1);
+  std::latch may_end(1);
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, tasks);
+  tasks.body = [&](int /*worker*/) {
+    tasks.is_open = false;
+    is_busy.count_down();
+    may_end.wait();
+  };
+  tasks.is_open = true;
+  pool.place().idle.wake_one(runtime::kNobody);
+  is_busy.wait();
+  pool.expect(bell, 1);
+  bell.is_ringing = true;
+  pool.step_aside();
+  EXPECT_FALSE(bell.is_ringing);
+  may_end.count_down();
+}
+
+TEST(WorkerStates, NoKindOfWorkStarvesAnother) {
+  const topology::Topology machine("core:1 pu:1");
+  EndlessTasks tasks;
+  Bell bell;
+  std::atomic<int> tasks_run{0};
+  std::atomic<int> foreground_tiles{0};
+  std::atomic<int> background_tiles{0};
+  CountingJob call(std::numeric_limits<int>::max(), Phase{1});
+  CountingJob load(std::numeric_limits<int>::max(), Phase{1}, true);
+  tasks.body = [&](int /*worker*/) { ++tasks_run; };
+  call.on_tile = [&](TileId) { ++foreground_tiles; };
+  load.on_tile = [&](TileId) { ++background_tiles; };
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, tasks);
+  tasks.is_open = true;
+  pool.post(call);
+  pool.post(load);
+  for (int round = 0; round < 3; ++round) {
+    pool.expect(bell, 1);
+    bell.ring_until_answered();
+    for (std::atomic<int>* count : {&tasks_run, &foreground_tiles, &background_tiles}) {
+      for (*count = 0; *count == 0;) std::this_thread::yield();
+    }
+  }
+  EXPECT_FALSE(call.done() || load.done());
+  tasks.is_open = false;
+  pool.cancel_all();
+}
+
+// The workers are not pinned, so the caller replaces the only one.
+TEST(WorkerStates, OneThatStandsByInABackgroundTileDoesNotPreemptTheCaller) {
+  const topology::Topology machine("core:1 pu:1");
+  NoTasks no_tasks;
+  std::atomic<pid_t> worker{0};
+  std::atomic<int> policy_in_tile{-1};
+  CountingJob load(1, Phase{1}, true);
+  runtime::WorkerPool pool(machine, topology::place_workers(machine.cores(), {}), {}, no_tasks);
+  load.on_tile = [&](TileId tile) {
+    for (worker = gettid();; load.between_steps(tile.thread)) policy_in_tile = sched_getscheduler(0);
+  };
+  pool.post(load);
+  while (worker == 0) std::this_thread::yield();
+
+  for (bool has_seen_it = false; !has_seen_it;) {
+    CountingJob call(1, Phase{1});
+    call.on_tile = [&](TileId) {
+      has_seen_it = !pool.is_own_thread();
+      while (has_seen_it && sched_getscheduler(worker) != SCHED_BATCH) std::this_thread::yield();
+    };
+    pool.run(call);
+  }
+  for (policy_in_tile = -1; policy_in_tile == -1;) std::this_thread::yield();
+  EXPECT_EQ(policy_in_tile, sched_getscheduler(0));
+  pool.cancel(load);
+  pool.wait(load);
 }
 
 INSTANTIATE_TEST_SUITE_P(, JobTest,

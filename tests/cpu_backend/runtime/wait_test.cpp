@@ -18,7 +18,7 @@ using runtime::SpinBudget;
 
 class BudgetTest : public testing::Test {
  protected:
-  BudgetTest() { budget.make_adaptive(); }
+  BudgetTest() { budget.choose(std::nullopt); }
 
   void see(std::chrono::nanoseconds gap, int times) {
     for (int i = 0; i < times; ++i) budget.learn(gap);
@@ -83,6 +83,16 @@ TEST_F(BudgetTest, ASpinnerThatLosesItsCpuBacksOff) {
   EXPECT_EQ(budget.at(start + 3ms), 0ns);
 }
 
+TEST(Naps, GrowWithTheWaitButWithinLimits) {
+  for (const auto& [waited, nap] : {std::pair(0ms, 10us), {1000ms, 20'000us}, {100'000ms, 250'000us}}) {
+    const Clock::time_point before = Clock::now();
+    const Clock::time_point look = *runtime::time_of_next_look(before - waited);
+    const Clock::time_point after = Clock::now();
+    EXPECT_GE(look, before + nap);
+    EXPECT_LE(look, after + nap + (after - before));
+  }
+}
+
 class IdleWorkersTest : public testing::Test {
  protected:
   static constexpr int kWorkers = 70;  // more than one word of bits
@@ -130,7 +140,7 @@ TEST_F(IdleWorkersTest, OneIsWokenAndNotOnTheCallersCore) {
 TEST(Idle, WorkersYieldSharedCoresOnlyBetweenCalls) {
   struct Probe : runtime::Job {
     bool next_phase(runtime::Phase& /*phase*/) override {
-      yielded = pool->yields_cores();
+      yielded = pool->place().yields_cores();
       return false;
     }
     void run_tile(runtime::TileId /*tile*/) override {}
@@ -139,17 +149,17 @@ TEST(Idle, WorkersYieldSharedCoresOnlyBetweenCalls) {
   } probe;
   moe::Engine engine({});
   probe.pool = &engine.pool();
-  EXPECT_FALSE(probe.pool->yields_cores());
+  EXPECT_FALSE(probe.pool->place().yields_cores());
   probe.pool->share_cores(true);
   probe.pool->run(probe);
   probe.pool->wait_for_jobs();
   EXPECT_FALSE(probe.yielded);
-  EXPECT_TRUE(probe.pool->yields_cores());
+  EXPECT_TRUE(probe.pool->place().yields_cores());
   expect_workers_to_fall_silent();
 
   moe::Engine fixed({.spin_budget = 900us});
   fixed.pool().share_cores(true);
-  EXPECT_FALSE(fixed.pool().yields_cores());
+  EXPECT_FALSE(fixed.pool().place().yields_cores());
 }
 
 TEST(Idle, WorkersFallSilentAfterCallsAndTasks) {

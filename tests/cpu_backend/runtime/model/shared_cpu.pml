@@ -1,4 +1,5 @@
-/* WorkerPool::run_background_phase: of the workers that share a CPU, one at a time runs background tiles.
+/* SharedCpu, and the worker states BACKGROUND, IN_TASK and IDLE: of the workers that share a CPU, one at a time runs
+ * background tiles.
  *
  * Sleeping is reduced to the promise that workers.pml checks: a worker tests its condition again after every wake-up
  * that follows its last test. All workers but one may vanish into a task that never ends, so tiles that are left to
@@ -8,7 +9,7 @@
 #define PHASES 2
 #define TILES 2
 
-bool runs_background, notified[WORKERS], has_task;
+bool is_taken, notified[WORKERS], has_task;
 byte epoch, served, tiles, phases_done, in_tile, in_tasks;
 
 inline wake_all() {
@@ -21,14 +22,14 @@ inline publish() {
   wake_all()
 }
 
-inline check_due() {
+inline check_tiles_to_take() {
   due = epoch;
-  if :: due != served -> is_due = !runs_background :: else -> is_due = false fi;
+  if :: due != served -> is_due = !is_taken :: else -> is_due = false fi;
   due = 0
 }
 
-inline run_background_phase() {
-  atomic { was_taken = runs_background; runs_background = true }
+inline run_tiles() {
+  atomic { was_taken = is_taken; is_taken = true }
   if
   :: was_taken -> was_taken = false
   :: else ->
@@ -54,34 +55,38 @@ inline run_background_phase() {
     od;
 #ifdef BREAK_WAKE_BEFORE_LEAVING
     wake_all();
-    runs_background = false
+    is_taken = false
 #else
-    runs_background = false;
-    check_due();
+    is_taken = false;
+    check_tiles_to_take();
     if :: is_due -> wake_all() :: else fi
 #endif
   fi
 }
 
+/* A worker that enters IN_TASK never comes back, so the choice of that state is made where it is entered. */
 proctype Worker(byte me) {
   byte i, due;
   bool is_due, was_taken;
   do
   :: notified[me] = false;
-    check_due();
+    check_tiles_to_take();
     if
     :: is_due ->
-      run_background_phase();
+BACKGROUND:
+      run_tiles();
       if
       :: atomic { has_task && in_tasks < WORKERS - 1 -> in_tasks++ }
         break
       :: skip
       fi
     :: else ->
-end_asleep:
+end_IDLE:
       notified[me]
     fi
-  od
+  od;
+IN_TASK:
+  skip
 }
 
 init {

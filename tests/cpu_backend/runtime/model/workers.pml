@@ -1,5 +1,6 @@
-/* IdleWorkers and WorkerPool::serve: who sleeps, and who wakes whom. A WaitPoint is reduced to the promise that
- * wait_point.pml checks: a sleeper tests its condition again after every notification that follows its last test.
+/* IdleWorkers, StandIn and Worker::serve on its outermost errand: who sleeps, and who wakes whom. A WaitPoint is
+ * reduced to the promise that wait_point.pml checks: a sleeper tests its condition again after every notification that
+ * follows its last test.
  *
  * The work can finish only if every worker that it needs wakes, so a lost wake-up is an invalid end state. One of these
  * macros chooses it:
@@ -11,8 +12,8 @@
 
 #define NOBODY (WORKERS)
 
-bool asleep[WORKERS], owed[WORKERS], looking[WORKERS], notified[WORKERS];
-bool tile[WORKERS], in_task[WORKERS], stopping, caller_at_work;
+bool asleep[WORKERS], owed[WORKERS], looking[WORKERS], notified[WORKERS] = true;
+bool tile[WORKERS], is_in_task[WORKERS], stopping, caller_at_work;
 byte epoch, tiles_left, accepted, finished, queued_tasks, begun_tasks, replaced = NOBODY;
 
 /* What the chosen work cannot touch is left out, or the states would not fit the memory. */
@@ -102,7 +103,7 @@ inline check_needs_every_worker() {
 #ifdef BREAK_TRUST_BUSY_WORKER
     if :: replaced != i -> needed = false :: else fi
 #else
-    if :: replaced != i -> needed = needed && in_task[i] :: else fi
+    if :: replaced != i -> needed = needed && is_in_task[i] :: else fi
 #endif
   }
   i = 0
@@ -148,18 +149,18 @@ inline submit(near) {
   if :: mine -> mine = false; publish(near) :: else fi
 }
 
-inline run_any_task() {
+inline run_tasks() {
   atomic { mine = queued_tasks > 0; queued_tasks = queued_tasks - mine }
   if
   :: mine ->
 #ifdef ASIDE
-    in_task[me] = true;
+    is_in_task[me] = true;
     pass_on_need(me);
 #ifndef BREAK_NO_RECALL_AT_TASK
     recall_if_needed();
 #endif
     finished == 1;
-    in_task[me] = false
+    is_in_task[me] = false
 #else
     pass_on_need(me);
     begun_tasks++;
@@ -169,40 +170,64 @@ inline run_any_task() {
   fi
 }
 
-inline check_condition() {
-  if
-  :: standing_by ->
-    check_needs_every_worker();
-    holds = needed || replaced != me
-  :: else ->
-    holds = epoch != seen || replaced == me
-  fi;
-  atomic { holds = holds || stopping || queued_tasks > 0; needed = false }
-}
+#if defined(TILES)
+#define MODELS(state) (state == FOREGROUND)
+#elif defined(TASKS)
+#define MODELS(state) (state == IN_TASK)
+#elif defined(CALLER)
+#define MODELS(state) (state == RECALLED || state == FOREGROUND)
+#else
+#define MODELS(state) (state == RECALLED || state == FOREGROUND || state == IN_TASK)
+#endif
 
-inline idle() {
+#ifdef BREAK_TRUST_BUSY_WORKER
+#define CAN_DO_WITHOUT_ME true
+#elif defined(ASIDE)
+#define CAN_DO_WITHOUT_ME (!is_in_task[1 - me])
+#else
+#define CAN_DO_WITHOUT_ME false
+#endif
+
+#ifdef STOP
+#define ERRAND_IS_OVER stopping
+#else
+#define ERRAND_IS_OVER false
+#endif
+#define MUST_STAND_BY (replaced == me)
+#define HAS_WORK_IN(kind)                                                                                  \
+  ((kind == RECALLED && replaced == me && accepted > finished && !caller_at_work && !CAN_DO_WITHOUT_ME) || \
+   (kind == FOREGROUND && epoch != served && !MUST_STAND_BY) || (kind == IN_TASK && (state == IN_TASK || queued_tasks > 0)))
+
+#include "states.pml"
+
+/* IdleWorkers::wait, in the state IDLE or STANDING_BY. A worker that is looking can also find work while it spins. */
+inline wait_for_another_state() {
+#if defined(TASKS) || defined(ASIDE)
   LOOKING(true);
-  check_condition();
+  next_state(state);
+#else
+  next = state;
+#endif
   if
-  :: !holds ->
-    asleep[me] = true;
+  :: next == state ->
+    atomic { asleep[me] = true; notified[me] = false; next = 0 }
 #ifdef BREAK_NO_LAST_CHECK
     notified[me];
 #endif
     do
-    :: notified[me] = false;
-      if :: !asleep[me] -> break :: else fi;
-      check_condition();
-      if :: holds -> break :: else fi;
+    :: !asleep[me] -> break
+    :: asleep[me] ->
+      next_state(state);
+      if :: next != state -> break :: else -> next = 0 fi;
 end_asleep:
-      notified[me]
+      atomic { notified[me] -> notified[me] = false }
     od;
-    atomic { mine = !asleep[me]; asleep[me] = false }
+    atomic { mine = !asleep[me]; asleep[me] = false; notified[me] = true }
   :: else
   fi;
-  atomic { LOOKING(false); holds = false; notified[me] = false }
+  atomic { LOOKING(false); next = 0; state = IDLE }
 #ifndef BREAK_NO_RELAY
-  if :: mine -> relay(me) :: else fi
+  if :: mine -> mine = false; relay(me) :: else fi
 #endif
 }
 
@@ -210,23 +235,23 @@ end_asleep:
 
 proctype Worker(byte me) {
   LOCALS;
-  byte seen, now;
-  bool standing_by, holds;
+  byte state = IDLE, next, steps, served, now;
   do
-  :: stopping -> break
-  :: else ->
-    now = epoch;
-    if :: now != seen && replaced != me -> run_tile(me); seen = now :: else fi;
-    atomic { standing_by = replaced == me; now = 0 }
-    if :: standing_by -> check_needs_every_worker() :: else fi;
+  :: next_state(state);
+    state = next; next = 0;
     if
-    :: needed -> atomic { needed = false; if :: replaced == me -> replaced = NOBODY :: else fi }
-    :: else ->
+    :: atomic { state == RECALLED -> if :: replaced == me -> replaced = NOBODY :: else fi }
+    :: atomic { state == FOREGROUND -> now = epoch }
+      if :: replaced != me -> run_tile(me); atomic { served = now; now = 0 } :: else -> now = 0 fi
 #if defined(TASKS) || defined(ASIDE)
-      run_any_task();
+    :: state == IN_TASK -> run_tasks(); atomic { state = (mine -> IN_TASK : IDLE); mine = false }
 #endif
-      if :: !mine -> idle() :: else fi;
-      atomic { mine = false; standing_by = false }
+    :: state == IDLE || state == STANDING_BY ->
+#ifdef ASIDE
+      if :: state == STANDING_BY -> pass_on_need(me) :: else fi;
+#endif
+      wait_for_another_state()
+    :: state == DONE -> break
     fi
   od
 }
