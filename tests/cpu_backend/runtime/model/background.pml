@@ -2,9 +2,10 @@
  *
  * A load has one tile for each worker, which only that worker can run. A call comes at any moment, and then a shutdown.
  * One of these macros chooses the call:
- *   SUBMITTED   nobody helps with it, and it too has a tile that only worker n can run, for each n
- *   CALLER      its caller replaces worker 0 and runs that worker's tile
- *   ENDLESS     the same, but the caller's tile lasts until the load has ended
+ *   SUBMITTED     nobody helps with it, and it too has a tile that only worker n can run, for each n
+ *   CALLER        its caller replaces worker 0 and runs that worker's tile
+ *   LATE_CALLER   the same, but the caller submits it first and waits later
+ *   ENDLESS       like CALLER, but the caller's tile lasts until the load has ended
  * The assertions say that a load's step waits for the call, and for the caller to leave its core. Only ENDLESS has the
  * deadline that ends a pause, so in the others it cannot cover up a lost wake-up, which is an invalid end state.
  *
@@ -150,9 +151,14 @@ proctype Caller() {
   push_call();
 #else
   bool has_tile;
+#ifdef LATE_CALLER
+  push_call();
+#endif
   caller_at_work = true;
   replaced = 0;
+#ifndef LATE_CALLER
   push_call();
+#endif
   atomic { has_tile = call_tile[0]; call_tile[0] = false }
 #ifdef ENDLESS
   load_epoch == 1 && !load_runs || !has_tile;
