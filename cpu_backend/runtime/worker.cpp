@@ -12,7 +12,7 @@ void Worker::serve(Errand errand, const std::function<bool()>& is_over, Deadline
     if (state == State::watching) watch_doorbell(orders);
     if (state == State::idle) idle(orders);
     if (state == State::standing_by) stand_by(orders);
-    if (state == State::in_task && !run_tasks()) state = State::idle;
+    if (state == State::in_task && !run_tasks()) state = State::idle;  // See next_state.
   }
 }
 
