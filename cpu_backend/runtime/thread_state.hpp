@@ -1,9 +1,12 @@
-// Keeps what a program does to its own threads away from ours, and from our waits.
+// Settings that belong to a thread. A program may change those of its own threads as it likes, and that must reach
+// neither our threads, nor our waits, nor the tiles that its threads run.
 #pragma once
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/prctl.h>
 
+#include <cfenv>
 #include <csignal>
 
 namespace hostmoe::runtime {
@@ -38,13 +41,32 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
+// Tiles round the same way on every thread, whatever rounding or flush-to-zero mode a caller or a task has set. Only
+// the modes are saved, since this is on the path of every phase.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    fegetmode(&previous_);
+    fesetmode(FE_DFL_MODE);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() { fesetmode(&previous_); }
+
+ private:
+  femode_t previous_{};
+};
+
+// By default Linux lets the calling thread's timers run 50 us late, which is several times a watcher's shortest nap.
+inline void wake_on_time() { prctl(PR_SET_TIMERSLACK, 1000UL); }
+
 // The calling thread keeps its share of the CPU, but when it wakes it waits for the running thread's time slice to end.
 inline void never_preempt_on_waking() {
   const sched_param unused{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &unused);
 }
 
-// The same within one scope, for a thread that is the program's. One with a policy of its own choice is left alone.
+// The same within one scope. A thread for which the program has chosen another policy is left alone.
 class NoPreemptingOnWaking {
  public:
   NoPreemptingOnWaking() {

@@ -25,10 +25,23 @@ inline void relax_cpu() {
 #endif
 }
 
-// Only a caller that asks for it has one, and a worker that holds background work. Idle workers set no timers.
+// Only a caller that asks for it has one, a thread that holds background work, and one that waits for a GPU. Idle
+// workers set no timers.
 using Deadline = std::optional<Clock::time_point>;
 
 inline bool has_passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
+
+// A shorter sleep would hardly free the core.
+inline constexpr nanoseconds kShortestNap = std::chrono::microseconds(10);
+
+// A GPU writes memory and notifies nobody, so a thread that waits for it can only sleep until this time and look again.
+// Each nap is a small share of the wait so far, so it makes that wait no more than that share longer.
+inline Deadline time_of_next_look(Clock::time_point waiting_since) {
+  constexpr nanoseconds kLongestNap = std::chrono::milliseconds(250);
+  constexpr int kWaitPerNap = 50;
+  const Clock::time_point now = Clock::now();
+  return now + std::clamp<nanoseconds>((now - waiting_since) / kWaitPerNap, kShortestNap, kLongestNap);
+}
 
 // Spins for a time, then sleeps on a condition variable. Notifying costs one load, unless someone has gone to sleep
 // since the last time.
@@ -40,7 +53,7 @@ class alignas(kContendedAlignment) WaitPoint {
   // `before_sleep` runs once, if spinning was not enough.
   template <class Condition, class Action = void (*)()>
   void wait(
-      SpinBudget& budget, Condition holds, Action before_sleep = [] {}, Deadline deadline = {}) {
+      SpinBudget& budget, Condition holds, Deadline deadline = {}, Action before_sleep = [] {}) {
     if (holds()) return;
     const Clock::time_point start = Clock::now();
     if (spin(budget, start, [&] { return holds() || has_passed(deadline); })) return;
@@ -62,18 +75,14 @@ class alignas(kContendedAlignment) WaitPoint {
     wake_.wait_until(lock, *deadline, may_wake);
   }
 
-  void notify_all() {
-    if (!has_sleepers_.load() || !has_sleepers_.exchange(false)) return;
+  // `holds` can spare the sleepers a wake-up that would find their condition false. Every change that can make the
+  // condition true must then be followed by this call.
+  template <class Condition = std::true_type>
+  void notify_all(Condition holds = {}) {
+    if (!has_sleepers_.load() || !holds() || !has_sleepers_.exchange(false)) return;
     // A sleeper holds the mutex from its last check until it is asleep.
     { const std::lock_guard lock(mutex_); }
     wake_.notify_all();
-  }
-
-  // Spares the sleepers a wake-up that would find their condition false. Every change that can make the condition true
-  // must be followed by this call.
-  template <class Condition>
-  void notify_all_if(Condition holds) {
-    if (has_sleepers_.load() && holds()) notify_all();
   }
 
   // The first half of a wait; it returns whether the condition came to hold.
