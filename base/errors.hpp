@@ -21,6 +21,11 @@ inline constexpr ErrorMaker bad_file{ErrorKind::bad_file};
 inline constexpr ErrorMaker unsupported{ErrorKind::unsupported};
 inline constexpr ErrorMaker other_error{ErrorKind::other};
 
+inline void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
+  if (value < lowest || value > highest)
+    throw invalid_argument("{} must be between {} and {}, not {}", name, lowest, highest, value);
+}
+
 // Runs the action, and starts the message of any Error from it with the name, unless that is empty.
 template <class Action>
 auto naming_errors(const std::string& name, Action action) {

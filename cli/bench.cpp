@@ -54,9 +54,7 @@ struct Subject {
 // Drawing the weights takes time and memory, so this comes first.
 void check_counts(int top_k, int experts) {
   if (experts > kMaxExperts) throw invalid_argument("a layer has at most {} experts, not {}", kMaxExperts, experts);
-  if (top_k < 1 || top_k > experts)
-    throw invalid_argument("top-k must be between 1 and the {} experts, not {}", experts, top_k);
-  if (top_k > kMaxTopK) throw invalid_argument("top-k must be between 1 and {}, not {}", kMaxTopK, top_k);
+  check_range("top-k", top_k, 1, std::min(experts, kMaxTopK));
 }
 
 Subject checkpoint_subject(const BenchArguments& arguments) {

@@ -61,7 +61,7 @@ inline constexpr Setting kTable[] = {
     {"HOSTMOE_VLLM_LAYERS", Kind::text, "all", "vLLM: the layers whose experts go to the CPU, such as 0-19,24"},
     {"HOSTMOE_SGLANG", Kind::lenient_flag, "0", "SGLang: turns the plug-in on"},
     {"HOSTMOE_DRAFT", Kind::choice, "chosen by size", "vLLM and SGLang: where a draft's experts go", kDraftPlaces},
-    {"HOSTMOE_ACTIVATION", Kind::text, "none", "Python adapters: the activation of an unknown family, such as swiglu"},
+    {"HOSTMOE_ACTIVATION", Kind::name, "none", "Python adapters: the activation of an unknown family, such as swiglu"},
 };
 
 }  // namespace hostmoe::settings

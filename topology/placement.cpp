@@ -118,8 +118,7 @@ void float_within_nodes(Placement& placement, std::span<const Candidate> candida
 }  // namespace
 
 Placement place_workers(std::span<const Core> allowed, const PlacementRequest& request) {
-  if (request.threads < 0 || request.threads > kMaxThreads)
-    throw invalid_argument("the thread count must be between 0 and {}, not {}", kMaxThreads, request.threads);
+  check_range("the thread count", request.threads, 0, kMaxThreads);
   const Selection& selection = request.selection;
   const std::vector<Core> cores = select_cores(allowed, selection);
   const std::vector<Candidate> candidates = cpus_by_preference(cores);

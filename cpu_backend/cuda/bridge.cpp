@@ -112,8 +112,7 @@ Bridge::Bridge(moe::Engine& engine, const BackendOptions& options)
       staging_tokens_(options.staging_tokens),
       graphs_share_staging_(options.graphs_share_staging),
       shared_(std::make_unique<Shared>(engine)) {
-  if (staging_tokens_ < 1 || staging_tokens_ > kMaxStagingTokens)
-    throw invalid_argument("staging_tokens must be between 1 and {}, not {}", kMaxStagingTokens, staging_tokens_);
+  check_range("staging_tokens", staging_tokens_, 1, kMaxStagingTokens);
 }
 
 Bridge::~Bridge() {
@@ -154,10 +153,7 @@ Handoff Bridge::probe(int device) {
 void Bridge::enqueue(const LayerPointer& layer, const Batch& batch, Handle stream, const StreamCallOptions& options) {
   report_failure();
   moe::validate(batch);
-  if (batch.tokens > 0 && (options.deferred_experts < 0 || options.deferred_experts > batch.top_k)) {
-    throw invalid_argument("deferred_experts must be between 0 and top_k ({}), not {}", batch.top_k,
-                           options.deferred_experts);
-  }
+  if (batch.tokens > 0) check_range("deferred_experts", options.deferred_experts, 0, batch.top_k);
   if (shut_down_.load()) runtime::throw_shut_down();
   engine_.pool().leave_core_to_this_thread();
   if (!is_default_stream(stream)) return enqueue_in(driver().context_of(stream), layer, batch, stream, options);

@@ -3,8 +3,7 @@
 #include <array>
 #include <chrono>
 #include <new>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::cuda {
 namespace {
@@ -145,8 +144,7 @@ class HandoffTrial {
 const Signalling& choose_signalling(Driver& driver, Driver::Kernel kernel, Handoff wanted) {
   if (wanted == Handoff::host_functions) return kHostFunctions;
   if (HandoffTrial(driver, kernel).passes()) return kMemoryOperations;
-  if (wanted == Handoff::memory_operations)
-    throw Error(ErrorKind::unsupported, "this CUDA driver does not run stream memory operations");
+  if (wanted == Handoff::memory_operations) throw unsupported("this CUDA driver does not run stream memory operations");
   return kHostFunctions;
 }
 

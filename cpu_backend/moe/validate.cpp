@@ -15,11 +15,6 @@
 namespace hostmoe::moe {
 namespace {
 
-void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
-  if (value < lowest || value > highest)
-    throw invalid_argument("{} must be between {} and {}, not {}", name, lowest, highest, value);
-}
-
 void check_data(const Projection& projection, int experts, int rows, int columns) {
   const std::size_t row = row_bytes(projection.format, columns);
   const std::size_t row_stride = projection.row_stride != 0 ? projection.row_stride : row;

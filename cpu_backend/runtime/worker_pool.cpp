@@ -1,6 +1,6 @@
 #include "cpu_backend/runtime/worker_pool.hpp"
 
-#include <fmt/format.h>
+#include "base/errors.hpp"
 
 namespace hostmoe::runtime {
 namespace {
@@ -44,7 +44,7 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
         const SignalsBlocked blocked;
         threads_.emplace_back(live, worker, fmt::format("hostmoe-{}", worker));
       } catch (const std::system_error& error) {
-        throw Error(ErrorKind::other, fmt::format("cannot start {} worker threads: {}", worker_count(), error.what()));
+        throw other_error("cannot start {} worker threads: {}", worker_count(), error.what());
       }
     }
     place_.onlookers.sleep([&] { return started.load() == worker_count(); });
@@ -68,10 +68,8 @@ WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Place
 
 void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& asked, bool may_spin) {
   constexpr std::chrono::microseconds kLongest = std::chrono::hours(24);  // It must not overflow as nanoseconds.
-  if (asked && asked->count() < 0) {
-    throw Error(ErrorKind::invalid_argument,
-                fmt::format("spin_budget must be 0 or more, not {} microseconds", asked->count()));
-  }
+  if (asked && asked->count() < 0)
+    throw invalid_argument("spin_budget must be 0 or more, not {} microseconds", asked->count());
   if (asked) fixed_spin_ = std::min(*asked, kLongest);
   learns_spin_ = !asked && may_spin;
   if (!spins()) return;

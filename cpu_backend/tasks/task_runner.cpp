@@ -1,8 +1,6 @@
 #include "cpu_backend/tasks/task_runner.hpp"
 
-#include <fmt/format.h>
-
-#include "hostmoe/error.hpp"
+#include "base/errors.hpp"
 
 namespace hostmoe::tasks {
 namespace {
@@ -41,15 +39,9 @@ void require_room_on_stack() {
 }
 
 int shard_count(const BackendOptions& options, int workers) {
-  if (options.queue_shards < 0 || options.queue_shards > topology::kMaxThreads) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("queue_shards must be between 0 and {}, not {}",
-                                                         topology::kMaxThreads, options.queue_shards));
-  }
+  check_range("queue_shards", options.queue_shards, 0, topology::kMaxThreads);
   const int shards = options.queue_shards == 0 ? workers : options.queue_shards;
-  if (options.queue_capacity < 1 || options.queue_capacity > kMostQueuedTasks / shards) {
-    throw Error(ErrorKind::invalid_argument, fmt::format("queue_capacity must be between 1 and {}, not {}",
-                                                         kMostQueuedTasks / shards, options.queue_capacity));
-  }
+  check_range("queue_capacity", options.queue_capacity, 1, kMostQueuedTasks / shards);
   return shards;
 }
 
@@ -125,9 +117,7 @@ void TaskRunner::await_job(int worker, const runtime::Job& job) {
 }
 
 void TaskRunner::await_turn(int worker, Turn turn, const std::function<bool()>& done) {
-  if (holds_turn(worker)) {
-    throw Error(ErrorKind::invalid_argument, "a task that runs in order cannot wait for what comes after it");
-  }
+  if (holds_turn(worker)) throw invalid_argument("a task that runs in order cannot wait for what comes after it");
   announce_awaited(worker, turn);
   work_until(worker, turn, done);
   announce_awaited(worker, kNoTurn);  // A cancelled job is done before its turn has come.
@@ -162,10 +152,8 @@ void TaskRunner::await_unordered(int worker, Task& task) {
   }
   awaiting_tasks_.fetch_sub(1);
   if (!holds_turn(worker)) announce_awaited(worker, kNoTurn);
-  if (!task.done()) {
-    throw Error(ErrorKind::invalid_argument,
-                "a task that runs in order cannot wait for one whose layer call comes after it");
-  }
+  if (!task.done())
+    throw invalid_argument("a task that runs in order cannot wait for one whose layer call comes after it");
 }
 
 // The unfinished turn that a task is waiting for, or kNoTurn. The task must have begun.
@@ -181,9 +169,7 @@ void TaskRunner::announce_awaited(int worker, Turn turn) {
 }
 
 void TaskRunner::wait_for_all_but(std::size_t newest) {
-  if (pool_.is_own_thread()) {
-    throw Error(ErrorKind::invalid_argument, "a task cannot wait for its own queue: wait for futures instead");
-  }
+  if (pool_.is_own_thread()) throw invalid_argument("a task cannot wait for its own queue: wait for futures instead");
   const TaskShards::Mark mark = unordered_.mark();
   const Turn accepted = jobs().accepted();
   if (accepted > newest) pool_.wait_for_turn(accepted - newest);

@@ -49,9 +49,8 @@ std::size_t count_workers(std::vector<int> nodes, int rank, int ranks) {
 // The options that a load really goes by, named as their variables are.
 std::string describe_options(const LayerOptions& given, const Experts& experts) {
   const LayerOptions options = settings::fill_in(given, moe::obstacles_of(experts)).options;
-  return fmt::format("layout={} quantize={} precise={:d} kernels={}",
-                     settings::kLayouts[static_cast<int>(options.layout)], options.quantize_bits, options.precise,
-                     settings::kKernels[static_cast<int>(options.kernels)]);
+  return fmt::format("layout={} quantize={} precise={:d} kernels={}", settings::name_of(options.layout),
+                     options.quantize_bits, options.precise, settings::name_of(options.kernels));
 }
 
 // None leaves an option to the environment.

@@ -5,7 +5,6 @@
 #include <unistd.h>
 #include <unwind.h>
 
-#include <atomic>
 #include <bit>
 #include <new>
 #include <utility>
@@ -42,10 +41,9 @@ bool is_inside_extension() {
   return search.has_returned;
 }
 
-std::atomic<bool> interpreter_is_exiting = false;
-
+// Python counts as no longer initialized from the moment at which it begins to end its daemon threads.
 void sleep_if_finalizing(void* /*unused*/) {
-  if (!interpreter_is_exiting || !is_inside_extension()) return;
+  if (Py_IsInitialized() != 0 || !is_inside_extension()) return;
   while (true) pause();
 }
 
@@ -63,12 +61,6 @@ struct BufferOwner {
 };
 
 }  // namespace
-
-// Python's stable ABI cannot say whether the interpreter is finalizing, but exit handlers run before it ends any
-// thread.
-void watch_for_exit() {
-  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { interpreter_is_exiting = true; }));
-}
 
 // glibc runs a handler of this kind as soon as the unwinder has passed the handler's buffer, and it regards a buffer
 // outside the thread's stack as passed already. So with the buffer on the heap, the handler runs before any frame is

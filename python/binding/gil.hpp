@@ -16,9 +16,6 @@ namespace hostmoe::python {
 
 namespace nb = nanobind;
 
-// The module calls this once, when it is imported.
-void watch_for_exit();
-
 // From now on, if a finalizing interpreter ends the calling thread while it is inside this extension, the thread sleeps
 // instead. Anywhere else it ends as usual, since its owner may be waiting to join it. This takes a few nanoseconds.
 void guard_thread_at_exit() noexcept;

@@ -29,7 +29,6 @@ NB_MODULE(_core, module) {
   using namespace hostmoe::python;
   nb::set_leak_warnings(false);  // daemon threads and PyTorch keep objects beyond the interpreter's end
   module.attr("__version__") = HOSTMOE_VERSION;
-  watch_for_exit();
 
   static const nb::handle error_type = nb::object(nb::module_::import_("hostmoe._error").attr("Error")).release();
   nb::register_exception_translator([](const std::exception_ptr& exception, void* /*payload*/) {
@@ -45,9 +44,7 @@ NB_MODULE(_core, module) {
   });
 
   // The adapters ask this about a whole model before its first layer is loaded.
-  module.def("_check_free_memory", [](std::size_t bytes) {
-    if (hostmoe::settings::read("HOSTMOE_CHECK_MEMORY") != "0") hostmoe::moe::check_free_memory({.weights = bytes});
-  });
+  module.def("_check_free_memory", [](std::size_t bytes) { hostmoe::moe::check_free_memory({.weights = bytes}); });
 
   // The plug-ins' entry points ask this first, so a misspelt HOSTMOE_VLLM gets its warning though no backend starts.
   module.def(

@@ -55,8 +55,8 @@ def stored_experts(
 ) -> Experts:
     """Describes a layer's experts, with the activation that the runtime would compute, as far as it can tell us.
 
-    In a family that hostmoe knows, `if_known` replaces the family's activation. An unknown family gets the one in
-    HOSTMOE_ACTIVATION, or else `if_unknown`, and is refused if there is neither.
+    In a family that hostmoe knows, `if_known` replaces the family's activation. An unknown family gets `if_unknown`.
+    Without that, it is refused unless the user has set HOSTMOE_ACTIVATION, which never overrides what the runtime says.
     """
     try:
         # Stating an activation at once would also admit the families that hostmoe knows it cannot compute.
@@ -64,12 +64,19 @@ def stored_experts(
     except Error as error:
         if error.kind != "unknown_architecture":
             raise
+        if if_unknown is not None:
+            if layer == checkpoint.layers[0]:
+                log.warning("hostmoe does not know this architecture, and takes the runtime's word for its activation")
+            return checkpoint.experts(layer, if_unknown)
         kind: Any = _setting("HOSTMOE_ACTIVATION")
-        if kind is None and if_unknown is None:
-            raise Error(f"{error}. HOSTMOE_ACTIVATION=swiglu states plain SiLU with a gate", kind=error.kind) from None
-        if kind is None and layer == checkpoint.layers[0]:
-            log.warning("hostmoe does not know this architecture, and takes the runtime's word for its activation")
-        return checkpoint.experts(layer, if_unknown if kind is None else Activation(kind))
+        try:
+            stated = Activation(kind or "")
+        except ValueError as refusal:
+            advice = (
+                f"In HOSTMOE_ACTIVATION, {refusal}" if kind else "HOSTMOE_ACTIVATION=swiglu states SiLU with a gate"
+            )
+            raise Error(f"{error}. {advice}", kind=error.kind) from None
+        return checkpoint.experts(layer, if_known or stated)
     return experts if if_known is None else checkpoint.experts(layer, if_known)
 
 
@@ -138,17 +145,21 @@ def call_on_stream(
     guard: AbstractContextManager[None] = nullcontext(),  # noqa: B008 (it has no state)
 ) -> Any:
     """Returns the layer's output, in stream order. The GPU runs what `meanwhile` enqueues while the CPU computes."""
+    needs_join = False
     try:
         with guard:
             layer.enqueue(stream, *inputs)
+        needs_join = True
         meanwhile()
+        needs_join = False
         with guard:
             return layer.join(stream)
-    except Error:
-        raise  # The layer has refused the batch, so a batch that it has on this stream is another thread's.
-    except BaseException:  # Ctrl-C is one of these.
-        with suppress(Error):
-            layer.join(stream)  # Without a join, the layer would refuse every later batch.
+    except BaseException as error:
+        # Without a join, the layer would refuse every later batch. Ctrl-C may have come just after the enqueue. But if
+        # the layer has refused the batch, one that it has on this stream is another thread's.
+        if needs_join or not isinstance(error, Exception):
+            with suppress(Error), guard:
+                layer.join(stream)
         raise
 
 

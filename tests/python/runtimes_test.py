@@ -103,7 +103,9 @@ def test_workers_are_counted_as_a_backend_would_place_them(monkeypatch):
         ("qwen3moe", "reglu", {"if_unknown": "geglu"}, "swiglu"),
         ("qwen3moe", "reglu", {"if_known": "geglu"}, "geglu"),
         ("novel", "", {"if_unknown": "geglu"}, "geglu"),
-        ("novel", "reglu", {"if_unknown": "geglu"}, "reglu"),
+        ("novel", "reglu", {"if_unknown": "geglu"}, "geglu"),
+        ("novel", "reglu", {"if_known": "geglu"}, "geglu"),
+        ("novel", "ReGLU", {}, "reglu"),
         ("novel", "reglu", {}, "reglu"),
     ],
 )
@@ -112,7 +114,7 @@ def test_who_states_the_activation(tmp_path, monkeypatch, caplog, architecture, 
     checkpoint = checkpoint_of(tmp_path, architecture)
     activations = {name: hostmoe.Activation(each) for name, each in stated.items()}
     assert [stored_experts(checkpoint, layer, **activations).activation.kind for layer in (0, 1)] == [kind] * 2
-    assert caplog.text.count("does not know this architecture") == (architecture == "novel" and not variable)
+    assert caplog.text.count("does not know this architecture") == (architecture == "novel" and "if_unknown" in stated)
 
 
 def test_an_unknown_family_is_refused_if_nobody_states_its_activation(tmp_path):
@@ -156,6 +158,7 @@ def test_a_bad_variable_is_refused_before_anything_starts(monkeypatch, name):
         ("meanwhile", ValueError, ["enqueue", "meanwhile", "join"]),
         ("enqueue", KeyboardInterrupt, ["enqueue", "join"]),
         ("enqueue", hostmoe.Error, ["enqueue"]),
+        ("enqueue", ValueError, ["enqueue"]),
     ],
 )
 def test_a_stream_call_leaves_no_batch_of_its_own_unjoined(failing, error, steps):

@@ -26,10 +26,6 @@ SourceFiles::SourceFiles(std::span<const sources::Source* const> sources, int ex
   if (!files_.empty()) io::FaultGuard::arm();
 }
 
-void SourceFiles::check_all() const {
-  for (const io::InputFile* file : files_) file->check_unchanged();
-}
-
 void SourceFiles::check_new_files(int expert, Checked& checked) const {
   for (const unsigned number : std::span(numbers_).subspan(starts_[expert], starts_[expert + 1] - starts_[expert])) {
     if (number < checked.size()) {

@@ -23,7 +23,6 @@ class SourceFiles {
   // From now on, a page of these files that cannot be read fails their next check, and does not end the process.
   SourceFiles(std::span<const sources::Source* const> sources, int experts);
 
-  void check_all() const;
   void check(int expert) const { check(std::span(&expert, 1), std::identity()); }
 
   // `expert_of` gives each item's expert.

@@ -125,7 +125,7 @@ void LayerWeights::prepare_paging(StoreHost& host, std::span<const GivenProjecti
   }
   files_ = SourceFiles(kept, residency_.experts());
   if (!is_in_place_) return;
-  files_.check_all();
+  files_.check(residency_.held_experts(), std::identity());
   pager_ = std::make_unique<Pager>(kept);
   if (!host.spans_nodes()) return;
   std::vector<PagePlacer::Rows> rows;

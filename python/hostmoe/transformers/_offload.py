@@ -100,7 +100,8 @@ def offload(
     # Where the modules have weights, freeing those makes room, layer by layer.
     if options.get("check_memory", True) and not any(list(module.parameters()) for module in modules.values()):
         ranks = 1 if group is None else group.size()
-        loads = (PlannedLoad(backend, experts, experts.count // ranks, options) for experts in stored.values())
+        own = {name: value for name, value in options.items() if name != "timeout"}  # That one is ShardedLayer's.
+        loads = (PlannedLoad(backend, experts, experts.count // ranks, own) for experts in stored.values())
         check_model_fits(loads, "In transformers, pass quantize_bits, or set HOSTMOE_LAYOUT=in_place")
     options.setdefault("progress", lambda done, total: None)
 
