@@ -25,7 +25,7 @@ class WatchList final : public runtime::Doorbell {
   moe::Engine& engine_;
 
   // An area is in one of these lists exactly while its count of announced rounds is above 0. Whoever raises the count
-  // from 0 adds it to the first. The watcher moves it to the second, which only the watcher touches.
+  // from 0 adds it to the first. The thread that answers the doorbell moves it to the second, which no other touches.
   std::atomic<StagingArea*> arrivals_{nullptr};
   StagingArea* watched_ = nullptr;
 };

@@ -46,9 +46,15 @@ class alignas(kContendedAlignment) DoorbellWatch {
     answered_.notify_all();
   }
 
+  // The watcher calls this before it looks. It may have pre-empted the very thread that is answering, and until that
+  // has finished, nobody can look and `silent_since` is out of date.
+  void await_answer() {
+    answered_.sleep([this] { return !is_answering_.load(); });
+  }
+
   // Waits for a thread that is answering, and keeps later ones away. Call it only once.
   void close() {
-    while (is_answering_.exchange(true)) answered_.sleep([this] { return !is_answering_.load(); });
+    while (is_answering_.exchange(true)) await_answer();
   }
 
  private:

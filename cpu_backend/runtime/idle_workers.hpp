@@ -88,7 +88,7 @@ class IdleWorkers {
   struct Bed {
     WaitPoint point;
 
-    // While this is set, the worker will check for all kinds of work before it begins any.
+    // While this is set, the worker will check for all kinds of work before it begins any, or pass the need on.
     alignas(kContendedAlignment) std::atomic<bool> looking{false};
     std::atomic<std::uint64_t> naps{0};  // It rises when the worker lies down, and again when it gets up.
   };

@@ -57,8 +57,12 @@ class DefaultFloatMode {
   femode_t previous_{};
 };
 
-// By default Linux lets the calling thread's timers run 50 us late, which is several times a watcher's shortest nap.
-inline void wake_on_time() { prctl(PR_SET_TIMERSLACK, 1000UL); }
+// By default Linux lets a thread's timers run 50 us late, which is several times a watcher's shortest nap. Within this
+// scope they are on time.
+struct PunctualTimers {
+  PunctualTimers() { prctl(PR_SET_TIMERSLACK, 1000UL); }
+  ~PunctualTimers() { prctl(PR_SET_TIMERSLACK, 0UL); }  // Zero restores the thread's default.
+};
 
 // The calling thread keeps its share of the CPU, but when it wakes it waits for the running thread's time slice to end.
 inline void never_preempt_on_waking() {

@@ -25,8 +25,7 @@ inline void relax_cpu() {
 #endif
 }
 
-// Only a caller that asks for it has one, a thread that holds background work, and one that waits for a GPU. Idle
-// workers set no timers.
+// Most waits have no deadline. In particular idle workers have none, so that no timer wakes an idle process.
 using Deadline = std::optional<Clock::time_point>;
 
 inline bool has_passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }

@@ -16,7 +16,8 @@ void Worker::serve(Errand errand, const std::function<bool()>& is_over, Deadline
   }
 }
 
-// After a task the worker tries for another until that fails, since asking whether there is one can read every shard.
+// Asking whether there is a task can mean reading every shard. So a worker that has just run one does not ask, but
+// simply tries for another.
 Worker::State Worker::next_state(const Orders& orders, State previous) const {
   if (orders.are_done()) return State::done;
   const int first = std::min(static_cast<int>(previous) + 1, kWorkingStates);
@@ -59,7 +60,7 @@ SpinBudget& Worker::budget_on(Errand errand) {
   return errand != Errand::lifetime && errand != Errand::give_way && is_replaced() ? no_spin : budget_;
 }
 
-// The worker leaves for new background tiles, from which it gives way to these for most of the time.
+// The worker breaks off when background tiles appear. That costs a call little, since those tiles give way to it.
 void Worker::run_foreground_tiles(const Orders& orders) {
   const bool is_outermost = orders.errand == Errand::lifetime;
   const auto must_stop = [&](bool /*has_run_tile*/) {
@@ -76,8 +77,8 @@ void Worker::run_background_tiles(const Orders& orders) {
   served_background_ = place_.background.work(index_, index_, no_spin, must_stop).value_or(served_background_);
 }
 
-// A GPU can notify nobody, so the watcher has to poll. It spins if its budget says that nobody else wants the core, and
-// otherwise naps between looks. It also naps after a long silence: the GPU may be busy with something long, or its
+// A GPU can notify nobody, so the watcher has to poll. It spins within its budget, and then naps briefly, in case
+// another thread needs the core. After a long silence it only naps: the GPU may be busy with something long, or its
 // context may have died. A look can wake this very worker, so it must not be part of the nap's condition.
 void Worker::watch_doorbell(const Orders& orders) {
   constexpr nanoseconds kLongestSpin = std::chrono::milliseconds(50);
@@ -85,18 +86,22 @@ void Worker::watch_doorbell(const Orders& orders) {
   if (!doorbell.begin_watch(index_)) return;
   const auto must_leave = [&] { return !doorbell.expecting() || next_state(orders, State::idle) != State::idle; };
   const auto leaves_after_look = [&] {
+    doorbell.await_answer();
     doorbell.look();
     return must_leave();
   };
-  while (!leaves_after_look()) {
+  for (Clock::time_point awake_since = Clock::now(); !leaves_after_look();) {
     const Clock::time_point since = doorbell.silent_since();
     const Clock::time_point now = Clock::now();
-    if (now - since > kLongestSpin || budget_.at(now) == nanoseconds()) {
-      const auto has_news = [&] { return doorbell.silent_since() != since || must_leave(); };
-      place_.idle.wait(index_, no_spin, has_news, time_of_next_look(since));
-    } else if (WaitPoint::spin(budget_, now, leaves_after_look)) {
-      break;
+    const Deadline end = std::min(since + kLongestSpin, awake_since + budget_.longest_at(now));
+    if (now < *end) {
+      WaitPoint::spin(budget_, now, [&] { return leaves_after_look() || has_passed(end); });
+      continue;
     }
+    const PunctualTimers punctual;
+    const auto has_news = [&] { return doorbell.silent_since() != since || must_leave(); };
+    place_.idle.wait(index_, no_spin, has_news, time_of_next_look(since));
+    awake_since = Clock::now();
   }
   doorbell.end_watch();
   place_.find_watcher();
@@ -108,7 +113,8 @@ bool Worker::run_tasks() {
   return has_run;
 }
 
-// On an inner errand the worker cannot take a task or the watch, so it waits where no waker will count on it for those.
+// On an inner errand the worker can take neither a task nor the watch, so it idles where no waker counts on it for
+// those.
 void Worker::idle(const Orders& orders) {
   const auto has_news = [&] { return next_state(orders, State::idle) != State::idle; };
   if (orders.errand != Errand::lifetime)
@@ -127,6 +133,8 @@ void Worker::stand_by(const Orders& orders) {
   if (orders.errand == Errand::lifetime) place_.pass_on_need(index_);
   const auto has_news = [&] { return next_state(orders, State::idle) != State::standing_by; };
   place_.idle.wait(index_, no_spin, has_news, orders.deadline);
+  // Wakers have counted on it meanwhile, but it goes back to its tile without looking for a task.
+  if (orders.errand == Errand::give_way) place_.pass_on_need(index_);
 }
 
 void Worker::give_way() {

@@ -12,14 +12,14 @@
 //
 // The loop always runs on an errand, which says when it ends and which states it may enter. The outermost lasts until
 // shutdown. A task that waits and a background tile that gives way each run the loop again, on top of themselves.
-// Spin checks these states in workers.pml and background.pml.
+// The Spin models in workers.pml and background.pml check it, apart from `watching` and the errands of waiting tasks.
 #pragma once
 
 #include "cpu_backend/runtime/background.hpp"
 
 namespace hostmoe::runtime {
 
-// Only the first enters `recalled`, `watching` and `in_task`.
+// A worker takes its core back, watches the doorbell and begins tasks only on its lifetime errand.
 enum class Errand {
   lifetime,
   await_turn,        // A task waits for a foreground job, or for a task that runs in order.
@@ -32,8 +32,8 @@ class alignas(kContendedAlignment) Worker {
  public:
   Worker(Workplace& place, SharedCpu& cpu, int index) : place_(place), cpu_(cpu), index_(index) {}
 
-  // The loop. Unless the deadline ends it, whoever makes `is_over` true must wake the worker: through
-  // Workplace::idle on the outermost errand, and through Workplace::helpers on the others.
+  // The loop. Unless the deadline ends it, whoever makes `is_over` true must wake the worker. It sleeps in
+  // Workplace::idle on its lifetime errand and whenever it stands by, and otherwise in Workplace::helpers.
   void serve(Errand errand, const std::function<bool()>& is_over, Deadline deadline = {});
 
   // A background tile is never interrupted, but calls this between its steps. Foreground tiles then run on top of it,
