@@ -45,11 +45,6 @@ class SpinBudget {
     return now < resumes_at_.load(kRelaxed) ? nanoseconds() : length_.load(kRelaxed);
   }
 
-  // The most that it could come to allow, while it is not paused.
-  [[nodiscard]] nanoseconds longest_at(Clock::time_point now) const {
-    return adaptive_ && at(now) != nanoseconds() ? kMost : at(now);
-  }
-
   // A short wait never shrinks the budget, which costs nothing until a wait outlasts it. One long gap, such as that
   // between two tokens, leaves enough for the short ones that follow.
   void learn(nanoseconds waited) {

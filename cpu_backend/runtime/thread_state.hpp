@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <sys/prctl.h>
 
 #include <cfenv>
 #include <csignal>
@@ -55,13 +54,6 @@ class DefaultFloatMode {
 
  private:
   femode_t previous_{};
-};
-
-// By default Linux lets a thread's timers run 50 us late, which is several times a watcher's shortest nap. Within this
-// scope they are on time.
-struct PunctualTimers {
-  PunctualTimers() { prctl(PR_SET_TIMERSLACK, 1000UL); }
-  ~PunctualTimers() { prctl(PR_SET_TIMERSLACK, 0UL); }  // Zero restores the thread's default.
 };
 
 // The calling thread keeps its share of the CPU, but when it wakes it waits for the running thread's time slice to end.

@@ -1,5 +1,7 @@
 #include "cpu_backend/runtime/worker.hpp"
 
+#include <thread>
+
 namespace hostmoe::runtime {
 
 void Worker::serve(Errand errand, const std::function<bool()>& is_over, Deadline deadline) {
@@ -77,11 +79,13 @@ void Worker::run_background_tiles(const Orders& orders) {
   served_background_ = place_.background.work(index_, index_, no_spin, must_stop).value_or(served_background_);
 }
 
-// A GPU can notify nobody, so the watcher has to poll. It spins within its budget, and then naps briefly, in case
-// another thread needs the core. After a long silence it only naps: the GPU may be busy with something long, or its
-// context may have died. A look can wake this very worker, so it must not be part of the nap's condition.
+// A GPU can notify nobody, so the watcher has to poll. It often offers its core to other threads, since the one that
+// feeds the GPU may be among them; no wait relies on that. After a long silence it naps between looks: the GPU may be
+// busy with something long, or its context may have died. A look can wake this very worker, so it must not be part of
+// the nap's condition.
 void Worker::watch_doorbell(const Orders& orders) {
   constexpr nanoseconds kLongestSpin = std::chrono::milliseconds(50);
+  SpinBudget between_offers(std::chrono::microseconds(10));
   DoorbellWatch& doorbell = place_.doorbell;
   if (!doorbell.begin_watch(index_)) return;
   const auto must_leave = [&] { return !doorbell.expecting() || next_state(orders, State::idle) != State::idle; };
@@ -90,18 +94,14 @@ void Worker::watch_doorbell(const Orders& orders) {
     doorbell.look();
     return must_leave();
   };
-  for (Clock::time_point awake_since = Clock::now(); !leaves_after_look();) {
+  while (!leaves_after_look()) {
     const Clock::time_point since = doorbell.silent_since();
-    const Clock::time_point now = Clock::now();
-    const Deadline end = std::min(since + kLongestSpin, awake_since + budget_.longest_at(now));
-    if (now < *end) {
-      WaitPoint::spin(budget_, now, [&] { return leaves_after_look() || has_passed(end); });
+    if (const Clock::time_point now = Clock::now(); now - since < kLongestSpin) {
+      if (!WaitPoint::spin(between_offers, now, leaves_after_look)) std::this_thread::yield();
       continue;
     }
-    const PunctualTimers punctual;
     const auto has_news = [&] { return doorbell.silent_since() != since || must_leave(); };
     place_.idle.wait(index_, no_spin, has_news, time_of_next_look(since));
-    awake_since = Clock::now();
   }
   doorbell.end_watch();
   place_.find_watcher();

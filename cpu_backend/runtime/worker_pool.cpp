@@ -247,13 +247,13 @@ void WorkerPool::step_aside() {
       [this](Deadline end) { place_.stepped_aside.sleep([this] { return !place_.is_call_under_way(); }, end); });
 }
 
-// One worker would be enough to watch, but all that may spin should be awake when the signal comes. A watcher that naps
-// may have been replaced meanwhile, and nobody else can watch until it has woken.
+// One worker would be enough to watch, but all should be awake when the signal comes. A watcher that naps may have
+// been replaced meanwhile, and nobody else can watch until it has woken.
 void WorkerPool::expect(Doorbell& doorbell, int signals) {
   place_.doorbell.expect(doorbell, signals);
   place_.stand_in.restore_gpu_thread();  // A graph's replay does not pass through leave_core_to_this_thread.
   const int watcher = place_.doorbell.watcher();
-  if (watcher == kNobody ? place_.doorbell.expecting() : place_.idle.wake(watcher) && spins()) place_.wake_for_tiles();
+  if (watcher == kNobody ? place_.doorbell.expecting() : place_.idle.wake(watcher)) place_.wake_for_tiles();
   place_.stand_in.recall_if_needed();
 }
 

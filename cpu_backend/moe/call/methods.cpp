@@ -46,9 +46,11 @@ class StagedMethod : public Method {
     if (!weights.store && weights.source->view(0).is_transposed())
       fewest_panels_ = panels_within(kMostTransposedBytes, weights.source->panel_bytes);
 
-    // The staged panels share L2 with as many that are being prefetched, and with the activations.
+    // The staged panels share L2 with as many that are being prefetched, and with the activations. Yet more of
+    // them than suit 512 KiB of L2 gain nothing: twice as many were 3 to 7% slower on Zen 5, which has 1 MiB.
+    const std::size_t room = std::min(l2_bytes, std::size_t{512} << 10) * 5 / 16;
     const std::size_t panel_bytes = weights.shape.format->wide().panel_bytes(weights.shape.columns);
-    most_panels_ = std::max(fewest_panels_, panels_within(l2_bytes * 5 / 16, panel_bytes));
+    most_panels_ = std::max(fewest_panels_, panels_within(room, panel_bytes));
     staged_bytes_ = round_up(most_panels_ * panel_bytes, kCacheLineBytes);
   }
 
