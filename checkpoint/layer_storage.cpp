@@ -49,9 +49,8 @@ const io::Mapping* LayerStorage::mapping_of(std::span<const std::byte> bytes) co
 }
 
 std::vector<std::byte> LayerStorage::read(std::span<const std::byte> bytes) const {
-  std::vector<std::byte> copied(bytes.size());
-  if (const io::Mapping* mapping = mapping_of(bytes)) mapping->copy(bytes, copied.data());
-  return copied;
+  const io::Mapping* mapping = mapping_of(bytes);
+  return mapping != nullptr ? mapping->read(bytes) : std::vector<std::byte>(bytes.size());
 }
 
 void LayerStorage::check_unchanged() const {

@@ -13,14 +13,6 @@
 namespace hostmoe::bench {
 namespace {
 
-double expert_bytes(fixtures::Shape shape, fixtures::Formats formats) {
-  const auto matrix = [](Format format, int rows, int columns) {
-    return static_cast<double>(row_bytes(format, columns)) * rows;
-  };
-  return matrix(formats.gate, shape.intermediate, shape.hidden) + matrix(formats.up, shape.intermediate, shape.hidden) +
-         matrix(formats.down, shape.hidden, shape.intermediate);
-}
-
 void check_available(double bytes, std::string_view what, std::string_view advice) {
   if (const auto available = static_cast<double>(topology::read_free_memory().value_or(UINT64_MAX));
       bytes > available) {
@@ -46,7 +38,9 @@ double tolerance_of(const Experts& experts, const LayerOptions& options) {
 }  // namespace
 
 void check_fits_memory(fixtures::Shape shape, fixtures::Formats formats) {
-  check_available(2 * expert_bytes(shape, formats) * shape.experts, "the weights and their packed copy need",
+  const std::size_t bytes =
+      moe::weight_bytes(moe::projections_of(fixtures::experts_without_weights(shape, formats)), {});
+  check_available(2 * static_cast<double>(bytes), "the weights and their packed copy need",
                   "use --shape with fewer experts");
 }
 

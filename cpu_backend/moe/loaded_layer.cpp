@@ -108,9 +108,8 @@ LoadedLayer::LoadedLayer(Engine& engine, const Experts& experts, const LayerOpti
 LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options)
     : weights_(engine, projections_of(experts), options, experts.owner),
       computation_{.kernels = &engine.kernels(),
-                   .residency = &weights_.residency(),
+                   .weights = &weights_,
                    .outline = outline_of(experts, options, engine.partitions(), engine.workspace_limit()),
-                   .pager = weights_.pager(),
                    .activation = with_real_limit(experts.activation),
                    .router_weight_on_input = experts.router_weight_on_input,
                    .router_has_further_ids = experts.router_has_further_ids} {
@@ -122,9 +121,8 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOpti
 LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options)
     : weights_(engine, checked(projection, options), options, nullptr),
       computation_{.kernels = &engine.kernels(),
-                   .residency = &weights_.residency(),
-                   .outline = outline_of_matrices(projection, options, engine),
-                   .pager = weights_.pager()} {
+                   .weights = &weights_,
+                   .outline = outline_of_matrices(projection, options, engine)} {
   finish_loading(engine, options, {});
 }
 
@@ -144,8 +142,7 @@ void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options, co
   }
   computation_.meter = engine.add_meter();
   computation_.prefetch = engine.prefetch();
-  if (PagePlacer* placer = computation_.placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
-  if (weights_.is_in_place()) computation_.files = &weights_.files();
+  if (PagePlacer* placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
   plan_workspace(engine);
   if (options.check_memory) naming_errors(name, [&] { share_free_memory(engine, weights_.bytes()); });
   engine.make_room_for(computation_);

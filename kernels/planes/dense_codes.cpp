@@ -1,6 +1,6 @@
-#include "kernels/planes/dense_codes.hpp"
-
+// Packs codes in the rarer arrangements, which KernelTable::pack_codes does not know.
 #include "kernels/formats/mxfp4.hpp"
+#include "kernels/planes/encodings.hpp"
 
 namespace hostmoe::kernels {
 namespace {

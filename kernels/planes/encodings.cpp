@@ -5,7 +5,6 @@
 
 #include "base/errors.hpp"
 #include "kernels/formats/list.hpp"
-#include "kernels/planes/dense_codes.hpp"
 #include "kernels/planes/pack_scales.hpp"
 
 namespace hostmoe::kernels {

@@ -64,6 +64,13 @@ enum class Codes { untouched, changed };
 using ScalesPacker = Codes (*)(const KernelTable& table, const MatrixView& matrix, RowSelection rows, std::byte* panel);
 using CodesPacker = void (*)(const LooseCodes& codes, std::byte* out, Upcoming upcoming);
 
+// For codes of 2, 3, 5, 6 or 7 bits that follow each other in words, across the words' ends. They keep their values,
+// and are held as int3 has them, as nibbles or as bytes.
+CodesPacker dense_codes_packer(int bits, int held_bits);
+
+// For blocks of MXFP4 whose nibbles lie in the order of their columns. It packs the scales too.
+void pack_ordered_mxfp4(const LooseCodes& blocks, std::byte* out, Upcoming upcoming);
+
 // A scheme, with the way to hold it.
 struct Encoding : Scheme {
   Recipe recipe{};

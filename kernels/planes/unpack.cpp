@@ -59,7 +59,7 @@ std::uint64_t dense_octet(const Encoding& encoding, const std::byte* slice, int 
   return codes;
 }
 
-// For the codes that dense_codes.hpp has packed.
+// For the codes that dense_codes_packer has packed.
 void unpack_dense(const Encoding& encoding, const std::byte* packed, int blocks, std::byte* out, std::size_t stride) {
   for (int block = 0; block < blocks; ++block, packed += encoding.blocks->packed_block_bytes) {
     for (int octet = 0; octet < encoding.blocks->block_columns / 8; ++octet, out += encoding.bits) {

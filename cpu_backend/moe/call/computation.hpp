@@ -43,11 +43,8 @@ struct Operator {
 
 struct Computation {
   const kernels::KernelTable* kernels;
-  const Residency* residency;
+  const LayerWeights* weights;
   Outline outline;
-  Pager* pager = nullptr;              // Only an in-place layer has one.
-  PagePlacer* placer = nullptr;        // That also needs several nodes.
-  const SourceFiles* files = nullptr;  // This is set if there is a pager.
 
   // These match the outline's matrices. Gate comes before up.
   std::vector<Operator> first{};

@@ -13,7 +13,7 @@ ForwardJob::ForwardJob(Workspace& workspace, const Computation& computation, con
       call_{*this, computation, *computation.kernels, workspace, batch, options, {.top_k = batch.top_k}},
       phases_begun_(computation.outline.phases.size()) {
   if (call_.writes_slots()) call_.batch.router_weights = {};
-  view != nullptr ? view_.emplace(*view) : view_.emplace(*computation.residency);
+  view != nullptr ? view_.emplace(*view) : view_.emplace(computation.weights->residency());
 }
 
 void ForwardJob::end(const Job& queued, const std::exception_ptr& error) noexcept {
@@ -39,7 +39,7 @@ std::chrono::nanoseconds ForwardJob::longest_tile() const {
   const double routes = static_cast<double>(call_.batch.tokens) * call_.batch.top_k;
   const double reads = std::min<double>(routes, computation.outline.experts) + routes / 4;
   Seconds share(reads * static_cast<double>(computation.expert_bytes) / kBytesPerSecond / computation.outline.workers);
-  if (computation.pager != nullptr) share += kForTheDisk;
+  if (computation.weights->pager() != nullptr) share += kForTheDisk;
   return std::chrono::ceil<std::chrono::nanoseconds>(std::min<Seconds>(share, std::chrono::years(1)));
 }
 
@@ -53,7 +53,7 @@ bool ForwardJob::next_phase(runtime::Phase& phase) {
 
 // Only a check that follows a chunk's last read can vouch for what it has read.
 bool ForwardJob::begin_next_chunk() {
-  if (call_.computation.files != nullptr) check_files();
+  if (call_.computation.weights->is_in_place()) check_files();
   if (call_.chunk.first_token + call_.chunk.tokens == call_.batch.tokens) return false;
   if (call_.chunk_number == 0) {
     if (is_background()) call_.workspace.reserve_for(call_.computation);
@@ -70,7 +70,9 @@ bool ForwardJob::begin_next_chunk() {
   return true;
 }
 
-void ForwardJob::check_files() const { call_.computation.files->check(call_.chunk.experts, &ExpertRoutes::expert); }
+void ForwardJob::check_files() const {
+  call_.computation.weights->files().check(call_.chunk.experts, &ExpertRoutes::expert);
+}
 
 // This is all the serial work between two phases. It returns whether the phase has any tile.
 bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
@@ -86,8 +88,8 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   if (kind == PhaseKind::place) decide_placing();
   if (call_.chunk.fetches && (kind == PhaseKind::gate_up || kind == PhaseKind::multiply)) {
     // The experts that are on their way from the disk come last. Down must have them in order again.
-    call_.chunk.experts =
-        routing.experts_with_late_last([&](int expert) { return call_.computation.pager->was_read(expert); });
+    call_.chunk.experts = routing.experts_with_late_last(
+        [&](int expert) { return call_.computation.weights->pager()->was_read(expert); });
   } else if (call_.chunk.fetches && kind == PhaseKind::down) {
     call_.chunk.experts = routing.experts();
   }
@@ -101,7 +103,7 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
 // A prompt uses nearly every expert once, which says nothing about those that decoding will need.
 void ForwardJob::decide_paging() {
   constexpr int kPromptTokens = 32;
-  Pager& pager = *call_.computation.pager;
+  Pager& pager = *call_.computation.weights->pager();
   Chunk& chunk = call_.chunk;
   chunk.fetches = pager.begin_chunk() || std::ranges::any_of(chunk.experts, [&](const ExpertRoutes& routes) {
                     return pager.is_new(routes.expert);
@@ -112,8 +114,8 @@ void ForwardJob::decide_paging() {
 
 // When memory is short, pages may be evicted again before moving them has paid.
 void ForwardJob::decide_placing() {
-  const PagePlacer& placer = *call_.computation.placer;
-  call_.chunk.places = !call_.computation.pager->is_short_of_memory() &&
+  const PagePlacer& placer = *call_.computation.weights->placer();
+  call_.chunk.places = !call_.computation.weights->pager()->is_short_of_memory() &&
                        std::ranges::any_of(call_.chunk.experts, [&](const ExpertRoutes& routes) {
                          return !placer.is_placed(routes.expert);
                        });

@@ -56,13 +56,13 @@ class PacedReads {
 
 // A chore is one expert. Each worker asks for down last, so that it can arrive while the others are multiplied.
 void run_fetch_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  Pager& pager = *call.computation.pager;
+  Pager& pager = *call.computation.weights->pager();
   PacedReads reads(call.job, id.thread);
   for (int projection = 0; projection < pager.projections(); ++projection) {
     cut.for_each_chore(id.index, [&](const Chore& chore) { pager.fetch(chore.expert, projection, reads); });
   }
   reads.finish();
-  if (PagePlacer* placer = call.computation.placer) {
+  if (PagePlacer* placer = call.computation.weights->placer()) {
     cut.for_each_chore(id.index, [&](const Chore& chore) {
       if (pager.was_read(chore.expert)) placer->forget(chore.expert);
     });
@@ -70,7 +70,7 @@ void run_fetch_tile(const Call& call, const Cut& cut, runtime::TileId id) {
 }
 
 void run_cool_tile(const Call& call, const Cut& cut, runtime::TileId id) {
-  const Pager& pager = *call.computation.pager;
+  const Pager& pager = *call.computation.weights->pager();
   cut.for_each_chore(id.index, [&](const Chore& chore) {
     call.job.between_steps(id.thread);
     if (pager.was_read(chore.expert)) pager.cool(chore.expert);
@@ -80,7 +80,7 @@ void run_cool_tile(const Call& call, const Cut& cut, runtime::TileId id) {
 void run_place_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   cut.for_each_chore(id.index, [&](const Chore& chore) {
     call.job.between_steps(id.thread);
-    call.computation.placer->place(chore.expert);
+    call.computation.weights->placer()->place(chore.expert);
   });
 }
 
