@@ -5,13 +5,13 @@
 #include <mutex>
 #include <vector>
 
+#include "base/errors.hpp"
 #include "cpu_backend/cuda/library.hpp"
 
 namespace hostmoe::cuda {
 namespace {
 
 constexpr const char* kCopyPtx =
-#include "base/errors.hpp"
 #include "copy.ptx.inc"
     ;
 

@@ -68,9 +68,9 @@ def stored_experts(
             if layer == checkpoint.layers[0]:
                 log.warning("hostmoe does not know this architecture, and takes the runtime's word for its activation")
             return checkpoint.experts(layer, if_unknown)
-        kind: Any = _setting("HOSTMOE_ACTIVATION")
+        kind: Any = _setting("HOSTMOE_ACTIVATION") or ""
         try:
-            stated = Activation(kind or "")
+            stated = Activation(kind)
         except ValueError as refusal:
             advice = (
                 f"In HOSTMOE_ACTIVATION, {refusal}" if kind else "HOSTMOE_ACTIVATION=swiglu states SiLU with a gate"
