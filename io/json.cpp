@@ -1,10 +1,10 @@
 #include "io/json.hpp"
 
-#include <iconv.h>
-
+#include <algorithm>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/errors.hpp"
 #include "io/file.hpp"
@@ -18,21 +18,22 @@ constexpr std::size_t kMaxValues = std::size_t{1} << 22;
 constexpr int kMaxNesting = 64;
 
 // Windows PowerShell writes UTF-16. nlohmann/json can decode that too, but not from the stream that we must give it.
-// The text ends early at a damaged character, which the parser then reports with its line.
+// A path is the standard library's one converter that is neither deprecated nor tied to the program's locale.
 std::string as_utf8(std::string bytes) {
-  if (!bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF")) return bytes;
-  std::string text(bytes.size() / 2 * 3, ' ');
-  char* from = bytes.data();
-  char* to = text.data();
-  std::size_t left = bytes.size();
-  std::size_t room = text.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    throw bad_file("it is UTF-16, which this system's iconv cannot read: save it as UTF-8");
-  iconv(converter, &from, &left, &to, &room);
-  iconv_close(converter);
-  text.resize(text.size() - room);
-  return text;
+  const bool is_big_endian = bytes.starts_with("\xFE\xFF");
+  if (!is_big_endian && !bytes.starts_with("\xFF\xFE")) return bytes;
+  const auto byte = [&](std::size_t at) { return static_cast<unsigned char>(bytes[is_big_endian ? at ^ 1U : at]); };
+  std::string text;
+  std::u16string line;
+  try {
+    for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
+      line += static_cast<char16_t>(byte(at) | byte(at + 1) << 8);
+      if (line.back() == u'\n') text += std::filesystem::path(std::exchange(line, {})).string();
+    }
+    return text + std::filesystem::path(line).string();
+  } catch (const std::filesystem::filesystem_error&) {
+    throw bad_file("its JSON is malformed: line {} has a damaged UTF-16 character", std::ranges::count(text, '\n') + 1);
+  }
 }
 
 // Does the two things that nlohmann/json 3.11 cannot. It replaces the words that Python's json writes for numbers that
