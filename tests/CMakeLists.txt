@@ -76,6 +76,7 @@ hostmoe_suite(runtime
   bench/thread_sweep_test.cpp settings/environment_test.cpp settings/layer_options_test.cpp
   topology/container_test.cpp topology/placement_test.cpp
   cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
+  cpu_backend/runtime/worker_test.cpp
   cpu_backend/moe/residency_test.cpp cpu_backend/serving_test.cpp cpu_backend/tasks/task_queue_test.cpp
   cpu_backend/watch_test.cpp)
 target_link_libraries(runtime_tests PRIVATE hostmoe_bench nlohmann_json::nlohmann_json)
