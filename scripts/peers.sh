@@ -57,14 +57,15 @@ build_llama_in() {
 # llama.cpp's programs, unmodified.
 build_llama() { build_llama_in "$deps/llama"; }
 
-# The same with its Vulkan backend, which takes Mesa's software driver for a GPU.
+# The same as its release archives are built: it opens its backends at run time. One of them is Vulkan, which takes
+# Mesa's software driver for a GPU.
 build_llama_with_vulkan() {
   install_packages mesa-vulkan-drivers libvulkan-dev glslc
   # Debian 12's headers are too old for it.
   local headers=$deps/vulkan-headers
   from_conda_forge "$headers" 'libvulkan-headers=1.4' 'spirv-headers=1.4'
-  build_llama_in "$deps/llama-vulkan" -DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR="$headers/include" \
-    -DSPIRV-Headers_DIR="$headers/share/cmake/SPIRV-Headers"
+  build_llama_in "$deps/llama-vulkan" -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DGGML_VULKAN=ON \
+    -DVulkan_INCLUDE_DIR="$headers/include" -DSPIRV-Headers_DIR="$headers/share/cmake/SPIRV-Headers"
 }
 
 # PyTorch, transformers and the quantizers, which take 6 GB.
