@@ -1,5 +1,9 @@
 #include "hostmoe/matrices.hpp"
 
+#include <sys/mman.h>
+
+#include <system_error>
+
 #include "base/errors.hpp"
 #include "cpu_backend/moe/export/unpack.hpp"
 #include "cpu_backend/state.hpp"
@@ -24,6 +28,14 @@ Projection Matrices::projection() const {
   const moe::HeldProjection& held = state().loaded->weights().projections().front();
   if (!held.store) return {.format = held.source->nominal_format, .source = {.rows = held.source}};
   return {.format = held.store->nominal_format, .source = {.store = {state_->loaded, held.store.get()}}};
+}
+
+void Matrices::lock_in_memory() const {
+  for (const topology::Pages& pages : state().loaded->weights().memory()) {
+    if (mlock(pages.data(), pages.size()) != 0) {
+      throw other_error("cannot lock {} bytes in memory: {}", pages.size(), std::generic_category().message(errno));
+    }
+  }
 }
 
 std::vector<std::byte> Matrices::unpack(int expert) const {

@@ -4,12 +4,12 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <exception>
 #include <fstream>
 #include <sstream>
 #include <string>
 #include <thread>
+
+#include "integrations/team_call.hpp"
 
 namespace hostmoe::integrations {
 namespace {
@@ -45,34 +45,31 @@ bool may_have_lost_team() {
 }
 
 struct Region {
-  const std::function<void()>& work;
+  TeamCall call;
   std::thread::id caller = std::this_thread::get_id();
-  std::atomic<int> finished = 0;
-  std::exception_ptr error{};
 
   static void enter(void* self) noexcept {
     Region& region = *static_cast<Region*>(self);
-    if (std::this_thread::get_id() != region.caller) return region.finished.wait(0);
-    try {
-      region.work();
-    } catch (...) {
-      region.error = std::current_exception();
-    }
-    region.finished = 1;
-    region.finished.notify_all();
+    region.call.enter(std::this_thread::get_id() == region.caller);
   }
 };
 
 }  // namespace
 
-// That is libgomp's entry point, which LLVM's and Intel's runtimes offer too.
-OpenMp::OpenMp(void* library) : parallel_(reinterpret_cast<decltype(parallel_)>(dlsym(library, "GOMP_parallel"))) {}
+// The first is libgomp's entry point, which LLVM's and Intel's runtimes offer too.
+OpenMp::OpenMp(void* library)
+    : parallel_(reinterpret_cast<decltype(parallel_)>(dlsym(library, "GOMP_parallel"))),
+      team_size_(reinterpret_cast<decltype(team_size_)>(dlsym(library, "omp_get_max_threads"))) {}
 
-void OpenMp::run_while_team_sleeps(int threads, const std::function<void()>& work) const {
+// A runtime may leave a core or two to its other threads. But a launcher that gives each process one thread, as
+// torchrun does, says nothing about the cores that the experts may have.
+void OpenMp::run(const Backend& backend, int replaceable_workers, const std::function<void()>& work) const {
   if (!found() || may_have_lost_team()) return work();
-  Region region{work};
-  parallel_(Region::enter, &region, threads, 0);
-  if (region.error) std::rethrow_exception(region.error);
+  const int threads = team_size_();
+  const bool is_crew = replaceable_workers > 0 && 4 * threads >= 3 * replaceable_workers;
+  Region region{{backend, is_crew ? threads : 0, work}};
+  parallel_(Region::enter, &region, 0, 0);
+  region.call.rethrow();
 }
 
 }  // namespace hostmoe::integrations

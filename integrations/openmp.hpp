@@ -1,8 +1,9 @@
-// After each of a runtime's parallel regions, its OpenMP threads spin for milliseconds on the cores that our workers
-// need.
+// Makes a call inside a parallel region of a runtime's OpenMP threads. See team_call.hpp for why.
 #pragma once
 
 #include <functional>
+
+#include "hostmoe/backend.hpp"
 
 namespace hostmoe::integrations {
 
@@ -14,14 +15,16 @@ class OpenMp {
   // The runtime that a handle from dlopen reaches, if any.
   explicit OpenMp(void* library);
 
-  [[nodiscard]] bool found() const { return parallel_ != nullptr; }
+  [[nodiscard]] bool found() const { return parallel_ != nullptr && team_size_ != nullptr; }
 
-  // Runs `work` on this thread while the rest of its team sleeps. `threads` is the team's usual size, or 0 for the
-  // runtime's default. On the first thread of a forked child it only runs `work`, since the team may be gone.
-  void run_while_team_sleeps(int threads, const std::function<void()>& work) const;
+  // Runs `work` on this thread. Its team computes the calls if it is nearly as large as `replaceable_workers` and that
+  // is not 0, and otherwise sleeps. On the first thread of a forked child it only runs `work`, since the team may be
+  // gone.
+  void run(const Backend& backend, int replaceable_workers, const std::function<void()>& work) const;
 
  private:
   void (*parallel_)(void (*body)(void*), void* argument, unsigned threads, unsigned flags) = nullptr;
+  int (*team_size_)() = nullptr;
 };
 
 }  // namespace hostmoe::integrations

@@ -15,7 +15,8 @@ find_path(dlpack_folder dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
 nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp
                     binding/batch_arrays.cpp binding/future.cpp binding/gil.cpp binding/layer.cpp
-                    binding/matrix_copy.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp)
+                    binding/matrix_copy.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp
+                    ../integrations/team_call.cpp)
 target_compile_options(nanobind-static PRIVATE -w) # not our code
 target_include_directories(hostmoe_python SYSTEM PRIVATE ${dlpack_folder})
 target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})

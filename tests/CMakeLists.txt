@@ -150,10 +150,10 @@ add_executable(decode_weights checkpoint/owners/decode_weights.cpp)
 target_link_libraries(decode_weights PRIVATE hostmoe_static)
 hostmoe_pytest(owners checkpoint/owners LABEL cli PYTORCH ENVIRONMENT HOSTMOE_DECODE=$<TARGET_FILE:decode_weights>)
 
-if(ggml_FOUND AND TARGET hostmoe_ggml)
+if(ggml_FOUND AND HOSTMOE_LLAMA_CPP_DIR)
   add_subdirectory(integrations/llama)
 else()
-  leave_out("the tests of the llama.cpp plug-in: they need it, and ggml")
+  leave_out("the tests of the llama.cpp plug-in: they need ggml and its source")
 endif()
 
 if(TARGET hostmoe_python AND TARGET simulated_driver)

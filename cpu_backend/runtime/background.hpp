@@ -38,7 +38,7 @@ class alignas(kContendedAlignment) SharedCpu {
   void run_tiles(Workplace& place, int worker) {
     if (is_taken_.exchange(true)) return;
     const auto must_stop = [&](bool has_run_tile) { return has_run_tile && place.tasks.has_task(); };
-    if (const auto epoch = place.background.work(worker, worker, no_spin, must_stop)) served_.store(*epoch);
+    if (const auto epoch = place.background.work({worker, worker}, no_spin, must_stop)) served_.store(*epoch);
     is_taken_.store(false);
     if (!has_tiles_to_take(place.background)) return;
     for (const int other : workers_) place.idle.wake(other);

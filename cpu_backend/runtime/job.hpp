@@ -63,6 +63,7 @@ class Job {
   [[nodiscard]] bool done() const { return done_.load(); }
 
   [[nodiscard]] bool is_background() const { return is_background_; }
+  [[nodiscard]] bool is_for_crew() const { return is_for_crew_; }
   [[nodiscard]] Clock::time_point accepted_at() const { return accepted_at_; }
   [[nodiscard]] Clock::time_point started_at() const { return started_at_; }
 
@@ -106,6 +107,7 @@ class Job {
   bool is_reservation_ = false;
   bool is_background_;
   bool holds_ticket_ = false;
+  bool is_for_crew_ = false;
   Turn turn_ = kNoTurn;
   Turn last_turn_ = kNoTurn;  // Its end also ends the turns of cancelled jobs that were behind it.
   Clock::time_point accepted_at_;

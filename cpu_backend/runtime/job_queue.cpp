@@ -8,7 +8,7 @@ void JobQueue::reset(Job& job) const {
   job.next_ = job.previous_ = nullptr;
   job.error_ = nullptr;
   job.turn_ = kNoTurn;
-  job.holds_ticket_ = false;
+  job.holds_ticket_ = job.is_for_crew_ = false;
   job.overtaking_ = is_background() ? &overtaking_ : nullptr;
   job.started_at_ = job.accepted_at_ = Clock::now();
   job.cancelled_.store(cancels_all_.load(), std::memory_order_relaxed);
@@ -16,7 +16,8 @@ void JobQueue::reset(Job& job) const {
   job.done_.store(false, std::memory_order_relaxed);
 }
 
-Turn JobQueue::push(Job& job, bool with_ticket) {
+Turn JobQueue::push(Job& job, Push how) {
+  const bool with_ticket = how == Push::with_ticket;
   std::unique_lock lock(mutex_);
   if (refuses_ >= (job.is_reservation_ ? Refuses::reservations : Refuses::everything)) {
     if (with_ticket) tickets_returned_.fetch_add(1);
@@ -26,6 +27,7 @@ Turn JobQueue::push(Job& job, bool with_ticket) {
   }
   reset(job);
   job.holds_ticket_ = with_ticket;
+  job.is_for_crew_ = how == Push::for_crew;
   const Turn turn = job.turn_ = job.last_turn_ = accepted_.fetch_add(1) + 1;
   if (turn > finished() + 1) {
     job.previous_ = newest_;

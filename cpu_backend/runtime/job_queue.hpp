@@ -34,8 +34,10 @@ class JobQueue {
   JobQueue(std::span<const topology::Seat> seats, Listener& listener, Trace& trace, Overtaking overtaking = {})
       : listener_(listener), trace_(trace), overtaking_(std::move(overtaking)), shares_(seats) {}
 
-  // Returns the job's turn. Throws Error once the queue is closed.
-  Turn push(Job& job, bool with_ticket = false);
+  // Returns the job's turn. Throws Error once the queue is closed. Only crews run the tiles of a job that is for a
+  // crew, and they run no others, so it must have no phase that is local_only.
+  enum class Push { plain, with_ticket, for_crew };
+  Turn push(Job& job, Push how = Push::plain);
 
   // A job that counts against the queue's capacity takes a ticket first, and so waits its turn for room. Pushing gives
   // the ticket back in the end, whatever happens.
@@ -84,6 +86,20 @@ class JobQueue {
 
   [[nodiscard]] Epoch epoch() const { return shares_.current().epoch; }
 
+  // Whether there is a later phase than that one, and it is not a crew's.
+  [[nodiscard]] bool has_news_for_workers(Epoch served) const {
+    const Deal deal = shares_.current();
+    return deal.epoch != served && deal.for_crew == 0;
+  }
+  [[nodiscard]] bool is_serving_crew() const { return shares_.current().for_crew != 0; }
+
+  // Whose runs a thread begins with, and its TileId::thread.
+  struct Taker {
+    int worker;
+    int thread;
+    bool is_in_crew = false;
+  };
+
   // Runs tiles of the current phase, beginning with that worker's own, and returns the phase's epoch when none is left
   // for it. Before each tile it asks `must_stop(has_run_tile)`. If that ever says yes, it returns nothing, and the
   // thread has to come back to this phase.
@@ -95,13 +111,13 @@ class JobQueue {
   // Before it searches the other teams, the thread spins for a moment, if its budget allows and it is in no hurry. It
   // must never leave the search out: all of a team's workers may be inside tasks that wait for this job.
   template <class MustStop, class Condition = std::false_type>
-  std::optional<Epoch> work(int worker, int thread, const SpinBudget& budget, MustStop must_stop,
-                            Condition is_in_hurry = {}) {
+  std::optional<Epoch> work(Taker taker, const SpinBudget& budget, MustStop must_stop, Condition is_in_hurry = {}) {
     // Teams that were dealt even shares of one token finish within this time of each other. Searching them sooner would
     // only take their lines away from them, at a few microseconds for a large machine.
     constexpr nanoseconds kPatience = std::chrono::microseconds(20);
     const DefaultFloatMode float_mode;
     const Deal deal = shares_.current();
+    if ((deal.for_crew != 0) != taker.is_in_crew) return Epoch{deal.epoch};
     bool has_run_tile = false;
     bool has_stopped = false;
     const auto stops = [&] {
@@ -115,9 +131,9 @@ class JobQueue {
         WaitPoint::spin(patience, now, [&] { return epoch() != deal.epoch || stops() || is_in_hurry(); });
       }
       if (visit > 0 && (epoch() != deal.epoch || stops() || unfinished() == 0)) break;
-      const int team = shares_.team_to_visit(worker, visit);
+      const int team = shares_.team_to_visit(taker.worker, visit);
       int finished = 0;
-      for (TileId tile{.thread = thread}; !stops() && shares_.claim(deal, team, worker, tile); ++finished) {
+      for (TileId tile{.thread = taker.thread}; !stops() && shares_.claim(deal, team, taker.worker, tile); ++finished) {
         run(tile);
         has_run_tile = true;
       }

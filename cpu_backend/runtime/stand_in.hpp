@@ -23,6 +23,7 @@ class StandIn {
   // If the workers are not pinned, they are all alike, and every thread counts as being on the core of worker 0.
   void note_pinning(std::span<const topology::Seat> seats);
   [[nodiscard]] int worker_on_this_core() const;
+  [[nodiscard]] bool knows_cores() const { return !worker_of_cpu_.empty(); }
 
   [[nodiscard]] int replaced() const { return replaced_.load(); }
   [[nodiscard]] bool is_caller_at_work() const { return is_caller_at_work_.load(); }

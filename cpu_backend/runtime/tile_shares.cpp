@@ -55,6 +55,7 @@ void TileShares::deal(const Phase& phase, Job& job) {
   next.runs = phase.runs;
   next.run_length = phase.run_length;
   next.local_only = phase.local_only ? 1 : 0;
+  next.for_crew = job.is_for_crew() ? 1 : 0;
   // Each store takes the line away from all who are spinning on it.
   if (published_.job != &job) published_.job = &job;
   published_.deal.store(next);

@@ -22,10 +22,11 @@ using Epoch = std::uint64_t;
 
 // A phase as the workers see it. It is one atomic word, so that nobody can mix the values of two phases.
 struct alignas(8) Deal {
-  Epoch epoch : 38;
+  Epoch epoch : 37;
   std::uint64_t runs : 13;
   std::uint64_t run_length : 12;
   std::uint64_t local_only : 1;
+  std::uint64_t for_crew : 1;
 };
 
 class TileShares {

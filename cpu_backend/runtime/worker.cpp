@@ -32,7 +32,8 @@ Worker::State Worker::next_state(const Orders& orders, State previous) const {
 
 // A caller runs only foreground tiles in a worker's place, so a replaced worker still runs tasks and the background.
 bool Worker::has_work_in(State state, Errand errand) const {
-  if (state == State::foreground) return place_.foreground.epoch() != served_foreground_ && !must_stand_by(errand);
+  if (state == State::foreground)
+    return place_.foreground.has_news_for_workers(served_foreground_) && !must_stand_by(errand);
   if (state == State::background) return has_background_tiles(errand);
   if (errand != Errand::lifetime) return false;
   if (state == State::recalled) return place_.stand_in.is_recalled(index_);
@@ -69,14 +70,14 @@ void Worker::run_foreground_tiles(const Orders& orders) {
     return must_stand_by(orders.errand) || has_background_tiles(orders.errand) || (!is_outermost && orders.are_done());
   };
   const auto is_in_hurry = [&] { return is_outermost && (place_.tasks.has_task() || place_.yields_cores()); };
-  const auto epoch = place_.foreground.work(index_, index_, budget_on(orders.errand), must_stop, is_in_hurry);
+  const auto epoch = place_.foreground.work({index_, index_}, budget_on(orders.errand), must_stop, is_in_hurry);
   served_foreground_ = epoch.value_or(served_foreground_);
 }
 
 void Worker::run_background_tiles(const Orders& orders) {
   if (orders.errand == Errand::lifetime) return cpu_.run_tiles(place_, index_);
   const auto must_stop = [&](bool /*has_run_tile*/) { return orders.are_done(); };
-  served_background_ = place_.background.work(index_, index_, no_spin, must_stop).value_or(served_background_);
+  served_background_ = place_.background.work({index_, index_}, no_spin, must_stop).value_or(served_background_);
 }
 
 // A GPU can notify nobody, so the watcher has to poll. It often offers its core to other threads, since the one that

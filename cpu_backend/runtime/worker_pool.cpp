@@ -14,6 +14,7 @@ thread_local int own_index = kNobody;
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
                        const BackendOptions& options, TaskSource& tasks)
     : place_(placement.seats, tasks, [this](int worker) { workers_[worker].give_way(); }),
+      crew_seats_(placement.seats.size()),
       while_waiting_(options.while_waiting),
       capacity_(options.queue_capacity) {
   for (int index = 0; const topology::Seat& seat : placement.seats) {
@@ -73,6 +74,7 @@ void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& 
   learns_spin_ = !asked && may_spin;
   if (!spins()) return;
   for (Worker& worker : workers_) worker.budget().choose(fixed_spin_);
+  for (CrewSeat& seat : crew_seats_) seat.budget.choose(fixed_spin_);
   caller_budget_.choose(fixed_spin_);
   onlooker_budget_.choose(fixed_spin_);
 }
@@ -95,11 +97,13 @@ void WorkerPool::shut_down() {
 int WorkerPool::this_worker() const { return own_pool == this ? own_index : kNobody; }
 
 // A thread that is not a worker, for as long as it waits for a foreground job. If it can, it replaces the worker on its
-// core and runs that worker's tiles. Otherwise it only looks on.
+// core and runs that worker's tiles. Otherwise it only looks on. The leader of a crew does neither.
 class WorkerPool::WaitingCaller {
  public:
   explicit WaitingCaller(WorkerPool& pool, bool may_work = true)
-      : pool_(pool), place_(pool.place_), is_at_work_(may_work && place_.stand_in.begin_work(near_)) {}
+      : pool_(pool),
+        place_(pool.place_),
+        is_at_work_(may_work && crew_ == nullptr && place_.stand_in.begin_work(near_)) {}
 
   ~WaitingCaller() {
     if (is_at_work_) {
@@ -111,8 +115,11 @@ class WorkerPool::WaitingCaller {
     place_.stand_in.recall_if_needed();
   }
 
+  [[nodiscard]] bool leads_crew() const { return crew_ != nullptr; }
+
   template <class Condition>
   void stay_until(Condition holds, Deadline deadline = {}) {
+    if (crew_ != nullptr) return crew_->lead_until(holds, deadline);
     if (!is_at_work_) {
       place_.stand_in.recall_if_needed();
       // On a worker's core, spinning would only hold that worker up.
@@ -121,7 +128,7 @@ class WorkerPool::WaitingCaller {
     const auto is_over = [&] { return holds() || has_passed(deadline); };
     const auto must_stop = [&](bool /*has_run_tile*/) { return is_over(); };
     while (!is_over()) {
-      const auto served = place_.foreground.work(near_, pool_.max_threads() - 1, pool_.caller_budget_, must_stop);
+      const auto served = place_.foreground.work({near_, pool_.max_threads() - 1}, pool_.caller_budget_, must_stop);
       // While the replaced worker is awake it needs this core, perhaps to finish a tile, so the caller must not spin.
       const bool alone = place_.idle.asleep(near_);
       const auto has_news = [&] {
@@ -135,6 +142,7 @@ class WorkerPool::WaitingCaller {
   NoThreadCancel no_cancel_;
   WorkerPool& pool_;
   Workplace& place_;
+  Crew* crew_ = Crew::led_here(place_);
   int near_ = place_.stand_in.worker_on_this_core();
   bool is_at_work_;
 };
@@ -146,7 +154,7 @@ void WorkerPool::run(Job& job) {
   const int worker = this_worker();
   if (worker == kNobody && !job.is_background()) {
     WaitingCaller caller(*this);  // It comes first, so that the job does not wake the worker which it replaces.
-    place_.foreground.push(job);
+    place_.foreground.push(job, caller.leads_crew() ? JobQueue::Push::for_crew : JobQueue::Push::plain);
     caller.stay_until(is_done, next_interruption(job));
   } else if (!job.is_background() && place_.tasks.holds_turn(worker)) {
     place_.foreground.push_within_turn(job);
@@ -189,7 +197,7 @@ Turn WorkerPool::push_when_there_is_room(Job& job) {
   const auto has_room = [&] { return queue.has_room_for(ticket, capacity_); };
   if (!is_own_thread() && !has_room())
     job.is_background() ? place_.background_waiters.sleep(has_room) : WaitingCaller(*this).stay_until(has_room);
-  const Turn turn = queue.push(job, true);
+  const Turn turn = queue.push(job, JobQueue::Push::with_ticket);
   place_.stand_in.recall_if_needed();
   return turn;
 }

@@ -7,6 +7,7 @@
 #include <system_error>
 #include <thread>
 
+#include "cpu_backend/runtime/crew.hpp"
 #include "cpu_backend/runtime/worker.hpp"
 #include "hostmoe/options.hpp"
 #include "topology/placement.hpp"
@@ -25,6 +26,9 @@ class WorkerPool {
   void run(Job& job);     // Ends when the job is done. If BackendOptions::while_waiting throws, that cancels it.
   void submit(Job& job);  // Waits only while the queue is full, but acts like run in a task that holds a turn.
   void post(Job& job);    // Never waits, so the caller must bound the number of its jobs itself.
+
+  // While a thread leads it, that thread's `run` gives foreground jobs to the crew.
+  [[nodiscard]] Crew make_crew(int size) { return {place_, crew_seats_, size}; }
 
   // A task keeps to the deadline only for a background job.
   void wait(const Job& job, Deadline deadline = {});
@@ -111,6 +115,7 @@ class WorkerPool {
   Workplace place_;
   std::map<int, SharedCpu> cpus_;
   std::deque<Worker> workers_;
+  std::deque<CrewSeat> crew_seats_;
   std::vector<std::thread> threads_;
   std::function<void()> while_waiting_;
   std::uint64_t capacity_;

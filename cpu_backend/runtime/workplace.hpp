@@ -60,7 +60,7 @@ struct Workplace final : JobQueue::Listener {
 
   // A caller runs no background tiles, so those need the replaced worker too.
   void tiles_published(bool in_background) override {
-    wake_for_tiles();
+    if (in_background || !foreground.is_serving_crew()) wake_for_tiles();
     if (const int replaced = in_background ? stand_in.replaced() : kNobody; replaced != kNobody) idle.wake(replaced);
     helpers.notify_all();
   }
@@ -88,7 +88,7 @@ struct Workplace final : JobQueue::Listener {
   StandIn stand_in{foreground, background, doorbell, idle};
 
   // Threads wait in several places, so that a change wakes only those whom it can concern.
-  WaitPoint helpers;             // They run tiles while they wait: a caller at work, and workers on an errand.
+  WaitPoint helpers;             // They run tiles while they wait: a caller at work, crews, and workers on an errand.
   WaitPoint onlookers;           // They only wait for a foreground job to end.
   WaitPoint background_waiters;  // They only wait for a background job to end.
   WaitPoint stepped_aside;       // They prepare background work, and wait until no call is under way.

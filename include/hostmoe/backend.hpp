@@ -32,7 +32,8 @@ class HOSTMOE_API Backend {
   void cancel_and_shut_down();
 
   /// Says whether the caller's own threads need the workers' cores between calls. While they do, workers sleep as
-  /// soon as a call ends, unless the spin budget is fixed. It is cheap enough to say before each call.
+  /// soon as a call ends, unless the spin budget is fixed. It is cheap enough to say before each call. A Crew does
+  /// better, if those threads can compute the call themselves.
   void share_cores(bool shared);
 
   [[nodiscard]] TaskQueue queue() const;
@@ -67,6 +68,7 @@ class HOSTMOE_API Backend {
   void check_streams() const;
 
  private:
+  friend class Crew;
   using State = detail::BackendState;
   [[nodiscard]] State& state() const;
   std::shared_ptr<State> state_;

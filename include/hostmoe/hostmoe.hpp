@@ -5,6 +5,7 @@
 #include "hostmoe/batch.hpp"
 #include "hostmoe/checkpoint.hpp"
 #include "hostmoe/counters.hpp"
+#include "hostmoe/crew.hpp"
 #include "hostmoe/error.hpp"
 #include "hostmoe/layer.hpp"
 #include "hostmoe/matrices.hpp"

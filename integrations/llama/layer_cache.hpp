@@ -16,15 +16,15 @@ namespace hostmoe::llama {
 // All that a Layer depends on.
 struct Recipe {
   struct Step {
-    Weights* weights = nullptr;
+    std::shared_ptr<const Held> held{};
     int index = 0;                // among the projections of a merged tensor
-    std::vector<float> scales{};  // by value, since they need not lie in our buffers
+    std::vector<float> scales{};  // by value, since they need not lie in a buffer that we watch
     const float* bias = nullptr;  // for the rows of all projections
 
     bool operator==(const Step&) const = default;
   };
 
-  std::uint64_t constants_version = 0;
+  std::uint64_t biases_version = 0;
   int count = 0;
   int hidden_size = 0;
   int intermediate_size = 0;
@@ -40,7 +40,7 @@ struct Recipe {
 
 class LayerCache {
  public:
-  std::shared_ptr<const Layer> find_or_load(const Recipe& recipe);
+  std::shared_ptr<const Layer> find_or_load(const void* down, const Recipe& recipe);
 
  private:
   struct Entry {
@@ -51,7 +51,7 @@ class LayerCache {
   std::mutex mutex_;
 
   // A layer has several recipes if the scheduler cuts its graph at other nodes for other batches. The newest is last.
-  std::map<const Weights*, std::deque<Entry>> by_down_;
+  std::map<const void*, std::deque<Entry>> by_down_;
 };
 
 }  // namespace hostmoe::llama

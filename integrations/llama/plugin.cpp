@@ -1,114 +1,95 @@
-// The tables through which ggml sees the plug-in. Their entries are set by name, since ggml adds and reorders them.
-#include <cstdio>
-#include <exception>
-#include <string_view>
+// Where the preloaded library enters the plug-in. Until a ggml has been vouched for, its calls go on as in stock.
+#include <atomic>
 
 #include "integrations/llama/abi.hpp"
-#include "integrations/llama/buffer.hpp"
-#include "integrations/llama/cpu_hook.hpp"
+#include "integrations/llama/loader.hpp"
 #include "integrations/llama/runner.hpp"
-#include "integrations/llama/support.hpp"
+#include "integrations/llama/symbols.hpp"
+#include "integrations/llama/workers.hpp"
+#include "settings/environment.hpp"
 
 namespace hostmoe::llama {
 namespace {
 
-Runner& runner(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }
+// An empty graph of our own is on its way through ggml's CPU backend.
+enum class Sounding { none, sent, lost_on_the_way, arrived };
+thread_local Sounding sounding = Sounding::none;
 
-ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*parameters*/) try {
-  static ggml_guid guid = {0x9b, 0x41, 0x6e, 0xd2, 0x07, 0x5c, 0x4f, 0x38,
-                           0xa6, 0xe1, 0x2d, 0x90, 0x73, 0xbf, 0x18, 0xc4};
-  auto backend = std::make_unique<ggml_backend>();
-  backend->guid = &guid;
-  backend->iface.get_name = [](ggml_backend_t) { return kDeviceName; };
-  backend->iface.free = [](ggml_backend_t self) {
-    delete &runner(self);
-    delete self;
-  };
-  backend->iface.graph_compute = [](ggml_backend_t self, ggml_cgraph* graph) { return runner(self).compute(*graph); };
-  backend->device = device;
-  backend->context = make_runner_with_own_cpu().release();
-  return backend.release();
-} catch (const std::exception& error) {
-  GGML_LOG_ERROR("hostmoe: %s\n", error.what());
-  return nullptr;
+void say_off(const std::string& cause, std::string_view advice) {
+  say("off, since " + cause + ". " + std::string(advice));
 }
 
-void describe(ggml_backend_dev_t device, ggml_backend_dev_props* properties) {
-  *properties = {};
-  properties->name = kDeviceName;
-  properties->description = ggml_backend_dev_description(device);
-  properties->type = ggml_backend_dev_type(device);
-  // Without these two, llama.cpp would not pipeline its GPUs. For a device that makes no events, it simply waits.
-  properties->caps.async = true;
-  properties->caps.events = true;
-  [](auto& capabilities) {
-    if constexpr (requires { capabilities.mmap_support; }) capabilities.mmap_support = true;
-  }(properties->caps);
+// The plug-in serves the first ggml that computes anything.
+bool serves(ComputeGraph stock) {
+  static const ComputeGraph first = stock;
+  static const bool is_bound = [] {
+    const std::string obstacle = bind_ggml(first);
+    if (!obstacle.empty()) say_off(obstacle, "It runs as stock. A newer hostmoe or llama.cpp may fit.");
+    return obstacle.empty();
+  }();
+  static std::atomic<bool> has_met_another = false;
+  if (stock != first && !has_met_another.exchange(true))
+    say_off("this is the process's second copy of ggml", "Run that model in a process of its own.");
+  return stock == first && is_bound;
 }
 
-ggml_backend_device make_device(ggml_backend_reg_t registration) {
-  ggml_backend_device device{};
-  device.iface.get_name = [](ggml_backend_dev_t) { return kDeviceName; };
-  device.iface.get_description = [](ggml_backend_dev_t) { return "hostmoe " HOSTMOE_VERSION ", for routed experts"; };
-  device.iface.get_memory = [](ggml_backend_dev_t, std::size_t* free, std::size_t* total) { *free = *total = 0; };
-  // llama.cpp offers such a device every weight that stays on the CPU, before its own buffers.
-  device.iface.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
-  device.iface.get_props = describe;
-  device.iface.init_backend = make_backend;
-  device.iface.get_buffer_type = [](ggml_backend_dev_t self) {
-    static ggml_backend_buffer_type type = make_buffer_type(self);
-    return &type;
-  };
-  device.iface.supports_op = [](ggml_backend_dev_t, const ggml_tensor* node) { return supports(*node); };
-  device.iface.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) {
-    return is_ours(type) || ggml_backend_buft_is_host(type);
-  };
-  device.reg = registration;
-  return device;
+int compute_graph(ComputeGraph stock, Graph* graph, Plan* plan) {
+  const bool is_served = serves(stock);
+  if (sounding == Sounding::sent) {
+    sounding = is_served ? Sounding::arrived : Sounding::lost_on_the_way;
+  } else if (is_served) {
+    return run_graph(stock, *graph, *plan);
+  }
+  return stock(graph, plan);
 }
 
-void* find_function(ggml_backend_reg_t /*registration*/, const char* name) {
-  const ggml_backend_set_n_threads_t set_threads = [](ggml_backend_t backend, int threads) {
-    runner(backend).set_threads(threads);
-  };
-  const ggml_backend_set_abort_callback_t set_abort_callback = [](ggml_backend_t backend, ggml_abort_callback callback,
-                                                                  void* data) {
-    runner(backend).set_abort_callback(callback, data);
-  };
-  if (name == std::string_view("ggml_backend_set_n_threads")) return reinterpret_cast<void*>(set_threads);
-  if (name == std::string_view("ggml_backend_set_abort_callback")) return reinterpret_cast<void*>(set_abort_callback);
-  return nullptr;
+// Keeping experts from ggml's repacking would slow it down if its graphs did not come to us. So an empty one is sent.
+// This also binds ggml, and until then nothing but opaque pointers may be used.
+bool graphs_arrive_from(Device* cpu, void* library) {
+  const auto start = find_function<GgmlBackend* (*)(Device*, const char*)>(library, "ggml_backend_dev_init");
+  const auto compute = find_function<int (*)(GgmlBackend*, Graph*)>(library, "ggml_backend_graph_compute");
+  const auto stop = find_function<void (*)(GgmlBackend*)>(library, "ggml_backend_free");
+  const auto init = find_function<decltype(ggml.init)>(library, "ggml_init");
+  const auto free = find_function<decltype(ggml.free)>(library, "ggml_free");
+  const auto new_graph = find_function<decltype(ggml.new_graph_custom)>(library, "ggml_new_graph_custom");
+  sounding = Sounding::sent;
+  if (GgmlBackend* backend = start && compute && stop && init && free && new_graph ? start(cpu, nullptr) : nullptr) {
+    const ContextPointer context(init({1 << 16, nullptr, true}), free);
+    compute(backend, new_graph(context.get(), 1, false));
+    stop(backend);
+  }
+  if (sounding == Sounding::sent) {
+    say_off("this ggml's CPU backend is linked to call itself directly",
+            "Use one of llama.cpp's release archives, or a build without -Bsymbolic.");
+  }
+  return std::exchange(sounding, Sounding::none) == Sounding::arrived;
 }
 
-ggml_backend_reg make_registration() {
-  ggml_backend_reg registration{};
-  registration.api_version = GGML_BACKEND_API_VERSION;
-  registration.iface.get_name = [](ggml_backend_reg_t) { return kDeviceName; };
-  registration.iface.get_device_count = [](ggml_backend_reg_t) { return std::size_t{1}; };
-  registration.iface.get_device = [](ggml_backend_reg_t self, std::size_t) {
-    static ggml_backend_device device = make_device(self);
-    return &device;
-  };
-  registration.iface.get_proc_address = find_function;
-  return registration;
+bool supports_node(SupportsNode stock, const void* caller, Device* device, const Tensor* node) {
+  // A model's first tensors, the embeddings, are always offered to the CPU. So no experts pass before this is set.
+  static std::atomic<SupportsNode> served = nullptr;
+  static std::atomic<SupportsNode> refused = nullptr;
+  if (stock != served && stock != refused) {
+    thread_local SupportsNode seen = nullptr;
+    thread_local void* library = nullptr;
+    if (std::exchange(seen, stock) != stock) library = library_at(reinterpret_cast<void*>(stock));
+    const auto name_of = find_function<decltype(ggml.backend_dev_name)>(library, "ggml_backend_dev_name");
+    if (name_of != nullptr && name_of(device) == kCpuName)
+      (graphs_arrive_from(device, library) ? served : refused) = stock;
+  }
+  return stock == served ? answer_question(stock, caller, device, *node) : stock(device, node);
+}
+
+// A program need not free its model before it ends.
+[[gnu::destructor]] void report_tally() {
+  const Tally done = tally();
+  if (done.whole_layers + done.single_products == 0 || settings::read("HOSTMOE_VERBOSE") != "1") return;
+  say("ran " + std::to_string(done.whole_layers) + " whole layers and " + std::to_string(done.single_products) +
+      " single products");
 }
 
 }  // namespace
 }  // namespace hostmoe::llama
 
-// 0 declines. The reason goes past ggml's log, which some programs silence.
-extern "C" HOSTMOE_API int ggml_backend_score() {
-  const std::string difference = hostmoe::llama::abi_difference();
-  if (difference.empty()) return 1;
-  std::fprintf(stderr,
-               "hostmoe: the plug-in stays off, since %s. Build it with -DHOSTMOE_LLAMA_CPP_DIR naming the source "
-               "of this llama.cpp.\n",
-               difference.c_str());
-  return 0;
-}
-
-extern "C" HOSTMOE_API ggml_backend_reg_t ggml_backend_init() {
-  static ggml_backend_reg registration = hostmoe::llama::make_registration();
-  hostmoe::llama::hook_cpu_device(ggml_backend_reg_dev_get(&registration, 0));
-  return &registration;
-}
+const hostmoe::llama::Hooks hostmoe_llama_hooks = {hostmoe::llama::compute_graph, hostmoe::llama::supports_node,
+                                                   hostmoe::llama::tally};

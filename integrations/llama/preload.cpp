@@ -1,51 +1,124 @@
-// Turns the plug-in on through LD_PRELOAD. llama.cpp reads GGML_BACKEND_PATH only under some flags, and goes on without
-// a word if the plug-in is missing. This library needs nothing of ggml to load, so other programs can inherit it.
-#include <dlfcn.h>
+// The library that LD_PRELOAD names. It needs nothing but libc, and does nothing in a program without ggml.
+#include <link.h>
+#include <pthread.h>
 
+#include <atomic>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
+#include <cstring>
 #include <string_view>
 
-#include "hostmoe/export.h"
+#include "integrations/llama/hooks.hpp"
+#include "integrations/llama/symbols.hpp"
 
+namespace hostmoe::llama {
 namespace {
 
-// NOLINTBEGIN(concurrency-mt-unsafe): both functions run before the program starts any thread
+char plugin_path[PATH_MAX + sizeof HOSTMOE_PLUGIN_NAME];
 
-std::filesystem::path plugin_path() {
+// The program may change its folder later, and LD_PRELOAD may name a link.
+[[gnu::constructor]] void find_plugin() {
+  const int error = errno;
   Dl_info self{};
-  dladdr(reinterpret_cast<void*>(plugin_path), &self);
-  return std::filesystem::path(self.dli_fname).replace_filename(HOSTMOE_PLUGIN_NAME);
+  if (dladdr(plugin_path, &self) != 0 && realpath(self.dli_fname, plugin_path) != nullptr)
+    std::memcpy(std::strrchr(plugin_path, '/') + 1, HOSTMOE_PLUGIN_NAME, sizeof HOSTMOE_PLUGIN_NAME);
+  errno = error;
 }
 
-[[noreturn]] void stop(const char* reason) {
-  std::fprintf(stderr, "hostmoe: %s\n", reason);
-  std::exit(1);
+// Null if the plug-in does not load.
+const Hooks* hooks() {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  static const Hooks* loaded = nullptr;
+  pthread_once(&once, [] {
+    if (void* plugin = dlopen(plugin_path, RTLD_NOW | RTLD_LOCAL))
+      loaded = static_cast<const Hooks*>(dlsym(plugin, "hostmoe_llama_hooks"));
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps this message for each thread
+    if (loaded == nullptr) std::fprintf(stderr, "hostmoe: off, since %s. Install hostmoe again.\n", dlerror());
+  });
+  return loaded;
 }
 
-// Flags such as `-ot exps=HOSTMOE` are read before llama_backend_init.
-[[gnu::constructor]] void announce_plugin() {
-  if (dlsym(RTLD_NEXT, "llama_backend_init") != nullptr) {
-    setenv("GGML_BACKEND_PATH", plugin_path().c_str(), 0);
-  } else if (const std::string_view name = program_invocation_short_name;
-             name == "llama-server" || name == "llama-cli" || name == "llama-bench") {
-    stop("this llama.cpp was built without shared libraries, so it cannot load the plug-in");
+void* unless_ours(void* function) {
+  Dl_info theirs{};
+  Dl_info ours{};
+  if (function == nullptr || dladdr(function, &theirs) == 0 || dladdr(plugin_path, &ours) == 0) return nullptr;
+  return theirs.dli_fbase != ours.dli_fbase ? function : nullptr;
+}
+
+// The function that the caller would have reached without us. Its own libraries come first, since a process may hold
+// several copies of ggml. After a tail call the caller is not the library that named the function, so all are searched.
+void* find_stock(const char* name, const void* caller) {
+  const auto in = [name](void* library) { return library != nullptr ? unless_ours(dlsym(library, name)) : nullptr; };
+  void* function = in(library_at(caller));
+  if (function == nullptr) function = dlsym(RTLD_NEXT, name);
+  for (const link_map* each = _r_debug.r_map; function == nullptr && each != nullptr; each = each->l_next) {
+    void* library = each->l_name[0] != '\0' ? dlopen(each->l_name, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+    function = in(library);
+    if (function == nullptr && library != nullptr) dlclose(library);
   }
+  return function;
 }
 
-// NOLINTEND(concurrency-mt-unsafe)
+// A search takes microseconds, and the scheduler asks about every node, so each thread remembers a few callers.
+template <class Function>
+Function stock_for(const char* name, const void* caller) {
+  constexpr unsigned kRemembered = 8;
+  thread_local struct {
+    const void* caller;
+    void* function;
+  } known[kRemembered];
+  thread_local unsigned oldest = 0;
+  for (const auto& each : known) {
+    if (each.caller == caller) return reinterpret_cast<Function>(each.function);
+  }
+  void* function = find_stock(name, caller);
+  if (function == nullptr) {
+    std::fprintf(stderr, "hostmoe: this program calls %s, but has loaded no ggml\n", name);
+    std::abort();
+  }
+  known[oldest++ % kRemembered] = {caller, function};
+  return reinterpret_cast<Function>(function);
+}
+
+// A llama.cpp that is built into its program never calls us. The only sign of one is that it opens a model.
+std::FILE* open_file(const char* function, const char* path, const char* mode, const void* caller) {
+  static std::atomic<bool> has_checked = false;
+  if (path != nullptr && std::string_view(path).ends_with(".gguf") && mode[0] == 'r' && !has_checked.exchange(true) &&
+      find_stock("ggml_graph_compute", caller) == nullptr && find_stock("ggml_init", caller) == nullptr) {
+    std::fprintf(stderr,
+                 "hostmoe: off, since %s does not load ggml as a shared library. Use a llama.cpp that does, such as "
+                 "one of its release archives.\n",
+                 program_invocation_short_name);
+  }
+  return reinterpret_cast<std::FILE* (*)(const char*, const char*)>(dlsym(RTLD_NEXT, function))(path, mode);
+}
 
 }  // namespace
 
-extern "C" HOSTMOE_API void llama_backend_init() {
-  void* init = dlsym(RTLD_NEXT, "llama_backend_init");
-  void* load = dlsym(RTLD_NEXT, "ggml_backend_load");
-  if (init == nullptr || load == nullptr) stop("cannot find llama.cpp's libraries in this program");
-  reinterpret_cast<void (*)()>(init)();
-  if (reinterpret_cast<void* (*)(const char*)>(load)(plugin_path().c_str()) == nullptr) {
-    std::fprintf(stderr, "hostmoe: %s did not load\n", plugin_path().c_str());
-    stop("build it for this llama.cpp, or run without LD_PRELOAD");
-  }
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved ones
+extern "C" {
+
+HOSTMOE_API int ggml_graph_compute(Graph* graph, Plan* plan) {
+  const auto stock = stock_for<ComputeGraph>("ggml_graph_compute", __builtin_return_address(0));
+  return hooks() != nullptr ? hooks()->compute_graph(stock, graph, plan) : stock(graph, plan);
 }
+
+HOSTMOE_API bool ggml_backend_dev_supports_op(Device* device, const Tensor* node) {
+  const void* caller = __builtin_return_address(0);
+  const auto stock = stock_for<SupportsNode>("ggml_backend_dev_supports_op", caller);
+  return hooks() != nullptr ? hooks()->supports_node(stock, caller, device, node) : stock(device, node);
+}
+
+HOSTMOE_API std::FILE* fopen(const char* path, const char* mode) {
+  return open_file("fopen", path, mode, __builtin_return_address(0));
+}
+
+HOSTMOE_API std::FILE* fopen64(const char* path, const char* mode) {
+  return open_file("fopen64", path, mode, __builtin_return_address(0));
+}
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace hostmoe::llama

@@ -1,119 +1,146 @@
 #include "integrations/llama/weights.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <optional>
 
-#include "integrations/llama/pages.hpp"
+#include "base/errors.hpp"
+#include "settings/environment.hpp"
+#include "topology/free_memory.hpp"
 
 namespace hostmoe::llama {
 namespace {
 
-std::optional<Format> format_of(const ggml_tensor& tensor) {
-  if (ggml_type_name(tensor.type) == std::string_view("f8_e4m3")) return Format::fp8;
-  const std::optional<Format> format = find_format(ggml_type_name(tensor.type));
+std::optional<Format> format_of(const Tensor& tensor) {
+  if (ggml.type_name(tensor.type) == std::string_view("f8_e4m3")) return Format::fp8;
+  const std::optional<Format> format = find_format(ggml.type_name(tensor.type));
   // These come from safetensors. If ggml ever gives a type one of their names, its bytes need not be the same.
   constexpr std::array kNotFromGguf = {Format::fp8, Format::mxfp8, Format::int8, Format::int4};
   if (!format || std::ranges::count(kNotFromGguf, *format) > 0) return std::nullopt;
-  return row_bytes(*format, static_cast<int>(tensor.ne[0])) == ggml_row_size(tensor.type, tensor.ne[0]) ? format
-                                                                                                        : std::nullopt;
+  const bool has_same_size =
+      row_bytes(*format, static_cast<int>(tensor.ne[0])) == ggml.row_size(tensor.type, tensor.ne[0]);
+  return has_same_size ? format : std::nullopt;
 }
 
-bool is_merged(const ggml_tensor& tensor) {
+bool is_merged(const Tensor& tensor) {
   return std::string_view(tensor.name).ends_with("gate_up_exps.weight") && tensor.ne[1] % 2 == 0;
+}
+
+// The context needs room too, and unlike a mapped file, packed experts cannot make way for it.
+bool mapped_model_fits() {
+  const std::optional<std::uint64_t> free = topology::read_free_memory();
+  return !free || settings::read("HOSTMOE_CHECK_MEMORY") == "0" || GgmlPages::mapped_bytes_in_use() <= *free / 10 * 9;
 }
 
 }  // namespace
 
-bool Weights::can_pack(const ggml_tensor& tensor) {
-  return tensor.op == GGML_OP_NONE && tensor.view_src == nullptr &&
-         std::string_view(tensor.name).find("exps.weight") != std::string_view::npos && tensor.ne[3] == 1 &&
-         !ggml_is_empty(&tensor) && ggml_is_contiguous(&tensor) && format_of(tensor);
+bool Weights::can_hold(const Tensor& tensor) {
+  return tensor.op() == Op::none && tensor.view_src == nullptr && is_models_experts(tensor) && tensor.ne[3] == 1 &&
+         values_in(tensor) > 0 && ggml.is_contiguous(&tensor) && format_of(tensor);
 }
 
-Weights::Weights(const ggml_tensor& tensor, Owner owner)
+Weights::Weights(const Tensor& tensor)
     : name_(tensor.name),
-      owner_(owner),
       format_(format_of(tensor).value()),
       projection_count_(is_merged(tensor) ? 2 : 1),
       count_(static_cast<int>(tensor.ne[2])),
       outputs_(static_cast<int>(tensor.ne[1] / projection_count_)),
       inputs_(static_cast<int>(tensor.ne[0])),
-      may_be_quantized_(is_models_experts(tensor) && inputs_ % ggml_blck_size(GGML_TYPE_Q8_0) == 0),
-      plain_(static_cast<std::byte*>(tensor.data), ggml_nbytes(&tensor)) {}
+      plain_(static_cast<std::byte*>(tensor.data), ggml.nbytes(&tensor)),
+      offer_(offer_for(tensor)),
+      pages_(plain_) {}
 
-void Weights::prepare() {
+std::shared_ptr<const Held> Weights::hold(std::int64_t routes) {
   const std::lock_guard lock(mutex_);
-  if (projections_.empty()) pack(plain_);
-}
-
-void Weights::write(std::size_t offset, std::span<const std::byte> bytes) {
-  const std::lock_guard lock(mutex_);
-  if (bytes.size() == plain_.size()) {
-    pack(bytes);
-    return unload_if_mapped(bytes);
+  // A child of fork() has neither its parent's workers nor their memory.
+  if (workers_ && workers_->are_inherited() && !pages_.are_lost()) {
+    pages_.take_back();
+    held_.reset();
+    workers_.reset();
   }
-  if (!projections_.empty()) unpack(0, plain_);
-  projections_.clear();
-  std::ranges::copy(bytes, plain_.subspan(offset).begin());
+  if (!workers_) workers_ = Workers::shared();
+  if (!workers_->beat_ggml()) return nullptr;
+  if (!held_) naming_errors("cannot take " + name_, [this] { take(); });
+  // ggml reads 16-bit floats at the speed of memory, so we gain only where tokens share an expert.
+  constexpr int kLeastTokensPerExpert = 2;
+  const bool is_ggml_faster =
+      is_16_bit() && held_->is_in_place && routes < std::int64_t{kLeastTokensPerExpert} * count_;
+  return is_ggml_faster ? nullptr : held_;
 }
 
-void Weights::read(std::size_t offset, std::span<std::byte> bytes) {
+void Weights::give_back(Reason reason) {
   const std::lock_guard lock(mutex_);
-  if (!projections_.empty()) return unpack(offset, bytes);
+  if (reason == Reason::is_read_by_ggml) offer_ = Offer::none;
+  if (reason == Reason::is_read_by_ggml && !pages_.are_lost()) return;
+  if (pages_.are_lost()) {
+    std::vector<std::byte> bytes(plain_.size());  // If unpacking fails, the pages must stay inaccessible.
+    unpack(0, bytes);
+    pages_.take_back();
+    std::ranges::copy(bytes, plain_.begin());
+  }
+  held_.reset();
+}
+
+void Weights::read(std::size_t offset, std::span<std::byte> bytes) const {
+  const std::lock_guard lock(mutex_);
+  if (pages_.are_lost()) return unpack(offset, bytes);
   std::ranges::copy(plain_.subspan(offset, bytes.size()), bytes.begin());
 }
 
-void Weights::reset() {
-  const std::lock_guard lock(mutex_);
-  projections_.clear();
+bool Weights::may_replace_ggmls_copy() const {
+  return pages_.kind() == GgmlPages::Kind::mapped_file
+             ? offer_ != Offer::none
+             : pages_.kind() == GgmlPages::Kind::anonymous && offer_ == Offer::alone;
 }
 
-Projection Weights::rows_in(std::span<const std::byte> bytes, int index) const {
-  return {.format = format_,
-          .data = bytes.subspan(index * matrix_bytes()),
-          .expert_stride = projection_count_ * matrix_bytes()};
+Layout Weights::choose_layout() const {
+  if (workers_->layout) return *workers_->layout;
+  if (!may_replace_ggmls_copy() || (is_16_bit() && workers_->quantize_bits == 0)) return Layout::in_place;
+  return pages_.kind() == GgmlPages::Kind::anonymous || mapped_model_fits() ? Layout::packed : Layout::in_place;
 }
 
-void Weights::pack(std::span<const std::byte> bytes) try {
-  if (!workers_) workers_ = Workers::shared();
-  const std::optional<Layout> asked = workers_->layout;
-  if (owner_ == Owner::hostmoe) {
-    pack_as(asked == Layout::widened ? Layout::widened : Layout::packed, bytes);
-    return discard_pages(plain_);
-  }
+void Weights::take() {
+  Layout layout = choose_layout();
   try {
-    pack_as(asked.value_or(Layout::in_place), bytes);
+    hold_as(layout);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::out_of_memory) throw;
-    pack_as(Layout::in_place, bytes);  // The memory is full of earlier layers' copies.
+    hold_as(layout = Layout::in_place);  // The memory is full of earlier layers' copies.
   }
-} catch (const Error& error) {
-  throw Error(error.kind(), fmt::format("hostmoe cannot take {}: {}", name_, error.what()));
+  const bool is_second_copy = layout != Layout::in_place && !may_replace_ggmls_copy();
+  if (layout != Layout::in_place && !is_second_copy) pages_.give_up();
+  workers_->announce(layout, is_quantized(), is_second_copy);
+  if (!pages_.were_locked()) return;
+  try {
+    for (const Matrices& matrices : held_->matrices) matrices.lock_in_memory();
+  } catch (const Error&) {
+    workers_->say_once("the packed experts could not be locked in memory. Raise `ulimit -l`.");
+  }
 }
 
-void Weights::pack_as(Layout layout, std::span<const std::byte> bytes) {
+void Weights::hold_as(Layout layout) {
+  constexpr int kQuantizedBlock = 32;  // Matrices need rows of whole blocks to quantize them.
   LayerOptions options{.layout = layout, .from_environment = {.layout = false, .quantize_bits = false}};
-  if (may_be_quantized_ && layout != Layout::in_place) options.quantize_bits = workers_->quantize_bits;
-  std::vector<Matrices> projections;
-  for (int index = 0; index < projection_count_; ++index)
-    projections.push_back(workers_->backend.pack(rows_in(bytes, index), count_, outputs_, inputs_, options));
-  projections_ = std::move(projections);
-  is_in_place_ = layout == Layout::in_place;
-  workers_->announce(layout, is_quantized(), owner_ == Owner::ggml);
+  if (layout != Layout::in_place && inputs_ % kQuantizedBlock == 0) options.quantize_bits = workers_->quantize_bits;
+  Held held{workers_, layout == Layout::in_place};
+  for (int index = 0; index < projection_count_; ++index) {
+    const Projection rows{.format = format_,
+                          .data = plain_.subspan(index * matrix_bytes()),
+                          .expert_stride = projection_count_ * matrix_bytes()};
+    held.matrices.push_back(workers_->backend.pack(rows, count_, outputs_, inputs_, options));
+    held.sources.push_back(held.is_in_place ? rows : held.matrices.back().projection());
+  }
+  held_ = std::make_shared<Held>(std::move(held));
 }
 
 void Weights::unpack(std::size_t offset, std::span<std::byte> bytes) const {
-  if (is_quantized())
-    throw Error(ErrorKind::unsupported, name_ + " cannot be read back: HOSTMOE_QUANTIZE has changed it");
+  if (is_quantized()) throw unsupported("{} cannot be read back: HOSTMOE_QUANTIZE has changed it", name_);
   for (std::size_t done = 0; done < bytes.size();) {
     const std::size_t matrix = (offset + done) / matrix_bytes();
     const std::size_t skipped = (offset + done) % matrix_bytes();
     const std::size_t count = std::min(matrix_bytes() - skipped, bytes.size() - done);
     const std::vector<std::byte> rows =
-        projections_[matrix % projection_count_].unpack(static_cast<int>(matrix / projection_count_));
+        held_->matrices[matrix % projection_count_].unpack(static_cast<int>(matrix / projection_count_));
     std::copy_n(&rows[skipped], count, &bytes[done]);
     done += count;
   }

@@ -1,4 +1,4 @@
-// A tensor of experts' weights.
+// A tensor of experts' weights, which lies in one of ggml's buffers in host memory.
 #pragma once
 
 #include <cstddef>
@@ -9,63 +9,62 @@
 #include <vector>
 
 #include "hostmoe/hostmoe.hpp"
-#include "integrations/llama/ggml.hpp"
+#include "integrations/llama/loader.hpp"
+#include "integrations/llama/pages.hpp"
 #include "integrations/llama/workers.hpp"
 
 namespace hostmoe::llama {
 
+// The weights as hostmoe computes with them. It never changes, so a graph can keep it while another replaces it.
+struct Held {
+  std::shared_ptr<Workers> workers;
+  bool is_in_place = false;
+  std::vector<Matrices> matrices{};   // There are two for a tensor with gate's rows and then up's.
+  std::vector<Projection> sources{};  // These describe the same for a Layer.
+};
+
 class Weights {
  public:
-  // Whether the tensor holds routed experts, or a LoRA for them, in a type that hostmoe runs.
-  static bool can_pack(const ggml_tensor& tensor);
+  // Whether the tensor holds routed experts in a type that hostmoe runs.
+  static bool can_hold(const Tensor& tensor);
 
-  // In our buffers, its bytes are either packed or at the tensor's own address, never both. In ggml's they stay there,
-  // and are computed in place unless the user has asked for a copy.
-  enum class Owner { hostmoe, ggml };
+  explicit Weights(const Tensor& tensor);
 
-  Weights(const ggml_tensor& tensor, Owner owner);
+  // For a product with so many routes. It is null where ggml is faster. The first call may pack the weights.
+  std::shared_ptr<const Held> hold(std::int64_t routes);
 
-  // 2 for a tensor with gate's rows and then up's, and otherwise 1.
-  [[nodiscard]] int projection_count() const { return projection_count_; }
+  // Puts ggml's bytes back if they are lost, and forgets the packed ones, since ggml is about to use its own.
+  enum class Reason { is_written, is_read_by_ggml };
+  void give_back(Reason reason);
 
-  // Packs what has not been packed yet. Call it before the next four.
-  void prepare();
+  // In ggml's layout, wherever the weights are.
+  void read(std::size_t offset, std::span<std::byte> bytes) const;
 
-  [[nodiscard]] const Matrices& matrices(int index) const { return projections_[index]; }
-  [[nodiscard]] bool is_in_place() const { return is_in_place_; }
-  [[nodiscard]] const std::shared_ptr<Workers>& workers() const { return workers_; }
-
-  // The bytes at the tensor's own address, which only ggml's buffers keep.
-  [[nodiscard]] Projection plain_rows(int index) const { return rows_in(plain_, index); }
-
-  // For our buffers, in ggml's layout.
-  void write(std::size_t offset, std::span<const std::byte> bytes);
-  void read(std::size_t offset, std::span<std::byte> bytes);
-
-  // Forgets the packed bytes, since the tensor's own are about to be overwritten.
-  void reset();
+  [[nodiscard]] std::span<std::byte> ggmls_bytes() const { return plain_; }
 
  private:
-  [[nodiscard]] Projection rows_in(std::span<const std::byte> bytes, int index) const;
-  void pack(std::span<const std::byte> bytes);
-  void pack_as(Layout layout, std::span<const std::byte> bytes);
+  [[nodiscard]] bool is_16_bit() const { return format_ == Format::f16 || format_ == Format::bf16; }
+  [[nodiscard]] bool may_replace_ggmls_copy() const;
+  [[nodiscard]] Layout choose_layout() const;
+  void take();
+  void hold_as(Layout layout);
   void unpack(std::size_t offset, std::span<std::byte> bytes) const;
-  [[nodiscard]] bool is_quantized() const { return projections_.front().projection().format != format_; }
+  [[nodiscard]] bool is_quantized() const { return held_->sources.front().format != format_; }
   [[nodiscard]] std::size_t matrix_bytes() const { return plain_.size() / count_ / projection_count_; }
 
   std::string name_;
-  Owner owner_;
   Format format_;
   int projection_count_;
   int count_;
   int outputs_;  // of one projection
   int inputs_;
-  bool may_be_quantized_;  // Matrices need rows of whole blocks for that, and a LoRA is too small to gain from it.
   std::span<std::byte> plain_;
-  std::mutex mutex_;  // contexts on several threads may share a model
+
+  mutable std::mutex mutex_;  // Contexts on several threads may share a model.
+  Offer offer_;
+  GgmlPages pages_;
   std::shared_ptr<Workers> workers_;
-  std::vector<Matrices> projections_;
-  bool is_in_place_ = false;
+  std::shared_ptr<const Held> held_;
 };
 
 }  // namespace hostmoe::llama

@@ -3,17 +3,27 @@
 #include <fmt/format.h>
 #include <sched.h>
 
+#include <atomic>
 #include <cstdio>
 
-#include "integrations/llama/ggml.hpp"
+#include "integrations/team_call.hpp"
 #include "settings/environment.hpp"
 
 namespace hostmoe::llama {
 namespace {
 
-std::mutex starting;
-std::weak_ptr<Workers> running;
-std::shared_ptr<Workers> started_early;  // It keeps them until the first weights do.
+struct Running {
+  std::mutex mutex;
+  std::weak_ptr<Workers> workers;
+  std::shared_ptr<Workers> started_early;  // It keeps them until the first weights do.
+};
+
+Running& running() {
+  static auto* state = new Running;  // A program's threads may go on after this library's destructors have run.
+  return *state;
+}
+
+std::atomic<bool> has_said;
 
 // ggml's graphs leave the thread's affinity narrower with `-C`, and wider with `--numa`. While this lives, the thread
 // has the affinity under which the workers first started, so that those of a later model get the same cores.
@@ -36,53 +46,54 @@ class FirstAffinity {
 };
 
 std::shared_ptr<Workers> find_or_start() {
-  std::shared_ptr<Workers> workers = running.lock();
-  if (workers) return workers;
+  std::shared_ptr<Workers> workers = running().workers.lock();
+  if (workers && !workers->are_inherited()) return workers;
   const FirstAffinity as_at_first;
-  running = workers = std::make_shared<Workers>();
+  running().workers = running().started_early = workers = std::make_shared<Workers>();
   return workers;
 }
 
 }  // namespace
 
-void say(const std::string& message) { std::fprintf(stderr, "hostmoe: %s\n", message.c_str()); }
-
-void inform(const std::string& message) {
-  if (settings::read("HOSTMOE_VERBOSE") != "1") {
-    GGML_LOG_INFO("hostmoe: %s\n", message.c_str());
-  } else {
-    say(message);
-  }
+void say(const std::string& message) {
+  has_said = true;
+  std::fprintf(stderr, "hostmoe: %s\n", message.c_str());
 }
+
+bool has_said_anything() { return has_said; }
 
 Workers::Workers()
     : layout(settings::read_as<Layout>("HOSTMOE_LAYOUT")),
-      quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)) {}
+      quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)),
+      were_placed(integrations::has_user_placed_workers()) {
+  if (!beat_ggml()) say("off, since ggml is faster than hostmoe's portable kernels. On x86, hostmoe needs AVX2.");
+}
 
 std::shared_ptr<Workers> Workers::shared() {
-  const std::lock_guard lock(starting);
+  const std::lock_guard lock(running().mutex);
   std::shared_ptr<Workers> workers = find_or_start();
-  started_early.reset();
+  running().started_early.reset();
   return workers;
 }
 
-bool Workers::start_early() try {
-  const std::lock_guard lock(starting);
-  if (running.expired()) started_early = find_or_start();
-  return true;
-} catch (const std::exception&) {
-  return false;
+std::shared_ptr<Workers> Workers::start_early() {
+  const std::lock_guard lock(running().mutex);
+  return find_or_start();
 }
 
-void Workers::announce(Layout held, bool is_quantized, bool ggml_keeps_its_own) {
+void Workers::announce(Layout held, bool is_quantized, bool is_second_copy) {
   std::string how(settings::name_of(held));
   if (is_quantized) how += fmt::format(" and quantized to {} bits", quantize_bits);
-  if (ggml_keeps_its_own) how += ", beside llama.cpp's copy";
+  if (is_second_copy) how += ", beside llama.cpp's copy";
   if (held == Layout::in_place) how = layout && layout != held ? "in place, for lack of memory" : "in place";
+  const std::string who =
+      were_placed ? fmt::format("{} workers", backend.info().workers.size()) : "llama.cpp's threads";
+  say_once(fmt::format("{}, on {}, compute the experts {}", who, isa_, how));
+}
+
+void Workers::say_once(const std::string& message) {
   const std::lock_guard lock(mutex_);
-  if (!announced_.insert(how).second) return;
-  const BackendInfo info = backend.info();
-  say(fmt::format("{} workers, on {}, compute the experts {}", info.workers.size(), info.isa, how));
+  if (said_.insert(message).second) say(message);
 }
 
 }  // namespace hostmoe::llama

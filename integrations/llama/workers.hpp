@@ -1,6 +1,8 @@
 // The one hostmoe backend that all models in the process share, and what the environment says about it.
 #pragma once
 
+#include <unistd.h>
+
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,28 +20,37 @@ class Workers {
   // They start with the first weights, and stop when the last are freed. Throws Error for a bad setting.
   static std::shared_ptr<Workers> shared();
 
-  // Starts them while the model loads, for weights in ggml's buffers, which we see only in the first graph. By then
-  // `--numa` may have widened the affinity that numactl gave. Returns whether they have started.
-  static bool start_early();
+  // Starts them while the model loads, although its weights come only with the first graph. By then `--numa` may have
+  // widened the affinity that numactl gave.
+  static std::shared_ptr<Workers> start_early();
+
+  // The portable kernels do not, so on a CPU that needs those, everything is left to ggml.
+  [[nodiscard]] bool beat_ggml() const { return isa_ != "portable"; }
+
+  [[nodiscard]] bool are_inherited() const { return getpid() != process_; }
 
   // Tells the user that the plug-in is on, once for each way in which it holds experts.
-  void announce(Layout held, bool is_quantized, bool ggml_keeps_its_own);
+  void announce(Layout held, bool is_quantized, bool is_second_copy);
+  void say_once(const std::string& message);
 
-  // The plug-in applies these two settings itself, since it knows who owns a tensor and how ggml will read it back.
+  // The plug-in applies these two settings itself, since it knows who else reads a tensor.
   const std::optional<Layout> layout;
   const int quantize_bits;
+
+  // The user has said how many workers there are, or where, so they compute. Otherwise ggml's threads do, as a crew.
+  const bool were_placed;
 
   Backend backend;
 
  private:
+  std::string isa_ = backend.info().isa;
+  pid_t process_ = getpid();
   std::mutex mutex_;
-  std::set<std::string> announced_;
+  std::set<std::string> said_;
 };
 
-// To stderr, since llama.cpp hides ggml's lines unless it is verbose.
+// To stderr, since llama.cpp hides ggml's log unless it is verbose.
 void say(const std::string& message);
-
-// To ggml's log, or with HOSTMOE_VERBOSE to stderr: llama.cpp hides such lines, and may lose its last ones at exit.
-void inform(const std::string& message);
+bool has_said_anything();
 
 }  // namespace hostmoe::llama

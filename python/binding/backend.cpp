@@ -9,6 +9,7 @@
 
 #include "cpu_backend/moe/engine.hpp"
 #include "cpu_backend/moe/validate.hpp"
+#include "integrations/team_call.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/gil.hpp"
 #include "settings/table.hpp"
@@ -36,8 +37,10 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
                          .huge_pages = huge_pages,
                          .graphs_share_staging = graphs_share_staging};
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
+  const bool is_placed = !options.cpus.empty() || !options.nodes.empty() || integrations::has_user_placed_workers();
   new (self) PyBackend(std::move(options), share_cores);
   self->backend->share_cores(share_cores);
+  if (!is_placed) self->replaceable_workers = static_cast<int>(self->backend->info().workers.size());
 }
 
 // How many workers a backend would get by default. It starts none.

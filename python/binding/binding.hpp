@@ -44,6 +44,7 @@ struct PyBackend {
   std::vector<std::string> warnings;
   std::optional<Backend> backend;  // unset only until it is constructed
   bool shares_cores;
+  int replaceable_workers = 0;  // See OpenMp::run.
 };
 
 // A MatrixCopy whose destinations are still Python's objects: arrays, or addresses as integers.

@@ -5,7 +5,6 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <atomic>
 #include <list>
 #include <map>
 #include <memory>
@@ -23,10 +22,11 @@ namespace {
 using namespace nb::literals;
 
 // The runtime in the global scope, where PyTorch puts its own once it is imported. A wheel carries another.
+// The caller holds the GIL.
 integrations::OpenMp global_openmp() {
   static void* const process = dlopen(nullptr, RTLD_NOW);
-  static std::atomic<integrations::OpenMp> runtime;
-  if (!runtime.load().found()) runtime = integrations::OpenMp(process);
+  static integrations::OpenMp runtime;
+  if (!runtime.found()) runtime = integrations::OpenMp(process);
   return runtime;
 }
 
@@ -45,13 +45,10 @@ class PyLayer {
 
   [[nodiscard]] nb::object forward(const BatchArguments& arguments) const {
     const BatchArrays call(layer_, arguments, Reader::blocking_call);
+    const integrations::OpenMp openmp = backend_.shares_cores ? global_openmp() : integrations::OpenMp();
     {
       const WithoutGil released;
-      if (backend_.shares_cores) {
-        global_openmp().run_while_team_sleeps(0, [&] { layer_.forward(call.batch); });
-      } else {
-        layer_.forward(call.batch);
-      }
+      openmp.run(*backend_.backend, backend_.replaceable_workers, [&] { layer_.forward(call.batch); });
     }
     return call.result;
   }

@@ -1,0 +1,47 @@
+// A crew is some of the program's own threads, which run the tiles of a few calls while the workers stay asleep.
+//
+// A runtime that computes other layers on the same cores has a thread on each of them already, and those spin between
+// its operators. Handing the cores over would take two wake-ups for each core and call. Beside a busy process it costs
+// far more: Linux wakes two of the runtime's threads on one core, where each then spins for the other at every barrier.
+//
+// One member, the leader, makes the calls. Each member that computes sits in a worker's seat, which gives it that
+// worker's runs and scratch memory. No worker touches a crew's jobs, so those are free.
+#pragma once
+
+#include <deque>
+
+#include "cpu_backend/runtime/workplace.hpp"
+
+namespace hostmoe::runtime {
+
+// One for each worker, shared by all crews of a pool.
+struct alignas(kContendedAlignment) CrewSeat {
+  std::atomic<bool> is_taken{false};
+  SpinBudget budget;
+};
+
+class Crew {
+ public:
+  Crew(Workplace& place, std::deque<CrewSeat>& seats, int size) : place_(place), seats_(seats), size_(size) {}
+
+  // The jobs that `calls` runs and waits for on this thread become the crew's. The members leave when it ends.
+  void lead(const std::function<void()>& calls);
+  void join();
+
+  // Null unless the calling thread is leading a crew of that pool.
+  [[nodiscard]] static Crew* led_here(const Workplace& place);
+
+  // This is how the leader waits.
+  void lead_until(const std::function<bool()>& is_over, Deadline deadline);
+
+ private:
+  [[nodiscard]] int take_seat();
+  void work_until(int seat, const std::function<bool()>& is_over, Deadline deadline);
+
+  Workplace& place_;
+  std::deque<CrewSeat>& seats_;
+  int size_;
+  std::atomic<bool> is_dismissed_{false};
+};
+
+}  // namespace hostmoe::runtime
