@@ -2,4 +2,6 @@ add_executable(hostmoe_cli bench.cpp bench_reports.cpp info.cpp inspect.cpp main
 target_link_libraries(hostmoe_cli PRIVATE hostmoe_bench CLI11::CLI11)
 target_compile_options(hostmoe_cli PRIVATE $<$<CONFIG:Release>:-O1>) # nothing here is hot, and CLI11 compiles slowly
 target_compile_definitions(hostmoe_cli PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
-set_target_properties(hostmoe_cli PROPERTIES OUTPUT_NAME hostmoe)
+file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(hostmoe_cli PROPERTIES OUTPUT_NAME hostmoe HOSTMOE_SHARED ON)
+set_property(TARGET hostmoe_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN/${libraries})

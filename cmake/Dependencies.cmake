@@ -1,5 +1,13 @@
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
+if(HOSTMOE_MANYLINUX)
+  # A compiled {fmt} would need a newer C++ runtime than old systems have.
+  find_path(fmt_INCLUDE_DIR fmt/format.h REQUIRED)
+  add_library(fmt::fmt INTERFACE IMPORTED)
+  target_include_directories(fmt::fmt INTERFACE ${fmt_INCLUDE_DIR})
+  target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
+else()
+  find_package(fmt REQUIRED)
+endif()
 find_package(nlohmann_json 3 REQUIRED)
 find_package(CLI11 2 REQUIRED)
 

@@ -1,7 +1,14 @@
 include(CMakePackageConfigHelpers)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hostmoe)
-install(TARGETS hostmoe EXPORT hostmoe)
+if(SKBUILD)
+  # A wheel cannot hold the link that -lhostmoe looks for, so a linker script stands in for it.
+  install(TARGETS hostmoe EXPORT hostmoe LIBRARY NAMELINK_SKIP)
+  file(GENERATE OUTPUT for_wheel/libhostmoe.so CONTENT "INPUT($<TARGET_SONAME_FILE_NAME:hostmoe>)\n")
+  install(FILES ${PROJECT_BINARY_DIR}/for_wheel/libhostmoe.so TYPE LIB)
+else()
+  install(TARGETS hostmoe EXPORT hostmoe)
+endif()
 install(TARGETS hostmoe_cli)
 install(DIRECTORY include/hostmoe TYPE INCLUDE)
 install(EXPORT hostmoe NAMESPACE hostmoe:: FILE hostmoeConfig.cmake DESTINATION ${package_folder})

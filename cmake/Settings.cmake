@@ -6,6 +6,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+list(PREPEND CMAKE_INSTALL_RPATH $ORIGIN)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 # Most of a small file's time goes into the same headers and templates, so a target's files are compiled as one. That
@@ -38,5 +39,12 @@ function(hostmoe_component name)
   add_library(${name} OBJECT ${component_UNPARSED_ARGUMENTS})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(${name} PUBLIC fmt::fmt ${component_USES})
+  # exports.map.in decides what is exported, and can choose only among visible symbols. The kernels stay hidden: they
+  # are reached through their tables alone.
+  if(NOT name MATCHES "^hostmoe_target_")
+    set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET default)
+    # Visible functions may still be inlined, and the loader must not merge our constants with another release's.
+    target_compile_options(${name} PRIVATE -fno-semantic-interposition $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
+  endif()
   set_property(GLOBAL APPEND PROPERTY HOSTMOE_COMPONENTS ${name})
 endfunction()

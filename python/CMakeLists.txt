@@ -1,7 +1,7 @@
 if(CMAKE_CURRENT_BINARY_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   message(FATAL_ERROR "Build in a folder of its own, with cmake -B: the built package would replace its sources")
 endif()
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -13,13 +13,21 @@ get_filename_component(tvm_ffi_folder "${tvm_ffi_module}" DIRECTORY)
 find_path(dlpack_folder dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hostmoe)
-nanobind_add_module(hostmoe_python NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp
+# scripts/wheel asks for the stable ABI. Any other build serves one version of Python, and can use all of its interface.
+if(SKBUILD_SABI_COMPONENT)
+  set(abi STABLE_ABI)
+  set(nanobind_library nanobind-static-abi3)
+else()
+  set(abi "")
+  set(nanobind_library nanobind-static)
+endif()
+nanobind_add_module(hostmoe_python ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp
                     binding/batch_arrays.cpp binding/future.cpp binding/gil.cpp binding/layer.cpp
                     binding/matrix_copy.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp)
-target_compile_options(nanobind-static PRIVATE -w) # not our code
+target_compile_options(${nanobind_library} PRIVATE -w) # not our code
 target_include_directories(hostmoe_python SYSTEM PRIVATE ${dlpack_folder})
-target_link_libraries(hostmoe_python PRIVATE hostmoe_static ${CMAKE_DL_LIBS})
-target_link_options(hostmoe_python PRIVATE LINKER:--exclude-libs,ALL)
+target_link_libraries(hostmoe_python PRIVATE hostmoe_internal ${CMAKE_DL_LIBS})
+target_link_options(hostmoe_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_definitions(hostmoe_python PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
 set_target_properties(hostmoe_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 
@@ -43,7 +51,7 @@ else()
 endif()
 
 if(SKBUILD)
-  install(TARGETS hostmoe_python DESTINATION hostmoe)
-  install(FILES ${package}/_core.pyi DESTINATION hostmoe OPTIONAL)
-  install(TARGETS hostmoe_cli DESTINATION hostmoe/bin)
+  set_target_properties(hostmoe_python PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+  install(TARGETS hostmoe_python DESTINATION .)
+  install(FILES ${package}/_core.pyi DESTINATION . OPTIONAL)
 endif()

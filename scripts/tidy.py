@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 START = time.time()
 
+UNKNOWN_TO_CLANG = ("-fno-gnu-unique",)
 COMMON_FLAGS = [
     "-fno-caret-diagnostics",
     "-Wno-deprecated-declarations",  # libstdc++ 12 calls its own deprecated functions.
@@ -51,7 +52,7 @@ def units_of(files: list[Path], build: Path) -> Iterator[Unit]:
         left -= set(own)
         joined = own and all(any(map(each.is_relative_to, JOINED_FOLDERS)) for each in own)
         for group in [own] if joined else [[each] for each in own]:
-            yield Unit(group, words[1 : words.index("-o")])
+            yield Unit(group, [word for word in words[1 : words.index("-o")] if word not in UNKNOWN_TO_CLANG])
     yield from (Unit([file], flags_outside_build(file)) for file in sorted(left))
 
 

@@ -29,7 +29,7 @@ add_library(hostmoe_ggml_objects OBJECT buffer.cpp buffer_choice.cpp buffer_stat
             pages.cpp plugin.cpp runner.cpp support.cpp weights.cpp whole_layer.cpp workers.cpp ../openmp.cpp)
 target_include_directories(hostmoe_ggml_objects SYSTEM PUBLIC ${ggml_folder}/include ${ggml_folder}/src)
 target_compile_definitions(hostmoe_ggml_objects PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(hostmoe_ggml_objects PUBLIC hostmoe_static ${CMAKE_DL_LIBS})
+target_link_libraries(hostmoe_ggml_objects PUBLIC hostmoe_internal ${CMAKE_DL_LIBS})
 # No ggml is linked: its functions come from the program that loads the plug-in.
 target_link_options(hostmoe_ggml_objects INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 

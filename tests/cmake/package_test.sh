@@ -22,6 +22,6 @@ export LD_LIBRARY_PATH=${library%/*}
 [[ $("$scratch/from_c") == "output[0] = 0.365529" ]]
 [[ $("$scratch/from_c" "$scratch/missing.gguf" 2>&1) == *missing.gguf* ]]
 
-# Every exported symbol is a promise, and one that goes breaks programs.
-nm --dynamic --demangle --defined-only --with-symbol-versions "$library" | cut -d ' ' -f 3- |
+# Every exported symbol but the private ones is a promise, and one that goes breaks programs.
+nm --dynamic --demangle --defined-only --with-symbol-versions "$library" | grep -v HOSTMOE_PRIVATE_ | cut -d ' ' -f 3- |
   sed -E 's/\[abi:cxx11\]//; s/\(.*@@/@@/' | LC_ALL=C sort -u | diff -u "$1/tests/cmake/exported_symbols.txt" -
