@@ -1,5 +1,6 @@
-add_executable(hostmoe_cli bench.cpp bench_reports.cpp info.cpp inspect.cpp main.cpp options.cpp progress.cpp run.cpp)
-target_link_libraries(hostmoe_cli PRIVATE hostmoe_bench CLI11::CLI11)
+add_executable(hostmoe_cli bench.cpp bench_reports.cpp exec.cpp info.cpp inspect.cpp main.cpp options.cpp
+                           preloading.cpp progress.cpp run.cpp)
+target_link_libraries(hostmoe_cli PRIVATE hostmoe_bench CLI11::CLI11 ${CMAKE_DL_LIBS})
 target_compile_options(hostmoe_cli PRIVATE $<$<CONFIG:Release>:-O1>) # nothing here is hot, and CLI11 compiles slowly
 target_compile_definitions(hostmoe_cli PRIVATE HOSTMOE_VERSION="${PROJECT_VERSION}")
 file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

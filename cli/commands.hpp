@@ -10,9 +10,16 @@
 namespace hostmoe::cli {
 
 void add_bench_command(CLI::App& app);
+void add_exec_command(CLI::App& app);
 void add_info_command(CLI::App& app);
 void add_inspect_command(CLI::App& app);
 void add_run_command(CLI::App& app);
+
+// For `hostmoe exec [--] PROGRAM...`, returns where the program's own arguments begin, and else null. They bypass
+// CLI11, which would take some of them for ours.
+char** program_to_exec(int argc, char** argv);
+// Becomes that program, or returns the status with which to exit.
+int exec_with_plugin(char** command);
 
 // Options that several commands share. Warnings go to the standard error.
 // With `thread_counts`, --threads takes a list and leaves it there.

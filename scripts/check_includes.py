@@ -33,7 +33,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "cpu_backend": (CUDA, MOE, EXPORT, CALL, RUNTIME, "settings"),
     "fixtures": (CUDA, "kernels", "sources"),
     "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "settings", "sources", "topology"),
-    "cli": ("bench", "io", "settings", "topology"),
+    "cli": ("bench", "io", "kernels", "settings", "topology"),
     "examples": (),
     "c_api": (RUNTIME,),
     "integrations": ("settings", "topology"),

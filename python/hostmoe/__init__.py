@@ -3,6 +3,7 @@
 The modules `transformers`, `sglang` and `distributed` need PyTorch, and are imported on their own.
 """
 
+from . import _affinity as _affinity
 from ._backend import Backend
 from ._core import (
     Activation,

@@ -16,6 +16,15 @@ cmake --build "$scratch/build" --target one_layer
 library=$(find "$scratch/prefix" -name libhostmoe.so)
 readelf --dynamic "$library" | grep -F 'soname: [libhostmoe.so.0]'
 
+# The kernels are installed once, and each user finds that copy.
+for binary in "$scratch/prefix/bin/hostmoe" $(find "$scratch/prefix" -name libhostmoe-ggml.so); do
+  ldd "$binary" | grep -F "libhostmoe.so.0 => $scratch/prefix/"
+  if nm --demangle --defined-only "$binary" | grep -F 'hostmoe::kernels::built_tables'; then exit 1; fi
+done
+if [[ -e $2/libhostmoe-llama.so ]]; then
+  [[ $("$scratch/prefix/bin/hostmoe" exec printenv LD_PRELOAD) -ef ${library%/*}/libhostmoe-llama.so ]]
+fi
+
 read -ra flags < <(PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --cflags --libs hostmoe)
 cc -std=c99 -Wall -Wextra -Wpedantic -Werror "$1/examples/one_layer.c" "${flags[@]}" -o "$scratch/from_c"
 export LD_LIBRARY_PATH=${library%/*}

@@ -1,5 +1,6 @@
 """Whole programs: how they end, fork and are interrupted."""
 
+import os
 import subprocess
 import sys
 
@@ -13,6 +14,15 @@ def test_the_command_comes_with_the_package():
     command = [sys.executable, "-m", "hostmoe"]
     assert subprocess.check_output([*command, "--version"], text=True).strip() == hostmoe.__version__
     assert subprocess.run([*command, "nonsense"], capture_output=True, check=False).returncode == 2
+
+
+def test_the_command_passes_on_nothing_of_pythons():
+    def report(*prefix):
+        program = ["sh", "-c", 'echo "$LC_CTYPE"; grep -E "SigIgn|Cpus_allowed_list" /proc/self/status']
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+        return subprocess.check_output([*prefix, *program], env=variables | {"OMP_PROC_BIND": "true"})
+
+    assert report(sys.executable, "-m", "hostmoe", "exec") == report()
 
 
 def test_it_needs_no_pytorch_and_leaves_no_thread_of_pythons(tmp_path):
