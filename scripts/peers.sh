@@ -68,6 +68,14 @@ build_llama_with_vulkan() {
     -DVulkan_INCLUDE_DIR="$headers/include" -DSPIRV-Headers_DIR="$headers/share/cmake/SPIRV-Headers"
 }
 
+# Prebuilt programs with llama.cpp. The oldest build is too old for the plug-in.
+install_llama_packages() {
+  local build
+  for build in 5649 6441 7423 8224 9222; do from_conda_forge "$deps/llama-$build" "llama.cpp=$build=cpu*"; done
+  from_conda_forge "$deps/llama-cpp-python" llama-cpp-python=0.3.16 'llama.cpp=*=cpu*' python=3.12
+  from_conda_forge "$deps/ollama" 'ollama=0.24.0=cpu*'
+}
+
 # PyTorch, transformers and the quantizers, which take 6 GB.
 install_pytorch() {
   local wanted=$root/tests/pytorch-requirements.txt folder=$deps/pytorch

@@ -1,4 +1,4 @@
-// time_experts PLUGIN FORMAT... times what ggml's scheduler gives the CPU beside a GPU: gate, up, the activation and
+// time_experts FORMAT... times what ggml's scheduler gives the CPU beside a GPU: gate, up, the activation and
 // down, on unrepacked weights in host memory. Stock and the plug-in take turns on the same weights.
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
@@ -33,18 +33,20 @@ class Weights {
       type = static_cast<ggml_type>(type + 1);
       if (type == GGML_TYPE_COUNT) throw other_error("ggml has no such type");
     }
-    const auto add = [&](const char* name, int columns, int rows) {
-      return ggml_set_name(ggml_new_tensor_3d(context_.get(), type, columns, rows, kShape.experts), name);
-    };
-    gate = add("ffn_gate_exps.weight", kShape.hidden, kShape.intermediate);
-    up = add("ffn_up_exps.weight", kShape.hidden, kShape.intermediate);
-    down = add("ffn_down_exps.weight", kShape.intermediate, kShape.hidden);
+    gate = ggml_new_tensor_3d(context_.get(), type, kShape.hidden, kShape.intermediate, kShape.experts);
+    up = ggml_dup_tensor(context_.get(), gate);
+    down = ggml_new_tensor_3d(context_.get(), type, kShape.intermediate, kShape.hidden, kShape.experts);
     buffer_.reset(ggml_backend_alloc_ctx_tensors_from_buft(context_.get(), ggml_backend_cpu_buffer_type()));
     ggml_backend_buffer_set_usage(buffer_.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     const Experts experts = fixtures::random_experts(kShape, {format, format, format}, random);
     ggml_backend_tensor_set(gate, experts.gate.data.data(), 0, ggml_nbytes(gate));
     ggml_backend_tensor_set(up, experts.up.data.data(), 0, ggml_nbytes(up));
     ggml_backend_tensor_set(down, experts.down.data.data(), 0, ggml_nbytes(down));
+  }
+
+  // The plug-in knows experts by their names.
+  void show_to_plugin(bool is_shown) const {
+    for (ggml_tensor* tensor : {gate, up, down}) ggml_set_name(tensor, is_shown ? "exps.weight" : "hidden");
   }
 
   ggml_tensor* gate;
@@ -57,8 +59,7 @@ class Weights {
 };
 
 // Returns the plug-in's time over stock's. One in every `step` slots is used, and the rest have the id -1.
-double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, int tokens, int step,
-               fixtures::Random& random) {
+double compare(const Weights& weights, ggml_backend_t backend, int tokens, int step, fixtures::Random& random) {
   fixtures::Workload work(kShape, tokens, random);
   const ggml_context_ptr owner = make_context();
   ggml_context* context = owner.get();
@@ -73,7 +74,8 @@ double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, i
   const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
   ggml_gallocr_alloc_graph(allocator.get(), graph);
 
-  const auto turn = [&](ggml_backend_t backend) {
+  const auto turn = [&](bool with_plugin) {
+    weights.show_to_plugin(with_plugin);
     std::this_thread::sleep_for(kPause);
     return median(sample_for(kTurnSeconds, 3, [&] {
       work.reroute(random);
@@ -87,21 +89,15 @@ double compare(const Weights& weights, std::array<ggml_backend_t, 2> backends, i
   };
   std::vector<double> ratios(kRounds);
   for (double& ratio : ratios) {
-    const double stock = turn(backends[0]);
-    ratio = turn(backends[1]) / stock;
+    const double stock = turn(false);
+    ratio = turn(true) / stock;
   }
   return median(ratios);
 }
 
-void run(const char* plugin, std::span<char*> formats) {
-  if (ggml_backend_load(plugin) == nullptr) throw other_error("the plug-in did not load");
-  // Made without its device, the first is out of the plug-in's reach.
-  const ggml_backend_ptr stock(ggml_backend_cpu_init());
-  const ggml_backend_ptr ours(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
-  const auto set_threads = reinterpret_cast<ggml_backend_set_n_threads_t>(
-      ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(), "ggml_backend_set_n_threads"));
-  const int threads = static_cast<int>(Backend().info().workers.size());
-  for (ggml_backend_t backend : {stock.get(), ours.get()}) set_threads(backend, threads);
+void run(std::span<char*> formats) {
+  const ggml_backend_ptr backend(ggml_backend_cpu_init());
+  ggml_backend_cpu_set_n_threads(backend.get(), static_cast<int>(Backend().info().workers.size()));
 
   fixtures::Random random(1);
   fmt::print(
@@ -113,7 +109,7 @@ void run(const char* plugin, std::span<char*> formats) {
     fmt::print("| `{}` |", name);
     for (const int step : {1, 4}) {
       for (const int tokens : {1, 4, 16})
-        fmt::print(" {:.2f} |", compare(weights, {stock.get(), ours.get()}, tokens, step, random));
+        fmt::print(" {:.2f} |", compare(weights, backend.get(), tokens, step, random));
     }
     fmt::print("\n");
   }
@@ -123,8 +119,8 @@ void run(const char* plugin, std::span<char*> formats) {
 }  // namespace hostmoe::bench
 
 int main(int count, char** arguments) try {
-  if (count < 3) throw hostmoe::other_error("usage: time_experts PLUGIN FORMAT...");
-  hostmoe::bench::run(arguments[1], {arguments + 2, arguments + count});
+  if (count < 2) throw hostmoe::other_error("usage: time_experts FORMAT...");
+  hostmoe::bench::run({arguments + 1, arguments + count});
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -1,13 +1,12 @@
-"""Times llama-bench with and without the plug-in, on a random Q4_K model with the shapes of Qwen3-30B-A3B.
+"""Times llama-bench with and without the plug-in.
 
-The experts' time is the model's less that of a twin with next to no experts, so it includes switching backends.
+By default it takes a random Q4_K model with the shapes of Qwen3-30B-A3B. The experts' time is the model's less that of a
+twin with next to no experts. With --model it takes that file instead, alone and beside other programs.
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -15,31 +14,10 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType
 
-from . import random_model
+from . import neighbours, random_model
+from .runs import llama_bench
 
-PROMPT, GENERATED = 512, 64
 MEASURES = {"prompt": "Prompt, ms a token", "generation": "Generation, ms a token", "peak": "Peak resident memory, MB"}
-
-
-def bench(program: Path, model: Path, plugin: Path | None, flags: list[str]) -> dict[str, float]:
-    environment = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
-    if plugin:
-        environment["GGML_BACKEND_PATH"] = str(plugin)
-    command = [str(program), "-m", str(model), "-p", str(PROMPT), "-n", str(GENERATED), "-r", "2", "-o", "json", *flags]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{' '.join(command)} failed")
-    prompt, generation = json.loads(output)
-    if ("HOSTMOE" in prompt["backends"]) != bool(plugin):
-        sys.exit("llama-bench did not load the plug-in")
-    return {
-        "prompt": prompt["avg_ns"] / 1e6 / PROMPT,
-        "generation": generation["avg_ns"] / 1e6 / GENERATED,
-        "peak": usage.ru_maxrss * 1024 / 1e6,
-    }
 
 
 def layers_that_fit() -> int:
@@ -65,13 +43,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="scripts/bench-llama", description=__doc__, epilog="Other flags go to llama-bench.", allow_abbrev=False
     )
-    parser.add_argument("--program", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--programs", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--plugin", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--model", type=Path, help="a GGUF file")
+    parser.add_argument("--beside", nargs="+", choices=neighbours.NEIGHBOURS, help="with --model; default: each")
+    parser.add_argument("--other", type=Path, help="with --model: another libhostmoe-llama.so to compare")
     parser.add_argument("--layers", type=int, default=layers_that_fit(), help="default: as many as fit")
     parser.add_argument("--rounds", type=int, default=3)
     arguments, flags = parser.parse_known_args()
     if arguments.layers < 1 or arguments.rounds < 1:
         parser.error("--layers and --rounds must be 1 or more")
+    if arguments.model:
+        preloads = {"Stock": None, "Plug-in": arguments.plugin} | ({"Other": arguments.other} if arguments.other else {})
+        beside = arguments.beside or neighbours.NEIGHBOURS
+        neighbours.compare(arguments.programs, arguments.model, preloads, beside, arguments.rounds, flags)
+        return
     if not {"-lm", "--load-mode"} & set(flags):
         flags += ["--load-mode", "none"]  # a mapped file would stay resident beside stock's repacked copy
 
@@ -86,7 +72,7 @@ def main() -> None:
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
         for _ in range(arguments.rounds):
             for name, (file, plugin) in contestants.items():
-                runs[name].append(bench(arguments.program, file, plugin, flags))
+                runs[name].append(llama_bench(arguments.programs, file, plugin, flags))
                 print(name, runs[name][-1], file=sys.stderr)
     print(f"{model.layers} layers; medians of {arguments.rounds} rounds, with their range\n")
     report(runs)

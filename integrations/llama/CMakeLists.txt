@@ -1,12 +1,12 @@
 # No ggml is needed to build it: its functions come from the program that loads the plug-in.
 add_library(hostmoe_ggml MODULE abi.cpp buffers.cpp calls.cpp ggml.cpp layer_cache.cpp loader.cpp pages.cpp plugin.cpp
             runner.cpp weights.cpp whole_layer.cpp workers.cpp ../team_call.cpp)
-target_link_libraries(hostmoe_ggml PRIVATE hostmoe_static ${CMAKE_DL_LIBS})
+target_link_libraries(hostmoe_ggml PRIVATE hostmoe_internal ${CMAKE_DL_LIBS})
 target_link_options(hostmoe_ggml PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(hostmoe_ggml PROPERTIES OUTPUT_NAME hostmoe-ggml LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # Every child process inherits it, so it must not bring a C++ runtime along.
-add_library(hostmoe_preload MODULE preload.cpp)
+add_library(hostmoe_preload SHARED preload.cpp)
 target_include_directories(hostmoe_preload PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(hostmoe_preload PRIVATE HOSTMOE_PLUGIN_NAME="$<TARGET_FILE_NAME:hostmoe_ggml>")
 target_compile_options(hostmoe_preload PRIVATE -fno-exceptions -funwind-tables)

@@ -16,12 +16,21 @@ cmake --build "$scratch/build" --target one_layer
 library=$(find "$scratch/prefix" -name libhostmoe.so)
 readelf --dynamic "$library" | grep -F 'soname: [libhostmoe.so.0]'
 
+# The kernels are installed once, and each user finds that copy.
+for binary in "$scratch/prefix/bin/hostmoe" $(find "$scratch/prefix" -name libhostmoe-ggml.so); do
+  ldd "$binary" | grep -F "libhostmoe.so.0 => $scratch/prefix/"
+  if nm --demangle --defined-only "$binary" | grep -F 'hostmoe::kernels::built_tables'; then exit 1; fi
+done
+if [[ -e $2/libhostmoe-llama.so ]]; then
+  [[ $("$scratch/prefix/bin/hostmoe" exec printenv LD_PRELOAD) -ef ${library%/*}/libhostmoe-llama.so ]]
+fi
+
 read -ra flags < <(PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --cflags --libs hostmoe)
 cc -std=c99 -Wall -Wextra -Wpedantic -Werror "$1/examples/one_layer.c" "${flags[@]}" -o "$scratch/from_c"
 export LD_LIBRARY_PATH=${library%/*}
 [[ $("$scratch/from_c") == "output[0] = 0.365529" ]]
 [[ $("$scratch/from_c" "$scratch/missing.gguf" 2>&1) == *missing.gguf* ]]
 
-# Every exported symbol is a promise, and one that goes breaks programs.
-nm --dynamic --demangle --defined-only --with-symbol-versions "$library" | cut -d ' ' -f 3- |
+# Every exported symbol but the private ones is a promise, and one that goes breaks programs.
+nm --dynamic --demangle --defined-only --with-symbol-versions "$library" | grep -v HOSTMOE_PRIVATE_ | cut -d ' ' -f 3- |
   sed -E 's/\[abi:cxx11\]//; s/\(.*@@/@@/' | LC_ALL=C sort -u | diff -u "$1/tests/cmake/exported_symbols.txt" -

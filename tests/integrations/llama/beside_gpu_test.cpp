@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "tests/integrations/llama/graphs.hpp"
 #include "tests/integrations/llama/stand_in_gpu.hpp"
@@ -14,8 +13,6 @@ namespace {
 
 class BesideGpu : public testing::Test {
  protected:
-  void SetUp() override { plugin_device(); }
-
   static Outcome compare(const Design& design, int tokens) {
     const Outcome stock = Model(design, false).run(tokens);
     Outcome ours = Model(design, true).run(tokens);
@@ -60,7 +57,6 @@ TEST_F(BesideGpu, OtherGraphsRunProductByProductAndALoraIsLeftToGgml) {
   EXPECT_EQ(compare({.merged = true, .weight_on_input = true}, 3).single_products, 2);
 }
 
-// The CPU has nothing but the experts here, so ggml's own code never comes to ask.
 TEST_F(BesideGpu, TheAbortCallbackEndsTheGraphAsInStock) {
   for (const Design& design : {Design{.aborts = true}, Design{.lora = true, .aborts = true}}) {
     EXPECT_EQ(Model(design, false).run(3).status, GGML_STATUS_ABORTED);
@@ -88,7 +84,7 @@ TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
     expect_one_call({.biased = true}, 2);
     const std::string said = testing::internal::GetCapturedStderr();
     EXPECT_TRUE(said.ends_with(words)) << said;
-    EXPECT_EQ(std::ranges::count(said, '\n'), 1) << said;
+    EXPECT_EQ(said.find("compute the"), said.rfind("compute the")) << said;
     EXPECT_TRUE(worker_folders().empty());
   }
 }
@@ -98,26 +94,10 @@ TEST_F(BesideGpu, WeightsThatStayInPlaceAreNotQuantized) {
   expect_one_call({}, 2);
 }
 
-TEST(WithoutGpu, AModelThatExceedsTheMemoryStaysInPlace) {
-  const auto is_packed = [] {
-    const Model model({}, true);
-    const Outcome outcome = model.run(70);
-    EXPECT_EQ(outcome.whole_layers, 1);
-    EXPECT_LE(difference(outcome, Model({}, false).run(70)), 1e-5);
-    return !ggml_backend_buffer_is_host(model.tensor("ffn_up_exps.weight")->buffer);
-  };
-  const std::filesystem::path path = testing::TempDir() + "hostmoe_sparse_" + std::to_string(getpid());
-  std::ofstream(path).close();
-  std::filesystem::resize_file(path, std::size_t{2} * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  {
-    const std::ofstream log(path, std::ios::app);
-    EXPECT_TRUE(is_packed());
-    const std::ifstream model(path);
-    EXPECT_FALSE(is_packed());
-  }
-  std::filesystem::remove(path);
-  const Variable variable("HOSTMOE_LAYOUT", "in_place");
-  EXPECT_FALSE(is_packed());
+TEST_F(BesideGpu, ExpertsThatStockWouldRepackStayOnTheCpu) {
+  const Outcome outcome = Model({.type = GGML_TYPE_Q4_0}, true, Loading::no_host).run(70);
+  EXPECT_EQ(outcome.whole_layers, 1);
+  EXPECT_EQ(Model({}, true, Loading::no_host).run(70).whole_layers, 0);
 }
 
 }  // namespace

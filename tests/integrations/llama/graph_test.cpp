@@ -1,10 +1,13 @@
 // The plug-in against ggml's own CPU backend, on single layers.
+#include <fcntl.h>
 #include <ggml-cpu.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
 
 #include <cmath>
 #include <future>
-#include <numeric>
 
 #include "tests/integrations/llama/graphs.hpp"
 #include "tests/support/system.hpp"
@@ -24,7 +27,6 @@ void expect_agreement(const Design& design, int products, double limit = kFloatL
     EXPECT_LE(difference(outcome, stock.run(tokens)), limit) << tokens << " tokens";
     EXPECT_EQ(outcome.whole_layers, products == 0 ? 1 : 0) << tokens << " tokens";
     EXPECT_EQ(outcome.single_products, products) << tokens << " tokens";
-    EXPECT_EQ(outcome.residual_backend, "CPU");
   }
 }
 
@@ -103,37 +105,45 @@ TEST(Settings, QuantizedWeightsComputeButAreNotHandedBackAsFloats) {
   const Variable variable("HOSTMOE_QUANTIZE", "8");
   testing::internal::CaptureStderr();
   const Model ours({}, true);
-  EXPECT_TRUE(testing::internal::GetCapturedStderr().find("packed and quantized to 8 bits") != std::string::npos);
   const double error = difference(ours.run(3), Model({}, false).run(3));
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().find("packed and quantized to 8 bits") != std::string::npos);
   EXPECT_GT(error, 1e-3);
   EXPECT_LT(error, 0.04);
   float weight = 0;
   EXPECT_ANY_THROW(ggml_backend_tensor_get(ours.tensor("ffn_up_exps.weight"), &weight, 0, sizeof weight));
 }
 
-TEST(Settings, NeitherALoraNorRowsOfPartBlocksAreQuantized) {
-  const Variable variable("HOSTMOE_QUANTIZE", "4");
-  for (const auto& [name, columns] :
-       {std::pair{"ffn_up_exps.weight.lora_a", 64}, std::pair{"ffn_up_exps.weight", 48}}) {
-    const ggml_context_ptr context(ggml_init({ggml_tensor_overhead(), nullptr, true}));
-    Tensor tensor = ggml_set_name(ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, columns, 32, 2), name);
-    const ggml_backend_buffer_ptr buffer(
-        ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_dev_buffer_type(plugin_device())));
-    std::vector<float> written(ggml_nelements(tensor));
-    std::iota(written.begin(), written.end(), 0.1F);
-    std::vector<float> read_back(written.size());
-    ggml_backend_tensor_set(tensor, written.data(), 0, ggml_nbytes(tensor));
-    ggml_backend_tensor_get(tensor, read_back.data(), 0, ggml_nbytes(tensor));
-    EXPECT_EQ(read_back, written) << name;
+TEST(Threads, AnyNumberOfGgmlsGivesTheSameBitsAndWakesNoWorker) {
+  Model ours({.type = GGML_TYPE_Q8_0}, true);
+  const Outcome first = ours.run(9);
+  expect_workers_to_fall_silent();
+  const std::vector<std::string> before = worker_activity();
+  for (const int threads : {1, 2, 3, 17}) {
+    ours.design.threads = threads;
+    EXPECT_TRUE(same_bits(ours.run(9).values, first.values)) << threads;
   }
+  EXPECT_EQ(worker_activity(), before);
+}
+
+TEST(Threads, WorkersThatTheUserHasPlacedComputeInstead) {
+  const Variable variable("HOSTMOE_THREADS", "3");
+  expect_agreement({}, 0);
+  expect_agreement({.activation = capped(0.5F, 0.7F)}, 3);
+  const Model ours({.threads = 1}, true);
+  (void)ours.run(1);
+  expect_workers_to_fall_silent();
+  const std::vector<std::string> before = worker_activity();
+  (void)ours.run(70);
+  EXPECT_EQ(worker_folders().size(), 3);
+  EXPECT_NE(worker_activity(), before);
 }
 
 TEST(OtherGraphs, RunProductByProduct) {
   expect_agreement({.activation = ggml_geglu_quick_split}, 3, 1e-3);
   expect_agreement({.activation = capped(0.5F, 0.7F)}, 3);
   expect_agreement({.weight_on_input = true}, 3);
-  expect_agreement({.scaled = true, .biased = true, .lora = true}, 9);
-  expect_agreement({.merged = true, .biased = true, .lora = true}, 6);
+  expect_agreement({.scaled = true, .biased = true, .lora = true}, 3);
+  expect_agreement({.merged = true, .biased = true, .lora = true}, 2);
   const auto through_the_cpu = [](ggml_context* context, Tensor gate, Tensor up) {
     return ggml_rms_norm(context, ggml_swiglu_split(context, gate, up), 1e-6F);
   };
@@ -173,28 +183,123 @@ TEST(Ids, MinusOneAddsNothingAndOthersOutOfRangeFail) {
     const Design design{.biased = true, .lora = lora};
     const Model ours(design, true);
     EXPECT_LE(difference(ours.run(2, "", -1), Model(design, false).run(2, "", -1)), kFloatLimit);
-    const Outcome failed = ours.run(2, "", 99);
-    EXPECT_EQ(failed.status, GGML_STATUS_FAILED);
-    EXPECT_NE(failed.log.find("is 99"), std::string::npos) << failed.log;
+    if (lora) continue;  // ggml computes a LoRA's products, and aborts for such an id.
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(ours.run(2, "", 99).status, GGML_STATUS_FAILED);
+    const std::string said = testing::internal::GetCapturedStderr();
+    EXPECT_NE(said.find("is 99"), std::string::npos) << said;
   }
 }
 
 // Each side rounds its activations, and is up to 2% from the truth.
 TEST(Types, QuantizedOnesAgreeWithinTheirRounding) {
-  for (const ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q6_K, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_BF16,
-                               GGML_TYPE_Q1_0, GGML_TYPE_Q2_0, GGML_TYPE_TQ1_0, GGML_TYPE_TQ2_0, GGML_TYPE_F8_E4M3}) {
+  for (const ggml_type type : {GGML_TYPE_Q4_K, GGML_TYPE_Q6_K, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_Q1_0,
+                               GGML_TYPE_Q2_0, GGML_TYPE_TQ1_0, GGML_TYPE_TQ2_0, GGML_TYPE_F8_E4M3}) {
     SCOPED_TRACE(ggml_type_name(type));
     expect_agreement({.type = type}, 0, 0.03);
     expect_agreement({.type = type, .merged = true, .activation = ggml_geglu_quick_split}, 2, 0.03);
   }
 }
 
+TEST(Types, FewTokensOf16BitFloatsAreLeftToGgml) {
+  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16}) {
+    const Model stock({.type = type}, false);
+    const Model ours({.type = type}, true);
+    for (const int tokens : {1, 70, 1}) {
+      const Outcome outcome = ours.run(tokens);
+      EXPECT_EQ(outcome.whole_layers, tokens == 1 ? 0 : 1);
+      EXPECT_LE(difference(outcome, stock.run(tokens)), tokens == 1 ? 0 : 0.03);
+    }
+  }
+}
+
+TEST(Types, AllAreLeftToGgmlWhereOnlyThePortableKernelsRun) {
+  const Variable variable("HOSTMOE_ISA", "portable");
+  testing::internal::CaptureStderr();
+  const Outcome outcome = Model({.type = GGML_TYPE_Q6_K}, true, Loading::no_repack).run(70);
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().starts_with("hostmoe: off, since ggml is faster"));
+  EXPECT_EQ(outcome.whole_layers + outcome.single_products, 0);
+  EXPECT_TRUE(same_bits(outcome.values, Model({.type = GGML_TYPE_Q6_K}, false).run(70).values));
+}
+
+// Zeros are valid in every type, and need no slow search for their codes.
 TEST(Types, EveryOneThatGgmlMultipliesByIsTaken) {
   for (int index = 0; index < GGML_TYPE_COUNT; ++index) {
     const auto type = static_cast<ggml_type>(index);
     if (ggml_get_type_traits_cpu(type)->vec_dot == nullptr) continue;
-    EXPECT_TRUE(plugin_takes("ffn_up_exps.weight", type, kHidden, kIntermediate, kExperts)) << ggml_type_name(type);
+    EXPECT_EQ(Model({.type = type, .has_zero_weights = true}, true).run(70).whole_layers, 1) << ggml_type_name(type);
   }
+}
+
+bool is_readable(Tensor tensor) {
+  std::byte byte{};
+  const iovec to{&byte, 1};
+  const iovec from{static_cast<std::byte*>(tensor->data) + ggml_nbytes(tensor) / 2, 1};
+  return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == 1;
+}
+
+TEST(Buffer, LosesItsCopyOnlyOfExpertsThatMayBeRepacked) {
+  for (const Loading loading : {Loading::as_usual, Loading::no_repack}) {
+    const Model ours({}, true, loading);
+    EXPECT_EQ(ours.run(1).whole_layers, 1);
+    EXPECT_EQ(is_readable(ours.tensor("ffn_up_exps.weight")), loading == Loading::no_repack);
+  }
+}
+
+// Puts a file's pages in place of a tensor's, as if llama.cpp had mapped it. A second mapping adds to the model's size.
+class AsIfMapped {
+ public:
+  AsIfMapped(Tensor tensor, std::size_t further_bytes) : further_bytes_(further_bytes + kPage) {
+    auto* first = static_cast<std::byte*>(tensor->data);
+    first += -reinterpret_cast<std::uintptr_t>(first) % kPage;
+    pages_ = {first, (static_cast<std::byte*>(tensor->data) + ggml_nbytes(tensor) - first) / kPage * kPage};
+    EXPECT_EQ(write(file_, pages_.data(), pages_.size()), std::ssize(pages_));
+    const int reader = open(("/proc/self/fd/" + std::to_string(file_)).c_str(), O_RDONLY);
+    EXPECT_EQ(mmap(first, pages_.size(), PROT_READ, MAP_SHARED | MAP_FIXED, reader, 0), first);
+    further_ = mmap(nullptr, further_bytes_, PROT_READ, MAP_SHARED, reader, 0);
+    close(reader);
+  }
+  AsIfMapped(const AsIfMapped&) = delete;
+  AsIfMapped& operator=(const AsIfMapped&) = delete;
+  ~AsIfMapped() {
+    munmap(further_, further_bytes_);
+    EXPECT_NE(
+        mmap(pages_.data(), pages_.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+        MAP_FAILED);
+    close(file_);
+  }
+
+ private:
+  inline static const std::size_t kPage = sysconf(_SC_PAGESIZE);
+  int file_ = memfd_create("model", 0);
+  std::span<std::byte> pages_;
+  std::size_t further_bytes_;
+  void* further_;
+};
+
+TEST(Buffer, OfAMappedModelThatExceedsTheMemoryIsComputedInPlace) {
+  for (const bool fits : {true, false}) {
+    const Model ours({}, true);
+    const AsIfMapped mapped(ours.tensor("ffn_up_exps.weight"),
+                            fits ? 0 : 2 * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    testing::internal::CaptureStderr();
+    const Outcome outcome = ours.run(3);
+    EXPECT_EQ(testing::internal::GetCapturedStderr().find("in place") == std::string::npos, fits);
+    EXPECT_LE(difference(outcome, Model({}, false).run(3)), kFloatLimit);
+    EXPECT_EQ(outcome.single_products, fits ? 0 : 3);  // The other two tensors are packed either way.
+  }
+}
+
+TEST(Buffer, GetsItsCopyBackForANodeOfGgmlsThatReadsIt) {
+  Model stock({}, false);
+  Model ours({}, true);
+  (void)ours.run(1);
+  for (Model* model : {&stock, &ours}) {
+    model->design.epilogue = [model](ggml_context* context, Tensor sum) {
+      return ggml_add(context, sum, ggml_sum(context, model->tensor("ffn_up_exps.weight")));
+    };
+  }
+  for (int again = 0; again < 2; ++again) EXPECT_LE(difference(ours.run(3), stock.run(3)), kFloatLimit);
 }
 
 std::vector<std::byte> bytes_of(Tensor tensor, std::size_t offset, std::size_t size) {
@@ -227,6 +332,7 @@ TEST(Workers, ServeSeveralThreadsAndEndWithTheLastModel) {
   {
     const Model ours({.biased = true}, true);
     const Model other({.merged = true}, true);
+    (void)other.run(1);
     EXPECT_EQ(std::ssize(worker_folders()), cores);
     const auto repeat = [&] {
       const Outcome first = ours.run(9);
@@ -239,15 +345,19 @@ TEST(Workers, ServeSeveralThreadsAndEndWithTheLastModel) {
   EXPECT_EQ(std::ssize(worker_folders()), 0);
 }
 
-TEST(Abi, APluginForAnotherGgmlDeclinesAndSaysWhy) {
-  for (const auto& [kind, reason] :
-       {std::pair{"version", "built for ggml 0.0.1"}, std::pair{"table", "lays out its structs"},
-        std::pair{"operations", "numbers its operations"}}) {
-    testing::internal::CaptureStderr();
-    EXPECT_EQ(ggml_backend_load((std::string(HOSTMOE_MISFITS "/libmisfit_") + kind + ".so").c_str()), nullptr);
-    const std::string said = testing::internal::GetCapturedStderr();
-    EXPECT_NE(said.find(reason), std::string::npos) << said;
+// With one thread, since OpenMP's own do not survive a fork.
+TEST(Workers, AForkedChildHasItsOwn) {
+  const Model inherited({.threads = 1}, true, Loading::no_repack);
+  const Outcome expected = inherited.run(3);
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool are_same = same_bits(inherited.run(3).values, expected.values) &&
+                          same_bits(Model({.threads = 1}, true).run(3).values, expected.values);
+    _exit(are_same ? 0 : 1);
   }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

@@ -1,22 +1,28 @@
 #include "tests/integrations/llama/graphs.hpp"
 
+#include <dlfcn.h>
 #include <ggml-cpu.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <random>
-#include <regex>
 #include <span>
 #include <stdexcept>
 
 #include "fixtures/reference.hpp"
+#include "integrations/llama/hooks.hpp"
 #include "tests/integrations/llama/stand_in_gpu.hpp"
 
 namespace hostmoe::test {
 namespace {
 
-thread_local std::string logged;
+constexpr const char* kStockEnding = " in stock";
+
+llama::Tally tally() {
+  static void* const plugin = dlopen(HOSTMOE_PLUGIN, RTLD_NOW);
+  return static_cast<const llama::Hooks*>(dlsym(plugin, "hostmoe_llama_hooks"))->tally();
+}
 
 ggml_context_ptr make_context() {
   return ggml_context_ptr(ggml_init({ggml_tensor_overhead() * 256 + ggml_graph_overhead(), nullptr, true}));
@@ -52,35 +58,35 @@ Tensor factors_for(ggml_context* context, Tensor rows) {
 
 }  // namespace
 
-bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows, int count) {
-  const ggml_context_ptr owner = make_context();
-  ggml_context* context = owner.get();
-  Tensor weight = ggml_set_name(ggml_new_tensor_3d(context, type, columns, rows, count), name.c_str());
-  const ggml_backend_buffer_ptr dummy(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(plugin_device()), 0));
-  weight->buffer = dummy.get();
-  Tensor input = ggml_new_tensor_3d(context, GGML_TYPE_F32, columns, 2, 512);
-  Tensor ids = ggml_new_tensor_2d(context, GGML_TYPE_I32, 2, 512);
-  return ggml_backend_dev_supports_op(plugin_device(), name.ends_with(".bias")
-                                                           ? ggml_add_id(context, input, weight, ids)
-                                                           : ggml_mul_mat_id(context, weight, input, ids));
+ggml_backend_buffer_type_t choose_buffer_type(Tensor weight, Loading loading) {
+  ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+  std::vector<std::pair<ggml_backend_dev_t, ggml_backend_buffer_type_t>> choices;
+  if (stand_in_gpu() != nullptr && loading != Loading::no_host) choices.emplace_back(stand_in_gpu(), host_type());
+  const auto list_types = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
+      ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(), "ggml_backend_dev_get_extra_bufts"));
+  for (auto* type = list_types(cpu); loading != Loading::no_repack && *type != nullptr; ++type)
+    choices.emplace_back(cpu, *type);
+  choices.emplace_back(cpu, ggml_backend_cpu_buffer_type());
+
+  const ggml_context_ptr context = make_context();
+  Tensor asked = ggml_set_name(ggml_dup_tensor(context.get(), weight), weight->name);
+  Tensor product =
+      ggml_mul_mat_id(context.get(), asked, ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, asked->ne[0], 2, 512),
+                      ggml_new_tensor_2d(context.get(), GGML_TYPE_I32, 2, 512));
+  for (const auto& [device, type] : choices) {
+    const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(type, 0));
+    asked->buffer = empty.get();
+    if (ggml_backend_dev_supports_op(device, product)) return type;
+  }
+  throw std::runtime_error("no buffer takes the weight");
 }
 
 double difference(const Outcome& actual, const Outcome& expected) {
   return fixtures::relative_error(actual.values, std::vector<double>(expected.values.begin(), expected.values.end()));
 }
 
-ggml_backend_dev_t plugin_device() {
-  static ggml_backend_reg_t registration = [] {
-    ggml_log_set([](ggml_log_level, const char* text, void*) { logged += text; }, nullptr);
-    return ggml_backend_load(HOSTMOE_PLUGIN);
-  }();
-  if (registration == nullptr) throw std::runtime_error("the plug-in did not load: " + logged);
-  return ggml_backend_reg_dev_get(registration, 0);
-}
-
-Model::Model(Design chosen, bool with_plugin) : design(std::move(chosen)), with_plugin_(with_plugin) {
-  contexts_.push_back(make_context());
-  contexts_.push_back(make_context());
+Model::Model(Design chosen, bool with_plugin, Loading loading)
+    : design(std::move(chosen)), with_plugin_(with_plugin), weights_(make_context()) {
   const auto add_projection = [&](const std::string& name, int columns, int rows) {
     add(name + ".weight", design.type, columns, rows, kExperts);
     add(name + ".weight.lora_a", GGML_TYPE_F32, columns, 4, kExperts);
@@ -92,34 +98,38 @@ Model::Model(Design chosen, bool with_plugin) : design(std::move(chosen)), with_
   if (!design.merged) add_projection("ffn_gate_exps", kHidden, kIntermediate);
   if (!design.merged) add_projection("ffn_up_exps", kHidden, kIntermediate);
   add_projection("ffn_down_exps", kIntermediate, kHidden);
-  ggml_set_name(ggml_new_tensor_2d(contexts_[1].get(), GGML_TYPE_I32, 1, kExperts), "cpu_map");
+  ggml_set_name(ggml_new_tensor_2d(weights_.get(), GGML_TYPE_I32, 1, kExperts), "cpu_map");
 
-  for (const ggml_context_ptr& context : contexts_) {
-    if (ggml_get_first_tensor(context.get()) == nullptr) continue;
-    buffers_.emplace_back(ggml_backend_alloc_ctx_tensors_from_buft(
-        context.get(), context == contexts_[0] ? ggml_backend_dev_buffer_type(plugin_device()) : host_type()));
-    ggml_backend_buffer_set_usage(buffers_.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-    for (Tensor each = ggml_get_first_tensor(context.get()); each; each = ggml_get_next_tensor(context.get(), each)) {
-      const std::string name = each->name;
-      if (name == "cpu_map") {
-        for (int expert = 0; expert < kExperts; ++expert) ggml_set_i32_1d(each, expert, expert % 2 == 0 ? expert : -1);
-      } else if (name.ends_with(".scale") || name.ends_with(".bias")) {
-        fill(each, name.ends_with(".scale") ? 1 : 0, 0.3F);
-      } else {
-        fill(each, 0, 1 / std::sqrt(static_cast<float>(each->ne[0])));
-      }
+  std::vector<Tensor> all;
+  for (Tensor each = ggml_get_first_tensor(weights_.get()); each; each = ggml_get_next_tensor(weights_.get(), each)) {
+    all.push_back(each);
+    const bool is_asked_about = with_plugin_ && std::string(each->name).ends_with(".weight");
+    if (is_asked_about && !ggml_backend_buft_is_host(choose_buffer_type(each, loading)))
+      throw std::runtime_error("ggml would repack the experts");
+  }
+  buffer_.reset(ggml_backend_alloc_ctx_tensors_from_buft(weights_.get(), host_type()));
+  ggml_backend_buffer_set_usage(buffer_.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+  for (Tensor each : all) {
+    const std::string name = each->name;
+    if (name == "cpu_map") {
+      for (int expert = 0; expert < kExperts; ++expert) ggml_set_i32_1d(each, expert, expert % 2 == 0 ? expert : -1);
+    } else if (name.ends_with(".scale") || name.ends_with(".bias")) {
+      fill(each, name.ends_with(".scale") ? 1 : 0, 0.3F);
+    } else if (design.has_zero_weights) {
+      ggml_backend_tensor_memset(each, 0, 0, ggml_nbytes(each));
+    } else {
+      fill(each, 0, 1 / std::sqrt(static_cast<float>(each->ne[0])));
     }
+    if (!with_plugin_) ggml_set_name(each, (name + kStockEnding).c_str());
   }
 }
 
 void Model::add(const std::string& name, ggml_type type, int columns, int rows, int count) {
-  const bool ours = with_plugin_ && plugin_takes(name, type, columns, rows, count);
-  ggml_set_name(ggml_new_tensor_3d(contexts_[ours ? 0 : 1].get(), type, columns, rows, count), name.c_str());
+  ggml_set_name(ggml_new_tensor_3d(weights_.get(), type, columns, rows, count), name.c_str());
 }
 
 Tensor Model::tensor(const std::string& name) const {
-  Tensor ours = ggml_get_tensor(contexts_[0].get(), name.c_str());
-  return ours != nullptr ? ours : ggml_get_tensor(contexts_[1].get(), name.c_str());
+  return ggml_get_tensor(weights_.get(), (with_plugin_ ? name : name + kStockEnding).c_str());
 }
 
 Tensor Model::product(ggml_context* context, const std::string& name, Tensor input, Tensor ids, Tensor product_ids,
@@ -204,26 +214,19 @@ Outcome Model::run(int tokens, const std::string& observed, int first_id) const 
   ggml_build_forward_expand(graph, output);
 
   Outcome outcome{std::vector<float>(ggml_nelements(output))};
-  logged.clear();
+  const llama::Tally before = tally();
   {
-    // Made without its device, the CPU backend is out of the plug-in's reach.
-    const ggml_backend_ptr cpu(with_plugin_ ? ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)
-                                            : ggml_backend_cpu_init());
-    const ggml_backend_ptr plugin(with_plugin_ ? ggml_backend_dev_init(plugin_device(), nullptr) : nullptr);
+    const ggml_backend_ptr cpu(ggml_backend_cpu_init());
     const ggml_backend_ptr gpu(stand_in_gpu() != nullptr ? ggml_backend_dev_init(stand_in_gpu(), nullptr) : nullptr);
-    std::vector backends{gpu.get(), plugin.get(), cpu.get()};
+    std::vector backends{gpu.get(), cpu.get()};
     std::erase(backends, nullptr);
     std::vector<ggml_backend_buffer_type_t> types;
     for (ggml_backend_t backend : backends) {
       types.push_back(backend == cpu.get() ? host_type() : ggml_backend_get_default_buffer_type(backend));
-      if (backend == gpu.get()) continue;
-      const auto function = [&](const char* name) {
-        return ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(ggml_backend_get_device(backend)), name);
-      };
-      reinterpret_cast<ggml_backend_set_n_threads_t>(function("ggml_backend_set_n_threads"))(backend, 2);
-      reinterpret_cast<ggml_backend_set_abort_callback_t>(function("ggml_backend_set_abort_callback"))(
-          backend, [](void* aborts) { return *static_cast<const bool*>(aborts); }, const_cast<bool*>(&design.aborts));
     }
+    ggml_backend_cpu_set_n_threads(cpu.get(), design.threads);
+    ggml_backend_cpu_set_abort_callback(
+        cpu.get(), [](void* aborts) { return *static_cast<const bool*>(aborts); }, const_cast<bool*>(&design.aborts));
     const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
         backends.data(), types.data(), static_cast<int>(backends.size()), 256, false, design.op_offload));
     for (Tensor node : {normed, output}) {
@@ -245,7 +248,6 @@ Outcome Model::run(int tokens, const std::string& observed, int first_id) const 
     ggml_backend_tensor_set(ranking, ranks.data(), 0, ggml_nbytes(ranking));
     outcome.status = ggml_backend_sched_graph_compute(scheduler.get(), graph);
     ggml_backend_tensor_get(output, outcome.values.data(), 0, ggml_nbytes(output));
-    outcome.residual_backend = ggml_backend_name(ggml_backend_sched_get_tensor_backend(scheduler.get(), output));
     for (Tensor node : std::span(ggml_graph_nodes(graph), ggml_graph_n_nodes(graph))) {
       ggml_backend_t backend = ggml_backend_sched_get_tensor_backend(scheduler.get(), node);
       outcome.schedule.push_back(std::string(ggml_op_desc(node)) + " on " + ggml_backend_name(backend) +
@@ -254,11 +256,8 @@ Outcome Model::run(int tokens, const std::string& observed, int first_id) const 
                                       : ""));
     }
   }
-  outcome.log = logged;
-  if (std::smatch counts; std::regex_search(outcome.log, counts, std::regex(R"(ran (\d+) whole layers and (\d+))"))) {
-    outcome.whole_layers = std::stoi(counts[1]);
-    outcome.single_products = std::stoi(counts[2]);
-  }
+  outcome.whole_layers = static_cast<int>(tally().whole_layers - before.whole_layers);
+  outcome.single_products = static_cast<int>(tally().single_products - before.single_products);
   return outcome;
 }
 

@@ -19,6 +19,7 @@ using Tensor = ggml_tensor*;
 
 struct Design {
   ggml_type type = GGML_TYPE_F32;
+  bool has_zero_weights = false;
   bool gated = true;
   bool merged = false;
   bool scaled = false;
@@ -28,7 +29,8 @@ struct Design {
   bool rescaled = false;  // Down's input is, as in Mistral 4.
   bool cached = false;    // It is the CPU's branch of the MoE cache, whose products have -1 for the odd experts.
   bool op_offload = true;
-  bool aborts = false;  // The abort callback of each backend but the GPU says to stop.
+  bool aborts = false;  // The CPU's abort callback says to stop.
+  int threads = 2;
   int slots = 3;
   int summed_slots = 3;
   std::function<Tensor(ggml_context*, Tensor gate, Tensor up)> activation = ggml_swiglu_split;
@@ -39,28 +41,26 @@ struct Design {
 
 struct Outcome {
   std::vector<float> values;
-  int whole_layers = 0;  // as the plug-in's log counts them
+  int whole_layers = 0;  // as the plug-in counts them
   int single_products = 0;
-  std::string log{};
-  std::string residual_backend{};
   std::vector<std::string> schedule{};  // each node's operation, backend and type of buffer
   ggml_status status = GGML_STATUS_SUCCESS;
 };
 
-// Loads the plug-in, once.
-ggml_backend_dev_t plugin_device();
+// llama.cpp's flags that change where its loader may put experts.
+enum class Loading { as_usual, no_repack, no_host };
 
-// The question that llama.cpp's loader asks.
-bool plugin_takes(const std::string& name, ggml_type type, int columns, int rows, int count);
+// Asks the questions that llama.cpp's loader asks about a tensor, and returns the type of buffer that it would choose.
+ggml_backend_buffer_type_t choose_buffer_type(Tensor weight, Loading loading);
 
 // The relative difference of the values.
 double difference(const Outcome& actual, const Outcome& expected);
 
-// The same weights for the same design, each in the first buffer type that takes it: the plug-in's, or else the host's.
+// The same weights for the same design, in host memory. Without the plug-in they have names that it does not take.
 // If a StandInGpu is registered, it has the nodes before and after the layer.
 class Model {
  public:
-  Model(Design chosen, bool with_plugin);
+  Model(Design chosen, bool with_plugin, Loading loading = Loading::as_usual);
 
   [[nodiscard]] Tensor tensor(const std::string& name) const;
 
@@ -76,8 +76,8 @@ class Model {
   Tensor layer(ggml_context* context, ggml_cgraph* graph, Tensor input, Tensor ids, Tensor weights) const;
 
   bool with_plugin_;
-  std::vector<ggml_context_ptr> contexts_;  // the plug-in's, and then the CPU's
-  std::vector<ggml_backend_buffer_ptr> buffers_;
+  ggml_context_ptr weights_;
+  ggml_backend_buffer_ptr buffer_;
 };
 
 }  // namespace hostmoe::test

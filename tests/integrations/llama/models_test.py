@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,13 +13,13 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from programs import (
     EXACT,
-    PLUGIN,
-    PRELOAD,
+    COMMAND,
     PROGRAMS,
     PROMPT,
     calls,
     difference,
     environment,
+    generate,
     logits,
     run,
     served_tokens,
@@ -29,6 +30,7 @@ from programs import (
 
 from bench.llama import random_model
 
+PRELOAD = Path(subprocess.check_output([COMMAND, "exec", "--print-library"], text=True).strip())
 QWEN = random_model.Model(
     layers=8, hidden=512, intermediate=256, experts=16, top_k=4, heads=8, kv_heads=2, head_size=64, vocabulary=512
 )
@@ -56,8 +58,8 @@ def test_logits_are_as_close_as_llama_cpps_own_two_paths(models, name, batch):
     assert calls(stock_log) == (0, 0)
     assert layers >= QWEN.layers * (len(PROMPT) if batch == 1 else 1)
     assert products == 0
-    experts = sum(tensor.size for tensor in random_model.tensors(MODELS[name]) if "_exps" in tensor.name)
-    assert f"HOSTMOE model buffer size = {experts / 2**20:8.2f} MiB" in log
+    assert "compute the experts packed\n" in log
+    assert not re.search("repack tensor .*exps", log)
 
     own, theirs = difference(ours, repacked), difference(plain, repacked)
     print(f"\n{name}, batches of {batch}: the plug-in differs by {own:.4f}, and the plain path by {theirs:.4f}")
@@ -71,7 +73,8 @@ def test_logits_are_as_close_as_llama_cpps_own_two_paths(models, name, batch):
         ["--cpu-moe"],
         ["--load-mode", "none"],
         ["-ot", "exps=CPU"],
-        ["-ot", "exps=HOSTMOE"],
+        ["--no-repack"],
+        ["-t", 9],
         ["-t", 1],
         ["--check-tensors"],
     ],
@@ -130,7 +133,8 @@ def test_llama_cli_says_the_same(models):
 def test_a_second_model_gets_the_cores_of_the_first(models):
     first_cpu = hex(1 << min(os.sched_getaffinity(0)))
     twice = ["-m", models["float"], "-m", models["qwen3moe"]]
-    said = run("llama-bench", *twice, "-p", 0, "-n", 2, "-r", 1, "-t", 2, "-C", first_cpu, plugin=True).stderr
+    flags = ["-p", 0, "-n", 2, "-r", 1, "-t", 2, "-C", first_cpu]
+    said = run("llama-bench", *twice, *flags, HOSTMOE_NODES="0").stderr
     first, second = re.findall(r"hostmoe: (\d+) workers", said)
     assert first == second
 
@@ -142,25 +146,44 @@ def test_llama_server_says_the_same(models, tmp_path):
     assert calls(log)[0] >= 24
 
 
+def said_by(model, **settings):
+    flags = ["-m", model, "-p", "Hi", "--single-turn", "-n", 1]
+    return re.findall("hostmoe: .*", run("llama-cli", *flags, HOSTMOE_VERBOSE="0", **settings).stderr)
+
+
 def test_it_says_that_it_is_on_in_one_line(models):
-    flags = ["-m", models["float"], "-p", "Hi", "--single-turn", "-n", 1, "--cpu-moe"]
-    said = re.findall("hostmoe: .*", run("llama-cli", *flags, HOSTMOE_VERBOSE="0", HOSTMOE_THREADS="3").stderr)
-    assert len(said) == 1
-    assert re.fullmatch(r"hostmoe: 3 workers, on \w+, compute the experts packed", said[0])
+    (line,) = said_by(models["float"])
+    assert re.fullmatch(r"hostmoe: llama.cpp's threads, on \w+, compute the experts packed", line)
+    (line,) = said_by(models["float"], HOSTMOE_THREADS="3")
+    assert re.fullmatch(r"hostmoe: 3 workers, on \w+, compute the experts packed", line)
 
 
-def test_ggmls_own_variable_turns_it_on_beside_an_override(models):
-    assert calls(logits(models["float"], "-ot", "exps=CPU", plugin=False, GGML_BACKEND_PATH=str(PLUGIN))[1])[0] > 0
+def test_without_avx2_it_says_that_it_is_off_and_ggml_repacks(models):
+    ours, log = logits(models["qwen3moe"], HOSTMOE_ISA="portable")
+    assert len(re.findall("hostmoe: off", log)) == 1
+    assert np.array_equal(ours, logits(models["qwen3moe"], plugin=False)[0])
 
 
-def test_a_missing_plugin_stops_llama_cpp_and_no_other_program(models, tmp_path):
+def test_ld_preload_by_name_turns_it_on(models):
+    folders = {"LD_PRELOAD": PRELOAD.name, "LD_LIBRARY_PATH": str(PRELOAD.parent)}
+    assert calls(logits(models["float"], plugin=False, **folders)[1])[0] > 0
+
+
+def test_a_missing_plugin_leaves_llama_cpp_as_stock_and_other_programs_silent(models, tmp_path):
     alone = shutil.copy(PRELOAD, tmp_path)
-    assert "did not load" in run("llama-cli", "-m", models["float"], succeeds=False, LD_PRELOAD=alone).stderr
-    assert (
-        subprocess.run(["env"], env=environment(False, LD_PRELOAD=alone), capture_output=True, check=True).stderr == b""
-    )
-    without_libraries = shutil.copy(shutil.which("env"), tmp_path / "llama-server")
-    assert "without shared libraries" in run(without_libraries, succeeds=False).stderr
+    (line,) = said_by(models["float"], plugin=False, LD_PRELOAD=alone)
+    assert line.startswith("hostmoe: off, since")
+    assert subprocess.run(["env"], env=environment(LD_PRELOAD=alone), capture_output=True, check=True).stderr == b""
+
+
+def test_a_program_that_opens_a_model_without_ggmls_libraries_is_told_so(models):
+    """So does a llama.cpp that is linked statically."""
+    said = run(shutil.which("sha256sum"), models["float"], models["float"]).stderr
+    assert re.fullmatch("hostmoe: off, since sha256sum does not load ggml as a shared library. Use .*\n", said)
+
+
+def test_it_offers_no_device_of_its_own():
+    assert run("llama-cli", "--list-devices").stdout == run("llama-cli", "--list-devices", plugin=False).stdout
 
 
 def test_a_rescaled_input_to_down_runs_in_one_call(models):
@@ -175,20 +198,69 @@ def test_in_place_gives_the_same_bits_and_nothing_is_repacked_but_other_weights(
     ours, log = logits(models[name], HOSTMOE_LAYOUT="in_place")
     assert np.array_equal(ours, logits(models[name])[0])
     assert "experts in place" in log
-    assert "HOSTMOE model buffer" not in log
     assert not re.search("repack tensor .*exps", log)
     assert calls(log)[0] >= QWEN.layers
 
 
-def test_the_benchmark_runs_and_finds_the_weights_held_once(tmp_path):
-    from bench.llama.__main__ import bench
-
+@pytest.fixture(scope="module")
+def large_model(tmp_path_factory):
+    """It is nearly all experts, in a type that ggml repacks."""
     model = replace(QWEN, layers=4, hidden=1024, intermediate=512, experts=128)
-    random_model.write(model, tmp_path / "model.gguf")
-    megabytes = (tmp_path / "model.gguf").stat().st_size / 1e6
+    return write_models({"large": model}, tmp_path_factory.mktemp("large"))["large"]
+
+
+def test_the_benchmark_runs_and_finds_the_weights_held_once(large_model):
+    from bench.llama.runs import llama_bench
+
+    megabytes = large_model.stat().st_size / 1e6
     for mode in ("none", "mmap"):
-        result = bench(PROGRAMS / "llama-bench", tmp_path / "model.gguf", PLUGIN, ["-lm", mode])
+        result = llama_bench(PROGRAMS, large_model, PRELOAD, ["-lm", mode])
         assert megabytes < result["peak"] < 1.3 * megabytes, mode
+
+
+def memory_after_a_request(model, *flags, plugin):
+    """In units of the model's size."""
+    with serving("llama-server", "-m", model, "-c", 512, *flags, plugin=plugin) as (address, server):
+        generate(address, server, "Hello")
+        lines = re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{server.pid}/status").read_text())
+    return {name: int(size) * 1024 / model.stat().st_size for name, size in lines}
+
+
+def test_no_repack_makes_no_private_copy(large_model):
+    assert memory_after_a_request(large_model, plugin=True)["RssAnon"] > 0.9
+    stock = memory_after_a_request(large_model, "--no-repack", plugin=False)["RssAnon"]
+    assert memory_after_a_request(large_model, "--no-repack", plugin=True)["RssAnon"] < stock + 0.05
+
+
+@pytest.mark.parametrize("mode", ["mlock", "mmap+mlock"])
+def test_mlock_locks_the_experts_once(large_model, mode):
+    """It needs the right to lock that much, as stock does."""
+    memory = memory_after_a_request(large_model, "--load-mode", mode, plugin=True)
+    assert 0.9 < memory["VmLck"] < 1.1
+    assert memory["VmRSS"] < 1.3
+
+
+def test_one_thread_takes_one_core(models):
+    def switches_of_workers(server):
+        tasks = [(task / "status").read_text() for task in Path(f"/proc/{server.pid}/task").iterdir()]
+        return [re.findall(r"ctxt_switches:\s+(\d+)", task) for task in tasks if "hostmoe-" in task.split("\n")[0]]
+
+    with serving("llama-server", "-m", models["qwen3moe"], "-t", 1, plugin=True) as (address, server):
+        generate(address, server)
+        before = switches_of_workers(server)
+        generate(address, server, PROMPT[::-1])
+        assert before
+        assert switches_of_workers(server) == before
+
+
+def test_fit_counts_the_experts(large_model, tmp_path):
+    """Stock counts only those that it does not repack."""
+
+    def host_memory(*flags, plugin):
+        log = served_tokens(tmp_path / "log", "-m", large_model, "-v", *flags, prompt="Hi", plugin=plugin)[1]
+        return int(re.search(r"projected to use (\d+) MiB of host memory", log)[1])
+
+    assert host_memory(plugin=True) == pytest.approx(host_memory("--no-repack", plugin=False), rel=0.05)
 
 
 def test_settings_come_from_the_environment(models):
@@ -197,6 +269,7 @@ def test_settings_come_from_the_environment(models):
     assert "hostmoe: 3 workers" in log
     assert np.array_equal(changed, usual)
     for name in ("HOSTMOE_THREADS", "HOSTMOE_LAYOUT"):
-        failed = run("llama-results", "-m", models["qwen3moe"], "-o", os.devnull, succeeds=False, **{name: "many"})
+        flags = ["-m", models["qwen3moe"], "-o", os.devnull]
+        failed = run("llama-results", *flags, plugin=False, succeeds=False, LD_PRELOAD=str(PRELOAD), **{name: "many"})
         assert failed.returncode == 1
         assert f"{name} must be" in failed.stderr

@@ -16,8 +16,7 @@ import numpy as np
 from bench.llama import random_model
 
 PROGRAMS = Path(os.environ["LLAMA_PROGRAMS"])
-PLUGIN = Path(os.environ["PLUGIN"])
-PRELOAD = PLUGIN.with_name("libhostmoe-llama.so")
+COMMAND = os.environ["HOSTMOE"]
 # With its prefix it has 304 tokens. llama-results aborts unless that is a multiple of 4.
 PROMPT = "".join(chr(code) for code in np.random.default_rng(0).integers(ord("A"), ord("z"), 300))
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
@@ -45,15 +44,20 @@ def write_lora(model, path):
     return path
 
 
-def environment(plugin, **settings):
-    others = {name: value for name, value in os.environ.items() if name not in ("GGML_BACKEND_PATH", "LD_PRELOAD")}
-    return others | {"HOSTMOE_VERBOSE": "1"} | ({"LD_PRELOAD": str(PRELOAD)} if plugin else {}) | settings
+def environment(**settings):
+    others = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    return others | {"HOSTMOE_VERBOSE": "1"} | settings
+
+
+def command(program, *arguments, plugin):
+    """`program` is a name among our own llama.cpp's programs, or a path."""
+    return [*([COMMAND, "exec", "--"] if plugin else []), str(PROGRAMS / program), *map(str, arguments)]
 
 
 def run(program, *arguments, plugin=True, succeeds=True, **settings):
     result = subprocess.run(
-        [PROGRAMS / program, *map(str, arguments)],
-        env=environment(plugin, **settings),
+        command(program, *arguments, plugin=plugin),
+        env=environment(**settings),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",
@@ -80,13 +84,20 @@ def difference(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@contextlib.contextmanager
-def serving(program, *arguments, plugin, log=subprocess.DEVNULL, **settings):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [PROGRAMS / program, "--host", "127.0.0.1", "--port", str(port), *map(str, arguments)]
-    with subprocess.Popen(command, env=environment(plugin, **settings), stdout=log, stderr=log) as server:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(program, *arguments, plugin, log=subprocess.DEVNULL, port=None, **settings):
+    """Unless it is given a `port`, it names one in the program's flags."""
+    if port is None:
+        port = free_port()
+        arguments = ("--host", "127.0.0.1", "--port", port, *arguments)
+    words = command(program, *arguments, plugin=plugin)
+    with subprocess.Popen(words, env=environment(**settings), stdout=log, stderr=log) as server:
         try:
             wait_for(lambda: socket.create_connection(("127.0.0.1", port)).close(), server)
             yield f"127.0.0.1:{port}", server
@@ -103,11 +114,19 @@ def wait_for(action, server):
     raise TimeoutError
 
 
+def ask(address, server, body, path="completion"):
+    request = urllib.request.Request(f"http://{address}/{path}", json.dumps(body).encode())
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return json.load(wait_for(lambda: direct.open(request, timeout=300), server))
+
+
+def generate(address, server, prompt=PROMPT):
+    body = {"prompt": prompt, "n_predict": 24, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+    return ask(address, server, body)["tokens"]
+
+
 def served_tokens(log_file, *flags, prompt=PROMPT, **settings):
     """The 24 tokens that llama-server generates, and its log."""
-    body = {"prompt": prompt, "n_predict": 24, "temperature": 0, "ignore_eos": True, "return_tokens": True}
     with open(log_file, "w") as log, serving("llama-server", *flags, log=log, **settings) as (address, server):
-        request = urllib.request.Request(f"http://{address}/completion", json.dumps(body).encode())
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        tokens = json.load(wait_for(lambda: direct.open(request, timeout=300), server))["tokens"]
+        tokens = generate(address, server, prompt)
     return tokens, log_file.read_text(errors="replace")

@@ -9,13 +9,12 @@ from dataclasses import replace
 import pytest
 from gguf import GGMLQuantizationType as Type
 from programs import (
-    PROGRAMS,
     PROMPT,
     calls,
+    command,
     difference,
     environment,
     logits,
-    run,
     served_tokens,
     write_lora,
     write_models,
@@ -89,7 +88,6 @@ def test_what_stock_gives_to_the_cpu_runs_in_place_as_one_call(models, name, fla
     backends, log = compare(models[name], (*ON_GPU, *flags))
     assert backends == {"CPU"}
     assert "compute the experts in place" in log
-    assert "HOSTMOE model buffer" not in log
     assert calls(log)[0] >= (2 * 16 if "-ub" in flags else 1)
     assert calls(log)[1] == 0
 
@@ -151,14 +149,8 @@ def test_experts_that_stock_would_repack_are_packed(models, flags):
     _, _, stock_log = scheduled(models["qwen3moe"], (*ON_GPU, *flags), False)
     _, _, log = scheduled(models["qwen3moe"], (*ON_GPU, *flags), True)
     assert re.search("repack tensor .*exps", stock_log)
-    assert "HOSTMOE model buffer" in log
+    assert "compute the experts packed\n" in log
     assert calls(log)[0] >= QWEN.layers
-
-
-def test_a_bad_setting_fails_the_load(models):
-    flags = ["-m", models["qwen3moe"], "-o", os.devnull, *ON_GPU, "--cpu-moe"]
-    log = run("llama-results", *flags, succeeds=False, HOSTMOE_THREADS="many", **GPU).stderr
-    assert re.search("error loading model.*HOSTMOE_THREADS must be", log)
 
 
 def test_a_draft_model_gives_the_same_tokens(models, tmp_path):
@@ -166,7 +158,7 @@ def test_a_draft_model_gives_the_same_tokens(models, tmp_path):
     flags = ["-m", models["float"], *ON_GPU, "--cpu-moe", "-c", 512, *draft]
     ours, log = served_tokens(tmp_path / "log", *flags, prompt="Hello", plugin=True, **GPU)
     assert ours == served_tokens(tmp_path / "log", *flags, prompt="Hello", plugin=False, **GPU)[0]
-    assert len(re.findall("hostmoe: ran [1-9]", log)) == 2
+    assert calls(log)[0] >= 24
 
 
 @pytest.fixture(scope="module")
@@ -203,9 +195,9 @@ def test_peak_memory_is_within_two_percent(large_model, mode, tmp_path):
             mode,
         ]
         with open(tmp_path / "log", "w") as log:
-            command = [PROGRAMS / "llama-results", *map(str, flags)]
+            words = command("llama-results", *flags, plugin=plugin)
             process = subprocess.Popen(
-                command, env=environment(plugin, **GPU), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                words, env=environment(**GPU), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
             _, process.returncode, usage = os.wait4(process.pid, 0)
         assert process.returncode == 0
