@@ -9,7 +9,7 @@ namespace {
 
 // Any function of the library stands for its ggml_graph_compute.
 std::string obstacle_in(const std::string& misfit, const char* function = "ggml_init") {
-  void* library = dlopen((HOSTMOE_MISFITS "/libmisfit_" + misfit + ".so").c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* library = dlopen((HOSTMOE_MISFITS "/libmisfit_" + misfit + ".so").c_str(), RTLD_LAZY | RTLD_LOCAL);
   if (library == nullptr) return "it did not load";
   return llama::bind_ggml(reinterpret_cast<llama::ComputeGraph>(dlsym(library, function)));
 }
