@@ -19,15 +19,26 @@ void Crew::lead(const std::function<void()>& calls) {
       led_crew = outer;
       crew.is_dismissed_.store(true);
       crew.place_.helpers.notify_all();
+      crew.unseated_.notify_all();
     }
   } const leading{*this};
   calls();
 }
 
+// A member that returns goes to spin at its runtime's barrier. So one without a seat sleeps here instead, unless that
+// spinning takes neither a CPU nor a quota from those who compute.
 void Crew::join() {
   const NoThreadCancel no_cancel;
-  if (is_dismissed_.load()) return;
-  if (const int seat = take_seat(); seat != kNobody) work_until(seat, [this] { return is_dismissed_.load(); }, {});
+  const auto is_dismissed = [this] { return is_dismissed_.load(); };
+  if (is_dismissed()) return;
+  if (const int seat = take_seat(); seat != kNobody) return work_until(seat, is_dismissed, {});
+  if (!is_on_spare_cpu()) unseated_.sleep(is_dismissed);
+}
+
+// That is the second CPU of a core whose seat is taken, in a pool that may spin.
+bool Crew::is_on_spare_cpu() const {
+  const int near = place_.stand_in.worker_on_this_core();
+  return near != kNobody && seats_[near].budget.adaptive() && seats_[near].cpu.load() != sched_getcpu();
 }
 
 // The seats may all belong to another crew, which leaves when its own calls are done and tells nobody. So a leader
@@ -48,7 +59,9 @@ int Crew::take_seat() {
   const bool only_near = size_ > count && near != kNobody && place_.stand_in.knows_cores();
   for (int step = 0; step < (only_near ? 1 : count); ++step) {
     const int seat = (std::max(near, 0) + step) % count;
-    if (!seats_[seat].is_taken.load() && !seats_[seat].is_taken.exchange(true)) return seat;
+    if (seats_[seat].is_taken.load() || seats_[seat].is_taken.exchange(true)) continue;
+    seats_[seat].cpu.store(sched_getcpu());
+    return seat;
   }
   return kNobody;
 }

@@ -17,6 +17,7 @@ namespace hostmoe::runtime {
 // One for each worker, shared by all crews of a pool.
 struct alignas(kContendedAlignment) CrewSeat {
   std::atomic<bool> is_taken{false};
+  std::atomic<int> cpu{kNobody};  // This is where its member was when it sat down.
   SpinBudget budget;
 };
 
@@ -36,12 +37,14 @@ class Crew {
 
  private:
   [[nodiscard]] int take_seat();
+  [[nodiscard]] bool is_on_spare_cpu() const;
   void work_until(int seat, const std::function<bool()>& is_over, Deadline deadline);
 
   Workplace& place_;
   std::deque<CrewSeat>& seats_;
   int size_;
   std::atomic<bool> is_dismissed_{false};
+  WaitPoint unseated_;
 };
 
 }  // namespace hostmoe::runtime

@@ -25,7 +25,7 @@ class HOSTMOE_API Crew {
   /// background calls. Nothing waits for a thread that has not joined.
   void lead(const std::function<void()>& calls);
 
-  /// Computes until `lead` has ended, or returns at once if this thread is not needed.
+  /// Computes until `lead` has ended. A thread that is not needed sleeps until then, or returns at once.
   void join();
 
  private:

@@ -28,8 +28,7 @@ bool is_loaders_question(const Tensor& weight) {
   return ggml.backend_buffer_get_size(weight.buffer) == 0 && ggml.backend_buffer_get_usage(weight.buffer) == 0;
 }
 
-// BLAS takes no experts, and an RPC server never reads the host's weights. The list of devices is in a library that
-// only the loader is sure to need.
+// BLAS takes no experts. The list of devices is in a library that only the loader is sure to need.
 bool may_another_device_read(const void* loader) {
   void* library = library_at(loader);
   const auto count = find_function<std::size_t (*)()>(library, "ggml_backend_dev_count");
@@ -37,7 +36,7 @@ bool may_another_device_read(const void* loader) {
   if (count == nullptr || device == nullptr) return true;
   for (std::size_t index = 0; index < count(); ++index) {
     const std::string_view name = ggml.backend_dev_name(device(index));
-    if (name != kCpuName && name != "BLAS" && !name.starts_with("RPC")) return true;
+    if (name != kCpuName && name != "BLAS") return true;
   }
   return false;
 }

@@ -82,17 +82,38 @@ Function stock_for(const char* name, const void* caller) {
   return reinterpret_cast<Function>(function);
 }
 
+using OpenFile = std::FILE* (*)(const char*, const char*);
+
+// They are looked up at the start, because dlsym takes the loader's lock and clears the program's dlerror. Only another
+// library's constructor can open a file before that.
+struct LibcFunction {
+  const char* name;
+  std::atomic<OpenFile> found = nullptr;
+
+  OpenFile get() {
+    if (found == nullptr) found = reinterpret_cast<OpenFile>(dlsym(RTLD_NEXT, name));
+    return found;
+  }
+};
+constinit LibcFunction libc_fopen{"fopen"};
+constinit LibcFunction libc_fopen64{"fopen64"};
+
+[[gnu::constructor]] void find_libcs_functions() {
+  libc_fopen.get();
+  libc_fopen64.get();
+}
+
 // A llama.cpp that is built into its program never calls us. The only sign of one is that it opens a model.
-std::FILE* open_file(const char* function, const char* path, const char* mode, const void* caller) {
+std::FILE* open_file(LibcFunction& function, const char* path, const char* mode, const void* caller) {
   static std::atomic<bool> has_checked = false;
   if (path != nullptr && std::string_view(path).ends_with(".gguf") && mode[0] == 'r' && !has_checked.exchange(true) &&
-      find_stock("ggml_graph_compute", caller) == nullptr && find_stock("ggml_init", caller) == nullptr) {
+      find_stock("ggml_init", caller) == nullptr) {
     std::fprintf(stderr,
-                 "hostmoe: off, since %s does not load ggml as a shared library. Use a llama.cpp that does, such as "
-                 "one of its release archives.\n",
+                 "hostmoe: off in %s, which opens a model without ggml's shared libraries. If that is a static "
+                 "llama.cpp, use one of its release archives or packages instead.\n",
                  program_invocation_short_name);
   }
-  return reinterpret_cast<std::FILE* (*)(const char*, const char*)>(dlsym(RTLD_NEXT, function))(path, mode);
+  return function.get()(path, mode);
 }
 
 }  // namespace
@@ -112,11 +133,11 @@ HOSTMOE_API bool ggml_backend_dev_supports_op(Device* device, const Tensor* node
 }
 
 HOSTMOE_API std::FILE* fopen(const char* path, const char* mode) {
-  return open_file("fopen", path, mode, __builtin_return_address(0));
+  return open_file(libc_fopen, path, mode, __builtin_return_address(0));
 }
 
 HOSTMOE_API std::FILE* fopen64(const char* path, const char* mode) {
-  return open_file("fopen64", path, mode, __builtin_return_address(0));
+  return open_file(libc_fopen64, path, mode, __builtin_return_address(0));
 }
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -93,14 +93,16 @@ bool Weights::may_replace_ggmls_copy() const {
              : pages_.kind() == GgmlPages::Kind::anonymous && offer_ == Offer::alone;
 }
 
-Layout Weights::choose_layout() const {
-  if (workers_->layout) return *workers_->layout;
-  if (!may_replace_ggmls_copy() || (is_16_bit() && workers_->quantize_bits == 0)) return Layout::in_place;
-  return pages_.kind() == GgmlPages::Kind::anonymous || mapped_model_fits() ? Layout::packed : Layout::in_place;
+Layout Weights::wanted_layout() const {
+  const bool gains_from_packing = !is_16_bit() || workers_->quantize_bits != 0;
+  return workers_->layout.value_or(may_replace_ggmls_copy() && gains_from_packing ? Layout::packed : Layout::in_place);
 }
 
+// Packing frees as much memory as it takes, unless the pages are a file's and the system could have freed them anyway.
 void Weights::take() {
-  Layout layout = choose_layout();
+  const Layout wanted = wanted_layout();
+  const bool may_not_fit = !workers_->layout && pages_.kind() == GgmlPages::Kind::mapped_file && !pages_.were_locked();
+  Layout layout = wanted != Layout::in_place && may_not_fit && !mapped_model_fits() ? Layout::in_place : wanted;
   try {
     hold_as(layout);
   } catch (const Error& error) {
@@ -109,7 +111,7 @@ void Weights::take() {
   }
   const bool is_second_copy = layout != Layout::in_place && !may_replace_ggmls_copy();
   if (layout != Layout::in_place && !is_second_copy) pages_.give_up();
-  workers_->announce(layout, is_quantized(), is_second_copy);
+  workers_->announce(wanted, layout, is_quantized(), is_second_copy);
   if (!pages_.were_locked()) return;
   try {
     for (const Matrices& matrices : held_->matrices) matrices.lock_in_memory();

@@ -45,7 +45,7 @@ class Weights {
  private:
   [[nodiscard]] bool is_16_bit() const { return format_ == Format::f16 || format_ == Format::bf16; }
   [[nodiscard]] bool may_replace_ggmls_copy() const;
-  [[nodiscard]] Layout choose_layout() const;
+  [[nodiscard]] Layout wanted_layout() const;
   void take();
   void hold_as(Layout layout);
   void unpack(std::size_t offset, std::span<std::byte> bytes) const;

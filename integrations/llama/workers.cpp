@@ -81,11 +81,11 @@ std::shared_ptr<Workers> Workers::start_early() {
   return find_or_start();
 }
 
-void Workers::announce(Layout held, bool is_quantized, bool is_second_copy) {
+void Workers::announce(Layout wanted, Layout held, bool is_quantized, bool is_second_copy) {
   std::string how(settings::name_of(held));
   if (is_quantized) how += fmt::format(" and quantized to {} bits", quantize_bits);
   if (is_second_copy) how += ", beside llama.cpp's copy";
-  if (held == Layout::in_place) how = layout && layout != held ? "in place, for lack of memory" : "in place";
+  if (held == Layout::in_place) how = wanted != held ? "in place, for lack of memory" : "in place";
   const std::string who =
       were_placed ? fmt::format("{} workers", backend.info().workers.size()) : "llama.cpp's threads";
   say_once(fmt::format("{}, on {}, compute the experts {}", who, isa_, how));

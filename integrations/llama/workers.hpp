@@ -30,7 +30,7 @@ class Workers {
   [[nodiscard]] bool are_inherited() const { return getpid() != process_; }
 
   // Tells the user that the plug-in is on, once for each way in which it holds experts.
-  void announce(Layout held, bool is_quantized, bool is_second_copy);
+  void announce(Layout wanted, Layout held, bool is_quantized, bool is_second_copy);
   void say_once(const std::string& message);
 
   // The plug-in applies these two settings itself, since it knows who else reads a tensor.

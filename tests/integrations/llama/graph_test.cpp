@@ -1,4 +1,5 @@
 // The plug-in against ggml's own CPU backend, on single layers.
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <ggml-cpu.h>
 #include <gtest/gtest.h>
@@ -284,7 +285,7 @@ TEST(Buffer, OfAMappedModelThatExceedsTheMemoryIsComputedInPlace) {
                             fits ? 0 : 2 * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
     testing::internal::CaptureStderr();
     const Outcome outcome = ours.run(3);
-    EXPECT_EQ(testing::internal::GetCapturedStderr().find("in place") == std::string::npos, fits);
+    EXPECT_EQ(testing::internal::GetCapturedStderr().find("in place, for lack of memory") == std::string::npos, fits);
     EXPECT_LE(difference(outcome, Model({}, false).run(3)), kFloatLimit);
     EXPECT_EQ(outcome.single_products, fits ? 0 : 3);  // The other two tensors are packed either way.
   }
@@ -343,6 +344,12 @@ TEST(Workers, ServeSeveralThreadsAndEndWithTheLastModel) {
     EXPECT_TRUE(same_bits(repeat(), beside.get()));
   }
   EXPECT_EQ(std::ssize(worker_folders()), 0);
+}
+
+TEST(Preload, OpeningAFileLeavesTheLoaderAlone) {
+  ASSERT_EQ(dlopen("no such library", RTLD_NOW), nullptr);
+  EXPECT_EQ(std::fopen("no such file", "r"), nullptr);
+  EXPECT_NE(dlerror(), nullptr);  // NOLINT(concurrency-mt-unsafe)
 }
 
 // With one thread, since OpenMP's own do not survive a fork.

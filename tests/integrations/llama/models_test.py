@@ -105,6 +105,15 @@ def test_the_rest_of_the_model_may_be_on_another_device(models, flags):
     assert tuple(count > 0 for count in calls(log)) == ((False, True) if flags[0] == "-ot" else (True, False))
 
 
+def test_the_moe_cache_can_read_experts_beside_an_rpc_server(models):
+    """It uploads them straight from their buffer."""
+    flags = ["-ngl", 99, "--cpu-moe", "--moe-cache-mib", 40, "--load-mode", "none", "-ub", 4]
+    with serving("ggml-rpc-server", plugin=False) as (address, _):
+        ours, log = logits(models["float"], *EXACT, "--rpc", address, *flags)
+    assert re.search(r"hits = [1-9]", log)
+    assert difference(ours, logits(models["float"], *EXACT, plugin=False)[0]) < 1e-5
+
+
 def test_llama_imatrix_sees_each_product(models, tmp_path):
     (tmp_path / "text").write_text(PROMPT)
 
@@ -179,7 +188,7 @@ def test_a_missing_plugin_leaves_llama_cpp_as_stock_and_other_programs_silent(mo
 def test_a_program_that_opens_a_model_without_ggmls_libraries_is_told_so(models):
     """So does a llama.cpp that is linked statically."""
     said = run(shutil.which("sha256sum"), models["float"], models["float"]).stderr
-    assert re.fullmatch("hostmoe: off, since sha256sum does not load ggml as a shared library. Use .*\n", said)
+    assert re.fullmatch("hostmoe: off in sha256sum, which opens a model without ggml's shared .* instead.\n", said)
 
 
 def test_it_offers_no_device_of_its_own():
