@@ -2,10 +2,14 @@
 #pragma once
 
 #include <fpu_control.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifndef BUS_MCEERR_AO
+#define BUS_MCEERR_AO 5
+#endif
 #ifndef MADV_WIPEONFORK
 #define MADV_WIPEONFORK 18
 #endif
