@@ -6,7 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 toolchain=$deps/manylinux
 requirements=$toolchain/build-requirements
 
-quiet_pip() { "$venv/bin/pip" --quiet --disable-pip-version-check "$@"; }
+# pip_of PYTHON ARGUMENT... uses that Python's own pip, since an older pip may not run on it.
+pip_of() { "$1" -m pip --disable-pip-version-check "${@:2}"; }
 
 # python_of VERSION prints the path of that interpreter, and installs it if need be.
 python_of() {
@@ -20,8 +21,8 @@ install_toolchain() {
   from_conda_forge "$toolchain" gxx_impl_linux-64=12.2 sysroot_linux-64=2.17 'libhwloc=2.15=default*' \
     libxml2-16=2.15.4=hbdfff7e_1 fmt=12 cli11=2 nlohmann_json=3
   # This is Intel's build of oneDNN 2.6. conda-forge's needs the C++ runtime of GCC 14.
-  [[ -e $toolchain/include/dnnl.hpp ]] ||
-    quiet_pip install --no-deps --ignore-installed --prefix "$toolchain" onednn-{,devel-}cpu-gomp==2022.2.1
+  [[ -e $toolchain/include/dnnl.hpp ]] || pip_of "$venv/bin/python" install --quiet --no-deps --ignore-installed \
+    --prefix "$toolchain" onednn-{,devel-}cpu-gomp==2022.2.1
   install_build_requirements
   # They are gathered at once, because some lie in the cache of micromamba, which may be cleared.
   [[ -d $toolchain/notices ]] ||
@@ -35,6 +36,6 @@ install_build_requirements() {
   list=$(sed -n 's/^requires = \[\(.*\)\]$/\1/p' "$root/pyproject.toml" | sed 's/", "/\n/g; s/"//g; s/$/\nwheel/')
   [[ $(cat "$requirements/list" 2>/dev/null) == "$list" ]] && return
   rm -rf "$requirements"
-  quiet_pip --python "$(python_of 3.10)" install --target "$requirements" --requirement /dev/stdin <<<"$list"
+  pip_of "$(python_of 3.10)" install --quiet --target "$requirements" --requirement /dev/stdin <<<"$list"
   echo "$list" >"$requirements/list"
 }
