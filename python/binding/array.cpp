@@ -14,10 +14,32 @@ namespace {
 
 using namespace nb::literals;
 
+// An attribute that an array's type may have. Unlike getattr, nb::type_lookup makes no exception if it is missing,
+// which would cost a microsecond. On the stable ABI it does make some, so the last answer that cannot change is kept.
+class TypeAttribute {
+ public:
+  explicit TypeAttribute(const char* name) : name_(PyUnicode_InternFromString(name)) {}
+
+  [[nodiscard]] nb::handle name() const { return name_; }
+
+  // The result is invalid if the type has no such attribute. The caller holds the GIL.
+  nb::object of(nb::handle object) {
+    const nb::handle type = object.type();
+    if (type.is(known_to_lack_)) return {};
+    nb::object value = nb::type_lookup(type, name_);
+    const bool is_static = (PyType_GetFlags(Py_TYPE(object.ptr())) & Py_TPFLAGS_HEAPTYPE) == 0;
+    if (!value.is_valid() && is_static) known_to_lack_ = type;  // Such a type, as NumPy's, never changes or dies.
+    return value;
+  }
+
+ private:
+  nb::handle name_;
+  nb::handle known_to_lack_;
+};
+
 const DLPackExchangeAPI* exchange_api_of(nb::handle object) {
-  static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  // Unlike getattr, this makes no exception for a type without the attribute, which would cost a microsecond.
-  const nb::object capsule = nb::type_lookup(object.type(), attribute);
+  static TypeAttribute attribute("__dlpack_c_exchange_api__");
+  const nb::object capsule = attribute.of(object);
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
   const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   return api->header.version.major == DLPACK_MAJOR_VERSION ? api : nullptr;
@@ -80,9 +102,9 @@ bool Array::import_through_c(const DLPackExchangeAPI& api, nb::handle object, bo
 
 bool Array::import_through_python(nb::handle given, Reader reader, bool written) {
   // PyTorch's __dlpack__ refuses a tensor that records gradients, though its C interface exports one.
-  static PyObject* const detach = PyUnicode_InternFromString("detach");
-  const nb::object object = nb::type_lookup(given.type(), detach).is_valid() && nb::hasattr(given, "requires_grad")
-                                ? given.attr(detach)()
+  static TypeAttribute detach("detach");
+  const nb::object object = detach.of(given).is_valid() && nb::hasattr(given, "requires_grad")
+                                ? given.attr(detach.name())()
                                 : nb::borrow(given);
   const auto array = std::make_shared<nb::ndarray<nb::ro>>();
   nb::ndarray<> writable;
@@ -179,9 +201,9 @@ void Array::require_aligned() const {
 }
 
 nb::object new_matrix_like(nb::handle example, std::int64_t rows, std::int64_t columns) {
-  static PyObject* const new_empty = PyUnicode_InternFromString("new_empty");
-  if (nb::type_lookup(example.type(), new_empty).is_valid()) {
-    return example.attr(new_empty)(nb::make_tuple(rows, columns));
+  static TypeAttribute new_empty("new_empty");
+  if (new_empty.of(example).is_valid()) {
+    return example.attr(new_empty.name())(nb::make_tuple(rows, columns));
   }
   // It serves CuPy too, and others that implement __array_function__.
   return nb::module_::import_("numpy").attr("empty_like")(example, "order"_a = "C");
