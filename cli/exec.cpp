@@ -12,7 +12,6 @@
 #include "kernels/dispatch.hpp"
 #include "settings/environment.hpp"
 
-// NOLINTBEGIN(concurrency-mt-unsafe): this command starts no thread
 namespace hostmoe::cli {
 namespace {
 
@@ -50,8 +49,7 @@ bool is_runnable(const std::filesystem::path& file) {
 // Returns the file that execvp would run, or an empty path. The C library has no function that only searches.
 std::filesystem::path find_program(std::string_view name) {
   if (name.find('/') != std::string_view::npos) return is_runnable(name) ? name : "";
-  const char* variable = std::getenv("PATH");
-  const std::string_view folders = variable != nullptr ? variable : "/bin:/usr/bin";
+  const std::string folders = settings::read_foreign("PATH").value_or("/bin:/usr/bin");
   for (std::size_t begin = 0, end = 0; begin <= folders.size(); begin = end + 1) {
     end = std::min(folders.find(':', begin), folders.size());
     std::filesystem::path file = std::filesystem::path(folders.substr(begin, end - begin)) / name;
@@ -61,8 +59,9 @@ std::filesystem::path find_program(std::string_view name) {
 }
 
 void put_first_in_preload(const std::filesystem::path& library) {
-  const char* others = std::getenv("LD_PRELOAD");
-  const std::string list = library.native() + (others != nullptr && *others != '\0' ? ":" + std::string(others) : "");
+  const std::string others = settings::read_foreign("LD_PRELOAD").value_or("");
+  const std::string list = library.native() + (others.empty() ? "" : ":") + others;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): this command starts no thread
   if (setenv("LD_PRELOAD", list.c_str(), 1) != 0) throw std::bad_alloc();
 }
 
@@ -106,4 +105,3 @@ void add_exec_command(CLI::App& app) {
 }
 
 }  // namespace hostmoe::cli
-// NOLINTEND(concurrency-mt-unsafe)

@@ -10,13 +10,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <vector>
 
 #include "base/errors.hpp"
 #include "hostmoe/hostmoe.h"
+#include "settings/environment.hpp"
 
 namespace hostmoe::cli {
 namespace {
@@ -37,10 +37,8 @@ bool fits_in_preload(const std::filesystem::path& path) {
 // comes last.
 std::vector<std::filesystem::path> places_for_links() {
   std::vector<std::filesystem::path> places;
-  // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread
-  if (const char* cache = std::getenv("XDG_CACHE_HOME")) places.emplace_back(cache);
-  if (const char* home = std::getenv("HOME")) places.push_back(std::filesystem::path(home) / ".cache");
-  // NOLINTEND(concurrency-mt-unsafe)
+  if (const auto cache = settings::read_foreign("XDG_CACHE_HOME")) places.emplace_back(*cache);
+  if (const auto home = settings::read_foreign("HOME")) places.push_back(std::filesystem::path(*home) / ".cache");
   places.emplace_back("/tmp");
   return places;
 }

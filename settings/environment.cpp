@@ -95,6 +95,11 @@ std::optional<std::string> read(std::string_view name) {
   }
 }
 
+std::optional<std::string> read_foreign(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library sets none
+  return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+}
+
 std::string canonical_name(std::string name) {
   name = lower_case(std::move(name));
   std::ranges::replace(name, '-', '_');

@@ -34,6 +34,9 @@ std::optional<T> read_as(std::string_view name) {
   return text ? std::optional(parse<T>(*text)) : std::nullopt;
 }
 
+// Returns a variable that is no setting of ours, such as PATH, exactly as it is, or nothing if it is unset.
+std::optional<std::string> read_foreign(const char* name);
+
 // Forgives case, hyphens in place of underscores, and "auto" for "automatic".
 std::string canonical_name(std::string name);
 
