@@ -16,9 +16,10 @@ cmake --build "$scratch/build" --target one_layer
 library=$(find "$scratch/prefix" -name libhostmoe.so)
 readelf --dynamic "$library" | grep -F 'soname: [libhostmoe.so.0]'
 
-# The kernels are installed once, and each user finds that copy.
+# The kernels are installed once, and each user finds that copy before any other.
+mkdir "$scratch/other" && cp "$library" "$scratch/other/libhostmoe.so.0"
 for binary in "$scratch/prefix/bin/hostmoe" $(find "$scratch/prefix" -name libhostmoe-ggml.so); do
-  ldd "$binary" | grep -F "libhostmoe.so.0 => $scratch/prefix/"
+  LD_LIBRARY_PATH=$scratch/other ldd "$binary" | grep -F "libhostmoe.so.0 => $scratch/prefix/"
   if nm --demangle --defined-only "$binary" | grep -F 'hostmoe::kernels::built_tables'; then exit 1; fi
 done
 if [[ -e $2/libhostmoe-llama.so ]]; then
