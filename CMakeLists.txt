@@ -77,11 +77,9 @@ include(cmake/Install.cmake)
 
 # These lie side by side in the build folder too, so one search path serves both. CMake would otherwise pad the path
 # with empty entries, which the loader takes for the current folder.
-foreach(target hostmoe hostmoe_cli hostmoe_ggml hostmoe_preload)
-  if(TARGET ${target} AND PROJECT_IS_TOP_LEVEL)
-    set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
-  endif()
-endforeach()
+if(PROJECT_IS_TOP_LEVEL)
+  set_target_properties(hostmoe hostmoe_cli hostmoe_ggml hostmoe_preload PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+endif()
 
 if(HOSTMOE_BUILD_TESTS)
   enable_testing()

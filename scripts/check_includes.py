@@ -36,7 +36,7 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "cli": ("bench", "io", "kernels", "settings", "topology"),
     "examples": (),
     "c_api": (RUNTIME,),
-    "integrations": ("settings", "topology"),
+    "integrations": (RUNTIME, "settings", "topology"),
     "python": ("integrations", "settings", MOE, STORE),
 }
 
@@ -55,7 +55,7 @@ RESERVED: dict[str, tuple[str, ...]] = {
         "fixtures/gpu.cpp",
     ),
     r"hwloc.*": ("topology/",),
-    r"ggml.*": ("bench/compare/", "integrations/llama/ggml.hpp"),
+    r"ggml.*": ("bench/compare/",),
 }
 
 # The public classes are built on the other folders of the library, so only these may see their headers.

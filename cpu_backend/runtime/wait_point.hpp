@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "cpu_backend/runtime/spin_budget.hpp"
@@ -59,6 +60,26 @@ class alignas(kContendedAlignment) WaitPoint {
     before_sleep();
     sleep(holds, deadline);
     budget.learn(Clock::now() - start);
+  }
+
+  // For one of a runtime's own threads, which waits for the others. They are not pinned. If it slept, Linux would move
+  // another of them to its idle core, or wake it on the waker's, and two on one core make all the runtime's own
+  // spinning waits last a time slice. So it stays runnable, and offers its core in case the thread that it waits for is
+  // there.
+  template <class Condition>
+  void wait_for_peers(Condition holds, Deadline deadline = {}, bool is_peer_on_this_cpu = false) {
+    // An offer that comes too soon gives a busy process the rest of the time slice.
+    constexpr nanoseconds kBetweenOffers = std::chrono::microseconds(30);
+    constexpr nanoseconds kSeveralTimeSlices = std::chrono::milliseconds(20);
+    if (holds()) return;
+    SpinBudget between_offers(kBetweenOffers);
+    const Clock::time_point start = Clock::now();
+    if (is_peer_on_this_cpu) std::this_thread::yield();
+    for (Clock::time_point now = start; now - start < kSeveralTimeSlices; now = Clock::now()) {
+      if (spin(between_offers, now, [&] { return holds() || has_passed(deadline); })) return;
+      std::this_thread::yield();
+    }
+    sleep(holds, deadline);
   }
 
   template <class Condition>

@@ -14,7 +14,7 @@ thread_local int own_index = kNobody;
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
                        const BackendOptions& options, TaskSource& tasks)
     : place_(placement.seats, tasks, [this](int worker) { workers_[worker].give_way(); }),
-      crew_seats_(placement.seats.size()),
+      crew_seats_{std::deque<CrewSeats::Seat>(placement.seats.size())},
       while_waiting_(options.while_waiting),
       capacity_(options.queue_capacity) {
   for (int index = 0; const topology::Seat& seat : placement.seats) {
@@ -72,9 +72,10 @@ void WorkerPool::choose_budgets(const std::optional<std::chrono::microseconds>& 
     throw invalid_argument("spin_budget must be 0 or more, not {} microseconds", asked->count());
   if (asked) fixed_spin_ = std::min(*asked, kLongest);
   learns_spin_ = !asked && may_spin;
+  crew_seats_.fixed_spin = fixed_spin_;
+  crew_seats_.is_spinning_free = may_spin;
   if (!spins()) return;
   for (Worker& worker : workers_) worker.budget().choose(fixed_spin_);
-  for (CrewSeat& seat : crew_seats_) seat.budget.choose(fixed_spin_);
   caller_budget_.choose(fixed_spin_);
   onlooker_budget_.choose(fixed_spin_);
 }

@@ -115,7 +115,7 @@ class WorkerPool {
   Workplace place_;
   std::map<int, SharedCpu> cpus_;
   std::deque<Worker> workers_;
-  std::deque<CrewSeat> crew_seats_;
+  CrewSeats crew_seats_;
   std::vector<std::thread> threads_;
   std::function<void()> while_waiting_;
   std::uint64_t capacity_;

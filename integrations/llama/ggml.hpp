@@ -152,6 +152,7 @@ inline constexpr int kOnAllThreads = -1;
   X(swiglu_oai, Tensor*, Context*, Tensor*, Tensor*, float, float)                                            \
   X(tensor_overhead, std::size_t)                                                                             \
   X(type_name, const char*, int)                                                                              \
+  X(version, const char*)                                                                                     \
   X(view_1d, Tensor*, Context*, Tensor*, std::int64_t, std::size_t)
 
 struct Ggml {

@@ -1,5 +1,5 @@
-// The plug-in is two libraries. The preloaded one is tiny, since every child process inherits it. It stands in for two
-// of ggml's public functions, and opens the other when one of those is first called. This is what passes between them.
+// The plug-in is two libraries. The preloaded one is tiny, since every child process inherits it. It stands in for
+// three of ggml's functions, and opens the other when one of those is first called. This is what passes between them.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,7 @@ struct Tally {
 struct Hooks {
   int (*compute_graph)(ComputeGraph stock, Graph* graph, Plan* plan);
   bool (*supports_node)(SupportsNode stock, const void* caller, Device* device, const Tensor* node);
+  bool (*meet)(const void* pool);  // Returns false if the thread must go to ggml_barrier instead.
   Tally (*tally)();
 };
 

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "integrations/llama/abi.hpp"
+#include "integrations/llama/barrier.hpp"
 #include "integrations/llama/loader.hpp"
 #include "integrations/llama/runner.hpp"
 #include "integrations/llama/symbols.hpp"
@@ -92,4 +93,4 @@ bool supports_node(SupportsNode stock, const void* caller, Device* device, const
 }  // namespace hostmoe::llama
 
 const hostmoe::llama::Hooks hostmoe_llama_hooks = {hostmoe::llama::compute_graph, hostmoe::llama::supports_node,
-                                                   hostmoe::llama::tally};
+                                                   hostmoe::llama::GraphBarrier::meet, hostmoe::llama::tally};

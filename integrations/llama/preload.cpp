@@ -2,6 +2,7 @@
 #include <link.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <climits>
@@ -61,26 +62,59 @@ void* find_stock(const char* name, const void* caller) {
   return function;
 }
 
-// A search takes microseconds, and the scheduler asks about every node, so each thread remembers a few callers.
-template <class Function>
-Function stock_for(const char* name, const void* caller) {
-  constexpr unsigned kRemembered = 8;
-  thread_local struct {
-    const void* caller;
-    void* function;
-  } known[kRemembered];
-  thread_local unsigned oldest = 0;
-  for (const auto& each : known) {
-    if (each.caller == caller) return reinterpret_cast<Function>(each.function);
+// A search takes microseconds, and some of ggml's functions are called a thousand times for each token. So this
+// remembers what was found for each calling library, of which there are only a few.
+class StockFunction {
+ public:
+  constexpr explicit StockFunction(const char* name) : name_(name) {}
+
+  template <class Function>
+  Function for_caller(const void* caller) {
+    const auto address = reinterpret_cast<std::uintptr_t>(caller);
+    for (const Known& each : known_) {
+      if (address <= each.last_caller && address >= each.first) return reinterpret_cast<Function>(each.function);
+    }
+    return reinterpret_cast<Function>(search(caller));
   }
-  void* function = find_stock(name, caller);
-  if (function == nullptr) {
-    std::fprintf(stderr, "hostmoe: this program calls %s, but has loaded no ggml\n", name);
-    std::abort();
+
+ private:
+  // All addresses from a library's start to a caller within it belong to that library. `last_caller` is written last.
+  struct Known {
+    std::atomic<std::uintptr_t> first = 0;
+    std::atomic<std::uintptr_t> last_caller = 0;
+    void* function = nullptr;
+  };
+
+  void* search(const void* caller) {
+    void* function = find_stock(name_, caller);
+    if (function == nullptr) {
+      std::fprintf(stderr, "hostmoe: this program calls %s, but has loaded no ggml\n", name_);
+      std::abort();
+    }
+    Dl_info library{};
+    if (dladdr(caller, &library) == 0) return function;
+    const auto first = reinterpret_cast<std::uintptr_t>(library.dli_fbase);
+    for (Known& each : known_) {
+      std::uintptr_t seen = 0;
+      if (each.first.compare_exchange_strong(seen, first)) {
+        each.function = function;
+      } else if (seen != first) {
+        continue;
+      } else if (each.last_caller == 0) {
+        break;  // Another thread is filling it in.
+      }
+      each.last_caller = std::max(each.last_caller.load(), reinterpret_cast<std::uintptr_t>(caller));
+      break;
+    }
+    return function;
   }
-  known[oldest++ % kRemembered] = {caller, function};
-  return reinterpret_cast<Function>(function);
-}
+
+  const char* name_;
+  Known known_[16];
+};
+constinit StockFunction stock_compute("ggml_graph_compute");
+constinit StockFunction stock_supports("ggml_backend_dev_supports_op");
+constinit StockFunction stock_barrier("ggml_barrier");
 
 using OpenFile = std::FILE* (*)(const char*, const char*);
 
@@ -122,14 +156,20 @@ std::FILE* open_file(LibcFunction& function, const char* path, const char* mode,
 extern "C" {
 
 HOSTMOE_API int ggml_graph_compute(Graph* graph, Plan* plan) {
-  const auto stock = stock_for<ComputeGraph>("ggml_graph_compute", __builtin_return_address(0));
+  const auto stock = stock_compute.for_caller<ComputeGraph>(__builtin_return_address(0));
   return hooks() != nullptr ? hooks()->compute_graph(stock, graph, plan) : stock(graph, plan);
 }
 
 HOSTMOE_API bool ggml_backend_dev_supports_op(Device* device, const Tensor* node) {
   const void* caller = __builtin_return_address(0);
-  const auto stock = stock_for<SupportsNode>("ggml_backend_dev_supports_op", caller);
+  const auto stock = stock_supports.for_caller<SupportsNode>(caller);
   return hooks() != nullptr ? hooks()->supports_node(stock, caller, device, node) : stock(device, node);
+}
+
+// It has one parameter today. The others pass on whatever a later version may add.
+HOSTMOE_API void ggml_barrier(void* pool, void* second, void* third, void* fourth) {
+  if (hooks() != nullptr && hooks()->meet(pool)) return;
+  stock_barrier.for_caller<decltype(&ggml_barrier)>(__builtin_return_address(0))(pool, second, third, fourth);
 }
 
 HOSTMOE_API std::FILE* fopen(const char* path, const char* mode) {

@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 
+#include "integrations/llama/barrier.hpp"
 #include "integrations/llama/buffers.hpp"
 #include "integrations/llama/calls.hpp"
 #include "integrations/team_call.hpp"
@@ -80,6 +81,14 @@ class Runner {
     std::optional<integrations::TeamCall> call{};
   };
 
+  static void enter_step(Tensor* /*node*/, int thread, int /*threads*/, void* step) {
+    static_cast<Step*>(step)->call->enter(thread == 0);
+  }
+
+  static void adopt_barrier(Tensor* /*node*/, int /*thread*/, int threads, void* barrier) {
+    GraphBarrier::adopt(*static_cast<std::shared_ptr<GraphBarrier>*>(barrier), threads);
+  }
+
   void add_nodes(int first, int end) {
     for (Tensor* node : std::span(graph_.nodes + first, graph_.nodes + end)) {
       if (!is_due(*node)) continue;
@@ -135,15 +144,20 @@ class Runner {
     if (nodes_.empty()) return kSuccess;
     int threads = choose_threads();
     const ContextPointer context(ggml.init({(steps_.size() + 1) * ggml.tensor_overhead(), nullptr, true}), ggml.free);
-    const CustomFunction enter = [](Tensor* /*node*/, int thread, int /*threads*/, void* step) {
-      static_cast<Step*>(step)->call->enter(thread == 0);
+    const auto custom_node = [&](CustomFunction function, void* argument) {
+      Tensor* node =
+          ggml.custom_4d(context.get(), kFloatType, 1, 1, 1, 1, nullptr, 0, function, kOnAllThreads, argument);
+      node->flags |= ggml.due_flag;
+      return node;
     };
     for (auto step = steps_.begin(); Tensor * &node : nodes_) {
       if (node != nullptr) continue;
       step->call.emplace(step->workers->backend, step->workers->were_placed ? 0 : threads, step->work);
-      node = ggml.custom_4d(context.get(), kFloatType, 1, 1, 1, 1, nullptr, 0, enter, kOnAllThreads, &*step++);
-      node->flags |= ggml.due_flag;
+      node = custom_node(enter_step, &*step++);
     }
+    auto barrier = std::make_shared<GraphBarrier>();
+    if (!steps_.empty() && threads > 1 && GraphBarrier::may_replace_ggmls())
+      nodes_.insert(nodes_.begin(), custom_node(adopt_barrier, &barrier));
 
     // ggml's graph has more to it than we know, so its own is used, with other nodes for a moment.
     Tensor** nodes = nodes_.data();
@@ -156,6 +170,7 @@ class Runner {
     swap_ours_and_ggmls();
     const int status = stock_(&graph_, &plan_);
     swap_ours_and_ggmls();
+    barrier->end_graph();
 
     for (const Step& step : steps_) step.call->rethrow();
     steps_.clear();

@@ -22,9 +22,7 @@ for binary in "$scratch/prefix/bin/hostmoe" $(find "$scratch/prefix" -name libho
   LD_LIBRARY_PATH=$scratch/other ldd "$binary" | grep -F "libhostmoe.so.0 => $scratch/prefix/"
   if nm --demangle --defined-only "$binary" | grep -F 'hostmoe::kernels::built_tables'; then exit 1; fi
 done
-if [[ -e $2/libhostmoe-llama.so ]]; then
-  [[ $("$scratch/prefix/bin/hostmoe" exec printenv LD_PRELOAD) -ef ${library%/*}/libhostmoe-llama.so ]]
-fi
+[[ $("$scratch/prefix/bin/hostmoe" exec printenv LD_PRELOAD) -ef ${library%/*}/libhostmoe-llama.so ]]
 
 read -ra flags < <(PKG_CONFIG_PATH=$(dirname "$library")/pkgconfig pkg-config --cflags --libs hostmoe)
 cc -std=c99 -Wall -Wextra -Wpedantic -Werror "$1/examples/one_layer.c" "${flags[@]}" -o "$scratch/from_c"
