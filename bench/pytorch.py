@@ -4,7 +4,9 @@
 import argparse
 import functools
 import math
+import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pydoc_data.topics import topics
@@ -133,7 +135,10 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of the model")
     parser.add_argument("--windows", type=int, default=0, help="of 512 tokens of Python's reference, for perplexity")
+    parser.add_argument("--busy", type=int, default=0, help="how many busy processes run meanwhile")
     arguments = parser.parse_args()
+    for _ in range(arguments.busy):
+        multiprocessing.Process(target=sum, args=(range(sys.maxsize),), daemon=True).start()
     with torch.inference_mode():
         benchmarks[arguments.benchmark](arguments)
 

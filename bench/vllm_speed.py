@@ -5,6 +5,7 @@ import argparse
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
@@ -56,11 +57,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--busy", type=int, default=0, help="how many busy processes run meanwhile")
     arguments = parser.parse_args()
 
     processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in CONTESTANTS}
     for name, plugged_in in CONTESTANTS.items():
         processes[name].submit(start, arguments.model, plugged_in).result()
+    for _ in range(arguments.busy):
+        multiprocessing.Process(target=sum, args=(range(sys.maxsize),), daemon=True).start()
     print(f"{'Tokens a second: median (range)':32}" + "".join(f"{name:>26}" for name in processes))
     for title, workload in WORKLOADS.items():
         rounds = [
