@@ -15,8 +15,10 @@ bool overlap(const Tensor& a, const Tensor& b) {
 
 void NodeCalls::run_whole_layer(const Layer& layer, const WholeLayer& whole, const Tensor& output) {
   const Tensor& input = *whole.input;
-  // ggml takes the input for dead after gate and up, and may have put the output over it.
-  const bool usable = ggml.is_contiguous(&input) && !overlap(input, output);
+  // ggml takes the input for dead after gate and up, and may have put the output over it. A call allows that only if
+  // the two are the very same array.
+  const bool is_same_array = whole.is_summed && input.data == output.data;
+  const bool usable = ggml.is_contiguous(&input) && (is_same_array || !overlap(input, output));
   const Batch batch{.tokens = input.ne[2],
                     .top_k = whole.slots,
                     .hidden_states = usable ? static_cast<const float*>(input.data) : gather_rows(input, 1),

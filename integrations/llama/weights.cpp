@@ -61,11 +61,9 @@ std::shared_ptr<const Held> Weights::hold(std::int64_t routes) {
   if (!workers_) workers_ = Workers::shared();
   if (!workers_->beat_ggml()) return nullptr;
   if (!held_) naming_errors("cannot take " + name_, [this] { take(); });
-  // ggml reads 16-bit floats at the speed of memory, so we gain only where tokens share an expert.
-  constexpr int kLeastTokensPerExpert = 2;
-  const bool is_ggml_faster =
-      is_16_bit() && held_->is_in_place && routes < std::int64_t{kLeastTokensPerExpert} * count_;
-  return is_ggml_faster ? nullptr : held_;
+  // ggml reads floats at the speed of memory, so in place we gain only where tokens share an expert.
+  const std::int64_t least_tokens_per_expert = is_16_bit() ? 2 : format_ == Format::f32 ? 3 : 0;
+  return held_->is_in_place && routes < least_tokens_per_expert * count_ ? nullptr : held_;
 }
 
 void Weights::give_back(Reason reason) {

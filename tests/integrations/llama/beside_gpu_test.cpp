@@ -11,6 +11,8 @@
 namespace hostmoe::test {
 namespace {
 
+constexpr int kFewTokens = 6;  // With fewer, floats in place are left to ggml.
+
 class BesideGpu : public testing::Test {
  protected:
   static Outcome compare(const Design& design, int tokens) {
@@ -41,7 +43,7 @@ TEST_F(BesideGpu, SmallBatchesRunOnOurWorkersAsOneCall) {
                      .biased = (choice & 4) != 0,
                      .rescaled = (choice & 8) != 0,
                      .cached = (choice & 16) != 0},
-                    choice % 3 == 0 ? 31 : 1);
+                    choice % 3 == 0 ? 31 : kFewTokens);
   }
 }
 
@@ -53,14 +55,15 @@ TEST_F(BesideGpu, LargeBatchesGoToTheGpuUnlessThatIsTurnedOff) {
 }
 
 TEST_F(BesideGpu, OtherGraphsRunProductByProductAndALoraIsLeftToGgml) {
-  EXPECT_EQ(compare({.lora = true}, 3).single_products, 3);
-  EXPECT_EQ(compare({.merged = true, .weight_on_input = true}, 3).single_products, 2);
+  EXPECT_EQ(compare({.lora = true}, kFewTokens).single_products, 3);
+  EXPECT_EQ(compare({.merged = true, .weight_on_input = true}, kFewTokens).single_products, 2);
 }
 
 TEST_F(BesideGpu, TheAbortCallbackEndsTheGraphAsInStock) {
-  for (const Design& design : {Design{.aborts = true}, Design{.lora = true, .aborts = true}}) {
-    EXPECT_EQ(Model(design, false).run(3).status, GGML_STATUS_ABORTED);
-    const Outcome outcome = Model(design, true).run(3);
+  for (const Design& design :
+       {Design{.aborts = true, .threads = 1}, Design{.lora = true, .aborts = true, .threads = 1}}) {
+    EXPECT_EQ(Model(design, false).run(kFewTokens).status, GGML_STATUS_ABORTED);
+    const Outcome outcome = Model(design, true).run(kFewTokens);
     EXPECT_EQ(outcome.status, GGML_STATUS_ABORTED);
     EXPECT_EQ(outcome.whole_layers + outcome.single_products, 1);
   }
@@ -71,8 +74,8 @@ TEST_F(BesideGpu, AMapThatRenumbersTheExpertsIsNotTakenForTheCaches) {
   const Model stock(design, false);
   const Model ours(design, true);
   for (const Model* model : {&stock, &ours}) ggml_set_i32_1d(model->tensor("cpu_map"), 0, 1);
-  const Outcome outcome = ours.run(4);
-  EXPECT_LE(difference(outcome, stock.run(4)), 1e-5);
+  const Outcome outcome = ours.run(kFewTokens);
+  EXPECT_LE(difference(outcome, stock.run(kFewTokens)), 1e-5);
   EXPECT_EQ(outcome.single_products, 3);
 }
 
@@ -81,7 +84,7 @@ TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
                                       std::pair{"packed", "the experts packed, beside llama.cpp's copy\n"}}) {
     const Variable variable("HOSTMOE_LAYOUT", layout);
     testing::internal::CaptureStderr();
-    expect_one_call({.biased = true}, 2);
+    expect_one_call({.biased = true}, kFewTokens);
     const std::string said = testing::internal::GetCapturedStderr();
     EXPECT_TRUE(said.ends_with(words)) << said;
     EXPECT_EQ(said.find("compute the"), said.rfind("compute the")) << said;
@@ -91,7 +94,7 @@ TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
 
 TEST_F(BesideGpu, WeightsThatStayInPlaceAreNotQuantized) {
   const Variable variable("HOSTMOE_QUANTIZE", "4");
-  expect_one_call({}, 2);
+  expect_one_call({}, kFewTokens);
 }
 
 TEST_F(BesideGpu, ExpertsThatStockWouldRepackStayOnTheCpu) {

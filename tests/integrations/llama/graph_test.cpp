@@ -126,6 +126,17 @@ TEST(Threads, AnyNumberOfGgmlsGivesTheSameBitsAndWakesNoWorker) {
   EXPECT_EQ(worker_activity(), before);
 }
 
+// ggml's threads keep our barrier of an aborted graph, and must not use it in the next, whatever its thread count.
+TEST(Threads, AStockGraphMayFollowOneOfOursThatWasAborted) {
+  Model stock({.threads = 1}, false);
+  const Outcome expected = stock.run(3);
+  for (const int threads : {2, 3, 2}) {
+    EXPECT_EQ(Model({.aborts = true, .threads = 3}, true).run(3).status, GGML_STATUS_ABORTED);
+    stock.design.threads = threads;
+    EXPECT_LE(difference(stock.run(3), expected), kFloatLimit);
+  }
+}
+
 TEST(Threads, WorkersThatTheUserHasPlacedComputeInstead) {
   const Variable variable("HOSTMOE_THREADS", "3");
   expect_agreement({}, 0);
@@ -202,10 +213,10 @@ TEST(Types, QuantizedOnesAgreeWithinTheirRounding) {
   }
 }
 
-TEST(Types, FewTokensOf16BitFloatsAreLeftToGgml) {
-  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16}) {
+TEST(Types, FewTokensOfFloatsInPlaceAreLeftToGgml) {
+  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32}) {
     const Model stock({.type = type}, false);
-    const Model ours({.type = type}, true);
+    const Model ours({.type = type}, true, type == GGML_TYPE_F32 ? Loading::no_repack : Loading::as_usual);
     for (const int tokens : {1, 70, 1}) {
       const Outcome outcome = ours.run(tokens);
       EXPECT_EQ(outcome.whole_layers, tokens == 1 ? 0 : 1);
@@ -242,7 +253,7 @@ bool is_readable(Tensor tensor) {
 TEST(Buffer, LosesItsCopyOnlyOfExpertsThatMayBeRepacked) {
   for (const Loading loading : {Loading::as_usual, Loading::no_repack}) {
     const Model ours({}, true, loading);
-    EXPECT_EQ(ours.run(1).whole_layers, 1);
+    EXPECT_EQ(ours.run(9).whole_layers, 1);
     EXPECT_EQ(is_readable(ours.tensor("ffn_up_exps.weight")), loading == Loading::no_repack);
   }
 }
@@ -284,9 +295,9 @@ TEST(Buffer, OfAMappedModelThatExceedsTheMemoryIsComputedInPlace) {
     const AsIfMapped mapped(ours.tensor("ffn_up_exps.weight"),
                             fits ? 0 : 2 * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
     testing::internal::CaptureStderr();
-    const Outcome outcome = ours.run(3);
+    const Outcome outcome = ours.run(9);
     EXPECT_EQ(testing::internal::GetCapturedStderr().find("in place, for lack of memory") == std::string::npos, fits);
-    EXPECT_LE(difference(outcome, Model({}, false).run(3)), kFloatLimit);
+    EXPECT_LE(difference(outcome, Model({}, false).run(9)), kFloatLimit);
     EXPECT_EQ(outcome.single_products, fits ? 0 : 3);  // The other two tensors are packed either way.
   }
 }
@@ -355,11 +366,11 @@ TEST(Preload, OpeningAFileLeavesTheLoaderAlone) {
 // With one thread, since OpenMP's own do not survive a fork.
 TEST(Workers, AForkedChildHasItsOwn) {
   const Model inherited({.threads = 1}, true, Loading::no_repack);
-  const Outcome expected = inherited.run(3);
+  const Outcome expected = inherited.run(9);
   const pid_t child = fork();
   if (child == 0) {
-    const bool are_same = same_bits(inherited.run(3).values, expected.values) &&
-                          same_bits(Model({.threads = 1}, true).run(3).values, expected.values);
+    const bool are_same = same_bits(inherited.run(9).values, expected.values) &&
+                          same_bits(Model({.threads = 1}, true).run(9).values, expected.values);
     _exit(are_same ? 0 : 1);
   }
   int status = -1;

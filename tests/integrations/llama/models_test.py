@@ -173,6 +173,14 @@ def test_without_avx2_it_says_that_it_is_off_and_ggml_repacks(models):
     assert np.array_equal(ours, logits(models["qwen3moe"], plugin=False)[0])
 
 
+def test_our_barrier_changes_no_bit(models):
+    """A wait policy of the user's keeps ggml's own barrier."""
+    for threads in (2, 5):
+        flags = ["-t", threads, "-ub", 4]
+        ours, _ = logits(models["qwen3moe"], *flags)
+        assert np.array_equal(ours, logits(models["qwen3moe"], *flags, OMP_WAIT_POLICY="passive")[0])
+
+
 def test_ld_preload_by_name_turns_it_on(models):
     folders = {"LD_PRELOAD": PRELOAD.name, "LD_LIBRARY_PATH": str(PRELOAD.parent)}
     assert calls(logits(models["float"], plugin=False, **folders)[1])[0] > 0

@@ -156,7 +156,8 @@ def test_experts_that_stock_would_repack_are_packed(models, flags):
 def test_a_draft_model_gives_the_same_tokens(models, tmp_path):
     draft = ["--model-draft", models["float"], "--cpu-moe-draft", "--spec-type", "draft-simple"]
     flags = ["-m", models["float"], *ON_GPU, "--cpu-moe", "-c", 512, *draft]
-    ours, log = served_tokens(tmp_path / "log", *flags, prompt="Hello", plugin=True, **GPU)
+    # In place, so few tokens of floats would be left to ggml.
+    ours, log = served_tokens(tmp_path / "log", *flags, prompt="Hello", plugin=True, HOSTMOE_LAYOUT="packed", **GPU)
     assert ours == served_tokens(tmp_path / "log", *flags, prompt="Hello", plugin=False, **GPU)[0]
     assert calls(log)[0] >= 24
 
