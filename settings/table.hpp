@@ -56,7 +56,7 @@ inline constexpr Setting kTable[] = {
     {"HOSTMOE_QUANTIZE", Kind::choice, "0", "Rounds float weights to this many bits as they load", kQuantizeBits},
     {"HOSTMOE_KERNELS", Kind::choice, "automatic", "Who multiplies the matrices", kKernels},
     {"HOSTMOE_CHECK_MEMORY", Kind::lenient_flag, "1", "Refuses weights that exceed the free memory"},
-    {"HOSTMOE_VERBOSE", Kind::lenient_flag, "0", "llama.cpp: says at the end how many layers hostmoe ran"},
+    {"HOSTMOE_VERBOSE", Kind::lenient_flag, "0", "llama.cpp: says at exit how many layers hostmoe ran"},
     {"HOSTMOE_VLLM", Kind::lenient_flag, "0", "vLLM: turns the plug-in on"},
     {"HOSTMOE_VLLM_LAYERS", Kind::text, "all", "vLLM: the layers whose experts go to the CPU, such as 0-19,24"},
     {"HOSTMOE_SGLANG", Kind::lenient_flag, "0", "SGLang: turns the plug-in on"},

@@ -54,7 +54,9 @@ def main() -> None:
     if arguments.layers < 1 or arguments.rounds < 1:
         parser.error("--layers and --rounds must be 1 or more")
     if arguments.model:
-        preloads = {"Stock": None, "Plug-in": arguments.plugin} | ({"Other": arguments.other} if arguments.other else {})
+        preloads = {"Stock": None, "Plug-in": arguments.plugin} | (
+            {"Other": arguments.other} if arguments.other else {}
+        )
         beside = arguments.beside or neighbours.NEIGHBOURS
         neighbours.compare(arguments.programs, arguments.model, preloads, beside, arguments.rounds, flags)
         return

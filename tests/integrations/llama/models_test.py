@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from programs import (
-    EXACT,
     COMMAND,
+    EXACT,
     PROGRAMS,
     PROMPT,
     calls,

@@ -149,7 +149,9 @@ def test_ollama_gives_stocks_logits(models, limits, tmp_path):
             body["options"] = {"num_predict": 1, "temperature": 0}
             answers = [ask(address, server, body | {"prompt": prompt}, "api/generate") for prompt in PROMPTS]
         assert ("compute the experts in place" in (tmp_path / "log").read_text()) == plugin
-        return [{each["token"]: each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]} for answer in answers]
+        return [
+            {each["token"]: each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]} for answer in answers
+        ]
 
     # It gives only its 20 best tokens, so their differences are measured against the spread of all logits.
     pairs = list(zip(best_tokens(True), best_tokens(False), strict=True))

@@ -197,9 +197,7 @@ def test_peak_memory_is_within_two_percent(large_model, mode, tmp_path):
         ]
         with open(tmp_path / "log", "w") as log:
             words = command("llama-results", *flags, plugin=plugin)
-            process = subprocess.Popen(
-                words, env=environment(**GPU), stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            process = subprocess.Popen(words, env=environment(**GPU), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             _, process.returncode, usage = os.wait4(process.pid, 0)
         assert process.returncode == 0
         assert (calls((tmp_path / "log").read_text(errors="replace"))[0] > 0) == plugin
