@@ -1,7 +1,7 @@
 """Times llama-bench with and without the plug-in.
 
-By default it takes a random Q4_K model with the shapes of Qwen3-30B-A3B. The experts' time is the model's less that of a
-twin with next to no experts. With --model it takes that file instead, alone and beside other programs.
+By default it takes a random Q4_K model with the shapes of Qwen3-30B-A3B. The experts' time is the model's less that of
+a twin with next to no experts. With --model it takes that file instead, alone and beside other programs.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""One binary of the plug-in, under the llama.cpp of several packages. PACKAGES is the folder with their environments."""
+"""One binary of the plug-in, under the llama.cpp of several packages. Their environments are in PACKAGES."""
 
 import json
 import os
