@@ -76,11 +76,10 @@ char** program_to_exec(int argc, char** argv) {
 int exec_with_plugin(char** command) {
   check_settings();
   const std::filesystem::path program = find_program(command[0]);
-  if (const std::optional<std::string> obstacle = obstacle_to_preloading(program)) {
-    fmt::print(stderr, "hostmoe: off, because {} {}\n", program.native(), *obstacle);
-  } else {
-    put_first_in_preload(preload_library());
-  }
+  const std::optional<std::string> obstacle = obstacle_to_preloading(program);
+  if (obstacle) fmt::print(stderr, "hostmoe: off, because {} {}\n", program.native(), *obstacle);
+  // A static program ignores the variable, but it may be a launcher whose children do not.
+  if (!obstacle || is_static(program)) put_first_in_preload(preload_library());
   restore_affinity();
   // execvp takes whatever Linux cannot run for a shell script, even a program for another architecture.
   if (is_elf(program)) {

@@ -124,6 +124,12 @@ bool is_elf(const std::filesystem::path& program) {
   return read_elf_header(file).has_value();
 }
 
+bool is_static(const std::filesystem::path& program) {
+  std::ifstream file(program, std::ios::binary);
+  const auto header = read_elf_header(file);
+  return header && has_our_architecture(*header) && read_loader(file, *header).empty();
+}
+
 std::optional<std::string> obstacle_to_preloading(const std::filesystem::path& program) {
   std::ifstream file(program, std::ios::binary);
   const auto header = read_elf_header(file);

@@ -14,6 +14,8 @@ std::filesystem::path preload_library();
 
 bool is_elf(const std::filesystem::path& program);
 
+bool is_static(const std::filesystem::path& program);
+
 // Says why the loader would not preload our library into the program, and what to do about it. A script has no
 // obstacle, since the programs that it starts are not known.
 std::optional<std::string> obstacle_to_preloading(const std::filesystem::path& program);

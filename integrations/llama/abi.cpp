@@ -61,8 +61,9 @@ class Trial {
     ggml.due_flag = gated_->flags ^ flags;
     return (ggml.due_flag == 0 || ggml.due_flag == kComputeFlag) && graph->node_count == ggml.graph_n_nodes(graph) &&
            graph->nodes == ggml.graph_nodes(graph) && graph->table_size < 256 && is_ours(graph->reader_counts) &&
-           is_ours(graph->filled_bits) && is_ours(graph->keys) && graph->readers_of(product_) == 3 &&
-           graph->readers_of(gated_) == 1 && ggml.graph_plan(graph, 3, nullptr).threads == 3;
+           is_ours(graph->filled_bits) && is_ours(static_cast<const void*>(graph->keys)) &&
+           graph->readers_of(product_) == 3 && graph->readers_of(gated_) == 1 &&
+           ggml.graph_plan(graph, 3, nullptr).threads == 3;
   }
 
   // Each function is replaced in turn, and must then be what ggml calls. If the table differs, ggml's own still runs.
@@ -85,9 +86,9 @@ class Trial {
     const bool fits = reaches_ours(&Buffer::fill, [&] { ggml.backend_tensor_memset(tensor, 0, 0, 4); }) &&
                       reaches_ours(&Buffer::write, [&] { ggml.backend_tensor_set(tensor, &bytes[32], 0, 4); }) &&
                       reaches_ours(&Buffer::read, [&] { ggml.backend_tensor_get(tensor, &bytes[32], 0, 4); });
-    if (fits) buffer->free = [](Buffer*) { seen = &seen; };
+    if (fits) buffer->free = [](Buffer*) { seen = nullptr; };
     ggml.backend_buffer_free(buffer);
-    return fits && seen == &seen;
+    return fits && seen == nullptr;
   }
 
  private:

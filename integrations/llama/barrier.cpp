@@ -10,6 +10,9 @@
 namespace hostmoe::llama {
 namespace {
 
+// A program may compute a graph while it exits, after this thread's variables have been destroyed.
+thread_local bool is_exiting = false;
+
 // ggml may return from a graph while some threads are still leaving its last barrier, so each owns a share of it.
 struct Adopted {
   std::shared_ptr<GraphBarrier> barrier;
@@ -17,7 +20,10 @@ struct Adopted {
   const void* pool = nullptr;
   int cpu = -1;
 };
-thread_local Adopted adopted;
+thread_local struct Own {
+  Adopted adopted;
+  ~Own() { is_exiting = true; }
+} own_state;
 
 }  // namespace
 
@@ -28,16 +34,17 @@ bool GraphBarrier::may_replace_ggmls() {
     return (version.starts_with("0.") || version.starts_with("1.")) && !settings::read_foreign("OMP_WAIT_POLICY") &&
            !settings::read_foreign("GOMP_SPINCOUNT");
   }();
-  return may;
+  return may && !is_exiting;
 }
 
 void GraphBarrier::adopt(std::shared_ptr<GraphBarrier> barrier, int threads) {
-  adopted = {std::move(barrier), threads};
+  own_state.adopted = {std::move(barrier), threads};
 }
 
 // A graph ends only after all its threads have come to its last barrier, so they all get the same answer.
 bool GraphBarrier::meet(const void* pool) {
-  Adopted& own = adopted;
+  if (is_exiting) return false;
+  Adopted& own = own_state.adopted;
   if (!own.barrier || own.barrier->has_ended_.load()) return false;
   if (own.pool == nullptr) own.pool = pool;
   if (own.pool != pool) return false;

@@ -48,14 +48,32 @@ void* unless_ours(void* function) {
   return theirs.dli_fbase != ours.dli_fbase ? function : nullptr;
 }
 
+// The list of libraries may be read only under the loader's lock, and none may be opened under it.
+struct LibraryName {
+  int index;
+  char path[PATH_MAX];
+
+  bool read() {
+    const auto visit = [](dl_phdr_info* library, std::size_t /*size*/, void* self) {
+      auto& wanted = *static_cast<LibraryName*>(self);
+      if (wanted.index-- > 0) return 0;
+      std::snprintf(wanted.path, sizeof wanted.path, "%s", library->dlpi_name);
+      return 1;
+    };
+    return dl_iterate_phdr(visit, this) != 0;
+  }
+};
+
 // The function that the caller would have reached without us. Its own libraries come first, since a process may hold
 // several copies of ggml. After a tail call the caller is not the library that named the function, so all are searched.
 void* find_stock(const char* name, const void* caller) {
   const auto in = [name](void* library) { return library != nullptr ? unless_ours(dlsym(library, name)) : nullptr; };
   void* function = in(library_at(caller));
   if (function == nullptr) function = dlsym(RTLD_NEXT, name);
-  for (const link_map* each = _r_debug.r_map; function == nullptr && each != nullptr; each = each->l_next) {
-    void* library = each->l_name[0] != '\0' ? dlopen(each->l_name, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  for (int index = 0; function == nullptr; ++index) {
+    LibraryName each{index, {}};
+    if (!each.read()) break;
+    void* library = each.path[0] != '\0' ? dlopen(each.path, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
     function = in(library);
     if (function == nullptr && library != nullptr) dlclose(library);
   }

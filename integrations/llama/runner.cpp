@@ -108,6 +108,7 @@ class Runner {
       if (source == nullptr || owner_of(source).op() != Op::none || !is_models_experts(owner_of(source))) continue;
       Weights* weights = weights_of(owner_of(source));
       weights != nullptr ? weights->give_back(Weights::Reason::is_read_by_ggml) : name_left_experts(owner_of(source));
+      is_on_ = is_on_ || (weights != nullptr && Workers::shared()->beat_ggml());
     }
     needs_team_ = needs_team_ || needs_team(node);
     nodes_.push_back(node);
@@ -127,6 +128,7 @@ class Runner {
     step.workers = std::move(workers);
     step.work = std::move(work);
     nodes_.push_back(nullptr);
+    is_on_ = true;
   }
 
   // Where a GPU computes all the rest, workers that the user has placed can do without ggml's team, and spin until the
@@ -156,7 +158,7 @@ class Runner {
       node = custom_node(enter_step, &*step++);
     }
     auto barrier = std::make_shared<GraphBarrier>();
-    if (!steps_.empty() && threads > 1 && GraphBarrier::may_replace_ggmls())
+    if (is_on_ && threads > 1 && GraphBarrier::may_replace_ggmls())
       nodes_.insert(nodes_.begin(), custom_node(adopt_barrier, &barrier));
 
     // ggml's graph has more to it than we know, so its own is used, with other nodes for a moment.
@@ -186,6 +188,7 @@ class Runner {
   std::vector<Tensor*> nodes_;  // A null stands for the next of the steps.
   std::deque<Step> steps_;
   bool needs_team_ = false;
+  bool is_on_ = false;  // The graph has experts that hostmoe holds, even if it leaves this batch to ggml.
 };
 
 bool reads_experts(const Tensor* node) {

@@ -32,11 +32,11 @@ def lines_about(process, *names):
     return [line for line in process.stdout.splitlines() if line.startswith(names)]
 
 
-def assert_off(result, reason):
+def assert_off(result, reason, variable="stock"):
     (line,) = result.stderr.splitlines()
     assert line.startswith("hostmoe: off")
     assert reason in line
-    assert (result.stdout, result.returncode) == ("stock\n", 7)
+    assert (result.stdout, result.returncode) == (f"{variable}\n", 7)
 
 
 @pytest.fixture(scope="module")
@@ -120,11 +120,11 @@ def test_a_bad_setting_stops_it_at_once(name, value):
 
 
 @pytest.mark.parametrize("flag", ["-static", "-static-pie"])
-def test_a_static_program_runs_as_stock(tmp_path, flag):
+def test_a_static_program_is_told_so_and_keeps_the_variable_for_its_children(tmp_path, flag):
     compiled(tmp_path / "llama", flag)
     (tmp_path / "earlier/llama").mkdir(parents=True)
     result = run("llama", variables={"PATH": f"{tmp_path}/earlier::"}, cwd=tmp_path)
-    assert_off(result, "statically linked; use a llama.cpp built with shared libraries")
+    assert_off(result, "statically linked; use a llama.cpp built with shared libraries", variable="preloaded")
 
 
 def test_a_program_with_another_c_library_runs_as_stock(tmp_path):
