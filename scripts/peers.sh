@@ -82,7 +82,7 @@ install_pytorch() {
   cmp -s "$wanted" "$folder/requirements.txt" && return
   python3 -m venv --clear --without-pip "$folder"
   install_requirements "$folder" "$wanted"
-  cp "$wanted" "$folder/"
+  cp "$wanted" "$folder/requirements.txt"
 }
 
 # install_runtime sglang|vllm
