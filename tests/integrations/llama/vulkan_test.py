@@ -203,7 +203,7 @@ def test_peak_memory_is_within_two_percent(large_model, mode, tmp_path):
         assert (calls((tmp_path / "log").read_text(errors="replace"))[0] > 0) == plugin
         return usage.ru_maxrss / 1024
 
-    peak(False)  # The driver's cache of shaders fills.
-    stock, ours = peak(False), peak(True)
+    # The driver takes more until its cache of shaders has filled, and now and then 40 MB more on either side.
+    stock, ours = (min(peak(plugin) for _ in range(3)) for plugin in (False, True))
     print(f"\n--load-mode {mode}: {ours:.0f} MiB, and {stock:.0f} without the plug-in")
     assert ours <= 1.02 * stock
