@@ -216,6 +216,10 @@ int hostmoe_layer_includes_router_scales(const hostmoe_layer* layer) {
   return layer != nullptr && layer->includes_router_scales ? 1 : 0;
 }
 
+int32_t hostmoe_layer_layout(const hostmoe_layer* layer) {
+  return static_cast<int32_t>(layer != nullptr ? layer->layer.layout() : hostmoe::Layout::automatic);
+}
+
 hostmoe_status hostmoe_layer_forward(const hostmoe_layer* layer, const hostmoe_batch* batch, hostmoe_error* error) {
   return attempt(error, [&] { required(layer, "layer")->layer.forward(read(batch)); });
 }

@@ -1,6 +1,7 @@
 #include "c_api/structs.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -88,6 +89,7 @@ BackendOptions read(const hostmoe_backend_options* given) {
                          .handoff = choose(from.handoff, "handoff",
                                            {Handoff::automatic, Handoff::memory_operations, Handoff::host_functions})};
   options.workspace_limit = from.workspace_limit;
+  if (from.layout_budget != 0) options.layout_budget = from.layout_budget;
   options.huge_pages = from.no_huge_pages == 0;
   options.graphs_share_staging = from.graphs_share_staging != 0;
   if (const std::int32_t spin = from.spin_microseconds; spin != 0) {
@@ -107,11 +109,12 @@ LayerOptions read(const hostmoe_layer_options* given) {
   LayerOptions options{
       .precise = from.precise != 0,
       .kernels = choose(from.kernels, "kernels", {Kernels::automatic, Kernels::builtin, Kernels::onednn}),
-      .layout = choose(from.layout, "layout", {Layout::packed, Layout::in_place, Layout::widened}),
+      .layout = choose(from.layout, "layout", {Layout::automatic, Layout::in_place, Layout::widened, Layout::packed}),
       .quantize_bits = from.quantize_bits,
       .expert_map = list(from.expert_map, from.expert_map_count, "expert_map"),
       .left_out = list(from.left_out, from.left_out_count, "left_out"),
-      .check_memory = from.no_memory_check == 0};
+      .check_memory = from.no_memory_check == 0,
+      .model_layers = static_cast<int>(std::clamp<std::int64_t>(from.model_layers, -1, INT_MAX))};
   if (from.progress != nullptr) {
     options.progress = [progress = from.progress, context = from.progress_context](int done, int total) {
       if (progress(context, done, total) != 0)

@@ -14,6 +14,7 @@
 
 #include "hostmoe/checkpoint.hpp"
 #include "io/file.hpp"
+#include "sources/source.hpp"
 
 namespace hostmoe::checkpoint {
 
@@ -42,7 +43,8 @@ struct TensorUse {
 
 class LayerStorage {
  public:
-  explicit LayerStorage(int layer = 0) : layer_(layer) {}
+  explicit LayerStorage(int layer = 0, sources::ModelSize model = {})
+      : layer_(layer), model_size_(std::make_shared<sources::ModelSize>(std::move(model))) {}
   LayerStorage(const LayerStorage&) = delete;
   LayerStorage& operator=(const LayerStorage&) = delete;
 
@@ -51,6 +53,7 @@ class LayerStorage {
   ~LayerStorage();
 
   [[nodiscard]] int layer() const { return layer_; }
+  [[nodiscard]] const std::shared_ptr<const sources::ModelSize>& model_size() const { return model_size_; }
 
   // Maps the file if need be. Throws Error if the file ends too soon.
   std::span<const std::byte> bytes(const ModelFile& file, std::uint64_t offset, std::uint64_t size);
@@ -83,6 +86,7 @@ class LayerStorage {
   void release(std::span<const std::byte> bytes) const;
 
   int layer_;
+  std::shared_ptr<const sources::ModelSize> model_size_;
   std::map<const ModelFile*, io::Mapping> mappings_;
   std::map<const std::byte*, const io::Mapping*> mappings_by_address_;
   bool releases_when_destroyed_ = false;

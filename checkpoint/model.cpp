@@ -27,7 +27,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   check_layer_exists(model, layer);
   const auto [chosen, warning] =
       activation ? complete_activation(*activation, model, layer) : ChosenActivation{model.activation(layer)};
-  const auto storage = std::make_shared<LayerStorage>(layer);
+  const auto storage = std::make_shared<LayerStorage>(layer, model.size(layer));
   Experts experts = model.weights(layer, storage);
   if (chosen.gated() != (experts.gate.source.rows != nullptr)) {
     throw invalid_argument(

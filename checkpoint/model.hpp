@@ -37,6 +37,9 @@ class Model {
   [[nodiscard]] virtual std::vector<int> layers() const = 0;
   [[nodiscard]] virtual std::optional<int> top_k() const = 0;
 
+  // Its layer_bytes are those of the given layer.
+  [[nodiscard]] virtual sources::ModelSize size(int /*layer*/) const { return {static_cast<int>(layers().size())}; }
+
   // Null for an unknown architecture.
   [[nodiscard]] virtual const Family* family() const = 0;
 

@@ -37,8 +37,8 @@ Projection make_projection(const std::vector<StoredMatrix>& matrices, RowSelecti
   return {.format = matrices[0].encoding.recipe.format,
           .scales = storage->keep(selected_values(matrices, &StoredMatrix::product_scales, selection)),
           .bias = storage->keep(selected_values(matrices, &StoredMatrix::bias, selection)),
-          .source = {std::make_shared<sources::Source>(std::move(selected),
-                                                       sources::SourceCheckpoint{storage, storage->layer()})}};
+          .source = {std::make_shared<sources::Source>(
+              std::move(selected), sources::SourceCheckpoint{storage, storage->layer(), storage->model_size()})}};
 }
 
 }  // namespace hostmoe::checkpoint

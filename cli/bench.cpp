@@ -11,6 +11,7 @@
 #include "cli/bench_reports.hpp"
 #include "cli/commands.hpp"
 #include "cli/json.hpp"
+#include "settings/table.hpp"
 
 namespace hostmoe::cli {
 namespace {
@@ -109,8 +110,8 @@ void print_heading(const Subject& subject, const BackendInfo& info, const bench:
              subject.formats == bench::formats_of(experts)
                  ? subject.formats
                  : fmt::format("{} from {}", subject.formats, bench::formats_of(experts)));
-  fmt::print("{} threads, {}, {:.1f} MB of weights{}\n\n", info.workers.size(), info.isa,
-             static_cast<double>(layer.layer_bytes()) / 1e6,
+  fmt::print("{} threads, {}, {}, {:.1f} MB of weights{}\n\n", info.workers.size(), info.isa,
+             settings::name_of(layer.layout()), static_cast<double>(layer.layer_bytes()) / 1e6,
              layer.copies() > 1 ? fmt::format(" in {} copies, to exceed the cache", layer.copies()) : "");
   fmt::print("{:>7} {:>11} {:>11} {:>7} {:>8} {:>23} {:>8} {:>7}\n", "tokens", "p50 us", "p99 us", "GB/s", "GFLOP/s",
              "of the limit", "error", "calls");
@@ -127,7 +128,7 @@ void print_row(const bench::LayerTiming& timing) {
              timing.operations_per_second / 1e9, share, timing.error, timing.calls);
 }
 
-void print_row_json(const Subject& subject, const BackendInfo& info, const bench::LayerTiming& timing) {
+void print_row_json(const Subject& subject, const BackendInfo& info, Layout layout, const bench::LayerTiming& timing) {
   const Experts& experts = subject.experts;
   const Json line = {
       {"tokens", timing.tokens},
@@ -143,6 +144,7 @@ void print_row_json(const Subject& subject, const BackendInfo& info, const bench
       {"calls", timing.calls},
       {"shape", {experts.hidden_size, experts.intermediate_size, experts.count, subject.top_k}},
       {"format", subject.formats},
+      {"layout", settings::name_of(layout)},
       {"threads", info.workers.size()},
       {"isa", info.isa},
   };
@@ -230,7 +232,7 @@ void run_layer_bench(BenchArguments arguments) {
       const bench::LayerTiming timing = layer.run(tokens, subject.skipped_slots, arguments.seconds);
       was_steady = was_steady && timing.is_steady();
       sweep.add(static_cast<int>(info.workers.size()), tokens, timing.median_seconds);
-      arguments.json ? print_row_json(subject, info, timing) : print_row(timing);
+      arguments.json ? print_row_json(subject, info, layer.layout(), timing) : print_row(timing);
       std::fflush(stdout);
     }
     if (sweeps && !arguments.json) fmt::print("\n");
@@ -275,6 +277,7 @@ void run_bench(BenchArguments arguments) {
   check_seconds("--idle", arguments.idle.value_or(0));
   if (!(arguments.skipped_share >= 0 && arguments.skipped_share < 1))
     throw CLI::ValidationError("--skip", "must be at least 0 and less than 1");
+  if (!arguments.load) arguments.options.model_layers = 1;
   if (arguments.cold) arguments.options.layout = Layout::in_place;
   if (!arguments.cuda && !arguments.queue) fill_in_layer_options(arguments.options);
   for (const int threads : arguments.thread_counts) {

@@ -167,7 +167,7 @@ void print_survey_text(const Survey& result, const BackendInfo& info) {
   fmt::print("\nmemory: {} for the experts{}\n", size_text(result.memory),
              free ? fmt::format(", of {} free", size_text(*free)) : "");
   if (free && result.memory > *free)
-    fmt::print("        that is too much: use --layout in_place, or leave experts out\n");
+    fmt::print("        that is too much for a copy: by default, layers that do not fit are computed in place\n");
   if (result.seconds) {
     fmt::print("decode: about {:.1f} tokens a second for the experts alone, in memory (top-{}, {} threads, {})\n",
                1 / *result.seconds, *result.top_k, info.workers.size(), info.isa);

@@ -114,6 +114,7 @@ void add_run_command(CLI::App& app) {
   add_leave_out_option(command, arguments->options);
   command.callback([arguments] {
     fill_in_layer_options(arguments->options);
+    arguments->options.model_layers = 1;
     run(*arguments);
   });
 }

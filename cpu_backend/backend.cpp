@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/errors.hpp"
+#include "cpu_backend/layout_advice.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "cpu_backend/state.hpp"
 
@@ -33,6 +34,10 @@ void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch
   moe::ForwardJob job(engine.workspace(batch.background), layer.computation(), batch, {result});
   engine.pool().run(job);
   job.rethrow();
+}
+
+moe::LayoutAdvice detail::layout_advice_of(const Backend& backend) {
+  return BackendState::of(backend).engine.layout_advice();
 }
 
 Backend::Backend(const BackendOptions& options) : state_(new State(options), delete_unless_inherited) {}

@@ -106,6 +106,8 @@ int Layer::expert_count() const { return state().loaded->experts(); }
 int Layer::hidden_size() const { return state().loaded->hidden_size(); }
 int Layer::intermediate_size() const { return state().loaded->intermediate_size(); }
 std::size_t Layer::weight_bytes() const { return state().loaded->weights().bytes(); }
+Layout Layer::layout() const { return state().loaded->layout(); }
+std::size_t Layer::extra_bytes() const { return state().loaded->extra_bytes(); }
 std::vector<std::uint64_t> Layer::expert_hits() const { return state().loaded->weights().residency().hits(false); }
 std::vector<std::uint64_t> Layer::reset_expert_hits() { return state().loaded->weights().residency().hits(true); }
 Counters Layer::counters() const { return state().loaded->computation().meter->read(); }

@@ -24,6 +24,8 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
   explicit BackendState(const BackendOptions& options)
       : engine(options), bridge(engine, options), watch(Watch::if_asked_for(engine)) {}
 
+  static BackendState& of(const Backend& backend) { return backend.state(); }
+
   // Any number of threads may call it, but not a worker.
   void shut_down();
 

@@ -9,7 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 RUNTIME, TASKS, MOE, CUDA = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda"))
-PAGING, STORE, EXPORT, SCHEDULE, CALL = (f"{MOE}/{name}" for name in ("paging", "store", "export", "schedule", "call"))
+PAGING, STORE, EXPORT = (f"{MOE}/{name}" for name in ("paging", "store", "export"))
+SCHEDULE, CALL, LAYOUT = (f"{MOE}/{name}" for name in ("schedule", "call", "layout"))
 
 # Beside these, every folder may use itself, `base` and the public headers.
 MAY_USE: dict[str, tuple[str, ...]] = {
@@ -28,16 +29,17 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     EXPORT: (STORE, RUNTIME, "kernels"),
     SCHEDULE: ("kernels", "topology"),
     CALL: (STORE, SCHEDULE, RUNTIME, "kernels", "topology"),
-    MOE: (EXPORT, STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "settings", "sources", "topology"),
+    LAYOUT: (CALL, STORE, RUNTIME, "kernels", "sources", "topology"),
+    MOE: (LAYOUT, EXPORT, STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "settings", "sources", "topology"),
     CUDA: (MOE, CALL, RUNTIME, "kernels"),
-    "cpu_backend": (CUDA, MOE, EXPORT, CALL, RUNTIME, "settings"),
+    "cpu_backend": (CUDA, MOE, LAYOUT, EXPORT, CALL, RUNTIME, "settings"),
     "fixtures": (CUDA, "kernels", "sources"),
     "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "settings", "sources", "topology"),
     "cli": ("bench", "io", "kernels", "settings", "topology"),
     "examples": (),
     "c_api": (RUNTIME,),
-    "integrations": (RUNTIME, "settings", "topology"),
-    "python": ("integrations", "settings", MOE, STORE),
+    "integrations": ("cpu_backend", LAYOUT, RUNTIME, "settings", "topology"),
+    "python": ("integrations", "settings", MOE, LAYOUT, STORE),
 }
 
 # What is compiled once for each instruction set.

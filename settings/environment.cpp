@@ -31,6 +31,22 @@ std::string_view stripped(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpaces) + 1);
 }
 
+// A number without a unit is refused unless it is 0, since "4" more likely means gigabytes than bytes.
+std::optional<std::uint64_t> bytes_in(std::string_view size) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"b", 1},      {"kb", 1e3},   {"mb", 1e6},     {"gb", 1e9},     {"tb", 1e12},    {"k", 0x1p10},  {"m", 0x1p20},
+      {"g", 0x1p30}, {"t", 0x1p40}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  double number = 0;
+  const auto [end, error] = std::from_chars(size.data(), size.data() + size.size(), number);
+  if (error != std::errc()) return std::nullopt;
+  const std::string_view name = stripped(size.substr(end - size.data()));
+  if (name.empty() && number == 0) return 0;
+  for (const auto& [unit, bytes] : kUnits) {
+    if (unit == name && number >= 0 && number * bytes < 0x1p62) return static_cast<std::uint64_t>(number * bytes);
+  }
+  return std::nullopt;
+}
+
 // Throws Error if the row does not allow the value.
 std::string canonical_value(const Setting& setting, const std::string& text) {
   std::string word = canonical_name(text);
@@ -46,6 +62,9 @@ std::string canonical_value(const Setting& setting, const std::string& text) {
       if (error == std::errc() && *end == '\0' && count <= topology::kMaxThreads) return std::to_string(count);
       break;
     }
+    case Kind::size:
+      if (const std::optional<std::uint64_t> bytes = bytes_in(word)) return std::to_string(*bytes);
+      break;
     case Kind::id_list: return topology::format_ids(topology::parse_ids(text));
     case Kind::choice:
       if (std::ranges::count(setting.choices, word) > 0) return word;
@@ -112,6 +131,7 @@ std::string allowed_values(const Setting& setting) {
     case Kind::flag:
     case Kind::lenient_flag: return "0 or 1";
     case Kind::thread_count: return fmt::format("a whole number up to {}", topology::kMaxThreads);
+    case Kind::size: return "a size such as 8GB";
     case Kind::id_list: return "a list such as 0-3,8";
     case Kind::choice:
       return fmt::format("{} or {}", fmt::join(choices.first(choices.size() - 1), ", "), choices.back());

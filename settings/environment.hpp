@@ -22,7 +22,7 @@ T parse(const std::string& text) {
   if constexpr (std::is_enum_v<T>) {
     return static_cast<T>(std::ranges::find(names_of(T{}), text) - names_of(T{}).begin());
   } else if constexpr (std::is_integral_v<T>) {
-    return static_cast<T>(std::stoi(text));
+    return static_cast<T>(std::stoll(text));
   } else {
     return topology::parse_ids(text);
   }

@@ -31,6 +31,8 @@ Filled<BackendOptions> fill_in(const BackendOptions& given) {
     fill(options.nodes, "HOSTMOE_NODES", notes);
   }
   if (given.huge_pages) fill(options.huge_pages, "HOSTMOE_HUGE_PAGES", notes);
+  if (!given.layout_budget && read("HOSTMOE_LAYOUT_BUDGET"))
+    fill(options.layout_budget.emplace(), "HOSTMOE_LAYOUT_BUDGET", notes);
   if (given.handoff == Handoff::automatic) fill(options.handoff, "HOSTMOE_HANDOFF", notes);
   return filled;
 }
@@ -46,9 +48,9 @@ Filled<LayerOptions> fill_in(const LayerOptions& given, Obstacles obstacles) {
   // Quantizing makes a copy, so it excludes staying in place. If the environment asks for both, the layout wins,
   // because the copy may not fit the memory.
   if (given.quantize_bits != 0) obstacles.to_in_place = "its weights are quantized";
-  if (may.layout && given.layout == Layout::packed) {
+  if (may.layout && given.layout == Layout::automatic) {
     const bool asks_in_place = read_as<Layout>("HOSTMOE_LAYOUT") == Layout::in_place;
-    fill(options.layout, "HOSTMOE_LAYOUT", notes, asks_in_place ? obstacles.to_in_place : obstacles.to_widening);
+    fill(options.layout, "HOSTMOE_LAYOUT", notes, asks_in_place ? obstacles.to_in_place : nullptr);
   }
   if (options.layout == Layout::in_place) obstacles.to_quantizing = "its weights stay in place";
   if (may.quantize_bits && given.quantize_bits == 0)

@@ -12,7 +12,7 @@ namespace hostmoe::settings {
 using Names = std::span<const std::string_view>;
 
 // What users call the values of the public enums, in the order of the enumerators.
-inline constexpr std::string_view kLayouts[] = {"packed", "in_place", "widened"};
+inline constexpr std::string_view kLayouts[] = {"automatic", "in_place", "widened", "packed"};
 inline constexpr std::string_view kKernels[] = {"automatic", "builtin", "onednn"};
 inline constexpr std::string_view kHandoffs[] = {"automatic", "memory_operations", "host_functions"};
 constexpr Names names_of(Layout /*any*/) { return kLayouts; }
@@ -28,6 +28,7 @@ enum class Kind {
   flag,          // On or off.
   lenient_flag,  // On unless it says off, so no value is an error.
   thread_count,
+  size,     // A number with a unit, such as 1.5GB. Its canonical spelling is the bytes.
   id_list,  // Numbers of CPUs or nodes, such as 0-3,8.
   choice,   // One of the row's choices.
   name,     // Case and hyphens are forgiven as in a choice, but only the code that uses it knows the valid names.
@@ -51,7 +52,9 @@ inline constexpr Setting kTable[] = {
     {"HOSTMOE_PREFETCH", Kind::choice, "chosen for the CPU", "How many streams prefetch weights", kPrefetchStreams},
     {"HOSTMOE_HANDOFF", Kind::choice, "automatic", "How a CUDA stream and the workers signal each other", kHandoffs},
     {"HOSTMOE_WATCH", Kind::text, "none", "A folder in which to offer counters and a trace"},
-    {"HOSTMOE_LAYOUT", Kind::choice, "packed", "How a layer holds its weights", kLayouts},
+    {"HOSTMOE_LAYOUT", Kind::choice, "automatic", "How a layer holds its weights", kLayouts},
+    {"HOSTMOE_LAYOUT_BUDGET", Kind::size, "under half of what would stay free",
+     "The most memory that the automatic layout spends on speed"},
     {"HOSTMOE_PRECISE", Kind::flag, "0", "Keeps activations from being rounded"},
     {"HOSTMOE_QUANTIZE", Kind::choice, "0", "Rounds float weights to this many bits as they load", kQuantizeBits},
     {"HOSTMOE_KERNELS", Kind::choice, "automatic", "Who multiplies the matrices", kKernels},

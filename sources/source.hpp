@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -23,10 +24,20 @@ struct SourceMatrix {
   int expert;  // Messages give this number, which an expert map does not change.
 };
 
+// How large all of a checkpoint's routed experts are.
+struct ModelSize {
+  int layers = 0;
+
+  // Where the container does not tell these at a glance, they stay empty, and all layers are taken to be alike.
+  std::map<Format, double> bytes{};
+  double layer_bytes = 0;  // This is of the source's own layer.
+};
+
 // What a source knows of the checkpoint that it comes from.
 struct SourceCheckpoint {
   std::shared_ptr<const void> owner;  // This keeps the files mapped.
   int layer;
+  std::shared_ptr<const ModelSize> model{};
 };
 
 // Consecutive rows of one expert. To be packed, they must begin a panel.

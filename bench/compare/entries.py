@@ -27,10 +27,11 @@ def entries(format: str, build: Path, deps: Path, others: list[list[str]]) -> It
     """Each of `others` is a name, a library that implements engine.hpp, and its configurations."""
     python = sys.executable
     ours = str(build / "hostmoe_engine.so")
-    yield Entry("hostmoe", "packed", "native", ours, python, peak_memory=1)
+    widens = format.startswith(WIDENED_FORMATS)
+    yield Entry("hostmoe", "automatic", "native", ours, python, peak_memory=1.7 if widens else 1)
     yield Entry("hostmoe", "in_place", "native", ours, python, peak_memory=1)
-    if format.startswith(WIDENED_FORMATS):
-        yield Entry("hostmoe", "widened", "native", ours, python, peak_memory=1.7)
+    if widens:
+        yield Entry("hostmoe", "packed", "native", ours, python, peak_memory=1)
     for name, library, *configurations in others:
         yield from (Entry(name, configuration, "native", library, python) for configuration in configurations)
     for buffer in ("CPU", "CPU_REPACK", "AMX"):

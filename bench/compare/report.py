@@ -34,7 +34,7 @@ def best_rows(rows: list[Row]) -> dict[Cell, dict[str, Row]]:
     cells: dict[Cell, dict[str, Row]] = defaultdict(dict)
     for row in filter(is_right, rows):
         best, name = cells[Cell(row["shape"], row["format"], row["tokens"])], row["name"]
-        if name == "hostmoe" and row["configuration"] != "packed":
+        if name == "hostmoe" and row["configuration"] != "automatic":
             name += ", " + row["configuration"].replace("_", " ")
         if name not in best or row["median_us"] < best[name]["median_us"]:
             best[name] = row

@@ -15,7 +15,7 @@ namespace hostmoe::bench {
 inline std::string formats_of(const Experts& experts, const LayerOptions& options = {}) {
   std::vector<std::string_view> names;
   for (const moe::GivenProjection& given : moe::projections_of(experts)) {
-    const std::optional<Format> held = moe::held_format(given.projection, options).public_id();
+    const std::optional<Format> held = moe::held_format(given, options).public_id();
     names.push_back(format_name(held.value_or(given.projection.format)));
   }
   if (std::ranges::count(names, names[0]) == std::ssize(names)) names.resize(1);

@@ -53,13 +53,14 @@ LayerBench::LayerBench(Backend& backend, Experts experts, int top_k, const Layer
   layer_bytes_ = moe::packed_expert_bytes(moe::projections_of(experts_), options) * experts_.count;
   const kernels::KernelTable& table = kernels::select_tier(backend.info().isa).table;
   for (const moe::GivenProjection& given : moe::projections_of(experts_)) {
-    const kernels::FormatKernels own = table.format(moe::held_format(given.projection, options).wide_index);
+    const kernels::FormatKernels own = table.format(moe::held_format(given, options).wide_index);
     peak_loops_.push_back((options.precise ? own.precise : own.usual).peak);
   }
   do {
     layers_.push_back(backend.load(experts_, options));
-  } while (options.layout != Layout::in_place && copies() * layers_.front().weight_bytes() < probe_.uncached_bytes() &&
+  } while (layout() != Layout::in_place && copies() * layers_.front().weight_bytes() < probe_.uncached_bytes() &&
            copies() < kMostCopies);
+  if (options.layout == Layout::automatic) layer_bytes_ += layers_.front().extra_bytes();
 }
 
 // The projections have equally many operations.

@@ -47,6 +47,7 @@ class LayerBench {
 
   // A small layer is loaded several times, and calls take the copies in turn. In place there is only the source.
   [[nodiscard]] std::size_t copies() const { return layers_.size(); }
+  [[nodiscard]] Layout layout() const { return layers_.front().layout(); }
   [[nodiscard]] std::size_t layer_bytes() const { return layer_bytes_; }
 
  private:

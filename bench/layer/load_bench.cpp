@@ -21,7 +21,8 @@ LoadTiming time_load(Backend& backend, const std::filesystem::path& path, const 
   for (const int number : numbers) {
     const Experts experts = checkpoint.experts(number, activation);
     timing.weight_bytes += layers.emplace_back(backend.load(experts, options)).weight_bytes();
-    if (options.layout != Layout::in_place) timing.source_bytes += moe::weight_bytes(moe::projections_of(experts), {});
+    if (layers.back().layout() != Layout::in_place)
+      timing.source_bytes += moe::weight_bytes(moe::projections_of(experts), {});
     ++timing.layers;
     if (progress) progress(timing.layers, static_cast<int>(numbers.size()));
   }

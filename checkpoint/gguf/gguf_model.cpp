@@ -52,6 +52,20 @@ class GgufModel final : public Model {
     return count >= 1 && count <= INT_MAX ? std::optional(static_cast<int>(count)) : std::nullopt;
   }
 
+  [[nodiscard]] sources::ModelSize size(int layer) const override {
+    sources::ModelSize size = Model::size(layer);
+    for (const auto& [name, tensor] : header_.tensors) {
+      const std::optional<int> its_layer = name.ends_with(".weight") ? gguf_expert_layer(name) : std::nullopt;
+      const std::optional<Format> format = its_layer ? format_of_type(tensor.type) : std::nullopt;
+      if (!format) continue;
+      const kernels::FormatInfo& info = kernels::format_info(*format);
+      const double bytes = weights_in(tensor) / info.block_columns * info.block_bytes;
+      size.bytes[*format] += bytes;
+      if (its_layer == layer) size.layer_bytes += bytes;
+    }
+    return size;
+  }
+
   [[nodiscard]] const Family* family() const override { return find_family(&Family::gguf, architecture_); }
 
   [[nodiscard]] Activation activation(int layer) const override {

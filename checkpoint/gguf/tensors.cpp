@@ -15,11 +15,6 @@ namespace {
 
 using GgufShape = std::vector<std::uint64_t>;
 
-std::optional<Format> format_of_type(std::uint32_t type) {
-  const std::string name = ggml_type_name(type);
-  return name == "F8_E4M3" ? Format::fp8 : find_format(name);
-}
-
 Format format_of(const GgufTensor& tensor) {
   if (const std::optional<Format> format = format_of_type(tensor.type)) return *format;
   if (is_ik_type(tensor.type)) {
@@ -44,10 +39,6 @@ kernels::Encoding encoding_of(const GgufTensor& tensor, const GgufHeader& header
 bool fills_room(const GgufTensor& tensor, double size) {
   const auto room = static_cast<double>(tensor.room);
   return size <= room && room - size < static_cast<double>(tensor.alignment);
-}
-
-double weights_in(const GgufTensor& tensor) {
-  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<>());
 }
 
 // Whether a tensor of that type and at least that size shows that the file gives it as many bytes a weight as we do.
@@ -91,6 +82,15 @@ bool is_old_role(std::string_view role) {
 }
 
 }  // namespace
+
+std::optional<Format> format_of_type(std::uint32_t type) {
+  const std::string name = ggml_type_name(type);
+  return name == "F8_E4M3" ? Format::fp8 : find_format(name);
+}
+
+double weights_in(const GgufTensor& tensor) {
+  return std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<>());
+}
 
 std::optional<int> gguf_expert_layer(const std::string& name) {
   constexpr std::string_view kPrefix = "blk.";

@@ -9,6 +9,12 @@
 
 namespace hostmoe::checkpoint {
 
+// The format that a type id stands for, if hostmoe has it.
+std::optional<Format> format_of_type(std::uint32_t type);
+
+// It is a float, because a damaged file's shape could overflow an integer.
+double weights_in(const GgufTensor& tensor);
+
 // The layer of a tensor named "blk.<layer>.<role>", if the role has to do with routed experts.
 std::optional<int> gguf_expert_layer(const std::string& name);
 

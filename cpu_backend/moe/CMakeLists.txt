@@ -1,6 +1,7 @@
 hostmoe_component(hostmoe_moe engine.cpp loaded_layer.cpp validate.cpp
                   paging/page_placer.cpp paging/pager.cpp paging/source_files.cpp
                   store/holding.cpp store/layer_weights.cpp store/load_job.cpp store/residency.cpp
+                  layout/decision.cpp layout/ledger.cpp layout/plan.cpp layout/speed_probe.cpp
                   export/copy_job.cpp export/matrix_writer.cpp export/unpack.cpp
                   schedule/chunk.cpp schedule/cut.cpp schedule/line.cpp schedule/plan.cpp
                   call/down.cpp call/forward_job.cpp call/gate_up.cpp call/kernel_chooser.cpp call/methods.cpp call/paging.cpp

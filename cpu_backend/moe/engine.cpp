@@ -70,6 +70,8 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
       tuning_(kernels::choose_tuning(kernels_)),
       page_size_(settings.options.huge_pages ? topology::PageSize::huge : topology::PageSize::small),
       workspace_limit_(settings.options.workspace_limit),
+      layout_budget_(settings.options.layout_budget),
+      ranks_(settings.options.ranks),
       topology_(settings.options.topology),
       placement_(placement_for(topology_, settings)),
       log_(settings.options.log ? settings.options.log : print_warning),
@@ -111,6 +113,10 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
         "cannot see which NUMA node a page is on, so weights may stay on the wrong one, which is slower: a container "
         "needs CAP_SYS_NICE (docker run --cap-add SYS_NICE)");
   }
+}
+
+LayoutAdvice Engine::layout_advice() {
+  return {speed_probe_.speeds(), {.scratch = speed_probe_.scratch_bytes(), .budget = layout_budget_, .ranks = ranks_}};
 }
 
 LayerOptions Engine::fill_in(const LayerOptions& given, settings::Obstacles obstacles) {

@@ -7,6 +7,7 @@
 
 #include "cpu_backend/moe/call/kernel_chooser.hpp"
 #include "cpu_backend/moe/call/workspace.hpp"
+#include "cpu_backend/moe/layout/speed_probe.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
 #include "cpu_backend/tasks/task_runner.hpp"
@@ -44,6 +45,8 @@ class Engine final : public StoreHost {
   [[nodiscard]] tasks::TaskRunner& tasks() { return tasks_; }
   [[nodiscard]] KernelChooser& kernel_chooser() { return kernel_chooser_; }
 
+  [[nodiscard]] LayoutAdvice layout_advice();
+
   // Returns the options that a load goes by once the environment has had its say, and notes what it said.
   [[nodiscard]] LayerOptions fill_in(const LayerOptions& given, settings::Obstacles obstacles);
 
@@ -80,6 +83,8 @@ class Engine final : public StoreHost {
   kernels::Tuning tuning_;
   topology::PageSize page_size_;
   std::size_t workspace_limit_;
+  std::optional<std::size_t> layout_budget_;
+  int ranks_;
   topology::Topology topology_;
   topology::Placement placement_;
   std::function<void(std::string_view)> log_;
@@ -101,6 +106,7 @@ class Engine final : public StoreHost {
   tasks::TaskRunner tasks_;
   runtime::WorkerPool pool_;  // Its jobs use the members above, so it must be destroyed before them.
   KernelChooser kernel_chooser_;
+  SpeedProbe speed_probe_{*this, kernel_chooser_};
 };
 
 }  // namespace hostmoe::moe

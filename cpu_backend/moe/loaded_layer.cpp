@@ -12,21 +12,34 @@
 namespace hostmoe::moe {
 namespace {
 
-// Returns the experts that the layer will have. Weights that alone exceed the memory are refused here, before they get
-// any addresses.
+// Returns the experts that the layer will have.
 Experts checked_and_mapped(const Experts& source, const LayerOptions& options) {
   return naming_errors(source.name, [&] {
     validate(source, options);
-    Experts experts = options.expert_map.empty() ? source : sources::map_experts(source, options.expert_map);
-    if (options.check_memory) check_free_memory({weight_bytes(projections_of(experts), options)});
-    return experts;
+    return options.expert_map.empty() ? source : sources::map_experts(source, options.expert_map);
   });
 }
 
-std::span<const GivenProjection> checked(const GivenProjection& given, const LayerOptions& options) {
+// Weights that alone exceed the memory are refused here, before they get any addresses.
+LayoutDecision decide_for_layer(const Experts& experts, const LayerOptions& options, Engine& engine) {
+  LayoutDecision decision = naming_errors(
+      experts.name, [&] { return decide_layout(projections_of(experts), options, engine.layout_advice()); });
+  if (decision.options.layout == Layout::in_place && options.layout != Layout::in_place)
+    engine.warn(
+        "the memory is too small for a copy of the model, so some layers are computed in place, from its files");
+  return decision;
+}
+
+LayoutDecision decide_for_matrices(const GivenProjection& given, const LayerOptions& options, Engine& engine) {
   validate(given.projection, given.experts, given.rows, given.columns, options);
-  if (options.check_memory) check_free_memory({weight_bytes({&given, 1}, options)});
-  return {&given, 1};
+  return decide_layout({given}, options, engine.layout_advice());
+}
+
+std::size_t extra_bytes_of_an_expert(const LayoutDecision& decision) {
+  std::vector<GivenProjection> narrow = decision.projections;
+  for (GivenProjection& given : narrow) given.is_widened = false;
+  return packed_expert_bytes(decision.projections, decision.options) -
+         packed_expert_bytes(narrow, {.quantize_bits = decision.options.quantize_bits});
 }
 
 Activation with_real_limit(Activation activation) {
@@ -106,27 +119,36 @@ LoadedLayer::LoadedLayer(Engine& engine, const Experts& experts, const LayerOpti
     : LoadedLayer(checked_and_mapped(experts, options), engine, options) {}
 
 LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options)
-    : weights_(engine, projections_of(experts), options, experts.owner),
+    : LoadedLayer(experts, engine, decide_for_layer(experts, options, engine)) {}
+
+LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayoutDecision& decision)
+    : weights_(engine, decision.projections, decision.options, experts.owner),
       computation_{.kernels = &engine.kernels(),
                    .weights = &weights_,
-                   .outline = outline_of(experts, options, engine.partitions(), engine.workspace_limit()),
+                   .outline = outline_of(experts, decision.options, engine.partitions(), engine.workspace_limit()),
                    .activation = with_real_limit(experts.activation),
                    .router_weight_on_input = experts.router_weight_on_input,
                    .router_has_further_ids = experts.router_has_further_ids} {
-  reloading_ = {.expert_map = options.expert_map, .check_memory = options.check_memory};
+  reloading_ = {.expert_map = decision.options.expert_map, .check_memory = decision.options.check_memory};
   if (!experts.warning.empty()) engine.warn(experts.warning);
-  finish_loading(engine, options, experts.name);
+  finish_loading(engine, decision, experts.name);
 }
 
 LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options)
-    : weights_(engine, checked(projection, options), options, nullptr),
+    : LoadedLayer(engine, decide_for_matrices(projection, options, engine)) {}
+
+LoadedLayer::LoadedLayer(Engine& engine, const LayoutDecision& decision)
+    : weights_(engine, decision.projections, decision.options, nullptr),
       computation_{.kernels = &engine.kernels(),
                    .weights = &weights_,
-                   .outline = outline_of_matrices(projection, options, engine)} {
-  finish_loading(engine, options, {});
+                   .outline = outline_of_matrices(decision.projections.front(), decision.options, engine)} {
+  finish_loading(engine, decision, {});
 }
 
-void LoadedLayer::finish_loading(Engine& engine, const LayerOptions& options, const std::string& name) {
+void LoadedLayer::finish_loading(Engine& engine, const LayoutDecision& decision, const std::string& name) {
+  const LayerOptions& options = decision.options;
+  ledger_entry_ = decision.ledger_entry;
+  extra_expert_bytes_ = extra_bytes_of_an_expert(decision);
   std::vector<const kernels::InputCodec*>& codecs = computation_.input_codecs;
   for (const HeldProjection& held : weights_.projections()) {
     const bool is_down = std::ssize(computation_.first) == computation_.outline.first.matrices;
@@ -178,6 +200,22 @@ void LoadedLayer::load_experts(Engine& engine, const Experts& source, std::span<
   weights_.take(engine, projections_of(experts), wanted, [&](std::size_t bytes) {
     if (reloading_.check_memory) share_free_memory(engine, bytes);
   });
+}
+
+Layout LoadedLayer::layout() const {
+  if (weights_.is_in_place()) return Layout::in_place;
+  const bool is_widened = std::ranges::any_of(weights_.projections(), [](const HeldProjection& held) {
+    const kernels::FormatInfo& nominal = kernels::format_info(held.store->nominal_format);
+    return held.shape.format != &nominal && held.shape.format == &nominal.wide();
+  });
+  return is_widened ? Layout::widened : Layout::packed;
+}
+
+std::size_t LoadedLayer::extra_bytes() const {
+  const Residency::View view(weights_.residency());
+  std::size_t bytes = 0;
+  for (int expert = 0; expert < experts(); ++expert) bytes += view.holds(expert) ? extra_expert_bytes_ : 0;
+  return bytes;
 }
 
 void LoadedLayer::check(const Batch& batch, bool has_router_weights) const {

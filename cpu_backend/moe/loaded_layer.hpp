@@ -6,6 +6,7 @@
 
 #include "cpu_backend/moe/call/computation.hpp"
 #include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/layout/decision.hpp"
 #include "cpu_backend/moe/store/layer_weights.hpp"
 
 namespace hostmoe::moe {
@@ -26,6 +27,10 @@ class LoadedLayer {
   [[nodiscard]] int hidden_size() const { return computation_.outline.inputs; }
   [[nodiscard]] int intermediate_size() const { return computation_.outline.first.rows; }
 
+  // See Layer's functions of the same names.
+  [[nodiscard]] Layout layout() const;
+  [[nodiscard]] std::size_t extra_bytes() const;
+
   // Throws Error if a call could not take the batch. Without router weights, the output has a row for each slot.
   void check(const Batch& batch, bool has_router_weights = true) const;
 
@@ -42,7 +47,9 @@ class LoadedLayer {
  private:
   // These experts have been checked and mapped.
   LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options);
-  void finish_loading(Engine& engine, const LayerOptions& options, const std::string& name);
+  LoadedLayer(const Experts& experts, Engine& engine, const LayoutDecision& decision);
+  LoadedLayer(Engine& engine, const LayoutDecision& decision);
+  void finish_loading(Engine& engine, const LayoutDecision& decision, const std::string& name);
   void plan_workspace(Engine& engine);
 
   // Throws Error if so many more bytes of weights do not fit. Otherwise the workspaces shrink to fit beside them.
@@ -51,6 +58,8 @@ class LoadedLayer {
   LayerWeights weights_;
   Computation computation_;
   LayerOptions reloading_;  // These are those of the options that matter to load_experts.
+  std::shared_ptr<const void> ledger_entry_;
+  std::size_t extra_expert_bytes_ = 0;
 };
 
 // What the schedule would know of the layer if it were loaded. Only the description's sizes and formats are read.

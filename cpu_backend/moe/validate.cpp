@@ -8,7 +8,7 @@
 #include "base/errors.hpp"
 #include "base/limits.hpp"
 #include "cpu_backend/moe/call/elements.hpp"
-#include "cpu_backend/moe/store/holding.hpp"
+#include "cpu_backend/moe/layout/decision.hpp"
 #include "settings/table.hpp"
 #include "sources/source.hpp"
 
@@ -87,6 +87,7 @@ void check_options(const LayerOptions& options, int experts) {
     throw invalid_argument("weights can be quantized to 8 or 4 bits, not {}", options.quantize_bits);
   if (options.quantize_bits != 0 && options.layout == Layout::in_place)
     throw invalid_argument("weights that stay in place cannot be quantized");
+  if (options.model_layers < 0) throw invalid_argument("model_layers must be 0 or more, not {}", options.model_layers);
   for (const int expert : options.expert_map) check_range("an entry of expert_map", expert, 0, experts - 1);
   check_range("the length of expert_map", std::ssize(options.expert_map), 0, kMaxExperts);
   const std::int64_t in_layer = options.expert_map.empty() ? experts : std::ssize(options.expert_map);
@@ -140,16 +141,14 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
   if (!projection.scales.empty() || !projection.bias.empty())
     throw invalid_argument("Matrices have no scales and no bias: give those to the layers that share them");
   check_projection("the", projection, count, outputs, inputs);
-  (void)held_format(projection, options).row_bytes(inputs);  // This throws if quantized rows would end within a block.
+  // This throws if quantized rows would end within a block.
+  (void)held_format(lone_projection(projection, count, outputs, inputs), options).row_bytes(inputs);
 }
 
-// Even arrays that have an owner may be refilled after the load, so only a checkpoint's weights are safe in place.
 settings::Obstacles obstacles_of(const Experts& experts) {
   if (shares_matrices(experts)) return {.to_in_place = "it shares Matrices", .to_quantizing = "it shares Matrices"};
-  const bool is_from_files = std::ranges::all_of(projections_of(experts), [](const GivenProjection& given) {
-    return given.projection.source.rows && given.projection.source.rows->checkpoint;
-  });
-  return {.to_in_place = is_from_files ? nullptr : "the program may free or change the arrays that it has loaded from"};
+  if (is_from_checkpoint(projections_of(experts))) return {};
+  return {.to_in_place = "the program may free or change the arrays that it has loaded from"};
 }
 
 void validate(const Batch& batch, bool has_router_weights) {

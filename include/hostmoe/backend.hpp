@@ -69,6 +69,7 @@ class HOSTMOE_API Backend {
 
  private:
   friend class Crew;
+  friend struct detail::BackendState;
   using State = detail::BackendState;
   [[nodiscard]] State& state() const;
   std::shared_ptr<State> state_;

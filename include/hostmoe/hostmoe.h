@@ -66,6 +66,7 @@ typedef struct hostmoe_backend_options {
   size_t workspace_limit; /**< In bytes; 0 gives 900 MiB. */
   int64_t no_huge_pages;
   int64_t graphs_share_staging; /**< Promises that no two CUDA graphs with its calls run at once on a device. */
+  size_t layout_budget;         /**< Optional: the most bytes that the automatic layout spends on speed. */
 } hostmoe_backend_options;
 
 /** `options` may be NULL. */
@@ -188,7 +189,12 @@ typedef struct hostmoe_experts {
 } hostmoe_experts;
 
 enum { HOSTMOE_KERNELS_AUTOMATIC = 0, HOSTMOE_KERNELS_BUILTIN = 1, HOSTMOE_KERNELS_ONEDNN = 2 };
-enum { HOSTMOE_LAYOUT_PACKED = 0, HOSTMOE_LAYOUT_IN_PLACE = 1, HOSTMOE_LAYOUT_WIDENED = 2 };
+enum {
+  HOSTMOE_LAYOUT_AUTOMATIC = 0,
+  HOSTMOE_LAYOUT_IN_PLACE = 1,
+  HOSTMOE_LAYOUT_WIDENED = 2,
+  HOSTMOE_LAYOUT_PACKED = 3
+};
 
 typedef struct hostmoe_layer_options {
   size_t size;
@@ -203,6 +209,7 @@ typedef struct hostmoe_layer_options {
   int64_t no_memory_check;   /**< Loads even a layer that exceeds the free memory. */
   const int32_t* expert_map; /**< Optional: the layer's expert i is the source's expert_map[i]. */
   size_t expert_map_count;
+  int64_t model_layers; /**< Optional: how many of this model's layers the program loads. */
 } hostmoe_layer_options;
 
 /** Packs weights that are in memory. `options` may be NULL. */
@@ -249,6 +256,9 @@ HOSTMOE_API int32_t hostmoe_layer_hidden_size(const hostmoe_layer* layer);
 /** Nonzero if the layer applies the router's scale for each expert, which Gemma 4 has. Leave it out of the router
  * weights then. */
 HOSTMOE_API int hostmoe_layer_includes_router_scales(const hostmoe_layer* layer);
+
+/** How the layer holds its weights, as a HOSTMOE_LAYOUT_ value. It is the automatic one only if the layer is NULL. */
+HOSTMOE_API int32_t hostmoe_layer_layout(const hostmoe_layer* layer);
 
 /* Calls */
 

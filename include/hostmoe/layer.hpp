@@ -101,6 +101,12 @@ class HOSTMOE_API Layer {
   /// The memory that the packed weights take, without those that it shares with Matrices.
   [[nodiscard]] std::size_t weight_bytes() const;
 
+  /// How it holds its weights, which is never Layout::automatic. It is widened if any of its projections is.
+  [[nodiscard]] Layout layout() const;
+
+  /// How much of weight_bytes() widening has added.
+  [[nodiscard]] std::size_t extra_bytes() const;
+
   /// For each expert, how many slots have named it since the load, even where it was left out or skipped.
   [[nodiscard]] std::vector<std::uint64_t> expert_hits() const;
 

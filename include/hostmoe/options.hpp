@@ -74,6 +74,10 @@ struct BackendOptions {
   /// Runs every 50 ms or so on a thread that is waiting for the workers in a load or a long blocking call. An exception
   /// from it cancels that load or call, and leaves it. This is the place to look for Ctrl-C.
   std::function<void()> while_waiting{};
+
+  /// The most bytes that Layout::automatic spends on speed in this process, beyond the weights' own size. By default
+  /// that is under half of the memory that would otherwise stay free.
+  std::optional<std::size_t> layout_budget{};
 };
 
 /// Who multiplies the matrices.
@@ -83,12 +87,14 @@ enum class Kernels {
   onednn,     ///< oneDNN for every format: in bf16 or int8 where the CPU has them, and otherwise on floats.
 };
 
-/// How a layer holds its weights. On the built-in kernels, all three give the same bits.
+/// How a layer holds its weights. On the built-in kernels, all give the same bits.
 enum class Layout {
-  packed,    ///< A copy of the source's size, on the workers' nodes.
-  in_place,  ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
-             ///< each call. If a checkpoint's file changes, the calls that read it fail.
-  widened,   ///< Like packed, but IQ1, IQ2 and IQ3 expand to 2.4, 3.3 and 4.3 bits, which compute faster.
+  automatic,  ///< The fastest for which the whole model has room: widened where that gains, else packed, and in place
+              ///< for those of a checkpoint's layers that do not fit. It never leaves a program's own arrays in place.
+  in_place,   ///< No copy, for models that exceed the memory. The layer keeps Experts::owner, and reads the source in
+              ///< each call. If a checkpoint's file changes, the calls that read it fail.
+  widened,    ///< Like packed, but IQ1, IQ2 and IQ3 expand to 2.4, 3.3 and 4.3 bits, which compute faster.
+  packed,     ///< A copy of the source's size, on the workers' nodes.
 };
 
 /// Which of a layer's options the environment may fill in. Turn one off to insist on that option's default.
@@ -106,7 +112,7 @@ struct LayerOptions {
   /// for bf16 and FP8 weights.
   bool precise = false;
   Kernels kernels = Kernels::automatic;
-  Layout layout = Layout::packed;
+  Layout layout = Layout::automatic;
 
   /// 8 or 4 rounds float weights, FP8 included, to q8_0 or q4_0. Other formats stay as they are.
   int quantize_bits = 0;
@@ -118,8 +124,8 @@ struct LayerOptions {
   /// Experts that live elsewhere. Their weights are not read, and slots that name them add nothing.
   std::vector<int> left_out{};
 
-  /// Refuses a layer that exceeds the free memory of the system or the container, and shrinks the workspace to fit
-  /// beside the weights. Turn it off to rely on swap.
+  /// Refuses a copy that exceeds the free memory of the system or the container, and shrinks the workspace to fit
+  /// beside the weights. Turn it off to rely on swap: Layout::automatic then copies every layer.
   bool check_memory = true;
 
   /// Gets the experts packed so far and those to pack, on the thread that loads. An exception from it ends the load.
@@ -127,6 +133,10 @@ struct LayerOptions {
   std::function<void(int done, int total)> progress{};
 
   FromEnvironment from_environment{};
+
+  /// For Layout::automatic: how many layers, or Matrices, the program loads of this model. With 0 it leaves room for
+  /// all of the checkpoint's layers, or for 128 like this one if they are the program's own arrays.
+  int model_layers = 0;
 };
 
 }  // namespace hostmoe

@@ -16,12 +16,15 @@ OfferKey key_of(const Tensor& experts) { return {experts.name, ggml.nbytes(&expe
 struct Offers {
   std::mutex mutex;
   std::map<OfferKey, Offer> known;
+  std::map<OfferKey, Format> to_come;
 };
 
 Offers& offers() {
   static auto* all = new Offers;  // A program's threads may go on after this library's destructors have run.
   return *all;
 }
+
+bool is_ours(Offer offer) { return offer == Offer::beside_gpu || offer == Offer::alone; }
 
 // The buffer of such a question is empty, and has no use yet.
 bool is_loaders_question(const Tensor& weight) {
@@ -62,19 +65,42 @@ bool answer_question(SupportsNode stock, const void* caller, Device* device, con
   const bool is_cpu = ggml.backend_dev_name(device) == kCpuName;
   const bool is_plain = ggml.backend_buffer_is_host(experts->buffer);
   // The scheduler would send large batches to a GPU, which it does not for repacked experts.
-  if (!is_loaders_question(*experts)) return answer && (is_cpu || !is_plain || offer_for(*experts) == Offer::none);
+  if (!is_loaders_question(*experts)) return answer && (is_cpu || !is_plain || !is_ours(offer_for(*experts)));
 
   // The types for repacking come first in the loader's list, and the plain one last.
   thread_local Offer pending = Offer::none;
   if (is_plain && answer) {
     Workers::start_early();
+    if (pending == Offer::none && !may_another_device_read(caller)) pending = Offer::forbidden;
     const std::lock_guard lock(offers().mutex);
     offers().known[key_of(*experts)] = std::exchange(pending, Offer::none);
+    offers().to_come[key_of(*experts)] = Weights::format_of(*experts).value();
   } else if (!is_plain && is_cpu && Workers::start_early()->beat_ggml()) {
     if (pending == Offer::none) pending = consider_repacking(*experts, answer, caller);
     return false;
   }
   return answer;
+}
+
+std::vector<moe::PlannedWeights> experts_to_come() {
+  const std::lock_guard lock(offers().mutex);
+  std::vector<moe::PlannedWeights> experts;
+  for (const auto& [key, format] : offers().to_come) {
+    const Offer offer = offers().known.at(key);
+    if (offer != Offer::forbidden && !is_16_bit(format))
+      experts.push_back({format, static_cast<double>(key.second), !is_ours(offer)});
+  }
+  return experts;
+}
+
+void mark_as_taken(const std::string& name, std::size_t bytes) {
+  const std::lock_guard lock(offers().mutex);
+  offers().to_come.erase({name, bytes});
+}
+
+bool are_all_taken() {
+  const std::lock_guard lock(offers().mutex);
+  return offers().to_come.empty() && !offers().known.empty();
 }
 
 Offer offer_for(const Tensor& experts) {

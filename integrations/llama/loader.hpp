@@ -6,7 +6,9 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
+#include "cpu_backend/moe/layout/plan.hpp"
 #include "integrations/llama/ggml.hpp"
 
 namespace hostmoe::llama {
@@ -18,11 +20,20 @@ bool answer_question(SupportsNode stock, const void* caller, Device* device, con
 
 enum class Offer {
   none,
+  forbidden,   // No device but the CPU could read them, and yet it may not repack them, as with `--no-repack`.
   beside_gpu,  // Some device could still read the plain buffer, so what is in there must stay readable.
   alone,
 };
 
 // What the loader last offered for experts of this name and size.
 Offer offer_for(const Tensor& experts);
+
+// Lists the experts that the loader has put in host memory, and that may get a copy, until each has been taken. With
+// `--fit` the loader makes trial runs, so some of these may never come.
+std::vector<moe::PlannedWeights> experts_to_come();
+void mark_as_taken(const std::string& name, std::size_t bytes);
+
+// Whether the loader has named any experts, and all of those have been taken.
+bool are_all_taken();
 
 }  // namespace hostmoe::llama

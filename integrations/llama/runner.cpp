@@ -205,7 +205,9 @@ int run_graph(ComputeGraph stock, Graph& graph, Plan& plan) {
     return stock(&graph, &plan);
   }
   try {
-    return Runner(stock, graph, plan).run();
+    const int status = Runner(stock, graph, plan).run();
+    Workers::end_graph();
+    return status;
   } catch (const std::exception& error) {
     say(error.what());
     return kFailure;

@@ -5,13 +5,18 @@
 #include <optional>
 
 #include "base/errors.hpp"
-#include "settings/environment.hpp"
-#include "topology/free_memory.hpp"
+#include "settings/table.hpp"
 
 namespace hostmoe::llama {
 namespace {
 
-std::optional<Format> format_of(const Tensor& tensor) {
+bool is_merged(const Tensor& tensor) {
+  return std::string_view(tensor.name).ends_with("gate_up_exps.weight") && tensor.ne[1] % 2 == 0;
+}
+
+}  // namespace
+
+std::optional<Format> Weights::format_of(const Tensor& tensor) {
   if (ggml.type_name(tensor.type) == std::string_view("f8_e4m3")) return Format::fp8;
   const std::optional<Format> format = find_format(ggml.type_name(tensor.type));
   // These come from safetensors. If ggml ever gives a type one of their names, its bytes need not be the same.
@@ -21,18 +26,6 @@ std::optional<Format> format_of(const Tensor& tensor) {
       row_bytes(*format, static_cast<int>(tensor.ne[0])) == ggml.row_size(tensor.type, tensor.ne[0]);
   return has_same_size ? format : std::nullopt;
 }
-
-bool is_merged(const Tensor& tensor) {
-  return std::string_view(tensor.name).ends_with("gate_up_exps.weight") && tensor.ne[1] % 2 == 0;
-}
-
-// The context needs room too, and unlike a mapped file, packed experts cannot make way for it.
-bool mapped_model_fits() {
-  const std::optional<std::uint64_t> free = topology::read_free_memory();
-  return !free || settings::read("HOSTMOE_CHECK_MEMORY") == "0" || GgmlPages::mapped_bytes_in_use() <= *free / 10 * 9;
-}
-
-}  // namespace
 
 bool Weights::can_hold(const Tensor& tensor) {
   return tensor.op() == Op::none && tensor.view_src == nullptr && is_models_experts(tensor) && tensor.ne[3] == 1 &&
@@ -62,13 +55,13 @@ std::shared_ptr<const Held> Weights::hold(std::int64_t routes) {
   if (!workers_->beat_ggml()) return nullptr;
   if (!held_) naming_errors("cannot take " + name_, [this] { take(); });
   // ggml reads floats at the speed of memory, so in place we gain only where tokens share an expert.
-  const std::int64_t least_tokens_per_expert = is_16_bit() ? 2 : format_ == Format::f32 ? 3 : 0;
+  const std::int64_t least_tokens_per_expert = is_16_bit(format_) ? 2 : format_ == Format::f32 ? 3 : 0;
   return held_->is_in_place && routes < least_tokens_per_expert * count_ ? nullptr : held_;
 }
 
 void Weights::give_back(Reason reason) {
   const std::lock_guard lock(mutex_);
-  if (reason == Reason::is_read_by_ggml) offer_ = Offer::none;
+  if (reason == Reason::is_read_by_ggml && offer_ != Offer::forbidden) offer_ = Offer::none;
   if (reason == Reason::is_read_by_ggml && !pages_.are_lost()) return;
   if (pages_.are_lost()) {
     std::vector<std::byte> bytes(plain_.size());  // If unpacking fails, the pages must stay inaccessible.
@@ -87,29 +80,43 @@ void Weights::read(std::size_t offset, std::span<std::byte> bytes) const {
 
 bool Weights::may_replace_ggmls_copy() const {
   return pages_.kind() == GgmlPages::Kind::mapped_file
-             ? offer_ != Offer::none
+             ? offer_ == Offer::alone || offer_ == Offer::beside_gpu
              : pages_.kind() == GgmlPages::Kind::anonymous && offer_ == Offer::alone;
 }
 
-Layout Weights::wanted_layout() const {
-  const bool gains_from_packing = !is_16_bit() || workers_->quantize_bits != 0;
-  return workers_->layout.value_or(may_replace_ggmls_copy() && gains_from_packing ? Layout::packed : Layout::in_place);
+// ggml reads 16-bit floats at the speed of memory, so a copy of them gains only by quantizing.
+bool Weights::is_meant_to_stay() const {
+  const bool is_copy_smaller = workers_->quantize_bits != 0 && may_replace_ggmls_copy();
+  return offer_ == Offer::forbidden || (is_16_bit(format_) && !is_copy_smaller);
 }
 
-// Packing frees as much memory as it takes, unless the pages are a file's and the system could have freed them anyway.
 void Weights::take() {
-  const Layout wanted = wanted_layout();
-  const bool may_not_fit = !workers_->layout && pages_.kind() == GgmlPages::Kind::mapped_file && !pages_.were_locked();
-  Layout layout = wanted != Layout::in_place && may_not_fit && !mapped_model_fits() ? Layout::in_place : wanted;
+  mark_as_taken(name_, plain_.size());
+  const TensorFacts facts{{format_, static_cast<double>(plain_.size()), !may_replace_ggmls_copy()},
+                          pages_.kind() == GgmlPages::Kind::mapped_file && !pages_.were_locked()};
+  const bool source_stays = facts.weights.source_stays;
+  Layout layout = workers_->layout;
+  bool wants_copy = layout != Layout::in_place;
+  if (layout == Layout::automatic) {
+    layout = is_meant_to_stay() ? Layout::in_place : workers_->layouts.choose(facts);
+    wants_copy = !is_meant_to_stay() && !source_stays;
+  }
+  Held held;
   try {
-    hold_as(layout);
+    held = held_as(layout);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::out_of_memory) throw;
-    hold_as(layout = Layout::in_place);  // The memory is full of earlier layers' copies.
+    held = held_as(layout = Layout::in_place);  // The memory is full of earlier layers' copies.
   }
-  const bool is_second_copy = layout != Layout::in_place && !may_replace_ggmls_copy();
-  if (layout != Layout::in_place && !is_second_copy) pages_.give_up();
-  workers_->announce(wanted, layout, is_quantized(), is_second_copy);
+
+  std::string how(settings::name_of(layout));
+  if (held.sources.front().format != format_) how += fmt::format(" and quantized to {} bits", workers_->quantize_bits);
+  if (source_stays) how += " beside llama.cpp's copy";
+  if (held.is_in_place) how = wants_copy ? "in place for lack of memory" : "in place";
+  held.entry = workers_->layouts.enter(facts, layout, how);
+  held_ = std::make_shared<Held>(std::move(held));
+  if (layout != Layout::in_place && !source_stays) pages_.give_up();
+  workers_->note_new_weights();
   if (!pages_.were_locked()) return;
   try {
     for (const Matrices& matrices : held_->matrices) matrices.lock_in_memory();
@@ -118,7 +125,7 @@ void Weights::take() {
   }
 }
 
-void Weights::hold_as(Layout layout) {
+Held Weights::held_as(Layout layout) const {
   constexpr int kQuantizedBlock = 32;  // Matrices need rows of whole blocks to quantize them.
   LayerOptions options{.layout = layout, .from_environment = {.layout = false, .quantize_bits = false}};
   if (layout != Layout::in_place && inputs_ % kQuantizedBlock == 0) options.quantize_bits = workers_->quantize_bits;
@@ -130,7 +137,7 @@ void Weights::hold_as(Layout layout) {
     held.matrices.push_back(workers_->backend.pack(rows, count_, outputs_, inputs_, options));
     held.sources.push_back(held.is_in_place ? rows : held.matrices.back().projection());
   }
-  held_ = std::make_shared<Held>(std::move(held));
+  return held;
 }
 
 void Weights::unpack(std::size_t offset, std::span<std::byte> bytes) const {

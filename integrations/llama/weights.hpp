@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,12 +20,17 @@ namespace hostmoe::llama {
 struct Held {
   std::shared_ptr<Workers> workers;
   bool is_in_place = false;
-  std::vector<Matrices> matrices{};   // There are two for a tensor with gate's rows and then up's.
-  std::vector<Projection> sources{};  // These describe the same for a Layer.
+  std::vector<Matrices> matrices{};     // There are two for a tensor with gate's rows and then up's.
+  std::vector<Projection> sources{};    // These describe the same for a Layer.
+  std::shared_ptr<const void> entry{};  // It counts them in the workers' Layouts.
 };
+
+inline bool is_16_bit(Format format) { return format == Format::f16 || format == Format::bf16; }
 
 class Weights {
  public:
+  static std::optional<Format> format_of(const Tensor& tensor);
+
   // Whether the tensor holds routed experts in a type that hostmoe runs.
   static bool can_hold(const Tensor& tensor);
 
@@ -43,11 +49,10 @@ class Weights {
   [[nodiscard]] std::span<std::byte> ggmls_bytes() const { return plain_; }
 
  private:
-  [[nodiscard]] bool is_16_bit() const { return format_ == Format::f16 || format_ == Format::bf16; }
   [[nodiscard]] bool may_replace_ggmls_copy() const;
-  [[nodiscard]] Layout wanted_layout() const;
+  [[nodiscard]] bool is_meant_to_stay() const;
   void take();
-  void hold_as(Layout layout);
+  [[nodiscard]] Held held_as(Layout layout) const;
   void unpack(std::size_t offset, std::span<std::byte> bytes) const;
   [[nodiscard]] bool is_quantized() const { return held_->sources.front().format != format_; }
   [[nodiscard]] std::size_t matrix_bytes() const { return plain_.size() / count_ / projection_count_; }

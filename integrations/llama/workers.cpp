@@ -5,7 +5,9 @@
 
 #include <atomic>
 #include <cstdio>
+#include <utility>
 
+#include "integrations/llama/loader.hpp"
 #include "integrations/team_call.hpp"
 #include "settings/environment.hpp"
 
@@ -24,6 +26,7 @@ Running& running() {
 }
 
 std::atomic<bool> has_said;
+std::atomic<int> graphs_until_announcing;  // It is 0 if there is no news.
 
 // ggml's graphs leave the thread's affinity narrower with `-C`, and wider with `--numa`. While this lives, the thread
 // has the affinity under which the workers first started, so that those of a later model get the same cores.
@@ -63,7 +66,7 @@ void say(const std::string& message) {
 bool has_said_anything() { return has_said; }
 
 Workers::Workers()
-    : layout(settings::read_as<Layout>("HOSTMOE_LAYOUT")),
+    : layout(settings::read_as<Layout>("HOSTMOE_LAYOUT").value_or(Layout::automatic)),
       quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)),
       were_placed(integrations::has_user_placed_workers()) {
   if (!beat_ggml()) say("off, since ggml is faster than hostmoe's portable kernels. On x86, hostmoe needs AVX2.");
@@ -81,13 +84,29 @@ std::shared_ptr<Workers> Workers::start_early() {
   return find_or_start();
 }
 
-void Workers::announce(Layout wanted, Layout held, bool is_quantized, bool is_second_copy) {
-  std::string how(settings::name_of(held));
-  if (is_quantized) how += fmt::format(" and quantized to {} bits", quantize_bits);
-  if (is_second_copy) how += ", beside llama.cpp's copy";
-  if (held == Layout::in_place) how = wanted != held ? "in place, for lack of memory" : "in place";
-  const std::string who =
-      were_placed ? fmt::format("{} workers", backend.info().workers.size()) : "llama.cpp's threads";
+void Workers::note_new_weights() {
+  constexpr int kGraphsWithoutNews = 4;  // After so many, the next token has begun, and no more weights will come.
+  const std::lock_guard lock(mutex_);
+  news_ = layouts.summary();
+  graphs_until_announcing = news_.has_figures && !are_all_taken() ? kGraphsWithoutNews : 1;
+}
+
+void Workers::end_graph() {
+  int left = graphs_until_announcing.load();
+  if (left == 0 || !graphs_until_announcing.compare_exchange_strong(left, left - 1) || left > 1) return;
+  std::unique_lock lock(running().mutex);
+  const std::shared_ptr<Workers> workers = running().workers.lock();
+  lock.unlock();
+  if (workers) workers->announce();
+}
+
+void Workers::announce() {
+  if (are_inherited()) return;
+  std::unique_lock lock(mutex_);
+  const std::string how = std::exchange(news_, {}).text;
+  lock.unlock();
+  if (how.empty()) return;
+  const std::string who = were_placed ? fmt::format("{} workers", worker_count_) : "llama.cpp's threads";
   say_once(fmt::format("{}, on {}, compute the experts {}", who, isa_, how));
 }
 

@@ -5,17 +5,20 @@
 
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <set>
 #include <string>
 
 #include "hostmoe/hostmoe.hpp"
+#include "integrations/llama/layouts.hpp"
 
 namespace hostmoe::llama {
 
 class Workers {
  public:
   Workers();
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers() { announce(); }
 
   // They start with the first weights, and stop when the last are freed. Throws Error for a bad setting.
   static std::shared_ptr<Workers> shared();
@@ -29,24 +32,32 @@ class Workers {
 
   [[nodiscard]] bool are_inherited() const { return getpid() != process_; }
 
-  // Tells the user that the plug-in is on, once for each way in which it holds experts.
-  void announce(Layout wanted, Layout held, bool is_quantized, bool is_second_copy);
+  // The start-up line tells the user that the plug-in is on, how it holds the experts, and what that has cost. Weights
+  // come one by one, and beside a GPU each layer is a graph of its own, so a line with figures waits for the last.
+  void note_new_weights();
+  static void end_graph();
+
   void say_once(const std::string& message);
 
   // The plug-in applies these two settings itself, since it knows who else reads a tensor.
-  const std::optional<Layout> layout;
+  const Layout layout;
   const int quantize_bits;
 
   // The user has said how many workers there are, or where, so they compute. Otherwise ggml's threads do, as a crew.
   const bool were_placed;
 
   Backend backend;
+  Layouts layouts{backend};
 
  private:
+  void announce();
+
   std::string isa_ = backend.info().isa;
+  std::size_t worker_count_ = backend.info().workers.size();
   pid_t process_ = getpid();
   std::mutex mutex_;
   std::set<std::string> said_;
+  Layouts::Summary news_{};
 };
 
 // To stderr, since llama.cpp hides ggml's log unless it is verbose.

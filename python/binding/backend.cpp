@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/errors.hpp"
 #include "cpu_backend/moe/engine.hpp"
+#include "cpu_backend/moe/layout/decision.hpp"
 #include "cpu_backend/moe/validate.hpp"
 #include "integrations/team_call.hpp"
 #include "python/binding/binding.hpp"
@@ -23,7 +25,8 @@ using HandoffName = Hinted<std::string_view, const_name("_Handoff")>;
 
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, HandoffName handoff,
-                  int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging) {
+                  int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging,
+                  std::optional<std::size_t> layout_budget) {
   BackendOptions options{.threads = threads,
                          .cpus = std::move(cpus),
                          .nodes = std::move(nodes),
@@ -35,7 +38,8 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
                          .staging_tokens = staging_tokens,
                          .workspace_limit = workspace_limit,
                          .huge_pages = huge_pages,
-                         .graphs_share_staging = graphs_share_staging};
+                         .graphs_share_staging = graphs_share_staging,
+                         .layout_budget = layout_budget};
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
   const bool is_placed = !options.cpus.empty() || !options.nodes.empty() || integrations::has_user_placed_workers();
   new (self) PyBackend(std::move(options), share_cores);
@@ -49,6 +53,16 @@ std::size_t count_workers(std::vector<int> nodes, int rank, int ranks) {
   return moe::placement_for(topology::Topology(options.topology), settings::fill_in(options)).seats.size();
 }
 
+// None leaves an option to the environment.
+LayerOptions options_of(std::optional<bool> precise, std::optional<std::string_view> kernels,
+                        std::optional<std::string_view> layout, std::optional<int> quantize_bits) {
+  return {.precise = precise.value_or(false),
+          .kernels = kernels ? choice<Kernels>("kernels", *kernels, settings::kKernels) : LayerOptions{}.kernels,
+          .layout = layout ? choice<Layout>("layout", *layout, settings::kLayouts) : LayerOptions{}.layout,
+          .quantize_bits = quantize_bits.value_or(0),
+          .from_environment = {!precise.has_value(), !kernels, !layout, !quantize_bits.has_value()}};
+}
+
 // The options that a load really goes by, named as their variables are.
 std::string describe_options(const LayerOptions& given, const Experts& experts) {
   const LayerOptions options = settings::fill_in(given, moe::obstacles_of(experts)).options;
@@ -56,21 +70,27 @@ std::string describe_options(const LayerOptions& given, const Experts& experts) 
                      options.quantize_bits, options.precise, settings::name_of(options.kernels));
 }
 
-// None leaves an option to the environment.
+// The memory without which a load would fail, for each of its experts.
+std::size_t needed_expert_bytes(const PyExperts& given, std::optional<std::string_view> layout,
+                                std::optional<int> quantize_bits) {
+  const Experts& experts = given.experts;
+  const LayerOptions options =
+      settings::fill_in(options_of({}, {}, layout, quantize_bits), moe::obstacles_of(experts)).options;
+  naming_errors(experts.name, [&] { moe::validate(experts, options); });
+  const std::vector<moe::GivenProjection> projections = moe::projections_of(experts);
+  return moe::can_do_without_copy(projections, options) ? 0 : moe::packed_expert_bytes(projections, options);
+}
+
 Hinted<nb::object, const_name("Layer")> load(PyBackend& self, const PyExperts& experts, std::optional<bool> precise,
                                              std::optional<std::string_view> kernels,
                                              std::optional<std::string_view> layout, std::optional<int> quantize_bits,
                                              std::vector<int> expert_map, std::vector<int> left_out, bool check_memory,
-                                             nb::handle progress) {
-  LayerOptions options{
-      .precise = precise.value_or(false),
-      .kernels = kernels ? choice<Kernels>("kernels", *kernels, settings::kKernels) : LayerOptions{}.kernels,
-      .layout = layout ? choice<Layout>("layout", *layout, settings::kLayouts) : LayerOptions{}.layout,
-      .quantize_bits = quantize_bits.value_or(0),
-      .expert_map = std::move(expert_map),
-      .left_out = std::move(left_out),
-      .check_memory = check_memory,
-      .from_environment = {!precise.has_value(), !kernels, !layout, !quantize_bits.has_value()}};
+                                             int model_layers, nb::handle progress) {
+  LayerOptions options = options_of(precise, kernels, layout, quantize_bits);
+  options.expert_map = std::move(expert_map);
+  options.left_out = std::move(left_out);
+  options.check_memory = check_memory;
+  options.model_layers = model_layers;
   Layer layer = [&] {
     const WithoutGil released;
     options.progress = [&](int done, int total) {
@@ -82,7 +102,7 @@ Hinted<nb::object, const_name("Layer")> load(PyBackend& self, const PyExperts& e
     return self.backend->load(experts.experts, options);
   }();
   self.log_warnings();
-  // The environment keeps only a checkpoint's experts in place, and the layer itself holds on to those.
+  // Unasked, only a checkpoint's experts stay in place, and the layer itself holds on to those.
   nb::object source = options.layout == Layout::in_place ? nb::find(experts) : nb::object();
   return {wrap_layer(self, std::move(layer), std::move(source), describe_options(options, experts.experts))};
 }
@@ -153,18 +173,20 @@ void bind_backend(nb::module_& module) {
   bind_info(module);
   bind_counters(module);
   declare_literal(module, "_Handoff", settings::kHandoffs);
+  module.def("_needed_expert_bytes", needed_expert_bytes, kGuarded, "experts"_a, "layout"_a.none(),
+             "quantize_bits"_a.none());
   module.def("_count_workers", count_workers, kGuarded, "nodes"_a, "rank"_a, "ranks"_a);
   nb::class_<PyBackend>(module, "Backend", "The part of hostmoe.Backend that is written in C++.")
       .def("__init__", make_backend, kGuarded, nb::kw_only(), "threads"_a = 0, "cpus"_a = nb::tuple(),
            "nodes"_a = nb::tuple(), "rank"_a = 0, "ranks"_a = 1, "pin"_a = true, "share_cores"_a = false,
            "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
            "staging_tokens"_a = BackendOptions{}.staging_tokens, "workspace_limit"_a = BackendOptions{}.workspace_limit,
-           "huge_pages"_a = true, "graphs_share_staging"_a = false,
+           "huge_pages"_a = true, "graphs_share_staging"_a = false, "layout_budget"_a = nb::none(),
            "The options are those of the C++ BackendOptions.\n\n"
            "`share_cores` is for a model whose other layers PyTorch runs on the same cores:\n"
            "its threads then sleep during Layer.forward, and ours soon after.")
       .def("_load", load, kGuarded, "experts"_a, "precise"_a.none(), "kernels"_a.none(), "layout"_a.none(),
-           "quantize_bits"_a.none(), "expert_map"_a, "left_out"_a, "check_memory"_a, "progress"_a)
+           "quantize_bits"_a.none(), "expert_map"_a, "left_out"_a, "check_memory"_a, "model_layers"_a, "progress"_a)
       .def(
           "info", [](const PyBackend& self) { return self.backend->info(); }, kGuarded)
       .def(

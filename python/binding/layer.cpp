@@ -15,6 +15,7 @@
 #include "python/binding/binding.hpp"
 #include "python/binding/future.hpp"
 #include "python/binding/gil.hpp"
+#include "settings/table.hpp"
 
 namespace hostmoe::python {
 namespace {
@@ -244,6 +245,12 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("expert_count", [](const PyLayer& self) { return self.layer().expert_count(); })
       .def_prop_ro("hidden_size", [](const PyLayer& self) { return self.layer().hidden_size(); })
       .def_prop_ro("intermediate_size", [](const PyLayer& self) { return self.layer().intermediate_size(); })
+      .def_prop_ro(
+          "layout", [](const PyLayer& self) { return settings::name_of(self.layer().layout()); },
+          "How it holds its weights: 'packed', 'in_place', or 'widened' if any projection is.")
+      .def_prop_ro(
+          "extra_bytes", [](const PyLayer& self) { return self.layer().extra_bytes(); },
+          "How much of weight_bytes widening has added.")
       .def_prop_ro("weight_bytes", [](const PyLayer& self) { return self.layer().weight_bytes(); });
 }
 

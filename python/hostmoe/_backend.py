@@ -33,17 +33,20 @@ def progress_bar(description: str, unit: str) -> Iterator[Progress]:
 class Backend(_core.Backend):
     """Owns the workers. Its layers keep it alive; leaving a `with` block shuts it down."""
 
+    _planned_layers = 0  # An adapter sets this for a runtime that then loads its layers one by one.
+
     def load(
         self,
         experts: _core.Experts,
         *,
         precise: bool | None = None,
         kernels: Literal["automatic", "builtin", "onednn"] | None = None,
-        layout: Literal["packed", "in_place", "widened"] | None = None,
+        layout: Literal["automatic", "packed", "in_place", "widened"] | None = None,
         quantize_bits: int | None = None,
         expert_map: Iterable[int] = (),
         left_out: Iterable[int] = (),
         check_memory: bool = True,
+        model_layers: int = 0,
         progress: Progress | None = None,
     ) -> _core.Layer:
         """Packs the weights, after which the arrays can go, unless they stay in place. Ctrl-C ends it.
@@ -53,8 +56,8 @@ class Backend(_core.Backend):
         """
         with ExitStack() as stack:
             report = progress or stack.enter_context(progress_bar("Packing experts", "expert"))
-            chosen = list(expert_map), list(left_out)
-            return self._load(experts, precise, kernels, layout, quantize_bits, *chosen, check_memory, report)
+            chosen, layers = (list(expert_map), list(left_out)), model_layers or self._planned_layers
+            return self._load(experts, precise, kernels, layout, quantize_bits, *chosen, check_memory, layers, report)
 
     def __enter__(self: Self) -> Self:
         return self

@@ -1,7 +1,7 @@
 """The decisions that are the same in every runtime: transformers, vLLM and SGLang.
 
 An adapter translates its runtime's terms and then comes here, in this order: `start_backend`, `stored_experts` and
-`check_sizes` for each layer, `check_model_fits` before the long load, `announce` after it, and `call_on_stream` for
+`check_sizes` for each layer, `plan_model` before the long load, `announce` after it, and `call_on_stream` for
 each batch. An adapter passes Backend.load only the options that its user gave in the runtime's own terms, because the
 load takes the others from the HOSTMOE_ variables.
 """
@@ -9,13 +9,14 @@ load takes the others from the HOSTMOE_ variables.
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import Activation, Backend, Checkpoint, Error, Experts, Layer
-from ._core import _check_free_memory, _count_workers, _setting
+from ._core import _check_free_memory, _count_workers, _needed_expert_bytes, _setting
 
 log = logging.getLogger("hostmoe")
 
@@ -25,7 +26,7 @@ STEP_SECONDS = 3600
 
 def check_settings() -> None:
     """Refuses a bad value in the process that the user started, where otherwise a child would fail much later."""
-    for name in ("THREADS", "LAYOUT", "PRECISE", "QUANTIZE", "KERNELS", "DRAFT"):
+    for name in ("THREADS", "LAYOUT", "LAYOUT_BUDGET", "PRECISE", "QUANTIZE", "KERNELS", "DRAFT"):
         _setting(f"HOSTMOE_{name}")
 
 
@@ -105,20 +106,23 @@ class PlannedLoad:
     count: int
     options: dict[str, Any] = field(default_factory=dict)
 
-    def weight_bytes(self) -> int:
-        """Loads one expert, since its size in memory depends on the layout and on quantizing. In place it is 0."""
-        if self.count == 0:
-            return 0
-        options: dict[str, Any] = self.options | {"expert_map": [0], "check_memory": False, "progress": None}
-        return self.count * self.backend.load(self.experts, **options).weight_bytes
+    def needed_bytes(self) -> int:
+        """The memory without which the load would fail. It is 0 for weights that can stay in place."""
+        options = self.options.get("layout"), self.options.get("quantize_bits")
+        return self.count * _needed_expert_bytes(self.experts, *options)
 
 
-def check_model_fits(loads: Iterable[PlannedLoad], advice: str) -> None:
-    """Each load checks its own layer, but a model that is too large would then be refused only after minutes."""
+def plan_model(loads: Collection[PlannedLoad], advice: str) -> None:
+    """Tells the automatic layout how many layers will come, and refuses a model whose copy is needed and too large.
+
+    Each load checks its own layer, but such a model would then be refused only after minutes.
+    """
+    for load in loads:
+        load.backend._planned_layers = len(loads)
     if _setting("HOSTMOE_CHECK_MEMORY") == "0":
         return
     try:
-        _check_free_memory(sum(load.weight_bytes() for load in loads))
+        _check_free_memory(sum(load.needed_bytes() for load in loads))
     except Error as error:
         if error.kind != "out_of_memory":
             raise
@@ -129,10 +133,17 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def describe_layouts(layers: Collection[Layer]) -> str:
+    layouts = Counter(layer.layout for layer in layers)
+    extra = sum(layer.extra_bytes for layer in layers) / 2**30
+    words = {"widened": f"widened for {extra:.2f} GiB of that", "packed": "packed", "in_place": "in place"}
+    return ", ".join(f"{layouts[layout]} {how}" for layout, how in words.items() if layout in layouts)
+
+
 def announce(write: Callable[[str], None], backend: Backend, layers: Collection[Layer], what: str = "") -> None:
     """Writes the line by which users see that hostmoe is on. `what` replaces its words about the weights."""
     info, size = backend.info(), sum(layer.weight_bytes for layer in layers) / 2**30
-    what = what or f"holds the experts of {counted(len(layers), 'layer')} in {size:.2f} GiB"
+    what = what or f"holds the experts of {counted(len(layers), 'layer')} in {size:.2f} GiB ({describe_layouts(layers)})"
     options = "; ".join(sorted({layer._options for layer in layers}))
     write(f"hostmoe {what}, and runs them on {counted(len(info.cpus), 'worker')} with {info.isa} ({options})")
 

@@ -10,14 +10,15 @@
 
 namespace hostmoe::moe {
 
-const kernels::FormatInfo& held_format(const Projection& projection, const LayerOptions& options) {
+const kernels::FormatInfo& held_format(const GivenProjection& given, const LayerOptions& options) {
+  const Projection& projection = given.projection;
   if (const auto& shared = projection.source.store) return *shared->shape.format;
   const kernels::FormatInfo& source =
       projection.source.rows ? projection.source.rows->format : kernels::format_info(projection.format);
   if (source.is_float && options.quantize_bits != 0) {
     return kernels::format_info(options.quantize_bits == 8 ? Format::q8_0 : Format::q4_0);
   }
-  return options.layout == Layout::widened ? source.wide() : source;
+  return options.layout == Layout::widened || given.is_widened ? source.wide() : source;
 }
 
 // The rows of gate and up become the columns of down, so they come in whole slices.
@@ -38,7 +39,7 @@ GivenProjection lone_projection(const Projection& projection, int experts, int r
 StoredShape stored_shape(const GivenProjection& given, const LayerOptions& options,
                          std::span<const topology::Partition> partitions) {
   if (const auto& shared = given.projection.source.store) return shared->shape;
-  return {&held_format(given.projection, options), given.rows, given.columns,
+  return {&held_format(given, options), given.rows, given.columns,
           topology::split_rows(given.rows, given.row_unit, partitions)};
 }
 
@@ -47,7 +48,7 @@ std::size_t packed_expert_bytes(std::span<const GivenProjection> projections, co
   for (const GivenProjection& given : projections) {
     if (given.projection.source.store) continue;
     const int panels = round_up(given.rows, given.row_unit) / kernels::kPanelRows;
-    bytes += panels * held_format(given.projection, options).panel_bytes(given.columns);
+    bytes += panels * held_format(given, options).panel_bytes(given.columns);
   }
   return bytes;
 }

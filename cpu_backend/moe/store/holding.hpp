@@ -18,7 +18,8 @@ struct GivenProjection {
   int experts;
   int rows;
   int columns;
-  int row_unit;  // A partition's rows, and a tile's, are a multiple of this.
+  int row_unit;             // A partition's rows, and a tile's, are a multiple of this.
+  bool is_widened = false;  // The automatic layout has chosen that for this one.
 };
 
 // Lists gate if there is one, then up, then down.
@@ -27,7 +28,7 @@ std::vector<GivenProjection> projections_of(const Experts& experts);
 // Describes the one projection of a Matrices, which may later serve a layer as any of the three.
 GivenProjection lone_projection(const Projection& projection, int experts, int rows, int columns);
 
-const kernels::FormatInfo& held_format(const Projection& projection, const LayerOptions& options);
+const kernels::FormatInfo& held_format(const GivenProjection& given, const LayerOptions& options);
 
 StoredShape stored_shape(const GivenProjection& given, const LayerOptions& options,
                          std::span<const topology::Partition> partitions);

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_server_args,
 from .. import Checkpoint, Error
 from .._drafts import KEEP_DRAFT_ON_GPU, Draft, StoredLayer, draft_place, else_on_gpu
 from .._hub import model_folder
-from .._runtimes import PlannedLoad, check_model_fits
+from .._runtimes import PlannedLoad, plan_model
 from ._weights import open_checkpoint
 
 DRAFT_FORMATS = (LoadFormat.AUTO, LoadFormat.SAFETENSORS, LoadFormat.FASTSAFETENSORS, LoadFormat.MISTRAL)
@@ -70,7 +70,7 @@ def build_model(initialize: Callable[..., Any], model_config: Any, load_config: 
     finally:
         current_build.reset(token)
     loads, build.plans = [plan() for plan in build.plans], []
-    check_model_fits(loads, KEEP_DRAFT_ON_GPU if is_draft_moe_model() else "In SGLang, raise --kt-num-gpu-experts")
+    plan_model(loads, KEEP_DRAFT_ON_GPU if is_draft_moe_model() else "In SGLang, raise --kt-num-gpu-experts")
     return model
 
 

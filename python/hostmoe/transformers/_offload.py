@@ -8,7 +8,7 @@ import torch
 
 from .. import Activation, Backend, Checkpoint, Error, Experts
 from .._backend import progress_bar
-from .._runtimes import PlannedLoad, announce, check_model_fits, check_sizes, log, stored_experts
+from .._runtimes import PlannedLoad, announce, plan_model, check_sizes, log, stored_experts
 from ..distributed import ShardedLayer
 from . import _adapters
 from ._activation import activation_of
@@ -97,12 +97,13 @@ def offload(
     source = None if checkpoint is None else Checkpoint(checkpoint)
     stored = {} if source is None else experts_in(source, modules, activation)
     backend = backend or default_backend()
-    # Where the modules have weights, freeing those makes room, layer by layer.
-    if options.get("check_memory", True) and not any(list(module.parameters()) for module in modules.values()):
+    if any(list(module.parameters()) for module in modules.values()):
+        # Freeing the modules' weights makes room, so each layer needs room only for itself.
+        options.setdefault("model_layers", 1 if stored else len(modules))
+    elif options.get("check_memory", True):
         ranks = 1 if group is None else group.size()
-        own = {name: value for name, value in options.items() if name != "timeout"}  # That one is ShardedLayer's.
-        loads = (PlannedLoad(backend, experts, experts.count // ranks, own) for experts in stored.values())
-        check_model_fits(loads, "In transformers, pass quantize_bits, or set HOSTMOE_LAYOUT=in_place")
+        loads = [PlannedLoad(backend, experts, experts.count // ranks, options) for experts in stored.values()]
+        plan_model(loads, "In transformers, quantize to fewer bits, or leave the layout and quantize_bits unset")
     options.setdefault("progress", lambda done, total: None)
 
     layers = []

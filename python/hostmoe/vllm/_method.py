@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 
 from .. import Backend, Error, Experts, Layer, _operator
 from .._drafts import KEEP_DRAFT_ON_GPU, StoredLayer, draft_place, else_on_gpu
-from .._runtimes import PlannedLoad, announce, call_on_stream, check_model_fits, log, start_backend
+from .._runtimes import PlannedLoad, announce, call_on_stream, plan_model, log, start_backend
 from . import _steps
 from ._loading import LOAD_FORMATS, Load, current_load, is_building_draft, is_strict
 from ._settings import check_config, chosen_layers, refusal
@@ -167,7 +167,7 @@ def planned_loads(config: Any) -> Iterator[PlannedLoad]:
 
 def check_built_model(load: Load) -> None:
     advice = KEEP_DRAFT_ON_GPU if load.is_draft else "In vLLM, name fewer layers in HOSTMOE_VLLM_LAYERS"
-    check_model_fits(planned_loads(load.config), advice)
+    plan_model(list(planned_loads(load.config)), advice)
     if load.is_draft or load.numbers:
         return
     if load.model_config.is_moe and chosen_layers() is None:
