@@ -61,6 +61,7 @@ hostmoe_suite(unit
   checkpoint/checkpoint_test.cpp checkpoint/encodings_test.cpp checkpoint/fuzz/mutation_test.cpp
   checkpoint/fuzz/readers.cpp checkpoint/mapped_files_test.cpp
   cpu_backend/accuracy_test.cpp cpu_backend/error_test.cpp cpu_backend/layer_test.cpp cpu_backend/matrices_test.cpp
+  cpu_backend/moe/automatic_layout_test.cpp cpu_backend/moe/layout_plan_test.cpp
   cpu_backend/moe/schedule_test.cpp cpu_backend/moe/store_test.cpp cpu_backend/moe/write_experts_test.cpp)
 
 # Only the build for AddressSanitizer compiles it. The others know the target, so that clang-tidy does.

@@ -143,7 +143,9 @@ def describe_layouts(layers: Collection[Layer]) -> str:
 def announce(write: Callable[[str], None], backend: Backend, layers: Collection[Layer], what: str = "") -> None:
     """Writes the line by which users see that hostmoe is on. `what` replaces its words about the weights."""
     info, size = backend.info(), sum(layer.weight_bytes for layer in layers) / 2**30
-    what = what or f"holds the experts of {counted(len(layers), 'layer')} in {size:.2f} GiB ({describe_layouts(layers)})"
+    what = (
+        what or f"holds the experts of {counted(len(layers), 'layer')} in {size:.2f} GiB ({describe_layouts(layers)})"
+    )
     options = "; ".join(sorted({layer._options for layer in layers}))
     write(f"hostmoe {what}, and runs them on {counted(len(info.cpus), 'worker')} with {info.isa} ({options})")
 

@@ -16,8 +16,8 @@ def test_every_contestant_is_checked_or_has_a_reason(tmp_path):
     absent = ["--engine", "absent", tmp_path / "absent.so", "plain"]
     subprocess.run([sys.executable, "-m", "bench.compare", *options.split(), *places, *absent], check=True)
     rows = {(r["format"], r["name"], r["configuration"]): r for r in json.loads((tmp_path / "out.json").read_text())}
-    assert 0.005 < rows["q4_k", "hostmoe", "packed"]["error"] < rows["q4_k", "ggml", "CPU"]["error"] < 0.03
-    assert rows["fp8", "hostmoe", "packed"]["error"] < 0.006
+    assert 0.005 < rows["q4_k", "hostmoe", "automatic"]["error"] < rows["q4_k", "ggml", "CPU"]["error"] < 0.03
+    assert rows["fp8", "hostmoe", "automatic"]["error"] < 0.006
     assert rows["fp8", "ggml", "CPU"]["cannot_run"] == "no such format"
     assert "absent.so" in rows["q4_k", "absent", "plain"]["cannot_run"]
     assert "ggml, CPU: no such format (fp8 at 256/256/8/2)" in (tmp_path / "out.md").read_text()
@@ -27,7 +27,7 @@ def test_every_contestant_is_checked_or_has_a_reason(tmp_path):
 def test_peers_get_their_best_right_configuration_and_hostmoe_its_default():
     cell = {"shape": "1/1/1/1", "format": "q4_k", "tokens": 1}
     results = [
-        ("hostmoe", "packed", 10, 0.01),
+        ("hostmoe", "automatic", 10, 0.01),
         ("hostmoe", "widened", 5, 0.01),
         ("peer", "slow", 40, 0.01),
         ("peer", "fast", 30, 0.02),

@@ -9,7 +9,15 @@ from support import EXPERTS, HIDDEN, INTERMEDIATE, held_bytes, random_weights, w
 
 import hostmoe
 from hostmoe import _runtimes
-from hostmoe._runtimes import PlannedLoad, announce, call_on_stream, check_model_fits, check_sizes, stored_experts
+from hostmoe._runtimes import (
+    PlannedLoad,
+    announce,
+    call_on_stream,
+    check_sizes,
+    describe_layouts,
+    plan_model,
+    stored_experts,
+)
 
 FLOATS = gguf.GGMLQuantizationType.F32
 LAYER_BYTES = 256 << 20
@@ -18,7 +26,7 @@ ALL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 def layer_of(backend, size):
     experts = hostmoe.Experts(*random_weights())
-    return PlannedLoad(backend, experts, size // PlannedLoad(backend, experts, 1).weight_bytes())
+    return PlannedLoad(backend, experts, size // PlannedLoad(backend, experts, 1).needed_bytes())
 
 
 @pytest.mark.parametrize("bits", [0, 8, 4])
@@ -26,18 +34,18 @@ def test_the_planned_size_is_the_loaded_one(backend, bits):
     experts = hostmoe.Experts(*random_weights(hidden=512, intermediate=512))
     loaded = backend.load(experts, quantize_bits=bits)
     planned = PlannedLoad(backend, experts, EXPERTS, {"quantize_bits": bits})
-    assert planned.weight_bytes() == pytest.approx(loaded.weight_bytes, rel=0.02)
+    assert planned.needed_bytes() == pytest.approx(loaded.weight_bytes, rel=0.02)
 
 
 def test_layers_that_fit_alone_are_refused_together(backend, monkeypatch):
     layer = layer_of(backend, LAYER_BYTES)
     too_many = [layer] * (ALL_MEMORY // LAYER_BYTES + 2)
-    check_model_fits([layer], "Use fewer")
+    plan_model([layer], "Use fewer")
     with pytest.raises(hostmoe.Error, match="GB of memory are free.*Use fewer") as refusal:
-        check_model_fits(too_many, "Use fewer")
+        plan_model(too_many, "Use fewer")
     assert refusal.value.kind == "out_of_memory"
     monkeypatch.setenv("HOSTMOE_CHECK_MEMORY", "0")
-    check_model_fits(too_many, "Use fewer")
+    plan_model(too_many, "Use fewer")
 
 
 def checkpoint_of(folder, architecture="qwen3moe"):
@@ -48,7 +56,8 @@ def checkpoint_of(folder, architecture="qwen3moe"):
 @pytest.mark.parametrize(
     ("variables", "given", "bits"),
     [
-        ({}, None, 32),
+        ({}, None, 0),
+        ({"HOSTMOE_LAYOUT": "packed"}, None, 32),
         ({"HOSTMOE_QUANTIZE": "4"}, None, 4.5),
         ({"HOSTMOE_QUANTIZE": "4"}, 8, 8.5),
         ({"HOSTMOE_LAYOUT": "in_place"}, None, 0),
@@ -58,7 +67,23 @@ def checkpoint_of(folder, architecture="qwen3moe"):
 def test_the_planned_size_follows_the_variables(backend, tmp_path, variables, given, bits):
     with mock.patch.dict(os.environ, variables):
         planned = PlannedLoad(backend, checkpoint_of(tmp_path).experts(0), EXPERTS, {"quantize_bits": given})
-        assert planned.weight_bytes() == EXPERTS * held_bytes(3 * HIDDEN * INTERMEDIATE, bits)
+        assert planned.needed_bytes() == EXPERTS * held_bytes(3 * HIDDEN * INTERMEDIATE, bits)
+
+
+def test_a_planned_model_that_exceeds_the_memory_is_computed_in_place(tmp_path):
+    backend, experts = hostmoe.Backend(), checkpoint_of(tmp_path).experts(0)
+    load = PlannedLoad(backend, experts, EXPERTS)
+    plan_model([load] * 2, "Use fewer")
+    assert backend.load(experts).layout == "packed"
+    too_many = mock.MagicMock(**{"__iter__.return_value": [load], "__len__.return_value": 2_000_000_000})
+    plan_model(too_many, "Use fewer")
+    assert backend.load(experts).layout == "in_place"
+    assert backend.load(experts, model_layers=2).layout == "packed"
+
+
+def test_the_start_up_line_says_what_widening_has_cost():
+    layers = [mock.Mock(layout="widened", extra_bytes=2**28)] * 3 + [mock.Mock(layout="packed", extra_bytes=0)]
+    assert describe_layouts(layers) == "3 widened for 0.75 GiB of that, 1 packed"
 
 
 @pytest.mark.parametrize(
@@ -140,8 +165,9 @@ def test_the_start_up_line_has_the_options_that_took_effect(tmp_path, monkeypatc
     backend, experts, write = hostmoe.Backend(threads=3), checkpoint_of(tmp_path).experts(0), mock.Mock()
     announce(write, backend, [backend.load(experts), backend.load(experts), backend.load(experts, quantize_bits=8)])
     write.assert_called_once_with(
-        f"hostmoe holds the experts of 3 layers in 0.00 GiB, and runs them on 3 workers with {backend.info().isa} "
-        "(layout=in_place quantize=0 precise=1 kernels=builtin; layout=packed quantize=8 precise=1 kernels=builtin)"
+        "hostmoe holds the experts of 3 layers in 0.00 GiB (1 packed, 2 in place), "
+        f"and runs them on 3 workers with {backend.info().isa} "
+        "(layout=in_place quantize=0 precise=1 kernels=builtin; layout=automatic quantize=8 precise=1 kernels=builtin)"
     )
 
 

@@ -188,7 +188,7 @@ def test_the_whole_models_size_is_refused_before_the_weights(tmp_path, model, mo
     model.save_pretrained(tmp_path)
     check = mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory"))
     monkeypatch.setattr(hostmoe._runtimes, "_check_free_memory", check)
-    with pytest.raises(hostmoe.Error, match="pass quantize_bits"):
+    with pytest.raises(hostmoe.Error, match="quantize to fewer bits"):
         from_pretrained(tmp_path, quantize_bits=8)
     from_pretrained(tmp_path, offload_options={"check_memory": False})
     offload(model, tmp_path)  # Freeing the originals makes room.

@@ -8,7 +8,7 @@ import torch
 
 from .. import Activation, Backend, Checkpoint, Error, Experts
 from .._backend import progress_bar
-from .._runtimes import PlannedLoad, announce, plan_model, check_sizes, log, stored_experts
+from .._runtimes import PlannedLoad, announce, check_sizes, log, plan_model, stored_experts
 from ..distributed import ShardedLayer
 from . import _adapters
 from ._activation import activation_of

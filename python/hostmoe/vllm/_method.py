@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 
 from .. import Backend, Error, Experts, Layer, _operator
 from .._drafts import KEEP_DRAFT_ON_GPU, StoredLayer, draft_place, else_on_gpu
-from .._runtimes import PlannedLoad, announce, call_on_stream, plan_model, log, start_backend
+from .._runtimes import PlannedLoad, announce, call_on_stream, log, plan_model, start_backend
 from . import _steps
 from ._loading import LOAD_FORMATS, Load, current_load, is_building_draft, is_strict
 from ._settings import check_config, chosen_layers, refusal

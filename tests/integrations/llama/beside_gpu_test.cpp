@@ -80,8 +80,9 @@ TEST_F(BesideGpu, AMapThatRenumbersTheExpertsIsNotTakenForTheCaches) {
 }
 
 TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
-  for (const auto& [layout, words] : {std::pair{"", "the experts in place\n"},
-                                      std::pair{"packed", "the experts packed, beside llama.cpp's copy\n"}}) {
+  for (const auto& [layout, words] :
+       {std::pair{"", "the experts in place\n"},
+        std::pair{"packed", "the experts packed beside llama.cpp's copy, for 1 MB more\n"}}) {
     const Variable variable("HOSTMOE_LAYOUT", layout);
     testing::internal::CaptureStderr();
     expect_one_call({.biased = true}, kFewTokens);

@@ -296,7 +296,7 @@ TEST(Buffer, OfAMappedModelThatExceedsTheMemoryIsComputedInPlace) {
                             fits ? 0 : 2 * sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
     testing::internal::CaptureStderr();
     const Outcome outcome = ours.run(9);
-    EXPECT_EQ(testing::internal::GetCapturedStderr().find("in place, for lack of memory") == std::string::npos, fits);
+    EXPECT_EQ(testing::internal::GetCapturedStderr().find("in place for lack of memory") == std::string::npos, fits);
     EXPECT_LE(difference(outcome, Model({}, false).run(9)), kFloatLimit);
     EXPECT_EQ(outcome.single_products, fits ? 0 : 3);  // The other two tensors are packed either way.
   }

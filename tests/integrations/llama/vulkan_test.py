@@ -105,7 +105,7 @@ def test_a_copy_keeps_the_cache_and_changes_no_bit(models, layout):
     flags = (*ON_GPU, *CACHE, "--moe-cache-cpu-share", "0.5")
     values, schedule, log = scheduled(models["qwen3moe"], flags, True, HOSTMOE_LAYOUT=layout)
     usual, usual_schedule, _ = scheduled(models["qwen3moe"], flags, True)
-    assert f"{layout}, beside llama.cpp's copy" in log
+    assert f"{layout} beside llama.cpp's copy" in log
     assert schedule == usual_schedule
     assert (values == usual).all()
 

@@ -298,7 +298,7 @@ def test_a_fault_in_the_last_layers_files_is_refused_before_the_weights(models, 
 
 @pytest.mark.parametrize(
     ("gpu_experts", "name", "value", "bits"),
-    [(0, "LAYOUT", "", 32), (3, "LAYOUT", "", 32), (3, "QUANTIZE", "4", 4.5), (0, "LAYOUT", "in_place", 0)],
+    [(0, "LAYOUT", "packed", 32), (3, "LAYOUT", "packed", 32), (3, "QUANTIZE", "4", 4.5), (0, "LAYOUT", "", 0)],
 )
 def test_the_whole_models_size_is_refused_before_the_weights(models, monkeypatch, gpu_experts, name, value, bits):
     monkeypatch.setenv(f"HOSTMOE_{name}", value)

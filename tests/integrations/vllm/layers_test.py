@@ -173,9 +173,10 @@ def test_a_fault_in_the_last_layers_files_is_refused(tiny, tmp_path):
 @pytest.mark.usefixtures("before_the_weights")
 @pytest.mark.parametrize(
     ("name", "value", "layers", "bits"),
-    [("VLLM_LAYERS", "", 2, 32), ("VLLM_LAYERS", "1", 1, 32), ("QUANTIZE", "4", 2, 4.5), ("LAYOUT", "in_place", 2, 0)],
+    [("VLLM_LAYERS", "", 2, 32), ("VLLM_LAYERS", "1", 1, 32), ("QUANTIZE", "4", 2, 4.5), ("LAYOUT", "auto", 2, 0)],
 )
 def test_the_whole_models_size_is_refused_before_the_weights(tiny, monkeypatch, name, value, layers, bits):
+    monkeypatch.setenv("HOSTMOE_LAYOUT", "packed")
     monkeypatch.setenv(f"HOSTMOE_{name}", value)
     monkeypatch.setattr(_runtimes, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="name fewer layers"):
