@@ -386,7 +386,7 @@ TEST_F(CheckpointTest, ADescriptionThatOutgrowsItsFileIsRefused) {
   EXPECT_TRUE(fails_with([&] { (void)Backend().load(experts); }, {"up projection", "cannot be changed"}));
 }
 
-TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
+TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryRunsInPlaceUnlessACopyIsAskedFor) {
   constexpr std::uint64_t kSide = 2048;
   constexpr std::uint64_t kMatrixBytes = kSide * kSide * sizeof(float);
   // The three tensors share one hole in the file, of half the machine's memory. A size that exceeds every machine's
@@ -398,7 +398,8 @@ TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
   const Experts experts = Checkpoint::open(file.path()).experts(2);
   Backend backend;
   const std::string needed = fmt::format("{:.2f} GB", static_cast<double>(3 * count * kMatrixBytes) / 1e9);
-  EXPECT_TRUE(fails_with([&] { (void)backend.load(experts); }, {file.path().string(), "layer 2", needed, "free"}));
+  EXPECT_TRUE(fails_with([&] { (void)backend.load(experts, {.layout = Layout::packed}); },
+                         {file.path().string(), "layer 2", needed, "free"}));
   const auto stop = [](int, int) { throw Error(ErrorKind::other, "stopped"); };
   EXPECT_FALSE(
       fails_with([&] { (void)backend.load(experts, {.check_memory = false, .progress = stop}); }, {"are free"}));
@@ -406,7 +407,7 @@ TEST_F(CheckpointTest, ALayerBeyondTheFreeMemoryIsRefusedButRunsInPlace) {
   EXPECT_FALSE(fails_with([&] { (void)backend.load(experts, {.progress = stop}); }, {"are free"}));
   unsetenv("HOSTMOE_CHECK_MEMORY");  // NOLINT(concurrency-mt-unsafe)
   Workload work({kSide, kSide, static_cast<int>(count), 1}, 1, random);
-  backend.load(experts, {.layout = Layout::in_place}).forward(work.batch());
+  backend.load(experts).forward(work.batch());
   EXPECT_EQ(work.output, std::vector<float>(kSide));
 }
 

@@ -473,7 +473,7 @@ def test_inspect_reads_few_weights_and_tells_what_does_not_fit(model):
     model.tensors = {name_of(rest, layer): stacks[rest] for layer in (1, 2, 3, 5, 6, 7) for rest in stacks}
     size = 65536 * 3 * 1024 * 1024 * 2
     text = hostmoe("inspect", model.save().folder).stdout
-    assert all(words in text for words in ["bf16/bf16/f16", "swiglu to 10", "1-3,5-7", "in_place", "--top-k"])
+    assert all(words in text for words in ["bf16/bf16/f16", "swiglu to 10", "1-3,5-7", "in place", "--top-k"])
     options = ["--json", "--top-k", 2, "--quantize", 8, "--leave-out", "0-16383"]
     report = json.loads(hostmoe("inspect", model.folder, *options).stdout)
     assert report["memory_bytes"] == 6 * size * 17 // 32 * 3 // 4

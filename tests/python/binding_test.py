@@ -138,7 +138,9 @@ def test_wrong_weights_are_named(change, error, message):
 
 
 def test_a_wrong_choice_lists_the_right_ones(backend):
-    with pytest.raises(ValueError, match="layout must be one of 'packed', 'in_place', 'widened', not 'inplace'"):
+    with pytest.raises(
+        ValueError, match="layout must be one of 'automatic', 'in_place', 'widened', 'packed', not 'inplace'"
+    ):
         backend.load(hostmoe.Experts(*WEIGHTS), layout="inplace")
     with pytest.raises(ValueError, match=r"format must be one of .*'q4_k'"):
         hostmoe.Projection(WEIGHTS[0], "q4k")

@@ -5,7 +5,7 @@ from unittest import mock
 
 import gguf
 import pytest
-from support import EXPERTS, HIDDEN, INTERMEDIATE, held_bytes, random_weights, write_gguf
+from support import EXPERTS, HIDDEN, INTERMEDIATE, random_weights, write_gguf
 
 import hostmoe
 from hostmoe import _runtimes
@@ -67,7 +67,7 @@ def checkpoint_of(folder, architecture="qwen3moe"):
 def test_the_planned_size_follows_the_variables(backend, tmp_path, variables, given, bits):
     with mock.patch.dict(os.environ, variables):
         planned = PlannedLoad(backend, checkpoint_of(tmp_path).experts(0), EXPERTS, {"quantize_bits": given})
-        assert planned.needed_bytes() == EXPERTS * held_bytes(3 * HIDDEN * INTERMEDIATE, bits)
+        assert planned.needed_bytes() == EXPERTS * 3 * HIDDEN * INTERMEDIATE * bits / 8
 
 
 def test_a_planned_model_that_exceeds_the_memory_is_computed_in_place(tmp_path):
@@ -167,7 +167,7 @@ def test_the_start_up_line_has_the_options_that_took_effect(tmp_path, monkeypatc
     write.assert_called_once_with(
         "hostmoe holds the experts of 3 layers in 0.00 GiB (1 packed, 2 in place), "
         f"and runs them on 3 workers with {backend.info().isa} "
-        "(layout=in_place quantize=0 precise=1 kernels=builtin; layout=automatic quantize=8 precise=1 kernels=builtin)"
+        "(layout=automatic quantize=8 precise=1 kernels=builtin; layout=in_place quantize=0 precise=1 kernels=builtin)"
     )
 
 

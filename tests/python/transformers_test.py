@@ -192,7 +192,7 @@ def test_the_whole_models_size_is_refused_before_the_weights(tmp_path, model, mo
         from_pretrained(tmp_path, quantize_bits=8)
     from_pretrained(tmp_path, offload_options={"check_memory": False})
     offload(model, tmp_path)  # Freeing the originals makes room.
-    check.assert_called_once_with(2 * 4 * held_bytes(3 * 64 * 32, 8.5))
+    check.assert_called_once_with(2 * 4 * 3 * 64 * 32 * 8.5 / 8)
 
 
 def test_generate_stops_after_a_failure_on_a_stream(model, monkeypatch):

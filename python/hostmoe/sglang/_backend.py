@@ -20,6 +20,7 @@ class Share:
 
 
 share: Share | None = None  # Upstream's plug-in sets this. In the fork, which has no plug-ins, it stays None.
+is_cpu_engine = False  # The plug-in sets this too. PyTorch's threads then use all cores, and none drives a GPU.
 failures = StreamFailures()  # One thread enqueues a step and sends out its tokens, so the calls need no guard.
 
 
@@ -29,7 +30,13 @@ def shared_backend(threads: int, nodes: tuple[int, ...]) -> tuple[Backend, Defer
     ours = share or Share(schedulers=dist.get_world_size() if dist.is_initialized() else 1)
     # A scheduler replays one graph at a time, and it has thousands: one for each layer and size of prefill.
     backend = start_backend(
-        ours.schedulers, threads=threads, nodes=nodes, rank=ours.rank, ranks=ours.ranks, graphs_share_staging=True
+        0 if is_cpu_engine else ours.schedulers,
+        share_cores=is_cpu_engine,
+        threads=threads,
+        nodes=nodes,
+        rank=ours.rank,
+        ranks=ours.ranks,
+        graphs_share_staging=True,
     )
     failures.backends.add(backend)
     return backend, Deferral()

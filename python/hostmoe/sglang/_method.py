@@ -115,7 +115,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             layer=layer, num_experts=self.num_gpu_experts, hidden_size=hidden_size, **keywords
         )
         if get_parallel().tp_rank == 0:
-            _backend.share = share_of_this_scheduler()
+            _backend.share, _backend.is_cpu_engine = share_of_this_scheduler(), not is_cuda()
             self.wrapper = KTMoEWrapper(
                 config.layer_idx,
                 num_experts,
@@ -182,8 +182,10 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if TopKOutputChecker.format_is_bypassed(routing):
             routing = routing.to_standard()
         stream = torch.cuda.current_stream(states.device).cuda_stream if states.is_cuda else None
-        if self.wrapper is not None:
-            self.wrapper.submit_forward(states, routing.topk_ids, routing.topk_weights, stream)
+        topk_ids = routing.topk_ids
+        # Without a GPU nothing can overlap, and a blocking call lets PyTorch's own threads compute.
+        if self.wrapper is not None and stream is not None:
+            self.wrapper.submit_forward(states, topk_ids, routing.topk_weights, stream)
 
         output = None
         if self.num_gpu_experts > 0:
@@ -191,7 +193,10 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             output = self.gpu_method.apply(layer, dispatch_output._replace(topk_output=routing)).hidden_states
             output = output[..., : states.shape[-1]]  # Some kernels pad their rows.
         if self.wrapper is not None:
-            ours = self.wrapper.sync_forward(states, stream)
+            if stream is None:
+                ours = self.wrapper.forward(states, topk_ids, routing.topk_weights, None)
+            else:
+                ours = self.wrapper.sync_forward(states, stream)
             output = ours if output is None else ours.add_(output)
 
         if output is None:

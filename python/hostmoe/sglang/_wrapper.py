@@ -21,6 +21,10 @@ def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: i
     return (ranks < num_gpu_experts).view(activation_freq.shape)
 
 
+def as_rows(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    return [(each if each.ndim == 2 else each.reshape(-1, each.shape[-1])).contiguous() for each in tensors]
+
+
 class KTMoEWrapper:
     """The GPU's experts are those below `num_gpu_experts`, or those in `gpu_experts_mask`.
 
@@ -141,7 +145,7 @@ class KTMoEWrapper:
     ) -> None:
         """The inputs may be overwritten afterwards. Without a stream, they are CPU tensors and nothing is deferred."""
         layer = self._loaded_layer()
-        inputs = [each.reshape(-1, each.shape[-1]).contiguous() for each in (hidden_states, topk_ids, topk_weights)]
+        inputs = as_rows(hidden_states, topk_ids, topk_weights)
         mask = self.gpu_experts_mask
         if cuda_stream is None:
             self._future = layer.submit(*(tensor.clone() for tensor in inputs), skipped_experts=mask.clone())
@@ -165,6 +169,10 @@ class KTMoEWrapper:
     def forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
     ) -> torch.Tensor:
+        if cuda_stream is None:
+            inputs = as_rows(hidden_states, topk_ids, topk_weights)
+            output: torch.Tensor = self._loaded_layer().forward(*inputs, skipped_experts=self.gpu_experts_mask)
+            return output.view(hidden_states.shape)
         self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
         return self.sync_forward(hidden_states, cuda_stream)
 

@@ -231,7 +231,7 @@ TEST_F(LoadTest, BadOptionsAreRefusedUnderTheExpertsName) {
   };
   EXPECT_TRUE(refuses({.quantize_bits = 5}, "8 or 4 bits"));
   EXPECT_TRUE(refuses({.layout = Layout::in_place, .quantize_bits = 8}, "in place"));
-  EXPECT_TRUE(refuses({.layout = static_cast<Layout>(3)}, "layout"));
+  EXPECT_TRUE(refuses({.layout = static_cast<Layout>(4)}, "layout"));
   EXPECT_TRUE(refuses({.left_out = {6}}, "not 6"));
   EXPECT_TRUE(refuses({.left_out = {-1}}, "not -1"));
 }

@@ -31,7 +31,7 @@ from sglang.srt.model_executor.model_runner_components.weight_updater import Wei
 from sglang.srt.model_loader import get_model as load_model
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_model, get_resources, publish
-from support import error_of, held_bytes, random_call, random_weights, reference
+from support import error_of, random_call, random_weights, reference
 from transformers import AutoModelForCausalLM
 
 import hostmoe
@@ -306,7 +306,7 @@ def test_the_whole_models_size_is_refused_before_the_weights(models, monkeypatch
     monkeypatch.setattr(_runtimes, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="raise --kt-num-gpu-experts"):
         last_block(models["qwen3_moe"], kt_num_gpu_experts=gpu_experts)
-    _runtimes._check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * held_bytes(3 * 64 * 64, bits))
+    _runtimes._check_free_memory.assert_called_once_with(3 * (8 - gpu_experts) * 3 * 64 * 64 * bits / 8)
 
 
 @pytest.mark.parametrize("place", ["usual", "given"])

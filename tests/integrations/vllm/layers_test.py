@@ -181,7 +181,7 @@ def test_the_whole_models_size_is_refused_before_the_weights(tiny, monkeypatch, 
     monkeypatch.setattr(_runtimes, "_check_free_memory", mock.Mock(side_effect=hostmoe.Error(kind="out_of_memory")))
     with pytest.raises(hostmoe.Error, match="name fewer layers"):
         Loaded(tiny["qwen3_moe"][0])
-    _runtimes._check_free_memory.assert_called_once_with(layers * 8 * held_bytes(3 * 64 * 32, bits))
+    _runtimes._check_free_memory.assert_called_once_with(layers * 8 * 3 * 64 * 32 * bits / 8)
 
 
 def test_a_sleep_that_drops_the_weights_is_refused_before_anything_stops(tiny):
