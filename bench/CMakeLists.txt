@@ -23,4 +23,5 @@ add_executable(time_serving EXCLUDE_FROM_ALL layer/time_serving.cpp)
 target_link_libraries(time_serving PRIVATE hostmoe_bench)
 
 add_subdirectory(compare)
+add_subdirectory(interfaces)
 add_subdirectory(lines)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the Python package beside transformers: a call's overhead, one layer, and a whole model."""
+"""Times the Python package beside transformers: a call's overhead, and a whole model."""
 
 import argparse
 import functools
@@ -50,28 +50,6 @@ def overhead(arguments: argparse.Namespace) -> None:
     contestants = calls("NumPy", *arrays) | calls("PyTorch", *map(torch.tensor, arrays))
     for name, seconds in alternate(contestants, 3 * arguments.rounds, 5000).items():
         print(f"{name:24}{seconds * 1e6:6.2f} µs")
-
-
-def one_layer(arguments: argparse.Namespace) -> None:
-    config = transformers.Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=128)
-    with torch.device("meta"):
-        module = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts(config)
-    for weights in module.bfloat16().to_empty(device="cpu").parameters():
-        weights.copy_(torch.randn(weights.shape[1:]) * 0.02)
-
-    def call(implementation: str, states: torch.Tensor) -> None:
-        config._experts_implementation = implementation
-        weights, ids = torch.rand(len(states), 128).topk(8)
-        module(states, ids, weights.bfloat16())
-
-    for tokens in (1, 512):
-        states = torch.randn(tokens, 2048).bfloat16()
-        # batched_mm copies an expert for each slot: 39 GB at 512 tokens.
-        names = ["hostmoe", *(BUILT_IN if tokens == 1 else BUILT_IN[:2])]
-        contestants = {name: functools.partial(call, name, states) for name in names}
-        seconds = alternate(contestants, arguments.rounds, 20 if tokens == 1 else 1)
-        for name, each in seconds.items():
-            print(f"{tokens:3} tokens, {name:11}{each * 1e3:10.2f} ms {each / seconds['hostmoe']:6.2f}")
 
 
 def perplexity(model: Any, windows: torch.Tensor) -> float:
@@ -128,7 +106,7 @@ def whole_model(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    benchmarks = {"overhead": overhead, "layer": one_layer, "model": whole_model, "rounding": rounding}
+    benchmarks = {"overhead": overhead, "model": whole_model, "rounding": rounding}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=5)

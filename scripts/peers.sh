@@ -76,6 +76,18 @@ install_llama_packages() {
   from_conda_forge "$deps/ollama" 'ollama=0.24.0=cpu*'
 }
 
+# Without a CUDA Toolkit, its headers and compiler come from NVIDIA's packages on PyPI.
+find_or_install_cuda() {
+  cuda=${CUDA_HOME:-/usr/local/cuda}
+  grep -qsE 'define CUDA_VERSION (1[2-9]|[2-9][0-9])[0-9]{3}$' "$cuda/include/cuda.h" && [[ -x $cuda/bin/nvcc ]] && return
+  cuda=$deps/cuda/nvidia/cu13
+  [[ -e $cuda/lib64 ]] && return
+  make_venv
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade --target "$deps/cuda" \
+    'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*'
+  ln -s lib "$cuda/lib64" # where nvcc looks
+}
+
 # PyTorch, transformers and the quantizers, which take 6 GB.
 install_pytorch() {
   local wanted=$root/tests/pytorch-requirements.txt folder=$deps/pytorch

@@ -1,4 +1,4 @@
-# The contestants that scripts/compare loads, and the other timer that needs ggml.
+# The contestants that scripts/compare loads.
 find_package(ggml QUIET)
 if(NOT ggml_FOUND OR HOSTMOE_SANITIZE)
   return()
@@ -10,9 +10,5 @@ target_link_libraries(hostmoe_engine PRIVATE hostmoe_bench)
 add_library(ggml_engine MODULE exports.cpp ggml_engine.cpp)
 target_include_directories(ggml_engine PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml_engine PRIVATE ggml::ggml)
-
-add_executable(time_experts EXCLUDE_FROM_ALL time_experts.cpp)
-target_link_libraries(time_experts PRIVATE hostmoe_fixtures -Wl,--no-as-needed hostmoe_preload ggml::ggml)
-add_dependencies(time_experts hostmoe_ggml)
 
 set_target_properties(hostmoe_engine ggml_engine PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

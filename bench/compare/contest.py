@@ -9,7 +9,7 @@ from typing import Any
 from .engine import CannotRun, Entry
 from .machine import available_bytes, cache_bytes
 from .problem import Problem
-from .process import Process
+from .process import PINNED_OPENMP, Process
 
 Row = dict[str, Any]
 
@@ -35,7 +35,7 @@ class Contest:
         self.weight_bytes = problem.expert_bytes * problem.shape.experts
         self.heat = 0
         self.loaded: dict[Entry, Process] = {}
-        self.huge_page_shares: dict[Entry, float] = {}
+        self.load_results: dict[Entry, dict[str, float]] = {}
         self.rows: list[Row] = []
 
     def run(self, entries: Iterator[Entry]) -> list[Row]:
@@ -55,10 +55,10 @@ class Contest:
 
     def load(self, entry: Entry) -> None:
         cpus = None if entry.kind == "kt" else self.settings.cpus  # it pins itself to the same, and needs one more
-        process = Process(entry.python, cpus, pin_openmp=entry.name not in ("hostmoe", "kt-kernel"))
+        process = Process(entry.python, cpus, **({} if entry.name in ("hostmoe", "kt-kernel") else PINNED_OPENMP))
         self.loaded[entry] = process
         arguments = entry, self.problem, len(self.settings.cpus), max(self.settings.tokens)
-        self.huge_page_shares[entry] = process.ask("load", *arguments)
+        self.load_results[entry] = {"huge_page_share": process.ask("load", *arguments)}
 
     def unload(self) -> None:
         while self.loaded:
@@ -85,7 +85,7 @@ class Contest:
                 with self.recording_failure(entry, tokens=tokens):
                     medians[entry].append(1e6 * self.loaded[entry].ask("time", 1 + turn, self.settings.seconds))
 
-        active = statistics.mean(len(set(ids.flat)) for ids in self.problem.routings(tokens, 1))
+        active = statistics.mean(len(set(ids.flat) - {-1}) for ids in self.problem.routings(tokens, 1))
         for entry in filter(self.loaded.__contains__, errors):
             self.record(
                 entry,
@@ -95,9 +95,9 @@ class Contest:
                 error=errors[entry],
                 weight_bytes=active * self.problem.expert_bytes,
                 read_gb_per_s=statistics.median(bandwidths) / 1e9,
-                huge_page_share=self.huge_page_shares[entry],
                 heat=self.heat,
                 times_the_cache=self.weight_bytes / max(cache_bytes(self.settings.cpus), 1),
+                **self.load_results[entry],
             )
 
     @contextlib.contextmanager

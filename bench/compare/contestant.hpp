@@ -14,6 +14,7 @@ class Contestant {
 
   virtual void prepare(const EngineCall& call) = 0;
   virtual void run() = 0;
+  virtual void deliver() {}
 };
 
 // Throws, with the reason, if the engine cannot run the layer.

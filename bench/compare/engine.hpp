@@ -34,3 +34,8 @@ HOSTMOE_ENGINE_API const char* engine_load(const EngineLayer* layer);
 HOSTMOE_ENGINE_API void engine_prepare(const EngineCall* call);
 
 HOSTMOE_ENGINE_API void engine_run();
+
+// Only scripts/bench-interfaces calls these two. The first comes before the load, and does what a program does once for
+// all its layers. The second is not timed, and fills in the call's output if a run leaves that elsewhere.
+HOSTMOE_ENGINE_API void engine_start();
+HOSTMOE_ENGINE_API void engine_deliver();

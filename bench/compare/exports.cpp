@@ -20,3 +20,5 @@ const char* engine_load(const EngineLayer* layer) try {
 void engine_prepare(const EngineCall* call) { contestant->prepare(*call); }
 
 void engine_run() { contestant->run(); }
+
+void engine_deliver() { contestant->deliver(); }

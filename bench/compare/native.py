@@ -6,7 +6,7 @@ from ctypes import c_char_p, c_float, c_int, c_size_t, c_void_p
 import numpy as np
 
 from .engine import CannotRun, Entry, Prepared
-from .problem import EXPERT_STEP, Batch, Problem
+from .problem import EXPERT_STEP, Array, Batch, Problem
 
 
 class EngineMatrix(ctypes.Structure):
@@ -29,10 +29,23 @@ class EngineCall(ctypes.Structure):
     ]
 
 
+def load_layer(
+    library: ctypes.CDLL, problem: Problem, configuration: str, threads: int, matrices: list[EngineMatrix]
+) -> None:
+    layer = EngineLayer(problem.format.encode(), configuration.encode(), *problem.shape, threads, *matrices)
+    library.engine_load.restype = c_char_p
+    if reason := library.engine_load(ctypes.byref(layer)):
+        raise CannotRun(reason.decode())
+
+
+def prepare_call(library: ctypes.CDLL, batch: Batch, output: Array) -> None:
+    arrays = batch.hidden_states, batch.expert_ids, batch.router_weights, output
+    library.engine_prepare(ctypes.byref(EngineCall(len(output), *[array.ctypes.data for array in arrays])))
+
+
 class Engine:
     def __init__(self, entry: Entry, problem: Problem, threads: int, most_tokens: int) -> None:
         self.library = ctypes.CDLL(entry.location)
-        self.library.engine_load.restype = c_char_p
         in_place = entry.configuration == "in_place"  # overlapping experts would then stay in the cache
         self.sources = []
         matrices = []
@@ -41,12 +54,9 @@ class Engine:
             self.sources.append(rows)
             stride = rows.strides[0] * (1 if in_place else EXPERT_STEP)
             matrices.append(EngineMatrix(rows.ctypes.data, stride, matrix.scale))
-        layer = EngineLayer(problem.format.encode(), entry.configuration.encode(), *problem.shape, threads, *matrices)
-        if reason := self.library.engine_load(ctypes.byref(layer)):
-            raise CannotRun(reason.decode())
+        load_layer(self.library, problem, entry.configuration, threads, matrices)
 
     def prepare(self, batch: Batch) -> Prepared:
         output = np.full_like(batch.hidden_states, np.nan)
-        arrays = batch.hidden_states, batch.expert_ids, batch.router_weights, output
-        self.library.engine_prepare(ctypes.byref(EngineCall(len(output), *[array.ctypes.data for array in arrays])))
+        prepare_call(self.library, batch, output)
         return Prepared(self.library.engine_run, batch.expert_ids, lambda: output)

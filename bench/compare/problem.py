@@ -86,6 +86,8 @@ class Problem:
         for row, token in zip(expected, tokens, strict=True):
             gates, ups = gate @ batch.hidden_states[token], up @ batch.hidden_states[token]
             for expert, weight in zip(batch.expert_ids[token], batch.router_weights[token], strict=True):
+                if expert < 0:
+                    continue
                 g, u = gates[self.gate.picks_of(expert)], ups[self.up.picks_of(expert)]
                 row += weight * (down @ (g / (1 + np.exp(-g)) * u))[self.down.picks_of(expert)]
         return float(np.linalg.norm(output[tokens] - expected) / np.linalg.norm(expected))

@@ -12,17 +12,21 @@ from pathlib import Path
 from .engine import CannotRun
 
 TIME_LIMIT_SECONDS = 600
+PINNED_OPENMP = {"OMP_PLACES": "cores", "OMP_PROC_BIND": "close"}
 
 
 class Process:
-    def __init__(self, python: str, cpus: list[int] | None, pin_openmp: bool = False) -> None:
+    def __init__(
+        self, python: str, cpus: list[int] | None, worker: str = f"{__package__}.worker", **variables: str
+    ) -> None:
+        """`worker` is the module that it runs. A PYTHONPATH among the variables is added to ours."""
+        paths = [str(Path(__file__).parents[2]), *filter(None, [variables.get("PYTHONPATH")])]
         environment = os.environ | {
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for all, whether they ask or not
             "OPENBLAS_NUM_THREADS": "1",  # the reference must leave no thread spinning
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            **variables,
+            "PYTHONPATH": os.pathsep.join(paths),
         }
-        if pin_openmp:
-            environment |= {"OMP_PLACES": "cores", "OMP_PROC_BIND": "close"}
 
         def settle() -> None:
             os.sched_setaffinity(0, cpus or os.sched_getaffinity(0))
@@ -30,7 +34,7 @@ class Process:
 
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.child = subprocess.Popen(
-            [python, "-m", f"{__package__}.worker"],
+            [python, "-m", worker],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -57,10 +61,13 @@ class Process:
             raise answer
         return float(answer)
 
+    def printed(self) -> str:
+        self.log.seek(0)
+        return self.log.read().decode(errors="replace")
+
     def cause_of_death(self) -> str:
         status = self.child.wait()
-        self.log.seek(0)
-        last_words = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        last_words = self.printed().strip().rpartition("\n")[2]
         return f"{signal.Signals(-status).name if status < 0 else f'exit status {status}'}: {last_words}".rstrip(": ")
 
     def close(self) -> None:

@@ -30,7 +30,9 @@ class Worker:
         """Warms up, and returns the error."""
         self.batch = self.problem.batch(tokens)
         self.prepared = self.engine.prepare(self.batch)
+        start = time.perf_counter()
         self.prepared.run()
+        self.first_call_seconds = time.perf_counter() - start
         return self.problem.error(self.batch, self.prepared.output())
 
     def time(self, seed: int, seconds: float) -> float:
@@ -51,10 +53,9 @@ class Worker:
         return float(measure(threads))
 
 
-def main() -> None:
+def serve(worker: Worker) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # engines print
-    worker = Worker()
     while True:
         method, arguments = pickle.load(sys.stdin.buffer)
         try:
@@ -67,4 +68,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(Worker())
