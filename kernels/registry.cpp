@@ -5,6 +5,7 @@
 #include "base/errors.hpp"
 #include "base/text.hpp"
 #include "kernels/formats/list.hpp"
+#include "kernels/formats/narrow.hpp"
 #include "kernels/formats/rows.hpp"
 
 namespace hostmoe {
@@ -30,7 +31,10 @@ constexpr kernels::FormatInfo describe() {
                   decode_row<F>,
                   unpack_row<F>,
                   unpack_blocks<F>};
-  if constexpr (CodebookFormat<F>) info.wide_index = kFormatIndex<typename F::Wide>;
+  if constexpr (CodebookFormat<F>) {
+    info.wide_index = kFormatIndex<typename F::Wide>;
+    info.narrow_blocks = narrowing::narrow_blocks<F>;
+  }
   if constexpr (PublicFormat<F>) static_assert(static_cast<int>(F::kId) == kFormatIndex<F>, "listed out of order");
   return info;
 }

@@ -30,6 +30,9 @@ struct FormatInfo {
   // Some blocks of all of a panel's rows, which are `stride` apart in `out`. It leaves out panel-wide bytes.
   void (*unpack_blocks)(const std::byte* packed, int blocks, std::byte* out, std::size_t stride);
 
+  // Some packed blocks of a codebook format back from those of its wide form. It is null for other formats.
+  void (*narrow_blocks)(const std::byte* wide, int blocks, std::byte* out) = nullptr;
+
   [[nodiscard]] const FormatInfo& wide() const;
   [[nodiscard]] std::optional<Format> public_id() const;
 

@@ -108,7 +108,7 @@ class HOSTMOE_API Layer {
   std::vector<std::uint64_t> reset_expert_hits();
 
   /// A copy of one expert, with the bytes that were loaded, or those that they were quantized to. Throws Error for
-  /// weights held in a private form: widened ones, some from safetensors, and quantized rows that end within a block.
+  /// weights held in a private form: some from safetensors, and quantized rows that end within a block.
   /// Checkpoint::tensors has those.
   [[nodiscard]] Experts unpack(int expert) const;
 

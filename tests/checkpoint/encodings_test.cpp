@@ -302,6 +302,9 @@ class EncodingTest : public testing::TestWithParam<const kernels::KernelTable*> 
                                       .up = is_down ? other : given,
                                       .down = is_down ? given : other},
                                      {.layout = layout});
+    if (!given.source.rows->format.public_id()) {
+      EXPECT_TRUE(fails_with([&] { (void)layer.unpack(0); }, {"private form"}));
+    }
     const CopyBytes bytes = layer.copy_bytes(copy);
     const Guarded<std::byte> codes(bytes.codes);
     const Guarded<std::byte> scales(bytes.scales);

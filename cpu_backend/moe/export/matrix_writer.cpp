@@ -55,15 +55,11 @@ MatrixWriter::MatrixWriter(const kernels::KernelTable& table, const LayerWeights
     : table_(table),
       copy_(copy),
       held_(projection_for(weights, copy)),
-      format_(held_.source ? held_.source->format : *shape().format),
+      format_(held_.narrow_format()),
       planes_(planes_of(held_, copy.expert)),
       scale_type_(scale_type_for(copy, planes_)),
       rows_{0, shape().rows},
       columns_{0, shape().columns} {
-  if (!planes_ && !format_.public_id()) {
-    throw unsupported(
-        "weights that were widened from the caller's arrays cannot be written back: copy those arrays instead");
-  }
   topology::RowRange& shared = copy.matrix == MatrixKind::down ? columns_ : rows_;
   if (copy.shard < 0 || copy.shard >= copy.shards || shared.count % copy.shards != 0) {
     throw invalid_argument("an intermediate size of {} has no shard {} of {} equal ones", shared.count, copy.shard,
@@ -111,7 +107,7 @@ void MatrixWriter::write(int partition, topology::RowRange band, Buffers& buffer
   if (source != nullptr && is_plain(source->view(copy_.expert)))
     return copy_rows(source->view(copy_.expert), in_shard(band));
 
-  const std::size_t panel_bytes = format_.panel_bytes(shape().columns);
+  const std::size_t panel_bytes = shape().panel_bytes();
   const int at_once = source != nullptr && source->view(0).is_transposed() ? sources::kLoadRows : kPanelRows;
   for (int first = band.first; first < band.end(); first += at_once) {
     const int count = std::min(at_once, band.end() - first);
@@ -163,7 +159,12 @@ void MatrixWriter::write_codes(const std::byte* panel, int first_row, Buffers& b
   const int end = divide_up(columns_.end(), format_.block_columns);
   for (int block = columns_.first / format_.block_columns; block < end; block += at_once) {
     const int blocks = std::min(at_once, end - block);
-    const std::byte* packed = panel + std::size_t{1} * block * format_.packed_block_bytes;
+    const std::byte* packed = panel + std::size_t{1} * block * shape().format->packed_block_bytes;
+    if (&format_ != shape().format) {
+      std::byte* narrowed = room_in(buffers.narrowed, std::size_t{1} * blocks * format_.packed_block_bytes);
+      format_.narrow_blocks(packed, blocks, narrowed);
+      packed = narrowed;
+    }
     if (planes_) {
       unpack_codes(*planes_, packed, blocks, staged, stride);
     } else {

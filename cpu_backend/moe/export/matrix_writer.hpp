@@ -15,6 +15,7 @@ class MatrixWriter {
   // What one thread works in.
   struct Buffers {
     std::vector<std::byte> panels;
+    std::vector<std::byte> narrowed;
     std::vector<std::byte> rows;
     std::vector<std::byte> gathered;
     std::vector<std::byte> converted;
@@ -45,7 +46,7 @@ class MatrixWriter {
   const kernels::KernelTable& table_;
   MatrixCopy copy_;
   const HeldProjection& held_;
-  const kernels::FormatInfo& format_;        // This is the format of the panels that are read.
+  const kernels::FormatInfo& format_;        // Widened panels are first narrowed to this.
   std::optional<kernels::Encoding> planes_;  // This is empty for a matrix that is written in blocks.
   kernels::ScaleType scale_type_;
   topology::RowRange rows_;

@@ -13,7 +13,7 @@ std::vector<UnpackedMatrix> unpack_expert(const LayerWeights& weights, int exper
       const float* first = held.at(values, expert, 0);
       return first != nullptr ? std::vector(first, first + held.shape.rows) : std::vector<float>();
     };
-    const std::optional<Format> format = held.shape.format->public_id();
+    const std::optional<Format> format = held.narrow_format().public_id();
     if (!format) {
       throw unsupported("the layer holds its weights in a private form ({}): take them from their source instead",
                         held.shape.format->name);

@@ -1,4 +1,4 @@
-// One projection as a layer holds it: in a store, in place in its source, or both.
+// One projection as a layer holds it: in a store, or in place in its source.
 #pragma once
 
 #include <algorithm>
@@ -17,8 +17,7 @@ struct HeldProjection {
   // This is null if the weights stay in place.
   std::shared_ptr<const Store> store{};
 
-  // The layer keeps this if the weights stay in place. It also keeps that of widened weights from a checkpoint, since
-  // those cannot be exported from the store.
+  // This is null unless they do.
   std::shared_ptr<const sources::Source> source{};
 
   // A source from which experts are loaded later must agree with the first in these.
@@ -29,6 +28,11 @@ struct HeldProjection {
   std::vector<float> expert_scales{};
   std::vector<float> row_scales{};
   std::vector<float> bias{};
+
+  // The format in which the weights are given back.
+  [[nodiscard]] const kernels::FormatInfo& narrow_format() const {
+    return store ? store->narrow_format() : source->format;
+  }
 
   // Finds a row in row_scales or bias, or returns null if that is empty.
   [[nodiscard]] const float* at(const std::vector<float>& values, int expert, int row) const {

@@ -51,12 +51,12 @@ std::vector<kernels::Encoding> encodings_in(const sources::Source& source, const
 std::shared_ptr<const sources::Source> source_from(const Store& store, std::span<const int> experts,
                                                    std::deque<std::vector<std::byte>>& copies) {
   const StoredShape& shape = store.shape;
-  const kernels::Encoding blocks{{}, {.format = store.nominal_format}, shape.format};
+  const kernels::FormatInfo& format = store.narrow_format();
+  const kernels::Encoding blocks{{}, {.format = store.nominal_format}, &format};
   std::vector<sources::SourceMatrix> matrices(store.residency.experts(),
                                               {{blocks, {shape.rows}, shape.columns}, {}, 0});
   for (const int expert : experts)
-    matrices[expert].view.codes = {copies.emplace_back(store.unpack(expert)), shape.format->row_bytes(shape.columns),
-                                   1};
+    matrices[expert].view.codes = {copies.emplace_back(store.unpack(expert)), format.row_bytes(shape.columns), 1};
   return std::make_shared<sources::Source>(std::move(matrices), std::nullopt);
 }
 
@@ -106,9 +106,10 @@ LayerWeights::LayerWeights(StoreHost& host, std::span<const GivenProjection> giv
         throw invalid_argument("Matrices serve only the backend that packed them");
       continue;
     }
-    const bool is_widened = shape.format != &source->format && shape.format == &source->format.wide();
-    if (is_in_place_ || (is_widened && source->checkpoint)) held.source = source;
-    if (is_in_place_) continue;
+    if (is_in_place_) {
+      held.source = source;
+      continue;
+    }
     held.store = std::make_shared<Store>(Store{shape, shape.format->public_id().value_or(source->nominal_format),
                                                encodings_in(*source, shape), host.identity, residency_, rooms});
     to_pack_.push_back({source, held.store.get()});

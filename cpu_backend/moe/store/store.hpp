@@ -2,6 +2,7 @@
 // partitions, and each partition's panels lie on its own NUMA node.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -80,13 +81,26 @@ struct detail::Store {
     return room.first + residency.place(panel.expert) * room.stride + panels_before * panel_bytes;
   }
 
-  // Returns an expert's rows in the blocks of the format.
+  // The format in which the weights are given back. It is the shape's, or the one from which they were widened.
+  [[nodiscard]] const kernels::FormatInfo& narrow_format() const {
+    const kernels::FormatInfo& nominal = kernels::format_info(nominal_format);
+    return &nominal.wide() == shape.format ? nominal : *shape.format;
+  }
+
+  // Returns an expert's rows in the blocks of that format.
   [[nodiscard]] std::vector<std::byte> unpack(int expert) const {
-    const std::size_t row_size = shape.format->row_bytes(shape.columns);
+    const kernels::FormatInfo& format = narrow_format();
+    const std::size_t row_size = format.row_bytes(shape.columns);
     std::vector<std::byte> rows(row_size * shape.rows);
-    for (int row = 0; row < shape.rows; ++row) {
-      const std::byte* panel = locate({shape.partition_of(row), expert, row});
-      shape.format->unpack_row(panel, row % kernels::kPanelRows, shape.columns, &rows[row * row_size]);
+    std::vector<std::byte> narrowed(&format != shape.format ? format.panel_bytes(shape.columns) : 0);
+    for (int first = 0; first < shape.rows; first += kernels::kPanelRows) {
+      const std::byte* panel = locate({shape.partition_of(first), expert, first});
+      if (!narrowed.empty()) {
+        format.narrow_blocks(panel, shape.columns / format.block_columns, narrowed.data());
+        panel = narrowed.data();
+      }
+      for (int row = first; row < std::min(first + kernels::kPanelRows, shape.rows); ++row)
+        format.unpack_row(panel, row - first, shape.columns, &rows[row * row_size]);
     }
     return rows;
   }

@@ -74,7 +74,7 @@ TEST_P(HoldingTest, AnExpertComesBackAsItWent) {
   const auto share = [&](auto all) {
     return all.subspan(all.size() / shape.experts * kExpert, all.size() / shape.experts);
   };
-  for (const Layout layout : {Layout::packed, Layout::in_place}) {
+  for (const Layout layout : {Layout::packed, Layout::in_place, Layout::widened}) {
     const Experts back = backend.load(experts, {.layout = layout, .left_out = {1}}).unpack(kExpert);
     for (const auto member : {&Experts::gate, &Experts::up, &Experts::down}) {
       EXPECT_EQ((back.*member).format, GetParam());
@@ -190,8 +190,6 @@ TEST_F(LoadTest, AnUnpackedExpertComputesTheSame) {
   const std::vector<float> alone = output_of(backend.load(layer.unpack(4)), call);
   std::ranges::fill(call.expert_ids, 4);
   EXPECT_TRUE(same_bits(alone, output_of(layer, call)));
-  const Layer wide = backend.load(random_experts(kShape, Format::iq2_s, random), {.layout = Layout::widened});
-  EXPECT_TRUE(fails_with([&] { (void)wide.unpack(0); }, {"private form"}));
 }
 
 TEST_F(LoadTest, InPlaceKeepsTheOwnerAndPackedDoesNot) {

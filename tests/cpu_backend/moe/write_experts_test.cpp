@@ -46,7 +46,7 @@ TEST_P(WriteExpertsTest, RowsOfGateAndUpMayAlternate) {
   alternating.up.data = both.span().subspan(row);
   alternating.gate.row_stride = alternating.up.row_stride = 2 * row;
   Backend backend({.topology = kThreeNodes});
-  for (const Layout layout : {Layout::packed, Layout::in_place}) {
+  for (const Layout layout : {Layout::packed, Layout::in_place, Layout::widened}) {
     const Layer layer = backend.load(alternating, {.layout = layout});
     expect_blocks_back(layer, apart, 1);
     for (const int tokens : {1, 20}) {
@@ -66,16 +66,7 @@ TEST_P(WriteExpertsTest, EveryLayoutGivesTheSourcesBytesWholeAndInShards) {
   const Experts experts = random_experts(shape, GetParam(), random);
   Backend backend({.topology = kThreeNodes});
   for (const Layout layout : {Layout::packed, Layout::in_place, Layout::widened}) {
-    const kernels::FormatInfo& info = kernels::format_info(GetParam());
-    Layer layer = backend.load(experts, {.layout = layout, .left_out = {1}});
-    if (layout == Layout::widened && &info.wide() != &info) {
-      EXPECT_TRUE(fails_with([&] { (void)layer.copy_bytes({}); }, {"widened from the caller's arrays"}));
-      const TemporaryFile file("widened.gguf");
-      GgufBuilder builder;
-      builder.add_layer(0, experts);
-      builder.write(file.path());
-      layer = backend.load(Checkpoint::open(file.path()).experts(0), {.layout = layout});
-    }
+    const Layer layer = backend.load(experts, {.layout = layout, .left_out = {1}});
     expect_blocks_back(layer, experts, 1);
     expect_blocks_back(layer, experts, 2);
   }
@@ -83,6 +74,93 @@ TEST_P(WriteExpertsTest, EveryLayoutGivesTheSourcesBytesWholeAndInShards) {
 
 INSTANTIATE_TEST_SUITE_P(, WriteExpertsTest, testing::ValuesIn(all_formats().begin(), all_formats().end()),
                          testing::PrintToStringParamName());
+
+std::vector<Format> codebook_formats() {
+  std::vector<Format> formats(all_formats().begin(), all_formats().end());
+  std::erase_if(formats, [](Format format) { return kernels::format_info(format).narrow_blocks == nullptr; });
+  return formats;
+}
+
+// Unlike random_experts, these take any bytes at all, and enough of them to name every pattern of a codebook.
+class WidenedBytesTest : public testing::TestWithParam<Format> {
+ protected:
+  std::vector<std::byte> any_rows(int rows, int columns) {
+    std::vector<std::byte> bytes(rows * row_bytes(GetParam(), columns));
+    std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
+    return bytes;
+  }
+
+  Random random{11};
+  Backend backend{{.topology = kThreeNodes}};
+};
+
+TEST_P(WidenedBytesTest, MatricesGiveThemBackWhateverTheirRows) {
+  constexpr int kColumns = 2816;
+  for (const int rows : {1, 37, 203}) {
+    const std::vector<std::byte> bytes = any_rows(2 * rows, kColumns);
+    const Matrices matrices = backend.pack({GetParam(), bytes}, 2, rows, kColumns, {.layout = Layout::widened});
+    EXPECT_TRUE(std::ranges::equal(matrices.unpack(1), std::span(bytes).last(bytes.size() / 2))) << rows;
+  }
+}
+
+// Gate and up are the halves of one tensor. Their 200 rows end within a panel, and so do their shards.
+TEST_P(WidenedBytesTest, ALayerWritesMergedMatricesThatEndWithinAPanel) {
+  constexpr Shape kShape{3072, 200, 4, 2};
+  const std::vector<std::byte> merged = any_rows(2 * kShape.experts * kShape.intermediate, kShape.hidden);
+  const std::size_t matrix = merged.size() / 2 / kShape.experts;
+  const std::vector<std::byte> down(kShape.experts * kShape.hidden * row_bytes(Format::int8, kShape.intermediate));
+  const Experts experts{.count = kShape.experts,
+                        .hidden_size = kShape.hidden,
+                        .intermediate_size = kShape.intermediate,
+                        .gate = {GetParam(), merged, 2 * matrix},
+                        .up = {GetParam(), std::span(merged).subspan(matrix), 2 * matrix},
+                        .down = {Format::int8, down}};
+  const Layer layer = backend.load(experts, {.layout = Layout::widened});
+  for (const int shards : {1, 8}) {
+    const Guarded<std::byte> written(merged.size());
+    const std::size_t each = matrix / shards;
+    std::vector<MatrixCopy> copies;
+    for (int i = 0; i < 2 * kShape.experts * shards; ++i) {
+      const MatrixKind kind = i / shards % 2 == 0 ? MatrixKind::gate : MatrixKind::up;
+      copies.push_back({i / shards / 2, kind, written.span().subspan(i * each, each), {}, {}, i % shards, shards});
+    }
+    layer.write_experts(copies).wait();
+    EXPECT_TRUE(std::ranges::equal(written.span(), merged)) << shards;
+  }
+}
+
+TEST_P(WidenedBytesTest, ALayerNeedsNothingOfItsCheckpointAfterTheLoad) {
+  const Experts experts = random_experts({256, 512, 4, 2}, GetParam(), random);
+  const TemporaryFile file("widened.gguf");
+  GgufBuilder builder;
+  builder.add_layer(0, experts);
+  builder.write(file.path());
+  std::optional<Experts> stored = Checkpoint::open(file.path()).experts(0);
+  const std::weak_ptr source = stored->up.source.rows;
+  const Layer layer = backend.load(*stored, {.layout = Layout::widened});
+  stored.reset();
+  EXPECT_TRUE(source.expired());
+  std::filesystem::resize_file(file.path(), 0);
+  expect_blocks_back(layer, experts, 2);
+  EXPECT_TRUE(std::ranges::equal(layer.unpack(0).up.data, experts.up.data.first(experts.up.data.size() / 4)));
+}
+
+TEST_P(WidenedBytesTest, MatricesSupplyExpertsToEitherLayoutAndLayersThatShareThemWriteThem) {
+  constexpr Shape kShape{256, 512, 4, 2};
+  const Experts experts = random_experts(kShape, GetParam(), random);
+  Experts widened = experts;
+  widened.down =
+      backend.pack(experts.down, kShape.experts, kShape.hidden, kShape.intermediate, {.layout = Layout::widened})
+          .projection();
+  expect_blocks_back(backend.load(widened), experts, 2);
+  for (const Layout layout : {Layout::packed, Layout::widened}) {
+    Layer layer = backend.load(experts, {.layout = layout, .left_out = {1, 3}});
+    layer.load_experts(widened, std::array{3, 1});
+    expect_blocks_back(layer, experts, 1);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, WidenedBytesTest, testing::ValuesIn(codebook_formats()), testing::PrintToStringParamName());
 
 TEST(WriteExperts, TheScalesOfRowsAndOfMatricesComeBack) {
   constexpr Shape kShape{64, 40, 2, 1};
