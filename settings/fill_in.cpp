@@ -48,7 +48,7 @@ Filled<LayerOptions> fill_in(const LayerOptions& given, Obstacles obstacles) {
   if (given.quantize_bits != 0) obstacles.to_in_place = "its weights are quantized";
   if (may.layout && given.layout == Layout::packed) {
     const bool asks_in_place = read_as<Layout>("HOSTMOE_LAYOUT") == Layout::in_place;
-    fill(options.layout, "HOSTMOE_LAYOUT", notes, asks_in_place ? obstacles.to_in_place : obstacles.to_widening);
+    fill(options.layout, "HOSTMOE_LAYOUT", notes, asks_in_place ? obstacles.to_in_place : nullptr);
   }
   if (options.layout == Layout::in_place) obstacles.to_quantizing = "its weights stay in place";
   if (may.quantize_bits && given.quantize_bits == 0)

@@ -18,7 +18,6 @@ struct Filled {
 // Why the environment may not have a load do each of these things. They are null if it may.
 struct Obstacles {
   const char* to_in_place = nullptr;
-  const char* to_widening = nullptr;
   const char* to_quantizing = nullptr;
 };
 

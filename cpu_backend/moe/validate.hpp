@@ -13,7 +13,6 @@ void validate(const Projection& projection, int count, int outputs, int inputs, 
 // What the environment may not do to a load of these experts, or to any Backend::pack, without the program's knowledge.
 settings::Obstacles obstacles_of(const Experts& experts);
 inline constexpr settings::Obstacles kObstaclesOfPack{"the program may free the rows that it has packed",
-                                                      "Matrices::unpack could not return the rows",
                                                       "Matrices::unpack would return the rows in another format"};
 
 // The expert ids are checked later, as they are read.

@@ -105,6 +105,7 @@ TEST_F(LoadSettings, MatricesStillGiveTheirRowsBack) {
   const Variable layout("HOSTMOE_LAYOUT", "widened");
   const std::vector<std::byte> rows = pack(codes_.up).unpack(0);
   EXPECT_TRUE(std::ranges::equal(rows, codes_.up.data.first(rows.size())));
+  EXPECT_EQ(notes_with("the environment has HOSTMOE_LAYOUT=widened"), 1);
 }
 
 TEST_F(LoadSettings, QuantizingAndStayingInPlaceNeverCollide) {
