@@ -90,6 +90,8 @@ void cool_pages(std::span<const std::byte> bytes) {
 // The kernel splits a large page when only a part of it is to be cooled. The next read warms that part again.
 void split_page(const std::byte* address) { cool_pages({address, 1}); }
 
+void stop_joining_pages(std::span<const std::byte> bytes) { advise(bytes, MADV_NOHUGEPAGE); }
+
 void move_pages(std::span<const std::byte> bytes, int node) {
   constexpr std::size_t kPagesAtOnce = 256;
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));

@@ -18,8 +18,13 @@ void await_pages(std::span<const std::byte> bytes);
 void cool_pages(std::span<const std::byte> bytes);
 
 // Asks for the huge page or large folio that holds the byte to be broken into small pages. Those of a file are then no
-// longer mapped in. It has no effect on one that is locked, pinned, shared or not yet written back.
+// longer mapped in. It has no effect on one that is locked, pinned, shared or not yet written back. Nor has it on
+// one that another thread is splitting, moving or asking about, and it does not wait for that thread.
 void split_page(const std::byte* address);
+
+// Keeps the kernel from ever joining these pages into huge ones. Those that are huge already stay so. Each stretch that
+// touches no other becomes a mapping of its own, and a process may have only 65,530 by default.
+void stop_joining_pages(std::span<const std::byte> bytes);
 
 // Moves the pages that begin within the bytes to a NUMA node. A huge page moves as a whole. Those that cannot move, or
 // are not mapped in, stay. Unlike hwloc's binding, it leaves no policy behind, which would split the mapping for every

@@ -280,6 +280,22 @@ class InPlaceTest : public NumaTest {
     ASSERT_GT(1024 * kilobytes, memory.size() * 3 / 4) << "the file is not in huge pages, so this test shows nothing";
   }
 
+  // The kernel's thread that joins small pages into huge ones usually sleeps for ten seconds at a time. This lets it go
+  // through all memory now. The first pass that ends may have been half done already.
+  static void let_the_kernel_join_pages() {
+    const std::filesystem::path folder = "/sys/kernel/mm/transparent_hugepage/khugepaged";
+    const auto read = [&](const char* name) {
+      long value = 0;
+      EXPECT_TRUE(std::ifstream(folder / name) >> value) << name;
+      return value;
+    };
+    const long usual_sleep = read("scan_sleep_millisecs");
+    const long passes = read("full_scans");
+    ASSERT_TRUE(std::ofstream(folder / "scan_sleep_millisecs") << 1 << std::flush);
+    while (read("full_scans") < passes + 2) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    ASSERT_TRUE(std::ofstream(folder / "scan_sleep_millisecs") << usual_sleep << std::flush);
+  }
+
   // Registering a buffer with io_uring pins its pages as a GPU's driver does.
   void pin() {
     io_uring_params parameters{};
@@ -396,6 +412,16 @@ TEST_F(InPlaceTest, LargePagesAreSplitSoThatEachNodeGetsItsRows) {
   const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
   run(layer);
   EXPECT_GT(local_share(layer), 0.9);
+  let_the_kernel_join_pages();
+  EXPECT_GT(local_share(layer), 0.9);
+}
+
+TEST_F(InPlaceTest, TheKernelDoesNotJoinAnArraysPagesAgain) {
+  copy_to_node(1, MAP_PRIVATE | MAP_ANONYMOUS, -1, MADV_HUGEPAGE);
+  const moe::LoadedLayer layer(engine, in_place, {.layout = Layout::in_place});
+  run(layer);
+  let_the_kernel_join_pages();
+  EXPECT_GT(local_share(layer), 0.95);
 }
 
 // The kernel does not split locked pages, just as it does not those that have yet to be written to the disk.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <numeric>
 
 #include "base/rounding.hpp"
@@ -54,6 +55,19 @@ Split split_by_holders(const std::vector<std::vector<int>>& census, int row_unit
   return split;
 }
 
+// In the background, the kernel joins small pages into huge ones, each on a single node. That would undo the placing.
+// All the experts in one array or file are marked as one stretch, so that the process's mappings stay few.
+void keep_pages_apart(const sources::Source& source) {
+  std::map<const io::Mapping*, std::span<const std::byte>> stretches;
+  for (int expert = 0; expert < source.experts; ++expert) {
+    const auto& [codes, mapping] = source.extents(expert).front();
+    std::span<const std::byte>& stretch = stretches.try_emplace(mapping, codes).first->second;
+    stretch = {std::min(stretch.data(), codes.data()),
+               std::max(stretch.data() + stretch.size(), codes.data() + codes.size())};
+  }
+  for (const auto& [mapping, stretch] : stretches) topology::stop_joining_pages(stretch);
+}
+
 }  // namespace
 
 PagePlacer::PagePlacer(std::vector<Rows> projections, std::span<const topology::Partition> partitions,
@@ -90,6 +104,7 @@ void PagePlacer::examine(Projection& projection, std::span<const int> held_exper
   // Experts that come later are placed too, so a layer that holds none yet tries its first.
   projection.is_movable =
       can_move(start_of_row(rows, held_experts.empty() ? 0 : held_experts.front(), rows.source->rows / 2));
+  if (projection.is_movable) keep_pages_apart(*rows.source);
   if (projection.is_movable || held_experts.empty()) return;
 
   constexpr std::size_t kSampledExperts = 16;
@@ -117,12 +132,21 @@ PagePlacer::Census PagePlacer::take_census(const Rows& rows, std::span<const int
 
 // A large page moves as a whole, so one that two partitions share would end up with the later one. A file that has just
 // been written lies in such pages, and so do most large arrays.
-void PagePlacer::move(const Rows& rows, int expert) const {
+//
+// Neighbouring experts share large pages too, and are placed by different workers. If one of them were still splitting
+// a page, the other's request would return at once, and the page would be unmapped under its moves. So they split in
+// turns. After its turn, an expert shares only small pages, and the moves, which take far longer, can run side by side.
+void PagePlacer::split_at_edges(const Rows& rows, int expert) {
+  const std::lock_guard lock(splitting_);
+  for (const topology::RowRange range : rows.split) topology::split_page(start_of_row(rows, expert, range.first));
+  topology::split_page(start_of_row(rows, expert, rows.source->rows));
+}
+
+void PagePlacer::move(const Rows& rows, int expert) {
   const auto bytes_of = [&](topology::RowRange range) {
     return std::span(start_of_row(rows, expert, range.first), start_of_row(rows, expert, range.end()));
   };
-  for (const topology::RowRange range : rows.split) topology::split_page(bytes_of(range).data());
-  topology::split_page(start_of_row(rows, expert, rows.source->rows));
+  split_at_edges(rows, expert);
   topology::await_pages(bytes_of({0, rows.source->rows}));
 
   for (std::size_t partition = 0; partition < nodes_.size(); ++partition)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -23,7 +24,8 @@ class PagePlacer {
     int row_unit;  // A partition's rows are a multiple of this.
   };
 
-  // Tries whether the pages can be moved, on one of them. Every partition must have a node.
+  // Tries whether the pages can be moved, on one of them. If so, the kernel will make no more huge pages of them.
+  // Every partition must have a node.
   PagePlacer(std::vector<Rows> projections, std::span<const topology::Partition> partitions,
              std::span<const int> held_experts);
 
@@ -48,7 +50,8 @@ class PagePlacer {
     std::optional<std::vector<topology::RowRange>> held_split{};
   };
 
-  void move(const Rows& rows, int expert) const;
+  void split_at_edges(const Rows& rows, int expert);
+  void move(const Rows& rows, int expert);
   void deal_large_pages(const Rows& rows, int expert) const;
   [[nodiscard]] bool can_move(const std::byte* address) const;
   void examine(Projection& projection, std::span<const int> held_experts) const;
@@ -60,6 +63,7 @@ class PagePlacer {
   std::vector<int> nodes_;  // This has one for each partition.
   std::vector<Projection> projections_;
   std::vector<std::atomic<bool>> placed_;
+  std::mutex splitting_;
 };
 
 }  // namespace hostmoe::moe
