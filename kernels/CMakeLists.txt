@@ -19,6 +19,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 warns of the undefined vectors inside its own intrinsics.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
       "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized$<SEMICOLON>-Wno-maybe-uninitialized>")
+  hostmoe_target(sse4 -msse4.1)
   hostmoe_target(avx2 ${avx2})
   # Under sanitizers, plain C++ traits of the same widths stand in for these, so that every machine runs them.
   if(NOT HOSTMOE_SANITIZE)

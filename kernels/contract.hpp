@@ -175,6 +175,7 @@ struct KernelTable {
     FormatKernels kernels = below->format(index);
     if (own_formats[index].usual.multiply != nullptr) kernels.usual = own_formats[index].usual;
     if (own_formats[index].widen != nullptr) kernels.widen = own_formats[index].widen;
+    if (own_formats[index].pack != nullptr) kernels.pack = own_formats[index].pack;
     return kernels;
   }
 

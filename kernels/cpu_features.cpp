@@ -39,6 +39,7 @@ CpuFeatures detect_cpu_features() {
   unsigned ecx = 0;
   unsigned edx = 0;
   __builtin_cpu_init();
+  has.sse4 = __builtin_cpu_supports("ssse3") && __builtin_cpu_supports("sse4.1");
   has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
              __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
   // Leaf 7 first tells its last subleaf. GCC and Clang disagree on the name of the bit.

@@ -12,6 +12,7 @@ std::string enable_amx();
 // Each stands for all that its target is compiled with.
 struct CpuFeatures {
   bool baseline = true;
+  bool sse4 = false;
   bool avx2 = false;
   bool avx_vnni = false;
   bool avx512 = false;

@@ -7,8 +7,8 @@
 
 namespace hostmoe::kernels {
 
-extern const KernelTable kPortableTable, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable, kAvx512VbmiTable,
-    kAvx512Bf16Table, kAmxTable, kNeonDotTable, kNeonI8mmTable;
+extern const KernelTable kPortableTable, kSse4Table, kAvx2Table, kAvxVnniTable, kAvx512Table, kAvx512VnniTable,
+    kAvx512VbmiTable, kAvx512Bf16Table, kAmxTable, kNeonDotTable, kNeonI8mmTable;
 
 namespace {
 
@@ -22,6 +22,7 @@ struct Tier {
 constexpr Tier kTiers[] = {
     {&kPortableTable, &CpuFeatures::baseline},
 #if defined(__x86_64__)
+    {&kSse4Table, &CpuFeatures::sse4},
     {&kAvx2Table, &CpuFeatures::avx2},
 #ifndef HOSTMOE_SANITIZED  // CMakeLists.txt says why these are then not built.
     {&kAvxVnniTable, &CpuFeatures::avx_vnni},

@@ -22,15 +22,16 @@
 
 namespace hostmoe::kernels {
 
-// Which kernels a target has of its own. It takes the rest from the tier below it.
-enum class Own { all, integer_kernels, widening, bf16_kernels, nothing };
+// Which kernels a target has of its own. It takes the rest from the tier below it. `quantized` stands for the
+// integer kernels, widening and packing, which is all that a quantized format needs unless it is to be precise.
+enum class Own { all, quantized, integer_kernels, widening, bf16_kernels, nothing };
 
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
   BuiltinKernel kernel{ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
-  // The portable tier gets no feeds: arithmetic limits it and not memory, and it takes the longest to compile.
-  constexpr bool kIsPortable = Simd::kLanes < 8 && !Simd::kWideSums;
-  if constexpr (Kernel::kReadsRows && !kIsPortable) {
+  // The portable and sse4 tiers get no feeds, since arithmetic limits them and not memory.
+  constexpr bool kIsSlow = Simd::kLanes < 8 && !Simd::kWideSums;
+  if constexpr (Kernel::kReadsRows && !kIsSlow) {
     constexpr int kTokens = lesser(Kernel::kDirectHeight, 4);  // With more, packing is a small part of the work.
     kernel.row_tokens = kTokens;
     // The private forms have no identifier, and no source holds their blocks.
@@ -43,14 +44,16 @@ HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
 template <class F, class Simd, Own Owned>
 consteval FormatKernels format_kernels() {
   FormatKernels kernels{};
-  if constexpr (Owned == Own::all) kernels.pack = Packer<F, Simd>::pack;
-  if constexpr ((Owned == Own::all || Owned == Own::widening) && CodebookFormat<F>) {
+  constexpr bool kOwnsQuantized =
+      Owned == Own::all || (Owned == Own::quantized && (IntegerFormat<F> || CodebookFormat<F>));
+  if constexpr (kOwnsQuantized) kernels.pack = Packer<F, Simd>::pack;
+  if constexpr ((kOwnsQuantized || Owned == Own::widening) && CodebookFormat<F>) {
     kernels.widen = widen<F, Simd>;
   } else if constexpr (Owned == Own::all) {
     kernels.precise = kernels.usual = builtin_kernel<F, Simd, FloatKernel<F, Simd>>(float_peak<Simd>);
     kernels.expand = expand<F, Simd>;
   }
-  if constexpr (IntegerFormat<F> && (Owned == Own::all || Owned == Own::integer_kernels)) {
+  if constexpr (IntegerFormat<F> && (kOwnsQuantized || Owned == Own::integer_kernels)) {
     if constexpr (Simd::kWideSums) {
       kernels.usual = builtin_kernel<F, Simd, DotKernel<F, Simd, ByteBlock<F, Simd>>>(byte_peak<Simd>);
     } else {

@@ -20,6 +20,7 @@ class IntegerKernel {
 
   static constexpr Coding kCoding = F::kCoding;
   static constexpr int kVectors = kPanelVectors<Simd>;
+  static constexpr bool kIsNarrow = kVectors >= 4;  // Its loops are twice as long as AVX2's, or more.
   static constexpr int kSlices = kBlockSlices<F>;
   static constexpr int kBraids = kSlices / kCoding.braid_slices;
 
@@ -88,11 +89,11 @@ class IntegerKernel {
 
   // A braid is the slices whose codes share bytes. A long one is dear to decode twice and, unrolled for several tokens,
   // overflows the decoded-instruction cache.
-  static constexpr int kLongBraidHeight = kCoding.braid_slices <= 4 ? 3 : 2;
+  static constexpr int kLongBraidHeight = kIsNarrow ? 1 : kCoding.braid_slices <= 4 ? 3 : 2;
   static constexpr int kDirectHeight =
       kCoding.braid_slices <= 2 ? kShape.direct_tokens : lesser(Simd::kIntegerShape.direct_tokens, kLongBraidHeight);
   // With six bits a weight, memory takes long enough to hide a second decoding, which a stage in memory cannot do.
-  static constexpr int kLongBraidPasses = F::kBlockBytes * 8 >= F::kBlockColumns * 6 ? 2 : 1;
+  static constexpr int kLongBraidPasses = !kIsNarrow && F::kBlockBytes * 8 >= F::kBlockColumns * 6 ? 2 : 1;
   static constexpr int kDirectTokens =
       kDirectHeight * (kCoding.braid_slices <= 2 ? kShape.direct_passes : kLongBraidPasses);
 
@@ -226,9 +227,10 @@ class IntegerKernel {
   HOSTMOE_INLINE static void add_block(Codes& codes, const Scales& scales, Slices<Tokens>& inputs,
                                        Sums<Simd, Tokens>& sums) {
     F32 in_units[Tokens][kVectors] = {};
-    // For one token a whole block fits the decoded-instruction cache, and unrolled, its shifts are constants.
+    // With one token and wide vectors, a whole block fits the decoded-instruction cache. Unrolled, its shifts are
+    // constants.
     constexpr int kAllBraids = kSlices / Codes::kBraidSlices;
-    constexpr int kUnrolledBraids = Tokens == 1 && Codes::kBraidSlices > 1 ? kAllBraids : 1;
+    constexpr int kUnrolledBraids = Tokens == 1 && !kIsNarrow && Codes::kBraidSlices > 1 ? kAllBraids : 1;
     const int braids = kAllBraids == kUnrolledBraids ? kAllBraids : opaque(kAllBraids);
     int first = 0;
     do {

@@ -7,6 +7,7 @@
 
 #include "kernels/compiler.hpp"
 #include "kernels/scalar.hpp"
+#include "kernels/simd/gather_by_lane.hpp"
 #include "kernels/simd/shape.hpp"
 
 namespace hostmoe::kernels {
@@ -103,7 +104,7 @@ struct Avx2Simd {
   }
 
   // Each lane's word at `from` is two or four indices. On Zen 3 an entry takes 0.6 cycles this way, and 1.4 with the
-  // gather instruction. Loads are what limits it, so a word is loaded once and taken apart in a register.
+  // gather instruction.
   template <const auto& Table, int Fields>
   HOSTMOE_INLINE static Several<U32, Fields> gather_fields(const void* from) {
     const auto* words = opaque(static_cast<const std::byte*>(from));
@@ -131,31 +132,6 @@ struct Avx2Simd {
   }
 
  private:
-  using FourLanes = long long __attribute__((vector_size(16)));
-
-  template <const auto& Table, int Fields, int Lane = 0>
-  HOSTMOE_INLINE static Several<FourLanes, Fields> gather_four_lanes(const std::byte* words,
-                                                                     Several<FourLanes, Fields> entries = {}) {
-    std::uint64_t word = load<std::uint32_t>(words + 4 * Lane);
-    HOSTMOE_UNROLL
-    for (int i = 0; i < Fields; ++i) {
-      std::uint64_t index = 0;
-      if (i == Fields / 2) word = opaque(word >> 16);
-      if (Fields == 4 && i % 2 == 1) {
-        asm("movzbl %h1, %k0" : "=R"(index) : "Q"(word));  // GCC would extend the result a second time.
-      } else {
-        index = Fields == 4 ? word & 0xFF : i == 0 ? word & 0xFFFF : word;
-      }
-      if constexpr (Lane == 0) {
-        asm volatile("vmovd %1, %0" : "=x"(entries.at[i]) : "m"(Table[index]));
-      } else {
-        asm volatile("vpinsrd %2, %1, %0, %0" : "+x"(entries.at[i]) : "m"(Table[index]), "n"(Lane));
-      }
-    }
-    if constexpr (Lane < 3) return gather_four_lanes<Table, Fields, Lane + 1>(words, entries);
-    return entries;
-  }
-
   template <class Vector>
   HOSTMOE_INLINE static __m256i raw(Vector vector) {
     return bits_as<__m256i>(vector);

@@ -52,10 +52,6 @@ struct NeonDotSimd : PortableSimd {
                                    : vdotq_laneq_s32(sums, weights, four, 3));
   }
 
-  HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
-    return bits_as<U32>(vqtbl1q_u8(vld1q_u8(table), bits_as<uint8x16_t>(indices)));
-  }
-
   HOSTMOE_INLINE static I32 load_u8(const void* from) { return bits_as<I32>(vmovl_u16(four_bytes(from))); }
 
   HOSTMOE_INLINE static U32 load_u16(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }

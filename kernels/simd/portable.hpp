@@ -7,6 +7,10 @@
 #include "kernels/scalar.hpp"
 #include "kernels/simd/shape.hpp"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 namespace hostmoe::kernels {
 
 template <int Lanes>
@@ -86,12 +90,13 @@ struct PlainSimd {
     return twice | twice << 8;
   }
 
-  // Replaces each byte, which is below 16, by its entry.
+  // Replaces each byte, which is below 16, by its entry. SSE2 can put two bytes into a register, but one only through
+  // memory, where the next load must wait for it.
   HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
-    using U8 = Vector<std::uint8_t, 4 * Lanes>;
-    auto bytes = bits_as<U8>(indices);
-    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
-    return bits_as<U32>(bytes);
+    auto pairs = bits_as<Pairs>(indices);
+    HOSTMOE_UNROLL
+    for (int i = 0; i < 2 * kLanes; ++i) pairs[i] = table[pairs[i] & 0xFF] | table[pairs[i] >> 8] << 8;
+    return bits_as<U32>(pairs);
   }
 
   // Four words from each of several places.
@@ -145,12 +150,15 @@ struct PlainSimd {
  protected:
   using I16 = Vector<std::int16_t, 4 * Lanes>;
 
+  // Read as if it were normal, a subnormal x gives x / 2 + 2^-15. Undoing that makes exactly those numbers smaller. No
+  // float on the way is subnormal, which would cost many CPUs a hundred cycles.
   HOSTMOE_INLINE static F32 from_f16_bits(U32 bits) {
-    const auto magnitude = bits_as<I32>(bits & 0x7FFF);
-    const I32 rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
-    const auto subnormal = bits_as<I32>(__builtin_convertvector(magnitude, F32) * 0x1p-24F);
-    const I32 positive = magnitude < 0x0400 ? subnormal : (magnitude << 13) + (rebias << 23);
-    return bits_as<F32>(bits_as<U32>(positive) | (bits & 0x8000) << 16);
+    const U32 magnitude = bits & 0x7FFF;
+    const auto if_normal = bits_as<F32>((magnitude << 13) + ((127 - 15) << 23));
+    const F32 if_subnormal = if_normal + if_normal - 0x1p-14F;
+    const auto finite = bits_as<U32>(if_subnormal < if_normal ? if_subnormal : if_normal);
+    const U32 full_exponent = bits_as<U32>(bits_as<I32>(magnitude) >= 0x7C00) & 0x7F800000;
+    return bits_as<F32>(finite | full_exponent | (bits ^ magnitude) << 16);
   }
 
   HOSTMOE_INLINE static Pairs odd_bytes(U32 bytes) { return bits_as<Pairs>(bits_as<I16>(bytes) >> 8); }
@@ -159,6 +167,16 @@ struct PlainSimd {
 
 struct PortableSimd : PlainSimd<4> {
   static constexpr const char* kName = "portable";
+
+  // Without a byte multiply, the registers do not hold two tokens' sums while weights are decoded.
+  static constexpr RegisterShape kIntegerShape = {.vectors = 4, .tokens = 2, .direct_tokens = 1, .direct_passes = 1};
+
+#ifdef __aarch64__
+  // Every such CPU has this instruction.
+  HOSTMOE_INLINE static U32 look_up(const std::uint8_t (&table)[16], U32 indices) {
+    return bits_as<U32>(vqtbl1q_u8(vld1q_u8(table), bits_as<uint8x16_t>(indices)));
+  }
+#endif
 };
 
 }  // namespace hostmoe::kernels

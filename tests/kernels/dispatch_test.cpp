@@ -67,11 +67,24 @@ TEST(Dispatch, OneDnnsReferenceCodeIsRefused) {
   EXPECT_TRUE(fails_with([&] { kernels::Primitives({&shape, 1}, 1); }, {"no optimized matmul"}));
 }
 
+#ifdef __x86_64__
+
+TEST(Dispatch, WithoutAvx2TakesSse4IfTheCpuHasThat) {
+  unsetenv("HOSTMOE_ISA");
+  EXPECT_STREQ(kernels::select_tier("", {.sse4 = true, .avx2 = true}).table.isa, "avx2");
+  EXPECT_STREQ(kernels::select_tier("", {.sse4 = true}).table.isa, "sse4");
+  EXPECT_STREQ(kernels::select_tier("", {}).table.isa, "portable");
+  EXPECT_TRUE(fails_with([] { kernels::select_tier("sse4", {}); }, {"'sse4'", "this CPU runs: portable"}));
+}
+
+#endif
+
 #if defined(__x86_64__) && !defined(HOSTMOE_SANITIZED)
 
 // Sapphire Rapids, simulated: the answers are made up, and none of its instructions run.
 kernels::CpuFeatures xeon(std::string (*enable_amx)()) {
-  return {.avx2 = true,
+  return {.sse4 = true,
+          .avx2 = true,
           .avx_vnni = true,
           .avx512 = true,
           .avx512_vnni = true,
