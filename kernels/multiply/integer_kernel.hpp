@@ -174,7 +174,12 @@ class IntegerKernel {
     }
   }
 
-  HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, U32 inputs) { return Simd::dot_signed(sums, codes, inputs); }
+  HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, U32 inputs) {
+    // dot_signed may take the magnitudes of its first operand. Four vectors of rows can share those of the inputs.
+    constexpr bool kSwaps = kIsNarrow && kCoding.negatable;
+    return Simd::dot_signed(sums, kSwaps ? inputs : codes, kSwaps ? codes : inputs);
+  }
+
   HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) { return Simd::dot(sums, codes, inputs); }
 
   HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& multiplier) {
