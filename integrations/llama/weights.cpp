@@ -60,7 +60,14 @@ std::shared_ptr<const Held> Weights::hold(std::int64_t routes) {
   }
   if (!workers_) workers_ = Workers::shared();
   if (!workers_->beat_ggml()) return nullptr;
+  const bool is_slow_float = format_ == Format::f32 || format_ == Format::f16 || format_ == Format::fp8;
+  if (workers_->are_on_sse4() && is_slow_float && workers_->quantize_bits == 0) {
+    workers_->say_once("each F32, F16 or FP8 tensor is left to ggml, which is faster for those without AVX2");
+    return nullptr;
+  }
   if (!held_) naming_errors("cannot take " + name_, [this] { take(); });
+  // On sse4, arithmetic limits both sides, and packing a panel for a single token costs more than it gains.
+  if (workers_->are_on_sse4() && held_->is_in_place && routes < 2 * std::int64_t{count_}) return nullptr;
   // ggml reads floats at the speed of memory, so in place we gain only where tokens share an expert.
   const std::int64_t least_tokens_per_expert = is_16_bit() ? 2 : format_ == Format::f32 ? 3 : 0;
   return held_->is_in_place && routes < least_tokens_per_expert * count_ ? nullptr : held_;

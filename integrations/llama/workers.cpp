@@ -66,7 +66,7 @@ Workers::Workers()
     : layout(settings::read_as<Layout>("HOSTMOE_LAYOUT")),
       quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)),
       were_placed(integrations::has_user_placed_workers()) {
-  if (!beat_ggml()) say("off, since ggml is faster than hostmoe's portable kernels. On x86, hostmoe needs AVX2.");
+  if (!beat_ggml()) say("off, since ggml is faster than hostmoe's portable kernels. On x86, hostmoe needs SSE4.1.");
 }
 
 std::shared_ptr<Workers> Workers::shared() {

@@ -27,6 +27,9 @@ class Workers {
   // The portable kernels do not, so on a CPU that needs those, everything is left to ggml.
   [[nodiscard]] bool beat_ggml() const { return isa_ != "portable"; }
 
+  // There ggml may have AVX and F16C, which those kernels lack, so it keeps some of the work.
+  [[nodiscard]] bool are_on_sse4() const { return isa_ == "sse4"; }
+
   [[nodiscard]] bool are_inherited() const { return getpid() != process_; }
 
   // Tells the user that the plug-in is on, once for each way in which it holds experts.

@@ -234,6 +234,25 @@ TEST(Types, AllAreLeftToGgmlWhereOnlyThePortableKernelsRun) {
   EXPECT_TRUE(same_bits(outcome.values, Model({.type = GGML_TYPE_Q6_K}, false).run(70).values));
 }
 
+#ifdef __x86_64__
+TEST(Types, OnSse4GgmlKeepsWhatItIsFasterFor) {
+  const Variable variable("HOSTMOE_ISA", "sse4");
+  const auto expect_layers = [](ggml_type type, Loading loading, int tokens, int layers) {
+    SCOPED_TRACE(testing::Message() << ggml_type_name(type) << ", " << tokens << " tokens");
+    const Outcome outcome = Model({.type = type}, true, loading).run(tokens);
+    EXPECT_EQ(outcome.whole_layers, layers);
+    EXPECT_LE(difference(outcome, Model({.type = type}, false).run(tokens)), layers == 0 ? 0 : 0.03);
+  };
+  expect_layers(GGML_TYPE_Q6_K, Loading::as_usual, 1, 1);
+  expect_layers(GGML_TYPE_Q6_K, Loading::no_repack, 1, 0);
+  expect_layers(GGML_TYPE_Q6_K, Loading::no_repack, 70, 1);
+  expect_layers(GGML_TYPE_BF16, Loading::as_usual, 70, 1);
+  expect_layers(GGML_TYPE_F16, Loading::as_usual, 70, 0);
+  expect_layers(GGML_TYPE_F32, Loading::as_usual, 70, 0);
+  expect_layers(GGML_TYPE_F8_E4M3, Loading::as_usual, 70, 0);
+}
+#endif
+
 // Zeros are valid in every type, and need no slow search for their codes.
 TEST(Types, EveryOneThatGgmlMultipliesByIsTaken) {
   for (int index = 0; index < GGML_TYPE_COUNT; ++index) {

@@ -167,7 +167,7 @@ def test_it_says_that_it_is_on_in_one_line(models):
     assert re.fullmatch(r"hostmoe: 3 workers, on \w+, compute the experts packed", line)
 
 
-def test_without_avx2_it_says_that_it_is_off_and_ggml_repacks(models):
+def test_on_portable_it_says_that_it_is_off_and_ggml_repacks(models):
     ours, log = logits(models["qwen3moe"], HOSTMOE_ISA="portable")
     assert len(re.findall("hostmoe: off", log)) == 1
     assert np.array_equal(ours, logits(models["qwen3moe"], plugin=False)[0])
