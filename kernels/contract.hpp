@@ -134,6 +134,9 @@ struct BuiltinKernel {
 
   // Does the same for one panel of which only the scales are packed. It may be null too.
   MultiplyKernel multiply_loose = nullptr;
+
+  // Up to so many tokens, `multiply` decodes the weights in registers, and finishes each panel before the next.
+  int direct_tokens = 0;
 };
 
 struct FormatKernels {

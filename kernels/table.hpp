@@ -29,10 +29,11 @@ enum class Own { all, quantized, integer_kernels, widening, bf16_kernels, nothin
 template <class F, class Simd, class Kernel>
 HOSTMOE_INLINE constexpr BuiltinKernel builtin_kernel(PeakLoop peak) {
   BuiltinKernel kernel{ProductWalk<F, Simd, Kernel>::run, Kernel::kInput, peak};
+  kernel.direct_tokens = Kernel::kDirectTokens;
   // The portable and sse4 tiers get no feeds, since arithmetic limits them and not memory.
   constexpr bool kIsSlow = Simd::kLanes < 8 && !Simd::kWideSums;
   if constexpr (Kernel::kReadsRows && !kIsSlow) {
-    constexpr int kTokens = lesser(Kernel::kDirectHeight, 4);  // With more, packing is a small part of the work.
+    constexpr int kTokens = lesser(Kernel::kDirectHeight, 6);  // With more, packing is a small part of the work.
     kernel.row_tokens = kTokens;
     // The private forms have no identifier, and no source holds their blocks.
     if constexpr (requires { F::kId; }) kernel.multiply_rows = multiply_rows<F, Simd, Kernel, kTokens>;

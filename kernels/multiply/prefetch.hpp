@@ -6,6 +6,10 @@
 
 namespace hostmoe::kernels {
 
+// Whether the tier has copies of its kernels for Prefetch::one_stream, the way of cores that want all requests in L1.
+template <class Simd>
+inline constexpr bool kHasOneStream = Simd::kLanes >= kLanesForPrefetchChoice&& Simd::kWideSums;
+
 // A pace is the bytes that are requested for every 1,024 that are used.
 inline constexpr std::size_t kFullPace = 1024;
 

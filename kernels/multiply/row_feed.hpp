@@ -8,11 +8,58 @@
 
 namespace hostmoe::kernels {
 
-// The feed for one panel's rows. It prefetches in two streams on every CPU: a panel is too short for eight, and each
-// way would take its own copy of the kernels. Also requesting each row of floats into L1 saved at most 6% for BF16 on
-// Zen 5, and cost F32 as much.
+// Requests a panel into L2 as two streams, while the products are computed. A panel is too short for eight.
 template <class F, class Simd>
-class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
+class RowsIntoL2 : public Prefetcher<Simd, Prefetch::two_streams> {
+ public:
+  using Prefetcher<Simd, Prefetch::two_streams>::Prefetcher;
+
+  // A panel's first block needs the start of its last row, which is requested last. A short panel is multiplied before
+  // that arrives, so the requests then go two panels ahead, which gains up to a quarter. The bound is thus a matter of
+  // memory's latency, and no cache's size: any L2 holds two such panels, whereas two long ones would crowd it.
+  HOSTMOE_INLINE static int panels_ahead(std::size_t panel_bytes) { return panel_bytes < 32768 ? 2 : 1; }
+
+  HOSTMOE_INLINE static void begin_block() {}
+};
+
+// The way for Zen 5, on which it takes a tenth to a third less time. Packing a long block takes as long as multiplying
+// by it, so half of the requests come before each of the two, and the memory is busy throughout.
+template <class F, class Simd>
+class RowsIntoL1 {
+ public:
+  HOSTMOE_INLINE RowsIntoL1(std::uintptr_t first, std::size_t bytes) : at_(first), stream_bytes_(bytes / kStreams) {}
+
+  HOSTMOE_INLINE static int panels_ahead(std::size_t /*panel_bytes*/) { return 2; }
+
+  HOSTMOE_INLINE void begin_block() {
+    if constexpr (kParts > 1) advance<kPackedBlockBytes<F>>();
+  }
+
+  template <class, int>
+  HOSTMOE_INLINE void begin_slice(int /*slice*/) {
+    advance<kPackedBlockBytes<F> / kBlockSlices<F>>();
+  }
+
+  template <int Bytes>
+  HOSTMOE_INLINE void advance() {
+    constexpr int kShare = (Bytes - 1) / (kParts * kStreams) + 1;
+    HOSTMOE_EACH(line, stream, (kShare - 1) / kCacheLine + 1, kStreams) {
+      request_line<true>(at_ + stream * stream_bytes_ + line * std::size_t{kCacheLine});
+    }
+    at_ += kShare;
+  }
+
+ private:
+  static constexpr int kParts = kBlockSlices<F> > 1 ? 2 : 1;
+  static constexpr int kStreams = kPackedBlockBytes<F> < 512 ? 2 : 4;  // More would request each line too often.
+
+  std::uintptr_t at_;
+  std::size_t stream_bytes_;
+};
+
+// The feed for one panel's rows.
+template <class F, class Simd, class Requester>
+class RowFeed : public Requester {
  public:
   struct Room {
     alignas(kCacheLine) std::byte bytes[kPackedBlockBytes<F>];
@@ -20,13 +67,12 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
   static constexpr bool kPacksScales = true;
 
   HOSTMOE_INLINE RowFeed(const std::byte* rows, std::size_t panel_bytes, std::uintptr_t upcoming)
-      : Prefetcher<Simd, Prefetch::two_streams>(upcoming, panel_bytes),
-        next_(rows),
-        stride_(panel_bytes / kPanelRows) {}
+      : Requester(upcoming, panel_bytes), next_(rows), stride_(panel_bytes / kPanelRows) {}
 
   // Short blocks are packed inline, since a function call costs them a third of their speed. It costs long ones
   // nothing, and saves compile time.
   HOSTMOE_INLINE const std::byte* open(const std::byte* /*if_packed*/, Room& room) {
+    Requester::begin_block();
     if constexpr (F::kBlockColumns > 2 * kSliceColumns) {
       pack_by_call(next_, stride_, room);
     } else {
@@ -54,13 +100,9 @@ class RowFeed : public Prefetcher<Simd, Prefetch::two_streams> {
   std::size_t stride_;
 };
 
-template <class F, class Simd, class Kernel, int Tokens>
-void multiply_rows(const Product& product) {
-  // A panel's first block needs the start of its last row, which is requested last. A short panel is multiplied before
-  // that arrives, so the requests then go two panels ahead, which gains up to a quarter. The bound is thus a matter of
-  // memory's latency, and no cache's size: any L2 holds two such panels, whereas two long ones would crowd it.
-  constexpr std::size_t kShortPanelBytes = 32768;
-  const int lead = product.panels > 1 && product.panel_bytes < kShortPanelBytes ? 2 : 1;
+template <class F, class Simd, class Kernel, int Tokens, class Requester>
+HOSTMOE_INLINE void feed_rows(const Product& product) {
+  const int lead = product.panels > 1 ? Requester::panels_ahead(product.panel_bytes) : 1;
   const StageInputs inputs(product, 0, product.columns);
   for (int panel = 0; panel < product.panels; ++panel) {
     const std::byte* rows = product.weights + panel * product.panel_bytes;
@@ -68,9 +110,18 @@ void multiply_rows(const Product& product) {
     const std::uintptr_t upcoming = beyond < 0
                                         ? bits_as<std::uintptr_t>(rows) + lead * product.panel_bytes
                                         : bits_as<std::uintptr_t>(product.upcoming) + beyond * product.panel_bytes;
-    RowFeed<F, Simd> feed(rows, product.panel_bytes, upcoming);
+    RowFeed<F, Simd, Requester> feed(rows, product.panel_bytes, upcoming);
     direct_pass<Kernel, Tokens>(product.tokens, rows, inputs, 0, product.sums + panel * kPanelRows, &feed);
   }
+}
+
+template <class F, class Simd, class Kernel, int Tokens>
+void multiply_rows(const Product& product) {
+  if constexpr (kHasOneStream<Simd>) {
+    if (product.prefetch == Prefetch::one_stream)
+      return feed_rows<F, Simd, Kernel, Tokens, RowsIntoL1<F, Simd>>(product);
+  }
+  feed_rows<F, Simd, Kernel, Tokens, RowsIntoL2<F, Simd>>(product);
 }
 
 }  // namespace hostmoe::kernels

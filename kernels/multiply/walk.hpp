@@ -105,7 +105,7 @@ class ProductWalk {
     }
     if constexpr (Simd::kLanes >= kLanesForPrefetchChoice) {
       if (product.prefetch == Prefetch::eight_streams) return direct<Prefetch::eight_streams>(product);
-      if constexpr (Simd::kWideSums) {
+      if constexpr (kHasOneStream<Simd>) {
         // The single stream requests the product's own weights, which is of no use if they have just been packed.
         // Panels that a call widens are not marked as cached, and take it too.
         if (product.prefetch == Prefetch::one_stream && !product.is_cached)
@@ -187,7 +187,11 @@ class ProductWalk {
     for (int token = 0, due = share; token < product.tokens; token += kTokens, due += share) {
       for (; requested < due; requested += kCacheLine) {
         HOSTMOE_UNROLL
-        for (int i = 0; i < kPanels; ++i) request_line(bits_as<std::uintptr_t>(next) + i * apart + requested);
+        for (int i = 0; i < kPanels; ++i) {
+          const std::uintptr_t line = bits_as<std::uintptr_t>(next) + i * apart + requested;
+          kHasOneStream<Simd>&& product.prefetch == Prefetch::one_stream ? request_line<true>(line)
+                                                                         : request_line(line);
+        }
       }
       staged_pass(product.tokens - token, panels, stages, inputs, token, sums + token * kSumsStride);
     }

@@ -54,6 +54,14 @@ class Packer {
   }
   static_assert(width_at(kRowBytes - 1) > 0 && width_at(kRowBytes) == 0, "the fields must cover the block");
 
+  // In a short block the longer loads cross too many cache lines to gain.
+  static constexpr bool takes_two_strips(int offset) {
+    for (int at = offset; at < offset + 2 * kStripBytes; at += 4) {
+      if (width_at(at) != 4) return false;
+    }
+    return kBlockSlices<F> > 1 && requires { Simd::load_strip_pairs; };
+  }
+
   // A block that begins with many narrow elements has those transposed at their own width. The rest goes by words.
   static constexpr Field kFirst = F::kFields[0];
   static constexpr int kNarrowBytes =
@@ -72,7 +80,13 @@ class Packer {
   // Takes the strip that begins at the offset, or earlier if it would leave the block, and then those after it.
   template <int Offset>
   HOSTMOE_INLINE static void interleave_from(const SourceRows<Simd>& from, std::byte* to, int row) {
-    if constexpr (Offset < kRowBytes) {
+    if constexpr (takes_two_strips(Offset)) {
+      const auto strips = from.two_strips(Offset);
+      HOSTMOE_UNROLL
+      for (int word = 0; word < 2 * kStripWords; ++word)
+        store(to + (Offset + 4 * word) * kPanelRows + 4 * row, strips.at[word / kStripWords].at[word % kStripWords]);
+      interleave_from<Offset + 2 * kStripBytes>(from, to, row);
+    } else if constexpr (Offset < kRowBytes) {
       constexpr int kExcess = Offset + kStripBytes > kRowBytes ? Offset + kStripBytes - kRowBytes : 0;
       constexpr int kStart = Offset - (width_at(Offset) == 4 ? (kExcess + 3) / 4 * 4 : kExcess);
       static_assert(kStart >= 0);

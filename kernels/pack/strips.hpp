@@ -52,6 +52,18 @@ class SourceRows {
     return words;
   }
 
+  // Takes half as many loads as two single strips do. Only traits with load_strip_pairs have it.
+  [[nodiscard]] HOSTMOE_INLINE Several<StripWords<Simd>, 2> two_strips(int offset) const {
+    Several<StripWords<Simd>, 2> words;
+    const std::size_t quad_stride = opaque(quad_stride_);
+    HOSTMOE_UNROLL
+    for (int i = 0; i < kStripWords; ++i)
+      Simd::load_strip_pairs(rows_[i] + offset, quad_stride, words.at[0].at[i], words.at[1].at[i]);
+    transpose_squares<4>(words.at[0].at);
+    transpose_squares<4>(words.at[1].at);
+    return words;
+  }
+
  private:
   const std::byte* rows_[kStripWords];
   std::size_t quad_stride_;

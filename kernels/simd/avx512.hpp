@@ -113,6 +113,16 @@ struct Avx512Simd {
     return bits_as<U32>(quads);
   }
 
+  // What load_quads gives at `from`, and 16 bytes further on.
+  HOSTMOE_INLINE static void load_strip_pairs(const std::byte* from, std::size_t stride, U32& first, U32& second) {
+    const __m512i low =
+        _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(from)), load<__m256i>(from + stride), 1);
+    const __m512i high = _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(from + 2 * stride)),
+                                            load<__m256i>(from + 3 * stride), 1);
+    first = bits_as<U32>(_mm512_shuffle_i32x4(low, high, 0x88));
+    second = bits_as<U32>(_mm512_shuffle_i32x4(low, high, 0xDD));
+  }
+
   HOSTMOE_INLINE static I32 load_u8(const void* from) {
     return bits_as<I32>(_mm512_cvtepu8_epi32(load<__m128i>(from)));
   }

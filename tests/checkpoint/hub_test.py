@@ -481,7 +481,9 @@ def test_inspect_reads_few_weights_and_tells_what_does_not_fit(model):
     assert report["tokens_per_s"] > 0
     assert is_in_memory(model.folder) or report["tokens_per_s_from_disk"] > 0
     assert report["fits"] is False
-    assert "GB of memory are free" in hostmoe("bench", "--load", "--checkpoint", model.folder, status=1).stderr
+    load = ["bench", "--load", "--checkpoint", model.folder]
+    assert "GB of memory are free" in hostmoe(*load, "--layout", "packed", status=1).stderr
+    assert "computed in place" in hostmoe(*load).stderr
 
 
 def test_inspect_lists_the_layers_that_it_would_refuse(model):

@@ -30,7 +30,7 @@ class LoadSettings : public testing::Test {
   std::ptrdiff_t notes_with(std::string_view words) const { return count_mentions(backend_.info().notes, words); }
 
   Random random_{1};
-  Backend backend_{{.threads = 2}};
+  Backend backend_{{.threads = 2, .layout_budget = 0}};  // The usual layout is then packed on every machine.
   Workload work_{kShape, 3, random_};
   Experts floats_ = random_experts(kShape, Format::f16, random_);
   Experts codes_ = random_experts(kShape, Format::iq2_xxs, random_);

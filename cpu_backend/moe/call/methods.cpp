@@ -35,10 +35,11 @@ int panels_within(std::size_t bytes, std::size_t panel_bytes) {
 class StagedMethod : public Method {
  public:
   StagedMethod(const HeldProjection& weights, const kernels::KernelTable& table, std::size_t l2_bytes,
-               std::shared_ptr<kernels::Multiplier> multiplier)
+               std::shared_ptr<kernels::Multiplier> multiplier, const kernels::BuiltinKernel* builtin)
       : Method(std::move(multiplier)),
         weights_(weights),
         table_(table),
+        few_tokens_(std::max(kLeastFewTokens, builtin != nullptr ? builtin->direct_tokens : 0)),
         widen_(table.format(weights.shape.format->index).widen) {
     // The longer the stretches that a transposed matrix is read in, the faster, even when the panels then overflow L2.
     // Only the scratch memory that every thread needs limits them.
@@ -55,8 +56,7 @@ class StagedMethod : public Method {
   }
 
   void multiply(kernels::Product& product, PanelId first, std::byte* scratch, int thread) const override {
-    constexpr int kFewTokens = 8;  // Up to so many, the kernels decode in registers and are bound by memory.
-    const int at_once = product.tokens <= kFewTokens ? fewest_panels_ : most_panels_;
+    const int at_once = product.tokens <= few_tokens_ ? fewest_panels_ : most_panels_;
     const int panels = product.panels;
     const auto address_of = [&, afterwards = product.upcoming](int panel) {
       return panel < panels ? weights_.address(first.after(panel)) : afterwards;
@@ -102,6 +102,10 @@ class StagedMethod : public Method {
     return upcoming;
   }
 
+  static constexpr int kLeastFewTokens = 8;  // Up to so many, every kernel is bound by memory.
+
+  // A kernel that finishes each panel before the next gains nothing from several, and would prefetch the wrong ones.
+  int few_tokens_;
   kernels::WidenKernel widen_;  // This is null unless the format has a codebook.
   int fewest_panels_ = 1;
   int most_panels_;
@@ -113,7 +117,7 @@ class FedMethod final : public StagedMethod {
  public:
   FedMethod(const HeldProjection& weights, const kernels::KernelTable& table, std::size_t l2_bytes,
             std::shared_ptr<kernels::Multiplier> multiplier, const kernels::BuiltinKernel& kernel)
-      : StagedMethod(weights, table, l2_bytes, std::move(multiplier)), kernel_(kernel) {}
+      : StagedMethod(weights, table, l2_bytes, std::move(multiplier), &kernel), kernel_(kernel) {}
 
   void multiply(kernels::Product& product, PanelId first, std::byte* scratch, int thread) const override {
     const sources::Source& source = *weights_.source;
@@ -165,7 +169,7 @@ std::unique_ptr<const Method> choose_method(const HeldProjection& weights, const
   if (weights.store && !has_codebook) return std::make_unique<StoredMethod>(*weights.store, std::move(multiplier));
   if (!has_codebook && builtin != nullptr && can_feed(*weights.source, *builtin))
     return std::make_unique<FedMethod>(weights, table, l2_bytes, std::move(multiplier), *builtin);
-  return std::make_unique<StagedMethod>(weights, table, l2_bytes, std::move(multiplier));
+  return std::make_unique<StagedMethod>(weights, table, l2_bytes, std::move(multiplier), builtin);
 }
 
 }  // namespace hostmoe::moe

@@ -15,6 +15,9 @@ constexpr int kFewTokens = 6;  // With fewer, floats in place are left to ggml.
 
 class BesideGpu : public testing::Test {
  protected:
+  // Whether a second copy gains depends on the machine, and under a sanitizer everything does.
+  Variable budget_{"HOSTMOE_LAYOUT_BUDGET", "0"};
+
   static Outcome compare(const Design& design, int tokens) {
     const Outcome stock = Model(design, false).run(tokens);
     Outcome ours = Model(design, true).run(tokens);
@@ -82,7 +85,7 @@ TEST_F(BesideGpu, AMapThatRenumbersTheExpertsIsNotTakenForTheCaches) {
 TEST_F(BesideGpu, ACopyIsMadeOnRequestAndGoesWithTheModel) {
   for (const auto& [layout, words] :
        {std::pair{"", "the experts in place\n"},
-        std::pair{"packed", "the experts packed beside llama.cpp's copy, for 1 MB more\n"}}) {
+        std::pair{"packed", "the experts packed beside llama.cpp's copy, for 10 MB more\n"}}) {
     const Variable variable("HOSTMOE_LAYOUT", layout);
     testing::internal::CaptureStderr();
     expect_one_call({.biased = true}, kFewTokens);
