@@ -113,7 +113,9 @@ class GgmlContestant final : public Contestant {
     auto types = buffer_types(!never_repacks);
     if (!is_from_file) std::erase_if(types, [&](auto each) { return configuration_ != ggml_backend_buft_name(each); });
     if (types.empty()) throw std::runtime_error("not built for this CPU");
-    const auto type = std::ranges::find_if(types, [&](auto each) { return can_hold(each, tensor); });
+    // With no GPU registered, the plug-in would take a question about the plain buffer alone for `--no-repack`.
+    const auto type =
+        std::ranges::find_if(types, [&](auto each) { return configuration_ == "products" || can_hold(each, tensor); });
     if (type == types.end()) throw std::runtime_error("it does not repack this format on this CPU");
 
     const bool is_mapped = is_from_file && ggml_backend_buft_is_host(*type);

@@ -87,8 +87,7 @@ std::vector<moe::PlannedWeights> experts_to_come() {
   std::vector<moe::PlannedWeights> experts;
   for (const auto& [key, format] : offers().to_come) {
     const Offer offer = offers().known.at(key);
-    if (offer != Offer::forbidden && !is_16_bit(format))
-      experts.push_back({format, static_cast<double>(key.second), !is_ours(offer)});
+    if (offer != Offer::forbidden) experts.push_back({format, static_cast<double>(key.second), !is_ours(offer)});
   }
   return experts;
 }

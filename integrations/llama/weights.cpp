@@ -10,6 +10,8 @@
 namespace hostmoe::llama {
 namespace {
 
+bool is_16_bit(Format format) { return format == Format::f16 || format == Format::bf16; }
+
 bool is_merged(const Tensor& tensor) {
   return std::string_view(tensor.name).ends_with("gate_up_exps.weight") && tensor.ne[1] % 2 == 0;
 }
@@ -91,10 +93,9 @@ bool Weights::may_replace_ggmls_copy() const {
              : pages_.kind() == GgmlPages::Kind::anonymous && offer_ == Offer::alone;
 }
 
-// ggml reads 16-bit floats at the speed of memory, so a copy of them gains only by quantizing.
+// Without AVX2, ggml computes a few tokens of floats faster than we do, and it needs its own copy for that.
 bool Weights::is_meant_to_stay() const {
-  const bool is_copy_smaller = workers_->quantize_bits != 0 && may_replace_ggmls_copy();
-  return offer_ == Offer::forbidden || (is_16_bit(format_) && !is_copy_smaller);
+  return offer_ == Offer::forbidden || (workers_->are_on_sse4() && is_16_bit(format_) && workers_->quantize_bits == 0);
 }
 
 void Weights::take() {

@@ -25,8 +25,6 @@ struct Held {
   std::shared_ptr<const void> entry{};  // It counts them in the workers' Layouts.
 };
 
-inline bool is_16_bit(Format format) { return format == Format::f16 || format == Format::bf16; }
-
 class Weights {
  public:
   static std::optional<Format> format_of(const Tensor& tensor);

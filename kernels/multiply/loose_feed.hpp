@@ -9,7 +9,7 @@
 namespace hostmoe::kernels {
 
 // The feed for one panel's codes.
-template <LooseFormat F, class Simd, bool IntoL1>
+template <LooseFormat F, class Simd>
 class LooseFeed {
   static constexpr int kScaleBytes = F::kCodesAt * kPanelRows;  // of all rows, with their zero points
   static constexpr int kCodeBytes = F::kBlockColumns / 2;       // of one row
@@ -44,15 +44,15 @@ class LooseFeed {
   }
 
   // Requests a slice's worth of the next panel's codes, in two streams. They go from row to row, since another matrix's
-  // rows may lie between. Requesting two panels ahead, or the current one into L1, gains nothing.
+  // rows may lie between. Requesting two panels ahead, or into L1, gains nothing.
   template <class, int BraidSlices>
   HOSTMOE_INLINE void begin_slice(int /*slice*/) {
     static_assert(BraidSlices == 1);
     constexpr int kShare = kPanelRows / 2 * kCodeBytes / kBlockSlices<F>;
     HOSTMOE_UNROLL
     for (int offset = 0; offset < kShare; offset += kCacheLine) {
-      request_line<IntoL1>(upcoming_row_ + in_row_ + offset);
-      request_line<IntoL1>(upcoming_row_ + in_row_ + offset + kPanelRows / 2 * stride_);
+      request_line(upcoming_row_ + in_row_ + offset);
+      request_line(upcoming_row_ + in_row_ + offset + kPanelRows / 2 * stride_);
     }
     in_row_ += kShare;
     if (in_row_ >= row_bytes_) {
@@ -72,15 +72,9 @@ class LooseFeed {
 
 template <class F, class Simd, class Kernel, int Tokens>
 void multiply_loose(const Product& product) {
-  const StageInputs inputs(product, 0, product.columns);
-  if constexpr (kHasOneStream<Simd>) {
-    if (product.prefetch == Prefetch::one_stream) {
-      LooseFeed<F, Simd, true> feed(product);
-      return direct_pass<Kernel, Tokens>(product.tokens, product.weights, inputs, 0, product.sums, &feed);
-    }
-  }
-  LooseFeed<F, Simd, false> feed(product);
-  direct_pass<Kernel, Tokens>(product.tokens, product.weights, inputs, 0, product.sums, &feed);
+  LooseFeed<F, Simd> feed(product);
+  direct_pass<Kernel, Tokens>(product.tokens, product.weights, StageInputs(product, 0, product.columns), 0,
+                              product.sums, &feed);
 }
 
 }  // namespace hostmoe::kernels

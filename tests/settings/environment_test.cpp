@@ -43,6 +43,9 @@ TEST(Environment, ABadValueNamesItsVariableAndAnEmptyOneIsIgnored) {
 TEST(Environment, TakesWhatUsersType) {
   for (const auto& [name, typed, meant] :
        std::vector<std::array<const char*, 3>>{{"HOSTMOE_LAYOUT", " In-Place\r", "in_place"},
+                                               {"HOSTMOE_LAYOUT_BUDGET", "1.5 GB", "1500000000"},
+                                               {"HOSTMOE_LAYOUT_BUDGET", "3g", "3221225472"},
+                                               {"HOSTMOE_LAYOUT_BUDGET", "0", "0"},
                                                {"HOSTMOE_KERNELS", "auto", "automatic"},
                                                {"HOSTMOE_KERNELS", "oneDNN", "onednn"},
                                                {"HOSTMOE_PRECISE", "True", "1"},
@@ -60,6 +63,10 @@ TEST(Environment, TakesWhatUsersType) {
   }
   const Variable too_many("HOSTMOE_THREADS", "4097");
   EXPECT_TRUE(fails_with([] { settings::read("HOSTMOE_THREADS"); }, {"up to 4096"}));
+  for (const char* size : {"4", "-1GB", "GB", "nanGB", "1e30GB", "1,5GB", "4 pages"}) {
+    const Variable budget("HOSTMOE_LAYOUT_BUDGET", size);
+    EXPECT_TRUE(fails_with([] { const Backend backend; }, {"HOSTMOE_LAYOUT_BUDGET", "such as 8GB"})) << size;
+  }
 }
 
 // A name is reported once in a process, so a repetition of the test must use new ones.

@@ -1,6 +1,7 @@
 #include "cpu_backend/moe/layout/plan.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/registry.hpp"
 
@@ -44,17 +45,17 @@ struct Upgrade {
   double seconds_saved_by_a_byte;
 };
 
-// Decoding decides, since prompts gain a little from any copy and lose by none. Reading and arithmetic overlap, so the
-// slower of the two gives the time.
+// Reading and arithmetic overlap, but less well the nearer their times are to each other. The root of the sum of their
+// squares fits measured calls better than the larger of the two does.
 std::optional<Upgrade> upgrade_of(const PlannedWeights& weights, const Speeds& speeds) {
   if (!weights.source_stays && !can_widen(weights.format)) return std::nullopt;
   const auto seconds = [&](Layout layout) {
-    return std::max(speeds.arithmetic_seconds(weights.format, layout),
-                    bytes_for_a_weight(weights.format, layout) / speeds.read_rate());
+    return std::hypot(speeds.arithmetic_seconds(weights.format, layout),
+                      bytes_for_a_weight(weights.format, layout) / speeds.read_rate());
   };
-  constexpr double kLeastGain = 1.1;  // The measurements cannot tell less from nothing.
   constexpr double kLeastGainOfSecondCopy = 1.5;
-  const bool widens = can_widen(weights.format) && seconds(Layout::packed) >= kLeastGain * seconds(Layout::widened);
+  // Prompts gain from widening on any machine, so it is enough that a single token does not lose.
+  const bool widens = can_widen(weights.format) && seconds(Layout::widened) < seconds(Layout::packed);
   const Layout best = widens ? Layout::widened : Layout::packed;
   const double before = seconds(cheapest_layout(weights));
   if (weights.source_stays ? before < kLeastGainOfSecondCopy * seconds(best) : !widens) return std::nullopt;

@@ -122,7 +122,7 @@ TEST(LayoutPlan, MakesASecondCopyOnlyOfWhatGainsHalfOrMore) {
   const auto model = model_of(10, {Format::iq2_xs, Format::q2_k, Format::q4_k}, true);
   LoadedModel loaded = load_on({8, 300, 64}, model);
   EXPECT_EQ(loaded.matrices[Format::iq2_xs][Layout::widened], 50);
-  EXPECT_EQ(loaded.matrices[Format::q2_k][Layout::in_place], 50);  // It would gain 37%.
+  EXPECT_EQ(loaded.matrices[Format::q2_k][Layout::in_place], 50);  // It would gain 22%.
   EXPECT_EQ(loaded.matrices[Format::q4_k][Layout::in_place], 50);  // Memory binds it either way.
   EXPECT_EQ(load_on({8, 300, 64, 5}, model).matrices[Format::q4_k][Layout::packed], 50);
   EXPECT_EQ(load_on({192, 1000, 1536}, model).memory.extra, 0);

@@ -216,13 +216,28 @@ TEST(Types, QuantizedOnesAgreeWithinTheirRounding) {
 TEST(Types, FewTokensOfFloatsInPlaceAreLeftToGgml) {
   for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32}) {
     const Model stock({.type = type}, false);
-    const Model ours({.type = type}, true, type == GGML_TYPE_F32 ? Loading::no_repack : Loading::as_usual);
+    const Model ours({.type = type}, true, Loading::no_repack);
     for (const int tokens : {1, 70, 1}) {
       const Outcome outcome = ours.run(tokens);
       EXPECT_EQ(outcome.whole_layers, tokens == 1 ? 0 : 1);
       EXPECT_LE(difference(outcome, stock.run(tokens)), tokens == 1 ? 0 : 0.03);
     }
   }
+}
+
+TEST(Types, FloatsThatMayBeRepackedArePacked) {
+  for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16}) {
+    const Outcome outcome = Model({.type = type}, true).run(1);
+    EXPECT_EQ(outcome.whole_layers, 1);
+    EXPECT_LE(difference(outcome, Model({.type = type}, false).run(1)), 0.01);
+  }
+}
+
+TEST(Loader, NoRepackWithoutAGpuForbidsACopyWhateverItWouldGain) {
+  const Variable variable("HOSTMOE_ISA", "sse4");  // A copy gains most there.
+  testing::internal::CaptureStderr();
+  (void)Model({.type = GGML_TYPE_IQ3_S}, true, Loading::no_repack).run(70);
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().ends_with("compute the experts in place\n"));
 }
 
 TEST(Types, AllAreLeftToGgmlWhereOnlyThePortableKernelsRun) {
