@@ -54,8 +54,10 @@ std::optional<Upgrade> upgrade_of(const PlannedWeights& weights, const Speeds& s
                       bytes_for_a_weight(weights.format, layout) / speeds.read_rate());
   };
   constexpr double kLeastGainOfSecondCopy = 1.5;
-  // Prompts gain from widening on any machine, so it is enough that a single token does not lose.
-  const bool widens = can_widen(weights.format) && seconds(Layout::widened) < seconds(Layout::packed);
+  // Prompts gain from widening on any machine, so it is enough that a single token does not lose. The estimate is
+  // too kind to packed codebooks, whose look-ups take turns with the products and so overlap the reading less.
+  constexpr double kCodebookMargin = 1.08;
+  const bool widens = can_widen(weights.format) && seconds(Layout::widened) < kCodebookMargin * seconds(Layout::packed);
   const Layout best = widens ? Layout::widened : Layout::packed;
   const double before = seconds(cheapest_layout(weights));
   if (weights.source_stays ? before < kLeastGainOfSecondCopy * seconds(best) : !widens) return std::nullopt;
@@ -65,14 +67,13 @@ std::optional<Upgrade> upgrade_of(const PlannedWeights& weights, const Speeds& s
 
 }  // namespace
 
-// A model that does not fit is read from disk through the page cache, which keeps the experts in demand. A copy keeps
-// the others too, so the more the model exceeds the memory, the less is copied.
+// A model that exceeds the memory is read from disk through the page cache, which keeps the experts in demand. A copy
+// keeps the others too, and so would cost more reads than it saves time.
 bool has_room_for_copy(const MemoryOutlook& memory, double bytes) {
   const double all = free_at_first(memory);
   if (memory.wanted <= memory.free - kRuntimesShare * all) return true;
-  const double model = memory.wanted + memory.copied;
-  const double least = memory.is_guess ? all / 4 : 0;
-  return memory.copied + bytes <= std::clamp(all - model / 2, least, all / 2);
+  const double share = memory.wanted <= memory.free ? 0.5 : memory.is_guess ? 0.25 : 0;
+  return memory.copied + bytes <= share * all;
 }
 
 std::vector<Layout> choose_layouts(std::span<const PlannedWeights> now, std::span<const PlannedWeights> later,

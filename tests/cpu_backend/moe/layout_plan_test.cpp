@@ -107,13 +107,13 @@ TEST(LayoutPlan, TakesAtMostHalfOfWhatWouldStayFree) {
   }
 }
 
-TEST(LayoutPlan, CopiesLessTheMoreTheModelExceedsTheMemory) {
+TEST(LayoutPlan, CopiesPartOfAModelThatBarelyFitsAndNoneOfALargerOne) {
   const auto packed_gigabytes = [](double size, bool is_guess = false) {
     return load_on({32, 160, 100}, model_of(size, {Format::q4_k}), {.is_guess = is_guess}).memory.copied / kGigabyte;
   };
   EXPECT_NEAR(packed_gigabytes(89), 89, 1e-6);
   EXPECT_NEAR(packed_gigabytes(95), 49.4, 1e-6);
-  EXPECT_NEAR(packed_gigabytes(150), 24, 1e-6);
+  EXPECT_EQ(packed_gigabytes(101), 0);
   EXPECT_EQ(packed_gigabytes(400), 0);
   EXPECT_NEAR(packed_gigabytes(400, true), 24, 1e-6);  // The program may be loading only a few layers.
 }
