@@ -1,7 +1,10 @@
 #include "topology/free_memory.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <fstream>
+#include <limits>
 #include <string>
 #include <string_view>
 
@@ -61,6 +64,14 @@ Bytes read_free_memory_on(int node, const std::filesystem::path& root) {
     kilobytes += number_in(path, key).value_or(0);
   constexpr int kReserveShare = 50;  // The kernel's watermarks are below 2% on nodes of a gigabyte or more.
   return 1024 * (kilobytes - std::min(kilobytes, *total / kReserveShare));
+}
+
+double read_free_addresses() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+    return std::numeric_limits<double>::infinity();
+  return static_cast<double>(limit.rlim_cur) -
+         1024 * static_cast<double>(number_in("/proc/self/status", "VmSize:").value_or(0));
 }
 
 std::uint64_t read_peak_resident_bytes() { return 1024 * number_in("/proc/self/status", "VmHWM:").value_or(0); }

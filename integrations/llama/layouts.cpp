@@ -21,13 +21,15 @@ Layout Layouts::choose(const TensorFacts& tensor) const {
   if (!free) return tensor.weights.source_stays ? Layout::in_place : Layout::packed;
   moe::MemoryOutlook memory = advice_.memory;
   memory.free = static_cast<double>(*free);
+  memory.addresses = topology::read_free_addresses();
   if (tensor.is_in_page_cache) memory.wanted = static_cast<double>(GgmlPages::mapped_bytes_in_use());
   {
     const std::lock_guard lock(mutex_);
     memory.copied = copied_;
     memory.extra = extra_;
   }
-  const bool may_not_fit = tensor.is_in_page_cache && settings::read("HOSTMOE_CHECK_MEMORY") != "0";
+  const bool takes_room = tensor.is_in_page_cache || std::isfinite(memory.addresses);
+  const bool may_not_fit = takes_room && settings::read("HOSTMOE_CHECK_MEMORY") != "0";
   if (may_not_fit && !moe::has_room_for_copy(memory, tensor.weights.bytes)) return Layout::in_place;
   return moe::choose_layouts({&tensor.weights, 1}, experts_to_come(), memory, advice_.speeds).front();
 }

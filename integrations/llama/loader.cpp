@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "integrations/llama/symbols.hpp"
 #include "integrations/llama/weights.hpp"
@@ -68,16 +69,19 @@ bool answer_question(SupportsNode stock, const void* caller, Device* device, con
   if (!is_loaders_question(*experts)) return answer && (is_cpu || !is_plain || !is_ours(offer_for(*experts)));
 
   // The types for repacking come first in the loader's list, and the plain one last.
-  thread_local Offer pending = Offer::none;
+  thread_local std::optional<Offer> pending;
   if (is_plain && answer) {
     Workers::start_early();
-    if (pending == Offer::none && !may_another_device_read(caller)) pending = Offer::forbidden;
+    // A GPU in use would have come first, with its pinned buffer.
+    const Offer offer = std::exchange(pending, std::nullopt).value_or(is_cpu ? Offer::forbidden : Offer::none);
     const std::lock_guard lock(offers().mutex);
-    offers().known[key_of(*experts)] = std::exchange(pending, Offer::none);
+    offers().known[key_of(*experts)] = offer;
     offers().to_come[key_of(*experts)] = Weights::format_of(*experts).value();
   } else if (!is_plain && is_cpu && Workers::start_early()->beat_ggml()) {
-    if (pending == Offer::none) pending = consider_repacking(*experts, answer, caller);
+    if (pending.value_or(Offer::none) == Offer::none) pending = consider_repacking(*experts, answer, caller);
     return false;
+  } else if (!is_plain && answer) {
+    mark_as_taken(experts->name, ggml.nbytes(experts));  // A trial run of `--fit` may have had them on the CPU.
   }
   return answer;
 }

@@ -20,7 +20,7 @@ bool answer_question(SupportsNode stock, const void* caller, Device* device, con
 
 enum class Offer {
   none,
-  forbidden,   // No device but the CPU could read them, and yet it may not repack them, as with `--no-repack`.
+  forbidden,   // They go to the CPU's plain buffer with no offer to repack them, as with `--no-repack`.
   beside_gpu,  // Some device could still read the plain buffer, so what is in there must stay readable.
   alone,
 };
@@ -28,8 +28,8 @@ enum class Offer {
 // What the loader last offered for experts of this name and size.
 Offer offer_for(const Tensor& experts);
 
-// Lists the experts that the loader has put in host memory, and that may get a copy, until each has been taken. With
-// `--fit` the loader makes trial runs, so some of these may never come.
+// Lists the experts that the loader has put in host memory, and that may get a copy, until each has been taken.
+// The loader makes trial runs too, so some of these may never come.
 std::vector<moe::PlannedWeights> experts_to_come();
 void mark_as_taken(const std::string& name, std::size_t bytes);
 

@@ -84,6 +84,7 @@ bool supports_node(SupportsNode stock, const void* caller, Device* device, const
 
 // A program need not free its model before it ends.
 [[gnu::destructor]] void report_tally() {
+  Workers::announce_now();
   const Tally done = tally();
   if (done.whole_layers + done.single_products == 0 || settings::read("HOSTMOE_VERBOSE") != "1") return;
   say("ran " + std::to_string(done.whole_layers) + " whole layers and " + std::to_string(done.single_products) +

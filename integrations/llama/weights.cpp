@@ -100,17 +100,15 @@ bool Weights::is_meant_to_stay() const {
 
 void Weights::take() {
   mark_as_taken(name_, plain_.size());
-  const TensorFacts facts{{format_, static_cast<double>(plain_.size()), !may_replace_ggmls_copy()},
-                          pages_.kind() == GgmlPages::Kind::mapped_file && !pages_.were_locked()};
+  TensorFacts facts{{format_, static_cast<double>(plain_.size()), !may_replace_ggmls_copy()},
+                    pages_.kind() == GgmlPages::Kind::mapped_file && !pages_.were_locked()};
   const bool source_stays = facts.weights.source_stays;
   Layout layout = workers_->layout;
-  bool wants_copy = layout != Layout::in_place;
-  if (layout == Layout::automatic) {
-    layout = is_meant_to_stay() ? Layout::in_place : workers_->layouts.choose(facts);
-    wants_copy = !is_meant_to_stay() && !source_stays;
-  }
+  const bool is_chosen = layout == Layout::automatic;
+  const bool wants_copy = is_chosen ? !is_meant_to_stay() && !source_stays : layout != Layout::in_place;
   Held held;
   try {
+    if (is_chosen) layout = is_meant_to_stay() ? Layout::in_place : workers_->layouts.choose(facts);
     held = held_as(layout);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::out_of_memory) throw;
@@ -118,7 +116,11 @@ void Weights::take() {
   }
 
   std::string how(settings::name_of(layout));
-  if (held.sources.front().format != format_) how += fmt::format(" and quantized to {} bits", workers_->quantize_bits);
+  if (const Format format = held.sources.front().format; format != format_) {
+    how += fmt::format(" and quantized to {} bits", workers_->quantize_bits);
+    const std::size_t bytes = plain_.size() / row_bytes(format_, inputs_) * row_bytes(format, inputs_);
+    facts.weights = {format, static_cast<double>(bytes), source_stays};
+  }
   if (source_stays) how += " beside llama.cpp's copy";
   if (held.is_in_place) how = wants_copy ? "in place for lack of memory" : "in place";
   held.entry = workers_->layouts.enter(facts, layout, how);

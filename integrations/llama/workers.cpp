@@ -93,8 +93,13 @@ void Workers::note_new_weights() {
 
 void Workers::end_graph() {
   int left = graphs_until_announcing.load();
-  if (left == 0 || !graphs_until_announcing.compare_exchange_strong(left, left - 1) || left > 1) return;
-  std::unique_lock lock(running().mutex);
+  if (left > 0 && graphs_until_announcing.compare_exchange_strong(left, left - 1) && left == 1) announce_now();
+}
+
+// At the program's exit, another thread or a parent may hold the lock for ever. The line then waits for the destructor.
+void Workers::announce_now() {
+  std::unique_lock lock(running().mutex, std::try_to_lock);
+  if (!lock) return;
   const std::shared_ptr<Workers> workers = running().workers.lock();
   lock.unlock();
   if (workers) workers->announce();

@@ -39,6 +39,7 @@ class Workers {
   // come one by one, and beside a GPU each layer is a graph of its own, so a line with figures waits for the last.
   void note_new_weights();
   static void end_graph();
+  static void announce_now();
 
   void say_once(const std::string& message);
 

@@ -61,12 +61,12 @@ TEST(Environment, TakesWhatUsersType) {
     const Variable variable(name, typed);
     EXPECT_EQ(settings::read(name).value_or("unset"), meant) << name;
   }
-  const Variable too_many("HOSTMOE_THREADS", "4097");
-  EXPECT_TRUE(fails_with([] { settings::read("HOSTMOE_THREADS"); }, {"up to 4096"}));
   for (const char* size : {"4", "-1GB", "GB", "nanGB", "1e30GB", "1,5GB", "4 pages"}) {
     const Variable budget("HOSTMOE_LAYOUT_BUDGET", size);
     EXPECT_TRUE(fails_with([] { const Backend backend; }, {"HOSTMOE_LAYOUT_BUDGET", "such as 8GB"})) << size;
   }
+  const Variable too_many("HOSTMOE_THREADS", "4097");
+  EXPECT_TRUE(fails_with([] { settings::read("HOSTMOE_THREADS"); }, {"up to 4096"}));
 }
 
 // A name is reported once in a process, so a repetition of the test must use new ones.

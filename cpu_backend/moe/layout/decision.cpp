@@ -1,6 +1,7 @@
 #include "cpu_backend/moe/layout/decision.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu_backend/moe/layout/ledger.hpp"
 #include "sources/source.hpp"
@@ -37,22 +38,30 @@ const sources::ModelSize* checkpoints_size(std::span<const GivenProjection> proj
                                          : nullptr;
 }
 
-int layers_in_model(std::span<const GivenProjection> projections, const LayerOptions& options) {
+// Each Matrices is a load of its own.
+int loads_in_layer(std::span<const GivenProjection> projections) { return projections.size() == 1 ? 3 : 1; }
+
+int loads_in_model(std::span<const GivenProjection> projections, const LayerOptions& options) {
   if (options.model_layers > 0) return options.model_layers;
-  if (const sources::ModelSize* size = checkpoints_size(projections)) return size->layers;
   constexpr int kMostLayers = 128;  // No published model has so many with experts.
-  constexpr int kMatricesInLayer = 3;
-  return kMostLayers * (projections.size() == 1 ? kMatricesInLayer : 1);
+  const sources::ModelSize* size = checkpoints_size(projections);
+  return (size != nullptr ? size->layers : kMostLayers) * loads_in_layer(projections);
 }
 
 // The other layers are taken to leave out, repeat and quantize as many of their experts as this one does.
-BytesByFormat model_bytes(std::span<const GivenProjection> projections, const BytesByFormat& own, int layers) {
+BytesByFormat model_bytes(std::span<const GivenProjection> projections, const BytesByFormat& own, int loads) {
   const sources::ModelSize* size = checkpoints_size(projections);
-  const bool has_all_layers = size != nullptr && size->layer_bytes > 0 && layers > 1;
+  const bool has_all_layers = size != nullptr && size->layer_bytes > 0 && loads > 1;
   BytesByFormat bytes = has_all_layers ? size->bytes : own;
   const double scale = has_all_layers ? total_of(own) / size->layer_bytes / size->layers : 1;
-  for (auto& entry : bytes) entry.second *= scale * layers;
+  for (auto& entry : bytes) entry.second *= scale * loads;
   return bytes;
+}
+
+// How many times as large the load would be without `left_out`. Those experts may come later, and must then be widened
+// like the others, so widening is priced for all.
+double growth_of(const GivenProjection& given, const LayerOptions& options) {
+  return static_cast<double>(given.experts) / std::max(Residency(given.experts, options.left_out).held(), 1);
 }
 
 // Returns a layout for each projection. They are all in place, or none is.
@@ -64,22 +73,30 @@ std::vector<Layout> plan_layouts(std::span<const GivenProjection> projections, s
   const std::optional<std::uint64_t> free = may_stay || may_widen ? topology::read_free_memory() : std::nullopt;
   if (!free) return std::vector(sizes.size(), Layout::packed);
 
-  const int layers = layers_in_model(projections, options);
+  const int loads = loads_in_model(projections, options);
   BytesByFormat own = by_format(sizes);
-  const BytesByFormat model = model_bytes(projections, own, layers);
-  Holdings held = read_ledger(layers);
-  std::vector<PlannedWeights> later;
-  for (const auto& [format, bytes] : model)
-    later.push_back({format, std::max(bytes - held.loaded[format] - own[format], 0.0)});
+  const BytesByFormat model = model_bytes(projections, own, loads);
+  Holdings held = read_ledger(loads);
+  const int whole_models = held.loads / loads;  // These are others of the same length, which are loaded already.
+  const double loaded = std::max(total_of(held.loaded) - whole_models * total_of(model), 0.0);
 
   MemoryOutlook memory = advice.memory;
   memory.free = static_cast<double>(*free);
-  memory.wanted = std::max(total_of(model) - total_of(held.loaded), total_of(own)) + held.in_place;
+  memory.addresses = topology::read_free_addresses();
+  memory.wanted = std::max(total_of(model) - loaded, total_of(own)) + held.in_place;
   memory.copied = held.copied;
   memory.extra = held.extra;
   memory.is_guess = options.model_layers == 0;
   if (may_stay && !has_room_for_copy(memory, total_of(own))) return std::vector(sizes.size(), Layout::in_place);
-  return choose_layouts(sizes, later, memory, advice.speeds);
+
+  const double growth = growth_of(projections.front(), options);
+  memory.wanted += (growth - 1) * total_of(model);
+  std::vector<PlannedWeights> now(sizes.begin(), sizes.end());
+  for (PlannedWeights& each : now) each.bytes *= growth;
+  std::vector<PlannedWeights> later;
+  for (const auto& [format, bytes] : model)
+    later.push_back({format, growth * std::max((whole_models + 1) * bytes - held.loaded[format] - own[format], 0.0)});
+  return choose_layouts(now, later, memory, advice.speeds);
 }
 
 }  // namespace
@@ -96,13 +113,14 @@ LayoutDecision decide_layout(std::vector<GivenProjection> projections, const Lay
   const std::size_t copied = weight_bytes(decision.projections, decision.options);
   if (options.check_memory) check_free_memory({copied});
 
-  Holdings holdings{.loaded = by_format(sizes), .copied = static_cast<double>(copied)};
+  Holdings holdings{.loaded = by_format(sizes), .loads = 1, .copied = static_cast<double>(copied)};
   if (decision.options.layout != Layout::in_place) {
-    holdings.extra = holdings.copied - total_of(holdings.loaded);
+    holdings.extra =
+        std::round((holdings.copied - total_of(holdings.loaded)) * growth_of(decision.projections.front(), options));
   } else if (is_from_checkpoint(decision.projections)) {
     holdings.in_place = total_of(holdings.loaded);  // A program's own arrays never counted as free.
   }
-  decision.ledger_entry = enter_in_ledger(layers_in_model(decision.projections, options), std::move(holdings));
+  decision.ledger_entry = enter_in_ledger(loads_in_model(decision.projections, options), std::move(holdings));
   return decision;
 }
 

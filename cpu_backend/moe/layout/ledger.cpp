@@ -1,6 +1,7 @@
 #include "cpu_backend/moe/layout/ledger.hpp"
 
 #include <mutex>
+#include <tuple>
 
 namespace hostmoe::moe {
 namespace {
@@ -15,7 +16,7 @@ Ledger& ledger() {
   return *only;
 }
 
-void add_totals(Holdings& sum, const Holdings& more, double sign) {
+void add_totals(Holdings& sum, const Holdings& more, int sign) {
   sum.in_place += sign * more.in_place;
   sum.copied += sign * more.copied;
   sum.extra += sign * more.extra;
@@ -32,10 +33,11 @@ class LedgerEntry {
   ~LedgerEntry() { add(-1); }
 
  private:
-  void add(double sign) const {
+  void add(int sign) const {
     const std::lock_guard lock(ledger().mutex);
     Holdings& sum = ledger().by_model[model_layers_];
     for (const auto& [format, bytes] : holdings_.loaded) sum.loaded[format] += sign * bytes;
+    sum.loads += sign * holdings_.loads;
     add_totals(sum, holdings_, sign);
   }
 
@@ -53,7 +55,7 @@ Holdings read_ledger(int model_layers) {
   const std::lock_guard lock(ledger().mutex);
   Holdings sum;
   for (const auto& [layers, holdings] : ledger().by_model) {
-    if (layers == model_layers) sum.loaded = holdings.loaded;
+    if (layers == model_layers) std::tie(sum.loaded, sum.loads) = std::tie(holdings.loaded, holdings.loads);
     add_totals(sum, holdings, 1);
   }
   return sum;

@@ -15,7 +15,12 @@ constexpr double kRuntimesShare = 0.1;
 // A small model's runtime needs more than that share, for a long prompt's buffers.
 constexpr double kRuntimesBytes = 512 << 20;
 
-double free_at_first(const MemoryOutlook& memory) { return memory.free + memory.copied; }
+double free_at_first(const MemoryOutlook& memory) { return memory.free + memory.ranks * memory.copied; }
+
+// A copy takes addresses even where it replaces its source, which stays mapped.
+double spare_addresses(const MemoryOutlook& memory, double bytes) {
+  return memory.addresses - std::max(memory.is_guess ? 0 : memory.wanted, bytes) - kRuntimesBytes;
+}
 
 double extra_left(const MemoryOutlook& memory) {
   const double spare = memory.free - memory.ranks * memory.wanted - kRuntimesShare * free_at_first(memory);
@@ -71,16 +76,17 @@ std::optional<Upgrade> upgrade_of(const PlannedWeights& weights, const Speeds& s
 // keeps the others too, and so would cost more reads than it saves time.
 bool has_room_for_copy(const MemoryOutlook& memory, double bytes) {
   const double all = free_at_first(memory);
-  if (memory.wanted <= memory.free - kRuntimesShare * all) return true;
-  const double share = memory.wanted <= memory.free ? 0.5 : memory.is_guess ? 0.25 : 0;
-  return memory.copied + bytes <= share * all;
+  const double reserve = std::max(kRuntimesShare * all, std::min(kRuntimesBytes, (memory.wanted + memory.copied) / 4));
+  if (spare_addresses(memory, bytes) < 0) return false;
+  if (memory.wanted <= memory.free - reserve) return true;
+  return (memory.wanted <= memory.free || memory.is_guess) && memory.ranks * (memory.copied + bytes) <= all / 2;
 }
 
 std::vector<Layout> choose_layouts(std::span<const PlannedWeights> now, std::span<const PlannedWeights> later,
                                    const MemoryOutlook& memory, const Speeds& speeds) {
   std::vector<Layout> layouts(now.size());
   std::ranges::transform(now, layouts.begin(), cheapest_layout);
-  double left = extra_left(memory);
+  double left = std::min(extra_left(memory), spare_addresses(memory, 0) / 2);
   if (left <= 0 || 2 * memory.scratch > memory.free) return layouts;
 
   std::vector<std::pair<Upgrade, std::size_t>> upgrades;

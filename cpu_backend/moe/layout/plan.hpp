@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <optional>
 #include <span>
 #include <vector>
@@ -32,13 +33,14 @@ struct PlannedWeights {
 
 // All of these are bytes.
 struct MemoryOutlook {
-  double free = 0;                 // This counts the page cache as free.
-  double wanted = 0;               // The model needs so much of that, to be resident at its source's size.
-  double copied = 0;               // The copies made so far have taken so much,
-  double extra = 0;                // and so much of it is beyond their sources' size.
-  double scratch = 0;              // Measuring the read rate takes so much for a moment.
-  std::optional<double> budget{};  // The user's limit for `extra`.
-  int ranks = 1;                   // So many processes are loading as much into the same memory.
+  double free = 0;    // This counts the page cache as free.
+  double wanted = 0;  // The model needs so much of that, to be resident at its source's size.
+  double copied = 0;  // The copies made so far have taken so much,
+  double extra = 0;   // and so much of it is beyond their sources' size.
+  double addresses = std::numeric_limits<double>::infinity();  // So many more may be mapped, under `ulimit -v`.
+  double scratch = 0;                                          // Measuring the read rate takes so much for a moment.
+  std::optional<double> budget{};                              // The user's limit for `extra`.
+  int ranks = 1;  // So many processes are loading as much into the same memory.
 
   // The program has not said which layers it will load, so it may well load far fewer than `wanted` assumes.
   bool is_guess = false;

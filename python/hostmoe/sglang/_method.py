@@ -115,7 +115,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             layer=layer, num_experts=self.num_gpu_experts, hidden_size=hidden_size, **keywords
         )
         if get_parallel().tp_rank == 0:
-            _backend.share, _backend.is_cpu_engine = share_of_this_scheduler(), not is_cuda()
+            _backend.share, _backend.is_cpu_engine = share_of_this_scheduler(), not torch.cuda.is_available()
             self.wrapper = KTMoEWrapper(
                 config.layer_idx,
                 num_experts,

@@ -103,7 +103,9 @@ class KTMoEWrapper:
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
         checkpoint, layer = open_checkpoint(str(self.weight_path), self.method), self.layer_idx
         experts = checkpoint.experts(layer, self._activation) if self._activation else stored_experts(checkpoint, layer)
-        self.load_experts(experts, physical_to_logical_map_cpu)
+        # The fork has built all of this stage's layers by now, and they may be only some of the checkpoint's.
+        layers = sum(each._backend is self._backend for each in self._instances)
+        self.load_experts(experts, physical_to_logical_map_cpu, model_layers=layers)
         self._given_types = set()
 
     def load_weights_from_tensors(

@@ -97,9 +97,9 @@ def offload(
     source = None if checkpoint is None else Checkpoint(checkpoint)
     stored = {} if source is None else experts_in(source, modules, activation)
     backend = backend or default_backend()
-    if any(list(module.parameters()) for module in modules.values()):
-        # Freeing the modules' weights makes room, so each layer needs room only for itself.
-        options.setdefault("model_layers", 1 if stored else len(modules))
+    if devices := {each.device.type for module in modules.values() for each in module.parameters()}:
+        # Where freeing the modules' weights makes room, each layer needs room only for itself.
+        options.setdefault("model_layers", 1 if stored and devices == {"cpu"} else len(modules))
     elif options.get("check_memory", True):
         ranks = 1 if group is None else group.size()
         loads = [PlannedLoad(backend, experts, experts.count // ranks, options) for experts in stored.values()]

@@ -105,6 +105,24 @@ TEST_F(AutomaticLayout, KeepsTheBudgetForALaterLayerOfTheFileThatGainsMore) {
   EXPECT_EQ(widened_in(decide(second, kForIq3 + 1)), 1);  // The first layer has spent some of that.
 }
 
+TEST_F(AutomaticLayout, PlansASecondModelOfTheSameLengthAsAWholeOne) {
+  const Layer earlier[] = {backend_.load(stored(0), {.layout = Layout::packed}),
+                           backend_.load(stored(1), {.layout = Layout::packed})};
+  EXPECT_EQ(widened_in(decide(stored(0), 3 * 4 * 512 * (138 - 110) + 1)), 0);
+}
+
+TEST_F(AutomaticLayout, PricesWideningForTheExpertsThatMayComeLater) {
+  constexpr double kForOneMatrix = 4 * 512 * (106 - 74);
+  const moe::LayoutDecision decision = decide(arrays_, kForOneMatrix + 1, {.left_out = {0, 1, 2}, .model_layers = 1});
+  EXPECT_EQ(widened_in(decision), 1);
+  EXPECT_EQ(moe::read_ledger(1).extra, kForOneMatrix);
+}
+
+TEST_F(AutomaticLayout, CountsThreeMatricesForEachOfACheckpointsLayers) {
+  const Matrices up = backend_.pack(stored(0).up, 4, 256, 512);
+  EXPECT_EQ(moe::read_ledger(6).loads, 1);
+}
+
 TEST_F(AutomaticLayout, ForgetsALayerThatIsGone) {
   {
     const Layer copied = backend_.load(stored(0), {.layout = Layout::widened});

@@ -115,7 +115,7 @@ TEST(LayoutPlan, CopiesPartOfAModelThatBarelyFitsAndNoneOfALargerOne) {
   EXPECT_NEAR(packed_gigabytes(95), 49.4, 1e-6);
   EXPECT_EQ(packed_gigabytes(101), 0);
   EXPECT_EQ(packed_gigabytes(400), 0);
-  EXPECT_NEAR(packed_gigabytes(400, true), 24, 1e-6);  // The program may be loading only a few layers.
+  EXPECT_NEAR(packed_gigabytes(400, true), 48, 1e-6);  // The program may be loading only a few layers.
 }
 
 TEST(LayoutPlan, MakesASecondCopyOnlyOfWhatGainsHalfOrMore) {
@@ -143,6 +143,22 @@ TEST(LayoutPlan, LeavesRoomForTheOtherRanks) {
   const moe::MemoryOutlook memory{.free = 64 * kGigabyte, .wanted = 30 * kGigabyte, .ranks = 2};
   EXPECT_EQ(moe::choose_layouts(std::span(model).first(1), {}, memory, speeds_of({8, 45, 64, 5})).front(),
             Layout::packed);
+}
+
+TEST(LayoutPlan, LeavesASmallModelsRuntimeMoreThanATenth) {
+  EXPECT_NEAR(load_on({8, 45, 3.05}, model_of(2.7, {Format::q4_k})).memory.copied, 1.5 * kGigabyte, 0.05 * kGigabyte);
+}
+
+TEST(LayoutPlan, CopiesOnlyWhatAllFindsAddresses) {
+  const PlannedWeights next{Format::iq2_xs, kGigabyte};
+  const auto with_addresses = [](double gigabytes) {
+    return moe::MemoryOutlook{.free = 64 * kGigabyte, .wanted = 10 * kGigabyte, .addresses = gigabytes * kGigabyte};
+  };
+  EXPECT_FALSE(moe::has_room_for_copy(with_addresses(10), next.bytes));
+  EXPECT_TRUE(moe::has_room_for_copy(with_addresses(11), next.bytes));
+  const moe::Speeds speeds = speeds_of({8, 45, 64, 5});
+  EXPECT_EQ(moe::choose_layouts({&next, 1}, {}, with_addresses(11), speeds).front(), Layout::packed);
+  EXPECT_EQ(moe::choose_layouts({&next, 1}, {}, with_addresses(12), speeds).front(), Layout::widened);
 }
 
 TEST(LayoutPlan, MeasuresNothingThatCouldNotChangeIt) {
