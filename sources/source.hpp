@@ -26,7 +26,7 @@ struct SourceMatrix {
 
 // How large all of a checkpoint's routed experts are.
 struct ModelSize {
-  int layers = 0;
+  int layers = 1;
 
   // Where the container does not tell these at a glance, they stay empty, and all layers are taken to be alike.
   std::map<Format, double> bytes{};

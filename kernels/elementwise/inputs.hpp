@@ -122,6 +122,58 @@ constexpr InputCodec kByteInputs = {sizeof(ByteSlice<Simd>),
                                     encode_bytes<Simd, ZeroPoint, Groups, Chains, ColumnStride>,
                                     decode_bytes<Simd, ColumnStride>};
 
+// The same for weights that are signed bytes, on CPUs whose byte multiply wants one unsigned operand. A negative input
+// gives its sign to the weight. Inverting the weight's bits does that but for 1, since -w is ~w + 1, and the sum starts
+// from what is then missing. An XOR runs on more of a core's ports than a negation, and also serves a weight of -128.
+struct SplitSlice {
+  std::int8_t magnitudes[kSliceColumns];
+  std::int8_t signs[kSliceColumns];  // All bits are set where the input is negative.
+  std::int32_t start;                // This is the sum of the negative inputs' magnitudes.
+  float factors[3];                  // They are as in a ByteSlice.
+
+  [[nodiscard]] HOSTMOE_INLINE const float& scale() const { return factors[0]; }
+  [[nodiscard]] HOSTMOE_INLINE const float& sum(int group) const { return factors[1 + group]; }
+};
+
+template <class Simd>
+void encode_split(const float* values, int count, void* out) {
+  using Half = Vector<std::int8_t, 16>;
+  constexpr int kAtOnce = 4;
+  ByteSlice<Simd> whole[kAtOnce];
+  for (int i = 0, slices = count / kSliceColumns; i < slices; ++i) {
+    if (i % kAtOnce == 0) {
+      const int columns = (slices - i < kAtOnce ? slices - i : kAtOnce) * kSliceColumns;
+      encode_bytes<Simd, 0, 1, 1, 1>(values + i * kSliceColumns, columns, whole);
+    }
+    ByteSlice<Simd>& from = whole[i % kAtOnce];
+    SplitSlice& slice = static_cast<SplitSlice*>(out)[i];
+    for (int at = 0; at < kSliceColumns; at += sizeof(Half)) {
+      const auto codes = load<Half>(from.codes + at);
+      const Half signs = codes < 0;
+      const Half magnitudes = (codes ^ signs) - signs;
+      store(slice.magnitudes + at, magnitudes);
+      store(slice.signs + at, signs);
+      store(from.codes + at, Half{magnitudes & signs});
+    }
+    const auto pairs = sum_pairs<Simd, 1>(from, 0);
+    slice.start = pairs[0] + pairs[1];
+    slice.factors[0] = from.scale();
+    slice.factors[1] = from.sum(0);
+  }
+}
+
+template <class Simd>
+void decode_split(const void* encoded, int count, float* __restrict out) {
+  const auto* slice = static_cast<const SplitSlice*>(encoded);
+  for (int first = 0; first < count; first += kSliceColumns, ++slice) {
+    for (int i = 0; i < kSliceColumns; ++i)
+      out[first + i] = slice->scale() * static_cast<float>((slice->magnitudes[i] ^ slice->signs[i]) - slice->signs[i]);
+  }
+}
+
+template <class Simd>
+constexpr InputCodec kSplitInputs = {sizeof(SplitSlice), encode_split<Simd>, decode_split<Simd>};
+
 template <class Simd>
 constexpr InputCodec kBf16Inputs = {
     sizeof(std::uint16_t) * kSliceColumns,

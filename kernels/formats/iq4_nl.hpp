@@ -11,7 +11,7 @@ struct Iq4NlFormat {
   static constexpr int kBlockColumns = 32;
   static constexpr int kBlockBytes = 18;
   static constexpr Field kFields[] = {{2, 1}, {4, 4}};
-  static constexpr Coding kCoding = {.signed_bytes = true, .negatable = true};
+  static constexpr Coding kCoding = {.signed_bytes = true};
 
   static constexpr int kCodesAt = 2;
 

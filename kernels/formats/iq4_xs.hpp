@@ -11,7 +11,7 @@ struct Iq4XsFormat {
   static constexpr int kBlockColumns = 256;
   static constexpr int kBlockBytes = 136;
   static constexpr Field kFields[] = {{2, 1}, {1, 2}, {4, 33}};
-  static constexpr Coding kCoding = {.signed_bytes = true, .negatable = true, .multipliers = 1};
+  static constexpr Coding kCoding = {.signed_bytes = true, .multipliers = 1};
 
   static constexpr int kTopBitsAt = 2;
   static constexpr int kNibblesAt = 4;

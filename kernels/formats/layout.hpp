@@ -62,7 +62,6 @@ struct Field {
 
 struct Coding {
   bool signed_bytes = false;  // codes are whole int8 values; otherwise they are small and unsigned
-  bool negatable = false;     // no code is -128
   int max_code = 0;
   int zero_point = 0;
   int braid_slices = 1;  // a braid is the slices whose codes share bytes

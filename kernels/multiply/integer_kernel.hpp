@@ -5,6 +5,8 @@
 // chains: series of additions of which each depends on the one before.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/elementwise/inputs.hpp"
 #include "kernels/multiply/walk.hpp"
 
@@ -16,9 +18,9 @@ class IntegerKernel {
   using I32 = typename Simd::I32;
   using U32 = typename Simd::U32;
   using Pairs = typename Simd::Pairs;
-  using Slice = ByteSlice<Simd>;
 
   static constexpr Coding kCoding = F::kCoding;
+  using Slice = std::conditional_t<kCoding.signed_bytes, SplitSlice, ByteSlice<Simd>>;
   static constexpr int kVectors = kPanelVectors<Simd>;
   static constexpr bool kIsNarrow = kVectors >= 4;  // Its loops are twice as long as AVX2's, or more.
   static constexpr int kSlices = kBlockSlices<F>;
@@ -82,8 +84,11 @@ class IntegerKernel {
   using Inputs = StageInputs;
   static constexpr RegisterShape kShape = Simd::kIntegerShape;
   static_assert(kShape.vectors == kVectors);
-  static constexpr const InputCodec *kInput = &kByteInputs < Simd, kCoding.zero_point, kGroups,
-                                    kCoding.zero_point == 0 ? kGroups : kChains, kCoding.column_stride > ;
+  static_assert(!kCoding.signed_bytes || (kChains == 1 && kCoding.column_stride == 1));
+  static constexpr int kStarts = kCoding.zero_point == 0 ? kGroups : kChains;
+  static constexpr const InputCodec* kInput =
+      kCoding.signed_bytes ? &kSplitInputs<Simd>
+                           : &kByteInputs<Simd, kCoding.zero_point, kGroups, kStarts, kCoding.column_stride>;
 
   static constexpr bool kReadsRows = true;
 
@@ -166,7 +171,7 @@ class IntegerKernel {
 
   HOSTMOE_INLINE static auto start(const Slice& input, int chain) {
     if constexpr (kCoding.signed_bytes) {
-      return I32{};
+      return bits_as<I32>(Simd::broadcast(&input.start));
     } else if constexpr (kCoding.zero_point == 0) {
       return Pairs{};
     } else {
@@ -174,13 +179,20 @@ class IntegerKernel {
     }
   }
 
-  HOSTMOE_INLINE static I32 dot(I32 sums, U32 codes, U32 inputs) {
-    // dot_signed may take the magnitudes of its first operand. Four vectors of rows can share those of the inputs.
-    constexpr bool kSwaps = kIsNarrow && kCoding.negatable;
-    return Simd::dot_signed(sums, kSwaps ? inputs : codes, kSwaps ? codes : inputs);
+  HOSTMOE_INLINE static void add_step(I32 (&sums)[kVectors], const U32 (&codes)[kVectors], const Slice& input,
+                                      int step) {
+    const U32 magnitudes = Simd::broadcast(input.magnitudes + step * kStepColumns);
+    const U32 signs = Simd::broadcast(input.signs + step * kStepColumns);
+    HOSTMOE_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] = Simd::dot_signed(sums[v], codes[v] ^ signs, magnitudes);
   }
 
-  HOSTMOE_INLINE static Pairs dot(Pairs sums, U32 codes, U32 inputs) { return Simd::dot(sums, codes, inputs); }
+  HOSTMOE_INLINE static void add_step(Pairs (&sums)[kVectors], const U32 (&codes)[kVectors], const Slice& input,
+                                      int step) {
+    const U32 four_inputs = Simd::broadcast(input.codes + step * kStepColumns);
+    HOSTMOE_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] = Simd::dot(sums[v], codes[v], four_inputs);
+  }
 
   HOSTMOE_INLINE static I32 finish(I32 sums, const Pairs& multiplier) {
     return kCoding.integer_multipliers() ? sums * paired_value<Simd>(multiplier) : sums;
@@ -203,11 +215,7 @@ class IntegerKernel {
       HOSTMOE_UNROLL
       for (int v = 0; v < kVectors; ++v) weights[v] = codes.at(braid, slice_in_braid, step, v);
       HOSTMOE_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        const U32 four_inputs = Simd::broadcast(inputs[t][slice].codes + step * kStepColumns);
-        HOSTMOE_UNROLL
-        for (int v = 0; v < kVectors; ++v) partial[t][v] = dot(partial[t][v], weights[v], four_inputs);
-      }
+      for (int t = 0; t < Tokens; ++t) add_step(partial[t], weights, inputs[t][slice], step);
     }
     HOSTMOE_EACH(t, v, Tokens, kVectors)
       exact[t][v] += finish(partial[t][v], scales[v].multipliers[slice][chain * kGroups / kChains]);

@@ -51,11 +51,9 @@ struct Avx2Simd {
     return settled(sums + bits_as<Pairs>(_mm256_maddubs_epi16(raw(codes), raw(inputs))));
   }
 
-  // The byte multiply wants one unsigned operand, so the code's sign moves to the input. 2 * 128 * 127 cannot saturate.
+  // The byte multiply's first operand is unsigned. 2 * 128 * 127 cannot saturate.
   HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
-    const __m256i products =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(raw(codes)), _mm256_sign_epi8(raw(inputs), raw(codes)));
-    return settled(sums + widen(bits_as<Pairs>(products)));
+    return settled(sums + widen(bits_as<Pairs>(_mm256_maddubs_epi16(raw(inputs), raw(codes)))));
   }
 
   HOSTMOE_INLINE static I32 widen(Pairs sums) {

@@ -70,11 +70,8 @@ struct Avx512Simd {
     return settled(sums + bits_as<Pairs>(_mm512_maddubs_epi16(raw(codes), raw(inputs))));
   }
 
-  // As in AVX2, but a mask moves the sign.
   HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
-    const __m512i signed_inputs =
-        _mm512_mask_sub_epi8(raw(inputs), _mm512_movepi8_mask(raw(codes)), __m512i{}, raw(inputs));
-    return settled(sums + widen(bits_as<Pairs>(_mm512_maddubs_epi16(_mm512_abs_epi8(raw(codes)), signed_inputs))));
+    return settled(sums + widen(bits_as<Pairs>(_mm512_maddubs_epi16(raw(inputs), raw(codes)))));
   }
 
   HOSTMOE_INLINE static I32 widen(Pairs sums) { return widen(sums, Pairs{} + 1); }

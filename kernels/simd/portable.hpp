@@ -60,7 +60,7 @@ struct PlainSimd {
     return sums + (pairs & 0xFF) * even_bytes(inputs) + (pairs >> 8) * odd_bytes(inputs);
   }
 
-  // Adds the four products of each lane's signed bytes. No input is -128.
+  // Adds the four products of each lane's signed bytes. No input is -128, and the other traits take no negative one.
   HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
     return sums + widen(even_bytes(codes) * even_bytes(inputs) + odd_bytes(codes) * odd_bytes(inputs));
   }

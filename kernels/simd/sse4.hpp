@@ -22,10 +22,8 @@ struct Sse4Simd : PortableSimd {
     return settled(sums + bits_as<Pairs>(_mm_maddubs_epi16(raw(codes), raw(inputs))));
   }
 
-  // The byte multiply wants one unsigned operand, so the code's sign moves to the input. 2 * 128 * 127 cannot saturate.
   HOSTMOE_INLINE static I32 dot_signed(I32 sums, U32 codes, U32 inputs) {
-    const __m128i products = _mm_maddubs_epi16(_mm_abs_epi8(raw(codes)), _mm_sign_epi8(raw(inputs), raw(codes)));
-    return settled(sums + widen(bits_as<Pairs>(products)));
+    return settled(sums + widen(bits_as<Pairs>(_mm_maddubs_epi16(raw(inputs), raw(codes)))));
   }
 
   HOSTMOE_INLINE static I32 widen(Pairs sums) { return widen(sums, Pairs{} + 1); }

@@ -44,6 +44,16 @@ TEST_P(ElementwiseTest, QuantizeRoundsToTheNearestOf127Steps) {
   }
 }
 
+TEST_P(ElementwiseTest, InputsForSignedWeightsAreRoundedLikeAnyOther) {
+  Random random(1);
+  std::normal_distribution<float> normal;
+  for (int trial = 0; trial < 20; ++trial) {
+    Slice values{};
+    for (float& value : values) value = normal(random);
+    EXPECT_EQ(round_trip(Format::q8_0, values), round_trip(Format::q4_k, values));
+  }
+}
+
 TEST_P(ElementwiseTest, QuantizeKeepsZerosZeroAndNanNan) {
   for (const float tiny : {0.0F, 1e-44F}) EXPECT_EQ(round_trip(Format::q4_k, {tiny}), Slice{});
   for (int i = 0; i < kSliceColumns; ++i) {
