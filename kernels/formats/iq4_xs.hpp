@@ -33,12 +33,15 @@ struct Iq4XsFormat {
 
   template <class Simd>
   HOSTMOE_INLINE static void scales(PackedRows<Simd> rows, BlockScales<Iq4XsFormat, Simd>& out) {
+    // A word holds the multipliers of the four even slices, and another those of the odd ones.
+    const auto halves = bits_as<typename Simd::U32>(rows.byte(kTopBitsAt) | rows.byte(kTopBitsAt + 1) << 16);
+    const auto top_bits = halves << 4 | halves << 8;
     out.unit = rows.f16(0);
     HOSTMOE_UNROLL
     for (int slice = 0; slice < 8; ++slice) {
-      const auto top_bits = bits_as<typename Simd::U32>(rows.byte(kTopBitsAt + slice / 4)) >> slice % 4 * 2 & 3;
-      const auto multiplier = (rows.word(kNibblesAt) >> 4 * slice & 15) | top_bits << 4;
-      out.multipliers[slice][0] = Simd::spread_byte(multiplier, 0) - 32;
+      const int odd = slice % 2;
+      const auto four = (rows.word(kNibblesAt) >> 4 * odd & 0x0F0F0F0F) | (top_bits >> 2 * odd & 0x30303030);
+      out.multipliers[slice][0] = Simd::spread_byte(four, slice / 2) - 32;
     }
   }
 };

@@ -79,7 +79,9 @@ class Prefetcher {
  private:
   static constexpr int kStreams = static_cast<int>(Way);
   static constexpr bool kIntoL1 = Way == Prefetch::eight_streams;
-  static constexpr std::size_t kShortestStream = 8192;  // with shorter ones, a single stream is faster
+
+  // Below 8 KiB a single stream is faster. On Zen 3, two streams of 20 KiB take 4% less time than two of 8 KiB.
+  static constexpr std::size_t kShortestStream = kStreams == 2 ? 20480 : 8192;
 
   const Product* product_;
   std::size_t pace_;

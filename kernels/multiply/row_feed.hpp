@@ -8,28 +8,18 @@
 
 namespace hostmoe::kernels {
 
-// Requests a panel into L2 as two streams, while the products are computed. A panel is too short for eight.
-template <class F, class Simd>
-class RowsIntoL2 : public Prefetcher<Simd, Prefetch::two_streams> {
+// Requests a panel in a few streams, while an earlier one is multiplied. Packing a long block takes as long as
+// multiplying by it, so half of the requests come before each of the two, and the memory is busy throughout. Zen 5
+// takes a tenth to a third less time if they go into L1.
+template <class F, class Simd, bool IntoL1>
+class RowRequester {
  public:
-  using Prefetcher<Simd, Prefetch::two_streams>::Prefetcher;
+  HOSTMOE_INLINE RowRequester(std::uintptr_t first, std::size_t bytes) : at_(first), stream_bytes_(bytes / kStreams) {}
 
   // A panel's first block needs the start of its last row, which is requested last. A short panel is multiplied before
   // that arrives, so the requests then go two panels ahead, which gains up to a quarter. The bound is thus a matter of
   // memory's latency, and no cache's size: any L2 holds two such panels, whereas two long ones would crowd it.
-  HOSTMOE_INLINE static int panels_ahead(std::size_t panel_bytes) { return panel_bytes < 32768 ? 2 : 1; }
-
-  HOSTMOE_INLINE static void begin_block() {}
-};
-
-// The way for Zen 5, on which it takes a tenth to a third less time. Packing a long block takes as long as multiplying
-// by it, so half of the requests come before each of the two, and the memory is busy throughout.
-template <class F, class Simd>
-class RowsIntoL1 {
- public:
-  HOSTMOE_INLINE RowsIntoL1(std::uintptr_t first, std::size_t bytes) : at_(first), stream_bytes_(bytes / kStreams) {}
-
-  HOSTMOE_INLINE static int panels_ahead(std::size_t /*panel_bytes*/) { return 2; }
+  HOSTMOE_INLINE static int panels_ahead(std::size_t panel_bytes) { return IntoL1 || panel_bytes < 32768 ? 2 : 1; }
 
   HOSTMOE_INLINE void begin_block() {
     if constexpr (kParts > 1) advance<kPackedBlockBytes<F>>();
@@ -44,14 +34,14 @@ class RowsIntoL1 {
   HOSTMOE_INLINE void advance() {
     constexpr int kShare = (Bytes - 1) / (kParts * kStreams) + 1;
     HOSTMOE_EACH(line, stream, (kShare - 1) / kCacheLine + 1, kStreams) {
-      request_line<true>(at_ + stream * stream_bytes_ + line * std::size_t{kCacheLine});
+      request_line<IntoL1>(at_ + stream * stream_bytes_ + line * std::size_t{kCacheLine});
     }
     at_ += kShare;
   }
 
  private:
   static constexpr int kParts = kBlockSlices<F> > 1 ? 2 : 1;
-  static constexpr int kStreams = kPackedBlockBytes<F> < 512 ? 2 : 4;  // More would request each line too often.
+  static constexpr int kStreams = IntoL1 && kPackedBlockBytes<F> >= 512 ? 4 : 2;
 
   std::uintptr_t at_;
   std::size_t stream_bytes_;
@@ -119,9 +109,9 @@ template <class F, class Simd, class Kernel, int Tokens>
 void multiply_rows(const Product& product) {
   if constexpr (kHasOneStream<Simd>) {
     if (product.prefetch == Prefetch::one_stream)
-      return feed_rows<F, Simd, Kernel, Tokens, RowsIntoL1<F, Simd>>(product);
+      return feed_rows<F, Simd, Kernel, Tokens, RowRequester<F, Simd, true>>(product);
   }
-  feed_rows<F, Simd, Kernel, Tokens, RowsIntoL2<F, Simd>>(product);
+  feed_rows<F, Simd, Kernel, Tokens, RowRequester<F, Simd, false>>(product);
 }
 
 }  // namespace hostmoe::kernels
