@@ -63,8 +63,9 @@ std::shared_ptr<const Held> Weights::hold(std::int64_t routes) {
   if (!held_) naming_errors("cannot take " + name_, [this] { take(); });
   // On sse4, arithmetic limits both sides, and packing a panel for a single token costs more than it gains.
   if (workers_->are_on_sse4() && held_->is_in_place && routes < 2 * std::int64_t{count_}) return nullptr;
-  // ggml reads floats at the speed of memory, so in place we gain only where tokens share an expert.
-  const std::int64_t least_tokens_per_expert = is_16_bit(format_) ? 2 : format_ == Format::f32 ? 3 : 0;
+  // Where ggml reads floats at the speed of memory, we gain in place only if tokens share an expert.
+  const bool is_level_at_16_bits = is_16_bit(format_) && !workers_->are_on_avx2();
+  const std::int64_t least_tokens_per_expert = is_level_at_16_bits ? 2 : format_ == Format::f32 ? 3 : 0;
   return held_->is_in_place && routes < least_tokens_per_expert * count_ ? nullptr : held_;
 }
 

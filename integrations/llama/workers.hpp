@@ -33,6 +33,9 @@ class Workers {
   // There ggml may have AVX and F16C, which those kernels lack, so it keeps some of the work.
   [[nodiscard]] bool are_on_sse4() const { return isa_ == "sse4"; }
 
+  // There ggml's loops for 16-bit floats fall short of the speed of memory.
+  [[nodiscard]] bool are_on_avx2() const { return isa_ == "avx2"; }
+
   [[nodiscard]] bool are_inherited() const { return getpid() != process_; }
 
   // The start-up line tells the user that the plug-in is on, how it holds the experts, and what that has cost. Weights

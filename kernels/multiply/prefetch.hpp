@@ -40,10 +40,6 @@ class Prefetcher {
     }
   }
 
-  // Requests the bytes from `first` on while as many are read once. It has no use for begin_panel.
-  HOSTMOE_INLINE Prefetcher(std::uintptr_t first, std::size_t bytes)
-      : product_(nullptr), pace_(kFullPace), stream_bytes_(bytes / kStreams), at_(first) {}
-
   HOSTMOE_INLINE void begin_panel(int panel) {
     if ((panel & (window_panels_ - 1)) != 0) return;
     const int next = panel + window_panels_;

@@ -213,14 +213,18 @@ TEST(Types, QuantizedOnesAgreeWithinTheirRounding) {
   }
 }
 
-TEST(Types, FewTokensOfFloatsInPlaceAreLeftToGgml) {
+TEST(Types, FewTokensOfFloatsInPlaceAreLeftToGgmlUnlessAvx2HoldsItBack) {
+  testing::internal::CaptureStderr();
+  (void)Model({}, true).run(70);
+  const bool is_on_avx2 = testing::internal::GetCapturedStderr().find("on avx2,") != std::string::npos;
   for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32}) {
     const Model stock({.type = type}, false);
     const Model ours({.type = type}, true, Loading::no_repack);
     for (const int tokens : {1, 70, 1}) {
+      const bool is_taken = tokens > 1 || (is_on_avx2 && type != GGML_TYPE_F32);
       const Outcome outcome = ours.run(tokens);
-      EXPECT_EQ(outcome.whole_layers, tokens == 1 ? 0 : 1);
-      EXPECT_LE(difference(outcome, stock.run(tokens)), tokens == 1 ? 0 : 0.03);
+      EXPECT_EQ(outcome.whole_layers, is_taken ? 1 : 0);
+      EXPECT_LE(difference(outcome, stock.run(tokens)), is_taken ? 0.03 : 0);
     }
   }
 }
