@@ -1,7 +1,6 @@
 #include "cpu_backend/moe/layout/decision.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cpu_backend/moe/layout/ledger.hpp"
 #include "sources/source.hpp"
@@ -58,10 +57,11 @@ BytesByFormat model_bytes(std::span<const GivenProjection> projections, const By
   return bytes;
 }
 
-// How many times as large the load would be without `left_out`. Those experts may come later, and must then be widened
-// like the others, so widening is priced for all.
-double growth_of(const GivenProjection& given, const LayerOptions& options) {
-  return static_cast<double>(given.experts) / std::max(Residency(given.experts, options.left_out).held(), 1);
+// How many times as large the load may grow. Experts that it leaves out may come later, and must then be widened like
+// the others, so widening is priced for all. Several ranks are taken to divide those experts among them.
+double growth_of(const GivenProjection& given, const LayerOptions& options, int ranks) {
+  const int held = std::max(Residency(given.experts, options.left_out).held(), 1);
+  return std::max(static_cast<double>(given.experts) / held / ranks, 1.0);
 }
 
 // Returns a layout for each projection. They are all in place, or none is.
@@ -77,25 +77,23 @@ std::vector<Layout> plan_layouts(std::span<const GivenProjection> projections, s
   BytesByFormat own = by_format(sizes);
   const BytesByFormat model = model_bytes(projections, own, loads);
   Holdings held = read_ledger(loads);
-  const int whole_models = held.loads / loads;  // These are others of the same length, which are loaded already.
-  const double loaded = std::max(total_of(held.loaded) - whole_models * total_of(model), 0.0);
 
   MemoryOutlook memory = advice.memory;
   memory.free = static_cast<double>(*free);
   memory.addresses = topology::read_free_addresses();
-  memory.wanted = std::max(total_of(model) - loaded, total_of(own)) + held.in_place;
+  memory.wanted = std::max(total_of(model) - total_of(held.loaded), total_of(own)) + held.in_place;
   memory.copied = held.copied;
   memory.extra = held.extra;
   memory.is_guess = options.model_layers == 0;
   if (may_stay && !has_room_for_copy(memory, total_of(own))) return std::vector(sizes.size(), Layout::in_place);
 
-  const double growth = growth_of(projections.front(), options);
-  memory.wanted += (growth - 1) * total_of(model);
+  const double growth = growth_of(projections.front(), options, memory.ranks);
+  memory.wanted += (growth - 1) * total_of(model) + held.promised;
   std::vector<PlannedWeights> now(sizes.begin(), sizes.end());
   for (PlannedWeights& each : now) each.bytes *= growth;
   std::vector<PlannedWeights> later;
   for (const auto& [format, bytes] : model)
-    later.push_back({format, growth * std::max((whole_models + 1) * bytes - held.loaded[format] - own[format], 0.0)});
+    later.push_back({format, growth * std::max(bytes - held.loaded[format] - own[format], 0.0)});
   return choose_layouts(now, later, memory, advice.speeds);
 }
 
@@ -113,10 +111,11 @@ LayoutDecision decide_layout(std::vector<GivenProjection> projections, const Lay
   const std::size_t copied = weight_bytes(decision.projections, decision.options);
   if (options.check_memory) check_free_memory({copied});
 
-  Holdings holdings{.loaded = by_format(sizes), .loads = 1, .copied = static_cast<double>(copied)};
+  Holdings holdings{.loaded = by_format(sizes), .copied = static_cast<double>(copied)};
   if (decision.options.layout != Layout::in_place) {
-    holdings.extra =
-        std::round((holdings.copied - total_of(holdings.loaded)) * growth_of(decision.projections.front(), options));
+    const double added = holdings.copied - total_of(holdings.loaded);
+    holdings.extra = added * growth_of(decision.projections.front(), options, advice.memory.ranks);
+    holdings.promised = holdings.extra - added;
   } else if (is_from_checkpoint(decision.projections)) {
     holdings.in_place = total_of(holdings.loaded);  // A program's own arrays never counted as free.
   }

@@ -1,14 +1,14 @@
 #include "cpu_backend/moe/layout/ledger.hpp"
 
+#include <list>
 #include <mutex>
-#include <tuple>
 
 namespace hostmoe::moe {
 namespace {
 
 struct Ledger {
   std::mutex mutex;
-  std::map<int, Holdings> by_model;
+  std::map<int, std::list<Holdings>> by_model;  // The latest load comes first.
 };
 
 Ledger& ledger() {
@@ -16,33 +16,23 @@ Ledger& ledger() {
   return *only;
 }
 
-void add_totals(Holdings& sum, const Holdings& more, int sign) {
-  sum.in_place += sign * more.in_place;
-  sum.copied += sign * more.copied;
-  sum.extra += sign * more.extra;
-}
-
-// The amounts are whole numbers, so taking them away again leaves no rounding error behind.
 class LedgerEntry {
  public:
-  LedgerEntry(int model_layers, Holdings holdings) : model_layers_(model_layers), holdings_(std::move(holdings)) {
-    add(1);
+  LedgerEntry(int model_layers, Holdings holdings) : model_layers_(model_layers) {
+    const std::lock_guard lock(ledger().mutex);
+    std::list<Holdings>& loads = ledger().by_model[model_layers_];
+    place_ = loads.insert(loads.begin(), std::move(holdings));
   }
   LedgerEntry(const LedgerEntry&) = delete;
   LedgerEntry& operator=(const LedgerEntry&) = delete;
-  ~LedgerEntry() { add(-1); }
-
- private:
-  void add(int sign) const {
+  ~LedgerEntry() {
     const std::lock_guard lock(ledger().mutex);
-    Holdings& sum = ledger().by_model[model_layers_];
-    for (const auto& [format, bytes] : holdings_.loaded) sum.loaded[format] += sign * bytes;
-    sum.loads += sign * holdings_.loads;
-    add_totals(sum, holdings_, sign);
+    ledger().by_model[model_layers_].erase(place_);
   }
 
+ private:
   int model_layers_;
-  Holdings holdings_;
+  std::list<Holdings>::iterator place_;
 };
 
 }  // namespace
@@ -54,9 +44,17 @@ std::shared_ptr<const void> enter_in_ledger(int model_layers, Holdings holdings)
 Holdings read_ledger(int model_layers) {
   const std::lock_guard lock(ledger().mutex);
   Holdings sum;
-  for (const auto& [layers, holdings] : ledger().by_model) {
-    if (layers == model_layers) std::tie(sum.loaded, sum.loads) = std::tie(holdings.loaded, holdings.loads);
-    add_totals(sum, holdings, 1);
+  for (const auto& [layers, loads] : ledger().by_model) {
+    std::size_t unfinished = layers == model_layers ? loads.size() % layers : 0;
+    for (const Holdings& load : loads) {
+      sum.in_place += load.in_place;
+      sum.copied += load.copied;
+      sum.extra += load.extra;
+      sum.promised += load.promised;
+      if (unfinished == 0) continue;
+      --unfinished;
+      for (const auto& [format, bytes] : load.loaded) sum.loaded[format] += bytes;
+    }
   }
   return sum;
 }

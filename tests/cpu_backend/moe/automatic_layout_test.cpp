@@ -29,12 +29,13 @@ class AutomaticLayout : public testing::Test {
   }
 
   // Widening halves the time of IQ2_XS here, and saves more on IQ3_S.
-  static moe::LayoutDecision decide(const Experts& experts, double budget, const LayerOptions& options = {}) {
+  static moe::LayoutDecision decide(const Experts& experts, double budget, const LayerOptions& options = {},
+                                    int ranks = 1) {
     const auto arithmetic = [](Format format, Layout layout) {
       return layout == Layout::widened ? 1.0 : format == Format::iq3_s ? 5.0 : 2.0;
     };
     return moe::decide_layout(moe::projections_of(experts), options,
-                              {{[] { return 1e9; }, arithmetic}, {.budget = budget}});
+                              {{[] { return 1e9; }, arithmetic}, {.budget = budget, .ranks = ranks}});
   }
 
   static std::ptrdiff_t widened_in(const moe::LayoutDecision& decision) {
@@ -116,22 +117,35 @@ TEST_F(AutomaticLayout, PricesWideningForTheExpertsThatMayComeLater) {
   const moe::LayoutDecision decision = decide(arrays_, kForOneMatrix + 1, {.left_out = {0, 1, 2}, .model_layers = 1});
   EXPECT_EQ(widened_in(decision), 1);
   EXPECT_EQ(moe::read_ledger(1).extra, kForOneMatrix);
+  EXPECT_EQ(moe::read_ledger(1).promised, kForOneMatrix * 3 / 4);
+}
+
+TEST_F(AutomaticLayout, PricesWideningForOnlyItsOwnExpertsWhereRanksDivideThem) {
+  constexpr double kForTwoHalves = 4 * 512 * (106 - 74);
+  EXPECT_EQ(widened_in(decide(arrays_, kForTwoHalves + 1, {.left_out = {0, 2}, .model_layers = 1}, 2)), 2);
+}
+
+TEST_F(AutomaticLayout, CountsAsLoadedOnlyTheLayersOfTheModelThatIsNotYetWhole) {
+  const LayerOptions options{.layout = Layout::packed, .model_layers = 2};
+  const Layer earlier[] = {backend_.load(arrays_, options), backend_.load(arrays_, options)};
+  EXPECT_TRUE(moe::read_ledger(2).loaded.empty());
+  const Layer first = backend_.load(better_, options);
+  EXPECT_EQ(moe::read_ledger(2).loaded, (std::map<Format, double>{{Format::iq3_s, 3 * 4 * 512 * 110}}));
 }
 
 TEST_F(AutomaticLayout, CountsThreeMatricesForEachOfACheckpointsLayers) {
   const Matrices up = backend_.pack(stored(0).up, 4, 256, 512);
-  EXPECT_EQ(moe::read_ledger(6).loads, 1);
+  EXPECT_EQ(moe::read_ledger(6).loaded[Format::iq2_xs], 4 * 512 * 74);
 }
 
 TEST_F(AutomaticLayout, ForgetsALayerThatIsGone) {
   {
     const Layer copied = backend_.load(stored(0), {.layout = Layout::widened});
     const Layer in_place = backend_.load(stored(1), {.layout = Layout::in_place});
-    moe::Holdings holdings = moe::read_ledger(2);
+    const moe::Holdings holdings = moe::read_ledger(2);
     EXPECT_EQ(holdings.extra, static_cast<double>(copied.extra_bytes()));
     EXPECT_EQ(holdings.copied, static_cast<double>(copied.weight_bytes()));
     EXPECT_EQ(holdings.in_place, 3 * 4 * 512 * 110);
-    EXPECT_EQ(holdings.loaded[Format::iq3_s], holdings.in_place);
   }
   const moe::Holdings holdings = moe::read_ledger(2);
   EXPECT_EQ(holdings.copied + holdings.in_place + holdings.extra, 0);
