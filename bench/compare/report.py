@@ -114,6 +114,7 @@ def markdown(rows: list[Row]) -> str:
 
 def plot(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt  # takes a second
+    from matplotlib.ticker import LogLocator
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hostmoe"})
     cells = best_rows(rows)
@@ -127,16 +128,16 @@ def plot(rows: list[Row], path: Path) -> None:
             for cell, ratio in ratios.items():
                 if cell.tokens == count:
                     by_format[formats.index(cell.format)].append(ratio)
-            panel.plot(
-                [statistics.geometric_mean(each) for each in by_format.values()], list(by_format), "o", label=name
-            )
+            means = [statistics.geometric_mean(each) for each in by_format.values()]
+            panel.plot(means, list(by_format), "o", label=f"hostmoe over {name}")
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=f"{count} token{'s' * (count > 1)}")
         panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.5)))
         panel.xaxis.set_major_formatter("{x:g}")
         panel.grid(color="0.92")
     panels[0].set_yticks(range(len(formats)), formats)
     panels[0].invert_yaxis()
-    figure.supxlabel("hostmoe's speed over each peer's: the geometric mean over the shapes", fontsize="medium")
+    figure.supxlabel("How many times as fast hostmoe is: the geometric mean over the shapes", fontsize="medium")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, metadata={"Date": None})
