@@ -39,7 +39,8 @@ std::shared_ptr<const void> Layouts::enter(const TensorFacts& tensor, Layout lay
   const bool replaces_cache = layout != Layout::in_place && tensor.is_in_page_cache && !tensor.weights.source_stays;
   const auto add = [this, how, extra, replaces_cache, bytes = tensor.weights.bytes](double sign) {
     const std::lock_guard lock(mutex_);
-    if ((bytes_by_way_[how] += sign * bytes) == 0) bytes_by_way_.erase(how);
+    bytes_by_way_[how] += sign * bytes;
+    if (bytes_by_way_[how] == 0) bytes_by_way_.erase(how);
     copied_ += sign * (extra + (replaces_cache ? bytes : 0));
     extra_ += sign * extra;
   };

@@ -98,9 +98,9 @@ TEST(LayoutPlan, GivesShortMemoryToWhatGainsMostForAByteEvenIfThatComesLast) {
 
 TEST(LayoutPlan, TakesAtMostHalfOfWhatWouldStayFree) {
   for (const bool source_stays : {false, true}) {
-    for (double size = 2; size < 130; size += 2) {
+    for (int size = 2; size < 130; size += 2) {
       const LoadedModel loaded = load_on({8, 45, 64, 5}, model_of(size, kMixedFormats, source_stays));
-      EXPECT_LE(loaded.memory.extra, std::max(64 - size, 0.0) * kGigabyte / 2) << size;
+      EXPECT_LE(loaded.memory.extra, std::max(64 - size, 0) * kGigabyte / 2) << size;
       EXPECT_EQ(loaded.memory.extra > 0, size <= 56) << size;
       EXPECT_GE(loaded.memory.free, 6.39 * kGigabyte) << size;
     }
