@@ -182,10 +182,13 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if TopKOutputChecker.format_is_bypassed(routing):
             routing = routing.to_standard()
         stream = torch.cuda.current_stream(states.device).cuda_stream if states.is_cuda else None
-        topk_ids = routing.topk_ids
-        # Without a GPU nothing can overlap, and a blocking call lets PyTorch's own threads compute.
-        if self.wrapper is not None and stream is not None:
-            self.wrapper.submit_forward(states, topk_ids, routing.topk_weights, stream)
+        # Our part begins first, because the method for the GPU may overwrite the states and the ids. Without a GPU
+        # nothing can overlap, and a blocking call lets PyTorch's own threads compute.
+        ours = None
+        if self.wrapper is not None and stream is None:
+            ours = self.wrapper.forward(states, routing.topk_ids, routing.topk_weights, None)
+        elif self.wrapper is not None:
+            self.wrapper.submit_forward(states, routing.topk_ids, routing.topk_weights, stream)
 
         output = None
         if self.num_gpu_experts > 0:
@@ -193,9 +196,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             output = self.gpu_method.apply(layer, dispatch_output._replace(topk_output=routing)).hidden_states
             output = output[..., : states.shape[-1]]  # Some kernels pad their rows.
         if self.wrapper is not None:
-            if stream is None:
-                ours = self.wrapper.forward(states, topk_ids, routing.topk_weights, None)
-            else:
+            if ours is None:
                 ours = self.wrapper.sync_forward(states, stream)
             output = ours if output is None else ours.add_(output)
 
