@@ -258,6 +258,11 @@ hostmoe_status hostmoe_layer_fetch(const hostmoe_layer* layer, const int32_t* ex
   return attempt(error, [&] { required(layer, "layer")->layer.fetch(array(experts, count, "experts")); });
 }
 
+hostmoe_status hostmoe_layer_expect(const hostmoe_layer* layer, const int32_t* experts, size_t count,
+                                    hostmoe_error* error) {
+  return attempt(error, [&] { required(layer, "layer")->layer.expect(array(experts, count, "experts")); });
+}
+
 hostmoe_status hostmoe_layer_join(const hostmoe_layer* layer, void* stream, hostmoe_error* error) {
   return attempt(error, [&] { required(layer, "layer")->layer.join(hostmoe::Stream(stream)); });
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/errors.hpp"
+#include "base/limits.hpp"
 
 namespace hostmoe::c_api {
 namespace {
@@ -19,6 +20,7 @@ namespace {
 HOSTMOE_FIRST_SIZE(hostmoe_backend_options, log_context)
 HOSTMOE_FIRST_SIZE(hostmoe_projection, bias_count)
 HOSTMOE_FIRST_SIZE(hostmoe_activation, alpha)
+HOSTMOE_FIRST_SIZE(hostmoe_router, score_bias)
 HOSTMOE_FIRST_SIZE(hostmoe_experts, activation)
 HOSTMOE_FIRST_SIZE(hostmoe_layer_options, progress_context)
 HOSTMOE_FIRST_SIZE(hostmoe_batch, skipped_experts)
@@ -74,6 +76,15 @@ Projection read_projection(const hostmoe_projection* given, const char* name) {
           .row_stride = projection.row_stride};
 }
 
+Router read_router(const hostmoe_router* given) {
+  if (given == nullptr) return {};
+  const hostmoe_router from = sized(given, "router");
+  check_range("the router's count", from.count, 1, kMaxExperts);
+  return {static_cast<int>(from.count),
+          read_projection(from.weights, "the router's weights"),
+          {from.score_bias, from.score_bias != nullptr ? static_cast<std::size_t>(from.count) : 0}};
+}
+
 }  // namespace
 
 BackendOptions read(const hostmoe_backend_options* given) {
@@ -90,6 +101,7 @@ BackendOptions read(const hostmoe_backend_options* given) {
                                            {Handoff::automatic, Handoff::memory_operations, Handoff::host_functions})};
   options.workspace_limit = from.workspace_limit;
   if (from.layout_budget != 0) options.layout_budget = from.layout_budget;
+  options.look_ahead = choose<std::optional<bool>>(from.look_ahead, "look_ahead", {std::nullopt, true, false});
   options.huge_pages = from.no_huge_pages == 0;
   options.graphs_share_staging = from.graphs_share_staging != 0;
   if (const std::int32_t spin = from.spin_microseconds; spin != 0) {
@@ -142,7 +154,8 @@ Experts read(const hostmoe_experts* given) {
           .up = read_projection(from.up, "up"),
           .down = read_projection(from.down, "down"),
           .activation = activation,
-          .router_weight_on_input = from.router_weight_on_input != 0};
+          .router_weight_on_input = from.router_weight_on_input != 0,
+          .router = read_router(from.router)};
 }
 
 Batch read(const hostmoe_batch* given, StreamCallOptions* stream_options) {
@@ -185,9 +198,19 @@ std::vector<MatrixCopy> read(const hostmoe_matrix_copy* given, std::size_t count
 }
 
 void write(const Counters& counters, hostmoe_counters* given) {
-  const hostmoe_counters all{
-      sized(given, "counters").size, counters.calls,  counters.tokens,  counters.bytes_read, counters.queued_ns,
-      counters.computing_ns,         counters.sleeps, counters.wake_ups};
+  const hostmoe_counters all{sized(given, "counters").size,
+                             counters.calls,
+                             counters.tokens,
+                             counters.bytes_read,
+                             counters.queued_ns,
+                             counters.computing_ns,
+                             counters.sleeps,
+                             counters.wake_ups,
+                             counters.look_ahead_calls,
+                             counters.look_ahead_guesses,
+                             counters.look_ahead_hits,
+                             counters.look_ahead_bytes,
+                             counters.look_ahead_pauses};
   std::memcpy(given, &all, std::min(all.size, sizeof all));
 }
 

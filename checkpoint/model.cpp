@@ -41,6 +41,7 @@ Experts describe_experts(const Model& model, int layer, const std::optional<Acti
   experts.router_weight_on_input |= model.family() != nullptr && model.family()->router_weight_on_input;
   experts.router_has_further_ids |= model.family() != nullptr && model.family()->router_has_further_ids;
   experts.warning = warning;
+  experts.router = describe_router(model.router_tensors(layer), experts, layer);
   experts.owner = storage;
   live_layers.add(storage);
   return experts;

@@ -9,6 +9,7 @@
 
 #include "checkpoint/families.hpp"
 #include "checkpoint/layer_storage.hpp"
+#include "checkpoint/router.hpp"
 
 namespace hostmoe::checkpoint {
 
@@ -51,6 +52,8 @@ class Model {
 
   // The sizes and projections of one of layers(). Whatever could change the output is either applied or refused.
   [[nodiscard]] virtual Experts weights(int layer, const std::shared_ptr<LayerStorage>& storage) const = 0;
+
+  [[nodiscard]] virtual std::vector<RouterTensor> router_tensors(int layer) const = 0;
 };
 
 // See Checkpoint::experts.

@@ -37,6 +37,8 @@ struct BenchArguments {
   bool waits = false;
   bool queue = false;
   std::optional<double> idle;
+  std::vector<int> gaps;  // in microseconds
+  double guess_quality = 0.8;
   std::vector<int> shards = {1, 0, 8};
   std::vector<int> submitters = {1, 2, 8};
   bool json = false;
@@ -187,6 +189,21 @@ void run_phase_bench(const BenchArguments& arguments) {
   }
 }
 
+void run_gap_bench(const BenchArguments& arguments) {
+  const Subject subject = chosen_subject(arguments);
+  for (bool first = true; const bench::Caller caller : {bench::Caller::stream, bench::Caller::thread}) {
+    for (const int tokens : arguments.tokens) {
+      for (const int gap : arguments.gaps) {
+        const bench::GapScenario scenario{caller, gap / 1e6,     arguments.guess_quality,
+                                          tokens, subject.top_k, subject.skipped_slots};
+        print_gap(bench::time_gaps(arguments.backend, subject.experts, arguments.options, scenario, arguments.seconds),
+                  std::exchange(first, false), arguments.json);
+        std::fflush(stdout);
+      }
+    }
+  }
+}
+
 void run_wait_bench(const BenchArguments& arguments) {
   const Subject subject = chosen_subject(arguments);
   print_waits(
@@ -254,6 +271,8 @@ void check_seconds(const char* option, double seconds) {
 bool run_other_measure(const BenchArguments& arguments) {
   if (arguments.phases) {
     run_phase_bench(arguments);
+  } else if (!arguments.gaps.empty()) {
+    run_gap_bench(arguments);
   } else if (arguments.load) {
     run_load_bench(arguments);
   } else if (arguments.cold) {
@@ -277,6 +296,8 @@ void run_bench(BenchArguments arguments) {
   check_seconds("--idle", arguments.idle.value_or(0));
   if (!(arguments.skipped_share >= 0 && arguments.skipped_share < 1))
     throw CLI::ValidationError("--skip", "must be at least 0 and less than 1");
+  if (!(arguments.guess_quality >= 0 && arguments.guess_quality <= 1))
+    throw CLI::ValidationError("--guesses", "must be between 0 and 1");
   if (!arguments.load) arguments.options.model_layers = 1;
   if (arguments.cold) arguments.options.layout = Layout::in_place;
   if (!arguments.cuda && !arguments.queue) fill_in_layer_options(arguments.options);
@@ -309,6 +330,15 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
                 "Time calls in place from the disk instead, dropping the checkpoint from the page cache")
       ->needs("--checkpoint")
       ->excludes("--waits", "--idle", "--load", "--phases", "--layout", "--quantize");
+  command.add_option("--gap", arguments.gaps, "Time reading ahead instead, with such gaps before the calls")
+      ->type_name("MICROSECONDS")
+      ->delimiter(',')
+      ->check(CLI::Range(0, 1000000).description(""))
+      ->excludes("--cuda", "--waits", "--idle", "--queue", "--load", "--phases", "--cold");
+  command.add_option("--guesses", arguments.guess_quality, "The share of the guessed experts that are right")
+      ->type_name("SHARE")
+      ->capture_default_str()
+      ->needs("--gap");
   command.add_flag("--plan", arguments.plan, "Only show how the phases are cut, without weights or threads")
       ->needs("--phases")
       ->excludes("--seconds");
@@ -373,7 +403,10 @@ void add_bench_command(CLI::App& app) {
   add_layer_options(command, arguments->options);
   command.add_flag("--json", arguments->json, "Print one JSON object for each row");
   add_mode_options(command, *arguments);
-  command.callback([arguments] { run_bench(*arguments); });
+  command.callback([arguments, &command] {
+    if (!arguments->gaps.empty() && command.count("--tokens") == 0) arguments->tokens = {1};
+    run_bench(*arguments);
+  });
 }
 
 }  // namespace hostmoe::cli

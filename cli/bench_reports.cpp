@@ -54,6 +54,43 @@ void print_handoffs(std::span<const bench::HandoffTiming> timings, int hidden_si
   }
 }
 
+void print_gap(const bench::GapTiming& timing, bool heading, bool json) {
+  const bench::GapScenario& scenario = timing.scenario;
+  const char* caller = scenario.caller == bench::Caller::stream ? "stream" : "thread";
+  if (json) {
+    const auto calls = [](const bench::GapTiming::Calls& of) {
+      return Json{{"p50_us", of.median_seconds * 1e6},
+                  {"start_p50_us", of.start_median_seconds * 1e6},
+                  {"start_p99_us", of.start_p99_seconds * 1e6}};
+    };
+    const Json line = {{"caller", caller},
+                       {"gap_us", scenario.gap_seconds * 1e6},
+                       {"tokens", scenario.tokens},
+                       {"threads", timing.threads},
+                       {"rounds", timing.rounds},
+                       {"plain", calls(timing.plain)},
+                       {"guessed", calls(timing.guessed)},
+                       {"repeated", calls(timing.repeated)},
+                       {"share_read_ahead", timing.share_read_ahead},
+                       {"mb_read_ahead", timing.bytes_read_ahead / 1e6}};
+    return fmt::print("{}\n", line.dump());
+  }
+  if (heading) {
+    fmt::print("{} threads, {:.0f}% of the guesses right; median microseconds a call\n\n", timing.threads,
+               100 * scenario.quality);
+    fmt::print("{:<6} {:>6} {:>6} {:>8} {:>8} {:>8} {:>6} {:>9} {:>17} {:>19}\n", "caller", "gap", "tokens", "plain",
+               "guessed", "repeated", "gain", "of saving", "read ahead", "start, p50 and p99");
+  }
+  fmt::print(
+      "{:<6} {:>6.0f} {:>6} {:>8.1f} {:>8.1f} {:>8.1f} {:>6.3f} {:>8.0f}% {:>6.1f} MB in {:>3.0f}% {:>+10.1f} "
+      "{:>+8.1f}\n",
+      caller, scenario.gap_seconds * 1e6, scenario.tokens, timing.plain.median_seconds * 1e6,
+      timing.guessed.median_seconds * 1e6, timing.repeated.median_seconds * 1e6, timing.gain(),
+      100 * timing.share_of_saving(), timing.bytes_read_ahead / 1e6, 100 * timing.share_read_ahead,
+      (timing.guessed.start_median_seconds - timing.plain.start_median_seconds) * 1e6,
+      (timing.guessed.start_p99_seconds - timing.plain.start_p99_seconds) * 1e6);
+}
+
 void print_phases(const bench::CallReport& report, bool json) {
   if (json) {
     Json line = {{"tokens", report.tokens}, {"least_share", report.least_share}, {"most_share", report.most_share}};

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/errors.hpp"
-#include "cpu_backend/layout_advice.hpp"
 #include "cpu_backend/moe/validate.hpp"
+#include "cpu_backend/plugin_support.hpp"
 #include "cpu_backend/state.hpp"
 
 namespace hostmoe {
@@ -38,6 +38,12 @@ void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch
 
 moe::LayoutAdvice detail::layout_advice_of(const Backend& backend) {
   return BackendState::of(backend).engine.layout_advice();
+}
+
+bool detail::may_look_ahead(const Backend& backend) { return BackendState::of(backend).engine.look_ahead() != nullptr; }
+
+void detail::stop_reading_ahead(const Backend& backend) {
+  if (const auto coordinator = BackendState::of(backend).engine.look_ahead()) coordinator->forget_layers();
 }
 
 Backend::Backend(const BackendOptions& options) : state_(new State(options), delete_unless_inherited) {}

@@ -102,6 +102,11 @@ void Layer::fetch(std::span<const int> experts) const {
   state_->loaded->fetch(experts);
 }
 
+void Layer::expect(std::span<const int> experts) const {
+  (void)state().usable_backend();
+  state_->loaded->expect(experts);
+}
+
 int Layer::expert_count() const { return state().loaded->experts(); }
 int Layer::hidden_size() const { return state().loaded->hidden_size(); }
 int Layer::intermediate_size() const { return state().loaded->intermediate_size(); }

@@ -19,7 +19,10 @@ nlohmann::ordered_json as_json(const Counters& counters) {
           {"tokens", counters.tokens},
           {"bytes_read", counters.bytes_read},
           {"queued_ns", counters.queued_ns},
-          {"computing_ns", counters.computing_ns}};
+          {"computing_ns", counters.computing_ns},
+          {"look_ahead_calls", counters.look_ahead_calls},
+          {"look_ahead_guesses", counters.look_ahead_guesses},
+          {"look_ahead_hits", counters.look_ahead_hits}};
 }
 
 std::string counters_of(const moe::Engine& engine) {
@@ -27,6 +30,8 @@ std::string counters_of(const moe::Engine& engine) {
   nlohmann::ordered_json json = as_json(total);
   json["sleeps"] = total.sleeps;
   json["wake_ups"] = total.wake_ups;
+  json["look_ahead_bytes"] = total.look_ahead_bytes;
+  json["look_ahead_pauses"] = total.look_ahead_pauses;
   json["layers"] = nlohmann::ordered_json::array();
   for (const Counters& layer : engine.layer_counters()) json["layers"].push_back(as_json(layer));
   return json.dump() + '\n';

@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 RUNTIME, TASKS, MOE, CUDA = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda"))
 PAGING, STORE, EXPORT = (f"{MOE}/{name}" for name in ("paging", "store", "export"))
-SCHEDULE, CALL, LAYOUT = (f"{MOE}/{name}" for name in ("schedule", "call", "layout"))
+SCHEDULE, AHEAD, CALL, LAYOUT = (f"{MOE}/{name}" for name in ("schedule", "ahead", "call", "layout"))
 
 # Beside these, every folder may use itself, `base` and the public headers.
 MAY_USE: dict[str, tuple[str, ...]] = {
@@ -28,9 +28,13 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     STORE: (PAGING, RUNTIME, "kernels", "sources", "topology"),
     EXPORT: (STORE, RUNTIME, "kernels"),
     SCHEDULE: ("kernels", "topology"),
-    CALL: (STORE, SCHEDULE, RUNTIME, "kernels", "topology"),
+    AHEAD: (STORE, SCHEDULE, RUNTIME, "kernels", "sources", "topology"),
+    CALL: (AHEAD, STORE, SCHEDULE, RUNTIME, "kernels", "topology"),
     LAYOUT: (CALL, STORE, RUNTIME, "kernels", "sources", "topology"),
-    MOE: (LAYOUT, EXPORT, STORE, SCHEDULE, CALL, TASKS, RUNTIME, "kernels", "settings", "sources", "topology"),
+    MOE: (
+        *(LAYOUT, EXPORT, STORE, SCHEDULE, AHEAD, CALL),
+        *(TASKS, RUNTIME, "kernels", "settings", "sources", "topology"),
+    ),
     CUDA: (MOE, CALL, RUNTIME, "kernels"),
     "cpu_backend": (CUDA, MOE, LAYOUT, EXPORT, CALL, RUNTIME, "settings"),
     "fixtures": (CUDA, "kernels", "sources"),

@@ -33,6 +33,7 @@ Filled<BackendOptions> fill_in(const BackendOptions& given) {
   if (given.huge_pages) fill(options.huge_pages, "HOSTMOE_HUGE_PAGES", notes);
   if (!given.layout_budget && read("HOSTMOE_LAYOUT_BUDGET"))
     fill(options.layout_budget.emplace(), "HOSTMOE_LAYOUT_BUDGET", notes);
+  if (!given.look_ahead && read("HOSTMOE_LOOK_AHEAD")) fill(options.look_ahead.emplace(), "HOSTMOE_LOOK_AHEAD", notes);
   if (given.handoff == Handoff::automatic) fill(options.handoff, "HOSTMOE_HANDOFF", notes);
   return filled;
 }

@@ -50,6 +50,7 @@ inline constexpr Setting kTable[] = {
     {"HOSTMOE_HUGE_PAGES", Kind::flag, "1", "Keeps weights and workspace on transparent huge pages"},
     {"HOSTMOE_ISA", Kind::name, "the best", "The instruction set, such as avx2"},
     {"HOSTMOE_PREFETCH", Kind::choice, "chosen for the CPU", "How many streams prefetch weights", kPrefetchStreams},
+    {"HOSTMOE_LOOK_AHEAD", Kind::flag, "on while it saves time", "Reads the next layer's likely experts between calls"},
     {"HOSTMOE_HANDOFF", Kind::choice, "automatic", "How a CUDA stream and the workers signal each other", kHandoffs},
     {"HOSTMOE_WATCH", Kind::text, "none", "A folder in which to offer counters and a trace"},
     {"HOSTMOE_LAYOUT", Kind::choice, "automatic", "How a layer holds its weights", kLayouts},

@@ -106,6 +106,18 @@ std::size_t least_l2_bytes(std::span<const Candidate> taken) {
   return bytes(std::ranges::min(taken, {}, bytes));
 }
 
+// A core has a right to an even part of its L3, since another rank may have the other cores. The workers also get the
+// parts of selected cores that have no worker.
+void share_caches(Placement& placement, std::span<const Core> allowed, std::span<const Core> selected) {
+  std::map<int, std::size_t> bytes;
+  for (const Core& core : selected)
+    bytes[core.cache_domain] += core.l3_bytes / std::ranges::count(allowed, core.cache_domain, &Core::cache_domain);
+  for (Seat& seat : placement.seats) {
+    const auto workers = std::ranges::count(placement.seats, seat.cache_domain, &Seat::cache_domain);
+    seat.cache_bytes = placement.l2_bytes + bytes[seat.cache_domain] / workers;
+  }
+}
+
 void float_within_nodes(Placement& placement, std::span<const Candidate> candidates) {
   for (Seat& seat : placement.seats) {
     seat.affinity.clear();
@@ -143,6 +155,7 @@ Placement place_workers(std::span<const Core> allowed, const PlacementRequest& r
   }
   seat_workers(placement, candidates, workers);
   placement.l2_bytes = least_l2_bytes(std::span(candidates).first(std::min(workers, cpu_count)));
+  share_caches(placement, allowed, cores);
 
   const bool rationed = quota && *quota < workers + 1;  // the runtime's own thread needs a CPU's time too
   if (rationed) notes.push_back(fmt::format("a quota of {:.4g} CPUs leaves no time to spare for spinning", *quota));

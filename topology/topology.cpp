@@ -203,7 +203,8 @@ std::vector<Core> find_cores(hwloc_topology_t handle) {
                        .node = nearest_node(handle, cpu->os_index),
                        .cache_domain = cache != nullptr ? static_cast<int>(cache->logical_index) : -1,
                        .slow = is_slow(handle, cpu),
-                       .l2_bytes = l2_share(handle, core != nullptr ? core : cpu)});
+                       .l2_bytes = l2_share(handle, core != nullptr ? core : cpu),
+                       .l3_bytes = cache != nullptr ? cache->attr->cache.size : 0});
     }
     cores.back().cpus.push_back(static_cast<int>(cpu->os_index));
     previous_core = core;

@@ -20,6 +20,7 @@ struct Core {
   int cache_domain = 0;                   // cores with the same value share an L3 cache
   bool slow = false;                      // an efficiency core of a hybrid CPU
   std::optional<std::size_t> l2_bytes{};  // its L2 cache, or its even share of one that several cores use
+  std::size_t l3_bytes = 0;               // all of its L3 cache, if it has one whose size is known
 };
 
 class Topology {

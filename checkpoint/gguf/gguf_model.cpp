@@ -134,6 +134,23 @@ class GgufModel final : public Model {
     return experts;
   }
 
+  [[nodiscard]] std::vector<RouterTensor> router_tensors(int layer) const override {
+    const std::string prefix = fmt::format("blk.{}.", layer);
+    std::vector<RouterTensor> found;
+    for (auto entry = header_.tensors.lower_bound(prefix);
+         entry != header_.tensors.end() && entry->first.starts_with(prefix); ++entry) {
+      const GgufTensor& tensor = entry->second;
+      if (const std::optional<RouterPart> part = router_part_of(std::string_view(entry->first).substr(prefix.size()))) {
+        found.push_back({*part,
+                         ggml_type_name(tensor.type),
+                         {tensor.shape.rbegin(), tensor.shape.rend()},
+                         parts_.files[tensor.part],
+                         tensor.offset});
+      }
+    }
+    return found;
+  }
+
  private:
   [[nodiscard]] float constant(std::string_view name, int layer) const {
     const std::string key = fmt::format("{}.{}", architecture_, name);

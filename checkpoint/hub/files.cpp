@@ -80,7 +80,7 @@ void check_none_missing(const fs::path& folder, const Names& shards) {
 }
 
 void add_shard(HubFiles& files, const fs::path& folder, const std::string& name, const ShardIndex* index = nullptr) {
-  const ModelFile file = ModelFile::open(folder / name, files.shards.size());
+  const ModelFile file = ModelFile::open(folder / name, files.paths.size());
   (void)file.map();  // its errors have the name already
   files.paths.push_back(file.path);
   naming_errors(file.path, [&] { files.add(file, name, index); });
@@ -103,6 +103,12 @@ void read_settings(HubFiles& files, const fs::path& folder, bool is_mistral) {
 
 void HubFiles::add(ModelFile file, const std::string& name_in_index, const ShardIndex* index) {
   std::map<std::string, io::TensorEntry> tensors = io::parse_safetensors(file.map());
+  for (const auto& [name, entry] : tensors) {
+    std::string_view role = name;
+    const std::optional<int> layer = take_layer(role);
+    if (const std::optional<RouterPart> part = layer ? router_part_of(role) : std::nullopt)
+      routers[*layer].push_back({*part, entry.dtype, entry.shape, file, entry.offset});
+  }
   if (index != nullptr) index->select(name_in_index, tensors);
   bool has_experts = false;
   for (auto& [name, entry] : tensors) {

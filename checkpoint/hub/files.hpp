@@ -10,6 +10,7 @@
 #include "checkpoint/hub/config.hpp"
 #include "checkpoint/hub/index.hpp"
 #include "checkpoint/layer_storage.hpp"
+#include "checkpoint/router.hpp"
 #include "io/safetensors.hpp"
 
 namespace hostmoe::checkpoint {
@@ -25,6 +26,7 @@ struct HubFiles {
   std::vector<std::filesystem::path> paths;
   std::vector<ModelFile> shards;                 // those with experts
   std::map<int, std::vector<HubTensor>> layers;  // their experts' tensors
+  std::map<int, std::vector<RouterTensor>> routers;
 
   // Throws Error, without the file's name, if its header is malformed or the index does not fit it.
   void add(ModelFile file, const std::string& name_in_index = {}, const ShardIndex* index = nullptr);

@@ -142,6 +142,11 @@ class HubModel final : public Model {
     return LayerReader(files_, layer, storage).read();
   }
 
+  [[nodiscard]] std::vector<RouterTensor> router_tensors(int layer) const override {
+    const auto found = files_.routers.find(layer);
+    return found != files_.routers.end() ? found->second : std::vector<RouterTensor>();
+  }
+
  private:
   HubFiles files_;
 };

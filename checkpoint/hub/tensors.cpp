@@ -78,11 +78,15 @@ std::string_view kind_name(Kind kind) {
 
 }  // namespace
 
-std::optional<HubName> parse_hub_name(std::string_view name) {
+std::optional<int> take_layer(std::string_view& name) {
   while (std::ranges::any_of(kLanguageModelWords, [&](std::string_view word) { return take(name, word); })) {
   }
   // transformers saves Kimi-K2.5's layers as blocks.
-  const std::optional<int> layer = take(name, "layers.") || take(name, "blocks.") ? take_index(name) : std::nullopt;
+  return take(name, "layers.") || take(name, "blocks.") ? take_index(name) : std::nullopt;
+}
+
+std::optional<HubName> parse_hub_name(std::string_view name) {
+  const std::optional<int> layer = take_layer(name);
   if (!layer || !take_experts_module(name)) return std::nullopt;
   const int expert = take_index(name).value_or(TensorUse::kStacked);
   for (const auto& [word, kind] : kProjections) {

@@ -19,6 +19,10 @@ struct HubName {
   std::string_view suffix{};  // what follows the projection's name, such as "weight" or "weight_scale_inv"
 };
 
+// Cuts a name down to what follows the number of its layer. It gives nothing unless that is one of the language
+// model's.
+std::optional<int> take_layer(std::string_view& name);
+
 // Nothing unless the tensor belongs to the language model's routed experts.
 std::optional<HubName> parse_hub_name(std::string_view name);
 

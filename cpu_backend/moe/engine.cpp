@@ -29,6 +29,12 @@ void print_warning(std::string_view warning) {
   std::fputs(fmt::format("hostmoe: warning: {}\n", warning).c_str(), stderr);
 }
 
+std::shared_ptr<ahead::Coordinator> coordinator_for(std::optional<bool> asked, const kernels::KernelTable& table,
+                                                    const topology::Placement& placement) {
+  if (!asked.value_or(true)) return nullptr;
+  return std::make_shared<ahead::Coordinator>(table, placement.seats, asked.has_value());
+}
+
 // The workspace may grow only while no call uses it. Jobs run one at a time, so growing it in a job makes sure of that.
 class WorkspaceGrowth final : public runtime::Job {
  public:
@@ -77,8 +83,9 @@ Engine::Engine(const kernels::SelectedTier& tier, const Settings& settings)
       log_(settings.options.log ? settings.options.log : print_warning),
       workspace_(page_size_),
       background_workspace_(page_size_),
+      look_ahead_(coordinator_for(settings.options.look_ahead, kernels_, placement_)),
       tasks_(pool_, static_cast<int>(placement_.seats.size()), settings.options),
-      pool_(topology_, placement_, settings.options, tasks_),
+      pool_(topology_, placement_, settings.options, tasks_, look_ahead_.get()),
       kernel_chooser_(tier, pool_.max_threads(), placement_.l2_bytes) {
   const BackendOptions& options = settings.options;
   if (!tier.warning.empty()) warn(tier.warning);
@@ -202,6 +209,7 @@ std::shared_ptr<Meter> Engine::add_meter() {
 Counters Engine::counters() const {
   Counters counters = meter_->read();
   pool_.idle_workers().count_naps(counters);
+  if (look_ahead_) look_ahead_->count(counters);
   return counters;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu_backend/moe/ahead/coordinator.hpp"
 #include "cpu_backend/moe/call/kernel_chooser.hpp"
 #include "cpu_backend/moe/call/workspace.hpp"
 #include "cpu_backend/moe/layout/speed_probe.hpp"
@@ -46,6 +47,9 @@ class Engine final : public StoreHost {
   [[nodiscard]] KernelChooser& kernel_chooser() { return kernel_chooser_; }
 
   [[nodiscard]] LayoutAdvice layout_advice();
+
+  // This is null if looking ahead is turned off, or if the workers never spin.
+  [[nodiscard]] std::shared_ptr<ahead::Coordinator> look_ahead() const { return pool_.spins() ? look_ahead_ : nullptr; }
 
   // Returns the options that a load goes by once the environment has had its say, and notes what it said.
   [[nodiscard]] LayerOptions fill_in(const LayerOptions& given, settings::Obstacles obstacles);
@@ -103,6 +107,7 @@ class Engine final : public StoreHost {
 
   Workspace workspace_;
   Workspace background_workspace_;
+  std::shared_ptr<ahead::Coordinator> look_ahead_;
   tasks::TaskRunner tasks_;
   runtime::WorkerPool pool_;  // Its jobs use the members above, so it must be destroyed before them.
   KernelChooser kernel_chooser_;

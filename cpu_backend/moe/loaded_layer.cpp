@@ -132,6 +132,12 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayoutDec
   reloading_ = {.expert_map = decision.options.expert_map, .check_memory = decision.options.check_memory};
   if (!experts.warning.empty()) engine.warn(experts.warning);
   finish_loading(engine, decision, experts.name);
+  if (const std::shared_ptr<ahead::Coordinator> coordinator = engine.look_ahead()) {
+    naming_errors(experts.name, [&] {
+      computation_.target =
+          &target_.emplace(coordinator, weights_, computation_.outline, experts, decision.options.expert_map);
+    });
+  }
 }
 
 LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options)
@@ -195,6 +201,12 @@ void LoadedLayer::share_free_memory(Engine& engine, std::size_t new_weights) con
   engine.workspace(true).allow(*left / 4);
 }
 
+void LoadedLayer::drop_experts(std::span<const int> dropped) {
+  std::optional<ahead::Coordinator::Change> change;
+  if (target_) change.emplace(*target_);
+  weights_.drop(dropped);
+}
+
 void LoadedLayer::load_experts(Engine& engine, const Experts& source, std::span<const int> wanted) {
   const Experts experts = checked_and_mapped(source, {.expert_map = reloading_.expert_map, .check_memory = false});
   weights_.take(engine, projections_of(experts), wanted, [&](std::size_t bytes) {
@@ -225,15 +237,28 @@ void LoadedLayer::check(const Batch& batch, bool has_router_weights) const {
                  outline.has_down() ? outline.down.rows : outline.first.rows);
 }
 
-void LoadedLayer::fetch(std::span<const int> wanted) const {
-  for (const int expert : wanted) {
+void LoadedLayer::check_ids(std::span<const int> ids) const {
+  for (const int expert : ids) {
     if (expert >= -1 && expert <= experts()) continue;
     throw invalid_argument("there is no expert {} among the layer's {}", expert, experts());
   }
+}
+
+void LoadedLayer::expect(std::span<const int> likely) const {
+  check_ids(likely);
+  ahead::Expectation expectation;
+  for (const int id : likely) {
+    if (is_expert(id)) expectation.add(id);
+  }
+  if (ahead::Target* target = computation_.target) target->coordinator->expect(*target, expectation);
+}
+
+void LoadedLayer::fetch(std::span<const int> wanted) const {
+  check_ids(wanted);
   Pager* pager = weights_.pager();
   if (pager == nullptr) return;
   const Residency::View view(weights_.residency());
-  const auto is_here = [&](int expert) { return expert != -1 && expert != experts() && view.holds(expert); };
+  const auto is_here = [&](int expert) { return is_expert(expert) && view.holds(expert); };
   for (int projection = 0; projection < pager->projections(); ++projection) {
     for (const int expert : wanted) {
       if (!is_here(expert)) continue;

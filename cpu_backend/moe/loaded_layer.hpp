@@ -35,11 +35,12 @@ class LoadedLayer {
   void check(const Batch& batch, bool has_router_weights = true) const;
 
   // See Layer's functions of the same names.
-  void drop_experts(std::span<const int> dropped) { weights_.drop(dropped); }
+  void drop_experts(std::span<const int> dropped);
   void load_experts(Engine& engine, const Experts& source, std::span<const int> wanted);
 
-  // See Layer::fetch.
+  // See Layer's functions of the same names.
   void fetch(std::span<const int> wanted) const;
+  void expect(std::span<const int> likely) const;
 
   // See Layer::unpack. It is not for Matrices.
   [[nodiscard]] Experts unpack(int expert) const;
@@ -52,6 +53,10 @@ class LoadedLayer {
   void finish_loading(Engine& engine, const LayoutDecision& decision, const std::string& name);
   void plan_workspace(Engine& engine);
 
+  // Throws Error for an id that a batch may not have. `is_expert` is false for one that marks an unused slot.
+  void check_ids(std::span<const int> ids) const;
+  [[nodiscard]] bool is_expert(int id) const { return id != -1 && id != experts(); }
+
   // Throws Error if so many more bytes of weights do not fit. Otherwise the workspaces shrink to fit beside them.
   void share_free_memory(Engine& engine, std::size_t new_weights) const;
 
@@ -60,6 +65,7 @@ class LoadedLayer {
   LayerOptions reloading_;  // These are those of the options that matter to load_experts.
   std::shared_ptr<const void> ledger_entry_;
   std::size_t extra_expert_bytes_ = 0;
+  std::optional<ahead::Target> target_;  // It comes last, so that the workers stop reading before anything is freed.
 };
 
 // What the schedule would know of the layer if it were loaded. Only the description's sizes and formats are read.

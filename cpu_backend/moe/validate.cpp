@@ -69,6 +69,17 @@ void check_projection(const std::string& name, const Projection& projection, int
   naming_errors(name + " projection", [&] { check_weights(projection, experts, rows, columns); });
 }
 
+void check_router(const Router& router, int experts, int hidden_size) {
+  if (router.count == 0 && router.weights.data.empty() && !router.weights.source) return;
+  check_range("the router's count", router.count, experts, kMaxExperts);
+  check_projection("router", router.weights, 1, router.count, hidden_size);
+  if (const kernels::FormatInfo& format = kernels::format_info(router.weights.format); &format.wide() != &format)
+    throw invalid_argument("a router cannot be in {}", format.name);
+  if (router.weights.source.store) throw invalid_argument("a router cannot come from Matrices");
+  if (!router.score_bias.empty() && std::ssize(router.score_bias) != router.count)
+    throw invalid_argument("the router's score_bias has {} values, not {}", router.score_bias.size(), router.count);
+}
+
 void check_activation(const Activation& activation) {
   check_range("the activation's kind", static_cast<int>(activation.kind), 0, std::ssize(detail::kActivations) - 1);
   if (!(activation.limit >= 0))
@@ -129,6 +140,7 @@ void validate(const Experts& experts, const LayerOptions& options) {
   }
   check_projection("up", experts.up, experts.count, experts.intermediate_size, experts.hidden_size);
   check_projection("down", experts.down, experts.count, experts.hidden_size, experts.intermediate_size);
+  check_router(experts.router, experts.count, experts.hidden_size);
   if (shares_matrices(experts)) check_shareable(options, true);
 }
 

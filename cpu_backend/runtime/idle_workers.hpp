@@ -50,17 +50,18 @@ class IdleWorkers {
   explicit IdleWorkers(int workers);
 
   // Returns when the condition holds, someone has woken this worker, or the deadline has passed.
-  template <class Condition>
-  void wait(int worker, SpinBudget& budget, Condition holds, Deadline deadline = {}) {
+  template <class Condition, class Pastime = Relaxing>
+  void wait(int worker, SpinBudget& budget, Condition holds, Deadline deadline = {}, Pastime pastime = {}) {
     Bed& bed = beds_[worker];
     bool lay_down = false;
     bed.looking.store(true);
     const auto may_get_up = [&] { return (lay_down && !asleep_.contains(worker)) || holds(); };
-    bed.point.wait(budget, may_get_up, deadline, [&] {
+    const auto lie_down = [&] {
       lay_down = true;
       bed.naps.fetch_add(1, std::memory_order_relaxed);
       asleep_.insert(worker);
-    });
+    };
+    bed.point.wait(budget, may_get_up, deadline, lie_down, pastime);
     const bool woken = lay_down && !asleep_.erase(worker);
     if (lay_down) bed.naps.fetch_add(1, std::memory_order_relaxed);
     bed.looking.store(false);

@@ -26,6 +26,12 @@ inline void relax_cpu() {
 #endif
 }
 
+// What a thread does between two looks at its condition while it spins, and when it stops spinning.
+struct Relaxing {
+  static void step() { relax_cpu(); }
+  static void end() {}
+};
+
 // Most waits have no deadline. In particular idle workers have none, so that no timer wakes an idle process.
 using Deadline = std::optional<Clock::time_point>;
 
@@ -51,12 +57,15 @@ inline Deadline time_of_next_look(Clock::time_point waiting_since) {
 class alignas(kContendedAlignment) WaitPoint {
  public:
   // `before_sleep` runs once, if spinning was not enough.
-  template <class Condition, class Action = void (*)()>
+  template <class Condition, class Action = void (*)(), class Pastime = Relaxing>
   void wait(
-      SpinBudget& budget, Condition holds, Deadline deadline = {}, Action before_sleep = [] {}) {
+      SpinBudget& budget, Condition holds, Deadline deadline = {}, Action before_sleep = [] {}, Pastime pastime = {}) {
     if (holds()) return;
     const Clock::time_point start = Clock::now();
-    if (spin(budget, start, [&] { return holds() || has_passed(deadline); })) return;
+    const auto is_over = [&] { return holds() || has_passed(deadline); };
+    const bool was_enough = spin(budget, start, is_over, [&] { pastime.step(); });
+    pastime.end();
+    if (was_enough) return;
     before_sleep();
     sleep(holds, deadline);
     budget.learn(Clock::now() - start);
@@ -107,14 +116,14 @@ class alignas(kContendedAlignment) WaitPoint {
 
   // The first half of a wait; it returns whether the condition came to hold.
   // The budget is time, not iterations: a pause takes from 0 to 140 cycles, depending on the CPU.
-  template <class Condition>
-  static bool spin(SpinBudget& budget, Clock::time_point start, const Condition& holds) {
+  template <class Condition, class Step = void (*)()>
+  static bool spin(SpinBudget& budget, Clock::time_point start, const Condition& holds, Step step = relax_cpu) {
     constexpr int kChecksPerClockRead = 16;  // Reading the clock costs about as much as one pause.
     const nanoseconds length = budget.at(start);
     for (Clock::time_point now = start; now - start < length;) {
       bool held = false;
       for (int i = 0; i < kChecksPerClockRead && !held; ++i) {
-        relax_cpu();
+        step();
         held = holds();
       }
       const Clock::time_point before = std::exchange(now, Clock::now());

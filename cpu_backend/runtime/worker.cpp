@@ -3,6 +3,22 @@
 #include <thread>
 
 namespace hostmoe::runtime {
+namespace {
+
+// Idle work takes the place of the pauses in a spin, and so keeps to all the rules that limit spinning.
+struct DoingIdleWork {
+  Workplace& place;
+  int worker;
+
+  void step() const {
+    if (place.idle_work == nullptr || !place.idle_work->step(worker, place.stand_in.replaced())) relax_cpu();
+  }
+  void end() const {
+    if (place.idle_work != nullptr) place.idle_work->rest(worker);
+  }
+};
+
+}  // namespace
 
 void Worker::serve(Errand errand, const std::function<bool()>& is_over, Deadline deadline) {
   const Orders orders{errand, is_over, deadline};
@@ -88,6 +104,7 @@ void Worker::watch_doorbell(const Orders& orders) {
   constexpr nanoseconds kLongestSpin = std::chrono::milliseconds(50);
   SpinBudget between_offers(std::chrono::microseconds(10));
   DoorbellWatch& doorbell = place_.doorbell;
+  const DoingIdleWork pastime{place_, index_};
   if (!doorbell.begin_watch(index_)) return;
   const auto must_leave = [&] { return !doorbell.expecting() || next_state(orders, State::idle) != State::idle; };
   const auto leaves_after_look = [&] {
@@ -98,7 +115,12 @@ void Worker::watch_doorbell(const Orders& orders) {
   while (!leaves_after_look()) {
     const Clock::time_point since = doorbell.silent_since();
     if (const Clock::time_point now = Clock::now(); now - since < kLongestSpin) {
-      if (!WaitPoint::spin(between_offers, now, leaves_after_look)) std::this_thread::yield();
+      const auto step = [&, may_work = budget_.at(now) > nanoseconds()] {
+        if (!may_work) return relax_cpu();
+        pastime.step();
+        pastime.end();  // A look may start a job.
+      };
+      if (!WaitPoint::spin(between_offers, now, leaves_after_look, step)) std::this_thread::yield();
       continue;
     }
     const auto has_news = [&] { return doorbell.silent_since() != since || must_leave(); };
@@ -122,8 +144,8 @@ void Worker::idle(const Orders& orders) {
     return place_.helpers.wait(budget_on(orders.errand), has_news, orders.deadline);
   if (is_crowded_.load() && is_crowded_.exchange(false)) budget_.pause_for_neighbour(Clock::now());
   const bool may_spin = !place_.yields_cores();
-  place_.idle.wait(index_, may_spin ? budget_ : no_spin,
-                   [&] { return has_news() || is_crowded_.load() || (may_spin && place_.yields_cores()); });
+  const auto must_stop = [&] { return has_news() || is_crowded_.load() || (may_spin && place_.yields_cores()); };
+  place_.idle.wait(index_, may_spin ? budget_ : no_spin, must_stop, {}, DoingIdleWork{place_, index_});
 }
 
 // A caller wakes this worker from the worker's own core, before it has returned. If a background tile pre-empted it

@@ -54,7 +54,7 @@ class alignas(kContendedAlignment) Worker {
     background,   // It runs tiles of loads and background calls.
     watching,     // It polls the doorbell, until there is anything else to do.
     in_task,      // It runs one or two of the users' tasks.
-    idle,         // It spins for as long as its budget allows, and then sleeps.
+    idle,         // It spins, or does IdleWork, for as long as its budget allows, and then sleeps.
     standing_by,  // It sleeps at once, since another thread has its core. See StandIn.
     done,
   };

@@ -12,11 +12,12 @@ thread_local int own_index = kNobody;
 
 // The budgets depend on whether pinning worked, so every worker reports its start and then waits for the decision.
 WorkerPool::WorkerPool(const topology::Topology& topology, const topology::Placement& placement,
-                       const BackendOptions& options, TaskSource& tasks)
+                       const BackendOptions& options, TaskSource& tasks, IdleWork* idle_work)
     : place_(placement.seats, tasks, [this](int worker) { workers_[worker].give_way(); }),
       crew_seats_{std::deque<CrewSeats::Seat>(placement.seats.size())},
       while_waiting_(options.while_waiting),
       capacity_(options.queue_capacity) {
+  place_.idle_work = idle_work;
   for (int index = 0; const topology::Seat& seat : placement.seats) {
     cpus_[seat.cpu].add(index);
     workers_.emplace_back(place_, cpus_[seat.cpu], index++);

@@ -17,9 +17,9 @@ namespace hostmoe::runtime {
 class WorkerPool {
  public:
   // The pool reads the options for waiting and the queue's capacity. The topology must outlive only the constructor,
-  // and the TaskSource must outlive the pool.
+  // and the TaskSource and the IdleWork must outlive the pool.
   WorkerPool(const topology::Topology& topology, const topology::Placement& placement, const BackendOptions& options,
-             TaskSource& tasks);
+             TaskSource& tasks, IdleWork* idle_work = nullptr);
   ~WorkerPool() { shut_down(); }
 
   // All three throw Error after shutdown. None throws the job's own error: see Job::rethrow.

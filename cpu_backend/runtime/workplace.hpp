@@ -1,6 +1,7 @@
 // What the workers share with each other and with the threads that give them work, and whom each change wakes.
 #pragma once
 
+#include "cpu_backend/runtime/idle_work.hpp"
 #include "cpu_backend/runtime/stand_in.hpp"
 #include "cpu_backend/runtime/task_source.hpp"
 
@@ -78,6 +79,7 @@ struct Workplace final : JobQueue::Listener {
   }
 
   TaskSource& tasks;
+  IdleWork* idle_work = nullptr;  // It is set before the workers start, if there is any.
   std::atomic<Stage> stage{Stage::starting};
   std::atomic<bool> shares_cores{false};
   IdleWorkers idle;

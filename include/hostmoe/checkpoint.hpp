@@ -37,10 +37,11 @@ class HOSTMOE_API Checkpoint {
   /// How many experts the model's router picks for a token, if the file says.
   [[nodiscard]] std::optional<int> top_k() const;
 
-  /// Maps one layer's experts; they stay mapped while the result, or a copy of it, lives. Throws Error for a layer
-  /// that hostmoe cannot compute as the model defines it. A given activation replaces the architecture's, and is
-  /// required if hostmoe does not know the architecture. A limit or alpha that is left at its default comes from the
-  /// file, and a limit of infinity is none. If the file says otherwise, loading the result warns.
+  /// Maps one layer's experts, and its router if that is in a known form. They stay mapped while the result, or a copy
+  /// of it, lives. Throws Error for a layer that hostmoe cannot compute as the model defines it. A given activation
+  /// replaces the architecture's, and is required if hostmoe does not know the architecture. A limit or alpha that is
+  /// left at its default comes from the file, and a limit of infinity is none. If the file says otherwise, loading the
+  /// result warns.
   [[nodiscard]] Experts experts(int layer, const std::optional<Activation>& activation = {}) const;
 
   /// Copies of all that the files hold for one expert: its weights, scales and biases. The first call for a layer

@@ -15,6 +15,14 @@ struct Counters {
   /// How often a worker has gone to sleep for lack of work, and has been woken. Both are 0 for a layer.
   std::uint64_t sleeps = 0;
   std::uint64_t wake_ups = 0;
+
+  std::uint64_t look_ahead_calls = 0;    ///< Calls for which experts were expected in time to be read ahead.
+  std::uint64_t look_ahead_guesses = 0;  ///< The experts that were expected for those calls.
+  std::uint64_t look_ahead_hits = 0;     ///< Those of them that the calls then used.
+
+  /// The bytes that were read ahead, and how often a trial has found that it does not pay. Both are 0 for a layer.
+  std::uint64_t look_ahead_bytes = 0;
+  std::uint64_t look_ahead_pauses = 0;
 };
 
 }  // namespace hostmoe

@@ -47,6 +47,7 @@ typedef struct hostmoe_backend hostmoe_backend;
 
 enum { HOSTMOE_HANDOFF_AUTOMATIC = 0, HOSTMOE_HANDOFF_MEMORY_OPERATIONS = 1, HOSTMOE_HANDOFF_HOST_FUNCTIONS = 2 };
 enum { HOSTMOE_NEVER_SPIN = -1 };
+enum { HOSTMOE_LOOK_AHEAD_AUTOMATIC = 0, HOSTMOE_LOOK_AHEAD_ON = 1, HOSTMOE_LOOK_AHEAD_OFF = 2 };
 
 typedef struct hostmoe_backend_options {
   size_t size;
@@ -67,6 +68,7 @@ typedef struct hostmoe_backend_options {
   int64_t no_huge_pages;
   int64_t graphs_share_staging; /**< Promises that no two CUDA graphs with its calls run at once on a device. */
   size_t layout_budget;         /**< Optional: the most bytes that the automatic layout spends on speed. */
+  int64_t look_ahead;           /**< A HOSTMOE_LOOK_AHEAD_ value. */
 } hostmoe_backend_options;
 
 /** `options` may be NULL. */
@@ -89,6 +91,11 @@ typedef struct hostmoe_counters {
   uint64_t computing_ns;
   uint64_t sleeps;
   uint64_t wake_ups;
+  uint64_t look_ahead_calls;
+  uint64_t look_ahead_guesses;
+  uint64_t look_ahead_hits;
+  uint64_t look_ahead_bytes;
+  uint64_t look_ahead_pauses;
 } hostmoe_counters;
 
 HOSTMOE_API hostmoe_status hostmoe_backend_counters(const hostmoe_backend* backend, hostmoe_counters* counters,
@@ -175,6 +182,14 @@ typedef struct hostmoe_activation {
   float alpha;  /**< For HOSTMOE_SWIGLU_OAI and HOSTMOE_SITU; 0 means 1.702. */
 } hostmoe_activation;
 
+/** What picks a layer's experts. It is used only to guess them a layer early, so no output depends on it. */
+typedef struct hostmoe_router {
+  size_t size;
+  int64_t count;                     /**< Its outputs, of which the first are the experts. */
+  const hostmoe_projection* weights; /**< One matrix, [count, hidden_size]. */
+  const float* score_bias;           /**< Optional, [count]: it is added to the sigmoid of the product. */
+} hostmoe_router;
+
 /** Expert e maps x to down_e(activation(gate_e x, up_e x)). */
 typedef struct hostmoe_experts {
   size_t size;
@@ -186,6 +201,7 @@ typedef struct hostmoe_experts {
   const hostmoe_projection* up;         /**< [count, intermediate_size, hidden_size] */
   const hostmoe_projection* down;       /**< [count, hidden_size, intermediate_size] */
   const hostmoe_activation* activation; /**< NULL is plain SwiGLU. */
+  const hostmoe_router* router;         /**< Optional. */
 } hostmoe_experts;
 
 enum { HOSTMOE_KERNELS_AUTOMATIC = 0, HOSTMOE_KERNELS_BUILTIN = 1, HOSTMOE_KERNELS_ONEDNN = 2 };
@@ -230,6 +246,10 @@ HOSTMOE_API void hostmoe_layer_destroy(hostmoe_layer* layer);
 /** For a layer in place, starts reading these experts from disk, if they are not in memory. */
 HOSTMOE_API hostmoe_status hostmoe_layer_fetch(const hostmoe_layer* layer, const int32_t* experts, size_t count,
                                                hostmoe_error* error);
+
+/** Says which experts the layer's next call will probably use, the likeliest first, so that idle workers read them. */
+HOSTMOE_API hostmoe_status hostmoe_layer_expect(const hostmoe_layer* layer, const int32_t* experts, size_t count,
+                                                hostmoe_error* error);
 
 /** Leaves these experts out from now on, and frees their memory. It waits for the layer's earlier calls. */
 HOSTMOE_API hostmoe_status hostmoe_layer_drop_experts(hostmoe_layer* layer, const int32_t* experts, size_t count,

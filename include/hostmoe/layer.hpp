@@ -77,6 +77,11 @@ class HOSTMOE_API Layer {
   /// the disk's queue has taken the reads. Ids count as in a batch. For any other layer it only checks them.
   void fetch(std::span<const int> experts) const;
 
+  /// Says which experts this layer's next call will probably use, the likeliest first, and returns at once. Workers
+  /// that would spin read them into the caches instead, until that call begins or other experts are expected. Ids count
+  /// as in a batch. The source of a layer in place may be read from now on, until the layer is destroyed.
+  void expect(std::span<const int> experts) const;
+
   /// Leaves these experts out from now on, and frees their memory. It waits for the layer's earlier calls, which still
   /// have them, and holds up no later one. A task may not call it. Experts that are not here are passed over.
   void drop_experts(std::span<const int> experts);

@@ -78,6 +78,10 @@ struct BackendOptions {
   /// The most bytes that Layout::automatic spends on speed in this process, beyond the weights' own size. By default
   /// that is under half of the memory that would otherwise stay free.
   std::optional<std::size_t> layout_budget{};
+
+  /// Whether workers read the experts that are expected next in place of spinning. By default they do while trials show
+  /// that it saves time.
+  std::optional<bool> look_ahead{};
 };
 
 /// Who multiplies the matrices.

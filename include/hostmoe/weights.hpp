@@ -167,6 +167,16 @@ struct Activation {
   [[nodiscard]] bool gated() const { return detail::traits_of(kind).gated; }
 };
 
+/// What picks a layer's experts. hostmoe uses it only to guess them a layer early, so no output depends on it, and it
+/// need not follow the model's routing exactly. The experts with the highest scores are guessed.
+struct Router {
+  int count = 0;         ///< Its outputs, of which the first are the experts. 0 means that there is no router.
+  Projection weights{};  ///< One matrix, [count, hidden_size], in a format other than IQ1 to IQ3. It gives the scores.
+
+  /// Optional, [count]: a score is then the sigmoid of the product, plus this, as in DeepSeek-V3.
+  std::span<const float> score_bias{};
+};
+
 /// The routed experts of one layer. Expert e maps x to down_e(activation(gate_e x, up_e x)).
 struct Experts {
   int count = 0;
@@ -189,6 +199,9 @@ struct Experts {
   bool includes_router_scales = false;
 
   std::string warning{};  ///< Optional: Backend::load reports it with its own.
+
+  /// Optional: with it, the workers read this layer's likely experts while they wait for its call.
+  Router router{};
 };
 
 }  // namespace hostmoe

@@ -1,6 +1,6 @@
 # No ggml is needed to build it: its functions come from the program that loads the plug-in.
 add_library(hostmoe_ggml MODULE abi.cpp barrier.cpp buffers.cpp calls.cpp ggml.cpp layer_cache.cpp layouts.cpp loader.cpp
-            pages.cpp plugin.cpp runner.cpp weights.cpp whole_layer.cpp workers.cpp ../team_call.cpp)
+            pages.cpp plugin.cpp router.cpp runner.cpp weights.cpp whole_layer.cpp workers.cpp ../team_call.cpp)
 target_link_libraries(hostmoe_ggml PRIVATE hostmoe_internal ${CMAKE_DL_LIBS})
 target_link_options(hostmoe_ggml PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(hostmoe_ggml PROPERTIES OUTPUT_NAME hostmoe-ggml LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

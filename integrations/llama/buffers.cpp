@@ -31,6 +31,7 @@ WatchedBuffers& watched_buffers() {
 std::atomic<std::uint64_t> changes;
 
 void free_buffer(Buffer* buffer) {
+  Workers::stop_reading_ahead();
   std::unique_lock lock(watched_buffers().mutex);
   auto entry = watched_buffers().known.extract(buffer);
   lock.unlock();

@@ -59,13 +59,19 @@ bool has_known_sources(const Tensor& node) {
 
 // A tensor that is not found has no readers, which makes no layer whole.
 int Graph::readers_of(const Tensor* tensor) const {
-  constexpr std::size_t kBits = 32;
   for (std::size_t step = 0; step < table_size; ++step) {
     const std::size_t place = ((reinterpret_cast<std::uintptr_t>(tensor) >> 4) + step) % table_size;
-    if ((filled_bits[place / kBits] >> place % kBits & 1) == 0) break;
+    if (!is_filled(place)) break;
     if (keys[place] == tensor) return reader_counts[place];
   }
   return 0;
+}
+
+const Tensor* Graph::find(std::string_view name) const {
+  for (std::size_t place = 0; place < table_size; ++place) {
+    if (is_filled(place) && keys[place]->name == name) return keys[place];
+  }
+  return nullptr;
 }
 
 }  // namespace hostmoe::llama

@@ -90,6 +90,12 @@ struct Graph {
   Tensor* const* keys;
 
   [[nodiscard]] int readers_of(const Tensor* tensor) const;
+
+  // It goes through the whole table, and returns null if no tensor has that name.
+  [[nodiscard]] const Tensor* find(std::string_view name) const;
+
+ private:
+  [[nodiscard]] bool is_filled(std::size_t place) const { return (filled_bits[place / 32] >> place % 32 & 1) != 0; }
 };
 
 // The start of ggml_cplan.

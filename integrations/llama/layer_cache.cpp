@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "integrations/llama/router.hpp"
+
 namespace hostmoe::llama {
 namespace {
 
@@ -18,25 +20,29 @@ Projection describe(const Recipe::Step& step, int count, int rows, std::vector<f
   return projection;
 }
 
-Layer load(const Recipe& recipe) {
+CachedLayer load(const Graph& graph, const Tensor& down_weights, const Recipe& recipe) {
   std::array<std::vector<float>, 3> biases;
-  const Experts experts{.count = recipe.count,
-                        .hidden_size = recipe.hidden_size,
-                        .intermediate_size = recipe.intermediate_size,
-                        .gate = describe(recipe.gate, recipe.count, recipe.intermediate_size, biases[0]),
-                        .up = describe(recipe.up, recipe.count, recipe.intermediate_size, biases[1]),
-                        .down = describe(recipe.down, recipe.count, recipe.hidden_size, biases[2]),
-                        .activation = {recipe.activation, recipe.limit, recipe.alpha}};
+  Experts experts{.count = recipe.count,
+                  .hidden_size = recipe.hidden_size,
+                  .intermediate_size = recipe.intermediate_size,
+                  .gate = describe(recipe.gate, recipe.count, recipe.intermediate_size, biases[0]),
+                  .up = describe(recipe.up, recipe.count, recipe.intermediate_size, biases[1]),
+                  .down = describe(recipe.down, recipe.count, recipe.hidden_size, biases[2]),
+                  .activation = {recipe.activation, recipe.limit, recipe.alpha}};
   const Held& down = *recipe.down.held;
-  return down.workers->backend.load(experts, {.layout = down.is_in_place ? Layout::in_place : Layout::packed,
-                                              .from_environment = {.layout = false, .quantize_bits = false}});
+  if (down.workers->may_look_ahead()) add_router(graph, down_weights, experts);
+  const std::shared_ptr<const void> router_copy = std::exchange(experts.owner, nullptr);  // No layer need keep it.
+  return {down.workers->backend.load(experts, {.layout = down.is_in_place ? Layout::in_place : Layout::packed,
+                                               .from_environment = {.layout = false, .quantize_bits = false}}),
+          experts.router.count > 0};
 }
 
 }  // namespace
 
-std::shared_ptr<const Layer> LayerCache::find_or_load(const void* down, const Recipe& recipe) {
+std::shared_ptr<const CachedLayer> LayerCache::find_or_load(const Graph& graph, const Tensor& down,
+                                                            const Recipe& recipe) {
   const std::lock_guard lock(mutex_);
-  std::deque<Entry>& entries = by_down_[down];
+  std::deque<Entry>& entries = by_down_[down.data];
   if (const auto found = std::ranges::find(entries, recipe, &Entry::recipe); found != entries.end())
     return found->layer;
   // An outdated layer would keep the weights alive that have been packed anew since.
@@ -45,7 +51,7 @@ std::shared_ptr<const Layer> LayerCache::find_or_load(const void* down, const Re
   });
   constexpr std::size_t kMostRecipes = 4;
   if (entries.size() == kMostRecipes) entries.pop_front();
-  entries.push_back({recipe, std::make_shared<Layer>(load(recipe))});
+  entries.push_back({recipe, std::make_shared<CachedLayer>(load(graph, down, recipe))});
   return entries.back().layer;
 }
 

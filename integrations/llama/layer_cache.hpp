@@ -38,14 +38,19 @@ struct Recipe {
   bool operator==(const Recipe&) const = default;
 };
 
+struct CachedLayer {
+  Layer layer;
+  bool has_router;
+};
+
 class LayerCache {
  public:
-  std::shared_ptr<const Layer> find_or_load(const void* down, const Recipe& recipe);
+  std::shared_ptr<const CachedLayer> find_or_load(const Graph& graph, const Tensor& down, const Recipe& recipe);
 
  private:
   struct Entry {
     Recipe recipe;
-    std::shared_ptr<const Layer> layer;
+    std::shared_ptr<const CachedLayer> layer;
   };
 
   std::mutex mutex_;

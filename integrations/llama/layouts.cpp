@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "cpu_backend/layout_advice.hpp"
+#include "cpu_backend/plugin_support.hpp"
 #include "integrations/llama/loader.hpp"
 #include "integrations/llama/pages.hpp"
 #include "settings/environment.hpp"

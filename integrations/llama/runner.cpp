@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 
 std::atomic<std::uint64_t> whole_layers_run;
 std::atomic<std::uint64_t> single_products_run;
-std::atomic<Clock::time_point> team_last_ran;
+std::atomic<Clock::time_point> team_last_needed;
 
 // The products of the MoE cache's branch have -1 for the experts that the GPU computes, and otherwise the router's ids.
 bool ids_agree(const WholeLayer& whole) {
@@ -116,9 +116,11 @@ class Runner {
 
   void add_whole_layer(const WholeLayer& whole) {
     const Tensor* output = graph_.nodes[whole.last_node];
-    const std::shared_ptr<const Layer> layer = layers_beside(*whole.down).find_or_load(whole.down->data, whole.recipe);
-    add_step(whole.recipe.down.held->workers, [this, layer, &whole, output] {
-      calls_.run_whole_layer(*layer, whole, *output);
+    const auto cached = layers_beside(*whole.down).find_or_load(graph_, *whole.down, whole.recipe);
+    constexpr std::int64_t kMostDecodedTokens = 8;
+    can_read_ahead_ = cached->has_router && whole.input->ne[2] <= kMostDecodedTokens;
+    add_step(whole.recipe.down.held->workers, [this, cached, &whole, output] {
+      calls_.run_whole_layer(cached->layer, whole, *output);
       ++whole_layers_run;
     });
   }
@@ -131,20 +133,30 @@ class Runner {
     is_on_ = true;
   }
 
-  // Where a GPU computes all the rest, workers that the user has placed can do without ggml's team, and spin until the
-  // next call.
-  int choose_threads() {
+  struct Threads {
+    int count;
+    bool are_crew;
+  };
+
+  // Where a GPU computes all the rest, our workers can do without ggml's team. They then spin until the next call, and
+  // read its experts meanwhile, which ggml's threads cannot do.
+  Threads choose_threads() {
     constexpr std::chrono::milliseconds kTeamExpectedFor{200};  // This is longer than a token takes.
-    if (steps_.empty() || !steps_.front().workers->were_placed) return plan_.threads;
-    const int threads = needs_team_ ? plan_.threads : 1;
-    if (threads > 1) team_last_ran = Clock::now();
-    steps_.front().workers->backend.share_cores(Clock::now() - team_last_ran.load() < kTeamExpectedFor);
-    return threads;
+    if (steps_.empty()) return {plan_.threads, false};
+    Workers& workers = *steps_.front().workers;
+    const Clock::time_point now = Clock::now();
+    if (needs_team_ && plan_.threads > 1) team_last_needed = now;
+    const bool is_team_expected = now - team_last_needed.load() < kTeamExpectedFor;
+    const bool are_crew =
+        !workers.were_placed && (is_team_expected || !can_read_ahead_ || !workers.can_replace_team(plan_.threads));
+    workers.backend.share_cores(is_team_expected || are_crew);
+    return {needs_team_ || are_crew ? plan_.threads : 1, are_crew};
   }
 
   int compute() {
     if (nodes_.empty()) return kSuccess;
-    int threads = choose_threads();
+    const Threads chosen = choose_threads();
+    int threads = chosen.count;
     const ContextPointer context(ggml.init({(steps_.size() + 1) * ggml.tensor_overhead(), nullptr, true}), ggml.free);
     const auto custom_node = [&](CustomFunction function, void* argument) {
       Tensor* node =
@@ -154,7 +166,7 @@ class Runner {
     };
     for (auto step = steps_.begin(); Tensor * &node : nodes_) {
       if (node != nullptr) continue;
-      step->call.emplace(step->workers->backend, step->workers->were_placed ? 0 : threads, step->work);
+      step->call.emplace(step->workers->backend, chosen.are_crew ? threads : 0, step->work);
       node = custom_node(enter_step, &*step++);
     }
     auto barrier = std::make_shared<GraphBarrier>();
@@ -177,7 +189,7 @@ class Runner {
     for (const Step& step : steps_) step.call->rethrow();
     steps_.clear();
     nodes_.clear();
-    needs_team_ = false;
+    needs_team_ = can_read_ahead_ = false;
     return status;
   }
 
@@ -188,6 +200,7 @@ class Runner {
   std::vector<Tensor*> nodes_;  // A null stands for the next of the steps.
   std::deque<Step> steps_;
   bool needs_team_ = false;
+  bool can_read_ahead_ = false;
   bool is_on_ = false;  // The graph has experts that hostmoe holds, even if it leaves this batch to ggml.
 };
 
@@ -201,7 +214,7 @@ bool reads_experts(const Tensor* node) {
 int run_graph(ComputeGraph stock, Graph& graph, Plan& plan) {
   if (std::none_of(graph.nodes, graph.nodes + graph.node_count, reads_experts)) {
     if (!has_said_anything()) say("on, and waiting for routed experts that stay on the CPU");
-    if (plan.threads > 1) team_last_ran = Clock::now();
+    if (plan.threads > 1) team_last_needed = Clock::now();
     return stock(&graph, &plan);
   }
   try {

@@ -126,7 +126,10 @@ void Weights::take() {
   if (held.is_in_place) how = wants_copy ? "in place for lack of memory" : "in place";
   held.entry = workers_->layouts.enter(facts, layout, how);
   held_ = std::make_shared<Held>(std::move(held));
-  if (layout != Layout::in_place && !source_stays) pages_.give_up();
+  if (layout != Layout::in_place && !source_stays) {
+    Workers::stop_reading_ahead();
+    pages_.give_up();
+  }
   workers_->note_new_weights();
   if (!pages_.were_locked()) return;
   try {

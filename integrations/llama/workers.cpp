@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "cpu_backend/plugin_support.hpp"
 #include "integrations/llama/loader.hpp"
 #include "integrations/team_call.hpp"
 #include "settings/environment.hpp"
@@ -68,8 +69,36 @@ bool has_said_anything() { return has_said; }
 Workers::Workers()
     : layout(settings::read_as<Layout>("HOSTMOE_LAYOUT").value_or(Layout::automatic)),
       quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)),
-      were_placed(integrations::has_user_placed_workers()) {
+      were_placed(integrations::has_user_placed_workers()),
+      may_look_ahead_(detail::may_look_ahead(backend)),
+      is_verbose_(settings::read_as<bool>("HOSTMOE_VERBOSE").value_or(false)) {
+  sched_getaffinity(0, sizeof affinity_, &affinity_);
   if (!beat_ggml()) say("off, since ggml is faster than hostmoe's portable kernels. On x86, hostmoe needs SSE4.1.");
+}
+
+Workers::~Workers() {
+  announce();
+  if (are_inherited() || !is_verbose_) return;
+  if (const Counters counters = backend.counters(); counters.look_ahead_calls > 0) {
+    say(fmt::format("read {} MB ahead for {} of {} calls, and guessed {}% of those experts right",
+                    counters.look_ahead_bytes / 1000000, counters.look_ahead_calls, counters.calls,
+                    100 * counters.look_ahead_hits / counters.look_ahead_guesses));
+  }
+}
+
+// ggml applies `-C` and `--prio` to this thread when its team runs, so the team gets the first graph.
+bool Workers::can_replace_team(int threads) {
+  cpu_set_t present;
+  return has_met_team_.exchange(true) && std::cmp_greater_equal(threads, worker_count_) &&
+         sched_getscheduler(0) == SCHED_OTHER && sched_getaffinity(0, sizeof present, &present) == 0 &&
+         CPU_EQUAL(&present, &affinity_);
+}
+
+void Workers::stop_reading_ahead() {
+  std::unique_lock lock(running().mutex);
+  const std::shared_ptr<Workers> workers = running().workers.lock();
+  lock.unlock();
+  if (workers && !workers->are_inherited()) detail::stop_reading_ahead(workers->backend);
 }
 
 std::shared_ptr<Workers> Workers::shared() {

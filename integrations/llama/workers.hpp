@@ -1,8 +1,10 @@
 // The one hostmoe backend that all models in the process share, and what the environment says about it.
 #pragma once
 
+#include <sched.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -18,7 +20,7 @@ class Workers {
   Workers();
   Workers(const Workers&) = delete;
   Workers& operator=(const Workers&) = delete;
-  ~Workers() { announce(); }
+  ~Workers();
 
   // They start with the first weights, and stop when the last are freed. Throws Error for a bad setting.
   static std::shared_ptr<Workers> shared();
@@ -37,6 +39,14 @@ class Workers {
   [[nodiscard]] bool are_on_avx2() const { return isa_ == "avx2"; }
 
   [[nodiscard]] bool are_inherited() const { return getpid() != process_; }
+
+  [[nodiscard]] bool may_look_ahead() const { return may_look_ahead_; }
+
+  // Whether the workers are all that the user has asked of a team of so many of ggml's threads.
+  [[nodiscard]] bool can_replace_team(int threads);
+
+  // Call this before any weights become inaccessible. A cached Layer may be reading them ahead.
+  static void stop_reading_ahead();
 
   // The start-up line tells the user that the plug-in is on, how it holds the experts, and what that has cost. Weights
   // come one by one, and beside a GPU each layer is a graph of its own, so a line with figures waits for the last.
@@ -62,6 +72,10 @@ class Workers {
   std::string isa_ = backend.info().isa;
   std::size_t worker_count_ = backend.info().workers.size();
   pid_t process_ = getpid();
+  bool may_look_ahead_;
+  bool is_verbose_;
+  cpu_set_t affinity_{};
+  std::atomic<bool> has_met_team_ = false;
   std::mutex mutex_;
   std::set<std::string> said_;
   Layouts::Summary news_{};

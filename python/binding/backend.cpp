@@ -1,4 +1,5 @@
 // Backend and its loads.
+#include <fmt/ranges.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -26,7 +27,7 @@ using HandoffName = Hinted<std::string_view, const_name("_Handoff")>;
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, HandoffName handoff,
                   int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging,
-                  std::optional<std::size_t> layout_budget) {
+                  std::optional<std::size_t> layout_budget, std::optional<bool> look_ahead) {
   BackendOptions options{.threads = threads,
                          .cpus = std::move(cpus),
                          .nodes = std::move(nodes),
@@ -39,7 +40,8 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
                          .workspace_limit = workspace_limit,
                          .huge_pages = huge_pages,
                          .graphs_share_staging = graphs_share_staging,
-                         .layout_budget = layout_budget};
+                         .layout_budget = layout_budget,
+                         .look_ahead = look_ahead};
   if (spin_us) options.spin_budget = std::chrono::microseconds(*spin_us);
   const bool is_placed = !options.cpus.empty() || !options.nodes.empty() || integrations::has_user_placed_workers();
   new (self) PyBackend(std::move(options), share_cores);
@@ -123,20 +125,30 @@ void bind_info(nb::module_& module) {
           kGuarded, "Each worker's.");
 }
 
+constexpr std::pair<const char*, std::uint64_t Counters::*> kCounters[] = {
+    {"calls", &Counters::calls},
+    {"tokens", &Counters::tokens},
+    {"bytes_read", &Counters::bytes_read},
+    {"queued_ns", &Counters::queued_ns},
+    {"computing_ns", &Counters::computing_ns},
+    {"sleeps", &Counters::sleeps},
+    {"wake_ups", &Counters::wake_ups},
+    {"look_ahead_calls", &Counters::look_ahead_calls},
+    {"look_ahead_guesses", &Counters::look_ahead_guesses},
+    {"look_ahead_hits", &Counters::look_ahead_hits},
+    {"look_ahead_bytes", &Counters::look_ahead_bytes},
+    {"look_ahead_pauses", &Counters::look_ahead_pauses},
+};
+
 void bind_counters(nb::module_& module) {
-  final_class<Counters>(module, "Counters", "What a layer or a backend has done so far, as in the C++ Counters.")
-      .def_ro("calls", &Counters::calls)
-      .def_ro("tokens", &Counters::tokens)
-      .def_ro("bytes_read", &Counters::bytes_read)
-      .def_ro("queued_ns", &Counters::queued_ns)
-      .def_ro("computing_ns", &Counters::computing_ns)
-      .def_ro("sleeps", &Counters::sleeps)
-      .def_ro("wake_ups", &Counters::wake_ups)
-      .def("__repr__", [](const Counters& self) {
-        return fmt::format(
-            "Counters(calls={}, tokens={}, bytes_read={}, queued_ns={}, computing_ns={}, sleeps={}, wake_ups={})",
-            self.calls, self.tokens, self.bytes_read, self.queued_ns, self.computing_ns, self.sleeps, self.wake_ups);
-      });
+  auto bound =
+      final_class<Counters>(module, "Counters", "What a layer or a backend has done so far, as in the C++ Counters.");
+  for (const auto& [name, member] : kCounters) bound.def_ro(name, member);
+  bound.def("__repr__", [](const Counters& self) {
+    std::vector<std::string> values;
+    for (const auto& [name, member] : kCounters) values.push_back(fmt::format("{}={}", name, self.*member));
+    return fmt::format("Counters({})", fmt::join(values, ", "));
+  });
 }
 
 }  // namespace
@@ -152,6 +164,16 @@ PyBackend::PyBackend(BackendOptions options, bool shares) : shares_cores(shares)
     backend.emplace(options);
   }
   log_warnings();
+}
+
+// A model whose calls all come on streams has its other layers on the GPU, so PyTorch needs none of the workers' cores.
+// They can then spin between layers, and read ahead.
+void PyBackend::note_call(bool is_on_stream) {
+  constexpr std::chrono::milliseconds kHostCallsExpectedFor{200};  // This is longer than a token takes.
+  if (!shares_cores) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (!is_on_stream) host_calls_expected_until = now + kHostCallsExpectedFor;
+  backend->share_cores(now < host_calls_expected_until);
 }
 
 void PyBackend::log_warnings() {
@@ -182,9 +204,11 @@ void bind_backend(nb::module_& module) {
            "spin_us"_a = nb::none(), "isa"_a = "", "handoff"_a = "automatic",
            "staging_tokens"_a = BackendOptions{}.staging_tokens, "workspace_limit"_a = BackendOptions{}.workspace_limit,
            "huge_pages"_a = true, "graphs_share_staging"_a = false, "layout_budget"_a = nb::none(),
+           "look_ahead"_a = nb::none(),
            "The options are those of the C++ BackendOptions.\n\n"
            "`share_cores` is for a model whose other layers PyTorch runs on the same cores:\n"
-           "its threads then sleep during Layer.forward, and ours soon after.")
+           "its threads then sleep during Layer.forward, and ours soon after.\n"
+           "While all calls come on CUDA streams, ours keep their cores.")
       .def("_load", load, kGuarded, "experts"_a, "precise"_a.none(), "kernels"_a.none(), "layout"_a.none(),
            "quantize_bits"_a.none(), "expert_map"_a, "left_out"_a, "check_memory"_a, "model_layers"_a, "progress"_a)
       .def(

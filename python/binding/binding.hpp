@@ -40,10 +40,14 @@ struct PyBackend {
   // Hands what the library has warned of to `logging`.
   void log_warnings();
 
+  // Each call comes here first, with the GIL.
+  void note_call(bool is_on_stream);
+
   std::mutex warnings_mutex;
   std::vector<std::string> warnings;
   std::optional<Backend> backend;  // unset only until it is constructed
   bool shares_cores;
+  std::chrono::steady_clock::time_point host_calls_expected_until;
   int replaceable_workers = 0;  // See OpenMp::run.
 };
 

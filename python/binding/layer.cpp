@@ -46,6 +46,7 @@ class PyLayer {
 
   [[nodiscard]] nb::object forward(const BatchArguments& arguments) const {
     const BatchArrays call(layer_, arguments, Reader::blocking_call);
+    backend_.note_call(false);
     const integrations::OpenMp openmp = backend_.shares_cores ? global_openmp() : integrations::OpenMp();
     {
       const WithoutGil released;
@@ -56,6 +57,7 @@ class PyLayer {
 
   [[nodiscard]] std::unique_ptr<PyFuture> submit(const BatchArguments& arguments) const {
     const BatchArrays call(layer_, arguments, Reader::cpu);
+    backend_.note_call(false);
     return std::make_unique<PyFuture>(nb::find(*this), call.arrays(), call.result,
                                       [&] { return layer_.submit(call.batch); });
   }
@@ -72,6 +74,7 @@ class PyLayer {
   void enqueue(void* stream, const BatchArguments& arguments, int deferred_experts) {
     let_go_of_passed_arrays();
     BatchArrays call(layer_, arguments, Reader::stream, stream);
+    backend_.note_call(true);
     StreamCallOptions options{deferred_experts};
     std::vector<Array> arrays = call.arrays();
     std::erase_if(arrays, [&](const Array& array) { return array.is_freed_in_order_of(stream); });
@@ -208,6 +211,10 @@ void bind_layer(nb::module_& module) {
           },
           kGuarded, "experts"_a,
           "For a layer in place, starts reading these experts from disk, if they are not in memory.")
+      .def(
+          "expect", [](const PyLayer& self, const std::vector<int>& experts) { self.layer().expect(experts); },
+          kGuarded, "experts"_a,
+          "Says which experts the next call will probably use, the likeliest first, so that idle workers read them.")
       .def(
           "expert_hits", [](const PyLayer& self) { return self.layer().expert_hits(); }, kGuarded,
           "For each expert, how many slots have named it since the load.")

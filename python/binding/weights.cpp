@@ -1,4 +1,4 @@
-// Activation, Projection, Experts and Checkpoint.
+// Activation, Projection, Router, Experts and Checkpoint.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -32,6 +32,50 @@ struct PyProjection {
   GuardedDestruction guard{};
 };
 
+struct PyRouter {
+  Router router;
+  std::vector<Array> arrays{};
+  GuardedDestruction guard{};
+};
+
+Format format_of_elements(const Array& weights, std::optional<Format> stated) {
+  constexpr std::array<std::pair<nb::dlpack::dtype, Format>, 5> kFormats = {
+      {{nb::dtype<float>(), Format::f32},
+       {kFloat16, Format::f16},
+       {kBfloat16, Format::bf16},
+       {element_type(nb::dlpack::dtype_code::Float8_E4M3FN, 8), Format::fp8},
+       {nb::dtype<std::int8_t>(), Format::int8}}};
+  for (const auto& [type, format] : kFormats) {
+    if (weights.type() == type && stated.value_or(format) == format) return format;
+  }
+  weights.refuse_type(stated ? fmt::format("uint8 for the format {}", format_name(*stated))
+                             : "float32, float16, bfloat16, float8_e4m3fn or int8, unless it has a format");
+}
+
+std::span<const float> floats_in(const Array& array, std::initializer_list<std::int64_t> shape) {
+  if (array.type() != nb::dtype<float>()) array.refuse_type("float32");
+  array.require_shape(shape);
+  array.require_aligned();
+  return {reinterpret_cast<const float*>(array.bytes().data()), array.bytes().size() / sizeof(float)};
+}
+
+void make_router(PyRouter* self, AnyArray weights, AnyArray bias, AnyArray score_bias) {
+  PyRouter made;
+  const Array matrix = made.arrays.emplace_back("the router's weights", weights.value, Reader::cpu);
+  matrix.require_shape({Array::kAny, Array::kAny});
+  const int count = static_cast<int>(std::min<std::int64_t>(matrix.size(0), INT_MAX));
+  const auto values = [&](const char* name, nb::handle object) {
+    return object.is_none() ? std::span<const float>()
+                            : floats_in(made.arrays.emplace_back(name, object, Reader::cpu), {count});
+  };
+  made.router.count = count;
+  made.router.weights.format = format_of_elements(matrix, {});
+  made.router.weights.data = matrix.bytes();
+  made.router.weights.bias = values("the router's bias", bias.value);
+  made.router.score_bias = values("score_bias", score_bias.value);
+  new (self) PyRouter(std::move(made));
+}
+
 struct Names {
   const char* weights;
   const char* scales;
@@ -54,7 +98,7 @@ class ProjectionArrays {
 
   Projection describe(int experts, int rows, int columns, std::vector<Array>& kept) const {
     const bool is_raw = weights_.type() == nb::dtype<std::uint8_t>() && given_.format;
-    const Format format = is_raw ? *given_.format : format_of_elements();
+    const Format format = is_raw ? *given_.format : format_of_elements(weights_, given_.format);
     weights_.require_shape({experts, rows, is_raw ? raw_row_bytes(format, columns) : columns}, 2);
     kept.push_back(weights_);
     return {.format = format,
@@ -66,20 +110,6 @@ class ProjectionArrays {
   }
 
  private:
-  [[nodiscard]] Format format_of_elements() const {
-    constexpr std::array<std::pair<nb::dlpack::dtype, Format>, 5> kFormats = {
-        {{nb::dtype<float>(), Format::f32},
-         {kFloat16, Format::f16},
-         {kBfloat16, Format::bf16},
-         {element_type(nb::dlpack::dtype_code::Float8_E4M3FN, 8), Format::fp8},
-         {nb::dtype<std::int8_t>(), Format::int8}}};
-    for (const auto& [type, format] : kFormats) {
-      if (weights_.type() == type && given_.format.value_or(format) == format) return format;
-    }
-    weights_.refuse_type(given_.format ? fmt::format("uint8 for the format {}", format_name(*given_.format))
-                                       : "float32, float16, bfloat16, float8_e4m3fn or int8, unless it has a format");
-  }
-
   [[nodiscard]] std::int64_t raw_row_bytes(Format format, int columns) const {
     try {
       return static_cast<std::int64_t>(row_bytes(format, columns));
@@ -92,14 +122,7 @@ class ProjectionArrays {
                                        std::vector<Array>& kept) {
     if (object.is_none()) return {};
     const Array& array = kept.emplace_back(name, object, Reader::cpu);
-    if (array.type() != nb::dtype<float>()) array.refuse_type("float32");
-    if (may_be_one_each && array.dimensions() == 1) {
-      array.require_shape({experts});
-    } else {
-      array.require_shape({experts, rows});
-    }
-    array.require_aligned();
-    return {reinterpret_cast<const float*>(array.bytes().data()), array.bytes().size() / sizeof(float)};
+    return may_be_one_each && array.dimensions() == 1 ? floats_in(array, {experts}) : floats_in(array, {experts, rows});
   }
 
   Names names_;
@@ -108,7 +131,8 @@ class ProjectionArrays {
 };
 
 void describe_experts(PyExperts* self, Weights gate, Weights up, Weights down,
-                      const std::optional<Activation>& activation, bool router_weight_on_input) {
+                      const std::optional<Activation>& activation, bool router_weight_on_input,
+                      const PyRouter* router) {
   const ProjectionArrays ups({"up", "up's scales", "up's bias"}, up);
   const ProjectionArrays downs({"down", "down's scales", "down's bias"}, down);
   PyExperts made{{.count = ups.size(0),
@@ -129,6 +153,11 @@ void describe_experts(PyExperts* self, Weights gate, Weights up, Weights down,
   experts.up = first(ups);
   if (!gate.value.is_none()) experts.gate = first({{"gate", "gate's scales", "gate's bias"}, gate});
   experts.down = downs.describe(experts.count, experts.hidden_size, experts.intermediate_size, made.arrays);
+  if (router != nullptr) {
+    router->arrays.front().require_shape({Array::kAny, experts.hidden_size});
+    experts.router = router->router;
+    made.arrays.insert(made.arrays.end(), router->arrays.begin(), router->arrays.end());
+  }
   new (self) PyExperts(std::move(made));
 }
 
@@ -211,15 +240,22 @@ void bind_weights(nb::module_& module) {
       "`scales` is float32 [experts] or [experts, outputs], and `bias` float32 [experts, outputs].")
       .def("__init__", make_projection, kGuarded, "weights"_a, "format"_a = nb::none(), nb::kw_only(),
            "scales"_a = nb::none(), "bias"_a = nb::none());
+  final_class<PyRouter>(module, "Router",
+                        "What picks a layer's experts. It is used only to guess them a layer early.\n\n"
+                        "`weights` is [experts, hidden], in floats, and both biases are float32 [experts].\n"
+                        "`score_bias` is added to the sigmoid of the product, as in DeepSeek-V3.")
+      .def("__init__", make_router, kGuarded, "weights"_a, nb::kw_only(), "bias"_a = nb::none(),
+           "score_bias"_a = nb::none());
   final_class<PyExperts>(module, "Experts",
                          "Describes a layer's weights, without copying them.\n\n"
                          "gate and up are [experts, intermediate, hidden], and down [experts, hidden, intermediate].\n"
                          "A bare array is float32, float16, bfloat16, float8_e4m3fn or int8, with contiguous rows.")
       .def("__init__", describe_experts, kGuarded, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(),
-           "activation"_a = nb::none(), "router_weight_on_input"_a = false)
+           "activation"_a = nb::none(), "router_weight_on_input"_a = false, "router"_a = nb::none())
       .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
       .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
       .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })
+      .def_prop_ro("has_router", [](const PyExperts& self) { return self.experts.router.count > 0; })
       .def_prop_ro(
           "includes_router_scales", [](const PyExperts& self) { return self.experts.includes_router_scales; },
           "Whether they apply the router's scale for each expert, as Gemma 4's do in GGUF. Leave it out then.")

@@ -15,6 +15,7 @@ from ._core import (
     Layer,
     MatrixCopy,
     Projection,
+    Router,
     StoredTensor,
 )
 from ._core import __version__ as __version__
@@ -32,5 +33,6 @@ __all__ = [
     "Layer",
     "MatrixCopy",
     "Projection",
+    "Router",
     "StoredTensor",
 ]

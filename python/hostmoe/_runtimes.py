@@ -26,7 +26,7 @@ STEP_SECONDS = 3600
 
 def check_settings() -> None:
     """Refuses a bad value in the process that the user started, where otherwise a child would fail much later."""
-    for name in ("THREADS", "LAYOUT", "LAYOUT_BUDGET", "PRECISE", "QUANTIZE", "KERNELS", "DRAFT"):
+    for name in ("THREADS", "LAYOUT", "LAYOUT_BUDGET", "PRECISE", "QUANTIZE", "KERNELS", "DRAFT", "LOOK_AHEAD"):
         _setting(f"HOSTMOE_{name}")
 
 

@@ -48,6 +48,7 @@ struct CExperts {
                &projections[0],
                &projections[1],
                &projections[2],
+               nullptr,
                nullptr};
   }
   CExperts(const CExperts&) = delete;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "cpu_backend/moe/ahead/target.hpp"
 #include "cpu_backend/moe/call/meter.hpp"
 #include "cpu_backend/moe/call/methods.hpp"
 #include "cpu_backend/moe/schedule/chunk.hpp"
@@ -37,6 +38,9 @@ struct Operator {
     return choice;
   }
 
+  // The last choice is the built-in kernels, whose bits do not depend on the cut.
+  [[nodiscard]] bool is_builtin_for(int tokens) const { return first_choice(tokens) == &choices.back(); }
+
   // All of a projection's methods stage the same panels.
   [[nodiscard]] std::size_t scratch_bytes() const { return choices.back().method->scratch_bytes(); }
 };
@@ -62,6 +66,8 @@ struct Computation {
 
   std::shared_ptr<Meter> meter{};
   std::size_t expert_bytes = 0;  // A chunk reads so many for each expert that it uses.
+
+  ahead::Target* target = nullptr;  // This is null for Matrices, and if the backend never looks ahead.
 };
 
 }  // namespace hostmoe::moe

@@ -21,6 +21,7 @@ void write_output(const Call& call, int token, topology::RowRange band, float* v
   const std::int64_t first = (call.chunk.first_token + token) * outputs + band.first;
   if (const float* addend = call.options.addend)
     std::transform(values, values + real_rows, addend + first, values, std::plus<>());
+  if (float* kept = call.briefing.outputs) std::copy_n(values, real_rows, kept + first);
   if (call.batch.adds_to_output) {
     std::array<float, kBandRows> earlier;
     read_floats(call.kernels, {call.batch.output.data, call.batch.output.type}, first, real_rows, earlier.data());

@@ -22,11 +22,19 @@ void ForwardJob::end(const Job& queued, const std::exception_ptr& error) noexcep
   if (error && call_.chunk_number != 0) call_.workspace.meetings().clear();
   const auto nanoseconds = [](std::chrono::nanoseconds span) { return static_cast<std::uint64_t>(span.count()); };
   const bool is_own_call = !call_.options.filter.keep_lightest;
-  call_.computation.meter->add({.calls = is_own_call ? 1U : 0U,
-                                .tokens = is_own_call ? static_cast<std::uint64_t>(call_.batch.tokens) : 0,
-                                .bytes_read = experts_read_ * call_.computation.expert_bytes,
-                                .queued_ns = nanoseconds(queued.started_at() - queued.accepted_at()),
-                                .computing_ns = nanoseconds(runtime::Clock::now() - queued.started_at())});
+  const runtime::Clock::time_point now = runtime::Clock::now();
+  Counters counters{.calls = is_own_call ? 1U : 0U,
+                    .tokens = is_own_call ? static_cast<std::uint64_t>(call_.batch.tokens) : 0,
+                    .bytes_read = experts_read_ * call_.computation.expert_bytes,
+                    .queued_ns = nanoseconds(queued.started_at() - queued.accepted_at()),
+                    .computing_ns = nanoseconds(now - queued.started_at())};
+  if (target() != nullptr && call_.chunk_number != 0) {
+    target()->coordinator->end_call(
+        *target(),
+        {error != nullptr, !call_.writes_slots(), call_.chunk, call_.batch.skipped_experts, queued.started_at(), now},
+        counters);
+  }
+  call_.computation.meter->add(counters);
 }
 
 // This is a worker's share of the whole call, which is several tiles. Reading an expert takes about as long as
@@ -62,12 +70,31 @@ bool ForwardJob::begin_next_chunk() {
   call_.chunk = call_.chunk.next(call_.batch.tokens, call_.computation.outline, call_.workspace.limits());
   call_.chunk.is_background = is_background();
   call_.chunk_number = call_.workspace.number_chunk();
+  if (call_.chunk.first_token == 0 && target() != nullptr) take_briefing();
   Routing& routing = call_.workspace.routing();
   routing.begin(call_.batch, call_.chunk, *view_, call_.options.filter, call_.computation.router_has_further_ids);
   if (call_.chunk.is_short) routing.sort_at_once(call_.kernels);
   if (call_.chunk.is_short && call_.writes_slots()) clear_unused_slots(call_, 0);
   phases_begun_ = 0;
   return true;
+}
+
+void ForwardJob::take_briefing() {
+  using Kind = ahead::Coordinator::CallKind;
+  const bool decodes = call_.chunk.is_short && call_.chunk.tokens == call_.batch.tokens;
+  const Kind kind = call_.options.filter.keep_lightest ? Kind::deferred : decodes ? Kind::decoding : Kind::prompt;
+  call_.briefing = target()->coordinator->begin_call(*target(), kind);
+}
+
+// Zones cost some evenness, so only a call that was read ahead is cut by them.
+const Outline& ForwardJob::outline_for(PhaseKind kind) const {
+  const Computation& computation = call_.computation;
+  if (!call_.briefing.was_read_ahead || !has_products(kind) || call_.routes > kMostZonedRoutes)
+    return computation.outline;
+  const auto keeps_bits = [&](const Operator& each) { return each.is_builtin_for(call_.chunk.tokens); };
+  const bool is_zoned =
+      kind == PhaseKind::down ? keeps_bits(*computation.down) : std::ranges::all_of(computation.first, keeps_bits);
+  return is_zoned ? target()->zones.outline : computation.outline;
 }
 
 void ForwardJob::check_files() const {
@@ -93,7 +120,8 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
   } else if (call_.chunk.fetches && kind == PhaseKind::down) {
     call_.chunk.experts = routing.experts();
   }
-  const Cut cut(kind, call_.computation.outline, call_.chunk);
+  const Cut cut(kind, outline_for(kind), call_.chunk);
+  if (cut.runs() == 0 && kind == PhaseKind::gate_up) keep_inputs(call_);
   if (cut.runs() == 0) return false;
   cut_ = cut;
   phase = {.runs = cut.runs(), .run_length = cut.run_length(), .name = kPhaseNames[static_cast<int>(kind)].data()};

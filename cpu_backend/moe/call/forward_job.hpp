@@ -34,6 +34,9 @@ class ForwardJob final : public runtime::Job {
  private:
   bool begin_next_chunk();
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
+  [[nodiscard]] ahead::Target* target() const { return is_background() ? nullptr : call_.computation.target; }
+  void take_briefing();
+  [[nodiscard]] const Outline& outline_for(PhaseKind kind) const;
   void check_files() const;
   void decide_paging();
   void decide_placing();

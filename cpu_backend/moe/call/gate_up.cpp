@@ -71,6 +71,7 @@ void multiply_first_matrices(const Call& call, const Cut& cut, runtime::TileId i
 }  // namespace
 
 void run_gate_up_tile(const Call& call, const Cut& cut, runtime::TileId id) {
+  if (id.index == 0) keep_inputs(call);
   multiply_first_matrices(call, cut, id, [&](const Piece& piece, auto& sums) {
     const ActivationRows intermediates = call.workspace.intermediates(call.computation, piece.group.expert_routes);
     for (int i = 0; i < piece.group.count; ++i) {

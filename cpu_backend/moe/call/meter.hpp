@@ -18,8 +18,9 @@ class alignas(kCacheLineBytes) Meter {
 
   void add(const Counters& call) {
     for (Meter* meter = this; meter != nullptr; meter = meter->total_.get()) {
-      for (std::size_t i = 0; i < kCounted.size(); ++i)
-        meter->sums_[i].fetch_add(call.*kCounted[i], std::memory_order_relaxed);
+      for (std::size_t i = 0; i < kCounted.size(); ++i) {
+        if (call.*kCounted[i] != 0) meter->sums_[i].fetch_add(call.*kCounted[i], std::memory_order_relaxed);
+      }
     }
   }
 
@@ -30,8 +31,9 @@ class alignas(kCacheLineBytes) Meter {
   }
 
  private:
-  static constexpr std::array kCounted{&Counters::calls, &Counters::tokens, &Counters::bytes_read, &Counters::queued_ns,
-                                       &Counters::computing_ns};
+  static constexpr std::array kCounted{
+      &Counters::calls,        &Counters::tokens,           &Counters::bytes_read,         &Counters::queued_ns,
+      &Counters::computing_ns, &Counters::look_ahead_calls, &Counters::look_ahead_guesses, &Counters::look_ahead_hits};
 
   std::array<std::atomic<std::uint64_t>, kCounted.size()> sums_{};
   std::shared_ptr<Meter> total_;

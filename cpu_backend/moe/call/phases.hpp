@@ -1,6 +1,7 @@
 // What the tiles of each phase do. Every function here runs on many threads at once.
 #pragma once
 
+#include "cpu_backend/moe/ahead/coordinator.hpp"
 #include "cpu_backend/moe/call/computation.hpp"
 #include "cpu_backend/moe/call/workspace.hpp"
 #include "cpu_backend/moe/schedule/cut.hpp"
@@ -32,6 +33,7 @@ struct Call {
   Chunk chunk;
   int routes = 0;                  // This is chunk.routes(), which would cost a tile one more cache miss.
   std::uint64_t chunk_number = 0;  // See Workspace::number_chunk.
+  ahead::Briefing briefing{};
 
   [[nodiscard]] bool writes_slots() const { return options.result == Result::slots; }
 };
@@ -57,6 +59,9 @@ void write_slots(const Call& call, const Piece& piece, const float* sums);
 
 // For a short chunk, encodes those of the group's tokens that this thread has not yet encoded.
 void encode_own_tokens(const Call& call, const RouteGroup& group, int thread);
+
+// Copies the hidden states if the briefing asks for them. It must come before down, which may overwrite them.
+void keep_inputs(const Call& call);
 
 // Where a thread finds a token in Workspace::inputs.
 inline int input_row(const Call& call, int token, int thread) {

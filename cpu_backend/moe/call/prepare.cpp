@@ -58,6 +58,12 @@ void run_prepare_tile(const Call& call, const Cut& cut, runtime::TileId id) {
   });
 }
 
+void keep_inputs(const Call& call) {
+  if (call.briefing.inputs == nullptr) return;
+  read_floats(call.kernels, call.batch.hidden_states, 0, call.chunk.tokens * call.computation.outline.inputs,
+              call.briefing.inputs);
+}
+
 void encode_own_tokens(const Call& call, const RouteGroup& group, int thread) {
   TileScratch& scratch = call.workspace.scratch(thread);
   if (std::exchange(scratch.encoded_chunk, call.chunk_number) != call.chunk_number) scratch.encoded.reset();

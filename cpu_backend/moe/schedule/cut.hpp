@@ -11,9 +11,9 @@
 
 namespace hostmoe::moe {
 
-// A phase is cut into fragments only if they stay within these bounds: see Cut::choose_grain.
+// A phase is cut into fragments only if they stay within these bounds: see Cut::choose_grain, and zones.cpp.
 inline constexpr std::size_t kFragmentBytesPerWorker = std::size_t{16} << 10;
-inline constexpr int kMeetingsPerWorker = 16;
+inline constexpr int kMeetingsPerWorker = 64;
 
 // Whether down has enough bands to give each of so many workers whole ones. A tile then sums its own outputs. Otherwise
 // the tiles leave a product for each route in the workspace, and those are summed afterwards.

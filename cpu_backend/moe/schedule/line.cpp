@@ -102,11 +102,11 @@ Piece Line::take(Point& from, const Point& to) const {
   const bool ends_here = Point{to.partition, to.band, to.expert, to.group, from.row} == from;
   int rows = (ends_here ? to.row : band.count) - from.row;
 
-  Piece piece{from.partition,
+  Piece piece{matrix_->partition_of(from.partition),
               band,
               {band.first + from.row, rows},
               {routes.expert, routes.first + first, last - first, routes.count}};
-  if (const int into_slice = from.row % kSliceColumns; !is_down_ && (into_slice != 0 || rows < kSliceColumns)) {
+  if (const int into_slice = piece.rows.first % kSliceColumns; !is_down_ && (into_slice != 0 || rows < kSliceColumns)) {
     rows = kernels::kPanelRows / matrix_->matrices;
     piece.rows = {piece.rows.first - into_slice, kSliceColumns};
     piece.fragment = into_slice / rows;

@@ -50,9 +50,9 @@ class Line {
   using Length = std::int64_t;
 
   struct Point {
-    int partition = 0;
-    int band = 0;    // This is the band's first row.
-    int expert = 0;  // This is an index into the chunk's experts.
+    int partition = 0;  // This is an index into the split, and so a zone if that has any.
+    int band = 0;       // This is the band's first row.
+    int expert = 0;     // This is an index into the chunk's experts.
     int group = 0;
     int row = 0;  // This counts from the band's start. A fragment counts as its share of a slice's rows.
 

@@ -36,9 +36,14 @@ struct MatrixOutline {
   int columns = 0;                          // This includes the padding to whole blocks.
   std::vector<topology::RowRange> split{};  // This has the rows of each partition, with the padding that is computed.
 
-  // This is empty if the split follows the workers. If it follows memory that cannot be moved, this has the number of
-  // workers in each partition.
+  // This is empty if the split follows the workers. If it follows memory that cannot be moved, or has zones, this has
+  // the number of workers for each of its ranges.
   std::vector<int> holders{};
+
+  // This is empty unless the ranges are zones. It then has the partition of each. See zones.hpp.
+  std::vector<int> partitions{};
+
+  [[nodiscard]] int partition_of(int range) const { return partitions.empty() ? range : partitions[range]; }
 };
 
 // The most that a chunk may have. See chunk_limits.

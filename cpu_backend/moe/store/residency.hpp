@@ -48,6 +48,9 @@ class Residency {
   // Throws Error unless there is such an expert.
   void check_id(int expert) const;
 
+  // Without a view, the answer lasts only while nobody can drop experts.
+  [[nodiscard]] bool holds(int expert) const { return presences_[expert].load().is_held; }
+
   // The expert's number among those that are held. If it changes, a view can still use the old one.
   [[nodiscard]] int place(int expert) const { return places_[expert].load(std::memory_order_acquire); }
 
@@ -59,7 +62,6 @@ class Residency {
   // One thread at a time may use the functions below.
 
   [[nodiscard]] int held() const { return held_; }
-  [[nodiscard]] bool holds(int expert) const { return presences_[expert].load().is_held; }
   [[nodiscard]] std::vector<int> held_experts() const;
 
   void set_place(int expert, int place) { places_[expert].store(place, std::memory_order_release); }

@@ -14,6 +14,7 @@ from . import _adapters
 from ._activation import activation_of
 from ._hook import Offloaded, default_backend
 from ._in_place import end_offloading
+from ._router import router_in
 from ._saving import guard_against_saving
 from ._weights import describe, is_experts_module, sizes_of, weight_names
 
@@ -110,7 +111,8 @@ def offload(
     with progress_bar("Packing experts", "layer") as report:
         for done, (name, module) in enumerate(modules.items(), 1):
             end_offloading(module)
-            experts = describe(module, activation) if source is None else stored.pop(name)
+            block = model.get_submodule(name.rpartition(".")[0])
+            experts = describe(module, activation, router_in(block, module)) if source is None else stored.pop(name)
             sharded = None if group is None else ShardedLayer(backend, experts, group=group, **options)
             layers.append(backend.load(experts, **options) if sharded is None else sharded.local)
             module._hostmoe = Offloaded(backend, sharded or layers[-1])

@@ -1,7 +1,7 @@
 // The automatic layout in real loads. Where speeds matter they are stated, since the machine's own may give any plan.
-#include "cpu_backend/layout_advice.hpp"
 #include "cpu_backend/moe/layout/decision.hpp"
 #include "cpu_backend/moe/layout/ledger.hpp"
+#include "cpu_backend/plugin_support.hpp"
 #include "tests/support/common.hpp"
 #include "tests/support/gguf_builder.hpp"
 

@@ -1,0 +1,19 @@
+// What the llama.cpp plug-in needs of a backend beyond the public classes.
+#pragma once
+
+#include "cpu_backend/moe/layout/plan.hpp"
+#include "hostmoe/backend.hpp"
+
+namespace hostmoe::detail {
+
+// The plug-in plans the layouts itself, because it knows who else reads each tensor. The backend must outlive the
+// result.
+moe::LayoutAdvice layout_advice_of(const Backend& backend);
+
+// It is false if looking ahead is turned off, or if the workers never spin.
+bool may_look_ahead(const Backend& backend);
+
+// When it returns, no worker reads a layer ahead, and none will until that layer has been called again.
+void stop_reading_ahead(const Backend& backend);
+
+}  // namespace hostmoe::detail
