@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import hostmoe.transformers
+from hostmoe._runtimes import start_backend
 
 
 def random_model(layers: int) -> Any:
@@ -31,9 +32,10 @@ def random_model(layers: int) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def with_hostmoe(original: Any, quantize_bits: int) -> Any:
+def with_hostmoe(original: Any, quantize_bits: int, look_ahead: bool | None = None) -> Any:
     model = copy.deepcopy(original)
-    hostmoe.transformers.offload(model, quantize_bits=quantize_bits)
+    backend = None if look_ahead is None else start_backend(1, fewest_workers=2, share_cores=True, look_ahead=look_ahead)
+    hostmoe.transformers.offload(model, backend=backend, quantize_bits=quantize_bits)
     return model
 
 
@@ -82,6 +84,7 @@ def main() -> None:
         "hostmoe": with_hostmoe(original, 0),
         "hostmoe, 8 bits": with_hostmoe(original, 8),
         "hostmoe, 4 bits": with_hostmoe(original, 4),
+        "hostmoe, 4 bits, no reading ahead": with_hostmoe(original, 4, look_ahead=False),
     }
     prompt = torch.randint(original.config.vocab_size, (1, arguments.prompt), device="cuda")
     timed = functools.partial(run, prompt=prompt, steps=arguments.steps)

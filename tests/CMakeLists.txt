@@ -79,7 +79,7 @@ hostmoe_suite(runtime
   cpu_backend/crew_test.cpp cpu_backend/lifetime_test.cpp cpu_backend/runtime/job_test.cpp cpu_backend/runtime/wait_test.cpp
   cpu_backend/runtime/worker_test.cpp
   cpu_backend/moe/residency_test.cpp cpu_backend/serving_test.cpp cpu_backend/tasks/task_queue_test.cpp
-  cpu_backend/watch_test.cpp)
+  cpu_backend/moe/governor_test.cpp cpu_backend/moe/look_ahead_test.cpp cpu_backend/watch_test.cpp)
 target_link_libraries(runtime_tests PRIVATE hostmoe_bench nlohmann_json::nlohmann_json)
 
 if(TARGET hostmoe::cuda_headers)

@@ -87,7 +87,8 @@ std::optional<int> take_layer(std::string_view& name) {
 
 std::optional<HubName> parse_hub_name(std::string_view name) {
   const std::optional<int> layer = take_layer(name);
-  if (!layer || !take_experts_module(name)) return std::nullopt;
+  // Laguna keeps its router's bias among the experts.
+  if (!layer || router_part_of(name) == RouterPart::score_bias || !take_experts_module(name)) return std::nullopt;
   const int expert = take_index(name).value_or(TensorUse::kStacked);
   for (const auto& [word, kind] : kProjections) {
     std::string_view rest = name;

@@ -238,6 +238,33 @@ TEST_F(CApi, FetchesAhead) {
   EXPECT_TRUE(refused(hostmoe_layer_fetch(layer.get(), nullptr, 1, &error), "experts"));
 }
 
+TEST_F(CApi, TakesARouterAndExpectations) {
+  auto options = blank<hostmoe_backend_options>();
+  options.spin_microseconds = 1000;
+  const std::vector<float> weights(std::size_t{1} * experts.count * experts.hidden_size);
+  auto projection = blank<hostmoe_projection>();
+  projection.format = "f32";
+  projection.data = weights.data();
+  projection.data_bytes = sizeof(float) * weights.size();
+  hostmoe_router router{sizeof router, experts.count, &projection, weights.data()};
+  CExperts described(experts);
+  described.experts.router = &router;
+  for (const int setting : {HOSTMOE_LOOK_AHEAD_OFF, HOSTMOE_LOOK_AHEAD_ON}) {
+    options.look_ahead = setting;
+    const CBackend own = make_c_backend(&options);
+    const CLayer layer = described.load(own);
+    EXPECT_EQ(hostmoe_layer_expect(layer.get(), work.expert_ids.data(), 1, &error), HOSTMOE_OK);
+    EXPECT_EQ(hostmoe_layer_forward(layer.get(), &batch, &error), HOSTMOE_OK);
+    auto counters = blank<hostmoe_counters>();
+    EXPECT_EQ(hostmoe_layer_counters(layer.get(), &counters, &error), HOSTMOE_OK);
+    EXPECT_EQ(counters.look_ahead_hits, setting == HOSTMOE_LOOK_AHEAD_ON ? 1 : 0);
+    EXPECT_TRUE(refused(hostmoe_layer_expect(layer.get(), nullptr, 1, &error), "experts"));
+  }
+  ++router.count;
+  hostmoe_layer* layer = nullptr;
+  EXPECT_TRUE(refused(hostmoe_layer_load(backend.get(), &described.experts, nullptr, &layer, &error), "router"));
+}
+
 TEST_F(CApi, ProgressCanCancelALoad) {
   int total_seen = 0;
   auto options = blank<hostmoe_layer_options>();

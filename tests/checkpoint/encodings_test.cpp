@@ -7,6 +7,7 @@
 
 #include "base/rounding.hpp"
 #include "checkpoint/stored_matrix.hpp"
+#include "cpu_backend/moe/loaded_layer.hpp"
 #include "kernels/scalar.hpp"
 #include "sources/source.hpp"
 #include "tests/support/common.hpp"
@@ -411,6 +412,31 @@ TEST_P(LayerEncodingTest, InPlaceReadsTheCodesAndScalesOfTheMappedExpert) {
     expect_same_bits(backend.load(experts(1, second)),
                      backend.load(experts(2, both), {.layout = Layout::in_place, .expert_map = {1}}),
                      {kSize, kSize, 1, 1});
+  }
+}
+
+// The planes end at a guard page. Each worker's share of a transposed one is some bytes in every column.
+TEST_P(LayerEncodingTest, ReadingAheadInPlaceTakesAllCodesAndScalesAndNothingBeyond) {
+  constexpr int kSize = 640;
+  for (const StoredKind& kind : kStoredKinds) {
+    for (const bool transposed : {false, true}) {
+      if (kind.is_awq && !transposed) continue;
+      SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data() << ", " << transposed);
+      const StoredMatrix matrix = make_matrix(kind, kSize, transposed, kSize);
+      const Projection all = checkpoint::make_projection({matrix}, {kSize}, storage_of({matrix}));
+      moe::Engine engine({.threads = 2, .spin_budget = std::chrono::microseconds(1)});
+      const moe::LoadedLayer layer(
+          engine, {.count = 1, .hidden_size = kSize, .intermediate_size = kSize, .gate = all, .up = all, .down = all},
+          {.layout = Layout::in_place});
+      layer.fetch(std::array{0});
+      moe::ahead::Expectation expectation;
+      expectation.add(0);
+      moe::ahead::Reader reader(layer.weights(), layer.computation().target->zones, expectation, {0, 1}, SIZE_MAX);
+      double bytes = 0;
+      while (const std::size_t more = reader.step()) bytes += static_cast<double>(more);
+      const auto whole = static_cast<double>(3 * (matrix.codes.bytes.size() + matrix.scales.bytes.size()));
+      EXPECT_NEAR(bytes / whole, 1.0005, 0.001);  // Two shares may have a row of scales in common.
+    }
   }
 }
 

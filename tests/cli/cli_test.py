@@ -222,6 +222,14 @@ def test_bench_times_phases():
     assert long[:4] == ["count", "prepare", *short]
 
 
+def test_bench_times_calls_with_gaps_and_guesses():
+    options = ["--gap", "0,200", "--guesses", 1, "--shape", "2048,768,8,2", "--spin-us", 1000, "--seconds", 0]
+    rows = [json.loads(line) for line in hostmoe("bench", *options, "--json").stdout.splitlines()]
+    assert [(row["caller"], round(row["gap_us"])) for row in rows] == [(c, g) for c in ("stream", "thread") for g in (0, 200)]
+    assert all(row["share_read_ahead"] == 1 and row["tokens"] == 1 for row in rows)
+    assert rows[1]["mb_read_ahead"] > 0
+
+
 def test_bench_compares_thread_counts_and_skips_experts():
     options = ["--shape", "256,256,8,4", "--threads", "1,3", "--skip", 0.5, "--seconds", 0]
     *rows, advice = map(json.loads, hostmoe("bench", *options, "--tokens", "1,16", "--json").stdout.splitlines())
@@ -331,6 +339,7 @@ def test_placement_options(options, cpus):
         ("info --topology nonsense", 1, "nonsense"),
         ("bench --waits --queue", 2, "--waits"),
         ("bench --waits --shape 256,256,4,5", 1, "top-k"),
+        ("bench --gap 5 --guesses 2", 2, "--guesses"),
         ("bench --idle -1", 2, "--idle"),
         ("bench --shards 2", 2, "--queue"),
         ("info --cpus 3-1", 2, "--cpus"),

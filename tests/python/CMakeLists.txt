@@ -12,7 +12,8 @@ hostmoe_pytest(python_package binding_test.py exit_test.py process_test.py runti
 hostmoe_pytest(python_pytorch pytorch_test.py distributed_test.py drafts_test.py LABEL python PYTORCH
                ENVIRONMENT ${settings})
 hostmoe_pytest(python_streams stream_test.py sglang_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
-hostmoe_pytest(python_transformers transformers_test.py families_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
+hostmoe_pytest(python_transformers transformers_test.py families_test.py look_ahead_test.py LABEL python PYTORCH
+               ENVIRONMENT ${settings})
 
 # A serving runtime pins its own PyTorch, so each has an environment to itself.
 foreach(runtime vllm sglang)

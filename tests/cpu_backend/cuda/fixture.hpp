@@ -11,6 +11,7 @@
 #include "fixtures/gpu.hpp"
 #include "tests/cpu_backend/cuda/simulator/controls.hpp"
 #include "tests/support/common.hpp"
+#include "tests/support/eventually.hpp"
 
 namespace hostmoe::test {
 
@@ -94,17 +95,6 @@ class Gate {
 
 inline bool all_nan(const std::vector<float>& values) {
   return std::ranges::all_of(values, [](float value) { return std::isnan(value); });
-}
-
-// For what a driver does a little later. The limit is only there to end a test that fails.
-template <class Condition>
-bool eventually(Condition holds) {
-  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(20);
-  while (!holds()) {
-    if (std::chrono::steady_clock::now() > limit) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return true;
 }
 
 class StreamFixture : public testing::TestWithParam<Handoff> {

@@ -6,6 +6,7 @@
 #include "bench/cuda/prefill_graphs.hpp"
 #include "kernels/scalar.hpp"
 #include "tests/cpu_backend/cuda/fixture.hpp"
+#include "tests/support/routed_layers.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -30,6 +31,34 @@ class GraphsTest : public StreamFixture {
     for (DeviceCall& each : calls) ASSERT_TRUE(same_bits(each.download(stream), blocking(each.work)));
   }
 };
+
+// The gate stands for the GPU's work between the two layers.
+TEST_P(GraphsTest, AReplayedGraphHasItsNextLayerGuessedAndReadAhead) {
+  restart(always_looking_ahead());
+  const std::vector<float> router = identity_router(kShape);
+  const Layer next = backend->load(with_router(experts, router), {.kernels = Kernels::builtin});
+  DeviceCall one(gpu, 1, random);
+  const std::span<std::uint32_t> gate = gpu.allocate_pinned<std::uint32_t>(1);
+  const Gpu::Graph graph = gpu.capture(stream, [&] {
+    enqueue(one, stream);
+    gpu.hold(stream, gate.data());
+    next.enqueue(one.batch, stream);
+    next.join(stream);
+  });
+  for (int replay = 0; replay < 4; ++replay) {
+    one.work.reroute(random);
+    make_states_pick_ids(one.work);
+    one.upload(stream);
+    std::atomic_ref(gate[0]).store(0);
+    const std::uint64_t before = backend->counters().look_ahead_bytes;
+    gpu.launch(graph, stream);
+    EXPECT_TRUE(replay == 0 || eventually([&] { return backend->counters().look_ahead_bytes > before; }));
+    std::atomic_ref(gate[0]).store(1);
+    one.work.output = one.download(stream);
+    EXPECT_LT(one.work.error(experts), 0.02);
+    EXPECT_EQ(next.counters().look_ahead_hits, replay * kShape.top_k);
+  }
+}
 
 // Ascending sizes are the worse order, since no area fits the sizes that follow.
 TEST_P(GraphsTest, ALargeModelCapturedLayerByLayerPinsLittle) {

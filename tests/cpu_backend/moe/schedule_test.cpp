@@ -5,6 +5,7 @@
 #include "cpu_backend/moe/call/forward_job.hpp"
 #include "cpu_backend/moe/loaded_layer.hpp"
 #include "cpu_backend/moe/schedule/plan.hpp"
+#include "cpu_backend/moe/schedule/zones.hpp"
 #include "tests/support/system.hpp"
 
 namespace hostmoe::test {
@@ -74,6 +75,101 @@ TEST(Schedule, EveryWorkerThatTakesPartIsWithin15PercentOfTheMean) {
         ASSERT_EQ(phase.dealt.empty(), !moe::has_products(phase.kind));
         const double mean = total_of(phase).work / phase.runs;
         for (const moe::Cost& cost : phase.dealt) ASSERT_NEAR(cost.work / mean, 1, 0.15) << trial << " on " << workers;
+      }
+    }
+  }
+}
+
+constexpr std::array kLargeMachines = {"l3:2 core:8 pu:1",
+                                       "l3:1 core:24 pu:1",
+                                       "l3:4 core:6 pu:1",
+                                       "l3:8 core:8 pu:1",
+                                       "pack:2 [numa] l3:1 core:56 pu:1",
+                                       "l3:12 core:8 pu:1",
+                                       "pack:4 [numa] l3:4 core:8 pu:1",
+                                       "pack:2 [numa] l3:12 core:8 pu:1",
+                                       "l3:12 core:16 pu:1"};
+
+// Calls `visit` with the matrix and first row of each panel that a piece multiplies. Down counts as the third matrix.
+void for_each_panel(moe::PhaseKind kind, const moe::Piece& piece, auto visit) {
+  if (piece.fragment) return visit(*piece.fragment / 2, piece.rows.first + *piece.fragment % 2 * kernels::kPanelRows);
+  for (int row = piece.rows.first; row < piece.rows.end(); row += kernels::kPanelRows) {
+    for (const int matrix : kind == moe::PhaseKind::down ? std::vector{2} : std::vector{0, 1}) visit(matrix, row);
+  }
+}
+
+TEST(Schedule, WithZonesTheCacheThatReadsAPanelComputesIt) {
+  Random random(4);
+  for (const char* machine : kLargeMachines) {
+    // One core is left to the GPU's thread in every other plan.
+    for (const int spare : {0, 1}) {
+      const topology::Topology topology(machine);
+      const int workers = static_cast<int>(topology.cores().size()) - spare;
+      const topology::Placement placement = topology::place_workers(topology.cores(), {.threads = workers});
+      for (const Shape shape :
+           {kRealShapes[0], kRealShapes[1], kRealShapes[2], kRealShapes[3], Shape{7168, 2048, 256, 8}}) {
+        const Experts experts = fixtures::experts_without_weights(shape, {Format::q4_0, Format::q4_0, Format::q4_0});
+        const moe::Zones zones =
+            moe::make_zones(moe::outline_of(experts, {}, placement.partitions, 0), placement.seats);
+        std::map<std::pair<int, int>, int> reading_cache;
+        for (int worker = 0; worker < workers; ++worker) {
+          for (int matrix = 0; const moe::ZoneShare& share : zones.shares[worker]) {
+            for (int row = share.rows.first; row < share.rows.end(); row += kernels::kPanelRows)
+              reading_cache[{matrix, row}] = placement.seats[worker].cache_domain;
+            ++matrix;
+          }
+        }
+        for (const int tokens : {1, 4}) {
+          const std::vector<std::int32_t> ids = random_ids(shape, tokens, random);
+          for (const moe::PhaseKind kind : {moe::PhaseKind::gate_up, moe::PhaseKind::down}) {
+            std::vector<int> panels(workers);
+            int far_panels = 0;
+            for_each_piece(
+                kind, zones.outline, ids, shape.top_k, [&](const moe::Piece& piece, int run, const moe::Cut& cut) {
+                  int worker = 0;
+                  while (topology::share_start(worker + 1, workers, cut.runs()) <= run) ++worker;
+                  for_each_panel(kind, piece, [&](int matrix, int row) {
+                    ++panels[worker];
+                    far_panels += reading_cache.at({matrix, row}) != placement.seats[worker].cache_domain ? 1 : 0;
+                  });
+                });
+            const double all = std::reduce(panels.begin(), panels.end());
+            SCOPED_TRACE(testing::Message() << machine << " less " << spare << ", " << shape.hidden << ", " << tokens);
+            EXPECT_LE(far_panels / all, 0.05);
+            EXPECT_LE(std::ranges::max(panels), 1.3 * all / workers + 2);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Schedule, ZonesChangeNoBit) {
+  Random random(5);
+  for (const char* machine :
+       {"l3:1 core:2 pu:1", "l3:3 core:3 pu:1", "pack:2 [numa] l3:3 core:2 pu:1", "l3:7 core:3 pu:1"}) {
+    Backend backend({.spin_budget = std::chrono::microseconds(1), .topology = machine, .look_ahead = true});
+    for (const auto& [format, layout] :
+         {std::pair(Format::q4_0, Layout::packed), std::pair(Format::bf16, Layout::in_place),
+          std::pair(Format::iq2_xs, Layout::packed)}) {
+      for (const bool is_gated : {true, false}) {
+        Shape shape = odd_shape(format);
+        shape.experts = 12;
+        shape.top_k = 8;
+        Experts experts = random_experts(shape, format, random);
+        if (!is_gated) experts.gate = {};
+        if (!is_gated) experts.activation = {ActivationKind::relu2};
+        const Layer layer = backend.load(experts, {.layout = layout});
+        for (const int tokens : {1, 3, 8}) {
+          Workload plain(shape, tokens, random);
+          Workload zoned = plain;
+          layer.forward(plain.batch());
+          layer.forward(Workload(shape, tokens, random).batch());  // It leaves other values in the workspace.
+          layer.expect(zoned.expert_ids);
+          layer.forward(zoned.batch());
+          ASSERT_TRUE(same_bits(zoned.output, plain.output)) << machine << ", " << tokens;
+        }
+        EXPECT_EQ(layer.counters().look_ahead_calls, 3);
       }
     }
   }

@@ -110,6 +110,17 @@ def test_a_copy_keeps_the_cache_and_changes_no_bit(models, layout):
     assert (values == usual).all()
 
 
+def test_decoding_reads_the_next_layer_ahead_unless_the_user_has_chosen_otherwise(models, tmp_path):
+    def served(*flags, **settings):
+        flags = ("-m", models["qwen3moe"], *ON_GPU, "--cpu-moe", "-c", 512, *flags)
+        tokens, log = served_tokens(tmp_path / "log", *flags, prompt="Hello", plugin=True, **settings, **GPU)
+        return tokens, re.search(r"read \d+ MB ahead for [1-9]\d* of \d+ calls, and guessed [1-9]\d*%", log)
+
+    tokens, said = served()
+    assert said
+    assert served(HOSTMOE_LOOK_AHEAD="0") == served("-t", 1) == (tokens, None)
+
+
 def test_the_cache_works(models):
     backends, log = compare(models["qwen3moe"], (*ON_GPU, *CACHE))
     assert backends == {"Vulka"}

@@ -80,6 +80,19 @@ def test_graphs_of_several_sizes_replay_in_any_order(models, gpu):
         assert error_of(output, expected_step(loaded, reference, states).numpy()) < TOLERANCE
 
 
+def test_replays_have_their_experts_guessed_with_no_option_set(models, gpu):
+    loaded, _ = models
+    states, layer = gpu.upload(random_states(1)), loaded.stack(1).quant_method.host_layer
+    step(loaded, gpu, states)
+    gpu.stream.synchronize()
+    _, replay = gpu.stream.capture(lambda: step(loaded, gpu, states))
+    for _ in range(5000):
+        replay()
+        if any(loaded.stack(n).quant_method.host_layer.counters().look_ahead_hits for n in moe_layers(loaded)):
+            return
+    pytest.fail(str(layer.counters()))
+
+
 def test_padding_reads_no_expert_and_harms_no_token(models, gpu):
     loaded, reference = models
     states, padding = gpu.upload(random_states(8)), gpu.upload(torch.ones(8, dtype=torch.bool))
