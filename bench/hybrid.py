@@ -34,7 +34,9 @@ def random_model(layers: int) -> Any:
 
 def with_hostmoe(original: Any, quantize_bits: int, look_ahead: bool | None = None) -> Any:
     model = copy.deepcopy(original)
-    backend = None if look_ahead is None else start_backend(1, fewest_workers=2, share_cores=True, look_ahead=look_ahead)
+    backend = (
+        None if look_ahead is None else start_backend(1, fewest_workers=2, share_cores=True, look_ahead=look_ahead)
+    )
     hostmoe.transformers.offload(model, backend=backend, quantize_bits=quantize_bits)
     return model
 

@@ -29,7 +29,9 @@ def record(model_name: str, text: str, tokens: int) -> list[list[Call]]:
     ids = transformers.AutoTokenizer.from_pretrained(model_name)(text, return_tensors="pt").input_ids[:, :tokens]
     with torch.no_grad():
         model(ids, logits_to_keep=1)
-    return [[(states[[t]], chosen[[t]], weights[[t]]) for states, chosen, weights in layers] for t in range(ids.numel())]
+    return [
+        [(states[[t]], chosen[[t]], weights[[t]]) for states, chosen, weights in layers] for t in range(ids.numel())
+    ]
 
 
 def decode(layers: list[hostmoe.Layer], calls: list[Call], gap: float, output: Any) -> float:

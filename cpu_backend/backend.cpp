@@ -42,6 +42,16 @@ moe::LayoutAdvice detail::layout_advice_of(const Backend& backend) {
 
 bool detail::may_look_ahead(const Backend& backend) { return BackendState::of(backend).engine.look_ahead() != nullptr; }
 
+bool detail::is_looking_ahead(const Backend& backend) {
+  const auto coordinator = BackendState::of(backend).engine.look_ahead();
+  return coordinator && !coordinator->is_paused();
+}
+
+int detail::fast_workers(const Backend& backend) {
+  const auto& seats = BackendState::of(backend).engine.placement().seats;
+  return static_cast<int>(std::ranges::count(seats, false, &topology::Seat::slow));
+}
+
 void detail::stop_reading_ahead(const Backend& backend) {
   if (const auto coordinator = BackendState::of(backend).engine.look_ahead()) coordinator->forget_layers();
 }

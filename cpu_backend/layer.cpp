@@ -24,6 +24,8 @@ Layer::State::~State() {
   const std::shared_ptr<const void> owner = loaded->weights().source_owner();
   const std::weak_ptr<const moe::LoadedLayer> in_use = std::exchange(loaded, nullptr);
   while (!in_use.expired()) backend->engine.pool().wait_for_jobs();
+  // A worker that held the last reference may not yet have stopped the others from reading ahead.
+  if (const auto coordinator = backend->engine.look_ahead()) coordinator->forget_layers();
 }
 
 detail::BackendState& Layer::State::usable_backend() const {

@@ -13,6 +13,12 @@ moe::LayoutAdvice layout_advice_of(const Backend& backend);
 // It is false if looking ahead is turned off, or if the workers never spin.
 bool may_look_ahead(const Backend& backend);
 
+// Whether it may, and has not found that it gains nothing at present.
+bool is_looking_ahead(const Backend& backend);
+
+// How many workers are not on efficiency cores.
+int fast_workers(const Backend& backend);
+
 // When it returns, no worker reads a layer ahead, and none will until that layer has been called again.
 void stop_reading_ahead(const Backend& backend);
 

@@ -94,7 +94,8 @@ void seat_workers(Placement& placement, std::span<const Candidate> candidates, i
                                  static_cast<int>(placement.partitions.size()),
                                  candidate.core->cpus,
                                  {candidate.cpu},
-                                 candidate.core->cache_domain});
+                                 candidate.core->cache_domain,
+                                 candidate.core->slow});
     }
     placement.partitions.push_back({node, static_cast<int>(taken.size())});
     placement.notes.push_back(explain_share(placement.partitions.back(), workers));

@@ -38,6 +38,7 @@ struct Seat {
   std::vector<int> core_cpus;   // all hardware threads of its core
   std::vector<int> affinity;    // where the worker may run
   int cache_domain = 0;         // as in Core
+  bool slow = false;            // as in Core
   std::size_t cache_bytes = 0;  // its share of the L2 and L3 caches that the selected cores have a right to
 };
 

@@ -5,8 +5,8 @@ namespace hostmoe::runtime {
 
 class IdleWork {
  public:
-  // Does about a microsecond of it, or returns false if there is none. `replaced` is the worker that sleeps because
-  // another thread has its core, or kNobody.
+  // Does a few microseconds of it at most, or returns false if there is none. `replaced` is the worker that sleeps
+  // because another thread has its core, or kNobody.
   virtual bool step(int worker, int replaced) noexcept = 0;
 
   // A worker calls this after its steps, before it does anything that could take long.

@@ -27,12 +27,16 @@ thread_local struct Own {
 
 }  // namespace
 
+bool has_user_chosen_waiting() {
+  static const bool has = settings::read_foreign("OMP_WAIT_POLICY") || settings::read_foreign("GOMP_SPINCOUNT");
+  return has;
+}
+
 // ggml_barrier is exported but is not public, and no trial can show what it means. So later major versions keep theirs.
 bool GraphBarrier::may_replace_ggmls() {
   static const bool may = [] {
     const std::string_view version = ggml.version() != nullptr ? ggml.version() : "";  // Ollama's has none.
-    return (version.starts_with("0.") || version.starts_with("1.")) && !settings::read_foreign("OMP_WAIT_POLICY") &&
-           !settings::read_foreign("GOMP_SPINCOUNT");
+    return (version.starts_with("0.") || version.starts_with("1.")) && !has_user_chosen_waiting();
   }();
   return may && !is_exiting;
 }

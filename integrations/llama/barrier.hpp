@@ -13,6 +13,9 @@
 
 namespace hostmoe::llama {
 
+// Whether the environment says how OpenMP's threads are to wait.
+bool has_user_chosen_waiting();
+
 // It serves one graph.
 class GraphBarrier {
  public:

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cpu_backend/plugin_support.hpp"
+#include "integrations/llama/barrier.hpp"
 #include "integrations/llama/loader.hpp"
 #include "integrations/team_call.hpp"
 #include "settings/environment.hpp"
@@ -71,6 +72,7 @@ Workers::Workers()
       quantize_bits(settings::read_as<int>("HOSTMOE_QUANTIZE").value_or(0)),
       were_placed(integrations::has_user_placed_workers()),
       may_look_ahead_(detail::may_look_ahead(backend)),
+      fast_worker_count_(detail::fast_workers(backend)),
       is_verbose_(settings::read_as<bool>("HOSTMOE_VERBOSE").value_or(false)) {
   sched_getaffinity(0, sizeof affinity_, &affinity_);
   if (!beat_ggml()) say("off, since ggml is faster than hostmoe's portable kernels. On x86, hostmoe needs SSE4.1.");
@@ -86,12 +88,14 @@ Workers::~Workers() {
   }
 }
 
-// ggml applies `-C` and `--prio` to this thread when its team runs, so the team gets the first graph.
+// ggml applies `-C` and `--prio` to this thread when its team runs, so the team gets the first graph. By default
+// llama.cpp has a thread for each core that is no efficiency core.
 bool Workers::can_replace_team(int threads) {
+  const bool is_whole_machine = threads == fast_worker_count_ || std::cmp_greater_equal(threads, worker_count_);
   cpu_set_t present;
-  return has_met_team_.exchange(true) && std::cmp_greater_equal(threads, worker_count_) &&
-         sched_getscheduler(0) == SCHED_OTHER && sched_getaffinity(0, sizeof present, &present) == 0 &&
-         CPU_EQUAL(&present, &affinity_);
+  return has_met_team_.exchange(true) && is_whole_machine && !has_user_chosen_waiting() &&
+         detail::is_looking_ahead(backend) && sched_getscheduler(0) == SCHED_OTHER &&
+         sched_getaffinity(0, sizeof present, &present) == 0 && CPU_EQUAL(&present, &affinity_);
 }
 
 void Workers::stop_reading_ahead() {

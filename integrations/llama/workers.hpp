@@ -42,7 +42,8 @@ class Workers {
 
   [[nodiscard]] bool may_look_ahead() const { return may_look_ahead_; }
 
-  // Whether the workers are all that the user has asked of a team of so many of ggml's threads.
+  // Whether the workers would gain by reading ahead, and are all that the user has asked of a team of so many of ggml's
+  // threads.
   [[nodiscard]] bool can_replace_team(int threads);
 
   // Call this before any weights become inaccessible. A cached Layer may be reading them ahead.
@@ -73,6 +74,7 @@ class Workers {
   std::size_t worker_count_ = backend.info().workers.size();
   pid_t process_ = getpid();
   bool may_look_ahead_;
+  int fast_worker_count_;
   bool is_verbose_;
   cpu_set_t affinity_{};
   std::atomic<bool> has_met_team_ = false;

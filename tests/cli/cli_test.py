@@ -225,7 +225,9 @@ def test_bench_times_phases():
 def test_bench_times_calls_with_gaps_and_guesses():
     options = ["--gap", "0,200", "--guesses", 1, "--shape", "2048,768,8,2", "--spin-us", 1000, "--seconds", 0]
     rows = [json.loads(line) for line in hostmoe("bench", *options, "--json").stdout.splitlines()]
-    assert [(row["caller"], round(row["gap_us"])) for row in rows] == [(c, g) for c in ("stream", "thread") for g in (0, 200)]
+    assert [(row["caller"], round(row["gap_us"])) for row in rows] == [
+        (c, g) for c in ("stream", "thread") for g in (0, 200)
+    ]
     assert all(row["share_read_ahead"] == 1 and row["tokens"] == 1 for row in rows)
     assert rows[1]["mb_read_ahead"] > 0
 

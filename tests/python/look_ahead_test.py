@@ -56,7 +56,9 @@ def test_expected_experts_are_counted(backend):
 
 def test_a_router_is_given_as_arrays(backend):
     random = np.random.default_rng(0)
-    weights, bias, score_bias = (random.standard_normal(size, np.float32) for size in ((EXPERTS, HIDDEN), EXPERTS, EXPERTS))
+    weights, bias, score_bias = (
+        random.standard_normal(size, np.float32) for size in ((EXPERTS, HIDDEN), EXPERTS, EXPERTS)
+    )
     states = random.standard_normal((40, HIDDEN), np.float32) / 8
     ids = (-1 / (1 + np.exp(-states @ weights.T - bias)) - score_bias / 4).argsort()[:, :2].copy()
     router = hostmoe.Router(torch.tensor(weights).bfloat16(), bias=bias, score_bias=score_bias / 4)

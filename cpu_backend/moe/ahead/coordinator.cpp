@@ -149,6 +149,11 @@ void Coordinator::await_followers() {
   }
 }
 
+bool Coordinator::is_paused() const {
+  const std::lock_guard lock(mutex_);
+  return governor_.is_paused();
+}
+
 void Coordinator::count(Counters& counters) const {
   for (const Follower& follower : followers_) counters.look_ahead_bytes += follower.bytes_read.load();
   const std::lock_guard lock(mutex_);

@@ -80,6 +80,9 @@ class Coordinator final : public runtime::IdleWork {
     Target& layer_;
   };
 
+  // Whether the latest trial has found that it does not pay. Calls still count towards the next trial.
+  [[nodiscard]] bool is_paused() const;
+
   // Sets those of the counters that are not a layer's.
   void count(Counters& counters) const;
 

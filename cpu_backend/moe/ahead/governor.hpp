@@ -35,6 +35,7 @@ class Governor {
   // Takes each call for which that was asked.
   void note(Pair& pair, const Timing& timing);
 
+  [[nodiscard]] bool is_paused() const { return mode_ == Mode::off; }
   [[nodiscard]] std::uint64_t pauses() const { return pauses_; }
 
  private:

@@ -49,10 +49,11 @@ Reader::Runs Reader::runs_of(int expert, const HeldProjection& held, const ZoneS
     return {held.address({share.partition, expert, rows.first}),
             rows.count / kernels::kPanelRows * held.store->panel_bytes, 0, 1};
   }
-  // A page that has to come from the disk would keep this worker from the call.
+  // A page that has to come from the disk would keep this worker from the call. If the expert's latest fetch had to
+  // read it, it may still be on its way.
   const Pager* pager = weights_->pager();
   const int last = std::min(rows.end(), held.shape.rows) - 1;
-  if (last < rows.first || pager->is_new(expert) || pager->is_short_of_memory()) return {};
+  if (last < rows.first || pager->is_new(expert) || pager->was_read(expert) || pager->is_short_of_memory()) return {};
   const kernels::MatrixView& view = held.source->view(expert);
   if (!of_scales) return runs_in(view.codes, view.codes_of(rows.first), view.codes_of(last));
   return view.scales.bytes.empty() ? Runs{} : runs_in(view.scales, view.scales_of(rows.first), view.scales_of(last));

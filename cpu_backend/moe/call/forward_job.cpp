@@ -91,7 +91,10 @@ const Outline& ForwardJob::outline_for(PhaseKind kind) const {
   const Computation& computation = call_.computation;
   if (!call_.briefing.was_read_ahead || !has_products(kind) || call_.routes > kMostZonedRoutes)
     return computation.outline;
-  const auto keeps_bits = [&](const Operator& each) { return each.is_builtin_for(call_.chunk.tokens); };
+  const auto keeps_bits = [&](const Operator& matrix) {
+    return std::ranges::all_of(call_.chunk.experts,
+                               [&](const auto& each) { return matrix.is_builtin_for(each.count); });
+  };
   const bool is_zoned =
       kind == PhaseKind::down ? keeps_bits(*computation.down) : std::ranges::all_of(computation.first, keeps_bits);
   return is_zoned ? target()->zones.outline : computation.outline;

@@ -5,11 +5,9 @@ from transformers.integrations.moe import ExpertsInterface
 from ._hook import experts_forward
 from ._loading import from_pretrained
 from ._offload import offload
-from ._router import note_blocks
 from ._steps import check_after_each_step
 
 __all__ = ["from_pretrained", "offload"]
 
 ExpertsInterface.register("hostmoe", experts_forward)
 check_after_each_step()
-note_blocks()

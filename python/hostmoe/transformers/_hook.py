@@ -13,7 +13,6 @@ from .._runtimes import announce, call_on_stream, log, start_backend
 from ..distributed import ShardedLayer
 from ._adapters import check_module
 from ._in_place import bring_to_cpu
-from ._router import block_of, router_in
 from ._steps import devices_of
 from ._weights import describe, weight_names
 
@@ -104,8 +103,9 @@ class InPlace(Attachment):
     def _load(self, module: Any) -> Layer:
         bring_to_cpu(module)
         self.backend = default_backend()
-        experts = describe(module, router=router_in(block_of(module), module))
-        layer = self.backend.load(experts, layout="in_place", progress=lambda done, total: None)
+        # It gets no router. The workers would then read the tensors between calls, when PyTorch may free a storage's
+        # memory, as share_memory_() does.
+        layer = self.backend.load(describe(module), layout="in_place", progress=lambda done, total: None)
         if self.backend not in self._announced:  # The hook meets one layer at a time, and never the whole model.
             self._announced.add(self.backend)
             announce(log.warning, self.backend, [layer], "reads the experts from the model's own tensors")

@@ -1,36 +1,17 @@
 """Finds the router that lies beside an experts module. It serves only for guesses, so finding none is no error."""
 
-import weakref
 from typing import Any
 
 import torch
 
 from .. import Router
-from ._weights import is_experts_module, sizes_of
+from ._weights import sizes_of
 
 SCORE_BIASES = ("e_score_correction_bias", "expert_bias", "router_bias")
 
-_blocks: weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[torch.nn.Module]] = weakref.WeakKeyDictionary()
 
-
-def note_blocks() -> None:
-    """transformers calls us with the experts module alone, and a module does not know what holds it."""
-
-    def on_submodule(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-        if module is not None and is_experts_module(module):
-            _blocks[module] = weakref.ref(parent)
-
-    torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
-
-
-def block_of(module: torch.nn.Module) -> torch.nn.Module | None:
-    return _blocks[module]() if module in _blocks else None
-
-
-def router_in(block: torch.nn.Module | None, module: Any) -> Router | None:
+def router_in(block: torch.nn.Module, module: Any) -> Router | None:
     """It copies the router's tensors, which may be on the GPU."""
-    if block is None:
-        return None
     count, hidden, _ = sizes_of(module)
     tensors = {
         name: tensor

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "bench/layer/disk.hpp"
 #include "tests/support/eventually.hpp"
 #include "tests/support/gguf_builder.hpp"
 #include "tests/support/routed_layers.hpp"
@@ -71,6 +72,22 @@ TEST_F(LookAhead, AnExpertInPlaceThatMayBeOnDiskIsNotRead) {
   work.expert_ids = {1, 2, 3};
   call(layer, work.batch());
   layer.expect(std::array{7, 2});
+  expect_read(1);
+}
+
+TEST_F(LookAhead, AnExpertOnItsWayFromTheDiskIsNotRead) {
+  const TemporaryFile file("cold.gguf");
+  GgufBuilder builder;
+  builder.add_layer(0, experts);
+  builder.write(file.path());
+  const Layer layer = backend.load(Checkpoint::open(file.path()).experts(0), {.layout = Layout::in_place});
+  work.expert_ids = {1, 2, 3};
+  call(layer, work.batch());
+  bench::drop_from_page_cache(std::array{file.path()});
+  const double before = bench::bytes_read_from_storage();
+  layer.fetch(std::array{15});
+  if (bench::bytes_read_from_storage() == before) GTEST_SKIP() << "the temporary folder is not on a disk";
+  layer.expect(std::array{15, 2});
   expect_read(1);
 }
 

@@ -118,7 +118,7 @@ def test_decoding_reads_the_next_layer_ahead_unless_the_user_has_chosen_otherwis
 
     tokens, said = served()
     assert said
-    assert served(HOSTMOE_LOOK_AHEAD="0") == served("-t", 1) == (tokens, None)
+    assert served(HOSTMOE_LOOK_AHEAD="0") == served("-t", 1) == served(OMP_WAIT_POLICY="passive") == (tokens, None)
 
 
 def test_the_cache_works(models):
