@@ -417,16 +417,16 @@ TEST_P(LayerEncodingTest, InPlaceReadsTheCodesAndScalesOfTheMappedExpert) {
 
 // The planes end at a guard page. Each worker's share of a transposed one is some bytes in every column.
 TEST_P(LayerEncodingTest, ReadingAheadInPlaceTakesAllCodesAndScalesAndNothingBeyond) {
-  constexpr int kSize = 640;
   for (const StoredKind& kind : kStoredKinds) {
+    const int size = make_matrix(kind, 32, kind.is_awq).columns;
     for (const bool transposed : {false, true}) {
       if (kind.is_awq && !transposed) continue;
       SCOPED_TRACE(testing::Message() << "kind " << &kind - kStoredKinds.data() << ", " << transposed);
-      const StoredMatrix matrix = make_matrix(kind, kSize, transposed, kSize);
-      const Projection all = checkpoint::make_projection({matrix}, {kSize}, storage_of({matrix}));
+      const StoredMatrix matrix = make_matrix(kind, size, transposed);
+      const Projection all = checkpoint::make_projection({matrix}, {size}, storage_of({matrix}));
       moe::Engine engine({.threads = 2, .spin_budget = std::chrono::microseconds(1)});
       const moe::LoadedLayer layer(
-          engine, {.count = 1, .hidden_size = kSize, .intermediate_size = kSize, .gate = all, .up = all, .down = all},
+          engine, {.count = 1, .hidden_size = size, .intermediate_size = size, .gate = all, .up = all, .down = all},
           {.layout = Layout::in_place});
       layer.fetch(std::array{0});
       moe::ahead::Expectation expectation;

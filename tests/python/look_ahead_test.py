@@ -75,13 +75,16 @@ def test_a_router_is_given_as_arrays(backend):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in {*REFUSED, *UNGUESSED}])
 @torch.no_grad()
 def test_a_familys_router_is_found_in_its_modules_and_in_its_files(backend, family, tmp_path):
-    model, inputs = tiny_model(family), []
-    module = list(experts_of(model).values())[-1]
-    module.register_forward_pre_hook(lambda _, given, named: inputs.append((*given, *named.values())), with_kwargs=True)
+    model, calls = tiny_model(family), []
+    for each in experts_of(model).values():  # Those for images are never called.
+        each.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True)
     model(input_ids=TOKENS)
-    states, ids = (each.contiguous().numpy() for each in inputs[0][:2])
+    module, given, named = calls[-1]
+    states, ids = (each.contiguous().numpy() for each in (*given, *named.values())[:2])
     model.save_pretrained(tmp_path)
     offload(model, backend=backend)
     assert recall(backend, module._hostmoe.layer(), states, ids) > 0.8
+    if family == "ernie4_5_vl_moe":  # Checkpoint refuses it, since its layers have experts of two sizes.
+        return
     checkpoint = hostmoe.Checkpoint(tmp_path)
     assert recall(backend, backend.load(checkpoint.experts(checkpoint.layers[-1])), states, ids) > 0.8
