@@ -110,13 +110,18 @@ std::size_t least_l2_bytes(std::span<const Candidate> taken) {
 // A core has a right to an even part of its L3, since another rank may have the other cores. The workers also get the
 // parts of selected cores that have no worker.
 void share_caches(Placement& placement, std::span<const Core> allowed, std::span<const Core> selected) {
-  std::map<int, std::size_t> bytes;
+  struct Domain {
+    std::size_t cores = 0;
+    std::size_t workers = 0;
+    std::size_t bytes = 0;
+  };
+  std::map<int, Domain> domains;
+  for (const Core& core : allowed) ++domains[core.cache_domain].cores;
+  for (const Seat& seat : placement.seats) ++domains[seat.cache_domain].workers;
   for (const Core& core : selected)
-    bytes[core.cache_domain] += core.l3_bytes / std::ranges::count(allowed, core.cache_domain, &Core::cache_domain);
-  for (Seat& seat : placement.seats) {
-    const auto workers = std::ranges::count(placement.seats, seat.cache_domain, &Seat::cache_domain);
-    seat.cache_bytes = placement.l2_bytes + bytes[seat.cache_domain] / workers;
-  }
+    domains[core.cache_domain].bytes += core.l3_bytes / domains[core.cache_domain].cores;
+  for (Seat& seat : placement.seats)
+    seat.cache_bytes = placement.l2_bytes + domains[seat.cache_domain].bytes / domains[seat.cache_domain].workers;
 }
 
 void float_within_nodes(Placement& placement, std::span<const Candidate> candidates) {

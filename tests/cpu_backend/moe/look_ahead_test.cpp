@@ -211,7 +211,9 @@ TEST_F(LookAhead, TheGuessFollowsBiasesAndTheExpertMap) {
 }
 
 TEST_F(LookAhead, TheGuessLeavesOutExpertsThatAreSkippedOrNeverCome) {
-  const auto [first, second] = load_pair(with_router(experts, router));
+  const auto layers = load_pair(with_router(experts, router));
+  const Layer& first = layers.first;
+  const Layer& second = layers.second;
   work.expert_ids = {1, 2, 3};
   make_states_pick_ids(work);
   const auto expect_rounds = [&](const Batch& batch, std::initializer_list<int> counts) {
@@ -237,7 +239,9 @@ TEST_F(LookAhead, TheGuessLeavesOutExpertsThatAreSkippedOrNeverCome) {
 // The second layer's input is the first's, less a constant and plus a multiple of its output.
 TEST_F(LookAhead, TheGuessLearnsHowTheInputChangesAndSurvivesNan) {
   experts = with_router(experts, router);
-  const auto [first, second] = load_pair(experts);
+  const auto layers = load_pair(experts);
+  const Layer& first = layers.first;
+  const Layer& second = layers.second;
   const auto call_and_await_reading = [&](const Layer& layer, Workload& token) {
     call(layer, token.batch());
     read += 3 * kExpertBytes;
