@@ -122,7 +122,7 @@ TEST_F(LookAhead, WorkersThatMayNotSpinReadNothingAndSleepersAreNotWoken) {
     backend.share_cores(shares_cores);
     const auto [first, second] = load_pair(with_router(experts, router));
     if (shares_cores) call(first, work.batch());
-    ASSERT_TRUE(eventually([&] { return backend.counters().sleeps == backend.counters().wake_ups + 2; }));
+    expect_workers_to_fall_silent();  // A worker that the last call has woken counts that only when it runs.
     const std::uint64_t wake_ups = backend.counters().wake_ups;
     second.expect(work.expert_ids);
     expect_workers_to_fall_silent();
