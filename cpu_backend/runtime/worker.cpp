@@ -11,7 +11,7 @@ struct DoingIdleWork {
   int worker;
 
   void step() const {
-    if (place.idle_work == nullptr || !place.idle_work->step(worker, place.stand_in.replaced())) relax_cpu();
+    if (place.idle_work == nullptr || !place.idle_work->step(worker, place.stand_in)) relax_cpu();
   }
   void end() const {
     if (place.idle_work != nullptr) place.idle_work->rest(worker);

@@ -161,12 +161,15 @@ void Coordinator::count(Counters& counters) const {
 }
 
 // A reader keeps its flag raised from step to step, since raising it waits for all the loads that are under way.
-bool Coordinator::step(int worker, int replaced) noexcept {
+bool Coordinator::step(int worker, const runtime::StandIn& stand_in) noexcept {
   Follower& follower = followers_[worker];
   const std::uint64_t notice = notice_.number.load();
   const auto stage = static_cast<Stage>(notice % kStages);
   if (notice != follower.notice) rest(worker);
   if (stage == Stage::nothing || (notice == follower.notice && follower.has_finished)) return false;
+  // This comes after the notice, so that all workers agree on who was replaced before it was posted.
+  const int replaced = stand_in.replaced();
+  if (replaced == worker) return false;
   if (follower.stints.load(std::memory_order_relaxed) % 2 == 0) {
     follower.stints.fetch_add(1);
     if (notice_.number.load() != notice) return true;

@@ -86,7 +86,7 @@ class Coordinator final : public runtime::IdleWork {
   // Sets those of the counters that are not a layer's.
   void count(Counters& counters) const;
 
-  bool step(int worker, int replaced) noexcept override;
+  bool step(int worker, const runtime::StandIn& stand_in) noexcept override;
   void rest(int worker) noexcept override;
 
  private:
