@@ -1,9 +1,9 @@
 """Loads a model without its experts, which then go from the files straight into hostmoe."""
 
 import contextlib
+import functools
 import json
 import os
-import re
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -14,13 +14,11 @@ import torch
 import transformers
 
 from .. import Activation, Error
+from .._hub import EXPERT_TENSORS, INDEX, find_shards, link_model, shorter_index
 from . import _adapters
 from ._files import HUB_OPTIONS, find_file
 from ._offload import free_weights, offload
 from ._weights import is_experts_module
-
-INDEX = "model.safetensors.index.json"
-EXPERT_TENSORS = (r"\.experts\.", r"_moe\.(input|output)_linear\.", r"\.moe\.(gate|up|down)_proj\.")
 
 
 @contextlib.contextmanager
@@ -46,25 +44,16 @@ def shards_beside_experts(name: str | os.PathLike[str], hub_options: dict[str, A
     index = find_file(name, INDEX, hub_options)
     if index is None or index.with_name("model.safetensors").exists():  # which transformers prefers
         return None
-    shards: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
-    needed = {shard for tensor, shard in shards.items() if not re.search("|".join(EXPERT_TENSORS), tensor)}
-    kept = {tensor: shard for tensor, shard in shards.items() if shard in needed}
-    return kept if len(kept) < len(shards) else None
+    return shorter_index(index)
 
 
 def link_other_files(
     name: str | os.PathLike[str], shards: dict[str, str], hub_options: dict[str, Any], folder: Path
 ) -> None:
     """transformers fetches and opens every shard of an index, so it is given a folder with a shorter one."""
-    for file in {"config.json", "generation_config.json", *shards.values()}:
-        if not (folder / file).resolve().is_relative_to(folder.resolve()):
-            raise Error(f"{name}: its index names '{file}', which is no file of the model", kind="bad_file")
-        if found := find_file(name, file, hub_options):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).symlink_to(found.absolute())
-        elif file != "generation_config.json":
-            raise Error(f"{name}: {file} is missing, and holds more than experts", kind="bad_file")
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    find = functools.partial(find_file, name, hub_options=hub_options)
+    files = find_shards(name, shards.values(), find)
+    link_model(folder, shards, files, ("config.json", "generation_config.json"), find, INDEX)
 
 
 def from_pretrained(
