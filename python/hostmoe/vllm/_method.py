@@ -15,11 +15,12 @@ from vllm.platforms import current_platform
 
 from .. import Backend, Error, Experts, Layer, _operator
 from .._drafts import KEEP_DRAFT_ON_GPU, StoredLayer, draft_place, else_on_gpu
+from .._gguf import check_layers
 from .._runtimes import PlannedLoad, announce, call_on_stream, log, plan_model, start_backend
 from . import _steps
 from ._loading import LOAD_FORMATS, Load, current_load, is_building_draft, is_strict
 from ._settings import check_config, chosen_layers, refusal
-from ._weights import activation_of, bits_asked_for, experts_of
+from ._weights import activation_of, bits_asked_for, experts_of, router_scales_of
 
 # Any other subclass of RoutedExperts computes something of its own, which hostmoe would leave out.
 KNOWN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
@@ -75,14 +76,15 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, layer: Any, load: Load, find_layer: Callable[[], StoredLayer]) -> None:
         """Whatever is wrong with the files is refused here, before the long wait for the weights."""
         super().__init__(layer.moe_config)
-        self.config, self.name, self.bits = load.config, layer.layer_name, bits_asked_for(layer)
+        self.config, self.name = load.config, layer.layer_name
+        self.bits = bits_asked_for(layer) if load.gguf is None else None  # The user has chosen that file's formats.
         self.has_placeholders = not is_strict(load.model_config)
         self.is_loaded = False
         self.host_layer: Layer | None = None
         self.source: tuple[StoredLayer, Experts] | None = None
         if self.moe.tp_rank == 0:
             stored = find_layer()
-            self.source = stored, experts_of(stored, layer)
+            self.source = stored, experts_of(stored, layer, load)
 
     def create_weights(self, layer: torch.nn.Module, **sizes: Any) -> None:
         for name in TENSOR_NAMES if self.has_placeholders else ():
@@ -165,13 +167,27 @@ def planned_loads(config: Any) -> Iterator[PlannedLoad]:
             yield PlannedLoad(backend_for(config), experts, experts.count, {"quantize_bits": method.bits})
 
 
-def check_built_model(load: Load) -> None:
+def fit_to_gguf(load: Load, model: Any) -> None:
+    sources = [method.source for method in host_methods(load.config) if method.source is not None]
+    if sources and chosen_layers() is None:
+        settings = load.model_config
+        check_layers(load.checkpoint, load.numbers, settings.get_total_num_hidden_layers(), settings.hf_text_config)
+    for stored, experts in sources:
+        if experts.includes_router_scales:
+            load.router_scales += router_scales_of(model, stored.number)
+
+
+def check_built_model(load: Load, model: Any) -> None:
+    if load.gguf is not None:
+        fit_to_gguf(load, model)
     advice = KEEP_DRAFT_ON_GPU if load.is_draft else "In vLLM, name fewer layers in HOSTMOE_VLLM_LAYERS"
     plan_model(list(planned_loads(load.config)), advice)
     if load.is_draft or load.numbers:
         return
     if load.model_config.is_moe and chosen_layers() is None:
         raise refusal(f"{load.model_config.architecture}, which has its own code for experts", "serve another model")
+    if load.gguf is not None and chosen_layers() is None:
+        raise refusal(f"a GGUF file for {load.model_config.architecture}, which has no experts", "unset HOSTMOE_GGUF")
     log.warning("hostmoe holds nothing: the chosen layers have no experts")
 
 

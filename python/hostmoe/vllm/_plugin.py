@@ -24,6 +24,10 @@ HOOKS = {
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model": "self vllm_config model_config prefix",
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model": None,
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights": "self model_config model",
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights": (
+        "self model_name_or_path subfolder revision fall_back_to_pt allow_patterns_overrides"
+    ),
+    "vllm.transformers_utils.repo_utils:list_filtered_repo_files": None,
     "vllm.model_executor.layers.quantization.online.base:OnlineQuantizationConfig.resolve_quant_method_cls": (
         "self layer_cls prefix"
     ),
@@ -104,8 +108,10 @@ def wrap_loader() -> None:
 
     @functools.wraps(stock_load)
     def load_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        with loading(self, vllm_config, model_config):
+        with loading(self, vllm_config, model_config) as load:
             model = stock_load(self, vllm_config, model_config, prefix)
+        for scales in load.router_scales:
+            scales.data.fill_(1)
         report_load(vllm_config)
         return model
 
@@ -113,7 +119,7 @@ def wrap_loader() -> None:
     def create_model(*arguments: Any, **keywords: Any) -> Any:
         model = stock_create(*arguments, **keywords)
         if load := current_load.get():
-            check_built_model(load)
+            check_built_model(load, model)
         return model
 
     BaseModelLoader.load_model, BaseModelLoader.create_model = load_model, create_model

@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from .. import Error
 from .._core import _setting
 from .._drafts import draft_place
+from .._gguf import check_layers, check_other_weights, gguf_setting, open_gguf
 from .._runtimes import STEP_SECONDS, check_settings, log
 from ._loading import LOAD_FORMATS
 
@@ -59,8 +60,19 @@ def check_model(config: Any) -> None:
         raise refusal("Flint on one SM100 GPU, where its own kernels read the experts", "use --tensor-parallel-size 2")
 
 
+def check_gguf(config: Any) -> None:
+    if (path := gguf_setting()) is None:
+        return
+    model = config.model_config
+    check_other_weights(model.hf_config)
+    if config.parallel_config.node_rank == 0:  # Only the first rank reads the file.
+        layers = model.get_total_num_hidden_layers()
+        check_layers(open_gguf(path), range(layers), layers, model.hf_text_config)
+
+
 def check_config(config: Any) -> None:
     check_model(config)
+    check_gguf(config)
     parallel, kernels, load_format = config.parallel_config, config.kernel_config, config.load_config.load_format
     use_tensors = "use --tensor-parallel-size for several GPUs"
     if not (current_platform.is_cuda() or current_platform.is_cpu()):

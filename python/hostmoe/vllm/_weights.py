@@ -1,6 +1,7 @@
 """Finds one of vLLM's layers of experts in the model's files."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -8,8 +9,12 @@ from vllm.model_executor.layers.quantization.online.base import OnlineQuantizati
 
 from .. import Activation, Experts
 from .._drafts import StoredLayer
+from .._gguf import stated_numbers
 from .._runtimes import check_sizes, stored_experts
+from ._loading import Load
 from ._settings import refusal
+
+SIZE_NAMES = "intermediate|ffn|expert_hidden"
 
 # vLLM's functions that have no parameters.
 PLAIN_ACTIVATIONS: dict[str, Any] = {
@@ -58,10 +63,23 @@ def bits_asked_for(layer: Any) -> int | None:
     raise refusal(f"experts that {method.__name__} quantizes", "choose a format of 8 or 4 bits")
 
 
-def experts_of(stored: StoredLayer, layer: Any) -> Experts:
+def experts_of(stored: StoredLayer, layer: Any, load: Load) -> Experts:
     """For a RoutedExperts, whose settings say all that vLLM's kernels would compute, in any family."""
     moe, activation = layer.moe_config, activation_of(layer.moe_config)
     experts = stored_experts(stored.checkpoint, stored.number, if_known=activation, if_unknown=activation)
-    source = f"layer {stored.number} of {stored.checkpoint.files[0].parent}"
-    check_sizes(experts, (moe.num_experts, moe.hidden_dim, moe.intermediate_size), source, padded=True)
+    file, may_be_padded = stored.checkpoint.files[0], True
+    if load.gguf is not None:  # Another model's narrower experts must not pass for ones that vLLM has padded.
+        may_be_padded = experts.intermediate_size in stated_numbers(load.model_config.hf_text_config, SIZE_NAMES)
+    source = f"layer {stored.number} of {file.parent if load.gguf is None else file}"
+    check_sizes(experts, (moe.num_experts, moe.hidden_dim, moe.intermediate_size), source, padded=may_be_padded)
     return experts
+
+
+def router_scales_of(model: Any, number: int) -> list[Any]:
+    """Gemma 4's router scales each expert. From a GGUF file, hostmoe's layer does that itself."""
+    pattern = rf"\blayers\.{number}\..*\bper_expert_scale$"
+    scales = [parameter for name, parameter in model.named_parameters() if re.search(pattern, name)]
+    if not scales:
+        what = f"a GGUF file whose layer {number} includes scales of a router, which this model's does not have"
+        raise refusal(what, "unset HOSTMOE_GGUF")
+    return scales
