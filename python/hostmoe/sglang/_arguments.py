@@ -9,6 +9,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 
+from .._gguf import gguf_setting, open_gguf
 from .._runtimes import STEP_SECONDS, check_settings, log
 from ._conflicts import conflicts, refuse
 from ._weights import check_method
@@ -81,6 +82,18 @@ def allow_long_steps(changes: Changes) -> None:
         vars(server)["HEALTH_CHECK_TIMEOUT"] = int(os.environ["SGLANG_HEALTH_CHECK_TIMEOUT"])
 
 
+def choose_gguf(changes: Changes) -> None:
+    settings, path = changes.settings, gguf_setting()
+    if path is None:
+        return
+    file = str(open_gguf(path).files[0]) if settings.node_rank == 0 else path  # A further host may have no workers.
+    if settings.kt_weight_path not in (None, path, file):
+        raise ValueError(f"HOSTMOE_GGUF names {path}, but --kt-weight-path {settings.kt_weight_path}: leave one out")
+    changes.set("kt_weight_path", file)
+    if settings.kt_method != "LLAMAFILE":
+        changes.set("kt_method", "LLAMAFILE")
+
+
 def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
     """Runs around SGLang's own resolution of the arguments, once for a server."""
     changes = Changes(server_args)
@@ -91,6 +104,7 @@ def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
     if settings.kt_method == DEFAULT_METHOD and not changes.is_on_command_line(DEFAULT_METHOD):
         changes.set("kt_method", None, "--kt-method from the checkpoint")
     check_method(settings.kt_method)
+    choose_gguf(changes)
     if settings.kt_num_gpu_experts is None:
         changes.set("kt_num_gpu_experts", 0)
     if not settings.disable_shared_experts_fusion:

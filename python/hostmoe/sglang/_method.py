@@ -18,10 +18,11 @@ from sglang.srt.utils import is_cuda
 
 from .. import Activation, Experts
 from .._drafts import StoredLayer
+from .._gguf import is_hub_file
 from .._runtimes import PlannedLoad, stored_experts
 from . import _backend
 from ._loading import Source, current_build
-from ._weights import stored_types
+from ._weights import check_router_scales, stored_types
 from ._wrapper import KTMoEWrapper
 
 
@@ -144,7 +145,9 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             # own subclass may compute something else than they say.
             stated = activation_of(layer.moe_runner_config) if type(layer).__name__ == "FusedMoE" else None
             experts = stored_experts(stored.checkpoint, stored.number, if_unknown=stated)
-            self.wrapper.weight_path = str(stored.checkpoint.files[0].parent)
+            file = stored.checkpoint.files[0]
+            self.wrapper.weight_path = str(file.parent if is_hub_file(file) else file)
+            check_router_scales(experts, self.wrapper.weight_path)
             self.wrapper.check_sizes(experts, logical_ids_of(layer))
             bits = bits_asked_for(layer, self.gpu_method, stored) if self._source.is_models_own else None
             self._found = stored, experts, bits

@@ -62,12 +62,13 @@ def install_hooks() -> None:
     from .._runtimes import STEP_SECONDS
     from ._arguments import resolve
     from ._backend import check_streams
-    from ._loading import build_model
+    from ._loading import build_model, prepare_weights
     from ._method import KTEPWrapperMethod
 
     for target, hook, kind in (
         ("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", resolve, HookType.AROUND),
         ("sglang.srt.model_loader.loader._initialize_model", build_model, HookType.AROUND),
+        ("sglang.srt.model_loader.loader.DefaultModelLoader._prepare_weights", prepare_weights, HookType.AROUND),
         (f"{OUTPUT_STREAMER}.stream_output", check_streams, HookType.BEFORE),
         (f"{FUSED_MOE}.create_kt_config_from_server_args", source_of_layer, HookType.AROUND),
         (f"{FUSED_MOE}.FusedMoE._weight_loader_expert_ids", only_gpu_experts, HookType.AROUND),

@@ -1,10 +1,10 @@
 """From kt-kernel's `method` and `weight_path` to a checkpoint."""
 
 import functools
-import re
 from pathlib import Path
 
-from .. import Checkpoint, Error
+from .. import Checkpoint, Error, Experts
+from .._gguf import is_hub_file, only_gguf_model
 
 # These read a checkpoint as it was published. Its files say how it is encoded, so the name decides nothing more.
 METHODS = ("BF16", "FP8", "FP8_PERCHANNEL", "GPTQ_INT4", "LLAMAFILE", "MXFP4", "MXFP8", "NVFP4", "RAWINT4")
@@ -24,22 +24,29 @@ def check_method(method: str | None) -> None:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
 
 
-def only_gguf_model(folder: Path) -> Path:
-    later_part = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
-    files = sorted(folder.glob("*.gguf"))
-    models = [file for file in files if not later_part.search(file.name) and "mmproj" not in file.name]
-    if len(models) != 1:
-        raise Error(
-            f"{folder} holds {len(models)} GGUF models: name one file in --kt-weight-path", kind="invalid_argument"
-        )
-    return models[0]
+def is_gguf(weight_path: str, method: str | None) -> bool:
+    path = Path(weight_path)
+    if path.is_file():
+        return not is_hub_file(path)
+    if not path.is_dir():  # On a further host, the file need not exist.
+        return path.suffix == ".gguf" or method == "LLAMAFILE"
+    return method == "LLAMAFILE" if method else any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
 
 
 @functools.lru_cache(maxsize=1)  # Every layer asks for the same checkpoint.
 def open_checkpoint(weight_path: str, method: str | None) -> Checkpoint:
     path = Path(weight_path)
-    is_gguf = method == "LLAMAFILE" if method else any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
-    return Checkpoint(only_gguf_model(path) if is_gguf and path.is_dir() else path)
+    is_folder_of_gguf = path.is_dir() and is_gguf(weight_path, method)
+    return Checkpoint(only_gguf_model(path, "--kt-weight-path") if is_folder_of_gguf else path)
+
+
+def check_router_scales(experts: Experts, weight_path: str) -> None:
+    if experts.includes_router_scales:
+        raise Error(
+            f"the experts in {weight_path} include their router's scales, which SGLang would apply a second time: "
+            "take them from the model's safetensors",
+            kind="unsupported",
+        )
 
 
 def stored_types(checkpoint: Checkpoint, layer: int) -> set[str]:

@@ -12,7 +12,7 @@ from .._runtimes import PlannedLoad, announce, check_sizes, log, stored_experts
 from ._backend import shared_backend
 from ._fork import attach_to_fork
 from ._gpu_prefill import ExpertWriter
-from ._weights import check_method, open_checkpoint, stored_types
+from ._weights import check_method, check_router_scales, open_checkpoint, stored_types
 
 
 def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
@@ -103,6 +103,7 @@ class KTMoEWrapper:
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
         checkpoint, layer = open_checkpoint(str(self.weight_path), self.method), self.layer_idx
         experts = checkpoint.experts(layer, self._activation) if self._activation else stored_experts(checkpoint, layer)
+        check_router_scales(experts, self.weight_path)
         # The fork has built all of this stage's layers by now, and they may be only some of the checkpoint's.
         layers = sum(each._backend is self._backend for each in self._instances)
         self.load_experts(experts, physical_to_logical_map_cpu, model_layers=layers)
