@@ -22,7 +22,7 @@ else()
   set(nanobind_library nanobind-static)
 endif()
 nanobind_add_module(hostmoe_python ${abi} NOMINSIZE NB_SUPPRESS_WARNINGS binding/array.cpp binding/backend.cpp
-                    binding/batch_arrays.cpp binding/future.cpp binding/gil.cpp binding/layer.cpp
+                    binding/batch_arrays.cpp binding/future.cpp binding/gil.cpp binding/gpu_tier.cpp binding/layer.cpp
                     binding/matrix_copy.cpp binding/module.cpp binding/weights.cpp ../integrations/openmp.cpp
                     ../integrations/team_call.cpp)
 target_compile_options(${nanobind_library} PRIVATE -w) # not our code

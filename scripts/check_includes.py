@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-RUNTIME, TASKS, MOE, CUDA = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda"))
+RUNTIME, TASKS, MOE, CUDA, GPU_TIER = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda", "gpu_tier"))
 PAGING, STORE, EXPORT = (f"{MOE}/{name}" for name in ("paging", "store", "export"))
 SCHEDULE, AHEAD, CALL, LAYOUT = (f"{MOE}/{name}" for name in ("schedule", "ahead", "call", "layout"))
 
@@ -36,7 +36,8 @@ MAY_USE: dict[str, tuple[str, ...]] = {
         *(TASKS, RUNTIME, "kernels", "settings", "sources", "topology"),
     ),
     CUDA: (MOE, CALL, RUNTIME, "kernels"),
-    "cpu_backend": (CUDA, MOE, LAYOUT, EXPORT, CALL, RUNTIME, "settings"),
+    GPU_TIER: (CUDA, MOE, CALL, EXPORT),
+    "cpu_backend": (GPU_TIER, CUDA, MOE, LAYOUT, EXPORT, CALL, RUNTIME, "settings"),
     "fixtures": (CUDA, "kernels", "sources"),
     "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "settings", "sources", "topology"),
     "cli": ("bench", "io", "kernels", "settings", "topology"),
@@ -65,7 +66,7 @@ RESERVED: dict[str, tuple[str, ...]] = {
 }
 
 # The public classes are built on the other folders of the library, so only these may see their headers.
-PUBLIC_CLASSES = r"hostmoe/(backend|layer|matrices|hostmoe)\.hpp"
+PUBLIC_CLASSES = r"hostmoe/(backend|gpu_tier|layer|matrices|hostmoe)\.hpp"
 USERS_OF_CLASSES = ("include", "cpu_backend", "fixtures", "bench", "cli", "examples", "c_api", "integrations", "python")
 
 

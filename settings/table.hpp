@@ -66,6 +66,11 @@ inline constexpr Setting kTable[] = {
     {"HOSTMOE_VLLM_LAYERS", Kind::text, "all", "vLLM: the layers whose experts go to the CPU, such as 0-19,24"},
     {"HOSTMOE_SGLANG", Kind::lenient_flag, "0", "SGLang: turns the plug-in on"},
     {"HOSTMOE_DRAFT", Kind::choice, "chosen by size", "vLLM and SGLang: where a draft's experts go", kDraftPlaces},
+    {"HOSTMOE_GGUF", Kind::text, "none", "vLLM and SGLang: a GGUF file from which the experts come"},
+    {"HOSTMOE_GPU_PROMPTS", Kind::flag, "on where it saves time",
+     "Python adapters: streams experts to the GPU for long prompts"},
+    {"HOSTMOE_GPU_CACHE", Kind::size, "what the context leaves",
+     "Python adapters: the GPU memory for the experts most in demand"},
     {"HOSTMOE_ACTIVATION", Kind::name, "none", "Python adapters: the activation of an unknown family, such as swiglu"},
 };
 

@@ -180,6 +180,18 @@ class LoadedDriver final : public Driver {
     return event_query_.unchecked(static_cast<CUevent>(event)) == CUDA_SUCCESS;
   }
 
+  Handle create_sleeping_event() override {
+    CUevent event = nullptr;
+    event_create_(&event, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
+    return event;
+  }
+
+  void wait(Handle event) override { event_synchronize_(static_cast<CUevent>(event)); }
+
+  bool try_to_wait(Handle event) noexcept override {
+    return event_synchronize_.unchecked(static_cast<CUevent>(event)) == CUDA_SUCCESS;
+  }
+
   void tie_to_graph(Handle graph, HostFunction release, void* argument) override {
     CUuserObject object = nullptr;
     object_create_(&object, argument, release, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
@@ -203,6 +215,10 @@ class LoadedDriver final : public Driver {
     void* arguments[] = {argument.data()};
     launch_kernel_(static_cast<CUfunction>(kernel.function), blocks, static_cast<unsigned>(copies.size()), 1, kThreads,
                    1, 1, 0, as_stream(stream), arguments, nullptr);
+  }
+
+  void enqueue_transfer(Handle stream, void* to, const void* from, std::size_t bytes) override {
+    transfer_(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes, as_stream(stream));
   }
 
   void enqueue_wait(Handle stream, Handle event) override {
@@ -300,6 +316,8 @@ class LoadedDriver final : public Driver {
   HOSTMOE_CUDA_FUNCTION(event_destroy_, cuEventDestroy, 4000);
   HOSTMOE_CUDA_FUNCTION(event_record_, cuEventRecord, 2000);
   HOSTMOE_CUDA_FUNCTION(event_query_, cuEventQuery, 2000);
+  HOSTMOE_CUDA_FUNCTION(event_synchronize_, cuEventSynchronize, 2000);
+  HOSTMOE_CUDA_FUNCTION(transfer_, cuMemcpyAsync, 4000);
   HOSTMOE_CUDA_FUNCTION(stream_create_, cuStreamCreate, 2000);
   HOSTMOE_CUDA_FUNCTION(stream_destroy_, cuStreamDestroy, 4000);
   HOSTMOE_CUDA_FUNCTION(stream_context_, cuStreamGetCtx, 9020);

@@ -102,10 +102,18 @@ class Driver {
   virtual void record(Handle event, Handle stream) = 0;
   virtual bool has_passed(Handle event) noexcept = 0;
 
+  // A thread that waits for such an event sleeps. For any other it would spin.
+  virtual Handle create_sleeping_event() = 0;
+  virtual void wait(Handle event) = 0;
+  virtual bool try_to_wait(Handle event) noexcept = 0;
+
   // Calls `release` on a driver thread once the graph, its instances and their launches are all gone.
   virtual void tie_to_graph(Handle graph, HostFunction release, void* argument) = 0;
 
   virtual void enqueue_copies(Handle stream, Kernel kernel, std::span<const Copy> copies) = 0;
+  // Unlike a kernel, a copy engine takes nothing from the GPU's arithmetic.
+  virtual void enqueue_transfer(Handle stream, void* to, const void* from, std::size_t bytes) = 0;
+
   virtual void enqueue_wait(Handle stream, Handle event) = 0;
   virtual void enqueue_call(Handle stream, HostFunction function, void* argument) = 0;
   virtual void enqueue_operations(Handle stream, std::span<const MemoryOperation> operations) = 0;

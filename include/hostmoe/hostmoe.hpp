@@ -7,6 +7,7 @@
 #include "hostmoe/counters.hpp"
 #include "hostmoe/crew.hpp"
 #include "hostmoe/error.hpp"
+#include "hostmoe/gpu_tier.hpp"
 #include "hostmoe/layer.hpp"
 #include "hostmoe/matrices.hpp"
 #include "hostmoe/matrix_copy.hpp"

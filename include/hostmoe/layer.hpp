@@ -126,6 +126,7 @@ class HOSTMOE_API Layer {
  private:
   friend class Backend;
   friend class Future;
+  friend class GpuTier;
   struct State;
   explicit Layer(std::shared_ptr<State> state);
   [[nodiscard]] State& state() const;

@@ -23,6 +23,7 @@ void bind_backend(nb::module_& module);
 void bind_future(nb::module_& module);
 void bind_matrix_copy(nb::module_& module);
 void bind_layer(nb::module_& module);
+void bind_gpu_tier(nb::module_& module);
 
 // Hands them to `logging`.
 void log_warnings(const std::vector<std::string>& warnings);
@@ -65,6 +66,12 @@ struct PyMatrixCopy {
 
 // Makes Python's Layer, which keeps `source` alive. `options` describes how it was loaded.
 nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options);
+
+// The reverse. It throws TypeError for any other object.
+const Layer& layer_of(nb::handle object);
+
+using AnyStream = Hinted<nb::handle, const_name("int | _TorchStream")>;
+void* stream_handle(nb::handle stream);
 
 // The enumerator at the place that `value` has in `names`.
 template <class Enum, class Names = std::initializer_list<std::string_view>>

@@ -128,17 +128,6 @@ class PyLayer {
   GuardedDestruction guard_;
 };
 
-using AnyStream = Hinted<nb::handle, const_name("int | _TorchStream")>;
-
-void* stream_handle(nb::handle stream) {
-  const nb::object number =
-      nb::isinstance<nb::int_>(stream) ? nb::borrow(stream) : nb::getattr(stream, "cuda_stream", stream);
-  std::uintptr_t handle = 0;
-  if (!nb::try_cast(number, handle, false))
-    throw nb::type_error("stream must be a torch.cuda.Stream, or a CUDA stream's handle as an integer");
-  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
-}
-
 template <class Result, Result (PyLayer::*Method)(const BatchArguments&) const>
 Result host_call(const PyLayer& self, nb::handle states, nb::handle ids, nb::handle weights, nb::handle output,
                  nb::handle skipped, bool adds_to_output, bool background) {
@@ -165,6 +154,20 @@ or the graph is gone. Other tensors are safe from their allocator once `join` re
 stream. A graph needs those to live as long as it does, or to come from its own pool.)";
 
 }  // namespace
+
+void* stream_handle(nb::handle stream) {
+  const nb::object number =
+      nb::isinstance<nb::int_>(stream) ? nb::borrow(stream) : nb::getattr(stream, "cuda_stream", stream);
+  std::uintptr_t handle = 0;
+  if (!nb::try_cast(number, handle, false))
+    throw nb::type_error("stream must be a torch.cuda.Stream, or a CUDA stream's handle as an integer");
+  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
+const Layer& layer_of(nb::handle object) {
+  if (!nb::isinstance<PyLayer>(object)) throw nb::type_error("a layer must be a hostmoe.Layer");
+  return nb::cast<const PyLayer&>(object).layer();
+}
 
 nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options) {
   return nb::cast(std::make_unique<PyLayer>(backend, std::move(layer), std::move(source), std::move(options)));

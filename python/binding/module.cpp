@@ -60,4 +60,5 @@ NB_MODULE(_core, module) {
   bind_matrix_copy(module);
   bind_layer(module);
   bind_backend(module);
+  bind_gpu_tier(module);
 }

@@ -17,8 +17,8 @@ void check_size(const MatrixCopy& copy, std::string_view name, std::span<std::by
 
 }  // namespace
 
-CopyJob::CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const MatrixCopy> copies)
-    : Job(true),
+CopyJob::CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const MatrixCopy> copies, bool background)
+    : Job(background),
       partitions_(host.partitions()),
       workers_(host.pool().worker_count()),
       files_(weights.files()),

@@ -1,4 +1,4 @@
-// Does the work of Layer::write_experts, in the background, on the workers that hold the rows.
+// Does the work of Layer::write_experts, on the workers that hold the rows.
 #pragma once
 
 #include <optional>
@@ -13,7 +13,7 @@ namespace hostmoe::moe {
 class CopyJob final : public runtime::Job {
  public:
   // Throws Error if any of the copies cannot be made. It runs once.
-  CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const MatrixCopy> copies);
+  CopyJob(StoreHost& host, const LayerWeights& weights, std::span<const MatrixCopy> copies, bool background = true);
 
  private:
   struct Band {

@@ -26,6 +26,7 @@ class MatrixWriter {
 
   [[nodiscard]] CopyBytes bytes() const;
   [[nodiscard]] const StoredShape& shape() const { return held_.shape; }
+  [[nodiscard]] const std::optional<kernels::Encoding>& planes() const { return planes_; }
   [[nodiscard]] topology::RowRange rows() const { return rows_; }
 
   // Writes those of these rows that are in the shard. They must begin a panel, and lie in that partition.

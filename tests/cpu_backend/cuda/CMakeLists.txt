@@ -9,6 +9,9 @@ set_target_properties(simulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 C
 hostmoe_suite(cuda basic_test.cpp devices_test.cpp failure_test.cpp graphs_test.cpp owner_test.cpp stream_test.cpp
               ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder})
 add_dependencies(cuda_tests simulated_driver)
+hostmoe_suite(gpu_tier ../gpu_tier/ordering_test.cpp ../gpu_tier/plan_test.cpp
+              ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder})
+add_dependencies(gpu_tier_tests simulated_driver)
 
 if(HOSTMOE_SANITIZE)
   return()

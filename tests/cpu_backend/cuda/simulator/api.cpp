@@ -36,6 +36,7 @@ namespace {
 constexpr int kDevices = 2;
 
 std::atomic<int> host_functions_run{0};
+std::atomic<std::size_t> largest_copy{SIZE_MAX};
 thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local bool in_callback = false;
@@ -157,11 +158,13 @@ extern "C" {
 
 std::size_t hostmoeSimulatedPinnedBytes() { return memory().pinned_bytes(); }
 
+std::size_t hostmoeSimulatedLimitCopies(std::size_t bytes) { return largest_copy.exchange(bytes); }
 extern const Controls hostmoeSimulatorControls = {
     .allocations = [] { return memory().count(); },
     .pinned_bytes = hostmoeSimulatedPinnedBytes,
     .newest_pinned = [] { return memory().newest_pinned(); },
     .limit_pinned = [](std::size_t bytes) { return memory().limit_pinned(bytes); },
+    .limit_copies = hostmoeSimulatedLimitCopies,
     .host_functions_run = [] { return host_functions_run.load(); },
     .threads_waiting_for_a_device = threads_draining};
 
@@ -319,6 +322,7 @@ CUresult cuCtxSynchronize() { return wait_for_device(), CUDA_SUCCESS; }
 
 // Pageable memory is allowed here, as in the real call. The caller must then synchronize before it reuses it.
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  if (bytes > largest_copy) return CUDA_ERROR_UNKNOWN;
   return enqueue(stream, [=] {
     const auto locate = [&](CUdeviceptr address) {
       const std::optional<Memory::Block> known = memory().find(address, bytes);
@@ -463,6 +467,7 @@ CUresult cuGetProcAddress(const char* name, void** entry, int version, cuuint64_
       ENTRY(cuEventDestroy, 4000),
       ENTRY(cuEventRecord, 2000),
       ENTRY(cuEventQuery, 2000),
+      ENTRY(cuEventSynchronize, 2000),
       ENTRY(cuStreamCreate, 2000),
       ENTRY(cuStreamDestroy, 4000),
       ENTRY(cuStreamSynchronize, 2000),

@@ -11,6 +11,7 @@ struct Controls {
   std::size_t (*pinned_bytes)();
   std::span<std::byte> (*newest_pinned)();
   std::size_t (*limit_pinned)(std::size_t bytes);  // It returns the previous limit.
+  std::size_t (*limit_copies)(std::size_t bytes);  // So does this. Longer copies are refused.
   int (*host_functions_run)();
   int (*threads_waiting_for_a_device)();
 };
