@@ -66,7 +66,7 @@ def check_layers(gguf: Checkpoint, numbers: Iterable[int], main_layers: int, set
 def check_other_weights(config: Any) -> None:
     """These methods scale or rotate the experts' inputs, and make up for it in weights that a GGUF file replaces."""
     holders = config, config.get_text_config()
-    settings = next((found for each in holders if (found := getattr(each, "quantization_config", None))), {})
+    settings: Any = next((found for each in holders if (found := getattr(each, "quantization_config", None))), {})
     method = f"{settings.get('quant_method')} {settings.get('quant_algo')}".lower()
     if "awq" in method:
         cause = "AWQ"
