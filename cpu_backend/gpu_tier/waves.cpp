@@ -124,7 +124,17 @@ void Waves::receive(Half& half, cuda::Handle stream) {
   context_.driver().enqueue_wait(stream, half.arrived.get());
 }
 
+// After a failure, the other half's upload may well have failed too.
 int Waves::run(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute) {
+  try {
+    return run_layer(engine, prompt, stream, compute);
+  } catch (...) {
+    for (Half& half : halves_) half.layer = nullptr;
+    throw;
+  }
+}
+
+int Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute) {
   const TierLayer& layer = prompt.layer;
   const std::vector<std::vector<std::int32_t>> slots = slots_by_expert(layer, prompt.batch);
   std::vector<int> routes;

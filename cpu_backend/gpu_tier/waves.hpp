@@ -47,6 +47,7 @@ class Waves {
     std::future<void> upload{};
   };
 
+  int run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute);
   void send(Half& half, const TierLayer& layer, std::span<const int> experts, cuda::Handle stream);
   void receive(Half& half, cuda::Handle stream);
 

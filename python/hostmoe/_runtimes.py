@@ -28,6 +28,8 @@ def check_settings() -> None:
     """Refuses a bad value in the process that the user started, where otherwise a child would fail much later."""
     for name in ("THREADS", "LAYOUT", "LAYOUT_BUDGET", "PRECISE", "QUANTIZE", "KERNELS", "DRAFT", "LOOK_AHEAD"):
         _setting(f"HOSTMOE_{name}")
+    for name in ("PROMPTS", "CACHE"):
+        _setting(f"HOSTMOE_GPU_{name}")
 
 
 def start_backend(
@@ -156,12 +158,20 @@ def call_on_stream(
     inputs: Sequence[Any],
     meanwhile: Callable[[], None] = lambda: None,
     guard: AbstractContextManager[None] = nullcontext(),  # noqa: B008 (it has no state)
+    skipped: Any = None,
 ) -> Any:
-    """Returns the layer's output, in stream order. The GPU runs what `meanwhile` enqueues while the CPU computes."""
+    """Returns the layer's output, in stream order. The GPU runs what `meanwhile` enqueues while the CPU computes.
+
+    Without a stream the inputs are the CPU's, and nothing overlaps.
+    """
+    if stream is None:
+        output = layer.forward(*inputs, skipped_experts=skipped)
+        meanwhile()
+        return output
     needs_join = False
     try:
         with guard:
-            layer.enqueue(stream, *inputs)
+            layer.enqueue(stream, *inputs, skipped_experts=skipped)
         needs_join = True
         meanwhile()
         needs_join = False

@@ -50,6 +50,15 @@ def pinned_bytes():
     return library.hostmoeSimulatedPinnedBytes()
 
 
+@contextmanager
+def refusing_copies(longer_than):
+    library.hostmoeSimulatedLimitCopies(c_size_t(longer_than))
+    try:
+        yield
+    finally:
+        library.hostmoeSimulatedLimitCopies(c_size_t(-1))
+
+
 def synchronize():
     """Waits for every stream. So does each allocation, be it a DeviceArray or hostmoe's first call of a size."""
     driver("cuCtxSynchronize")

@@ -10,6 +10,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 
 from .._gguf import gguf_setting, open_gguf
+from .._gpu.start import CHUNK_TOKENS, streams_prompts
 from .._runtimes import STEP_SECONDS, check_settings, log
 from ._conflicts import conflicts, refuse
 from ._weights import check_method
@@ -94,6 +95,17 @@ def choose_gguf(changes: Changes) -> None:
         changes.set("kt_method", "LLAMAFILE")
 
 
+def enlarge_chunks(changes: Changes) -> None:
+    """This follows SGLang's resolution, which would otherwise set 1.5 MB of the GPU aside for each further token."""
+    settings = changes.settings
+    if settings.device != "cuda" or not streams_prompts() or settings.cuda_graph_config.prefill.backend != "disabled":
+        return
+    if settings.kt_max_deferred_experts_per_token or settings.enable_deterministic_inference:
+        return
+    if 0 < (settings.chunked_prefill_size or 0) < CHUNK_TOKENS:
+        changes.set("chunked_prefill_size", min(2 * settings.chunked_prefill_size, CHUNK_TOKENS))
+
+
 def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
     """Runs around SGLang's own resolution of the arguments, once for a server."""
     changes = Changes(server_args)
@@ -114,8 +126,12 @@ def resolve(resolve_as_usual: Callable[[Any], None], server_args: Any) -> None:
     # Otherwise each scheduler, and so our workers, would get only the cores and memory of its GPU's node.
     changes.set_variable_unless_given("SGLANG_AUTO_NUMA_BIND", 0)
 
+    chunk_is_given = settings.chunked_prefill_size is not None
+
     resolve_as_usual(server_args)
 
+    if not chunk_is_given:
+        enlarge_chunks(changes)
     refuse(conflicts(settings))
     if settings.kt_max_deferred_experts_per_token:
         refuse(conflicts_with_deferral(settings.cuda_graph_config))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,11 +20,12 @@ from sglang.srt.utils import is_cuda
 from .. import Activation, Experts
 from .._drafts import StoredLayer
 from .._gguf import is_hub_file
-from .._runtimes import PlannedLoad, stored_experts
+from .._gpu.tier import Tier, Work
+from .._runtimes import PlannedLoad, call_on_stream, stored_experts
 from . import _backend
 from ._loading import Source, current_build
 from ._weights import check_router_scales, stored_types
-from ._wrapper import KTMoEWrapper
+from ._wrapper import KTMoEWrapper, as_rows
 
 
 def share_of_this_scheduler() -> _backend.Share:
@@ -88,6 +90,7 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
         self._found: tuple[StoredLayer, Experts, int | None] | None = None
         self.num_gpu_experts = self.gpu_method.num_gpu_experts = source.config.num_gpu_experts
         self.wrapper: KTMoEWrapper | None = None
+        self.tier: Tier | None = None
         self._routed_scale = 1.0
 
     def __getattr__(self, name: str) -> Any:
@@ -180,28 +183,41 @@ class KTEPWrapperMethod(FusedMoEMethodBase):  # type: ignore[misc]
             self.wrapper.load_experts(experts, logical_ids_of(layer), quantize_bits=bits)
             stored.close()
 
+    def compute(self, wrapper: KTMoEWrapper, inputs: Sequence[torch.Tensor], meanwhile: Work) -> torch.Tensor:
+        states, ids, weights = inputs
+        stream = torch.cuda.current_stream(states.device).cuda_stream if states.is_cuda else None
+        if self.tier is not None:
+            layer, rows = wrapper.loaded_layer(), as_rows(*inputs)
+            return self.tier.forward(
+                layer, rows, lambda skipped, work: call_on_stream(layer, stream, rows, work, skipped=skipped), meanwhile
+            ).view(states.shape)
+        if stream is None:  # Nothing can overlap, and a blocking call lets PyTorch's own threads compute.
+            output = wrapper.forward(states, ids, weights, None)
+            meanwhile()
+            return output
+        wrapper.submit_forward(states, ids, weights, stream)
+        meanwhile()
+        return wrapper.sync_forward(states, stream)
+
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         states, routing = dispatch_output.hidden_states, dispatch_output.topk_output
         if TopKOutputChecker.format_is_bypassed(routing):
             routing = routing.to_standard()
-        stream = torch.cuda.current_stream(states.device).cuda_stream if states.is_cuda else None
-        # Our part begins first, because the method for the GPU may overwrite the states and the ids. Without a GPU
-        # nothing can overlap, and a blocking call lets PyTorch's own threads compute.
-        ours = None
-        if self.wrapper is not None and stream is None:
-            ours = self.wrapper.forward(states, routing.topk_ids, routing.topk_weights, None)
-        elif self.wrapper is not None:
-            self.wrapper.submit_forward(states, routing.topk_ids, routing.topk_weights, stream)
+        theirs: list[torch.Tensor] = []
 
-        output = None
-        if self.num_gpu_experts > 0:
-            routing = routing._replace(topk_ids=mask_cpu_expert_ids(routing.topk_ids, self.num_gpu_experts))
-            output = self.gpu_method.apply(layer, dispatch_output._replace(topk_output=routing)).hidden_states
-            output = output[..., : states.shape[-1]]  # Some kernels pad their rows.
-        if self.wrapper is not None:
-            if ours is None:
-                ours = self.wrapper.sync_forward(states, stream)
-            output = ours if output is None else ours.add_(output)
+        def run_gpu_method() -> None:
+            """It may overwrite the states and the ids, so it must come after our last read of them."""
+            if self.num_gpu_experts > 0:
+                masked = routing._replace(topk_ids=mask_cpu_expert_ids(routing.topk_ids, self.num_gpu_experts))
+                result = self.gpu_method.apply(layer, dispatch_output._replace(topk_output=masked)).hidden_states
+                theirs.append(result[..., : states.shape[-1]])  # Some kernels pad their rows.
+
+        if self.wrapper is None:
+            run_gpu_method()
+            output = theirs[0] if theirs else None
+        else:
+            output = self.compute(self.wrapper, (states, routing.topk_ids, routing.topk_weights), run_gpu_method)
+            output = output.add_(theirs[0]) if theirs else output
 
         if output is None:
             output = torch.zeros_like(states)

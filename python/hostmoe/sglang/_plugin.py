@@ -8,6 +8,7 @@ from typing import Any
 TESTED_VERSION = "1.0.1"
 FUSED_MOE = "sglang.srt.layers.moe.fused_moe_triton.layer"
 OUTPUT_STREAMER = "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
+KV_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
 LOADING = "sglang.srt.model_executor.model_runner_components.load_model_utils"
 
 
@@ -62,6 +63,7 @@ def install_hooks() -> None:
     from .._runtimes import STEP_SECONDS
     from ._arguments import resolve
     from ._backend import check_streams
+    from ._gpu import before_step, share_memory
     from ._loading import build_model, prepare_weights
     from ._method import KTEPWrapperMethod
 
@@ -69,6 +71,8 @@ def install_hooks() -> None:
         ("sglang.srt.arg_groups.pipeline.run_resolution_pipeline", resolve, HookType.AROUND),
         ("sglang.srt.model_loader.loader._initialize_model", build_model, HookType.AROUND),
         ("sglang.srt.model_loader.loader.DefaultModelLoader._prepare_weights", prepare_weights, HookType.AROUND),
+        (f"{KV_CONFIGURATOR}._profile_available_bytes", share_memory, HookType.AROUND),
+        ("sglang.srt.model_executor.model_runner.ModelRunner.forward", before_step, HookType.BEFORE),
         (f"{OUTPUT_STREAMER}.stream_output", check_streams, HookType.BEFORE),
         (f"{FUSED_MOE}.create_kt_config_from_server_args", source_of_layer, HookType.AROUND),
         (f"{FUSED_MOE}.FusedMoE._weight_loader_expert_ids", only_gpu_experts, HookType.AROUND),

@@ -138,7 +138,7 @@ class KTMoEWrapper:
         if None not in layers:
             announce(log.info, self._backend, [layer for layer in layers if layer is not None])
 
-    def _loaded_layer(self) -> Layer:
+    def loaded_layer(self) -> Layer:
         if self._layer is None:
             raise Error(f"layer {self.layer_idx} is called before load_weights", kind="invalid_argument")
         return self._layer
@@ -147,7 +147,7 @@ class KTMoEWrapper:
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
     ) -> None:
         """The inputs may be overwritten afterwards. Without a stream, they are CPU tensors and nothing is deferred."""
-        layer = self._loaded_layer()
+        layer = self.loaded_layer()
         inputs = as_rows(hidden_states, topk_ids, topk_weights)
         mask = self.gpu_experts_mask
         if cuda_stream is None:
@@ -161,7 +161,7 @@ class KTMoEWrapper:
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:
         if cuda_stream is not None:
             with self._deferral.stream_for(cuda_stream, hidden_states) as stream:
-                output: torch.Tensor = self._loaded_layer().join(stream)
+                output: torch.Tensor = self.loaded_layer().join(stream)
         elif self._future is not None:
             future, self._future = self._future, None
             output = future.wait()
@@ -174,7 +174,7 @@ class KTMoEWrapper:
     ) -> torch.Tensor:
         if cuda_stream is None:
             inputs = as_rows(hidden_states, topk_ids, topk_weights)
-            output: torch.Tensor = self._loaded_layer().forward(*inputs, skipped_experts=self.gpu_experts_mask)
+            output: torch.Tensor = self.loaded_layer().forward(*inputs, skipped_experts=self.gpu_experts_mask)
             return output.view(hidden_states.shape)
         self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
         return self.sync_forward(hidden_states, cuda_stream)
@@ -189,7 +189,7 @@ class KTMoEWrapper:
         w2_scale_ptrs: Sequence[int],
     ) -> None:
         """Starts writing an expert for the fork's prefill on the GPU. Each list has an address for each GPU."""
-        layer, buffers = self._loaded_layer(), (w13_weight_ptrs, w13_scale_ptrs, w2_weight_ptrs, w2_scale_ptrs)
+        layer, buffers = self.loaded_layer(), (w13_weight_ptrs, w13_scale_ptrs, w2_weight_ptrs, w2_scale_ptrs)
         if any(len(addresses) != gpu_tp_count for addresses in buffers):
             raise ValueError(f"each list must have an address for each of the {gpu_tp_count} GPUs")
         if self._writer is None:

@@ -2,6 +2,7 @@
 
 from transformers.integrations.moe import ExpertsInterface
 
+from ._gpu import make_room_on_demand
 from ._hook import experts_forward
 from ._loading import from_pretrained
 from ._offload import offload
@@ -11,3 +12,4 @@ __all__ = ["from_pretrained", "offload"]
 
 ExpertsInterface.register("hostmoe", experts_forward)
 check_after_each_step()
+make_room_on_demand()

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .. import Backend, Error, Layer, _operator
 from .._runtimes import announce, call_on_stream, log, start_backend
 from ..distributed import ShardedLayer
 from ._adapters import check_module
+from ._gpu import ModelTiers
 from ._in_place import bring_to_cpu
 from ._steps import devices_of
 from ._weights import describe, weight_names
@@ -36,6 +38,7 @@ class Attachment:
     by_handle: weakref.WeakValueDictionary[str, "Attachment"] = weakref.WeakValueDictionary()
     _handles = itertools.count()
     backend: Backend
+    tiers: ModelTiers | None = None
 
     def __init__(self) -> None:
         self.handle = str(next(self._handles))
@@ -47,14 +50,21 @@ class Attachment:
     def forward(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         layer = self.layer()
         inputs = states.contiguous(), ids.contiguous(), weights.contiguous()
-        if states.is_cpu:
-            return layer.forward(*inputs)
-        if not states.is_cuda or torch.version.hip or isinstance(layer, ShardedLayer):
+        if isinstance(layer, ShardedLayer) or not (states.is_cpu or (states.is_cuda and not torch.version.hip)):
             return layer.forward(*(tensor.cpu() for tensor in inputs)).to(states.device)
-        devices_of.setdefault(self.backend, set()).add(states.device)
-        with torch.cuda.device(states.device):
-            output: torch.Tensor = call_on_stream(layer, torch.cuda.current_stream(), inputs)
-        return output
+
+        def on_cpu(skipped: torch.Tensor | None, meanwhile: Callable[[], None]) -> torch.Tensor:
+            stream = torch.cuda.current_stream() if states.is_cuda else None
+            output: torch.Tensor = call_on_stream(layer, stream, inputs, meanwhile, skipped=skipped)
+            return output
+
+        tier = None if self.tiers is None else self.tiers.by_device.get(states.device)
+        if tier is None and states.is_cpu:
+            return layer.forward(*inputs)
+        if states.is_cuda:
+            devices_of.setdefault(self.backend, set()).add(states.device)
+        with torch.cuda.device_of(states):
+            return on_cpu(None, lambda: None) if tier is None else tier.forward(layer, inputs, on_cpu, lambda: None)
 
 
 _operator.finders["transformers"] = lambda handle: Attachment.by_handle[handle].forward
@@ -63,9 +73,9 @@ _operator.finders["transformers"] = lambda handle: Attachment.by_handle[handle].
 class Offloaded(Attachment):
     """The only copy of a module's weights."""
 
-    def __init__(self, backend: Backend, layer: Layer | ShardedLayer) -> None:
+    def __init__(self, backend: Backend, layer: Layer | ShardedLayer, tiers: ModelTiers | None) -> None:
         super().__init__()
-        self.backend, self._layer = backend, layer
+        self.backend, self._layer, self.tiers = backend, layer, tiers
 
     def layer(self) -> Layer | ShardedLayer:
         return self._layer
@@ -143,6 +153,8 @@ def experts_forward(
     attach(id(module))
     attachment: Attachment = module._hostmoe
     inputs = hidden_states, top_k_index, top_k_weights
+    if not torch.compiler.is_compiling() and attachment.tiers is not None:
+        attachment.tiers.start(hidden_states, top_k_index.shape[-1])
     # With gradients, the operator makes backward() fail where it would otherwise leave the experts out.
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         output: torch.Tensor = _operator.experts(*inputs, "transformers", attachment.handle)

@@ -12,6 +12,7 @@ from .._runtimes import PlannedLoad, announce, check_sizes, log, plan_model, sto
 from ..distributed import ShardedLayer
 from . import _adapters
 from ._activation import activation_of
+from ._gpu import ModelTiers
 from ._hook import Offloaded, default_backend
 from ._in_place import end_offloading
 from ._router import router_in
@@ -108,6 +109,8 @@ def offload(
     options.setdefault("progress", lambda done, total: None)
 
     layers = []
+    # The GPU's kernel would compute the module's own activation, and all of the experts.
+    tiers = ModelTiers(model.config) if group is None and activation is None else None
     with progress_bar("Packing experts", "layer") as report:
         for done, (name, module) in enumerate(modules.items(), 1):
             end_offloading(module)
@@ -115,7 +118,9 @@ def offload(
             experts = describe(module, activation, router_in(block, module)) if source is None else stored.pop(name)
             sharded = None if group is None else ShardedLayer(backend, experts, group=group, **options)
             layers.append(backend.load(experts, **options) if sharded is None else sharded.local)
-            module._hostmoe = Offloaded(backend, sharded or layers[-1])
+            module._hostmoe = Offloaded(backend, sharded or layers[-1], tiers)
+            if tiers is not None:
+                tiers.add(layers[-1], module, block)
             if experts.includes_router_scales:
                 drop_router_scale(model, name)
             del experts

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from .. import Backend
+from ._gpu import running_tiers
 
 # The GPUs on whose streams each backend has had calls.
 devices_of: weakref.WeakKeyDictionary[Backend, set[torch.device]] = weakref.WeakKeyDictionary()
@@ -32,6 +33,8 @@ def check_after_each_step() -> None:
         configs = (self.config, self.config.get_text_config()) if devices_of else ()
         if any(config._experts_implementation == "hostmoe" for config in configs):
             check_streams()
+            for tier in running_tiers():
+                tier.before_replay()
         return stock_update(self, *arguments, **keywords)
 
     transformers.GenerationMixin._update_model_kwargs_for_generation = update

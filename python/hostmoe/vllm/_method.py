@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from .. import Backend, Error, Experts, Layer, _operator
 from .._drafts import KEEP_DRAFT_ON_GPU, StoredLayer, draft_place, else_on_gpu
 from .._gguf import check_layers
+from .._gpu.tier import Tier
 from .._runtimes import PlannedLoad, announce, call_on_stream, log, plan_model, start_backend
 from . import _steps
 from ._loading import LOAD_FORMATS, Load, current_load, is_building_draft, is_strict
@@ -79,7 +80,8 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
         self.config, self.name = load.config, layer.layer_name
         self.bits = bits_asked_for(layer) if load.gguf is None else None  # The user has chosen that file's formats.
         self.has_placeholders = not is_strict(load.model_config)
-        self.is_loaded = False
+        self.is_draft, self.is_loaded = load.is_draft, False
+        self.tier: Tier | None = None
         self.host_layer: Layer | None = None
         self.source: tuple[StoredLayer, Experts] | None = None
         if self.moe.tp_rank == 0:
@@ -134,9 +136,19 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
             # On the CPU, unlike on a GPU, vLLM's compiler traces this method.
             output: torch.Tensor = _operator.experts(states, ids, weights, "vllm", layer.layer_name)
         else:
-            inputs = states, without_padding(ids), weights
-            output = call_on_stream(self.loaded_layer(), stream, inputs, run_shared_experts, _steps.failures)
+            if _steps.is_profiling:  # Only the GPU's memory is being measured, and the CPU could take minutes.
+                ids = torch.full_like(ids, -1)
+            output = self.compute(stream, (states, without_padding(ids), weights), run_shared_experts)
         return output
+
+    def compute(self, stream: Any, inputs: Sequence[torch.Tensor], meanwhile: Callable[[], None]) -> torch.Tensor:
+        layer = self.loaded_layer()
+
+        def on_cpu(skipped: torch.Tensor | None, work: Callable[[], None]) -> torch.Tensor:
+            output: torch.Tensor = call_on_stream(layer, stream, inputs, work, _steps.failures, skipped)
+            return output
+
+        return on_cpu(None, meanwhile) if self.tier is None else self.tier.forward(layer, inputs, on_cpu, meanwhile)
 
     def loaded_layer(self) -> Layer:
         if self.host_layer is None:
@@ -147,7 +159,7 @@ class HostExperts(FusedMoEMethodBase):  # type: ignore[misc]
 def forward_of(layer_name: str) -> Callable[..., torch.Tensor]:
     """Several models in one process may use the same name, so this looks in the one that is running."""
     method: HostExperts = get_forward_context().no_compile_layers[layer_name].routed_experts.quant_method
-    return method.loaded_layer().forward
+    return lambda *inputs: method.compute(None, inputs, lambda: None)
 
 
 _operator.finders["vllm"] = forward_of

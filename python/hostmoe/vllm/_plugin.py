@@ -20,6 +20,7 @@ MOE = "vllm.model_executor.layers.fused_moe"
 HOOKS = {
     "vllm.engine.arg_utils:EngineArgs.create_engine_config": None,
     "vllm.engine.arg_utils:EngineArgs.numa_bind": None,
+    "vllm.engine.arg_utils:EngineArgs.get_batch_defaults": "world_size",
     "vllm.compilation.backends:model_tag": None,
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model": "self vllm_config model_config prefix",
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.create_model": None,
@@ -168,12 +169,44 @@ def wrap_engine() -> None:
     WorkerWrapperBase.sample_tokens = checking(sample_tokens)
 
 
+def wrap_for_gpu_tier() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    from . import _gpu, _steps
+
+    stock_defaults, stock_execute = EngineArgs.get_batch_defaults, WorkerWrapperBase.execute_model
+
+    def get_batch_defaults(world_size: int) -> Any:
+        tokens, requests = stock_defaults(world_size)
+        return _gpu.with_larger_chunks(tokens), requests
+
+    def determine_available_memory(self: Any) -> int:
+        _steps.is_profiling = True
+        try:
+            available = self.worker.determine_available_memory()
+        finally:
+            _steps.is_profiling = False
+        self.hostmoe_tier, left = _gpu.start(self.worker, available)
+        return left
+
+    @functools.wraps(stock_execute)
+    def execute_model(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if (tier := vars(self).get("hostmoe_tier")) is not None:
+            tier.before_replay()
+        return stock_execute(self, *arguments, **keywords)
+
+    EngineArgs.get_batch_defaults = staticmethod(get_batch_defaults)
+    WorkerWrapperBase.determine_available_memory = determine_available_memory
+    WorkerWrapperBase.execute_model = execute_model
+
+
 @functools.cache  # vLLM may load its plug-ins more than once in a process.
 @keeping_break_points()
 def register() -> None:
     check_hooks()
     try:
-        for wrap in (wrap_arguments, wrap_loader, wrap_layers, wrap_engine):
+        for wrap in (wrap_arguments, wrap_loader, wrap_layers, wrap_engine, wrap_for_gpu_tier):
             wrap()
     except ImportError as error:
         raise misfit(str(error)) from error

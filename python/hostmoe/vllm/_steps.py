@@ -8,6 +8,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from .._runtimes import StreamFailures
 
 failures = StreamFailures()  # Only the first rank has a backend to put in it.
+is_profiling = False  # vLLM is running a step only to see how much memory it takes.
 
 
 class CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]

@@ -224,6 +224,8 @@ class DecodingTest : public OrderingTest {
   };
 
   void SetUp() override {
+    // An expert then takes four times as long as a step's inputs, so steps do run while it is on its way.
+    if (simulated() != nullptr) simulated()->slow_uploads(std::chrono::nanoseconds(100));
     start_cache();
     place = tier->cache_place(1);
     const auto decode = [&] {
@@ -243,6 +245,10 @@ class DecodingTest : public OrderingTest {
     decode();
     gpu.synchronize(stream);
     graph = gpu.capture(stream, decode);
+  }
+
+  void TearDown() override {
+    if (simulated() != nullptr) simulated()->slow_uploads({});
   }
 
   void send_inputs(const Workload& work) {

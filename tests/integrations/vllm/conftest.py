@@ -13,6 +13,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    TRITON_INTERPRET="1",  # Triton reads it when it is imported.
     VLLM_CPU_CI_ENV="1",  # With this, vLLM traces a model as usual, but does not spend minutes in Inductor.
 )
 

@@ -15,8 +15,8 @@ import psutil
 import pytest
 import requests
 from engine import TIME_LIMIT, TINY_PROMPTS, environment, run_jobs, tiny_job
+from granite import GRANITE
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 16
 TEXTS = ["The capital of France is", "def fibonacci(n):"]
 

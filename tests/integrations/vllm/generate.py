@@ -27,7 +27,15 @@ def expert_bytes(model):
     }
 
 
-def generate(model, prompts, tokens, options):
+def generate(model, prompts, tokens, options, gpu=None):
+    if gpu is not None:
+        sys.path.append(str(Path(__file__).parents[2] / "python"))
+        from stand_in_gpu import standing_in, work_of
+        from triton_on_cpu import interpret_kernels
+
+        interpret_kernels()
+        with standing_in(gpu) as tiers:
+            return generate(model, prompts, tokens, options) | {"work": work_of(*tiers)}
     llm = LLM(model, **SMALL_ENGINE | options)
     sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
     outputs = [each.outputs[0] for each in llm.generate(prompts, sampling, use_tqdm=False)]

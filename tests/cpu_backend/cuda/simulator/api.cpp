@@ -37,6 +37,7 @@ constexpr int kDevices = 2;
 
 std::atomic<int> host_functions_run{0};
 std::atomic<std::size_t> largest_copy{SIZE_MAX};
+std::atomic<std::chrono::nanoseconds> upload_byte_time;
 thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local bool in_callback = false;
@@ -165,6 +166,7 @@ extern const Controls hostmoeSimulatorControls = {
     .newest_pinned = [] { return memory().newest_pinned(); },
     .limit_pinned = [](std::size_t bytes) { return memory().limit_pinned(bytes); },
     .limit_copies = hostmoeSimulatedLimitCopies,
+    .slow_uploads = [](std::chrono::nanoseconds time) { upload_byte_time = time; },
     .host_functions_run = [] { return host_functions_run.load(); },
     .threads_waiting_for_a_device = threads_draining};
 
@@ -328,6 +330,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
       const std::optional<Memory::Block> known = memory().find(address, bytes);
       return known ? known->memory : std::bit_cast<std::byte*>(address);
     };
+    const auto is_on_host = [&](CUdeviceptr address) { return locate(address) == std::bit_cast<std::byte*>(address); };
+    if (is_on_host(from) && !is_on_host(to)) std::this_thread::sleep_for(bytes * upload_byte_time.load());
     std::memcpy(locate(to), locate(from), bytes);
   });
 }
