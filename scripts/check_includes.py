@@ -8,7 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-RUNTIME, TASKS, MOE, CUDA, GPU_TIER = (f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda", "gpu_tier"))
+RUNTIME, TASKS, MOE, CUDA, GPU_TIER = (
+    f"cpu_backend/{name}" for name in ("runtime", "tasks", "moe", "cuda", "gpu_tier")
+)
 PAGING, STORE, EXPORT = (f"{MOE}/{name}" for name in ("paging", "store", "export"))
 SCHEDULE, AHEAD, CALL, LAYOUT = (f"{MOE}/{name}" for name in ("schedule", "ahead", "call", "layout"))
 

@@ -14,6 +14,11 @@ hostmoe_pytest(python_pytorch pytorch_test.py distributed_test.py drafts_test.py
 hostmoe_pytest(python_streams stream_test.py sglang_test.py LABEL python PYTORCH ENVIRONMENT ${settings})
 hostmoe_pytest(python_transformers transformers_test.py families_test.py look_ahead_test.py LABEL python PYTORCH
                ENVIRONMENT ${settings})
+hostmoe_pytest(transformers_gpu_tier gpu_tier_test.py LABEL gpu_tier PYTORCH ENVIRONMENT ${settings})
+option(HOSTMOE_TEST_GRANITE "Also test the GPU tier with Granite in transformers, which downloads 3 GB" OFF)
+if(HOSTMOE_TEST_GRANITE)
+  hostmoe_pytest(transformers_gpu_granite gpu_tier_granite_test.py -s LABEL gpu_tier PYTORCH ENVIRONMENT ${settings})
+endif()
 
 # A serving runtime pins its own PyTorch, so each has an environment to itself.
 foreach(runtime vllm sglang)
@@ -25,7 +30,12 @@ foreach(runtime vllm sglang)
   set(pytest ${${option}} -q -s -p no:cacheprovider)
   set(folder ${PROJECT_SOURCE_DIR}/tests/integrations/${runtime})
   add_test(NAME ${runtime}_ci COMMAND ${pytest} ci_test.py WORKING_DIRECTORY ${folder})
-  add_test(NAME ${runtime}_rest COMMAND ${pytest} --ignore ci_test.py WORKING_DIRECTORY ${folder})
-  set_tests_properties(${runtime}_ci ${runtime}_rest
-                       PROPERTIES LABELS ${runtime} RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT "${settings}")
+  add_test(NAME ${runtime}_rest COMMAND ${pytest} --ignore ci_test.py --ignore-glob gpu_tier_*
+           WORKING_DIRECTORY ${folder})
+  add_test(NAME ${runtime}_gpu_kernels COMMAND ${pytest} gpu_tier_test.py WORKING_DIRECTORY ${folder})
+  add_test(NAME ${runtime}_gpu_models COMMAND ${pytest} gpu_tier_models_test.py WORKING_DIRECTORY ${folder})
+  set_tests_properties(${runtime}_ci ${runtime}_rest PROPERTIES LABELS ${runtime} RUN_SERIAL ON)
+  set_tests_properties(${runtime}_gpu_kernels ${runtime}_gpu_models PROPERTIES LABELS gpu_tier)
+  set_tests_properties(${runtime}_ci ${runtime}_rest ${runtime}_gpu_kernels ${runtime}_gpu_models
+                       PROPERTIES TIMEOUT 3600 ENVIRONMENT "${settings}")
 endforeach()

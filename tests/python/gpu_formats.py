@@ -71,7 +71,12 @@ def write_blocks(folder, name):
         rows = blocks.reshape(SIZES["experts"], WIDTH, -1)
         writer.add_tensor(f"blk.0.ffn_{matrix}_exps.weight", rows, raw_dtype=kind)
         stored.append(gguf.dequantize(rows, kind))
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
         write()
     return folder / "model.gguf", stored
 
@@ -87,7 +92,9 @@ def assert_tier_computes(folder, method, kernel, *, decodes, dtype=torch.float32
         path, weights = write_blocks(folder, method)
     layer, said = hostmoe.Backend().load(hostmoe.Checkpoint(path).experts(0, activation), precise=True), []
     with standing_in("cached"):
-        tier = start.start_tier(start.Offer(device.gpu_of(None), [(layer, kernel)], TOP_K, dtype, 1 << 30, False), said.append)
+        tier = start.start_tier(
+            start.Offer(device.gpu_of(None), [(layer, kernel)], TOP_K, dtype, 1 << 30, False), said.append
+        )
         assert tier is not None, said
         assert tier.layers[layer].kernel.decodes == decodes
         kernel_calls = []

@@ -19,7 +19,12 @@ NEW_TOKENS = 12
 PROMPT = torch.randint(3, 60, (1, 70), generator=torch.Generator().manual_seed(1))
 SETTINGS = {
     "qwen3_moe": {"num_local_experts": 8},
-    "deepseek_v3": {"n_routed_experts": 8, "num_hidden_layers": 3, "first_k_dense_replace": 1, "initializer_range": 0.2},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "initializer_range": 0.2,
+    },
     "gpt_oss": {"num_local_experts": 8},
     "nemotron_h": {"n_routed_experts": 8},
 }

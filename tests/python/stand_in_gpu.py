@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
+from hostmoe._core import _GpuTier
 from simulated_gpu import Stream, driver, made_by
 
-from hostmoe._core import _GpuTier
 from hostmoe._gpu import device, start, tier, trial
 
 # Each has the CPU's and the link's part of GpuRates. The kernel takes no time.

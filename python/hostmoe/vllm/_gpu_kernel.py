@@ -33,7 +33,9 @@ class TritonKernel:
     def __init__(self, moe: Any) -> None:
         self._moe, self._activation = moe, moe.activation
         self._parameters: dict[str, float | None] = {}
-        if moe.activation == MoEActivation.SWIGLUOAI:  # That one has gate's and up's rows in turns, and a bank does not.
+        if (
+            moe.activation == MoEActivation.SWIGLUOAI
+        ):  # That one has gate's and up's rows in turns, and a bank does not.
             self._activation = MoEActivation.SWIGLUOAI_UNINTERLEAVE
             self._parameters = {"gemm1_alpha": 1.702, "gemm1_beta": 1.0, "gemm1_clamp_limit": 7.0}
 

@@ -31,7 +31,7 @@ esac
 def run_check(folder, handoff):
     """Returns the status and the report's lines."""
     info = f'{{"cuda_handoff":{handoff},"workers":[{{"cpu":0}},{{"cpu":1}},{{"cpu":2}}]}}'
-    programs = dict.fromkeys(("cuda_tests", "unit_tests", "runtime_tests", "memory_tests"), TESTS)
+    programs = dict.fromkeys(("cuda_tests", "gpu_tier_tests", "unit_tests", "runtime_tests", "memory_tests"), TESTS)
     programs |= dict.fromkeys(("lscpu", "nvidia-smi", "hybrid_decode", "time_beside_graphs"), "")
     programs |= {"hostmoe": f"[ $1 = info ] && echo '{info}' || echo figures of $*", "python3": PYTHON}
     (folder / "bin").mkdir()

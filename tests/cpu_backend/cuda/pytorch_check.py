@@ -200,8 +200,8 @@ def tiny_model(family="qwen3_moe"):
     return model.eval().cuda()
 
 
-def generate(model, **options):
-    prompt = torch.arange(3, 21, device="cuda").reshape(2, 9)
+def generate(model, length=9, **options):
+    prompt = torch.arange(3, 3 + 2 * length, device="cuda").reshape(2, length)
     options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=16, **options)
 
@@ -255,6 +255,53 @@ def check_a_whole_model_in_cuda_graphs():
     hostmoe.transformers.offload(model)
     for _ in range(2):
         expect_the_same_text(generate(model, cache_implementation="static"), stock)
+
+
+def with_gpu_tier(model, cpu_seconds, **offload_options):
+    """A tiny model would gain nothing from the GPU, so the CPU is said to be slow, and the cache is kept small."""
+    start, tier = (importlib.import_module(f"hostmoe._gpu.{name}") for name in ("start", "tier"))
+    try_layer = start.try_layer
+    start.try_layer = lambda *given: (try_layer(*given)[0], [*cpu_seconds, 0, 1, 0, 0, 0])
+    start.WAVE_BYTES = 400_000
+    os.environ["HOSTMOE_GPU_CACHE"] = "1700KB"
+    hostmoe.transformers.offload(model, **offload_options)
+    model(torch.ones(1, 1, dtype=torch.long, device="cuda"))
+    start.try_layer = try_layer
+    (running,) = model.model.layers[-1].mlp.experts._hostmoe.tiers.by_device.values()
+    assert isinstance(running, tier.Tier)
+    return running
+
+
+@torch.no_grad()
+def check_whole_models_with_the_gpu_tier():
+    for family in ("qwen3_moe", "gpt_oss", "deepseek_v3"):
+        for cpu_seconds in ((100, 100), (1, 0)):  # The first streams all experts, and the second splits them.
+            model = tiny_model(family)
+            stock = generate(model, length=40)
+            tier = with_gpu_tier(model, cpu_seconds)
+            expect_the_same_text(generate(model, length=40), stock)
+            counters = tier.counters()
+            assert min(counters.streamed_experts, counters.cache_hits) > 0 == counters.failed_uploads, counters
+
+
+@torch.no_grad()
+def check_the_gpu_tier_in_cuda_graphs():
+    model = tiny_model()
+    stock = generate(model, length=40)
+    tier = with_gpu_tier(model, (1, 0))
+    for _ in range(2):
+        expect_the_same_text(generate(model, length=40, cache_implementation="static"), stock)
+    assert tier.is_in_graphs
+
+
+@torch.no_grad()
+def check_the_gpu_tier_decodes_quantized_experts():
+    ours, on_cpu, tokens = tiny_model(), tiny_model(), torch.arange(3, 83, device="cuda")[None]
+    tier = with_gpu_tier(ours, (100, 100), quantize_bits=8, precise=True)
+    os.environ.update(HOSTMOE_GPU_PROMPTS="0", HOSTMOE_GPU_CACHE="0")
+    hostmoe.transformers.offload(on_cpu, quantize_bits=8, precise=True)
+    torch.testing.assert_close(ours(tokens).logits, on_cpu(tokens).logits, rtol=0, atol=1e-3)
+    assert tier.counters().streamed_experts > 0
 
 
 if __name__ == "__main__":

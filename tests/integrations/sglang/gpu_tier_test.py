@@ -42,7 +42,9 @@ def test_formats_reach_the_kernel_that_is_made_for_them(tmp_path, method, decode
     assert_tier_computes(tmp_path, method, TritonKernel(), decodes=decodes, dtype=torch.float16, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("activation", [Activation("swiglu_oai", limit=2), Activation("swiglu_capped", limit=2)], ids=repr)
+@pytest.mark.parametrize(
+    "activation", [Activation("swiglu_oai", limit=2), Activation("swiglu_capped", limit=2)], ids=repr
+)
 def test_clamps_reach_the_kernel(tmp_path, activation):
     options = {"dtype": torch.float16, "tolerance": 3e-3, "activation": activation}
     assert_tier_computes(tmp_path, "F16", TritonKernel(), decodes=False, **options)
@@ -60,7 +62,13 @@ def test_the_context_keeps_its_memory(monkeypatch, asked, tokens):
 
 @pytest.mark.parametrize(
     ("device", "chunk", "prompts", "expected"),
-    [("cuda", 4096, "1", 8192), ("cuda", 2048, "1", 4096), ("cuda", -1, "1", None), ("cuda", 4096, "0", None), ("cpu", 4096, "1", None)],
+    [
+        ("cuda", 4096, "1", 8192),
+        ("cuda", 2048, "1", 4096),
+        ("cuda", -1, "1", None),
+        ("cuda", 4096, "0", None),
+        ("cpu", 4096, "1", None),
+    ],
 )
 def test_chunks_grow_for_streaming(monkeypatch, device, chunk, prompts, expected):
     monkeypatch.setenv("HOSTMOE_GPU_PROMPTS", prompts)

@@ -38,7 +38,9 @@ def activate_and_quantize(products, group_size, quant_dtype):
 
 @functools.cache
 def interpret_kernels():
-    kernels, experts, utilities = (importlib.import_module(f"{MOE}.{name}") for name in ("fused_moe", "experts.triton_moe", "utils"))
+    kernels, experts, utilities = (
+        importlib.import_module(f"{MOE}.{name}") for name in ("fused_moe", "experts.triton_moe", "utils")
+    )
     with (
         mock.patch.multiple(vllm.triton_utils, triton=triton, tl=triton.language),
         mock.patch("vllm.utils.torch_utils.direct_register_custom_op"),
@@ -47,7 +49,9 @@ def interpret_kernels():
         importlib.reload(experts)
     for module in (kernels, experts, utilities):
         vars(module).update(moe_align_block_size=align, moe_kernel_quantize_input=quantize)
-    experts.try_get_optimal_moe_config = lambda first, *others, **named: interpreted_triton.blocks_for(first[2]) | {"SPLIT_K": 1}
+    experts.try_get_optimal_moe_config = lambda first, *others, **named: (
+        interpreted_triton.blocks_for(first[2]) | {"SPLIT_K": 1}
+    )
     experts.is_deep_gemm_e8m0_used = lambda: False
     experts.swiglu_limit_func = clamped
     experts.ops = mock.Mock(moe_sum=add_up, silu_and_mul_per_block_quant=activate_and_quantize)
