@@ -50,7 +50,7 @@ struct __attribute__((visibility("hidden"))) GpuTier::State {
   [[nodiscard]] GpuWay way(const TierLayer& of, int cache_frames, std::int64_t tokens, bool is_captured) const {
     if (!of.rates) return GpuWay::cpu;
     const gpu_tier::Resources resources{static_cast<int>(of.held_experts.size()), waves ? waves->frames(of) : 0,
-                                        cache_frames};
+                                        cache_frames, of.most_cache_slots};
     return gpu_tier::choose_way(*of.rates, resources, tokens, top_k, is_captured);
   }
 
@@ -156,9 +156,10 @@ GpuRates GpuTier::measure(int layer, Stream stream) {
                                  wanted, state_->top_k, state_->handle_of(stream));
 }
 
-void GpuTier::set_rates(int layer, const GpuRates& rates) {
+void GpuTier::set_rates(int layer, const GpuRates& rates, int most_cache_slots) {
   (void)state().layer(layer);
   state_->layers[layer].rates = rates;
+  state_->layers[layer].most_cache_slots = most_cache_slots;
   state_->forget_hits(layer);  // Those of the checks and the timings say nothing of the demand.
 }
 

@@ -32,6 +32,7 @@ struct TierLayer {
   std::vector<int> held_experts;
   Demand demand;
   std::optional<GpuRates> rates{};
+  int most_cache_slots = 0;
 };
 
 FrameLayout layout_of(const kernels::KernelTable& kernels, const moe::LoadedLayer& layer);

@@ -15,9 +15,6 @@ constexpr int kFewestWaveTokens = 32;
 // The rates are rough, so waves must promise to take at most this share of the time.
 constexpr double kMostOfTheTime = 0.8;
 
-// The cache's kernel takes a whole batch at once, and its scratch memory grows with the slots.
-constexpr std::int64_t kMostCacheSlots = 8192;
-
 // The experts in the cache are those most in demand. On Granite, a quarter of them get half of the slots.
 constexpr double kHitsForEachShare = 2;
 
@@ -82,7 +79,7 @@ GpuWay choose_way(const GpuRates& rates, const Resources& resources, std::int64_
   // Outside a graph, the host's launches may be what bounds a step. So the hits must save more than those take.
   const double cached_share = static_cast<double>(resources.cache_frames) / resources.experts;
   const double saved = std::min(kHitsForEachShare * cached_share, 1.0) * cpu;
-  const bool cache_pays = resources.cache_frames > 0 && tokens * top_k <= kMostCacheSlots && gpu < cpu &&
+  const bool cache_pays = resources.cache_frames > 0 && tokens * top_k <= resources.most_cache_slots && gpu < cpu &&
                           (is_captured || rates.gpu_call < saved);
 
   if (!is_captured && resources.wave_frames > 0 && tokens >= kFewestWaveTokens) {

@@ -17,6 +17,7 @@ struct Resources {
   int experts = 0;
   int wave_frames = 0;
   int cache_frames = 0;
+  int most_cache_slots = 0;
 };
 
 GpuWay choose_way(const GpuRates& rates, const Resources& resources, std::int64_t tokens, int top_k, bool is_captured);

@@ -44,8 +44,9 @@ class HOSTMOE_API GpuTier {
   /// Times the CPU and the link, and leaves the rates of your kernel at 0. It overwrites the first bank.
   [[nodiscard]] GpuRates measure(int layer, Stream stream);
 
-  /// A layer stays on the CPU until it has rates.
-  void set_rates(int layer, const GpuRates& rates);
+  /// A layer stays on the CPU until it has rates. With the cache, your kernel gets a whole batch at once, and so only
+  /// those of up to `most_cache_slots`.
+  void set_rates(int layer, const GpuRates& rates, int most_cache_slots = 8192);
 
   /// The fastest way, by the rates. A batch under capture cannot have waves.
   [[nodiscard]] GpuWay way(int layer, std::int64_t tokens, bool is_captured) const;

@@ -44,7 +44,10 @@ class PyGpuTier {
     return action(tier_.value(), handle);
   }
 
-  void set_rates(int layer, const Rates& rates) { tier_.value().set_rates(layer, std::bit_cast<GpuRates>(rates)); }
+  void set_rates(int layer, const Rates& rates, int most_cache_slots) {
+    tier_.value().set_rates(layer, std::bit_cast<GpuRates>(rates), most_cache_slots);
+  }
+
   std::size_t plan_cache(std::size_t budget, bool uses_graphs) { return tier_.value().plan_cache(budget, uses_graphs); }
 
   void run_waves(int layer, AnyArray states, AnyArray ids, AnyArray weights, AnyArray output, AnyStream stream,
@@ -118,7 +121,7 @@ void bind_gpu_tier(nb::module_& module) {
                 self.without_gil(stream, [&](GpuTier& tier, Stream on) { return tier.measure(layer, on); }));
           },
           kGuarded, "layer"_a, "stream"_a)
-      .def("set_rates", &PyGpuTier::set_rates, kGuarded, "layer"_a, "rates"_a)
+      .def("set_rates", &PyGpuTier::set_rates, kGuarded, "layer"_a, "rates"_a, "most_cache_slots"_a)
       .def(
           "way",
           [](const PyGpuTier& self, int layer, std::int64_t tokens, bool is_captured) {

@@ -81,7 +81,9 @@ def write_blocks(folder, name):
     return folder / "model.gguf", stored
 
 
-def assert_tier_computes(folder, method, kernel, *, decodes, dtype=torch.float32, tolerance=1e-4, activation=None):
+def assert_tier_computes(
+    folder, method, kernel, *, decodes, dtype=torch.float32, tolerance=1e-4, activation=None, precise=True
+):
     """A prompt goes in waves and through the cache, and single tokens then through the cache.
 
     With an activation, the reference is the CPU alone.
@@ -90,7 +92,7 @@ def assert_tier_computes(folder, method, kernel, *, decodes, dtype=torch.float32
         path, weights = folder, write_checkpoint(folder, method, {0: random_weights(**SIZES, intermediate=WIDTH)})[0]
     else:
         path, weights = write_blocks(folder, method)
-    layer, said = hostmoe.Backend().load(hostmoe.Checkpoint(path).experts(0, activation), precise=True), []
+    layer, said = hostmoe.Backend().load(hostmoe.Checkpoint(path).experts(0, activation), precise=precise), []
     with standing_in("cached"):
         tier = start.start_tier(
             start.Offer(device.gpu_of(None), [(layer, kernel)], TOP_K, dtype, 1 << 30, False), said.append

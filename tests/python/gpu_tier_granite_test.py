@@ -75,7 +75,7 @@ def with_the_tier(routing):
     layers = [backend.load(hostmoe.Experts(*random_weights(experts=EXPERTS))) for _ in routing[0]]
     tier = Tier(gpu, [(layer, layout_of(layer)) for layer in layers], TOP_K, torch.float32)
     for number in range(len(layers)):
-        tier.core.set_rates(number, [1, 1, 0, 1, 0, 0, 0])
+        tier.core.set_rates(number, [1, 1, 0, 1, 0, 0, 0], TOP_K)
     tier.hold_cache(tier.core.plan_cache(len(layers) * (FRAMES * layout_of(layers[0]).frame_bytes + 1024), True))
     cached = [each.cached for each in tier.layers.values()]
     assert {each.bank.frames for each in cached} == {FRAMES}
@@ -96,8 +96,7 @@ def test_the_cache_hits_as_often_as_lru_with_a_fifth_of_its_uploads(stock, text)
     routing = routing_of(stock, TEXTS[text])
     assert routing.shape == (ROUTED_TOKENS, 24, TOP_K)
     (hits, uploads), (lru_hits, lru_uploads) = with_the_tier(routing), least_recently_used(routing)
-    print(
-        f"\n{text}: {hits / routing.size:.1%} hit, with {uploads} uploads; LRU {lru_hits / routing.size:.1%}, {lru_uploads}"
-    )
+    print(f"\n{text}: hits {hits / routing.size:.1%}, uploads {uploads}")
+    print(f"LRU: hits {lru_hits / routing.size:.1%}, uploads {lru_uploads}")
     assert hits >= lru_hits - 0.02 * routing.size
     assert uploads <= lru_uploads / 5

@@ -12,7 +12,7 @@ from stand_in_gpu import MODES, StandInGpu, assert_worked, standing_in, work_of
 from tiny_models import experts_of, tiny_model
 
 import hostmoe.transformers
-from hostmoe._gpu import device, start, trial
+from hostmoe._gpu import device, kernels, start, trial
 from hostmoe.transformers._gpu import ModuleKernel
 
 NEW_TOKENS = 12
@@ -184,6 +184,30 @@ def test_generate_gets_the_memory_back_if_it_runs_out(caplog):
             generate(model)
 
 
+def test_a_kernel_meets_a_size_before_a_capture_needs_it():
+    """At these rates, launching the cache's kernel pays only in a graph."""
+    (model, _), sizes, stock_kernel = offloaded(), [], ModuleKernel.__call__
+    with standing_in("cached") as tiers, torch.no_grad():
+        model(PROMPT[:, :1])
+        for each in tiers[0].layers.values():
+            tiers[0].core.set_rates(each.number, [1, 0, 0, 1, 0, 0, 100], 64)
+            each.ways.clear()
+        with mock.patch.object(
+            ModuleKernel, "__call__", lambda *given: sizes.append(len(given[2])) or stock_kernel(*given)
+        ):
+            for tokens in (2, 2, 3, 60):
+                model(PROMPT[:, :tokens])
+    assert sizes == [2, 3]
+
+
+def test_no_cache_is_held_that_one_token_could_not_use(caplog):
+    model = tiny_model("qwen3_moe", num_local_experts=16, num_experts_per_tok=4)
+    hostmoe.transformers.offload(model, quantize_bits=8)
+    with standing_in("cached"), mock.patch.object(kernels, "MOST_DECODED_BYTES", 1):
+        generate(model)
+    assert "caches none" in lines(caplog)[0]
+
+
 def test_a_copy_of_the_model_shares_the_tier():
     model, expected = offloaded()
     with standing_in("cached") as tiers:
@@ -196,7 +220,7 @@ def test_a_copy_of_the_model_shares_the_tier():
 def test_rates_are_measured_when_none_are_given(caplog):
     (model, _), gpu, results, try_layer = offloaded(), StandInGpu(), [], start.try_layer
     with (
-        mock.patch.object(device, "gpu_of", lambda place: gpu),
+        mock.patch.object(device, "gpu_of", return_value=gpu),
         mock.patch.object(start, "try_layer", lambda *given: results.append(try_layer(*given)) or results[-1]),
     ):
         model(PROMPT[:, :1])

@@ -1,7 +1,7 @@
 """Runs the GPU tier where PyTorch has no GPU.
 
-The tier's copies, events and switches are real, on the simulated driver. The "device" memory is pinned, so the runtime's
-own code computes from it on the CPU, after the stream has been waited for. Chosen rates steer the plan.
+The tier's copies, events and switches are real, on the simulated driver. The "device" memory is pinned, so the
+runtime's own code computes from it on the CPU, after the stream has been waited for. Chosen rates steer the plan.
 """
 
 import ctypes
@@ -51,6 +51,9 @@ class StandInGpu(device.Gpu):
 
     def free_bytes(self):
         return 64 << 30
+
+    def peak_bytes(self):
+        return 2 << 30
 
     def free_unused(self):
         pass

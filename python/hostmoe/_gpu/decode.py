@@ -16,6 +16,10 @@ Groups = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
+def in_groups(values: torch.Tensor, size: int) -> torch.Tensor:
+    return torch.unflatten(values, -1, (-1, size))
+
+
 def fields(packed: torch.Tensor, bits: int, dimension: int) -> torch.Tensor:
     """Splits each byte along a new dimension, from the lowest bits up."""
     return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dimension)
@@ -55,13 +59,13 @@ def mxfp4(blocks: torch.Tensor) -> Groups:
 
 def k_groups(blocks: torch.Tensor, codes: torch.Tensor) -> Groups:
     """Q4_K and Q5_K pack eight scales and eight minimums of 6 bits into 12 bytes."""
-    first, last = blocks[..., 4:12].unflatten(-1, (2, 4)), fields(blocks[..., 12:16], 4, -2)
+    first, last = in_groups(blocks[..., 4:12], 4), fields(blocks[..., 12:16], 4, -2)
     scales, minimums = torch.cat([first & 63, last | (first >> 6 << 4)], -1).unbind(-2)
     return codes, (half_at(blocks, 0) * scales).unsqueeze(-1), (-half_at(blocks, 2) * minimums).unsqueeze(-1)
 
 
 def k_nibbles(packed: torch.Tensor) -> torch.Tensor:
-    return fields(packed.unflatten(-1, (4, 32)), 4, -2).flatten(-3, -2)
+    return fields(in_groups(packed, 32), 4, -2).flatten(-3, -2)
 
 
 def q4_k(blocks: torch.Tensor) -> Groups:
@@ -73,10 +77,10 @@ def q5_k(blocks: torch.Tensor) -> Groups:
 
 
 def q6_k(blocks: torch.Tensor) -> Groups:
-    low = fields(blocks[..., :128].unflatten(-1, (2, 64)), 4, -2).flatten(-3)
-    high = fields(blocks[..., 128:192].unflatten(-1, (2, 32)), 2, -2).flatten(-3)
+    low = fields(in_groups(blocks[..., :128], 64), 4, -2).flatten(-3)
+    high = fields(in_groups(blocks[..., 128:192], 32), 2, -2).flatten(-3)
     scales = (half_at(blocks, 208) * blocks[..., 192:208].view(torch.int8)).unsqueeze(-1)
-    return low.add_(high, alpha=16).unflatten(-1, (16, 16)), scales, -32 * scales
+    return in_groups(low.add_(high, alpha=16), 16), scales, -32 * scales
 
 
 # Each has the bytes of a block.
@@ -102,7 +106,7 @@ def planes(matrix: Matrix, scales: torch.Tensor) -> Groups:
         offsets = -scales * (2 ** (layout.bits - 1) if matrix.zero_points is None else matrix.zero_points)
     else:
         raise Error(f"integers of {layout.bits} bits have no path", kind="unsupported")
-    codes = codes.unflatten(-1, (-1, layout.group_columns)).unflatten(1, (-1, layout.group_rows))
+    codes = codes.view(len(codes), -1, layout.group_rows, layout.columns // layout.group_columns, layout.group_columns)
     return codes, scales[:, :, None, :, None], None if offsets is None else offsets[:, :, None, :, None]
 
 
@@ -117,7 +121,7 @@ def groups_of(matrix: Matrix) -> Groups:
     if name not in BLOCK_FORMATS:
         raise Error(f"{name} has no path", kind="unsupported")
     size, decoder = BLOCK_FORMATS[name]
-    return decoder(matrix.codes.unflatten(-1, (-1, size)))
+    return decoder(in_groups(matrix.codes, size))
 
 
 def decode_matrix(matrix: Matrix, dtype: torch.dtype) -> Matrix:

@@ -38,6 +38,10 @@ class Gpu:
         self.free_unused()
         return int(torch.cuda.mem_get_info(self.device)[0])
 
+    def peak_bytes(self) -> int:
+        """How much more PyTorch has had allocated at once than it has now."""
+        return torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
+
     def free_unused(self) -> None:
         torch.cuda.empty_cache()
 

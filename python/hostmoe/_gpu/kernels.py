@@ -82,10 +82,9 @@ class Kernel:
             return bank.frames
         return max(MOST_DECODED_BYTES // (bank.layout.weights * self.dtype.itemsize), 1)
 
-    def takes(self, bank: Bank, slots: int, is_captured: bool) -> bool:
-        if is_captured and slots > self.host.most_captured_slots(bank):
-            return False
-        return not self.decodes or min(slots, bank.frames) <= 2 * self.most_frames(bank)
+    def most_cache_slots(self, bank: Bank) -> int:
+        """To decode, each slot of such a batch may need a frame of floats."""
+        return 2 * self.most_frames(bank) if self.decodes else MOST_ROUTES
 
     def __call__(self, bank: Bank, states: torch.Tensor, frames: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if bank.layout.router_weight_on_input:  # Such a model has one slot for each token.
@@ -98,7 +97,7 @@ class Kernel:
         return self.host(decode(bank, self.dtype) if self.decodes else bank, states, frames, weights)
 
     def pieces(self, bank: Bank, frames: torch.Tensor) -> Iterator[tuple[Bank, int, slice]]:
-        """Cuts routes with these ascending frames into calls. Each has some of the bank, its first frame, and routes."""
+        """Cuts routes with these ascending frames into calls. Each has a part of the bank, its start and routes."""
         step = self.most_frames(bank)
         firsts = range(0, bank.frames, step)
         edges = torch.searchsorted(frames, frames.new_tensor([*firsts, bank.frames])).tolist()

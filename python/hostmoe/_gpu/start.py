@@ -20,7 +20,7 @@ SCRATCH_BYTES = 1 << 30
 CHECKED_EXPERTS = 8
 LONGEST_PROMPT = 1 << 16
 
-# Each chunk of a prompt pays for a copy of all the streamed experts, so the runtimes' smaller chunks are raised to this.
+# Each chunk of a prompt pays for a copy of all the streamed experts, so smaller default chunks are raised to this.
 CHUNK_TOKENS = 8192
 
 
@@ -43,6 +43,7 @@ class Offer:
     dtype: torch.dtype
     spare_bytes: int  # The runtime needs none of these for its configured context.
     uses_graphs: bool
+    captured_tokens: int = 0  # Prompts of up to so many replay a graph, which cannot stream.
     cache_bar: str = ""  # If this is set, it says why there is no cache unless the user gives its size.
 
 
@@ -90,23 +91,23 @@ def find_kernels(tier: Tier, hosts: dict[Layer, HostKernel], problems: dict[str,
             problems[result] = problems.get(result, 0) + 1
         else:
             served.kernel = Kernel(hosts[served.layer], tier.dtype, result[0].decodes)
-            tier.core.set_rates(served.number, result[1])
+            tier.core.set_rates(served.number, result[1], served.kernel.most_cache_slots(served.waves[0]))
 
 
 def check_cache(tier: Tier) -> None:
     """A kernel may take another path for another number of frames, so the filled cache gets a trial too."""
     kinds = {(each.layout, each.cached.bank.frames): each for each in tier.layers.values() if each.cached is not None}
     for served in kinds.values():
-        assert served.cached is not None and served.kernel is not None
-        bank, (table,) = served.cached.bank, tier.gpu.download(served.cached.table)
+        assert served.cached is not None
+        kernel, bank, (table,) = served.cached.kernel, served.cached.bank, tier.gpu.download(served.cached.table)
         frames = min(bank.frames, CHECKED_EXPERTS)
-        if not served.kernel.decodes:
+        if not kernel.decodes:
             experts = table.argsort()[:frames].tolist()
-            Trial(tier.gpu, served.layer, bank, experts, tier.top_k, tier.dtype).check(served.kernel)
+            Trial(tier.gpu, served.layer, bank, experts, tier.top_k, tier.dtype).check(kernel)
 
 
-def fewest_streamed_tokens(tier: Tier) -> int | None:
-    tokens = 32
+def fewest_streamed_tokens(tier: Tier, captured_tokens: int) -> int | None:
+    tokens = max(32, captured_tokens + 1)
     while tokens <= LONGEST_PROMPT:
         if any(tier.way(each, tokens, False) == "waves" for each in tier.layers.values()):
             return tokens
@@ -114,8 +115,8 @@ def fewest_streamed_tokens(tier: Tier) -> int | None:
     return None
 
 
-def start_prompts(tier: Tier) -> str:
-    tokens = fewest_streamed_tokens(tier) if streams_prompts() else None
+def start_prompts(tier: Tier, offer: Offer) -> str:
+    tokens = fewest_streamed_tokens(tier, offer.captured_tokens) if streams_prompts() else None
     if tokens is not None:
         return f"streams experts to it for prompts of about {tokens} tokens or more"
     tier.hold_waves(0)
@@ -163,7 +164,7 @@ def build_tier(offer: Offer, problems: dict[str, int]) -> tuple[Tier, str]:
         raise Error(next(iter(problems)), kind="unsupported")
     # An eighth stays with the runtime, so that a second request need not wait for the first.
     cache = start_cache(tier, offer, offer.spare_bytes * 7 // 8 - tier.held_bytes - scratch_bytes(offer))
-    return tier, f"{start_prompts(tier)}, and {cache}"
+    return tier, f"{start_prompts(tier, offer)}, and {cache}"
 
 
 def scratch_bytes(offer: Offer) -> int:
@@ -171,7 +172,7 @@ def scratch_bytes(offer: Offer) -> int:
     return min(SCRATCH_BYTES, max(offer.spare_bytes, 0) // 4)
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator,unused-ignore]
+@torch.no_grad()
 def start_tier(offer: Offer, write: Callable[[str], None]) -> Tier | None:
     """Whatever goes wrong leaves all experts on the CPU, and `write` gets a line that says why."""
     stay = "hostmoe computes no experts on the GPU: {}".format
@@ -180,13 +181,13 @@ def start_tier(offer: Offer, write: Callable[[str], None]) -> Tier | None:
         return None
     problems: dict[str, int] = {}
     try:
-        tier, plan = build_tier(offer, problems)
+        built, plan = build_tier(offer, problems)
     except Exception as error:
-        write(stay(first_line(error)))
-        tier = None
+        tier, line = None, stay(first_line(error))
     else:
-        left = "".join(f"; {counted(count, 'layer')} left on the CPU: {why}" for why, count in problems.items())
-        write(f"hostmoe also uses the GPU: it {plan}{left}" if tier.held_bytes > 0 else stay(f"it {plan}{left}"))
-    tier = tier if tier is not None and tier.held_bytes > 0 else None
+        plan += "".join(f"; {counted(count, 'layer')} left on the CPU: {why}" for why, count in problems.items())
+        tier = built if built.held_bytes > 0 else None
+        line = stay(f"it {plan}") if tier is None else f"hostmoe also uses the GPU: it {plan}"
+    write(line)
     offer.gpu.free_unused()
     return tier

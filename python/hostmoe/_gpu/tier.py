@@ -33,6 +33,7 @@ class Counters(NamedTuple):
 
 
 class CachedExperts(NamedTuple):
+    kernel: Kernel
     bank: Bank
     table: torch.Tensor
     mask: torch.Tensor
@@ -61,6 +62,7 @@ class Tier:
         self._stream = gpu.stream()
         self._has_failed = self._has_run_out = False
         self._last_number = -1
+        self._warmed_up: set[tuple[Layout, int, int]] = set()
 
     def __del__(self) -> None:
         # The core's copies must end before PyTorch gets the memory back.
@@ -93,8 +95,9 @@ class Tier:
         for each in self.layers.values():
             frames, bank, table, mask = self.core.cache_place(each.number)
             each.ways, each.cached, experts = {}, None, each.layer.expert_count
-            if memory is not None and frames > 0:
+            if memory is not None and frames > 0 and each.kernel is not None:
                 each.cached = CachedExperts(
+                    each.kernel,
                     bank_in(memory[bank:], each.layout, frames),
                     memory[table : table + 4 * (experts + 1)].view(torch.int32),
                     memory[mask : mask + experts],
@@ -143,9 +146,8 @@ class Tier:
     def way(self, served: TierLayer, tokens: int, is_captured: bool) -> str:
         if (tokens, is_captured) not in served.ways:
             way = self.core.way(served.number, tokens, is_captured)
-            if way == "cache":
-                assert served.kernel is not None and served.cached is not None
-                way = way if served.kernel.takes(served.cached.bank, tokens * self.top_k, is_captured) else "cpu"
+            if is_captured and (cached := served.cached) is not None:
+                way = way if tokens * self.top_k <= cached.kernel.host.most_captured_slots(cached.bank) else "cpu"
             served.ways[tokens, is_captured] = way
         return served.ways[tokens, is_captured]
 
@@ -159,14 +161,16 @@ class Tier:
         with self._lock:
             is_captured = self.gpu.is_capturing()
             way = self.way(served, len(states), is_captured)
+            if not is_captured and way != "cache" and self.way(served, len(states), True) == "cache":
+                self._warm_up(served.cached, states, ids, weights)
             if not is_captured and way != "cpu":
                 self._follow_stream()
                 if served.number <= self._last_number:  # A new step has begun.
                     self._step()
                 self._last_number = served.number
-            if way == "cache":
+            if way == "cache" and served.cached is not None:
                 self.is_in_graphs |= is_captured
-                return self._with_cache(served, states, ids, weights, on_cpu, meanwhile)
+                return self._with_cache(served.cached, states, ids, weights, on_cpu, meanwhile)
             failure = None
             if way == "waves":
                 try:
@@ -181,22 +185,32 @@ class Tier:
             self._note_failure(failure)
         return output
 
+    def _warm_up(self, cached: CachedExperts | None, *inputs: torch.Tensor) -> None:
+        """This call may be the warm-up for a capture that will use the cache, and a capture can compile no kernel."""
+        states, ids, weights = inputs
+        if cached is None or (kind := (cached.bank.layout, cached.bank.frames, len(states))) in self._warmed_up:
+            return
+        self._warmed_up.add(kind)
+        try:
+            self._follow_stream()
+            cached.kernel(cached.bank, states, cached.table[ids], weights.float())
+        except Exception as error:
+            self._note_failure(error)
+
     def _with_cache(
         self,
-        served: TierLayer,
+        cached: CachedExperts,
         states: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor,
         on_cpu: OnCpu,
         meanwhile: Work,
     ) -> torch.Tensor:
-        kernel, cached = served.kernel, served.cached
-        assert kernel is not None and cached is not None
         hits: list[torch.Tensor] = []
 
         def compute_hits() -> None:
             try:  # The table's last entry serves both of the ids that mark an unused slot.
-                hits.append(kernel(cached.bank, states, cached.table[ids], weights.float()))
+                hits.append(cached.kernel(cached.bank, states, cached.table[ids], weights.float()))
             except Exception as error:
                 self._note_failure(error)
             else:

@@ -65,7 +65,8 @@ class Trial:
     def find_kernel(self, host: HostKernel) -> Kernel:
         """Raises the last one's error if none is right."""
         scheme = scheme_of(self.bank, self.dtype)
-        if scheme in host.schemes:
+        rounds_activations = scheme in ("fp8_blocks", "fp8_rows")
+        if scheme in host.schemes and not (rounds_activations and "precise=1" in self.layer._options):
             kernel = Kernel(host, self.dtype, decodes=False)
             try:
                 self.check(kernel)

@@ -43,12 +43,11 @@ def bar_to_tier() -> str:
     return ""
 
 
-def start(configurator: Any, available: int) -> int:
-    """Returns how much of the available memory it takes."""
+def start(configurator: Any, gpu: device.Gpu, spare: int) -> int:
+    """Returns how much of the spare memory it takes."""
     found = (getattr(module, "quant_method", None) for module in configurator.model.modules())
     held = [(each, each.wrapper) for each in found if isinstance(each, KTEPWrapperMethod) and each.wrapper is not None]
-    gpu = device.gpu_of(torch.device(configurator.device)) if held else None
-    if gpu is None:
+    if not held:
         return 0
     if bar := bar_to_tier():
         log.info("hostmoe computes no experts on the GPU: %s", bar)
@@ -58,7 +57,7 @@ def start(configurator: Any, available: int) -> int:
         [(wrapper.loaded_layer(), TritonKernel()) for _, wrapper in held],
         held[0][1].num_experts_per_tok,
         configurator.model_dtype,
-        available - context_bytes(configurator, available),
+        spare,
         uses_graphs=get_exec().graph.cuda_graph_config.decode.backend != "disabled",
     )
     if get_exec().features.enable_memory_saver:
@@ -72,15 +71,24 @@ def start(configurator: Any, available: int) -> int:
     return tier.held_bytes + scratch_bytes(offer)
 
 
-def share_memory(profile: Callable[..., int], configurator: Any, *arguments: Any, **keywords: Any) -> int:
-    """Runs around SGLang's measuring of the memory for its KV cache, on every rank. All must get the same size."""
-    available = profile(configurator, *arguments, **keywords)
-    if configurator.is_draft_worker:
-        return available
-    left = torch.tensor(available - start(configurator, available), device="cpu")
+def least_of_all_ranks(size: int) -> int:
+    least = torch.tensor(size, device="cpu")
     if get_parallel().launch_world_size > 1:
-        torch.distributed.all_reduce(left, torch.distributed.ReduceOp.MIN, get_parallel().world_group.cpu_group)
-    return int(left)
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, get_parallel().world_group.cpu_group)
+    return int(least)
+
+
+def share_memory(profile: Callable[..., int], configurator: Any, *arguments: Any, **keywords: Any) -> int:
+    """Runs around SGLang's measuring of the memory for its KV cache, on every rank.
+
+    All ranks must get the same size, which must also serve the pipeline stage that needs the most.
+    """
+    available = profile(configurator, *arguments, **keywords)
+    gpu = device.gpu_of(torch.device(configurator.device))
+    if gpu is None or configurator.is_draft_worker:
+        return available
+    spare = least_of_all_ranks(available - context_bytes(configurator, available))
+    return least_of_all_ranks(available - start(configurator, gpu, spare))
 
 
 def before_step(runner: Any, *arguments: Any, **keywords: Any) -> None:

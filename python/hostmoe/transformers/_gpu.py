@@ -74,7 +74,7 @@ def context_bytes(config: Any, dtype: torch.dtype) -> int:
 
 
 class ModelTiers:
-    """A model's tier on each of its GPUs. One starts at the first call there, because a model may move after its load."""
+    """A model's tier on each of its GPUs. Each starts at the first call there, since a model moves after its load."""
 
     alive: weakref.WeakSet["ModelTiers"] = weakref.WeakSet()
 
@@ -139,4 +139,4 @@ def make_room_on_demand() -> None:
                 raise
         return stock_generate(self, *arguments, **keywords)
 
-    transformers.GenerationMixin.generate = generate  # type: ignore[method-assign]
+    transformers.GenerationMixin.generate = generate

@@ -63,7 +63,7 @@ class Attachment:
             return layer.forward(*inputs)
         if states.is_cuda:
             devices_of.setdefault(self.backend, set()).add(states.device)
-        with torch.cuda.device_of(states):
+        with torch.cuda.device(states.get_device()):
             return on_cpu(None, lambda: None) if tier is None else tier.forward(layer, inputs, on_cpu, lambda: None)
 
 

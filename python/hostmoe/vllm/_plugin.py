@@ -83,6 +83,7 @@ def keeping_break_points() -> Iterator[None]:
 def wrap_arguments() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
+    from ._gpu import limit_graphs
     from ._settings import adjust_arguments, check_config
 
     stock_config = EngineArgs.create_engine_config
@@ -92,6 +93,7 @@ def wrap_arguments() -> None:
         if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
             log.warning("hostmoe was tested with vLLM %s, not %s", " and ".join(TESTED_VERSIONS), vllm.__version__)
         adjust_arguments(self)
+        limit_graphs(self)
         config = stock_config(self, *arguments, **keywords)
         check_config(config)
         return config

@@ -257,13 +257,13 @@ def check_a_whole_model_in_cuda_graphs():
         expect_the_same_text(generate(model, cache_implementation="static"), stock)
 
 
-def with_gpu_tier(model, cpu_seconds, **offload_options):
+def with_gpu_tier(model, cpu_seconds, cache="1700KB", **offload_options):
     """A tiny model would gain nothing from the GPU, so the CPU is said to be slow, and the cache is kept small."""
     start, tier = (importlib.import_module(f"hostmoe._gpu.{name}") for name in ("start", "tier"))
     try_layer = start.try_layer
     start.try_layer = lambda *given: (try_layer(*given)[0], [*cpu_seconds, 0, 1, 0, 0, 0])
     start.WAVE_BYTES = 400_000
-    os.environ["HOSTMOE_GPU_CACHE"] = "1700KB"
+    os.environ["HOSTMOE_GPU_CACHE"] = cache
     hostmoe.transformers.offload(model, **offload_options)
     model(torch.ones(1, 1, dtype=torch.long, device="cuda"))
     start.try_layer = try_layer
@@ -297,7 +297,7 @@ def check_the_gpu_tier_in_cuda_graphs():
 @torch.no_grad()
 def check_the_gpu_tier_decodes_quantized_experts():
     ours, on_cpu, tokens = tiny_model(), tiny_model(), torch.arange(3, 83, device="cuda")[None]
-    tier = with_gpu_tier(ours, (100, 100), quantize_bits=8, precise=True)
+    tier = with_gpu_tier(ours, (100, 100), "400KB", quantize_bits=8, precise=True)
     os.environ.update(HOSTMOE_GPU_PROMPTS="0", HOSTMOE_GPU_CACHE="0")
     hostmoe.transformers.offload(on_cpu, quantize_bits=8, precise=True)
     torch.testing.assert_close(ours(tokens).logits, on_cpu(tokens).logits, rtol=0, atol=1e-3)

@@ -56,7 +56,7 @@ TEST(Split, NothingIsStreamedIfWritingTakesLongerThanComputing) {
 
 TEST(Way, FollowsTheRates) {
   const auto way = [](const GpuRates& rates, int cache_frames, int tokens, bool is_captured) {
-    return choose_way(rates, {kExperts, kWaveFrames, cache_frames}, tokens, 8, is_captured);
+    return choose_way(rates, {kExperts, kWaveFrames, cache_frames, 8192}, tokens, 8, is_captured);
   };
   EXPECT_EQ(way(kRates, 0, 100, false), GpuWay::cpu);
   EXPECT_EQ(way(kRates, 0, 1000, false), GpuWay::waves);

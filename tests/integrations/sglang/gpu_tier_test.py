@@ -27,6 +27,7 @@ def scheduler(resolved, models):
     [
         ("F16", False, 3e-3),
         ("FP8", False, 0.08),
+        ("FP8", True, 3e-3),
         ("FP8_PERCHANNEL", False, 0.08),
         ("RAWINT4", False, 3e-3),
         ("GPTQ_INT4", False, 3e-3),
@@ -38,8 +39,16 @@ def scheduler(resolved, models):
     ],
 )
 def test_formats_reach_the_kernel_that_is_made_for_them(tmp_path, method, decodes, tolerance):
-    """The FP8 kernels round the activations too."""
-    assert_tier_computes(tmp_path, method, TritonKernel(), decodes=decodes, dtype=torch.float16, tolerance=tolerance)
+    """The FP8 kernels round the activations, so a precise layer does without them."""
+    assert_tier_computes(
+        tmp_path,
+        method,
+        TritonKernel(),
+        decodes=decodes,
+        dtype=torch.float16,
+        tolerance=tolerance,
+        precise=tolerance < 0.01,
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def interpreter():
     [
         ("F32", False, 1e-4),
         ("FP8", False, 0.08),
+        ("FP8", True, 1e-4),
         ("FP8_PERCHANNEL", False, 0.08),
         ("RAWINT4", False, 1e-4),
         ("GPTQ_INT4", False, 1e-4),
@@ -43,9 +44,9 @@ def interpreter():
     ],
 )
 def test_formats_reach_the_kernel_that_is_made_for_them(tiny, tmp_path, method, decodes, tolerance):
-    """The FP8 kernels round the activations too, and then compute in bf16."""
+    """The FP8 kernels round the activations, so a precise layer does without them."""
     kernel = TritonKernel(Loaded(tiny["qwen3_moe"][0]).stack(0).moe_config)
-    assert_tier_computes(tmp_path, method, kernel, decodes=decodes, tolerance=tolerance)
+    assert_tier_computes(tmp_path, method, kernel, decodes=decodes, tolerance=tolerance, precise=tolerance < 0.01)
 
 
 def start_worker(loaded, available=8 * GIB, context=GIB):
@@ -81,6 +82,31 @@ def test_the_context_keeps_its_memory(tiny):
             worker, left = start_worker(loaded, available=GIB + spare)
             assert left >= min(GIB, GIB + spare)
             assert (worker.hostmoe_tier is None) == (spare <= 0)
+
+
+@pytest.mark.parametrize(("spare", "starts"), [(4 * GIB, False), (5 * GIB, True)])
+def test_a_cache_that_vllm_sizes_after_its_captures_keeps_room_for_them(tiny, spare, starts):
+    """The stand-in's activations take 2 GiB."""
+    loaded = Loaded(tiny["qwen3_moe"][0])
+    vars(loaded.config.cache_config)["enable_extensible_kv_cache"] = True
+    with standing_in("cached"):
+        worker, _ = start_worker(loaded, available=GIB + spare)
+    assert (worker.hostmoe_tier is not None) == starts
+
+
+@pytest.mark.parametrize(
+    ("given", "largest"),
+    [
+        ({}, 256),
+        ({"max_cudagraph_capture_size": 64}, 64),
+        ({"compilation_config": {"cudagraph_capture_sizes": [8]}}, None),
+    ],
+)
+def test_long_prompts_get_no_graph_unless_the_user_asks(tiny, monkeypatch, given, largest):
+    arguments = EngineArgs(model=str(tiny["qwen3_moe"][0]), **given)
+    monkeypatch.setattr(_gpu, "current_platform", mock.Mock())
+    _gpu.limit_graphs(arguments)
+    assert arguments.max_cudagraph_capture_size == largest
 
 
 @pytest.mark.parametrize(("memory", "prompts", "tokens"), [(24, "1", 8192), (16, "1", 2048), (24, "0", 2048)])

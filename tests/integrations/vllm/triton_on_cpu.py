@@ -1,4 +1,4 @@
-"""Makes vLLM's Triton kernels for experts run in the interpreter. Its build for the CPU defines them as plain Python."""
+"""Makes vLLM's Triton kernels for experts run in the interpreter. Its CPU build defines them as plain Python."""
 
 import functools
 import importlib
