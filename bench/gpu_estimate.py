@@ -23,7 +23,7 @@ import hostmoe
 LAYERS, EXPERTS, TOP_K, HIDDEN, WIDTH, GROUP = 94, 128, 8, 4096, 1536, 128
 ATTENTION_WEIGHTS, QUERY_SIZE = 71e6, 8192  # of one layer
 MEASURED_EXPERTS, MANY_ROUTES, ROUNDS = 32, 64, 7
-WAVE_BYTES, CALL_SECONDS = 256 << 20, 300e-6
+WAVE_BYTES, CALL_SECONDS, WORTHWHILE = 256 << 20, 300e-6, 0.8
 MATRICES: tuple[Literal["gate", "up", "down"], ...] = ("gate", "up", "down")
 
 
@@ -84,22 +84,23 @@ def measure(layer: hostmoe.Layer) -> tuple[float, float, float]:
     return compute(1), compute(MANY_ROUTES) / MANY_ROUTES, seconds_for_each_expert(write)
 
 
-def layer_seconds(tokens: int, rates: Rates, frames: int, link: float, flops: float) -> tuple[float, float, float]:
-    """On the CPU alone, streamed alone, and split."""
+def layer_seconds(tokens: int, rates: Rates, frames: int, link: float, flops: float) -> list[float]:
+    """On the CPU alone; streamed from pinned memory, with no overlap and with a link that is never idle; and split."""
     routes = tokens * TOP_K // EXPERTS
     attention = (2 * ATTENTION_WEIGHTS + 2 * QUERY_SIZE * tokens) * tokens / flops
     round_trip = 2 * 2 * tokens * HIDDEN / link
     on_cpu = attention + round_trip + EXPERTS * max(rates.cpu_expert, routes * rates.cpu_route)
-    # Streaming alone is taken at its best: from pinned memory, with the link never idle.
-    streamed = max(EXPERTS * rates.upload, attention + EXPERTS * (rates.gpu_expert + routes * rates.gpu_route))
+    copies, kernels = EXPERTS * rates.upload, attention + EXPERTS * (rates.gpu_expert + routes * rates.gpu_route)
 
     # Ours goes no faster than the workers write. Up to two waves are sent ahead, and attention hides some of that.
     ours = rates._replace(upload=max(rates.upload, rates.cpu_write))
-    unaided, _ = _split_prompt([routes] * EXPERTS, [0] * EXPERTS, ours, frames)
-    ahead = min(2 * frames, len(unaided) // 2)
-    rest, seconds = _split_prompt([routes] * EXPERTS, [expert < ahead for expert in range(EXPERTS)], ours, frames)
-    unhidden = max(ahead * ours.upload - attention, 0)
-    return on_cpu, streamed, min(on_cpu, attention + round_trip + unhidden + seconds) if rest else on_cpu
+
+    def split(ahead: int) -> tuple[list[int], float]:
+        return _split_prompt([routes] * EXPERTS, [each < ahead for each in range(EXPERTS)], ours, frames, round_trip)
+
+    ahead = min(2 * frames, len(split(0)[0]) // 2)
+    together = max(attention, ahead * ours.upload) + split(ahead)[1]
+    return [on_cpu, copies + kernels, max(copies, kernels), together if together < WORTHWHILE * on_cpu else on_cpu]
 
 
 def main() -> None:
@@ -130,11 +131,11 @@ def main() -> None:
         6 * HIDDEN * WIDTH / flops,
         CALL_SECONDS,
     )
-    print(f"Estimated tokens a second\n{'chunk':>6}{'CPU alone':>11}{'streaming alone':>17}{'hostmoe':>9}")
+    columns = "chunk", "CPU alone", "streaming", "at its best", "hostmoe"
+    print("Estimated tokens a second\n" + "".join(f"{name:>12}" for name in columns))
     for tokens in given.tokens:
         seconds = layer_seconds(tokens, rates, WAVE_BYTES // size, given.link * 1e9, flops)
-        on_cpu, streamed, split = (tokens / LAYERS / each for each in seconds)
-        print(f"{tokens:6}{on_cpu:11.0f}{streamed:17.0f}{split:9.0f}")
+        print(f"{tokens:12}" + "".join(f"{tokens / LAYERS / each:12.0f}" for each in seconds))
 
 
 if __name__ == "__main__":

@@ -128,9 +128,9 @@ FrameLayout GpuTier::layout_of(const Layer& layer) {
 }
 
 PromptSplit GpuTier::split(std::span<const int> routes, std::span<const std::uint8_t> is_on_gpu, const GpuRates& rates,
-                           int wave_frames) {
+                           int wave_frames, double round_trip) {
   if (routes.size() != is_on_gpu.size()) throw invalid_argument("routes and is_on_gpu must have the same size");
-  return gpu_tier::split_prompt(routes, is_on_gpu, rates, wave_frames);
+  return gpu_tier::split_prompt(routes, is_on_gpu, rates, wave_frames, round_trip);
 }
 
 void GpuTier::set_wave_memory(std::span<std::byte> memory, Stream stream) {
@@ -168,7 +168,8 @@ GpuWay GpuTier::way(int layer, std::int64_t tokens, bool is_captured) const {
   return state().way(state_->layer(layer), cache_place(layer).frames, tokens, is_captured);
 }
 
-void GpuTier::run_waves(int layer, const Batch& batch, Stream stream, const std::function<void(const Wave&)>& compute) {
+bool GpuTier::run_waves(int layer, const Batch& batch, Stream stream, const std::function<void()>& fetch_inputs,
+                        const std::function<void(const Wave&)>& compute) {
   State& tier = state();
   const cuda::ContextScope scope = tier.context.enter();
   const TierLayer& wanted = tier.layer(layer);
@@ -180,10 +181,15 @@ void GpuTier::run_waves(int layer, const Batch& batch, Stream stream, const std:
   // The cache's uploads are written in the background, where they would queue behind the CPU's share.
   if (tier.cache) tier.cache->finish_uploads(handle);
   const bool next_streams = layer + 1 < std::ssize(tier.layers) && way(layer + 1, batch.tokens, false) == GpuWay::waves;
-  const gpu_tier::Waves::Prompt prompt{wanted, batch, tier.policy(layer),
+  const gpu_tier::Waves::Prompt prompt{wanted,
+                                       batch,
+                                       fetch_inputs,
+                                       tier.policy(layer),
                                        next_streams ? &tier.layers[layer + 1] : nullptr,
                                        next_streams ? tier.policy(layer + 1) : nullptr};
-  tier.counters.streamed_experts += waves.run(tier.engine(), prompt, handle, compute);
+  const gpu_tier::Waves::Outcome outcome = waves.run(tier.engine(), prompt, handle, compute);
+  tier.counters.streamed_experts += outcome.sent_experts;
+  return outcome.cpu_has_computed;
 }
 
 std::size_t GpuTier::plan_cache(std::size_t budget, bool uses_graphs) {

@@ -37,7 +37,7 @@ std::vector<int> even_routes(std::int64_t slots, int experts) {
 // An upload takes the same time for any expert, so the GPU should get those with the most routes. Each one that it gets
 // saves the CPU its arithmetic, and costs the CPU the writing and the link the copy.
 PromptSplit split_prompt(std::span<const int> routes, std::span<const std::uint8_t> is_on_gpu, const GpuRates& rates,
-                         int wave_frames) {
+                         int wave_frames, double round_trip) {
   std::vector<int> order;
   double cpu = 0;
   double resident = 0;
@@ -51,7 +51,7 @@ PromptSplit split_prompt(std::span<const int> routes, std::span<const std::uint8
   }
   std::ranges::stable_sort(order, std::greater(), [&](int expert) { return routes[expert]; });
 
-  double best = std::max(cpu, resident);
+  double best = std::max(cpu, resident) + (order.empty() ? 0 : round_trip);
   int best_count = 0;
   double gpu = 0;
   for (int count = 1; count <= std::ssize(order) && wave_frames > 0; ++count) {
@@ -62,7 +62,8 @@ PromptSplit split_prompt(std::span<const int> routes, std::span<const std::uint8
     const double kernels = gpu + waves * rates.gpu_call;
     const double first_copy = std::min(count, wave_frames) * rates.upload;
     const double seconds =
-        std::max({cpu, count * rates.upload + kernels / waves, std::max(first_copy, resident) + kernels});
+        std::max({cpu, count * rates.upload + kernels / waves, std::max(first_copy, resident) + kernels}) +
+        (count < std::ssize(order) ? round_trip : 0);
     if (seconds < best) best = seconds, best_count = count;
   }
   order.resize(best_count);

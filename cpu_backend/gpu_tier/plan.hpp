@@ -10,7 +10,7 @@ namespace hostmoe::gpu_tier {
 
 // See GpuTier::split.
 PromptSplit split_prompt(std::span<const int> routes, std::span<const std::uint8_t> is_on_gpu, const GpuRates& rates,
-                         int wave_frames);
+                         int wave_frames, double round_trip = 0);
 
 // What the GPU has for one layer.
 struct Resources {

@@ -11,14 +11,16 @@
 namespace hostmoe::gpu_tier {
 namespace {
 
-// For each expert that the layer holds, the slots that name it. An id out of range fails the CPU's share.
+// For each expert that the layer holds, the slots that name it.
 std::vector<std::vector<std::int32_t>> slots_by_expert(const TierLayer& layer, const Batch& batch) {
   const std::int64_t count = batch.tokens * batch.top_k;
   check_range("a prompt's slots", count, 0, std::numeric_limits<std::int32_t>::max());
   std::vector<std::vector<std::int32_t>> slots(layer.loaded->experts());
   const moe::Residency& residency = layer.loaded->weights().residency();
+  const int last_id = layer.loaded->experts() - (layer.loaded->computation().router_has_further_ids ? 1 : 0);
   for (std::int32_t slot = 0; slot < count; ++slot) {
     const std::int64_t id = moe::read_integer(batch.expert_ids, slot);
+    check_range("an expert's id", id, -1, last_id);
     if (id >= 0 && id < std::ssize(slots) && residency.holds(static_cast<int>(id))) slots[id].push_back(slot);
   }
   return slots;
@@ -49,8 +51,8 @@ std::vector<int> likeliest_experts(const TierLayer& layer, const CachePolicy* ca
 // The CPU's experts, as a background call, so that the writing of waves overtakes it and the link never waits.
 class CpuShare {
  public:
-  CpuShare(moe::Engine& engine, const TierLayer& layer, const Batch& batch)
-      : pool_(engine.pool()), job_(engine.workspace(true), layer.loaded->computation(), batch) {
+  CpuShare(moe::Engine& engine, const TierLayer& layer, const Batch& batch, std::span<const std::uint8_t> skipped)
+      : pool_(engine.pool()), job_(engine.workspace(true), layer.loaded->computation(), in_background(batch, skipped)) {
     pool_.submit(job_);
   }
   CpuShare(const CpuShare&) = delete;
@@ -67,9 +69,23 @@ class CpuShare {
   }
 
  private:
+  static Batch in_background(Batch batch, std::span<const std::uint8_t> skipped) {
+    batch.skipped_experts = skipped.data();
+    batch.background = true;
+    return batch;
+  }
+
   runtime::WorkerPool& pool_;
   moe::ForwardJob job_;
 };
+
+// The seconds that the hidden states take to the CPU, and its output back.
+double round_trip(const TierLayer& layer, const Batch& batch) {
+  const std::size_t token_bytes = layer.loaded->hidden_size() * (moe::element_bytes(batch.hidden_states.type) +
+                                                                 moe::element_bytes(batch.output.type));
+  return static_cast<double>(batch.tokens * token_bytes) / static_cast<double>(layer.layout.bytes) *
+         layer.rates.value().upload;
+}
 
 // Takes up to so many from the front.
 std::span<const int> take(std::span<const int>& experts, std::size_t most) {
@@ -125,7 +141,7 @@ void Waves::receive(Half& half, cuda::Handle stream) {
 }
 
 // After a failure, the other half's upload may well have failed too.
-int Waves::run(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute) {
+Waves::Outcome Waves::run(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute) {
   try {
     return run_layer(engine, prompt, stream, compute);
   } catch (...) {
@@ -134,7 +150,8 @@ int Waves::run(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, c
   }
 }
 
-int Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute) {
+Waves::Outcome Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream,
+                                const Compute& compute) {
   const TierLayer& layer = prompt.layer;
   const std::vector<std::vector<std::int32_t>> slots = slots_by_expert(layer, prompt.batch);
   std::vector<int> routes;
@@ -155,7 +172,8 @@ int Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle str
     }
   }
 
-  const PromptSplit split = split_prompt(routes, is_on_gpu, layer.rates.value(), frames(layer));
+  const PromptSplit split =
+      split_prompt(routes, is_on_gpu, layer.rates.value(), frames(layer), round_trip(layer, prompt.batch));
   for (const int expert : split.streamed) is_on_gpu[expert] = 1;
   std::span<const int> to_send = split.streamed;
   int sent = static_cast<int>(to_send.size());
@@ -178,10 +196,17 @@ int Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle str
   for (const int index : {next_half_, next_half_ ^ 1}) {
     if (halves_[index].layer == nullptr && !to_send.empty()) refill(halves_[index]);
   }
-  Batch rest = prompt.batch;
-  rest.skipped_experts = is_on_gpu.data();
-  rest.background = true;
-  CpuShare share(engine, layer, rest);
+  bool cpu_has_share = false;
+  for (std::size_t expert = 0; expert < routes.size(); ++expert)
+    cpu_has_share |= routes[expert] > 0 && is_on_gpu[expert] == 0;
+  std::optional<CpuShare> share;
+  if (cpu_has_share) {
+    prompt.fetch_inputs();
+    share.emplace(engine, layer, prompt.batch, is_on_gpu);
+  } else {  // A call would have counted the demand.
+    for (int expert = 0; expert < std::ssize(routes); ++expert)
+      layer.loaded->weights().residency().count_hits(expert, routes[expert]);
+  }
   compute_bank(Wave::kCache, cached, slots, compute);
   for (; halves_[next_half_].layer == &layer; next_half_ ^= 1) {
     Half& half = halves_[next_half_];
@@ -189,8 +214,8 @@ int Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle str
     compute_bank(next_half_, half.experts, slots, compute);
     refill(half);
   }
-  share.finish();
-  return sent;
+  if (share) share->finish();
+  return {sent, cpu_has_share};
 }
 
 }  // namespace hostmoe::gpu_tier

@@ -29,13 +29,19 @@ class Waves {
   struct Prompt {
     const TierLayer& layer;
     const Batch& batch;
+    const std::function<void()>& fetch_inputs;
     const CachePolicy* cached;  // It may be null, like the next two.
     const TierLayer* next_layer;
     const CachePolicy* next_cached;
   };
 
-  // See GpuTier::run_waves. It returns how many experts it has sent.
-  int run(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute);
+  struct Outcome {
+    int sent_experts;
+    bool cpu_has_computed;
+  };
+
+  // See GpuTier::run_waves.
+  Outcome run(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute);
 
  private:
   struct Half {
@@ -47,7 +53,7 @@ class Waves {
     std::future<void> upload{};
   };
 
-  int run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute);
+  Outcome run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute);
   void send(Half& half, const TierLayer& layer, std::span<const int> experts, cuda::Handle stream);
   void receive(Half& half, cuda::Handle stream);
 

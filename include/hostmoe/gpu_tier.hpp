@@ -30,9 +30,10 @@ class HOSTMOE_API GpuTier {
   /// Throws ErrorKind::unsupported if the layer's experts do not all fit one layout.
   [[nodiscard]] static FrameLayout layout_of(const Layer& layer);
 
-  /// The split that ends soonest. `routes` and `is_on_gpu` have an entry for each expert.
+  /// The split that ends soonest. `routes` and `is_on_gpu` have an entry for each expert. If the CPU gets any
+  /// expert, the hidden states must go there and back, in `round_trip` seconds.
   [[nodiscard]] static PromptSplit split(std::span<const int> routes, std::span<const std::uint8_t> is_on_gpu,
-                                         const GpuRates& rates, int wave_frames);
+                                         const GpuRates& rates, int wave_frames, double round_trip = 0);
 
   /// Device memory for two banks, each of which holds a wave. An empty span gives it back, and ends the streaming.
   void set_wave_memory(std::span<std::byte> memory, Stream stream);
@@ -51,9 +52,14 @@ class HOSTMOE_API GpuTier {
   /// The fastest way, by the rates. A batch under capture cannot have waves.
   [[nodiscard]] GpuWay way(int layer, std::int64_t tokens, bool is_captured) const;
 
-  /// Computes some experts of a batch in host memory into its output, and meanwhile calls `compute` for the routes of
-  /// all others. The layer's result is the sum. After an exception, compute the whole batch in another way.
-  void run_waves(int layer, const Batch& batch, Stream stream, const std::function<void(const Wave&)>& compute);
+  /// Calls `compute` for the routes of some experts, and meanwhile computes all others into the output of the batch,
+  /// which is in host memory. The layer's result is the sum. After an exception, compute the whole batch in another
+  /// way.
+  ///
+  /// Only the ids must be there at first. `fetch_inputs` brings the rest if the CPU gets a share, and this returns
+  /// whether it has had one. If not, the output is not written.
+  [[nodiscard]] bool run_waves(int layer, const Batch& batch, Stream stream, const std::function<void()>& fetch_inputs,
+                               const std::function<void(const Wave&)>& compute);
 
   /// How much of a budget the cache can use. Only layers whose decoding would gain, in graphs or not, get a share.
   [[nodiscard]] std::size_t plan_cache(std::size_t budget, bool uses_graphs);

@@ -15,6 +15,7 @@ namespace {
 using namespace nb::literals;
 using Rates = std::array<double, 7>;
 using Layers = Hinted<nb::sequence, const_name("typing.Sequence[Layer]")>;
+using Fetch = Hinted<nb::callable, const_name("typing.Callable[[], None]")>;
 using Callback = Hinted<nb::callable, const_name("typing.Callable[[int, bytearray, bytearray], None]")>;
 
 constexpr std::string_view kWays[] = {"cpu", "cache", "waves"};
@@ -50,12 +51,13 @@ class PyGpuTier {
 
   std::size_t plan_cache(std::size_t budget, bool uses_graphs) { return tier_.value().plan_cache(budget, uses_graphs); }
 
-  void run_waves(int layer, AnyArray states, AnyArray ids, AnyArray weights, AnyArray output, AnyStream stream,
-                 const Callback& compute) {
+  bool run_waves(int layer, AnyArray states, AnyArray ids, AnyArray weights, AnyArray output, AnyStream stream,
+                 const Fetch& fetch_inputs, const Callback& compute) {
     const BatchArrays call(*layers_.at(layer), {states, ids, weights, output, nb::none()}, Reader::cpu);
     const Stream handle(stream_handle(stream));
     const WithoutGil released;
-    tier_.value().run_waves(layer, call.batch, handle, [&](const Wave& wave) {
+    const auto fetch = [&] { released.with_gil([&] { fetch_inputs.value(); }); };
+    return tier_.value().run_waves(layer, call.batch, handle, fetch, [&](const Wave& wave) {
       released.with_gil([&] {
         compute.value(wave.bank, nb::bytearray(wave.slots.data(), wave.slots.size_bytes()),
                       nb::bytearray(wave.frames.data(), wave.frames.size_bytes()));
@@ -96,11 +98,12 @@ void bind_gpu_tier(nb::module_& module) {
       kGuarded, "layer"_a);
   module.def(
       "_split_prompt",
-      [](const std::vector<int>& routes, const std::vector<std::uint8_t>& is_on_gpu, const Rates& rates, int frames) {
-        const PromptSplit split = GpuTier::split(routes, is_on_gpu, std::bit_cast<GpuRates>(rates), frames);
+      [](const std::vector<int>& routes, const std::vector<std::uint8_t>& is_on_gpu, const Rates& rates, int frames,
+         double round_trip) {
+        const PromptSplit split = GpuTier::split(routes, is_on_gpu, std::bit_cast<GpuRates>(rates), frames, round_trip);
         return std::tuple(split.streamed, split.seconds);
       },
-      kGuarded, "routes"_a, "is_on_gpu"_a, "rates"_a, "wave_frames"_a);
+      kGuarded, "routes"_a, "is_on_gpu"_a, "rates"_a, "wave_frames"_a, "round_trip"_a);
 
   final_class<PyGpuTier>(module, "_GpuTier")
       .def(nb::init<const Layers&, int, int>(), kGuarded, "layers"_a, "top_k"_a, "device"_a)
@@ -129,7 +132,7 @@ void bind_gpu_tier(nb::module_& module) {
           },
           "layer"_a, "tokens"_a, "is_captured"_a)
       .def("run_waves", &PyGpuTier::run_waves, kGuarded, "layer"_a, "hidden_states"_a, "expert_ids"_a,
-           "router_weights"_a, "output"_a, "stream"_a, "compute"_a)
+           "router_weights"_a, "output"_a, "stream"_a, "fetch_inputs"_a, "compute"_a)
       .def("plan_cache", &PyGpuTier::plan_cache, "budget"_a, "uses_graphs"_a)
       .def(
           "cache_place",

@@ -224,10 +224,18 @@ class Tier:
     ) -> torch.Tensor:
         total = torch.zeros_like(states, dtype=torch.float32)
         compute = functools.partial(self._compute_wave, served, states, weights.float().view(-1, 1), total)
-        on_host = self.gpu.download(states, ids, weights)
-        from_cpu = self.gpu.pinned_like(states)
-        self.core.run_waves(served.number, on_host[0], on_host[1], on_host[2], from_cpu, self._stream, compute)
-        return total.add_(self.gpu.upload(from_cpu)).to(states.dtype)
+        (host_ids,) = self.gpu.download(ids)
+        host_states, host_weights, from_cpu = map(self.gpu.pinned_like, (states, weights, states))
+
+        def fetch_inputs() -> None:
+            host_states.copy_(states, non_blocking=True)
+            host_weights.copy_(weights, non_blocking=True)
+            self._stream.synchronize()
+
+        on_host = host_states, host_ids, host_weights, from_cpu
+        if self.core.run_waves(served.number, *on_host, self._stream, fetch_inputs, compute):
+            total.add_(self.gpu.upload(from_cpu))
+        return total.to(states.dtype)
 
     def _compute_wave(
         self,

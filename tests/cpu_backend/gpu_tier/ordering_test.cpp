@@ -1,6 +1,7 @@
 // In a kernel's place, the stream copies out the frames that a kernel would read at that moment. The reference then
 // computes from those copies, so a frame that arrives late or is overwritten early gives a wrong sum.
 #include <deque>
+#include <numeric>
 
 #include "fixtures/reference.hpp"
 #include "tests/cpu_backend/cuda/fixture.hpp"
@@ -99,7 +100,12 @@ class OrderingTest : public testing::Test {
   std::vector<Sight> run_waves(
       int layer, Workload& work, const std::function<void()>& before_kernel = [] {}) {
     std::vector<Sight> sights;
-    tier->run_waves(layer, work.batch(), stream, [&](const Wave& wave) {
+    // The inputs are wrong until they are fetched, and so is an output that is not written.
+    const std::vector<float> states = work.hidden_states;
+    std::ranges::fill(work.hidden_states, 0.0F);
+    std::ranges::fill(work.output, 12345.0F);
+    const auto fetch = [&] { std::ranges::copy(states, work.hidden_states.begin()); };
+    const bool has_output = tier->run_waves(layer, work.batch(), stream, fetch, [&](const Wave& wave) {
       before_kernel();
       const std::size_t half = waves.size() / 2;
       Sight& sight = sights.emplace_back(
@@ -108,6 +114,8 @@ class OrderingTest : public testing::Test {
                 std::vector<std::int32_t>(work.expert_ids.size(), -1)});
       for (std::size_t i = 0; i < wave.slots.size(); ++i) sight.frames[wave.slots[i]] = wave.frames[i];
     });
+    fetch();
+    if (!has_output) std::ranges::fill(work.output, 0.0F);
     return sights;
   }
 
@@ -143,7 +151,9 @@ class OrderingTest : public testing::Test {
 TEST_F(OrderingTest, EveryRouteIsComputedOnceWhateverTheSplit) {
   EXPECT_EQ(expect_prompt_is_right(), kLayers * kTierShape.experts / kWaveFrames);
   EXPECT_EQ(tier->counters().streamed_experts, kLayers * kTierShape.experts);
-  EXPECT_EQ(backend.counters().bytes_read, 0);
+  EXPECT_EQ(backend.counters().calls, 0);
+  const std::vector<std::uint64_t> hits = layers[0].expert_hits();
+  EXPECT_EQ(std::accumulate(hits.begin(), hits.end(), std::uint64_t{0}), 90 * kTierShape.top_k);
 
   set_rates(kHalfStreamed);
   expect_prompt_is_right();

@@ -38,6 +38,16 @@ TEST(Split, TheCpuTakesTheExpertsWithTheFewestRoutesAndBothEndTogether) {
   EXPECT_LT(split.seconds, (kExperts - 1) * kRates.upload);
 }
 
+TEST(Split, TheCpuGetsNoShareThatSavesLessThanItsRoundTrip) {
+  const auto streamed = [](double round_trip) {
+    return split_prompt(std::vector(kExperts, 500), std::vector<std::uint8_t>(kExperts), kRates, kWaveFrames,
+                        round_trip)
+        .streamed.size();
+  };
+  EXPECT_LT(streamed(0), kExperts);
+  EXPECT_EQ(streamed(5e-3), kExperts);
+}
+
 TEST(Split, NeitherUnusedNorResidentExpertsAreStreamed) {
   std::vector<std::uint8_t> is_on_gpu(kExperts);
   is_on_gpu.back() = 1;
