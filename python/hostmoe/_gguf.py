@@ -67,6 +67,7 @@ def check_other_weights(config: Any) -> None:
     """These methods scale or rotate the experts' inputs, and make up for it in weights that a GGUF file replaces."""
     holders = config, config.get_text_config()
     settings: Any = next((found for each in holders if (found := getattr(each, "quantization_config", None))), {})
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
     method = f"{settings.get('quant_method')} {settings.get('quant_algo')}".lower()
     if "awq" in method:
         cause = "AWQ"
@@ -79,7 +80,7 @@ def check_other_weights(config: Any) -> None:
     else:
         return
     raise Error(
-        f"this model's other weights were changed by {cause}, and fit only its own experts: with a GGUF file, serve "
+        f"this model's other weights were changed by {cause}, and fit only its own experts: with a GGUF file, use "
         "the model from which that file was made",
         kind="unsupported",
     )

@@ -74,8 +74,9 @@ def with_the_tier(routing):
     backend, gpu = hostmoe.Backend(), StandInGpu()
     layers = [backend.load(hostmoe.Experts(*random_weights(experts=EXPERTS))) for _ in routing[0]]
     tier = Tier(gpu, [(layer, layout_of(layer)) for layer in layers], TOP_K, torch.float32)
-    for number in range(len(layers)):
-        tier.core.set_rates(number, [1, 1, 0, 1, 0, 0, 0], TOP_K)
+    for each in tier.layers.values():
+        each.kernel = "never called"
+        tier.core.set_rates(each.number, [1, 1, 0, 1, 0, 0, 0], TOP_K)
     tier.hold_cache(tier.core.plan_cache(len(layers) * (FRAMES * layout_of(layers[0]).frame_bytes + 1024), True))
     cached = [each.cached for each in tier.layers.values()]
     assert {each.bank.frames for each in cached} == {FRAMES}

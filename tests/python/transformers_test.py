@@ -305,6 +305,13 @@ def test_experts_come_from_a_gguf_file(tmp_path, model):
         offload(tiny_model("qwen3_moe", moe_intermediate_size=96), path)
 
 
+def test_a_gguf_file_is_refused_beside_weights_that_awq_has_scaled(tmp_path, model):
+    path = write_experts(tmp_path / "experts.gguf", model, "qwen3moe")
+    model.config.quantization_config = {"quant_method": "awq"}
+    with pytest.raises(hostmoe.Error, match="changed by AWQ"):
+        offload(model, path)
+
+
 def test_shards_with_only_experts_are_not_needed_beside_a_gguf_file(tmp_path, model):
     folder = tmp_path / "model"
     model.save_pretrained(folder, max_shard_size="8KB")

@@ -8,6 +8,7 @@ import torch
 
 from .. import Activation, Backend, Checkpoint, Error, Experts
 from .._backend import progress_bar
+from .._gguf import check_other_weights, is_hub_file
 from .._runtimes import PlannedLoad, announce, check_sizes, log, plan_model, stored_experts
 from ..distributed import ShardedLayer
 from . import _adapters
@@ -97,6 +98,8 @@ def offload(
     for module in modules.values():
         activation_of(module, sizes_of(module)[2], activation)
     source = None if checkpoint is None else Checkpoint(checkpoint)
+    if source is not None and not is_hub_file(source.files[0]):
+        check_other_weights(model.config)
     stored = {} if source is None else experts_in(source, modules, activation)
     backend = backend or default_backend()
     if devices := {each.device.type for module in modules.values() for each in module.parameters()}:
