@@ -39,6 +39,9 @@ class CachePolicy {
 
   [[nodiscard]] int frames() const { return static_cast<int>(occupants_.size()); }
 
+  // Each frame's expert, or -1. While an upload is under way, its frame already names the newcomer.
+  [[nodiscard]] std::span<const int> occupants() const { return occupants_; }
+
   // The frame in which kernels can read the expert.
   [[nodiscard]] std::optional<int> frame_of(int expert) const;
 

@@ -159,10 +159,9 @@ Waves::Outcome Waves::run_layer(moe::Engine& engine, const Prompt& prompt, cuda:
   for (const std::vector<std::int32_t>& each : slots) routes.push_back(static_cast<int>(each.size()));
 
   std::vector<std::uint8_t> is_on_gpu(slots.size());
-  std::vector<int> cached(prompt.cached != nullptr ? prompt.cached->frames() : 0, -1);
-  for (int expert = 0; expert < std::ssize(slots) && !cached.empty(); ++expert) {
-    if (const std::optional<int> frame = prompt.cached->frame_of(expert))
-      cached[*frame] = expert, is_on_gpu[expert] = 1;
+  const std::span<const int> cached = prompt.cached != nullptr ? prompt.cached->occupants() : std::span<const int>();
+  for (const int expert : cached) {
+    if (expert >= 0) is_on_gpu[expert] = 1;
   }
   // An expert that was sent ahead may have entered the cache since, and must be computed only once.
   for (Half& half : halves_) {

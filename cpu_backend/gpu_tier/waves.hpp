@@ -30,7 +30,7 @@ class Waves {
     const TierLayer& layer;
     const Batch& batch;
     const std::function<void()>& fetch_inputs;
-    const CachePolicy* cached;  // It may be null, like the next two.
+    const CachePolicy* cached;  // It has no upload under way. It may be null, like the next two.
     const TierLayer* next_layer;
     const CachePolicy* next_cached;
   };
