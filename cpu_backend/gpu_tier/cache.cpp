@@ -97,12 +97,7 @@ void Cache::finish_uploads(cuda::Handle stream) {
 }
 
 void Cache::settle() {
-  bool have_arrived = true;
-  try {
-    upload_.get();
-  } catch (const std::exception&) {
-    have_arrived = false;
-  }
+  const bool have_arrived = upload_.get() == nullptr;
   for (CachePolicy& policy : policies_) policy.settle(have_arrived);
   (have_arrived ? counters_.cache_uploads : counters_.failed_uploads) += uploading_experts_;
   failures_in_a_row_ = have_arrived ? 0 : failures_in_a_row_ + 1;

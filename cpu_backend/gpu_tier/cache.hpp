@@ -60,7 +60,7 @@ class Cache {
   std::shared_ptr<std::byte> index_;  // The tables and masks are copied from here, so it is fixed until `switched_`.
   Context::Owned switched_;
   Context::Owned arrived_;
-  std::future<void> upload_;  // This is valid from the first switch until the second.
+  Receipt upload_;  // This is valid from the first switch until the second.
   std::uint64_t uploading_experts_ = 0;
   bool is_index_stale_ = true;
   int failures_in_a_row_ = 0;

@@ -61,7 +61,7 @@ GpuRates measure_rates(const Context& context, moe::Engine& engine, const Upload
     context.driver().record(arrived.get(), stream);
     context.driver().wait(arrived.get());
     rates.cpu_write = std::min(rates.cpu_write, (uploader.writing_time() - before).count() / frames);
-    std::ranges::rotate(experts, experts.begin() + frames);
+    std::rotate(experts.begin(), experts.begin() + frames, experts.end());
   });
   rates.upload = seconds / frames;
   return rates;

@@ -33,9 +33,16 @@ Uploader::~Uploader() {
   thread_.join();
 }
 
-std::future<void> Uploader::send(Order order) {
-  std::packaged_task<void()> task([this, order = std::move(order)] { carry_out(order); });
-  std::future<void> sent = task.get_future();
+Receipt Uploader::send(Order order) {
+  std::packaged_task<std::exception_ptr()> task([this, order = std::move(order)] {
+    try {
+      carry_out(order);
+    } catch (...) {
+      return std::current_exception();
+    }
+    return std::exception_ptr();
+  });
+  Receipt sent = task.get_future();
   {
     const std::lock_guard lock(mutex_);
     orders_.push_back(std::move(task));
@@ -50,7 +57,7 @@ void Uploader::serve() {
     std::unique_lock lock(mutex_);
     has_news_.wait(lock, [this] { return is_ending_ || !orders_.empty(); });
     if (orders_.empty()) return;
-    std::packaged_task<void()> order = std::move(orders_.front());
+    std::packaged_task<std::exception_ptr()> order = std::move(orders_.front());
     orders_.pop_front();
     lock.unlock();
     order();

@@ -29,6 +29,10 @@ struct Order {
   bool background = false;         // The workers' calls overtake the writing.
 };
 
+// It is ready once `arrived` has been recorded, and then gives the order's error or null. The error is its value, so
+// that the uploader's thread keeps no share in it.
+using Receipt = std::future<std::exception_ptr>;
+
 class Uploader {
  public:
   Uploader(const Context& context, moe::Engine& engine, std::size_t largest_frame);
@@ -36,8 +40,8 @@ class Uploader {
   Uploader& operator=(const Uploader&) = delete;
   ~Uploader();
 
-  // The future is ready once `arrived` has been recorded, or has the error. Orders are carried out one after another.
-  [[nodiscard]] std::future<void> send(Order order);
+  // Orders are carried out one after another.
+  [[nodiscard]] Receipt send(Order order);
 
   // For how long the workers have been writing, in all.
   [[nodiscard]] std::chrono::duration<double> writing_time() const { return writing_time_.load(); }
@@ -62,7 +66,7 @@ class Uploader {
 
   std::mutex mutex_;
   std::condition_variable has_news_;
-  std::deque<std::packaged_task<void()>> orders_;
+  std::deque<std::packaged_task<std::exception_ptr()>> orders_;
   bool is_ending_ = false;
   std::thread thread_;
 };

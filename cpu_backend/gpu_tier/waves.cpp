@@ -136,7 +136,7 @@ void Waves::send(Half& half, const TierLayer& layer, std::span<const int> expert
 
 void Waves::receive(Half& half, cuda::Handle stream) {
   half.layer = nullptr;
-  half.upload.get();
+  if (const std::exception_ptr error = half.upload.get()) std::rethrow_exception(error);
   context_.driver().enqueue_wait(stream, half.arrived.get());
 }
 

@@ -50,7 +50,7 @@ class Waves {
     Context::Owned arrived;
     const TierLayer* layer = nullptr;  // This is null unless it holds experts that no kernel has had yet.
     std::vector<int> experts{};
-    std::future<void> upload{};
+    Receipt upload{};
   };
 
   Outcome run_layer(moe::Engine& engine, const Prompt& prompt, cuda::Handle stream, const Compute& compute);

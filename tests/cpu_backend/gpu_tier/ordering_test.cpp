@@ -236,6 +236,7 @@ class DecodingTest : public OrderingTest {
   void SetUp() override {
     // An expert then takes four times as long as a step's inputs, so steps do run while it is on its way.
     if (simulated() != nullptr) simulated()->slow_uploads(std::chrono::nanoseconds(100));
+    if (simulated() != nullptr) simulated()->allow_snapshots(kCacheFrames * layout.bytes);
     start_cache();
     place = tier->cache_place(1);
     const auto decode = [&] {

@@ -38,9 +38,15 @@ constexpr int kDevices = 2;
 std::atomic<int> host_functions_run{0};
 std::atomic<std::size_t> largest_copy{SIZE_MAX};
 std::atomic<std::chrono::nanoseconds> upload_byte_time;
+std::atomic<std::size_t> snapshot_bytes{0};
 thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local bool in_callback = false;
+
+// ThreadSanitizer knows it by its name.
+[[gnu::noinline]] void take_snapshot(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::memcpy(to, from, bytes);
+}
 
 Memory& memory() { return Memory::instance(); }
 
@@ -167,6 +173,7 @@ extern const Controls hostmoeSimulatorControls = {
     .limit_pinned = [](std::size_t bytes) { return memory().limit_pinned(bytes); },
     .limit_copies = hostmoeSimulatedLimitCopies,
     .slow_uploads = [](std::chrono::nanoseconds time) { upload_byte_time = time; },
+    .allow_snapshots = [](std::size_t bytes) { snapshot_bytes = bytes; },
     .host_functions_run = [] { return host_functions_run.load(); },
     .threads_waiting_for_a_device = threads_draining};
 
@@ -332,6 +339,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
     };
     const auto is_on_host = [&](CUdeviceptr address) { return locate(address) == std::bit_cast<std::byte*>(address); };
     if (is_on_host(from) && !is_on_host(to)) std::this_thread::sleep_for(bytes * upload_byte_time.load());
+    if (bytes == snapshot_bytes && !is_on_host(from)) return take_snapshot(locate(to), locate(from), bytes);
     std::memcpy(locate(to), locate(from), bytes);
   });
 }

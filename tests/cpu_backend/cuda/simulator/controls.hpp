@@ -14,6 +14,7 @@ struct Controls {
   std::size_t (*limit_pinned)(std::size_t bytes);  // It returns the previous limit.
   std::size_t (*limit_copies)(std::size_t bytes);  // So does this. Longer copies are refused.
   void (*slow_uploads)(std::chrono::nanoseconds for_each_byte);
+  void (*allow_snapshots)(std::size_t bytes);  // Copies of that size from the device may meet writes.
   int (*host_functions_run)();
   int (*threads_waiting_for_a_device)();
 };
