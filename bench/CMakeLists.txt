@@ -1,5 +1,5 @@
 add_library(hostmoe_bench STATIC
-  layer/ceilings.cpp layer/cold_bench.cpp layer/disk.cpp layer/estimate.cpp
+  layer/ceilings.cpp layer/cold_bench.cpp layer/disk.cpp
   layer/gap_bench.cpp layer/layer_bench.cpp layer/load_bench.cpp layer/phase_bench.cpp
   runtime/futex_counter.cpp runtime/queue_bench.cpp runtime/rival_pools.cpp runtime/threads.cpp runtime/wait_bench.cpp)
 target_link_libraries(hostmoe_bench PUBLIC hostmoe_fixtures)

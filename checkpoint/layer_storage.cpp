@@ -11,6 +11,12 @@ ModelFile ModelFile::open(const std::filesystem::path& path, std::size_t earlier
   return {path, [file = std::make_shared<io::SharedFile>(path, earlier < kMostOpenFiles)] { return file->map(); }};
 }
 
+void ModelFile::stand_in_if_shorter(std::uint64_t stated_size) {
+  if (map().bytes.size() >= stated_size) return;
+  is_cut = true;
+  map = [name = path, stated_size] { return naming_errors(name, [&] { return io::map_zeros(stated_size); }); };
+}
+
 void refuse_unknown_tensor(std::string_view name) {
   throw unsupported("tensor '{}' has no place in this layer's experts, and ignoring it could give wrong results",
                     io::printable(name));

@@ -18,13 +18,25 @@
 
 namespace hostmoe::checkpoint {
 
+// What may be missing of a model's files.
+enum class Download {
+  finished,
+  // A file may end anywhere after its header, and a folder may have its settings alone. The model can then be
+  // described, but what is absent reads as zeros, so it must never be loaded.
+  unfinished,
+};
+
 // One file of a model.
 struct ModelFile {
   std::filesystem::path path;
   std::function<io::Mapping()> map;
+  bool is_cut = false;
 
   // `earlier` is how many of the model's files have been opened before.
   static ModelFile open(const std::filesystem::path& path, std::size_t earlier = 0);
+
+  // If the file is shorter than its header says, this makes it read as so many zeros.
+  void stand_in_if_shorter(std::uint64_t stated_size);
 };
 
 // A tensor that is one expert's, or has a share for each, or serves them all.

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint/backbone.hpp"
 #include "checkpoint/families.hpp"
 #include "checkpoint/layer_storage.hpp"
 #include "checkpoint/router.hpp"
@@ -27,6 +28,9 @@ struct ActivationSettings {
   double situ_alpha = 0;
 };
 
+// How much of a model is there.
+enum class Presence { whole, headers, settings };
+
 class Model {
  public:
   Model() = default;
@@ -40,6 +44,9 @@ class Model {
 
   // Its layer_bytes are those of the given layer.
   [[nodiscard]] virtual sources::ModelSize size(int /*layer*/) const { return {static_cast<int>(layers().size())}; }
+
+  [[nodiscard]] virtual Backbone backbone() const = 0;
+  [[nodiscard]] virtual Presence presence() const = 0;
 
   // Null for an unknown architecture.
   [[nodiscard]] virtual const Family* family() const = 0;

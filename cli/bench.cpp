@@ -25,8 +25,8 @@ struct BenchArguments {
   double skipped_share = 0;
   std::vector<int> thread_counts = {0};
   std::optional<Activation> activation;
-  std::string format;
-  std::string down_format;
+  std::optional<Format> format;
+  std::optional<Format> down_format;
   std::vector<int> tokens = {1, 32, 512};
   double seconds = 2;
   bool phases = false;
@@ -65,12 +65,11 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
   const std::vector<int> layers = checkpoint.layers();
   const int layer = arguments.layer.value_or(layers.empty() ? 0 : layers.front());
   Experts experts = checkpoint.experts(layer, arguments.activation);
-  if (!arguments.format.empty() || !arguments.down_format.empty()) {
+  if (arguments.format || arguments.down_format) {
     fmt::print(stderr, "hostmoe: warning: a checkpoint runs in its own formats, not those asked for\n");
   }
   const std::optional<int> top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k();
-  if (!top_k)
-    throw invalid_argument("{}: it does not say how many experts a token uses: give --top-k", arguments.checkpoint);
+  if (!top_k) throw invalid_argument("{}: {}", arguments.checkpoint, kTopKAdvice);
   check_counts(*top_k, experts.count);
   return {fmt::format("{}, layer {}", arguments.checkpoint, layer), std::move(experts), *top_k};
 }
@@ -78,9 +77,9 @@ Subject checkpoint_subject(const BenchArguments& arguments) {
 bench::Preset chosen_preset(const BenchArguments& arguments) {
   bench::Preset preset = *std::ranges::find(bench::kPresets, arguments.model, &bench::Preset::name);
   if (const auto& sizes = arguments.shape; !sizes.empty())
-    preset = {"random weights", {sizes[0], sizes[1], sizes[2], sizes[3]}};
-  if (const auto format = find_format(arguments.format)) preset.format = preset.down_format = *format;
-  if (const auto format = find_format(arguments.down_format)) preset.down_format = *format;
+    preset = {"random weights", {sizes[0], sizes[1], sizes[2], sizes[3]}, {}};
+  preset.format = arguments.format.value_or(preset.format);
+  preset.down_format = arguments.down_format.value_or(arguments.format.value_or(preset.down_format));
   return preset;
 }
 
@@ -359,8 +358,6 @@ void add_mode_options(CLI::App& command, BenchArguments& arguments) {
 void add_subject_options(CLI::App& command, BenchArguments& arguments) {
   std::vector<std::string> models;
   for (const bench::Preset& preset : bench::kPresets) models.emplace_back(preset.name);
-  std::vector<std::string> formats;
-  for (const Format format : all_formats()) formats.emplace_back(format_name(format));
   const auto size = CLI::Range(1, kMaxLayerWidth).description("");
 
   auto* model = command.add_option("--model", arguments.model, "Random weights in this model's shape")
@@ -380,11 +377,9 @@ void add_subject_options(CLI::App& command, BenchArguments& arguments) {
   command
       .add_option("--skip", arguments.skipped_share, "Skip this share of each token's experts, as a GPU's cache would")
       ->type_name("SHARE");
-  command
-      .add_option("--format", arguments.format, "The random weights' format (default: q4_k, or the model's usual one)")
-      ->check(CLI::IsMember(formats, CLI::ignore_case));
-  command.add_option("--down-format", arguments.down_format, "Another format for the down projection")
-      ->check(CLI::IsMember(formats, CLI::ignore_case).description(""));
+  add_format_option(command, "--format", arguments.format,
+                    "The random weights' format, such as q8_0 or bf16 (default: q4_k, or the model's usual one)");
+  add_format_option(command, "--down-format", arguments.down_format, "Another format for the down projection");
 }
 
 }  // namespace

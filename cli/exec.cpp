@@ -27,13 +27,6 @@ void remember_affinity() { sched_getaffinity(0, sizeof first_affinity, first_aff
 
 [[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeConstructors)() = remember_affinity;
 
-void restore_affinity() {
-  decltype(first_affinity) now{};
-  sched_getaffinity(0, sizeof now, now.data());
-  if (!CPU_EQUAL_S(sizeof now, now.data(), first_affinity.data()))
-    sched_setaffinity(0, sizeof first_affinity, first_affinity.data());
-}
-
 // The plug-in would find a bad value only as a model loads. Which CPUs exist is left to it, since the program may be
 // one such as numactl.
 void check_settings() {
@@ -66,6 +59,13 @@ void put_first_in_preload(const std::filesystem::path& library) {
 }
 
 }  // namespace
+
+void restore_affinity() {
+  decltype(first_affinity) now{};
+  sched_getaffinity(0, sizeof now, now.data());
+  if (!CPU_EQUAL_S(sizeof now, now.data(), first_affinity.data()))
+    sched_setaffinity(0, sizeof first_affinity, first_affinity.data());
+}
 
 char** program_to_exec(int argc, char** argv) {
   if (argc < 3 || std::string_view(argv[1]) != "exec") return nullptr;

@@ -1,12 +1,9 @@
-
-#include <set>
-
+#include "advice/rates.hpp"
 #include "base/errors.hpp"
-#include "bench/layer/disk.hpp"
-#include "bench/layer/estimate.hpp"
 #include "bench/layer/held_formats.hpp"
 #include "cli/commands.hpp"
 #include "cli/json.hpp"
+#include "cli/sizes.hpp"
 #include "topology/free_memory.hpp"
 #include "topology/id_list.hpp"
 
@@ -22,189 +19,119 @@ struct InspectArguments {
   LayerOptions options;
 };
 
-// Layers that are alike.
-struct Group {
-  Json traits;
-  std::vector<int> layers;
-};
-
-struct Survey {
-  std::vector<Group> groups;
-  Json refused = Json::array();
-  std::optional<int> top_k;
-  std::size_t memory = 0;
-  std::optional<double> seconds;  // for a token, through all layers
-
-  // These are the experts' sizes in the files: of all, and of those that one token uses.
-  double stored_bytes = 0;
-  double token_bytes = 0;
-
+// It is of the experts alone, on this machine.
+struct Verdict {
+  std::optional<std::size_t> free = topology::read_free_memory();
   std::optional<bool> fits{};
-  std::optional<double> seconds_from_disk{};  // This is for a token in place, if the files exceed the memory.
+  std::optional<double> rate{};
+  std::optional<double> rate_from_disk{};  // This is in place, if the files exceed the memory.
 };
 
-// With even routing, the page cache holds the same share of a token's experts as of all. Real routing favours some
-// experts, and does better.
-double estimate_from_disk(const Survey& result, const Checkpoint& checkpoint, const InspectArguments& arguments,
-                          Backend& backend, double free) {
-  // These are about the size of a matrix, and enough of them to even out the disk's delays.
-  constexpr int kExtents = 64;
-  constexpr std::size_t kExtentBytes = std::size_t{2} << 20;
-  fixtures::Random random(1);
-  const double reading = bench::time_reads(checkpoint.files(), kExtents, kExtentBytes, bench::Reading::direct, random);
-  double seconds = (1 - free / result.stored_bytes) * result.token_bytes / (kExtents * kExtentBytes) * reading;
+Verdict judge(const advice::Survey& survey, const checkpoint::Model& model, const LayerOptions& options,
+              Backend& backend) {
+  Verdict verdict;
+  if (!survey.refused.empty()) return verdict;
+  const auto free = static_cast<double>(verdict.free.value_or(0));
+  const bool is_in_place = options.layout == Layout::in_place;
+  if (verdict.free) verdict.fits = (is_in_place ? survey.stored() : survey.bytes()) <= free;
+  if (!survey.top_k) return verdict;
 
-  const LayerOptions& asked = arguments.options;
-  bench::DecodeEstimator in_place(backend,
-                                  {.precise = asked.precise, .kernels = asked.kernels, .layout = Layout::in_place});
-  for (const Group& group : result.groups) {
-    const Experts experts = checkpoint.experts(group.layers.front(), arguments.activation);
-    seconds += static_cast<double>(group.layers.size()) *
-               in_place.seconds(experts, std::min(result.top_k.value_or(1), experts.count));
-  }
-  return seconds;
-}
-
-void judge_fit(Survey& result, const Checkpoint& checkpoint, const InspectArguments& arguments, Backend& backend) {
-  const std::optional<std::size_t> free_bytes = topology::read_free_memory();
-  if (!free_bytes || !result.refused.empty()) return;
-  const auto free = static_cast<double>(*free_bytes);
-  const bool is_in_place = arguments.options.layout == Layout::in_place;
-  result.fits = (is_in_place ? result.stored_bytes : static_cast<double>(result.memory)) <= free;
-  if (*result.fits || !result.seconds || result.stored_bytes <= free) return;
+  advice::LayerTimer timer(backend, options, false);
+  const auto seconds_in = [&](Layout layout) {
+    std::vector<advice::Holding> holdings;
+    for (const advice::LayerGroup& group : survey.groups) holdings.push_back({&group, group.count(), layout});
+    return advice::expert_seconds(survey, holdings, {}, timer).decoding;
+  };
   try {
-    result.seconds_from_disk = estimate_from_disk(result, checkpoint, arguments, backend, free);
+    verdict.rate = 1 / seconds_in(options.layout);
+    const double missing = advice::bytes_beyond_memory(survey.stored(), free) * survey.token_share();
+    if (verdict.fits == false && missing > 0)
+      verdict.rate_from_disk = 1 / (missing / advice::measure_disk_rate(model.files()) + seconds_in(Layout::in_place));
   } catch (const Error& error) {
-    fmt::print(stderr, "hostmoe: warning: cannot estimate the rate from disk: {}\n", error.what());
+    fmt::print(stderr, "hostmoe: warning: cannot estimate the {}: {}\n",
+               verdict.rate ? "rate from disk" : "decode rate", error.what());
   }
+  return verdict;
 }
 
-Json traits_of(const Experts& experts, std::size_t memory) {
-  const Activation& activation = experts.activation;
-  return {{"experts", experts.count},
-          {"hidden_size", experts.hidden_size},
-          {"intermediate_size", experts.intermediate_size},
-          {"format", bench::formats_of(experts)},
-          {"activation", detail::traits_of(activation.kind).name},
-          {"limit", activation.limit},
-          {"bias", !experts.down.bias.empty()},
-          {"memory_bytes", memory}};
-}
-
-Survey survey(const Checkpoint& checkpoint, const InspectArguments& arguments, Backend& backend) {
-  Survey result{.groups = {}, .top_k = arguments.top_k ? arguments.top_k : checkpoint.top_k(), .seconds = {}};
-  if (result.top_k) result.seconds = 0;
-  bench::DecodeEstimator estimator(backend, arguments.options);
-  std::set<std::string> warnings;
-  for (const int layer : checkpoint.layers()) {
-    Experts experts;
-    std::size_t memory = 0;
-    try {
-      experts = checkpoint.experts(layer, arguments.activation);
-      memory = bench::memory_needed(experts, arguments.options);
-    } catch (const Error& error) {
-      result.refused.push_back({{"layer", layer}, {"error", error.what()}});
-      continue;
-    }
-    if (!experts.warning.empty() && warnings.insert(experts.warning).second)
-      fmt::print(stderr, "hostmoe: warning: {}\n", experts.warning);
-    const Json traits = traits_of(experts, memory);
-    const auto alike = std::ranges::find(result.groups, traits, &Group::traits);
-    (alike != result.groups.end() ? *alike : result.groups.emplace_back(Group{traits, {}})).layers.push_back(layer);
-    result.memory += memory;
-    const int used = std::min(result.top_k.value_or(0), experts.count);
-    const auto stored = static_cast<double>(bench::memory_needed(experts, {.left_out = arguments.options.left_out}));
-    result.stored_bytes += stored;
-    result.token_bytes += stored * used / experts.count;
-    try {
-      if (result.seconds) *result.seconds += estimator.seconds(experts, std::min(*result.top_k, experts.count));
-    } catch (const Error& error) {
-      fmt::print(stderr, "hostmoe: warning: cannot estimate the decode rate: {}\n", error.what());
-      result.seconds.reset();
-    }
-  }
-  if (!result.refused.empty()) result.seconds.reset();
-  judge_fit(result, checkpoint, arguments, backend);
-  return result;
-}
-
-void print_survey_json(const Survey& result, const BackendInfo& info) {
+void print_survey_json(const advice::Survey& survey, const Verdict& verdict, const BackendInfo& info) {
   Json groups = Json::array();
-  for (const Group& group : result.groups) {
-    groups.push_back({{"layers", group.layers}});
-    groups.back().update(group.traits);
+  for (const auto& [experts, layers, memory, stored] : survey.groups) {
+    groups.push_back({{"layers", layers},
+                      {"experts", experts.count},
+                      {"hidden_size", experts.hidden_size},
+                      {"intermediate_size", experts.intermediate_size},
+                      {"format", bench::formats_of(experts)},
+                      {"activation", detail::traits_of(experts.activation.kind).name},
+                      {"limit", experts.activation.limit},
+                      {"bias", !experts.down.bias.empty()},
+                      {"memory_bytes", memory}});
   }
-  const Json all = {{"groups", groups},
-                    {"refused", result.refused},
-                    {"top_k", or_null(result.top_k)},
-                    {"memory_bytes", result.memory},
-                    {"free_memory_bytes", or_null(topology::read_free_memory())},
-                    {"tokens_per_s", result.seconds ? Json(1 / *result.seconds) : Json()},
-                    {"fits", or_null(result.fits)},
-                    {"tokens_per_s_from_disk", result.seconds_from_disk ? Json(1 / *result.seconds_from_disk) : Json()},
-                    {"threads", info.workers.size()},
-                    {"isa", info.isa}};
-  fmt::print("{}\n", all.dump(-1, ' ', false, Json::error_handler_t::replace));
+  Json refused = Json::array();
+  for (const auto& [layer, cause] : survey.refused) refused.push_back({{"layer", layer}, {"error", cause}});
+  print_json({{"groups", groups},
+              {"refused", refused},
+              {"top_k", or_null(survey.top_k)},
+              {"memory_bytes", survey.memory()},
+              {"free_memory_bytes", or_null(verdict.free)},
+              {"tokens_per_s", or_null(verdict.rate)},
+              {"fits", or_null(verdict.fits)},
+              {"tokens_per_s_from_disk", or_null(verdict.rate_from_disk)},
+              {"threads", info.workers.size()},
+              {"isa", info.isa}});
 }
 
-std::string size_text(std::size_t bytes) {
-  const auto size = static_cast<double>(bytes);
-  return size < 1e9 ? fmt::format("{:.1f} MB", size / 1e6) : fmt::format("{:.2f} GB", size / 1e9);
-}
-
-void print_survey_text(const Survey& result, const BackendInfo& info) {
+void print_survey_text(const advice::Survey& survey, const Verdict& verdict, const BackendInfo& info) {
   constexpr const char* kRow = "{:>7} {:>7} {:>12}  {:<23} {:<24} {:>10}  {}\n";
   fmt::print(kRow, "experts", "hidden", "intermediate", "format", "activation", "each layer", "layers");
-  for (const auto& [traits, layers] : result.groups) {
-    std::string activation = traits["activation"];
-    if (traits["limit"] != 0) activation += fmt::format(" to {}", traits["limit"].get<float>());
-    if (traits["bias"] == true) activation += ", biases";
-    fmt::print(kRow, traits["experts"].dump(), traits["hidden_size"].dump(), traits["intermediate_size"].dump(),
-               traits["format"].get<std::string>(), activation, size_text(traits["memory_bytes"]),
-               topology::format_ids(layers));
+  for (const auto& [experts, layers, memory, stored] : survey.groups) {
+    std::string activation(detail::traits_of(experts.activation.kind).name);
+    if (experts.activation.limit != 0) activation += fmt::format(" to {}", experts.activation.limit);
+    if (!experts.down.bias.empty()) activation += ", biases";
+    fmt::print(kRow, experts.count, experts.hidden_size, experts.intermediate_size, bench::formats_of(experts),
+               activation, size_text(static_cast<double>(memory)), topology::format_ids(layers));
   }
-  const std::optional<std::size_t> free = topology::read_free_memory();
-  fmt::print("\nmemory: {} for the experts{}\n", size_text(result.memory),
-             free ? fmt::format(", of {} free", size_text(*free)) : "");
-  if (free && result.memory > *free)
-    fmt::print("        that is too much for a copy: by default, layers that do not fit are computed in place\n");
-  if (result.seconds) {
+  fmt::print("\nmemory: {} for the experts{}\n", size_text(static_cast<double>(survey.memory())),
+             verdict.free ? fmt::format(", of {} free", size_text(static_cast<double>(*verdict.free))) : "");
+  if (verdict.free && survey.memory() > *verdict.free) {
+    fmt::print(
+        "        what does not fit is computed in place, from disk; `hostmoe plan` counts the GPU too, and names "
+        "formats that fit\n");
+  }
+  if (verdict.rate) {
     fmt::print("decode: about {:.1f} tokens a second for the experts alone, in memory (top-{}, {} threads, {})\n",
-               1 / *result.seconds, *result.top_k, info.workers.size(), info.isa);
-  } else if (!result.top_k) {
-    fmt::print("decode: the checkpoint does not say how many experts a token uses: give --top-k\n");
+               *verdict.rate, survey.top_k.value_or(1), info.workers.size(), info.isa);
+  } else if (!survey.top_k) {
+    fmt::print("decode: {}\n", kTopKAdvice);
   }
-  if (result.seconds_from_disk) {
+  if (verdict.rate_from_disk) {
     fmt::print("        about {:.1f} in place, since the memory holds only part of their {}, if routing is even\n",
-               1 / *result.seconds_from_disk, size_text(static_cast<std::size_t>(result.stored_bytes)));
+               *verdict.rate_from_disk, size_text(survey.stored()));
   }
 }
 
 void inspect(const InspectArguments& arguments) {
-  const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
-  if (checkpoint.layers().empty()) (void)checkpoint.experts(0);  // throws the cause
+  const checkpoint::OpenModel opened(arguments.checkpoint, checkpoint::Download::finished);
+  advice::Survey survey = advice::survey_of(opened, opened.model->layers(), arguments.activation, arguments.options);
+  if (arguments.top_k) survey.top_k = arguments.top_k;
+  for (const std::string& warning : survey.warnings) fmt::print(stderr, "hostmoe: warning: {}\n", warning);
   Backend backend(arguments.backend);
-  const Survey result = survey(checkpoint, arguments, backend);
+  const Verdict verdict = judge(survey, *opened.model, arguments.options, backend);
   if (arguments.json) {
-    print_survey_json(result, backend.info());
-  } else if (!result.groups.empty()) {
-    print_survey_text(result, backend.info());
+    print_survey_json(survey, verdict, backend.info());
+  } else if (!survey.groups.empty()) {
+    print_survey_text(survey, verdict, backend.info());
   }
-  if (!result.refused.empty()) {
-    throw other_error("{} of {} layers cannot run; layer {}: {}", result.refused.size(), checkpoint.layers().size(),
-                      result.refused[0]["layer"].dump(), result.refused[0]["error"].get<std::string>());
-  }
+  survey.check_none_refused();
 }
 
 }  // namespace
 
 void add_inspect_command(CLI::App& app) {
   const auto arguments = std::make_shared<InspectArguments>();
-  CLI::App& command =
-      *app.add_subcommand("inspect", "Show a checkpoint's experts, their memory and the speed to expect");
+  CLI::App& command = *app.add_subcommand("inspect", "Show a checkpoint's experts, layer by layer");
   command.add_option("checkpoint", arguments->checkpoint, kCheckpointHelp)->required();
-  command.add_option("--top-k", arguments->top_k, "Experts a token, in place of the model's")
-      ->check(CLI::Range(1, kMaxTopK).description(""));
+  add_top_k_option(command, arguments->top_k);
   add_activation_options(command, arguments->activation);
   add_backend_options(command, arguments->backend);
   add_layer_options(command, arguments->options);

@@ -38,10 +38,13 @@ std::string describe_variables() {
 
 int dispatch(int argc, char** argv) {
   if (char** program = program_to_exec(argc, argv)) return exec_with_plugin(program);
+  become_tool_if_named(argc, argv);
   CLI::App app("Runs the routed experts of Mixture-of-Experts models on the CPU.", "hostmoe");
   app.set_version_flag("--version", HOSTMOE_VERSION);
   app.require_subcommand(0, 1);
+  add_plan_command(app);
   add_exec_command(app);
+  add_tool_commands(app);
   add_bench_command(app);
   add_run_command(app);
   add_inspect_command(app);
@@ -50,7 +53,7 @@ int dispatch(int argc, char** argv) {
   for (CLI::App* command : app.get_subcommands({})) read_values_strictly(*command);
   try {
     app.parse(argc, argv);
-    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (exec, bench, run, inspect or info)");
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command (plan, exec, compare, bench and others)");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }

@@ -1,5 +1,6 @@
 // Options and names that several commands share.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
@@ -33,7 +34,40 @@ void add_choice(CLI::App& command, const std::string& name, T& value, bool& from
       ->check(CLI::IsMember(std::vector<std::string>(choices.begin(), choices.end())));
 }
 
+// A file's name, such as Q4_K_M or UD-IQ3_XXS, tells only the format that most of its tensors have.
+std::optional<Format> format_in_file_name(std::string name) {
+  name = settings::canonical_name(name);
+  if (name.starts_with("ud_")) name.erase(0, 3);
+  constexpr std::pair<std::string_view, Format> kMixtures[] = {
+      {"iq2_m", Format::iq2_s}, {"iq3_xs", Format::iq3_s}, {"iq3_m", Format::iq3_s}, {"fp16", Format::f16}};
+  for (const auto& [mixture, format] : kMixtures) {
+    if (name == mixture) return format;
+  }
+  return find_format(name) ? find_format(name) : find_format(name.substr(0, name.rfind('_')));
+}
+
 }  // namespace
+
+void add_format_option(CLI::App& command, const std::string& name, std::optional<Format>& format,
+                       const std::string& description) {
+  const auto choose = [name, &format](const std::string& word) {
+    format = find_format(word);
+    if (format) return;
+    if (const std::optional<Format> meant = format_in_file_name(word)) {
+      throw CLI::ValidationError(
+          name, fmt::format("{} is not the format of a tensor: did you mean {}?", word, format_name(*meant)));
+    }
+    std::vector<std::string_view> names;
+    for (const Format known : all_formats()) names.push_back(format_name(known));
+    throw CLI::ValidationError(name, fmt::format("{} is not among the formats: {}", word, fmt::join(names, ", ")));
+  };
+  command.add_option_function<std::string>(name, choose, description)->type_name("FORMAT");
+}
+
+void add_top_k_option(CLI::App& command, std::optional<int>& top_k) {
+  command.add_option("--top-k", top_k, "Experts a token, in place of the model's")
+      ->check(CLI::Range(1, kMaxTopK).description(""));
+}
 
 void add_backend_options(CLI::App& command, BackendOptions& options, std::vector<int>* thread_counts) {
   const std::string workers = "Workers (default, or 0: HOSTMOE_THREADS, or one for each physical core)";

@@ -112,9 +112,11 @@ bool gains_privileges(const std::filesystem::path& program) {
 
 }  // namespace
 
+std::filesystem::path library_folder() { return std::filesystem::canonical(loaded_library().dli_fname).parent_path(); }
+
 std::filesystem::path preload_library() {
   constexpr const char* kName = "libhostmoe-llama.so";
-  const std::filesystem::path folder = std::filesystem::canonical(loaded_library().dli_fname).parent_path();
+  const std::filesystem::path folder = library_folder();
   if (!exists(folder / kName)) throw other_error("{} is missing from {}", kName, folder.native());
   return (fits_in_preload(folder) ? folder : link_that_fits(folder)) / kName;
 }

@@ -7,6 +7,9 @@
 
 namespace hostmoe::cli {
 
+// The folder of libhostmoe, in which the plug-in lies too.
+std::filesystem::path library_folder();
+
 // Returns an absolute path of libhostmoe-llama.so that LD_PRELOAD can hold. If the real one has a character that the
 // loader treats specially, this makes a link to its folder. Throws Error if the library is missing or no link can be
 // made.

@@ -31,6 +31,10 @@ std::error_code write_parts(const std::filesystem::path& path,
   return out ? std::error_code() : std::error_code(errno, std::generic_category());
 }
 
+Mapping owning_mapping(void* data, std::size_t size) {
+  return {{static_cast<const std::byte*>(data), size}, {data, [size](void* start) { munmap(start, size); }}};
+}
+
 // Also to a file that does not exist yet.
 std::filesystem::path follow_links(std::filesystem::path path) {
   constexpr int kMostLinks = 40;  // the kernel's limit
@@ -122,7 +126,7 @@ Mapping InputFile::map() const {
     const ErrorKind kind = errno == ENOMEM ? ErrorKind::out_of_memory : ErrorKind::bad_file;
     io::fail(path_, fmt::format("cannot map: {}", last_error()), kind);
   }
-  return {{static_cast<const std::byte*>(data), size}, {data, [size](void* start) { munmap(start, size); }}};
+  return owning_mapping(data, size);
 }
 
 Mapping InputFile::map_guarded(const std::shared_ptr<const InputFile>& file) {
@@ -168,11 +172,19 @@ void Mapping::release(std::span<const std::byte> some) const {
   madvise(start, std::min(some.size(), bytes.size() - offset) + offset % kPage, MADV_DONTNEED);
 }
 
+Mapping map_zeros(std::size_t size) {
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) throw bad_file("its header states {} bytes, which cannot be mapped: {}", size, last_error());
+  return owning_mapping(data, size);
+}
+
+bool is_lfs_pointer(std::span<const std::byte> start) {
+  return std::string_view(reinterpret_cast<const char*>(start.data()), start.size())
+      .starts_with("version https://git-lfs");
+}
+
 void refuse_lfs_pointer(std::span<const std::byte> start) {
-  if (std::string_view(reinterpret_cast<const char*>(start.data()), start.size())
-          .starts_with("version https://git-lfs")) {
-    throw bad_file("this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
-  }
+  if (is_lfs_pointer(start)) throw bad_file("this is a Git LFS pointer, not the file itself: run 'git lfs pull'");
 }
 
 void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts) {

@@ -88,10 +88,14 @@ class SharedFile {
   std::shared_ptr<const void> kept_mapping_;
 };
 
+// They take addresses, but no memory.
+Mapping map_zeros(std::size_t size);
+
 // Writes the parts in a row. If that fails, what was at the path is untouched and nothing is left behind.
 void replace_file(const std::filesystem::path& path, std::initializer_list<std::span<const std::byte>> parts);
 
-// Throws Error for what a clone without Git LFS has in place of a large file.
+// A clone without Git LFS has a pointer in place of each large file. The second function throws Error for one.
+bool is_lfs_pointer(std::span<const std::byte> start);
 void refuse_lfs_pointer(std::span<const std::byte> start);
 
 // So much of a file's start tells what kind it is.

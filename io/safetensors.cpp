@@ -56,7 +56,7 @@ int dtype_bits(std::string_view dtype) {
   return dtype == "I64" ? 64 : dtype == "F4" ? 4 : 0;
 }
 
-std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping) {
+std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping, bool may_be_cut) {
   const std::span<const std::byte> file = mapping.bytes;
   const std::vector<std::byte> start = mapping.read(file.first(std::min(file.size(), kSignatureBytes)));
   refuse_lfs_pointer(start);
@@ -74,7 +74,7 @@ std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping) {
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
     try {
-      tensors.emplace(name, read_entry(entry, sizeof length + length, file.size()));
+      tensors.emplace(name, read_entry(entry, sizeof length + length, may_be_cut ? INT64_MAX : file.size()));
     } catch (const Error& error) {
       throw bad_file("tensor '{}': {}", printable(name), error.what());
     }

@@ -28,9 +28,9 @@ struct TensorEntry {
 // 0 for a type that nothing here reads.
 int dtype_bits(std::string_view dtype);
 
-// Every entry lies within the file, and has the size that its shape needs if dtype_bits knows its type. Throws Error,
-// without the file's name, for anything malformed.
-std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping);
+// Every entry lies within the file, unless that may be cut, and has the size that its shape needs if dtype_bits knows
+// its type. Throws Error, without the file's name, for anything malformed.
+std::map<std::string, TensorEntry> parse_safetensors(const Mapping& mapping, bool may_be_cut = false);
 
 class SafetensorsFile {
  public:

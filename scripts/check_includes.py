@@ -42,7 +42,8 @@ MAY_USE: dict[str, tuple[str, ...]] = {
     "cpu_backend": (GPU_TIER, CUDA, MOE, LAYOUT, EXPORT, CALL, RUNTIME, "settings"),
     "fixtures": (CUDA, "kernels", "sources"),
     "bench": ("fixtures", MOE, STORE, SCHEDULE, CALL, RUNTIME, "kernels", "settings", "sources", "topology"),
-    "cli": ("bench", "io", "kernels", "settings", "topology"),
+    "advice": ("bench", "checkpoint", "cpu_backend", "fixtures", MOE, LAYOUT, STORE, "settings", "topology"),
+    "cli": ("advice", "bench", "io", "kernels", "settings", "topology"),
     "examples": (),
     "c_api": (RUNTIME,),
     "integrations": ("cpu_backend", LAYOUT, RUNTIME, "settings", "topology"),
@@ -69,7 +70,10 @@ RESERVED: dict[str, tuple[str, ...]] = {
 
 # The public classes are built on the other folders of the library, so only these may see their headers.
 PUBLIC_CLASSES = r"hostmoe/(backend|gpu_tier|layer|matrices|hostmoe)\.hpp"
-USERS_OF_CLASSES = ("include", "cpu_backend", "fixtures", "bench", "cli", "examples", "c_api", "integrations", "python")
+USERS_OF_CLASSES = (
+    *("include", "cpu_backend", "fixtures", "bench", "advice"),
+    *("cli", "examples", "c_api", "integrations", "python"),
+)
 
 
 def folder_of(path: str) -> str | None:

@@ -125,6 +125,8 @@ std::string canonical_name(std::string name) {
   return name == "auto" ? "automatic" : name;
 }
 
+std::optional<std::uint64_t> parse_size(const std::string& text) { return bytes_in(canonical_name(text)); }
+
 std::string allowed_values(const Setting& setting) {
   const Names choices = setting.choices;
   switch (setting.kind) {

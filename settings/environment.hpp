@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -36,6 +37,9 @@ std::optional<T> read_as(std::string_view name) {
 
 // Returns a variable that is no setting of ours, such as PATH, exactly as it is, or nothing if it is unset.
 std::optional<std::string> read_foreign(const char* name);
+
+// The bytes in a size such as "8GB" or "1.5 GiB", or nothing if that is none.
+std::optional<std::uint64_t> parse_size(const std::string& text);
 
 // Forgives case, hyphens in place of underscores, and "auto" for "automatic".
 std::string canonical_name(std::string name);

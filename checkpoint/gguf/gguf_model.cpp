@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "base/errors.hpp"
+#include "checkpoint/gguf/backbone.hpp"
 #include "checkpoint/gguf/tensors.hpp"
 #include "checkpoint/stored_matrix.hpp"
 
@@ -58,12 +59,17 @@ class GgufModel final : public Model {
       const std::optional<int> its_layer = name.ends_with(".weight") ? gguf_expert_layer(name) : std::nullopt;
       const std::optional<Format> format = its_layer ? format_of_type(tensor.type) : std::nullopt;
       if (!format) continue;
-      const kernels::FormatInfo& info = kernels::format_info(*format);
-      const double bytes = weights_in(tensor) / info.block_columns * info.block_bytes;
+      const double bytes = bytes_in(tensor);
       size.bytes[*format] += bytes;
       if (its_layer == layer) size.layer_bytes += bytes;
     }
     return size;
+  }
+
+  [[nodiscard]] Backbone backbone() const override { return gguf_backbone(header_); }
+
+  [[nodiscard]] Presence presence() const override {
+    return std::ranges::any_of(parts_.files, &ModelFile::is_cut) ? Presence::headers : Presence::whole;
   }
 
   [[nodiscard]] const Family* family() const override { return find_family(&Family::gguf, architecture_); }

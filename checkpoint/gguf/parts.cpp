@@ -4,14 +4,30 @@
 
 #include <cmath>
 
+#include "checkpoint/gguf/tensors.hpp"
 #include "checkpoint/model.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
 
-GgufHeader read_header(const ModelFile& file) {
+GgufHeader read_header(ModelFile& file, Download download) {
   const io::Mapping mapping = file.map();
-  return naming_errors(file.path, [&] { return parse_gguf(mapping); });
+  GgufHeader header = naming_errors(file.path, [&] { return parse_gguf(mapping); });
+  for (auto& entry : header.tensors) {
+    GgufTensor& tensor = entry.second;
+    if (download == Download::finished || !tensor.is_last) continue;
+    constexpr double kImpossibleBytes = 0x1p60;
+    const auto size = static_cast<std::uint64_t>(std::min(bytes_in(tensor), kImpossibleBytes));
+    tensor.room = std::max(tensor.room, size);
+    file.stand_in_if_shorter(tensor.offset + size);
+  }
+  return header;
+}
+
+// Types differ from layer to layer, so no part stands for the others.
+void check_part_has_begun(const std::filesystem::path& path) {
+  if (std::error_code ignored; !exists(path, ignored))
+    io::fail(path, "it is missing: the header of every part is needed, which is within its first 32 MB");
 }
 
 struct Position {
@@ -36,11 +52,11 @@ Position position_of(const ModelFile& file, const GgufHeader& header) {
 
 }  // namespace
 
-GgufParts open_gguf_parts(const std::filesystem::path& path) {
+GgufParts open_gguf_parts(const std::filesystem::path& path, Download download) {
   GgufParts parts;
   std::vector<ModelFile>& files = parts.files;
   GgufHeader& header = parts.header;
-  header = read_header(files.emplace_back(ModelFile::open(path)));
+  header = read_header(files.emplace_back(ModelFile::open(path)), download);
   const Position given = position_of(files.front(), header);
   if (given.count == 1) return parts;
   // Links are not followed: in a hub's cache they lead to files named by their hashes.
@@ -55,8 +71,9 @@ GgufParts open_gguf_parts(const std::filesystem::path& path) {
   files.clear();
   std::map<std::string, GgufTensor> tensors;
   for (Position wanted{0, given.count}; wanted.index < wanted.count; ++wanted.index) {
-    const ModelFile& file = files.emplace_back(ModelFile::open(stem + wanted.suffix(), files.size()));
-    GgufHeader part = read_header(file);
+    if (download == Download::unfinished) check_part_has_begun(stem + wanted.suffix());
+    ModelFile& file = files.emplace_back(ModelFile::open(stem + wanted.suffix(), files.size()));
+    GgufHeader part = read_header(file, download);
     if (const Position found = position_of(file, part); found != wanted) {
       io::fail(file.path, fmt::format("despite its name, it is part {} of {}", found.index + 1, found.count));
     }

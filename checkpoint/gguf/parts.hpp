@@ -15,6 +15,6 @@ struct GgufParts {
 };
 
 // Throws Error, naming the part, if one is missing, malformed or of another model.
-GgufParts open_gguf_parts(const std::filesystem::path& path);
+GgufParts open_gguf_parts(const std::filesystem::path& path, Download download = Download::finished);
 
 }  // namespace hostmoe::checkpoint

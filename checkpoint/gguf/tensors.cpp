@@ -92,13 +92,24 @@ double weights_in(const GgufTensor& tensor) {
   return std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<>());
 }
 
-std::optional<int> gguf_expert_layer(const std::string& name) {
+double bytes_in(const GgufTensor& tensor) {
+  const kernels::FormatInfo& info = kernels::format_info(format_of_type(tensor.type).value_or(Format::f32));
+  return weights_in(tensor) / info.block_columns * info.block_bytes;
+}
+
+std::optional<GgufName> parse_gguf_name(const std::string& name) {
   constexpr std::string_view kPrefix = "blk.";
   if (!name.starts_with(kPrefix)) return std::nullopt;
   int layer = 0;
   const auto [rest, error] = std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), layer);
   if (error != std::errc() || *rest != '.' || layer < 0) return std::nullopt;
-  const std::string_view role = std::string_view(name).substr(rest + 1 - name.data());
+  return GgufName{layer, std::string_view(name).substr(rest + 1 - name.data())};
+}
+
+std::optional<int> gguf_expert_layer(const std::string& name) {
+  const std::optional<GgufName> parsed = parse_gguf_name(name);
+  if (!parsed) return std::nullopt;
+  const auto [layer, role] = *parsed;
   const bool stacked =
       role.starts_with("ffn_") && role.find("_exps") != std::string_view::npos && role != "ffn_norm_exps.weight";
   // Writers also put a value for each expert beside the router's own tensors.

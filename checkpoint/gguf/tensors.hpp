@@ -15,7 +15,18 @@ std::optional<Format> format_of_type(std::uint32_t type);
 // It is a float, because a damaged file's shape could overflow an integer.
 double weights_in(const GgufTensor& tensor);
 
-// The layer of a tensor named "blk.<layer>.<role>", if the role has to do with routed experts.
+// A type that hostmoe does not have, as for a table of integers, counts four bytes an element.
+double bytes_in(const GgufTensor& tensor);
+
+struct GgufName {
+  int layer;
+  std::string_view role;
+};
+
+// Gives nothing unless the name is "blk.<layer>.<role>".
+std::optional<GgufName> parse_gguf_name(const std::string& name);
+
+// That layer, if the role has to do with routed experts.
 std::optional<int> gguf_expert_layer(const std::string& name);
 
 // One projection of all experts.

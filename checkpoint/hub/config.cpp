@@ -9,79 +9,12 @@
 
 #include "base/errors.hpp"
 #include "base/text.hpp"
+#include "checkpoint/hub/settings.hpp"
 #include "io/file.hpp"
 #include "io/json.hpp"
 
 namespace hostmoe::checkpoint {
 namespace {
-
-using nlohmann::json;
-
-// Null if there is none.
-const json& member(const json& object, std::string_view key) {
-  static const json kNull;
-  const auto found = object.find(std::string(key));
-  return found != object.end() ? *found : kNull;
-}
-
-// A model with images nests its language model's settings. Those win.
-class Settings {
- public:
-  explicit Settings(const json& top) : top_(top) {}
-
-  [[nodiscard]] const json* find(std::string_view key) const {
-    for (const json* level : {&member(member(top_, "thinker_config"), "text_config"), &member(top_, "text_config"),
-                              &member(top_, "llm_config"), &top_}) {
-      if (level->contains(std::string(key))) return &member(*level, key);
-    }
-    return nullptr;
-  }
-
-  [[nodiscard]] std::optional<std::string> text(std::string_view key) const {
-    const json* value = find(key);
-    if (value == nullptr || value->is_null()) return std::nullopt;
-    if (!value->is_string()) throw bad_file("{} must be a string", key);
-    return value->get<std::string>();
-  }
-
-  [[nodiscard]] std::optional<bool> flag(std::string_view key) const {
-    const json* value = find(key);
-    if (value == nullptr || value->is_null()) return std::nullopt;
-    if (!value->is_boolean() && !value->is_number()) throw bad_file("{} must be true or false", key);
-    return *value != false && *value != 0;
-  }
-
-  // Under the first of the keys that has a positive one.
-  [[nodiscard]] std::optional<int> count(std::initializer_list<std::string_view> keys) const {
-    for (const std::string_view key : keys) {
-      const json* value = find(key);
-      if (value != nullptr && value->is_string()) throw bad_file("{} must be a number, not a string", key);
-      if (value != nullptr && as_count(*value) > 0) return as_count(*value);
-    }
-    return std::nullopt;
-  }
-
-  // Under the first of the keys that is there.
-  [[nodiscard]] Constant constant(std::initializer_list<std::string_view> keys) const {
-    for (const std::string_view key : keys) {
-      if (const json* value = find(key)) return as_constant(*value);
-    }
-    return std::nullopt;
-  }
-
-  static double as_constant(const json& value) {
-    return value.is_null() ? 0 : value.is_number() ? value.get<double>() : NAN;
-  }
-
-  // 0 for anything else.
-  static int as_count(const json& value) {
-    const double number = value.is_number() ? value.get<double>() : 0;
-    return number >= 1 && number <= INT_MAX && number == std::floor(number) ? static_cast<int>(number) : 0;
-  }
-
- private:
-  const json& top_;
-};
 
 // compressed-tensors used to write "128x128". The result is null for any other text.
 json sizes_in(std::string_view text) {
@@ -191,6 +124,7 @@ Quantization read_quantization(const json& config, const char* usual_method = ""
   quantization.varies_by_layer = !member(config, "dynamic").empty() || !member(config, "extra_config").empty();
   quantization.divides_by_scales = !member(config, "weight_scale_semantics").is_null();
   quantization.rotation_key = rotation_key(config);
+  quantization.says_activation_order = member(config, "desc_act") == true && member(config, "static_groups") != true;
   quantization.has_other_nibbles = has_other_nibbles(config);
   read_block(member(config, "weight_block_size"), quantization);
 
@@ -201,6 +135,7 @@ Quantization read_quantization(const json& config, const char* usual_method = ""
     const json& weights = member(group, "weights");
     if (weights.is_object()) symmetries.insert(flag(weights, "symmetric") != false);
     read_block(member(weights, "block_structure"), quantization);
+    quantization.says_activation_order |= member(weights, "actorder") == "group";
     bits.insert(count(weights, "num_bits"));
     group_sizes.insert(count(weights, "group_size"));
   }
@@ -314,9 +249,7 @@ HubConfig parse_hub_config(std::span<const std::byte> file) {
                                  "moe_top_k", "moe_topk", "moe_k"});
   config.hidden_size =
       settings.count({"moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size", "hidden_size"});
-  const json* nested = settings.find("quantization_config");
-  config.quantization =
-      read_quantization(nested != nullptr && !nested->is_null() ? *nested : member(top, "quantization_config"));
+  config.quantization = read_quantization(settings.quantization());
   return config;
 }
 

@@ -22,12 +22,16 @@ struct Quantization {
   std::string gptq_format =
       "gptq";  // how a qweight is laid out: gptq, gptq_v2, awq, or what the config calls another way
   std::optional<bool> is_symmetric{};
-  bool varies_by_layer = false;     // Some layers have other bits, groups or symmetry.
-  bool divides_by_scales = false;   // GPTQModel's FP8, under the names with which others multiply
-  std::string_view rotation_key{};  // the setting that says that activations are rotated as the model runs, if any
-  bool has_other_nibbles = false;   // Bytes with MXFP4's scales may hold integers, or floats of another size.
-  std::string malformed{};          // What is wrong with a setting. It matters only for integers in groups.
+  bool varies_by_layer = false;        // Some layers have other bits, groups or symmetry.
+  bool divides_by_scales = false;      // GPTQModel's FP8, under the names with which others multiply
+  std::string_view rotation_key{};     // the setting that says that activations are rotated as the model runs, if any
+  bool has_other_nibbles = false;      // Bytes with MXFP4's scales may hold integers, or floats of another size.
+  bool says_activation_order = false;  // It counts only while the tensors that show the order are absent.
+  std::string malformed{};             // What is wrong with a setting. It matters only for integers in groups.
 };
+
+inline constexpr const char* kActivationOrderRefusal =
+    "groups in activation order (desc_act, actorder) are not supported";
 
 // An activation's constant. Malformed ones are NaN, so that only a family that reads them is refused.
 using Constant = std::optional<double>;

@@ -3,6 +3,7 @@
 #include <dirent.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <set>
 
@@ -53,18 +54,25 @@ auto parse_file(const fs::path& path, HubFiles& files, Parse parse) {
   return naming_errors(path, [&] { return parse(text); });
 }
 
+bool has_pytorch_files(const Names& names) {
+  return std::ranges::any_of(
+      names, [](const std::string& name) { return name.starts_with("pytorch_model") || name.ends_with(".pth"); });
+}
+
 [[noreturn]] void refuse_folder(const fs::path& folder, std::string_view missing) {
   std::string_view advice;
-  for (const std::string& name : names_in(folder)) {
+  const Names names = names_in(folder);
+  for (const std::string& name : names) {
     if (name.ends_with(".gguf")) advice = "; for a GGUF model, name one of its files";
     if (name == "snapshots") advice = "; in the hub's cache, name a folder under snapshots";
-    if (name.starts_with("pytorch_model") || name.ends_with(".pth")) advice = "; PyTorch's own files are not read";
   }
+  if (has_pytorch_files(names)) advice = "; PyTorch's own files are not read";
   throw bad_file("{}: the folder has no {}{}", folder.string(), missing, advice);
 }
 
-// Without an index, only names such as model-00002-of-00005.safetensors show that a download is incomplete.
-void check_none_missing(const fs::path& folder, const Names& shards) {
+// Without an index, only names such as model-00002-of-00005.safetensors show that a download is incomplete. This
+// returns how many such shards there are and how many there should be, if those differ.
+std::optional<std::pair<std::size_t, std::size_t>> shortfall_of(const Names& shards) {
   constexpr std::string_view kOf = "-of-";
   std::map<std::size_t, std::size_t> found;  // by the count that their names state
   for (const std::string& name : shards) {
@@ -74,9 +82,17 @@ void check_none_missing(const fs::path& folder, const Names& shards) {
     ++found[stated];
   }
   for (const auto& [stated, count] : found) {
-    if (count < stated) io::fail(folder, fmt::format("it has no index, and only {} of {} shards", count, stated));
+    if (count < stated) return std::pair(count, stated);
   }
-  if (shards.size() > kMaxFiles) io::fail(folder, fmt::format("it has more than the limit of {} shards", kMaxFiles));
+  return std::nullopt;
+}
+
+bool has_header(const fs::path& shard) {
+  std::error_code ignored;
+  if (!is_regular_file(shard, ignored) || file_size(shard, ignored) < io::kSignatureBytes) return false;
+  std::array<std::byte, io::kSignatureBytes> start{};
+  io::InputFile(shard).read(0, start);
+  return !io::is_lfs_pointer(start);
 }
 
 void add_shard(HubFiles& files, const fs::path& folder, const std::string& name, const ShardIndex* index = nullptr) {
@@ -102,8 +118,13 @@ void read_settings(HubFiles& files, const fs::path& folder, bool is_mistral) {
 }  // namespace
 
 void HubFiles::add(ModelFile file, const std::string& name_in_index, const ShardIndex* index) {
-  std::map<std::string, io::TensorEntry> tensors = io::parse_safetensors(file.map());
+  std::map<std::string, io::TensorEntry> tensors = io::parse_safetensors(file.map(), download == Download::unfinished);
+  std::uint64_t stated_size = 0;
+  for (const auto& tensor : tensors) stated_size = std::max(stated_size, tensor.second.offset + tensor.second.size);
+  file.stand_in_if_shorter(stated_size);
+  if (file.is_cut) presence = Presence::headers;
   for (const auto& [name, entry] : tensors) {
+    if (!parse_hub_name(name)) others.push_back({name, entry.size});
     std::string_view role = name;
     const std::optional<int> layer = take_layer(role);
     if (const std::optional<RouterPart> part = layer ? router_part_of(role) : std::nullopt)
@@ -128,26 +149,42 @@ std::optional<fs::path> hub_folder_of(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-HubFiles open_hub_files(const fs::path& folder, const std::string& given_file) {
+HubFiles open_hub_files(const fs::path& folder, const std::string& given_file, Download download) {
   // Mistral's folders often hold the model twice, and people download either.
   const Names names = names_in(folder);
+  const bool may_lack_shards = download == Download::unfinished && !has_pytorch_files(names);
   const bool is_mistral =
-      !shards_among(names, true).empty() && (given_file.starts_with(kMistralStem) || given_file == "params.json" ||
-                                             !names.contains("config.json") || shards_among(names, false).empty());
+      (!shards_among(names, true).empty() && (given_file.starts_with(kMistralStem) || given_file == "params.json" ||
+                                              !names.contains("config.json") || shards_among(names, false).empty())) ||
+      (may_lack_shards && names.contains("params.json") && !names.contains("config.json"));
   HubFiles files;
+  files.download = download;
   read_settings(files, folder, is_mistral);
+
   const std::string whole = fmt::format("{}{}", is_mistral ? kMistralStem : "model", kShardExtension);
+  Names shards;
+  std::optional<ShardIndex> index;
+  std::optional<std::pair<std::size_t, std::size_t>> shortfall;
   if (is_listed(folder / whole)) {
-    add_shard(files, folder, whole);
+    shards = {whole};
   } else if (const fs::path path = folder / (whole + ".index.json"); is_listed(path)) {
-    const ShardIndex index = parse_file(path, files, [](std::span<const std::byte> text) { return ShardIndex(text); });
-    for (const auto& entry : index.shards()) add_shard(files, folder, entry.first, &index);
+    index = parse_file(path, files, [](std::span<const std::byte> text) { return ShardIndex(text); });
+    for (const auto& entry : index->shards()) shards.insert(entry.first);
   } else {
-    const Names shards = shards_among(names, is_mistral);
-    if (shards.empty()) refuse_folder(folder, "model.safetensors, and no shards");
-    check_none_missing(folder, shards);
-    for (const std::string& name : shards) add_shard(files, folder, name);
+    shards = shards_among(names, is_mistral);
+    shortfall = shortfall_of(shards);
   }
+
+  const auto has_begun = [&](const std::string& name) { return has_header(folder / name); };
+  if (may_lack_shards && (shards.empty() || shortfall || !std::ranges::all_of(shards, has_begun))) {
+    files.presence = Presence::settings;
+    return files;
+  }
+  if (shards.empty() && !index) refuse_folder(folder, "model.safetensors, and no shards");
+  if (shortfall)
+    io::fail(folder, fmt::format("it has no index, and only {} of {} shards", shortfall->first, shortfall->second));
+  if (shards.size() > kMaxFiles) io::fail(folder, fmt::format("it has more than the limit of {} shards", kMaxFiles));
+  for (const std::string& name : shards) add_shard(files, folder, name, index ? &*index : nullptr);
   return files;
 }
 

@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "base/errors.hpp"
+#include "checkpoint/hub/backbone.hpp"
 #include "checkpoint/hub/matrix.hpp"
+#include "checkpoint/hub/stated_experts.hpp"
 #include "checkpoint/stored_matrix.hpp"
 
 namespace hostmoe::checkpoint {
@@ -111,9 +113,14 @@ class HubModel final : public Model {
  public:
   explicit HubModel(HubFiles files) : files_(std::move(files)) {}
 
+  [[nodiscard]] Presence presence() const override { return files_.presence; }
+
+  [[nodiscard]] Backbone backbone() const override { return hub_backbone(files_, dimensions()); }
+
   [[nodiscard]] std::vector<std::filesystem::path> files() const override { return files_.paths; }
 
   [[nodiscard]] std::vector<int> layers() const override {
+    if (files_.presence == Presence::settings) return dimensions().expert_layers;
     std::vector<int> layers;
     for (const auto& entry : files_.layers) layers.push_back(entry.first);
     return layers;
@@ -139,6 +146,7 @@ class HubModel final : public Model {
       throw unsupported("{} in {} says that the weights expect rotated inputs, which is not supported", key,
                         files_.config.file);
     }
+    if (files_.presence == Presence::settings) return stated_experts(files_, dimensions(), layer, storage);
     return LayerReader(files_, layer, storage).read();
   }
 
@@ -148,7 +156,16 @@ class HubModel final : public Model {
   }
 
  private:
+  // A load needs none of these settings, so they are read only when they are asked for, and cannot make it fail.
+  [[nodiscard]] const Dimensions& dimensions() const {
+    const std::lock_guard lock(mutex_);
+    if (!dimensions_) dimensions_ = read_dimensions(files_);
+    return *dimensions_;
+  }
+
   HubFiles files_;
+  mutable std::mutex mutex_;
+  mutable std::optional<Dimensions> dimensions_;
 };
 
 }  // namespace

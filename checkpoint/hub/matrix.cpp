@@ -297,12 +297,15 @@ class MatrixReader {
 
   // compressed-tensors writes -1 throughout for no order.
   void check_groups_in_order(const ExpertTensor& order, std::int64_t size) const {
+    const auto refuse = [&] { order.refuse(kActivationOrderRefusal); };
+    if (order.file->is_cut && quantization_.says_activation_order) refuse();
+    if (order.file->is_cut) return;
     const std::vector<std::int64_t> groups = integers_of(order);
     if (std::ssize(groups) != matrix_.columns) refuse_shape(order, fmt::format("[{}]", matrix_.columns));
     if (std::ranges::count(groups, -1) == matrix_.columns) return;
     for (std::int64_t column = 0, group = 0; column < matrix_.columns; ++group) {
       for (; column < std::min<std::int64_t>((group + 1) * size, matrix_.columns); ++column) {
-        if (groups[column] != group) order.refuse("groups in activation order (desc_act, actorder) are not supported");
+        if (groups[column] != group) refuse();
       }
     }
   }
@@ -336,7 +339,7 @@ class MatrixReader {
     const bool fill_words = quantization_.bits == 0 || kWordBits % quantization_.bits == 0;
     const auto shape = fill_words ? find({"weight_shape"}) : tensors_.require(kind_, expert_, {"weight_shape"});
     const std::vector<std::int64_t> sizes = shape ? integers_of(*shape) : Shape();
-    set_integer_codes(!shape                                  ? quantization_.bits
+    set_integer_codes(!shape || shape->file->is_cut           ? quantization_.bits
                       : sizes.empty() || codes_.shape.empty() ? 0
                                                               : bits_of(sizes.back(), codes_.shape.back()));
     if (!fill_words && matrix_.encoding.bits != quantization_.bits && !quantization_.varies_by_layer)
@@ -398,12 +401,13 @@ class MatrixReader {
     const int bits = matrix_.encoding.bits;
     const std::uint32_t ones = word_of_equal_fields(1, bits, 0);
     const std::uint32_t middle = 1U << (bits - 1);
-    const std::vector<std::byte> words = tensors_.read(zero_points);
+    const bool is_absent = zero_points.file->is_cut;  // They are then taken to be what the config says.
+    const std::vector<std::byte> words = is_absent ? std::vector<std::byte>() : tensors_.read(zero_points);
     matrix_.zero_point_addend = is_less_one ? ones : 0;
     const auto config_says = [&](bool is_symmetric) {
       return !quantization_.varies_by_layer && quantization_.is_symmetric == is_symmetric;
     };
-    const bool are_middles = all_fields_are(words, bits, is_less_one ? middle - 1 : middle);
+    const bool are_middles = is_absent || all_fields_are(words, bits, is_less_one ? middle - 1 : middle);
     const bool are_other_formats_middles =
         !are_middles && all_fields_are(words, bits, is_less_one ? middle : middle - 1);
     if (are_other_formats_middles && config_says(false)) {

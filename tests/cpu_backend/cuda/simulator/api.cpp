@@ -186,6 +186,10 @@ CUresult cuDeviceGet(CUdevice* device, int index) {
 CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
   return std::snprintf(name, size, "simulated GPU"), CUDA_SUCCESS;
 }
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  *total = std::size_t{24} << 30;
+  return give(free, std::size_t{20} << 30);
+}
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return give(context, primary_context(device));
 }
@@ -494,6 +498,7 @@ CUresult cuGetProcAddress(const char* name, void** entry, int version, cuuint64_
       ENTRY(cuDeviceGetCount, 2000),
       ENTRY(cuDeviceGetName, 2000),
       ENTRY(cuCtxSetCurrent, 4000),
+      ENTRY(cuMemGetInfo, 3020),
       ENTRY(cuMemAlloc, 3020),
       ENTRY(cuMemFree, 3020),
       ENTRY(cuMemcpyAsync, 4000),

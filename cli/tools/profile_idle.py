@@ -3,6 +3,8 @@
 It watches for SECONDS under perf stat and then as long under strace, which would disturb the first two figures.
 """
 
+from __future__ import annotations
+
 import argparse
 import ctypes
 import json
@@ -17,13 +19,15 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-
-SCRIPTS = Path(__file__).resolve().parent
 
 
 class ProfileError(Exception):
+    pass
+
+
+class CannotTraceError(Exception):
     pass
 
 
@@ -33,7 +37,7 @@ class Thread:
     name: str
     cpu_ms: float = 0
     wake_ups: int = 0
-    system_calls: dict[str, int] = field(default_factory=dict)
+    system_calls: dict[str, int] | None = None  # They are unknown without strace.
 
 
 def read_threads(pid: int) -> dict[int, Thread]:
@@ -60,7 +64,7 @@ def perf_stat(pid: int, seconds: float) -> str:
         return ""
     events = "task-clock,context-switches"
     command = ["perf", "stat", "-x", "\t", "--per-thread", "-e", events, "-p", str(pid), "--", "sleep", str(seconds)]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"}, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "LC_ALL": "C"}, check=False)
     return result.stderr if result.returncode == 0 and "\tcontext-switches\t" in result.stderr else ""
 
 
@@ -83,13 +87,15 @@ def measure_cpu(pid: int, seconds: float) -> tuple[dict[int, Thread], str]:
 
 
 def count_system_calls(pid: int, seconds: float) -> dict[int, Counter[str]]:
+    if not shutil.which("strace"):
+        raise CannotTraceError("strace is not installed")
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
         command = ["strace", "-f", "-ttt", "-o", log.name, "-p", str(pid)]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace:
             try:
                 assert strace.stderr is not None
                 if "attached" not in (greeting := strace.stderr.readline()):
-                    raise ProfileError(f"strace cannot attach, perhaps for want of sudo: {greeting.strip()}")
+                    raise CannotTraceError(f"strace cannot attach, perhaps for want of sudo: {greeting.strip()}")
                 time.sleep(0.5)  # attaching restarts the call in which each thread sleeps
                 start = time.time()
                 time.sleep(seconds)
@@ -112,8 +118,7 @@ def allow_any_tracer() -> None:
 
 
 @contextmanager
-def idle_hostmoe(seconds: float, options: list[str]) -> Iterator[int]:
-    program = os.environ.get("HOSTMOE", str(SCRIPTS / "run"))
+def idle_hostmoe(program: str, seconds: float, options: list[str]) -> Iterator[int]:
     command = [program, "bench", "--idle", str(2 * seconds + 60), *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=allow_any_tracer) as process:
         try:
@@ -128,28 +133,35 @@ def idle_hostmoe(seconds: float, options: list[str]) -> Iterator[int]:
 
 def profile(pid: int, seconds: float, as_json: bool) -> None:
     threads, source = measure_cpu(pid, seconds)
-    for thread_id, calls in count_system_calls(pid, seconds).items():
-        threads.setdefault(thread_id, Thread(thread_id, "(new)")).system_calls = dict(calls.most_common())
+    try:
+        calls = count_system_calls(pid, seconds)
+        for thread_id in {*threads, *calls}:
+            thread = threads.setdefault(thread_id, Thread(thread_id, "(new)"))
+            thread.system_calls = dict(calls[thread_id].most_common())
+        then = f", then {seconds:g} s under strace"
+    except CannotTraceError as error:
+        print(f"hostmoe: warning: system calls are not counted, because {error}", file=sys.stderr)
+        then = ""
     rows = [threads[thread_id] for thread_id in sorted(threads)]
     if as_json:
         print(json.dumps({"seconds": seconds, "cpu_source": source, "threads": [asdict(row) for row in rows]}))
         return
-    print(f"Process {pid}: {seconds:g} s under {source}, then {seconds:g} s under strace\n")
+    print(f"Process {pid}: {seconds:g} s under {source}{then}\n")
     print(f"{'thread':>8}  {'name':<16}{'CPU ms':>10}{'wake-ups':>10}{'system calls':>14}")
     for row in rows:
-        kinds = ", ".join(f"{count} {name}" for name, count in row.system_calls.items())
-        total = sum(row.system_calls.values())
+        kinds = ", ".join(f"{count} {name}" for name, count in (row.system_calls or {}).items())
+        total = "?" if row.system_calls is None else sum(row.system_calls.values())
         print(f"{row.id:>8}  {row.name:<16}{row.cpu_ms:>10.2f}{row.wake_ups:>10}{total:>14}  {kinds}".rstrip())
 
 
-def main() -> int:
+def main(hostmoe: str, words: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "profile-idle", description=__doc__, epilog="Options after -- go to hostmoe bench."
+        "hostmoe profile-idle", description=__doc__, epilog="Options after -- go to hostmoe bench."
     )
     parser.add_argument("pid", type=int, nargs="?", help="a running process (default: start hostmoe bench --idle)")
     parser.add_argument("--seconds", type=float, default=10, help="default: 10")
     parser.add_argument("--json", action="store_true")
-    own, options = sys.argv[1:], []
+    own, options = words, []
     if "--" in own:
         own, options = own[: own.index("--")], own[own.index("--") + 1 :]
     arguments = parser.parse_args(own)
@@ -161,13 +173,13 @@ def main() -> int:
         if arguments.pid is not None:
             profile(arguments.pid, arguments.seconds, arguments.json)
         else:
-            with idle_hostmoe(arguments.seconds, options) as pid:
+            with idle_hostmoe(hostmoe, arguments.seconds, options) as pid:
                 profile(pid, arguments.seconds, arguments.json)
     except (ProfileError, OSError) as error:
-        print(f"profile-idle: {error}", file=sys.stderr)
+        print(f"hostmoe: {error}", file=sys.stderr)
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1], sys.argv[2:]))
