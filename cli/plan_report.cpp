@@ -57,7 +57,7 @@ void print_model(const PlanReport& report) {
   const advice::Subject& subject = report.subject;
   const advice::Survey& survey = subject.survey;
   const bool is_exact = !subject.path.empty() && subject.basis != Basis::settings;
-  fmt::print("{}\n", report.name);
+  fmt::print("{}{}\n", report.name, subject.basis == Basis::settings ? ", from its config alone" : "");
   print_size("experts", survey.bytes(),
              fmt::format("{} layers of {}, top-{}, in {}{}", survey.layers(), survey.groups.front().experts.count,
                          survey.top_k.value_or(1), formats_in(report),

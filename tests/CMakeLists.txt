@@ -160,6 +160,7 @@ endif()
 
 if(TARGET hostmoe_python AND TARGET simulated_driver)
   add_subdirectory(python)
+  hostmoe_pytest(plan cli/plan_test.py LABEL cli ENVIRONMENT SIMULATED_DRIVER=$<TARGET_FILE:simulated_driver>)
   if(TARGET ggml_engine)
     set(engines LABEL cli ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR} ENGINES=${PROJECT_BINARY_DIR})
     hostmoe_pytest(interfaces bench/interfaces_test.py -k "not transformers" ${engines})

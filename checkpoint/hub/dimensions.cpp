@@ -153,7 +153,8 @@ class DimensionReader {
   const HubConfig& config_;
   double hidden_ = count({"hidden_size", "dim"});
   double intermediate_ = count({"moe_intermediate_size", "expert_ffn_hidden_size", "expert_intermediate_size",
-                                "intermediate_size", "expert_hidden_dim", "hidden_dim"});
+                                "intermediate_size", "expert_hidden_dim"},
+                               count({"hidden_dim"}));
   double heads_ = count({"num_attention_heads", "n_heads"}, 1);
   double head_size_ = count({"head_dim"}, hidden_ / heads_);
   double blocks_ = config_.has_zero_experts ? 2 : 1;  // LongCat's layer has attention and a dense MLP twice.
@@ -175,6 +176,16 @@ std::string words_for_codes(const Settings& settings, const json& modelopt) {
   add(settings.value("expert_dtype"));
   for (const char* key : {"quant_method", "quant_algo", "format", "data_type"}) add(member(config, key));
   add(member(member(member(config, "global_quant_config"), "weight"), "dtype"));
+  for (const json& group : member(config, "config_groups")) {
+    const json& weights = member(group, "weights");
+    if (member(weights, "type") != "float") continue;
+    const json& size = member(weights, "group_size");
+    add(fmt::format("{}fp{}",
+                    size == 16   ? "nv"
+                    : size == 32 ? "mx"
+                                 : "",
+                    Settings::as_count(member(weights, "num_bits"))));
+  }
   add(member(member(modelopt, "quantization"), "quant_algo"));
   return words;
 }
@@ -195,24 +206,34 @@ StatedEncoding encoding_in(const Settings& settings, const json& modelopt, const
     return StatedEncoding{.scheme = kernels::fixed_scheme(type, scales, 0)};
   };
   if (says("nvfp4") || says("nv_fp")) return fixed("F4", ScaleType::e4m3);
-  if (says("fp4")) return fixed("F4", ScaleType::e8m0);
+  // DeepSeek-V4's "fp8" is of its other weights, unless its expert_dtype says the same.
+  const bool is_deepseek_v4 = settings.text("model_type").value_or("").starts_with("deepseek_v4");
+  if (says("fp4") || (is_deepseek_v4 && says("fp8") && settings.value("expert_dtype").is_null()))
+    return fixed("F4", ScaleType::e8m0);
   if (says("mxfp8")) return fixed("F8_E4M3", ScaleType::e8m0);
-  if (says("fp8") || says("float-quantized")) {
+  if (says("fp8")) {
     if (!has_blocks(settings.quantization())) return {Format::fp8};
     const auto [rows, columns] = quantization.block;
     return {.scheme = {{.code_type = CodeType::e4m3, .bits = 8, .group_rows = rows, .group_columns = columns}}};
   }
   if (quantization.method.empty()) return {float_format(settings)};
-  if (says("int8") || (quantization.bits == 8 && quantization.group_size == 0)) return {Format::int8};
-  if (quantization.bits < 2 || quantization.bits > 8 || (!says("quantized") && quantization.gptq_format.empty())) {
+  // Codes that are not packed into words take a byte each.
+  const bool has_bytes = says("int8") || says("int-quantized");
+  if (has_bytes && quantization.group_size == 0) return {Format::int8};
+  if (quantization.bits < 2 || quantization.bits > 8 ||
+      (quantization.method != "compressed-tensors" && quantization.gptq_format.empty())) {
     throw unsupported("with quant_method '{}', the settings do not show a format that hostmoe reads",
                       io::printable(quantization.method));
   }
   if (quantization.says_activation_order) throw unsupported(kActivationOrderRefusal);
+  const Format floats = float_format(settings);
+  const ScaleType scale_type = floats == Format::f32                                        ? ScaleType::f32
+                               : floats == Format::f16 || !quantization.gptq_format.empty() ? ScaleType::f16
+                                                                                            : ScaleType::bf16;
   return {.scheme = {{.code_type = CodeType::integer,
-                      .bits = quantization.bits,
+                      .bits = has_bytes ? 8 : quantization.bits,
                       .has_zero_points = quantization.is_symmetric != true,
-                      .scale_type = ScaleType::f16,
+                      .scale_type = scale_type,
                       .group_columns = quantization.group_size}}};
 }
 

@@ -128,7 +128,7 @@ def time_server(command: list[str], prompt_tokens: int, new_tokens: int) -> tupl
     with socket.create_server((LOOPBACK, 0)) as listener:
         server = Server(listener.getsockname()[1], os.urandom(16).hex())
     began = time.monotonic()
-    # The last address counts. A key is accepted beside the user's own, and keeps other users out meanwhile.
+    # The last address counts, and our key is accepted beside any of the user's own.
     with running([*command, "--host", LOOPBACK, "--port", str(server.port), "--api-key", server.key]) as run:
         try:
             while not server.is_ready():

@@ -18,7 +18,7 @@ def json_lines(result):
 
 
 def profile_idle(*arguments, status=0, env=None):
-    command = [sys.executable, SCRIPTS / "profile_idle.py", "--seconds", "1", "--json", *map(str, arguments)]
+    command = [os.environ["HOSTMOE"], "profile-idle", "--seconds", "1", "--json", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False, env=env)
     assert result.returncode == status, result.stderr
     return json.loads(result.stdout) if status == 0 else result.stderr
@@ -78,3 +78,10 @@ print(flush=True)
 def test_the_profile_names_what_it_cannot_watch():
     assert "no process 4194305" in profile_idle(4194305, status=1)
     assert "did not become idle" in profile_idle("--", "--shape", "1,2,3", status=1)
+
+
+def test_the_profile_does_without_perf_and_strace(tmp_path):
+    (tmp_path / "python3").symlink_to(sys.executable)
+    report = profile_idle("--", *SMALL, env=os.environ | {"PATH": str(tmp_path)})
+    assert report["cpu_source"] == "/proc"
+    assert {(thread["wake_ups"], thread["system_calls"]) for thread in report["threads"]} == {(0, None)}

@@ -5,7 +5,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/write_m
                         ${PROJECT_VERSION} COMMAND_ERROR_IS_FATAL ANY)
 
 set(settings PYTHONPATH=${PROJECT_BINARY_DIR}/python SIMULATED_DRIVER=$<TARGET_FILE:simulated_driver>)
-hostmoe_pytest(python_package binding_test.py exit_test.py process_test.py runtimes_test.py serving_test.py
+hostmoe_pytest(python_package binding_test.py exit_test.py headers_test.py process_test.py runtimes_test.py serving_test.py
                settings_test.py stubs_test.py LABEL python ENVIRONMENT ${settings})
 
 # Importing PyTorch is slow, so files share a process. Those that load the simulated driver must have their own.
@@ -37,5 +37,5 @@ foreach(runtime vllm sglang)
   set_tests_properties(${runtime}_ci ${runtime}_rest PROPERTIES LABELS ${runtime} RUN_SERIAL ON)
   set_tests_properties(${runtime}_gpu_kernels ${runtime}_gpu_models PROPERTIES LABELS gpu_tier)
   set_tests_properties(${runtime}_ci ${runtime}_rest ${runtime}_gpu_kernels ${runtime}_gpu_models
-                       PROPERTIES TIMEOUT 3600 ENVIRONMENT "${settings}")
+                       PROPERTIES TIMEOUT 3600 ENVIRONMENT "${settings};HOSTMOE=$<TARGET_FILE:hostmoe_cli>")
 endforeach()

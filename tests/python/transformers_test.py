@@ -4,12 +4,11 @@ import copy
 import functools
 import gc
 import json
+import os
 import pickle
 import re
 import subprocess
-import sys
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import accelerate
@@ -18,6 +17,7 @@ import peft
 import pytest
 import torch
 import transformers
+from printed_commands import printed_command, search_path
 from published import fp8
 from safetensors.torch import load_file, save_file
 from support import error_of, held_bytes, write_gguf
@@ -480,6 +480,6 @@ def test_the_example_generates_text(tmp_path, model):
     tokenizer.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path)
     expected = model.generate(torch.tensor([[5, 6]]), max_new_tokens=6, do_sample=False)[0, 2:]
-    example = Path(__file__).parents[2] / "examples/generate.py"
-    output = subprocess.check_output([sys.executable, example, tmp_path, "w5 w6", "--tokens", "6"], text=True)
+    line = printed_command("transformers", tmp_path) + " 'w5 w6' --tokens 6"
+    output = subprocess.check_output(line, shell=True, text=True, env=os.environ | {"PATH": search_path()})
     assert output.split() == tokenizer.decode(expected).split()

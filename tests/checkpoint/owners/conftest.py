@@ -1,11 +1,13 @@
 """What the comparisons with the formats' and the models' owners share. They run in an environment of their own."""
 
+import json
 import os
 import subprocess
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from unfinished import config_copy, cut_copy
 
 
 def command(name, *arguments):
@@ -21,11 +23,24 @@ def _seeded_without_gradients():
         yield
 
 
+def check_plan(checkpoint, scratch, config_states_all):
+    """`hostmoe plan` must give the bytes that a load takes, from the files, from their headers and from the config."""
+
+    def planned(model):  # Without memory nothing is timed.
+        return json.loads(command("HOSTMOE", "plan", model, "--json", "--top-k", 2, "--ram", 0))["expert_bytes"]
+
+    loaded = json.loads(command("HOSTMOE", "bench", "--load", "--checkpoint", checkpoint, "--json"))["weight_bytes"]
+    models = [checkpoint, cut_copy(checkpoint, scratch / "cut")]
+    if config_states_all:
+        models.append(config_copy(checkpoint, scratch / "config"))
+    assert [planned(model) for model in models] == pytest.approx([loaded] * len(models), rel=0.02)
+
+
 @pytest.fixture
-def check_layer(tmp_path):
+def check_layer(tmp_path, tmp_path_factory):
     """Compares a layer of a checkpoint, packed and in place, with a function of (states, ids, weights)."""
 
-    def check(checkpoint, layer, hidden, experts, expected_of):
+    def check(checkpoint, layer, hidden, experts, expected_of, *, config_states_all=False):
         call = {
             "hidden_states": torch.randn(9, hidden),
             "expert_ids": torch.rand(9, experts).topk(2).indices,
@@ -39,6 +54,7 @@ def check_layer(tmp_path):
             error = (load_file(tmp_path / "out")["output"] - expected).norm() / expected.norm()
             print(f"{layout}: off by {error:.1e}")
             assert error <= 1e-4
+        check_plan(checkpoint, tmp_path_factory.mktemp("plan"), config_states_all)
 
     return check
 

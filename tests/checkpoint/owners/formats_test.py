@@ -45,10 +45,11 @@ def swiglu_layer(weights):
     return output
 
 
-def write(folder, tensors, quantization, model_type="qwen3_moe"):
+def write(folder, tensors, quantization, model_type="qwen3_moe", **settings):
     folder.mkdir()
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "quantization_config": quantization}))
+    config = {"model_type": model_type, "quantization_config": quantization, **settings}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -56,7 +57,7 @@ def write(folder, tensors, quantization, model_type="qwen3_moe"):
 def check(tmp_path, decode, check_layer):
     """`make(rows, columns)` gives one matrix's tensors and the owner's values."""
 
-    def compare(make, quantization, form, *, exact=True, intermediate=INTERMEDIATE):
+    def compare(make, quantization, form, *, exact=True, intermediate=INTERMEDIATE, **settings):
         tensors, expected = {}, {}
         for name in ("gate", "up", "down"):
             shape = (HIDDEN, intermediate) if name == "down" else (intermediate, HIDDEN)
@@ -64,12 +65,16 @@ def check(tmp_path, decode, check_layer):
             expected[name] = torch.stack([values.float() for _, values in made])
             for expert, (parts, _) in enumerate(made):
                 tensors |= {f"model.layers.0.mlp.experts.{expert}.{name}_proj.{key}": parts[key] for key in parts}
-        folder = write(tmp_path / "model", tensors, quantization)
+        sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": intermediate, "num_experts": EXPERTS}
+        floats = [part.dtype for part in tensors.values() if part.is_floating_point() and part.element_size() > 1]
+        dtype = str(floats[0] if floats else torch.bfloat16).removeprefix("torch.")
+        folder = write(tmp_path / "model", tensors, quantization, num_hidden_layers=1, dtype=dtype, **sizes, **settings)
         ours, forms = decode(folder)
         assert forms[0] == form
         for name, values in ours.items():
             assert same_bits(values, expected[name]) if exact else torch.allclose(values, expected[name], 3e-7, 0)
-        check_layer(folder, 0, HIDDEN, EXPERTS, swiglu_layer(expected))
+        is_uniform = not {"dynamic", "extra_config"} & {*(quantization or {})}
+        check_layer(folder, 0, HIDDEN, EXPERTS, swiglu_layer(expected), config_states_all=is_uniform)
 
     return compare
 
@@ -111,7 +116,7 @@ def test_mxfp4_as_deepseek_has_it(check, dtype):
         scales = random_bytes(rows, columns // 32, low=118, high=123).view(torch.float8_e8m0fnu)
         return {"weight": weight, "scale": scales}, transformers_fp8(weight, scales)
 
-    check(make, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "mxfp4")
+    check(make, {"quant_method": "fp8", "weight_block_size": [128, 128]}, "mxfp4", expert_dtype="fp4")
 
 
 def test_mxfp4_as_gpt_oss_has_it(tmp_path, decode):
@@ -159,7 +164,8 @@ def compressed(preset, packing=None, **changes):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | changes)
     name = packing or infer_module_format(torch.nn.Linear, scheme).value
-    config = {"quant_method": "compressed-tensors", "config_groups": {"a": json.loads(scheme.model_dump_json())}}
+    groups = {"a": json.loads(scheme.model_dump_json())}
+    config = {"quant_method": "compressed-tensors", "format": name, "config_groups": groups}
     return scheme, BaseCompressor.get_value_from_registry(name), config
 
 
@@ -258,7 +264,7 @@ def test_nvfp4_of_modelopt(check, nvfp4_tensor, exact):
         parts = {"weight": codes._quantized_data, "weight_scale": scales, "weight_scale_2": factor}
         return parts | {"input_scale": torch.tensor(1.0)}, values
 
-    check(make, {"quant_method": "modelopt"}, "nvfp4", exact=exact, intermediate=192)
+    check(make, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", exact=exact, intermediate=192)
 
 
 def test_nvfp4_stacks_of_inkling(tmp_path, decode, nvfp4_tensor):

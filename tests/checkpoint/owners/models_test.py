@@ -125,4 +125,5 @@ def test_a_saved_model_gives_the_output_of_its_experts(tmp_path, check_layer, mo
         model.save_pretrained(
             folder, max_shard_size="40KB" if original_names else "1GB", save_original_format=original_names
         )
-        check_layer(folder, layer, settings.get("moe_latent_size", HIDDEN), EXPERTS, as_function(module))
+        hidden = settings.get("moe_latent_size", HIDDEN)
+        check_layer(folder, layer, hidden, EXPERTS, as_function(module), config_states_all=True)

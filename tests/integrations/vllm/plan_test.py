@@ -1,0 +1,13 @@
+"""The command that `hostmoe plan` prints, on a published model."""
+
+from engine_test import search_path_with_metadata
+from granite import download_granite
+from printed_commands import completion_from, printed_command
+
+
+def test_the_printed_command_serves_granite(tmp_path):
+    line = printed_command("vllm", download_granite(), "--vram", 0)
+    settings = {"PYTHONPATH": search_path_with_metadata(tmp_path)}
+    answer = completion_from(line, tmp_path / "log", "The capital of France is", **settings)
+    assert "Paris" in answer["choices"][0]["text"]
+    assert "hostmoe holds the experts of 24 layers" in (tmp_path / "log").read_text()
