@@ -176,5 +176,8 @@ foreach(isa IN LISTS isas)
   add_test(NAME isa_containment_${isa} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/isa_containment_test.sh
                                                $<TARGET_OBJECTS:hostmoe_target_${isa}>)
 endforeach()
+find_program(HOSTMOE_CLANG clang++)
+add_test(NAME old_standards COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cmake/old_standards_test.sh ${PROJECT_SOURCE_DIR}/include
+                                    ${CMAKE_CXX_COMPILER} $<$<BOOL:${HOSTMOE_CLANG}>:${HOSTMOE_CLANG}> COMMAND_EXPAND_LISTS)
 add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cmake/package_test.sh ${PROJECT_SOURCE_DIR}
                               ${PROJECT_BINARY_DIR})

@@ -1,16 +1,20 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace hostmoe {
 
+/// Where one worker runs.
 struct WorkerInfo {
   int cpu = 0;                ///< The operating system's index.
   std::optional<int> node{};  ///< The OS index of the NUMA node that holds its weights, if it has a usable one.
 };
 
+/// What a backend has chosen on this machine.
 struct BackendInfo {
   std::string isa{};
   std::string onednn_version{};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -22,6 +24,13 @@ struct StoredTensor {
 };
 
 /// A model on disk. Opening it reads only its headers.
+///
+/// If a file's size or time of modification changes afterwards, then experts(), tensors(), a load and the calls of a
+/// layer in place fail with an error that names it. Renaming another file over it is safe, and so is any change once
+/// its layers are packed, until experts are loaded from it again.
+///
+/// The first read of a mapped file installs a handler for SIGBUS, which turns a truncated or unreadable page into an
+/// Error and passes every other SIGBUS to the handler before it. Install your own first, or it takes that one's place.
 class HOSTMOE_API Checkpoint {
  public:
   /// Opens a GGUF file, a split GGUF model by any of its parts, or a Hugging Face or Mistral folder, also by any of its

@@ -1,10 +1,13 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstdint>
 
 namespace hostmoe {
 
-/// What a layer, or all of a backend, has done since it was made. A call counts when it ends, even if it fails.
+/// What a layer, or all of a backend, has done since it was made. A call counts when it ends, even if it fails. On a
+/// CUDA stream, each chunk is a call.
 struct Counters {
   std::uint64_t calls = 0;
   std::uint64_t tokens = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <stdexcept>
 #include <string>
 
@@ -15,9 +17,9 @@ enum class ErrorKind {
   bad_file,              ///< A file is missing, unreadable, malformed, or at odds with the others.
   unsupported,           ///< The file or the request may be sound, but this release or this machine cannot run it.
   unknown_architecture,  ///< A checkpoint names one that hostmoe does not know. It can run with a stated activation.
-  out_of_memory,
+  out_of_memory,         ///< A layer does not fit, or a mapping was refused. A failed `new` stays std::bad_alloc.
   shut_down,  ///< The backend has been shut down, or its workers stayed in the parent of this forked process.
-  cancelled,
+  cancelled,  ///< By Future::cancel or Backend::cancel_and_shut_down. The output is unspecified.
 };
 
 /// Thrown for bad arguments, bad files and anything that hostmoe cannot do. The message names the cause.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>

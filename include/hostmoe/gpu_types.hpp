@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -40,6 +42,7 @@ struct FrameMatrix {
   bool operator==(const FrameMatrix&) const = default;
 };
 
+/// How one expert lies in a frame, and what your kernel must compute with it.
 struct FrameLayout {
   FrameMatrix gate_up{};
   FrameMatrix down{};
@@ -85,6 +88,7 @@ struct CachePlace {
   std::size_t mask = 0;   ///< A byte for each expert. Pass it as Batch::skipped_experts.
 };
 
+/// What a GpuTier has done since it was made.
 struct GpuTierCounters {
   std::uint64_t slots = 0;       ///< That layers with a cache have been asked for, up to the last step.
   std::uint64_t cache_hits = 0;  ///< Those of them whose expert was cached.

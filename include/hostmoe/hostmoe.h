@@ -1,7 +1,10 @@
-/* hostmoe's C interface. A program built against it runs with every later release of the library.
+/** @file
+ * hostmoe's C interface, for C99. A program built against it runs with every later release of the library.
  *
  * Zero is the default of every field. A struct that begins with `size` may gain fields: zero all of it, then set `size`
  * to its sizeof. The library copies what it needs from structs and strings before a call returns.
+ * An older library takes a newer struct, unless a field that it lacks is set. Handles may be destroyed in any order.
+ * Callbacks run on the thread that made the call, and must return. No exception crosses the interface.
  * The C++ headers beside this one say more about each option. */
 #ifndef HOSTMOE_H
 #define HOSTMOE_H
@@ -49,6 +52,7 @@ enum { HOSTMOE_HANDOFF_AUTOMATIC = 0, HOSTMOE_HANDOFF_MEMORY_OPERATIONS = 1, HOS
 enum { HOSTMOE_NEVER_SPIN = -1 };
 enum { HOSTMOE_LOOK_AHEAD_AUTOMATIC = 0, HOSTMOE_LOOK_AHEAD_ON = 1, HOSTMOE_LOOK_AHEAD_OFF = 2 };
 
+/** How a backend is set up. An environment variable may fill in a field that is 0. */
 typedef struct hostmoe_backend_options {
   size_t size;
   int32_t threads;     /**< 0 gives HOSTMOE_THREADS, or one for each physical core that is left to the backend. */
@@ -175,6 +179,7 @@ enum {
   HOSTMOE_GELU_ERF = 11
 };
 
+/** What turns an expert's first products into the input of down. */
 typedef struct hostmoe_activation {
   size_t size;
   int64_t kind; /**< One of those above. */
@@ -212,6 +217,7 @@ enum {
   HOSTMOE_LAYOUT_PACKED = 3
 };
 
+/** How a layer is loaded and computed. An environment variable may fill in a field that is 0. */
 typedef struct hostmoe_layer_options {
   size_t size;
   int32_t precise; /**< Keeps activations in float. */
@@ -328,7 +334,8 @@ HOSTMOE_API hostmoe_status hostmoe_future_cancel(const hostmoe_future* future, h
 /** Waits for the call, returns its status, and destroys the future. Every future needs exactly one such call. */
 HOSTMOE_API hostmoe_status hostmoe_future_wait(hostmoe_future* future, hostmoe_error* error);
 
-/** Puts the batch on a cudaStream_t or CUstream, and returns. Its arrays are device or pinned host memory. */
+/** Puts the batch on a cudaStream_t or CUstream, and returns. Its arrays are device or pinned host memory, and
+ * the rules are those of hostmoe::Layer::enqueue. */
 HOSTMOE_API hostmoe_status hostmoe_layer_enqueue(const hostmoe_layer* layer, const hostmoe_batch* batch, void* stream,
                                                  hostmoe_error* error);
 

@@ -1,4 +1,10 @@
+/// @mainpage
+/// In C++, include hostmoe/hostmoe.hpp, and begin with hostmoe::Backend, which loads a hostmoe::Layer from a
+/// hostmoe::Checkpoint or from your own hostmoe::Experts. Failures are hostmoe::Error exceptions. In C, include
+/// hostmoe.h.
 #pragma once
+
+#include "hostmoe/require_cxx20.hpp"
 
 #include "hostmoe/backend.hpp"
 #include "hostmoe/backend_info.hpp"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -9,6 +11,10 @@
 #include "hostmoe/weights.hpp"
 
 namespace hostmoe {
+
+namespace detail {
+struct BackendState;
+}
 
 /// One projection of all experts, packed and placed by Backend::pack. It serves runtimes that get their weights a
 /// tensor at a time, or that compute something of their own between the products.
@@ -35,7 +41,7 @@ class HOSTMOE_API Matrices {
   void lock_in_memory() const;
 
  private:
-  friend class Backend;
+  friend struct detail::BackendState;
   struct State;
   explicit Matrices(std::unique_ptr<State> state);
   [[nodiscard]] const State& state() const;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -8,10 +10,15 @@
 
 namespace hostmoe {
 
+/// One of an expert's three matrices.
 enum class MatrixKind { gate, up, down };
 
 /// Asks Layer::write_experts for one matrix of one expert, in the encoding of its checkpoint. Each array is dense and
-/// row-major, [outputs, inputs], and has the size that Layer::copy_bytes gives. One left unset is not written.
+/// row-major, [outputs, inputs], and has the size that Layer::copy_bytes gives. One left unset is not written. That
+/// shape holds also where the file is transposed or packs words, as GPTQ and AWQ do.
+///
+/// Weights that were quantized at the load give the blocks of q8_0 or q4_0. Integer codes from safetensors with groups
+/// are unsigned. Biases, and NVFP4's scale for the whole matrix, are in Checkpoint::tensors.
 struct MatrixCopy {
   int expert = 0;
   MatrixKind matrix = MatrixKind::gate;
@@ -33,6 +40,7 @@ struct MatrixCopy {
   std::optional<DType> scale_type{};
 };
 
+/// The sizes that a MatrixCopy's arrays must have. That of an array which the encoding lacks is 0.
 struct CopyBytes {
   std::size_t codes = 0;
   std::size_t scales = 0;

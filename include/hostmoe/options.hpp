@@ -1,6 +1,7 @@
-// The options of a backend and of a load. Where a program leaves one at its default, an environment variable may fill
-// it in: docs/settings.md lists them.
+// The options of a backend and of a load.
 #pragma once
+
+#include "hostmoe/require_cxx20.hpp"
 
 #include <chrono>
 #include <cstddef>
@@ -14,6 +15,8 @@
 
 namespace hostmoe {
 
+/// How a Backend is set up. Where a program leaves an option at its default, an environment variable may fill it in:
+/// docs/settings.md lists them.
 struct BackendOptions {
   /// The number of workers. 0 gives one for each physical core that is left to the backend, within the cgroup's quota.
   int threads = 0;
@@ -39,7 +42,8 @@ struct BackendOptions {
   /// leaves the constructor.
   std::function<void(int worker)> on_worker_start{};
 
-  /// How many queues TaskQueue::enqueue spreads its callers over; 0 gives one for each worker.
+  /// How many queues TaskQueue::enqueue spreads its callers over; 0 gives one for each worker. A thread always uses the
+  /// same one, and every worker takes from all.
   int queue_shards = 1;
 
   /// How many tasks may wait in a shard, and how many submitted calls and in-order tasks may be unfinished.
@@ -57,7 +61,8 @@ struct BackendOptions {
   /// For calls on CUDA streams. Asking for a hand-off that the driver cannot run makes those calls throw Error.
   Handoff handoff = Handoff::automatic;
 
-  /// The most tokens that a call on a CUDA stream stages in pinned memory at once. A larger batch goes in chunks.
+  /// The most tokens that a call on a CUDA stream stages in pinned memory at once. A larger batch goes in chunks. Only
+  /// the last overlaps with the GPU's work.
   int staging_tokens = 2048;
 
   /// Bounds the workspace, in bytes; 0 gives 900 MiB. A batch goes through in chunks that fit, and each chunk reads the
@@ -68,7 +73,8 @@ struct BackendOptions {
   bool huge_pages = true;
 
   /// Promises that no two CUDA graphs with calls of this backend run at once on a device. They then share their pinned
-  /// staging memory, where otherwise each graph has its own. Graphs that break the promise fail, and give NaN.
+  /// staging memory, where otherwise each graph has its own. Graphs that break the promise fail, and give NaN. So does
+  /// every later launch of a graph that shares their memory, until it is captured again.
   bool graphs_share_staging = false;
 
   /// Runs every 50 ms or so on a thread that is waiting for the workers in a load or a long blocking call. An exception
@@ -111,6 +117,8 @@ struct FromEnvironment {
   static constexpr FromEnvironment nothing() { return {false, false, false, false}; }
 };
 
+/// How a layer is loaded and computed. Where a program leaves an option at its default, an environment variable may
+/// fill it in: docs/settings.md lists them.
 struct LayerOptions {
   /// Keep activations in float. By default they are rounded to 8 bits for quantized weights, and on some CPUs to bf16
   /// for bf16 and FP8 weights.
@@ -118,7 +126,8 @@ struct LayerOptions {
   Kernels kernels = Kernels::automatic;
   Layout layout = Layout::automatic;
 
-  /// 8 or 4 rounds float weights, FP8 included, to q8_0 or q4_0. Other formats stay as they are.
+  /// 8 or 4 rounds float weights, FP8 included, to q8_0 or q4_0. Other formats stay as they are. There is no
+  /// calibration. The scales are fp16, so weights below about 1e-5 lose accuracy, and those above 500,000 give NaN.
   int quantize_bits = 0;
 
   /// If not empty, the layer's expert i is the description's expert_map[i]; it may repeat some and omit others. Ids in
@@ -139,7 +148,8 @@ struct LayerOptions {
   FromEnvironment from_environment{};
 
   /// For Layout::automatic: how many layers, or Matrices, the program loads of this model. With 0 it leaves room for
-  /// all of the checkpoint's layers, or for 128 like this one if they are the program's own arrays.
+  /// all of the checkpoint's layers, or for 128 like this one if they are the program's own arrays. As it may load
+  /// fewer than 128, half of the free memory is then allowed for packing, and a thirty-second for widening.
   int model_layers = 0;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -110,9 +112,16 @@ class TaskFuture {
 /// thread may use them.
 ///
 /// Enqueueing throws Error once the backend has been shut down, and blocks if the queue is full, except in a task. It
-/// may then stay blocked until half the queue has drained.
-/// A task may call layers, enqueue other tasks and wait for their futures. Its callable is destroyed before its future
-/// is ready, so the result must not refer to the captures.
+/// may then stay blocked until half the queue has drained. A task may call layers, enqueue other tasks and wait for
+/// their futures. Its callable is destroyed before its future is ready, so the result must not refer to the captures.
+///
+/// That works even with one worker: a worker that waits for a task which has not begun runs it on its own stack, and a
+/// chain that would overflow the stack fails with ErrorKind::out_of_memory.
+///
+/// A task starts once a worker has finished its tile, and then occupies that worker. Layer calls go on with the others,
+/// but a load needs a worker on each node that is free or waits for one of our futures, and a batch on a CUDA stream
+/// needs one free worker and its turn. So do not synchronize such a stream in an in-order task, or in tasks on all
+/// workers.
 class HOSTMOE_API TaskQueue {
  public:
   /// Runs `function()` on any worker, at the same time as other tasks and calls.
@@ -122,13 +131,15 @@ class HOSTMOE_API TaskQueue {
   }
 
   /// Runs `function()` after all earlier layer calls and in-order tasks have finished, and before later ones begin.
-  /// Its own layer calls run at once. Those of other threads come after it, so it cannot wait for them.
+  /// Its own layer calls run at once. Those of other threads come after it, so it cannot wait for them: waiting
+  /// for such a Future, or for a task that it holds up, throws Error, and destroying such a Future ends the program.
   template <class Function>
   TaskFuture<detail::ResultOf<Function>> enqueue_in_order(Function&& function) const {
     return make(std::forward<Function>(function), true);
   }
 
   /// Waits for all tasks and layer calls accepted so far, except the newest `leave_pending` of those that run in order.
+  /// It does not wait for background calls. In a task it throws Error.
   void wait(std::size_t leave_pending = 0) const;
 
  private:

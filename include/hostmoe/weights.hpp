@@ -1,5 +1,7 @@
 #pragma once
 
+#include "hostmoe/require_cxx20.hpp"
+
 #include <cstddef>
 #include <limits>
 #include <memory>
@@ -159,6 +161,7 @@ constexpr ActivationTraits traits_of(ActivationKind kind) {
 }
 }  // namespace detail
 
+/// A kind of activation, with its parameters.
 struct Activation {
   ActivationKind kind = ActivationKind::swiglu;
   float limit = 0;       ///< 0 means 7 for swiglu_oai, and otherwise none.
@@ -188,7 +191,10 @@ struct Experts {
   Activation activation{};
   bool router_weight_on_input = false;  ///< It multiplies an expert's input instead of its output, as in Llama 4.
   std::shared_ptr<const void> owner{};  ///< Optional: keeps the projections' arrays alive as long as this object.
-  std::string name{};                   ///< Optional: where they come from, for error messages.
+
+  /// Optional: names them in error messages, in traces and in the files of HOSTMOE_WATCH, where a path loses its
+  /// folders. "layer 3", or "MODEL, layer 3" as a Checkpoint has it, gives those files the number too.
+  std::string name{};
 
   /// The model's router also gives ids from `count` on, such as for experts that compute nothing, which the runtime
   /// must handle. An id equal to the count then fails a call, instead of marking an unused slot.
