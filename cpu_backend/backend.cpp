@@ -36,6 +36,20 @@ void detail::BackendState::run(const moe::LoadedLayer& layer, const Batch& batch
   job.rethrow();
 }
 
+Matrices detail::BackendState::pack(const Backend& backend, const moe::GivenProjection& projection,
+                                    const LayerOptions& options, const std::string& name) {
+  backend.check_streams();
+  moe::Engine& engine = backend.state_->engine;
+  auto loaded = std::make_shared<const moe::LoadedLayer>(engine, projection,
+                                                         engine.fill_in(options, moe::kObstaclesOfPack), name);
+  return Matrices(std::make_unique<Matrices::State>(Matrices::State{backend.state_, std::move(loaded)}));
+}
+
+Matrices detail::pack_named(Backend& backend, const std::string& name, const Projection& projection, int count,
+                            int outputs, int inputs, const LayerOptions& options) {
+  return BackendState::pack(backend, moe::lone_projection(projection, count, outputs, inputs), options, name);
+}
+
 moe::LayoutAdvice detail::layout_advice_of(const Backend& backend) {
   return BackendState::of(backend).engine.layout_advice();
 }
@@ -117,11 +131,7 @@ Layer Backend::load(const Experts& experts, const LayerOptions& options) {
 }
 
 Matrices Backend::pack(const Projection& projection, int count, int outputs, int inputs, const LayerOptions& options) {
-  check_streams();
-  auto loaded =
-      std::make_shared<const moe::LoadedLayer>(state_->engine, moe::lone_projection(projection, count, outputs, inputs),
-                                               state_->engine.fill_in(options, moe::kObstaclesOfPack));
-  return Matrices(std::make_unique<Matrices::State>(Matrices::State{state_, std::move(loaded)}));
+  return detail::pack_named(*this, {}, projection, count, outputs, inputs, options);
 }
 
 BackendInfo Backend::info() const { return state().engine.info(); }

@@ -54,17 +54,25 @@ struct __attribute__((visibility("hidden"))) GpuTier::State {
     return gpu_tier::choose_way(*of.rates, resources, tokens, top_k, is_captured);
   }
 
+  // The backend's meters have the sums of all its tiers. They outlive this one, and any thread may read them.
+  void count(moe::Meter& meter, const GpuTierCounters& amounts) {
+    counters.add(amounts);
+    meter.add(amounts);
+  }
+
   // The CPU counts each slot that names an expert, skipped ones too, so nothing has to be read back from the GPU.
   void observe_demand(int index) {
     std::vector<std::uint64_t> slots = layers[index].loaded->weights().residency().hits(false);
     const gpu_tier::CachePolicy* cached = policy(index);
+    GpuTierCounters seen;
     for (int expert = 0; expert < std::ssize(slots); ++expert) {
       const std::uint64_t before = std::exchange(seen_hits[index][expert], slots[expert]);
       if (before <= slots[expert]) slots[expert] -= before;  // Otherwise the user has reset them.
       if (cached == nullptr || cached->frames() == 0) continue;
-      counters.slots += slots[expert];
-      if (cached->frame_of(expert)) counters.cache_hits += slots[expert];
+      seen.slots += slots[expert];
+      if (cached->frame_of(expert)) seen.cache_hits += slots[expert];
     }
+    count(*layers[index].loaded->computation().meter, seen);
     layers[index].demand.observe(slots);
   }
 
@@ -75,7 +83,7 @@ struct __attribute__((visibility("hidden"))) GpuTier::State {
   std::vector<std::vector<std::uint64_t>> seen_hits;
   gpu_tier::Context context;
   int top_k;
-  GpuTierCounters counters;
+  moe::GpuSums counters;
   gpu_tier::CachePlan cache_plan;
   std::optional<gpu_tier::Uploader> uploader;
   std::optional<gpu_tier::Waves> waves;
@@ -188,7 +196,8 @@ bool GpuTier::run_waves(int layer, const Batch& batch, Stream stream, const std:
                                        next_streams ? &tier.layers[layer + 1] : nullptr,
                                        next_streams ? tier.policy(layer + 1) : nullptr};
   const gpu_tier::Waves::Outcome outcome = waves.run(tier.engine(), prompt, handle, compute);
-  tier.counters.streamed_experts += outcome.sent_experts;
+  tier.count(*wanted.loaded->computation().meter,
+             {.streamed_experts = static_cast<std::uint64_t>(outcome.sent_experts)});
   return outcome.cpu_has_computed;
 }
 
@@ -208,7 +217,7 @@ void GpuTier::set_cache_memory(std::span<std::byte> memory, Stream stream) {
     throw invalid_argument("the cache was planned for {} bytes, not {}", tier.cache_plan.bytes, memory.size());
   tier.check_memory(memory);
   tier.cache.emplace(tier.context, *tier.uploader, tier.layers, tier.cache_plan, memory.data(), tier.handle_of(stream),
-                     tier.counters);
+                     [&tier](const GpuTierCounters& uploads) { tier.count(tier.engine().meters().total(), uploads); });
 }
 
 CachePlace GpuTier::cache_place(int layer) const {
@@ -224,6 +233,6 @@ void GpuTier::step(Stream stream) {
   if (tier.cache) tier.cache->step(handle);
 }
 
-GpuTierCounters GpuTier::counters() const { return state().counters; }
+GpuTierCounters GpuTier::counters() const { return state().counters.read(); }
 
 }  // namespace hostmoe

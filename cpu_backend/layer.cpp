@@ -117,7 +117,7 @@ Layout Layer::layout() const { return state().loaded->layout(); }
 std::size_t Layer::extra_bytes() const { return state().loaded->extra_bytes(); }
 std::vector<std::uint64_t> Layer::expert_hits() const { return state().loaded->weights().residency().hits(false); }
 std::vector<std::uint64_t> Layer::reset_expert_hits() { return state().loaded->weights().residency().hits(true); }
-Counters Layer::counters() const { return state().loaded->computation().meter->read(); }
+Counters Layer::counters() const { return state().loaded->computation().meter->read().all; }
 
 Experts Layer::unpack(int expert) const {
   (void)state().usable_backend();  // A child of fork() would see zeros in place of the weights.

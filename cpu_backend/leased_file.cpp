@@ -46,16 +46,19 @@ void close_unshared(int descriptor) {
 
 }  // namespace
 
-// The file gets its name last, so that no reader finds it without a lease.
-LeasedFile::LeasedFile(const std::filesystem::path& path) {
-  const std::filesystem::path hidden = path.parent_path() / fmt::format(".{}", path.filename().string());
+// The file gets its permissions and its name last, because an early reader would make the lease fail. Until then it
+// also has another extension, since Prometheus's collector goes by that and opens hidden files too.
+LeasedFile::LeasedFile(const std::filesystem::path& path, std::filesystem::perms permissions) {
+  const std::filesystem::path hidden = path.parent_path() / fmt::format(".{}.new", path.filename().string());
   unlink(hidden.c_str());
   descriptor_ = create_unshared(hidden);
   const f_owner_ex this_thread{F_OWNER_TID, gettid()};
   const bool is_leased = fcntl(descriptor_, F_SETOWN_EX, &this_thread) == 0 &&
                          fcntl(descriptor_, F_SETSIG, kReaderSignal) == 0 &&
                          fcntl(descriptor_, F_SETLEASE, F_WRLCK) == 0;
-  if (is_leased && rename(hidden.c_str(), path.c_str()) == 0) return;
+  if (is_leased && fchmod(descriptor_, static_cast<mode_t>(permissions)) == 0 &&
+      rename(hidden.c_str(), path.c_str()) == 0)
+    return;
   const std::error_code error(errno, std::generic_category());
   unlink(hidden.c_str());
   close_unshared(descriptor_);

@@ -17,7 +17,7 @@ class LeasedFile {
  public:
   // Puts an empty file in the place of whatever is at `path`, or throws std::system_error. The calling thread will be
   // told of its readers. It must have blocked its signals, and outlive the file.
-  explicit LeasedFile(const std::filesystem::path& path);
+  LeasedFile(const std::filesystem::path& path, std::filesystem::perms permissions);
   LeasedFile(const LeasedFile&) = delete;
   LeasedFile& operator=(const LeasedFile&) = delete;
 

@@ -6,6 +6,10 @@
 
 namespace hostmoe::detail {
 
+// Backend::pack, with a name for the counters and the trace.
+Matrices pack_named(Backend& backend, const std::string& name, const Projection& projection, int count, int outputs,
+                    int inputs, const LayerOptions& options);
+
 // The plug-in plans the layouts itself, because it knows who else reads each tensor. The backend must outlive the
 // result.
 moe::LayoutAdvice layout_advice_of(const Backend& backend);

@@ -26,6 +26,10 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
 
   static BackendState& of(const Backend& backend) { return backend.state(); }
 
+  // See Backend::pack.
+  static Matrices pack(const Backend& backend, const moe::GivenProjection& projection, const LayerOptions& options,
+                       const std::string& name);
+
   // Any number of threads may call it, but not a worker.
   void shut_down();
 

@@ -3,38 +3,25 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <nlohmann/json.hpp>
 #include <system_error>
 #include <utility>
 
 #include "base/errors.hpp"
+#include "cpu_backend/counter_reports.hpp"
 #include "cpu_backend/leased_file.hpp"
 #include "settings/environment.hpp"
 
 namespace hostmoe {
 namespace {
 
-nlohmann::ordered_json as_json(const Counters& counters) {
-  return {{"calls", counters.calls},
-          {"tokens", counters.tokens},
-          {"bytes_read", counters.bytes_read},
-          {"queued_ns", counters.queued_ns},
-          {"computing_ns", counters.computing_ns},
-          {"look_ahead_calls", counters.look_ahead_calls},
-          {"look_ahead_guesses", counters.look_ahead_guesses},
-          {"look_ahead_hits", counters.look_ahead_hits}};
-}
+using std::filesystem::perms;
+constexpr perms kForOwner = perms::owner_read | perms::owner_write;
 
-std::string counters_of(const moe::Engine& engine) {
-  const Counters total = engine.counters();
-  nlohmann::ordered_json json = as_json(total);
-  json["sleeps"] = total.sleeps;
-  json["wake_ups"] = total.wake_ups;
-  json["look_ahead_bytes"] = total.look_ahead_bytes;
-  json["look_ahead_pauses"] = total.look_ahead_pauses;
-  json["layers"] = nlohmann::ordered_json::array();
-  for (const Counters& layer : engine.layer_counters()) json["layers"].push_back(as_json(layer));
-  return json.dump() + '\n';
+// A collector usually runs as a user of its own. The folder's permissions still say who gets as far as the file.
+constexpr perms kForCollectors = kForOwner | perms::group_read | perms::others_read;
+
+std::string file_name(std::string_view kind, int backend, std::string_view extension) {
+  return fmt::format("{}-{}{}.{}", kind, getpid(), backend == 0 ? "" : fmt::format("-{}", backend), extension);
 }
 
 }  // namespace
@@ -43,15 +30,17 @@ std::unique_ptr<Watch> Watch::if_asked_for(moe::Engine& engine) {
   static std::atomic<int> backends{0};
   const std::optional<std::string> folder = settings::read("HOSTMOE_WATCH");
   if (!folder) return nullptr;
-  const int earlier = backends.fetch_add(1);
-  return std::make_unique<Watch>(
-      engine, std::filesystem::absolute(*folder),
-      fmt::format(earlier == 0 ? fmt::runtime("-{}.json") : fmt::runtime("-{}-{}.json"), getpid(), earlier));
+  return std::make_unique<Watch>(engine, std::filesystem::absolute(*folder), backends.fetch_add(1));
 }
 
-Watch::Watch(moe::Engine& engine, const std::filesystem::path& folder, const std::string& suffix)
-    : counters_(folder / ("counters" + suffix), [&engine](Offer& /*offer*/) { return counters_of(engine); }),
-      trace_(folder / ("trace" + suffix),
+Watch::Watch(moe::Engine& engine, const std::filesystem::path& folder, int backend)
+    : counters_(folder / file_name("counters", backend, "json"), kForOwner,
+                [&engine](Offer& /*offer*/) { return json_report(engine.reading(), engine.meters().read_layers()); }),
+      metrics_(folder / file_name("metrics", backend, "prom"), kForCollectors,
+               [&engine, backend](Offer& /*offer*/) {
+                 return prometheus_report(engine.reading(), engine.meters().read_layers(), getpid(), backend);
+               }),
+      trace_(folder / file_name("trace", backend, "json"), kForOwner,
              [&engine](Offer& offer) { return trace_a_second(engine.pool().trace(), offer); }) {}
 
 // The answer at shutdown is an empty trace: nobody may be reading, and the program may be recording one of its own.
@@ -62,8 +51,8 @@ std::string Watch::trace_a_second(runtime::Trace& trace, Offer& offer) {
   return trace.stop();
 }
 
-Watch::Offer::Offer(std::filesystem::path path, std::function<std::string(Offer&)> answer)
-    : path_(std::move(path)), answer_(std::move(answer)) {
+Watch::Offer::Offer(std::filesystem::path path, perms permissions, std::function<std::string(Offer&)> answer)
+    : path_(std::move(path)), permissions_(permissions), answer_(std::move(answer)) {
   const runtime::NoThreadCancel no_cancel;
   const runtime::SignalsBlocked blocked;
   std::promise<void> started;
@@ -94,7 +83,7 @@ void Watch::Offer::serve(std::promise<void>& started) {
   pthread_setname_np(pthread_self(), "hostmoe-watch");
   std::unique_ptr<LeasedFile> offered;
   try {
-    offered = std::make_unique<LeasedFile>(path_);
+    offered = std::make_unique<LeasedFile>(path_, permissions_);
   } catch (...) {
     return started.set_exception(std::current_exception());
   }
@@ -103,7 +92,7 @@ void Watch::Offer::serve(std::promise<void>& started) {
     while (!is_ending() && !offered->has_reader()) LeasedFile::await_reader();
     const std::unique_ptr<LeasedFile> opened = std::exchange(offered, nullptr);
     try {
-      if (!is_ending()) offered = std::make_unique<LeasedFile>(path_);
+      if (!is_ending()) offered = std::make_unique<LeasedFile>(path_, permissions_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The folder has gone, or is full. This answer is the last.
     }

@@ -19,13 +19,14 @@ class Watch {
   // Returns null unless the variable is set. Throws Error if the files cannot be made.
   static std::unique_ptr<Watch> if_asked_for(moe::Engine& engine);
 
-  Watch(moe::Engine& engine, const std::filesystem::path& folder, const std::string& suffix);
+  // `backend` counts those of this process, from 0.
+  Watch(moe::Engine& engine, const std::filesystem::path& folder, int backend);
 
  private:
   // A file that is filled, with what `answer` returns, at the moment when someone opens it.
   class Offer {
    public:
-    Offer(std::filesystem::path path, std::function<std::string(Offer&)> answer);
+    Offer(std::filesystem::path path, std::filesystem::perms permissions, std::function<std::string(Offer&)> answer);
     Offer(const Offer&) = delete;
     Offer& operator=(const Offer&) = delete;
     ~Offer();
@@ -40,6 +41,7 @@ class Watch {
     runtime::WaitPoint ending_;
     std::atomic<bool> is_ending_{false};
     std::filesystem::path path_;
+    std::filesystem::perms permissions_;
     std::function<std::string(Offer&)> answer_;
     std::thread thread_;
   };
@@ -47,6 +49,7 @@ class Watch {
   static std::string trace_a_second(runtime::Trace& trace, Offer& offer);
 
   Offer counters_;
+  Offer metrics_;
   Offer trace_;
 };
 

@@ -122,6 +122,9 @@ class StagingArea {
     RoundJob(StagingArea& area, bool is_deferred) : area_(area), is_deferred_(is_deferred) {}
 
     [[nodiscard]] const char* name() const override { return is_deferred_ ? "deferred call" : "stream call"; }
+    [[nodiscard]] runtime::Trace::Subject subject() const override {
+      return forward_ ? forward_->subject() : Job::subject();
+    }
     bool next_phase(runtime::Phase& phase) override;
     void run_tile(runtime::TileId tile) override { forward_->run_tile(tile); }
     void on_end(const std::exception_ptr& error) noexcept override;

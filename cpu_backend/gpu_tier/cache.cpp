@@ -56,13 +56,13 @@ CachePlan plan_cache(std::span<const TierLayer> layers, std::size_t budget,
 }
 
 Cache::Cache(const Context& context, Uploader& uploader, std::span<const TierLayer> layers, CachePlan plan,
-             std::byte* memory, cuda::Handle stream, GpuTierCounters& counters)
+             std::byte* memory, cuda::Handle stream, Count count)
     : context_(context),
       uploader_(uploader),
       layers_(layers),
       plan_(std::move(plan)),
       memory_(memory),
-      counters_(counters),
+      count_(std::move(count)),
       index_(context.new_pinned(plan_.index_bytes)),
       switched_(context.new_event()),
       arrived_(context.new_event()) {
@@ -99,7 +99,9 @@ void Cache::finish_uploads(cuda::Handle stream) {
 void Cache::settle() {
   const bool have_arrived = upload_.get() == nullptr;
   for (CachePolicy& policy : policies_) policy.settle(have_arrived);
-  (have_arrived ? counters_.cache_uploads : counters_.failed_uploads) += uploading_experts_;
+  GpuTierCounters uploads;
+  (have_arrived ? uploads.cache_uploads : uploads.failed_uploads) = uploading_experts_;
+  count_(uploads);
   failures_in_a_row_ = have_arrived ? 0 : failures_in_a_row_ + 1;
   is_index_stale_ = true;
 }

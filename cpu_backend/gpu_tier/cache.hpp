@@ -27,9 +27,12 @@ CachePlan plan_cache(std::span<const TierLayer> layers, std::size_t budget,
 
 class Cache {
  public:
+  // It is told of the uploads as they end, on the thread that uses the cache.
+  using Count = std::function<void(const GpuTierCounters&)>;
+
   // Fills the frames, and returns when the stream has all that it needs.
   Cache(const Context& context, Uploader& uploader, std::span<const TierLayer> layers, CachePlan plan,
-        std::byte* memory, cuda::Handle stream, GpuTierCounters& counters);
+        std::byte* memory, cuda::Handle stream, Count count);
   Cache(const Cache&) = delete;
   Cache& operator=(const Cache&) = delete;
   ~Cache();
@@ -54,7 +57,7 @@ class Cache {
   std::span<const TierLayer> layers_;
   CachePlan plan_;
   std::byte* memory_;
-  GpuTierCounters& counters_;
+  Count count_;
   std::vector<CachePolicy> policies_;
 
   std::shared_ptr<std::byte> index_;  // The tables and masks are copied from here, so it is fixed until `switched_`.

@@ -194,32 +194,11 @@ void Engine::make_room_for(const Computation& computation) {
   job.rethrow();
 }
 
-std::shared_ptr<Meter> Engine::add_meter() {
-  auto meter = std::make_shared<Meter>(meter_);
-  const std::lock_guard lock(meters_mutex_);
-  // Sweeping only when the list has doubled keeps the time of a load from growing with the number of layers.
-  if (layer_meters_.size() >= 2 * meters_after_sweep_) {
-    std::erase_if(layer_meters_, [](const auto& each) { return each.expired(); });
-    meters_after_sweep_ = layer_meters_.size();
-  }
-  layer_meters_.emplace_back(meter);
-  return meter;
-}
-
-Counters Engine::counters() const {
-  Counters counters = meter_->read();
-  pool_.idle_workers().count_naps(counters);
-  if (look_ahead_) look_ahead_->count(counters);
-  return counters;
-}
-
-std::vector<Counters> Engine::layer_counters() const {
-  std::vector<Counters> counters;
-  const std::lock_guard lock(meters_mutex_);
-  for (const std::weak_ptr<const Meter>& each : layer_meters_) {
-    if (const auto meter = each.lock()) counters.push_back(meter->read());
-  }
-  return counters;
+Reading Engine::reading() const {
+  Reading reading = meters_.total().read();
+  pool_.idle_workers().count_naps(reading.all);
+  if (look_ahead_) look_ahead_->count(reading.all);
+  return reading;
 }
 
 BackendInfo Engine::info() const {

@@ -9,6 +9,7 @@
 #include "cpu_backend/moe/call/kernel_chooser.hpp"
 #include "cpu_backend/moe/call/workspace.hpp"
 #include "cpu_backend/moe/layout/speed_probe.hpp"
+#include "cpu_backend/moe/meter_list.hpp"
 #include "cpu_backend/moe/store/host.hpp"
 #include "cpu_backend/runtime/worker_pool.hpp"
 #include "cpu_backend/tasks/task_runner.hpp"
@@ -67,13 +68,11 @@ class Engine final : public StoreHost {
     return workspace_.bytes() + background_workspace_.bytes() + kernel_chooser_.buffer_bytes();
   }
 
-  // Makes the meter of a new layer, whose counts also go to the engine's.
-  [[nodiscard]] std::shared_ptr<Meter> add_meter();
+  [[nodiscard]] MeterList& meters() { return meters_; }
 
-  [[nodiscard]] Counters counters() const;
-
-  // The counters of each layer that still exists, in the order of their loads.
-  [[nodiscard]] std::vector<Counters> layer_counters() const;
+  // The sums over all layers, past and present, and what the workers have done.
+  [[nodiscard]] Reading reading() const;
+  [[nodiscard]] Counters counters() const { return reading().all; }
 
   [[nodiscard]] BackendInfo info() const;
 
@@ -100,11 +99,7 @@ class Engine final : public StoreHost {
   double remote_bytes_ = 0;
   double reported_remote_share_ = 0;
 
-  const std::shared_ptr<Meter> meter_ = std::make_shared<Meter>(nullptr);
-  mutable std::mutex meters_mutex_;
-  std::vector<std::weak_ptr<const Meter>> layer_meters_;
-  std::size_t meters_after_sweep_ = 0;
-
+  MeterList meters_;
   Workspace workspace_;
   Workspace background_workspace_;
   std::shared_ptr<ahead::Coordinator> look_ahead_;

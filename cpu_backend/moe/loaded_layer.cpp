@@ -131,6 +131,7 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayoutDec
                    .router_has_further_ids = experts.router_has_further_ids} {
   reloading_ = {.expert_map = decision.options.expert_map, .check_memory = decision.options.check_memory};
   if (!experts.warning.empty()) engine.warn(experts.warning);
+  computation_.meter = engine.meters().add(experts.name, MeterList::Listed::at_once);
   finish_loading(engine, decision, experts.name);
   if (const std::shared_ptr<ahead::Coordinator> coordinator = engine.look_ahead()) {
     naming_errors(experts.name, [&] {
@@ -140,14 +141,16 @@ LoadedLayer::LoadedLayer(const Experts& experts, Engine& engine, const LayoutDec
   }
 }
 
-LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options)
-    : LoadedLayer(engine, decide_for_matrices(projection, options, engine)) {}
+LoadedLayer::LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options,
+                         const std::string& name)
+    : LoadedLayer(engine, decide_for_matrices(projection, options, engine), name) {}
 
-LoadedLayer::LoadedLayer(Engine& engine, const LayoutDecision& decision)
+LoadedLayer::LoadedLayer(Engine& engine, const LayoutDecision& decision, const std::string& name)
     : weights_(engine, decision.projections, decision.options, nullptr),
       computation_{.kernels = &engine.kernels(),
                    .weights = &weights_,
                    .outline = outline_of_matrices(decision.projections.front(), decision.options, engine)} {
+  computation_.meter = engine.meters().add(name, MeterList::Listed::once_called);
   finish_loading(engine, decision, {});
 }
 
@@ -168,7 +171,6 @@ void LoadedLayer::finish_loading(Engine& engine, const LayoutDecision& decision,
       if (std::ranges::count(codecs, choice.input) == 0) codecs.push_back(choice.input);
     }
   }
-  computation_.meter = engine.add_meter();
   computation_.prefetch = engine.prefetch();
   if (PagePlacer* placer = weights_.placer()) follow_pages(computation_.outline, *placer, engine);
   plan_workspace(engine);

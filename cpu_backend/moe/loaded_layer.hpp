@@ -14,9 +14,10 @@ namespace hostmoe::moe {
 class LoadedLayer {
  public:
   // Both check the description, load the weights on the engine's workers, and make room in its workspace. They throw
-  // Error, naming the cause. The second is for Matrices.
+  // Error, naming the cause. The second is for Matrices, whose name is only for counters and traces.
   LoadedLayer(Engine& engine, const Experts& experts, const LayerOptions& options);
-  LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options);
+  LoadedLayer(Engine& engine, const GivenProjection& projection, const LayerOptions& options,
+              const std::string& name = {});
   LoadedLayer(const LoadedLayer&) = delete;
   LoadedLayer& operator=(const LoadedLayer&) = delete;
 
@@ -49,7 +50,7 @@ class LoadedLayer {
   // These experts have been checked and mapped.
   LoadedLayer(const Experts& experts, Engine& engine, const LayerOptions& options);
   LoadedLayer(const Experts& experts, Engine& engine, const LayoutDecision& decision);
-  LoadedLayer(Engine& engine, const LayoutDecision& decision);
+  LoadedLayer(Engine& engine, const LayoutDecision& decision, const std::string& name);
   void finish_loading(Engine& engine, const LayoutDecision& decision, const std::string& name);
   void plan_workspace(Engine& engine);
 

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "cpu_backend/runtime/spin_budget.hpp"
+#include "cpu_backend/runtime/trace.hpp"
 #include "hostmoe/error.hpp"
 
 namespace hostmoe::runtime {
@@ -87,7 +88,9 @@ class Job {
 
   // The functions below are called by the queue, or by a job that wraps this one.
 
+  // The trace asks for these just before on_end, and only while it is on.
   [[nodiscard]] virtual const char* name() const { return "job"; }
+  [[nodiscard]] virtual Trace::Subject subject() const { return {}; }
 
   // Describes the next phase, or returns false to end the job. No tile of any job of its queue runs meanwhile.
   virtual bool next_phase(Phase& phase) = 0;

@@ -147,7 +147,7 @@ bool JobQueue::begin_phase(Job& job) {
 
 // Returns whether another job is waiting, which this thread must then start.
 bool JobQueue::retire(Job& job) {
-  if (trace_.is_on()) trace_.record(trace_.queue_track(is_background()), job.name(), job.started_at_);
+  if (trace_.is_on()) trace_.record(trace_.queue_track(is_background()), job.name(), job.started_at_, job.subject());
   job.on_end(job.error_);
   bool has_next = false;
   {

@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <iterator>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 namespace hostmoe::runtime {
 
 void Trace::start() {
-  constexpr std::size_t kMostSpans = 1 << 20;  // They take 24 MB here, and as JSON are as much as a browser opens.
+  constexpr std::size_t kMostSpans = 1 << 20;  // They take 48 MB here, and as JSON are as much as a browser opens.
   for (Track& track : tracks_) {
     std::vector<Span> room;
     room.reserve(kMostSpans / tracks_.size());
@@ -18,11 +19,11 @@ void Trace::start() {
   is_on_.store(true);
 }
 
-void Trace::record(int track, const char* name, Clock::time_point start) noexcept {
+void Trace::record(int track, const char* name, Clock::time_point start, Subject subject) noexcept {
   const Clock::time_point end = Clock::now();
   const std::lock_guard lock(tracks_[track].mutex);
   std::vector<Span>& spans = tracks_[track].spans;
-  if (spans.size() < spans.capacity()) spans.push_back({name, start, end});
+  if (spans.size() < spans.capacity()) spans.push_back({name, start, end, std::move(subject)});
 }
 
 std::string Trace::stop() {
@@ -41,8 +42,14 @@ std::string Trace::stop() {
     fmt::format_to(out, R"(,{{"ph":"M","pid":1,"tid":{},"name":"thread_name","args":{{"name":"{}"}}}})", index + 2,
                    name);
     for (const Span& span : spans) {
-      fmt::format_to(out, R"(,{{"ph":"X","pid":1,"tid":{},"name":"{}","ts":{:.3f},"dur":{:.3f}}})", index + 2,
-                     span.name, microseconds(span.start.time_since_epoch()), microseconds(span.end - span.start));
+      fmt::format_to(out, R"(,{{"ph":"X","pid":1,"tid":{},"ts":{:.3f},"dur":{:.3f},)", index + 2,
+                     microseconds(span.start.time_since_epoch()), microseconds(span.end - span.start));
+      if (span.subject.name) {
+        fmt::format_to(out, R"("cat":"{}","name":{},"args":{{"tokens":{}}}}})", span.name,
+                       nlohmann::json(*span.subject.name).dump(), span.subject.tokens);
+      } else {
+        fmt::format_to(out, R"("name":"{}"}})", span.name);
+      }
     }
   }
   return json + "]}\n";

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -12,6 +14,12 @@ namespace hostmoe::runtime {
 
 class Trace {
  public:
+  // What a job has worked on. The trace shares the name, which may be any UTF-8, since its owner may go first.
+  struct Subject {
+    std::shared_ptr<const std::string> name;
+    std::int64_t tokens;
+  };
+
   // A track is a row of the picture. Each thread that runs tiles has one, and so has each of the two queues.
   explicit Trace(int threads) : tracks_(threads + 2) {}
   [[nodiscard]] int queue_track(bool background) const {
@@ -26,14 +34,15 @@ class Trace {
 
   [[nodiscard]] bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
 
-  // The span ends now. The name must be a literal that needs no escaping.
-  void record(int track, const char* name, Clock::time_point start) noexcept;
+  // The span ends now. The name must be a literal that needs no escaping. With a subject, it becomes the category.
+  void record(int track, const char* name, Clock::time_point start, Subject subject = {}) noexcept;
 
  private:
   struct Span {
     const char* name;
     Clock::time_point start;
     Clock::time_point end;
+    Subject subject;
   };
 
   struct alignas(kContendedAlignment) Track {

@@ -20,6 +20,14 @@ Projection describe(const Recipe::Step& step, int count, int rows, std::vector<f
   return projection;
 }
 
+// GGUF calls a layer's tensors "blk.3.ffn_down_exps.weight" and so on.
+std::string layer_name_of(const Tensor& weights) {
+  constexpr std::string_view kPrefix = "blk.";
+  std::string name = weights.name;
+  if (!name.starts_with(kPrefix)) return name;
+  return "layer " + name.substr(kPrefix.size(), name.find('.', kPrefix.size()) - kPrefix.size());
+}
+
 CachedLayer load(const Graph& graph, const Tensor& down_weights, const Recipe& recipe) {
   std::array<std::vector<float>, 3> biases;
   Experts experts{.count = recipe.count,
@@ -28,7 +36,8 @@ CachedLayer load(const Graph& graph, const Tensor& down_weights, const Recipe& r
                   .gate = describe(recipe.gate, recipe.count, recipe.intermediate_size, biases[0]),
                   .up = describe(recipe.up, recipe.count, recipe.intermediate_size, biases[1]),
                   .down = describe(recipe.down, recipe.count, recipe.hidden_size, biases[2]),
-                  .activation = {recipe.activation, recipe.limit, recipe.alpha}};
+                  .activation = {recipe.activation, recipe.limit, recipe.alpha},
+                  .name = layer_name_of(down_weights)};
   const Held& down = *recipe.down.held;
   if (down.workers->may_look_ahead()) add_router(graph, down_weights, experts);
   const std::shared_ptr<const void> router_copy = std::exchange(experts.owner, nullptr);  // No layer need keep it.

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/errors.hpp"
+#include "cpu_backend/plugin_support.hpp"
 #include "settings/table.hpp"
 
 namespace hostmoe::llama {
@@ -148,7 +149,8 @@ Held Weights::held_as(Layout layout) const {
     const Projection rows{.format = format_,
                           .data = plain_.subspan(index * matrix_bytes()),
                           .expert_stride = projection_count_ * matrix_bytes()};
-    held.matrices.push_back(workers_->backend.pack(rows, count_, outputs_, inputs_, options));
+    const std::string name = projection_count_ == 1 ? name_ : name_ + (index == 0 ? " (gate)" : " (up)");
+    held.matrices.push_back(detail::pack_named(workers_->backend, name, rows, count_, outputs_, inputs_, options));
     held.sources.push_back(held.is_in_place ? rows : held.matrices.back().projection());
   }
   return held;

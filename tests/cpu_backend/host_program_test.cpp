@@ -221,7 +221,7 @@ TEST_F(HostProgramTest, AKilledProcessLeavesNoWatchedFileThatBlocks) {
     close(opened);
     ++files;
   }
-  EXPECT_EQ(files, 2);
+  EXPECT_EQ(files, 3);
   for (const int end : lifeline) close(end);
 }
 

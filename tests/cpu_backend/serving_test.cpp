@@ -294,16 +294,16 @@ INSTANTIATE_TEST_SUITE_P(, ServingTest, testing::Values(1, 2, 5), testing::Print
 
 TEST(Counters, ThoseOfManyLayersThatComeAndGoKeepTheirOrder) {
   constexpr std::uint64_t kLayers = 300'000;  // If each looked at all before it, this would take minutes.
-  moe::Engine engine({.threads = 1});
+  moe::MeterList meters;
   std::vector<std::shared_ptr<moe::Meter>> kept;
   for (std::uint64_t layer = 0; layer < kLayers; ++layer) {
-    kept.push_back(engine.add_meter());
-    kept.back()->add({.calls = layer});
-    (void)engine.add_meter();
+    kept.push_back(meters.add("", moe::MeterList::Listed::at_once));
+    kept.back()->add(moe::Load::decoding, {.calls = layer});
+    (void)meters.add("layer 0", moe::MeterList::Listed::at_once);
   }
-  const std::vector<Counters> counters = engine.layer_counters();
+  const std::vector<moe::LayerReading> counters = meters.read_layers();
   ASSERT_EQ(counters.size(), kLayers);
-  for (std::uint64_t layer = 0; layer < kLayers; ++layer) ASSERT_EQ(counters[layer].calls, layer);
+  for (std::uint64_t layer = 0; layer < kLayers; ++layer) ASSERT_EQ(counters[layer].reading.all.calls, layer);
 }
 
 TEST(WhileWaiting, ItsExceptionEndsALoadOrACallThatIsHeldUp) {

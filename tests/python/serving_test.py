@@ -135,5 +135,7 @@ def test_counters_and_a_trace(backend, layer):
     backend.start_trace()
     layer.forward(*random_call())
     events = json.loads(backend.stop_trace())["traceEvents"]
-    assert [event["name"] for event in events].count("call") == 1
+    assert [(each["name"], each["args"]) for each in events if each.get("cat") == "call"] == [
+        ("unnamed 1", {"tokens": 5})
+    ]
     assert (layer.counters().calls, backend.counters().tokens) == (1, 5)

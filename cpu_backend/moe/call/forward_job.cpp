@@ -34,7 +34,22 @@ void ForwardJob::end(const Job& queued, const std::exception_ptr& error) noexcep
         {error != nullptr, !call_.writes_slots(), call_.chunk, call_.batch.skipped_experts, queued.started_at(), now},
         counters);
   }
-  call_.computation.meter->add(counters);
+  call_.computation.meter->add(load(), counters);
+}
+
+// Reading the weights limits a call as long as its experts get few tokens each, however many sequences or guessed
+// tokens it has. The CPU's share of a long prompt can look like that too, if a GPU has taken the experts that are in
+// demand. The second condition tells it by the size of its batch.
+Load ForwardJob::load() const {
+  const bool is_bound_by_reading = routes_computed_ <= kReadingWork * experts_read_;
+  const bool is_small =
+      call_.batch.tokens * call_.batch.top_k <= std::int64_t{kReadingWork} * call_.computation.outline.experts;
+  return is_bound_by_reading && is_small ? Load::decoding : Load::prompt;
+}
+
+runtime::Trace::Subject ForwardJob::subject() const {
+  const std::shared_ptr<const LayerName>& name = call_.computation.meter->name();
+  return {{name, &name->text}, call_.batch.tokens};
 }
 
 // This is a worker's share of the whole call, which is several tiles. Reading an expert takes about as long as
@@ -113,7 +128,10 @@ bool ForwardJob::begin_phase(PhaseKind kind, runtime::Phase& phase) {
     call_.chunk.experts = routing.experts();
     call_.routes = call_.chunk.routes();
   }
-  if (kind == PhaseKind::gate_up || kind == PhaseKind::multiply) experts_read_ += call_.chunk.experts.size();
+  if (kind == PhaseKind::gate_up || kind == PhaseKind::multiply) {
+    experts_read_ += call_.chunk.experts.size();
+    routes_computed_ += call_.routes;
+  }
   if (kind == PhaseKind::fetch) decide_paging();
   if (kind == PhaseKind::place) decide_placing();
   if (call_.chunk.fetches && (kind == PhaseKind::gate_up || kind == PhaseKind::multiply)) {

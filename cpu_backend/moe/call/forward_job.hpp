@@ -17,6 +17,7 @@ class ForwardJob final : public runtime::Job {
              const Residency::View* view = nullptr);
 
   [[nodiscard]] const char* name() const override { return "call"; }
+  [[nodiscard]] runtime::Trace::Subject subject() const override;
   [[nodiscard]] std::chrono::nanoseconds longest_tile() const override;
   bool next_phase(runtime::Phase& phase) override;
   void run_tile(runtime::TileId id) override;
@@ -35,6 +36,7 @@ class ForwardJob final : public runtime::Job {
   bool begin_next_chunk();
   bool begin_phase(PhaseKind kind, runtime::Phase& phase);
   [[nodiscard]] ahead::Target* target() const { return is_background() ? nullptr : call_.computation.target; }
+  [[nodiscard]] Load load() const;
   void take_briefing();
   [[nodiscard]] const Outline& outline_for(PhaseKind kind) const;
   void check_files() const;
@@ -48,6 +50,7 @@ class ForwardJob final : public runtime::Job {
   alignas(kCacheLineBytes) std::size_t phases_begun_;  // This counts within the chunk.
   std::optional<Cut> cut_;
   std::uint64_t experts_read_ = 0;
+  std::uint64_t routes_computed_ = 0;
 };
 
 }  // namespace hostmoe::moe

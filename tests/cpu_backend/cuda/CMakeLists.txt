@@ -11,6 +11,7 @@ hostmoe_suite(cuda basic_test.cpp devices_test.cpp failure_test.cpp graphs_test.
 add_dependencies(cuda_tests simulated_driver)
 hostmoe_suite(gpu_tier ../gpu_tier/ordering_test.cpp ../gpu_tier/plan_test.cpp
               ENVIRONMENT LD_LIBRARY_PATH=${simulated_folder})
+target_link_libraries(gpu_tier_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(gpu_tier_tests simulated_driver)
 
 if(HOSTMOE_SANITIZE)

@@ -1,10 +1,12 @@
 // In a kernel's place, the stream copies out the frames that a kernel would read at that moment. The reference then
 // computes from those copies, so a frame that arrives late or is overwritten early gives a wrong sum.
+#include <cstring>
 #include <deque>
 #include <numeric>
 
 #include "fixtures/reference.hpp"
 #include "tests/cpu_backend/cuda/fixture.hpp"
+#include "tests/support/watched_folder.hpp"
 
 namespace hostmoe::test {
 namespace {
@@ -221,6 +223,47 @@ TEST_F(OrderingTest, RatesAreMeasured) {
   const GpuRates rates = tier->measure(0, stream);
   for (const double seconds : {rates.cpu_expert, rates.cpu_route, rates.cpu_write, rates.upload})
     EXPECT_TRUE(seconds > 0 && std::isfinite(seconds));
+}
+
+// The folder comes first, so that the backend finds it.
+class WatchedTierTest : protected WatchedFolder, public OrderingTest {};
+
+TEST_F(WatchedTierTest, ItsCountersReachTheFilesAndOutliveIt) {
+  start_cache();
+  expect_prompt_is_right();
+  tier->step(stream);
+  const GpuTierCounters own = tier->counters();
+  ASSERT_GT(own.cache_hits, 0);
+  tier.reset();
+  const nlohmann::json counters = watched_counters();
+  EXPECT_EQ(counters["gpu_slots"], kLayers * 90 * kTierShape.top_k);
+  EXPECT_EQ(counters["layers"][1]["gpu_slots"], 90 * kTierShape.top_k);
+  EXPECT_EQ(counters["gpu_cache_hits"], own.cache_hits);
+  EXPECT_EQ(counters["gpu_cache_uploads"], kLayers * kCacheFrames);
+  EXPECT_EQ(counters["gpu_failed_uploads"], 0);
+  EXPECT_EQ(counters["gpu_streamed_experts"], own.streamed_experts);
+  EXPECT_DOUBLE_EQ(counters["gpu_cache_hit_rate"],
+                   static_cast<double>(own.cache_hits) / static_cast<double>(own.slots));
+}
+
+TEST_F(OrderingTest, ATraceNamesTheLayerOfACallOnAStream) {
+  Workload work(kTierShape, 3, random);
+  const auto pinned = [&](const auto& values) {
+    const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
+    return std::memcpy(take_pinned(bytes.size()).data(), bytes.data(), bytes.size());
+  };
+  backend.start_trace();
+  layers[1].enqueue({.tokens = work.tokens,
+                     .top_k = kTierShape.top_k,
+                     .hidden_states = {pinned(work.hidden_states), DType::f32},
+                     .expert_ids = {pinned(work.expert_ids), DType::i32},
+                     .router_weights = {pinned(work.router_weights), DType::f32},
+                     .output = {pinned(work.output), DType::f32}},
+                    stream);
+  layers[1].join(stream);
+  gpu.synchronize(stream);
+  const std::string trace = backend.stop_trace();
+  EXPECT_NE(trace.find(R"("cat":"stream call","name":"unnamed 2","args":{"tokens":3})"), std::string::npos) << trace;
 }
 
 // One graph decodes for layer 1, as a runtime's would. Its kernel copies out the table and the bank.

@@ -118,3 +118,5 @@ def test_a_compiled_model_is_served_by_two_ranks(tiny, tmp_path):
         assert greedy_tokens(address) == expected
         (counters,) = tmp_path.glob("counters-*.json")  # Only the first rank has a backend.
         assert json.loads(counters.read_text())["tokens"] >= sum(len(prompt) + TOKENS - 1 for prompt in TINY_PROMPTS)
+        (layer,) = json.loads(counters.read_text())["layers"]
+        assert (layer["model"], layer["layer"]) == (tiny["deepseek_v3"][0].name, 2)
