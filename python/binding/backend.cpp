@@ -24,6 +24,10 @@ using namespace nb::literals;
 
 using HandoffName = Hinted<std::string_view, const_name("_Handoff")>;
 
+std::string describe_workers(const BackendInfo& info) {
+  return fmt::format("workers={}, isa='{}', pinned={}", info.workers.size(), info.isa, info.pinned ? "True" : "False");
+}
+
 void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vector<int> nodes, int rank, int ranks,
                   bool pin, bool share_cores, std::optional<int> spin_us, std::string isa, HandoffName handoff,
                   int staging_tokens, std::size_t workspace_limit, bool huge_pages, bool graphs_share_staging,
@@ -46,7 +50,9 @@ void make_backend(PyBackend* self, int threads, std::vector<int> cpus, std::vect
   const bool is_placed = !options.cpus.empty() || !options.nodes.empty() || integrations::has_user_placed_workers();
   new (self) PyBackend(std::move(options), share_cores);
   self->backend->share_cores(share_cores);
-  if (!is_placed) self->replaceable_workers = static_cast<int>(self->backend->info().workers.size());
+  const BackendInfo info = self->backend->info();
+  self->description = describe_workers(info);
+  if (!is_placed) self->replaceable_workers = static_cast<int>(info.workers.size());
 }
 
 // How many workers a backend would get by default. It starts none.
@@ -106,11 +112,15 @@ Hinted<nb::object, const_name("Layer")> load(PyBackend& self, const PyExperts& e
   self.log_warnings();
   // Unasked, only a checkpoint's experts stay in place, and the layer itself holds on to those.
   nb::object source = options.layout == Layout::in_place ? nb::find(experts) : nb::object();
-  return {wrap_layer(self, std::move(layer), std::move(source), describe_options(options, experts.experts))};
+  std::string description = fmt::format("{}, layout='{}'", describe_sizes(experts.experts, layer.expert_count()),
+                                        settings::name_of(layer.layout()));
+  return {wrap_layer(self, std::move(layer), std::move(source), describe_options(options, experts.experts),
+                     std::move(description))};
 }
 
 void bind_info(nb::module_& module) {
   final_class<BackendInfo>(module, "BackendInfo", "Where a backend's workers are, and why.")
+      .def("__repr__", repr_with<BackendInfo>(describe_workers))
       .def_ro("isa", &BackendInfo::isa)
       .def_ro("pinned", &BackendInfo::pinned)
       .def_ro("notes", &BackendInfo::notes, kGuarded)
@@ -144,11 +154,11 @@ void bind_counters(nb::module_& module) {
   auto bound =
       final_class<Counters>(module, "Counters", "What a layer or a backend has done so far, as in the C++ Counters.");
   for (const auto& [name, member] : kCounters) bound.def_ro(name, member);
-  bound.def("__repr__", [](const Counters& self) {
-    std::vector<std::string> values;
-    for (const auto& [name, member] : kCounters) values.push_back(fmt::format("{}={}", name, self.*member));
-    return fmt::format("Counters({})", fmt::join(values, ", "));
-  });
+  bound.def("__repr__", repr_with<Counters>([](const Counters& self) {
+              std::vector<std::string> values;
+              for (const auto& [name, member] : kCounters) values.push_back(fmt::format("{}={}", name, self.*member));
+              return fmt::to_string(fmt::join(values, ", "));
+            }));
 }
 
 }  // namespace
@@ -183,11 +193,9 @@ void PyBackend::log_warnings() {
   python::log_warnings(taken);
 }
 
-// A warning may quote bytes of a path or a variable that are no UTF-8.
 void log_warnings(const std::vector<std::string>& warnings) {
   for (const std::string& warning : warnings) {
-    const nb::object text = nb::bytes(warning.data(), warning.size()).attr("decode")("utf-8", "backslashreplace");
-    nb::module_::import_("logging").attr("getLogger")("hostmoe").attr("warning")(text);
+    nb::module_::import_("logging").attr("getLogger")("hostmoe").attr("warning")(decoded(warning));
   }
 }
 
@@ -207,8 +215,12 @@ void bind_backend(nb::module_& module) {
            "look_ahead"_a = nb::none(),
            "The options are those of the C++ BackendOptions.\n\n"
            "`share_cores` is for a model whose other layers PyTorch runs on the same cores:\n"
-           "its threads then sleep during Layer.forward, and ours soon after.\n"
+           "its OpenMP threads then compute Layer.forward themselves. If they are under three quarters of the\n"
+           "workers, or you have chosen the workers, they sleep during the call instead, and ours soon after.\n"
            "While all calls come on CUDA streams, ours keep their cores.")
+      .def("__repr__", repr_with<PyBackend>([](const PyBackend& self) {
+             return self.description + (self.is_shut_down ? ", shut down" : "");
+           }))
       .def("_load", load, kGuarded, "experts"_a, "precise"_a.none(), "kernels"_a.none(), "layout"_a.none(),
            "quantize_bits"_a.none(), "expert_map"_a, "left_out"_a, "check_memory"_a, "model_layers"_a, "progress"_a)
       .def(
@@ -217,8 +229,11 @@ void bind_backend(nb::module_& module) {
           "check_streams", [](const PyBackend& self) { self.backend->check_streams(); },
           "Raises the error of a call that failed on a CUDA stream, if nothing has reported it yet.")
       .def(
-          "counters", [](const PyBackend& self) { return self.backend->counters(); }, kGuarded)
-      .def("start_trace", [](PyBackend& self) { self.backend->start_trace(); })
+          "counters", [](const PyBackend& self) { return self.backend->counters(); }, kGuarded,
+          "The sums over all its layers, past and present, and what the workers have done.")
+      .def(
+          "start_trace", [](PyBackend& self) { self.backend->start_trace(); },
+          "Records when each call, phase and tile runs, up to a million of them.")
       .def(
           "stop_trace",
           [](PyBackend& self) {
@@ -229,6 +244,7 @@ void bind_backend(nb::module_& module) {
       .def(
           "shut_down",
           [](PyBackend& self, bool cancel) {
+            self.is_shut_down = true;
             const WithoutGil released;
             cancel ? self.backend->cancel_and_shut_down() : self.backend->shut_down();
           },

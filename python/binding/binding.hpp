@@ -15,6 +15,7 @@
 #include "python/binding/array.hpp"
 #include "python/binding/gil.hpp"
 #include "python/binding/hints.hpp"
+#include "python/binding/repr.hpp"
 
 namespace hostmoe::python {
 
@@ -50,6 +51,10 @@ struct PyBackend {
   bool shares_cores;
   std::chrono::steady_clock::time_point host_calls_expected_until;
   int replaceable_workers = 0;  // See OpenMp::run.
+
+  // These are for the repr, which must work where the backend refuses to answer, as in a child of fork().
+  std::string description;
+  bool is_shut_down = false;
 };
 
 // A MatrixCopy whose destinations are still Python's objects: arrays, or addresses as integers.
@@ -65,7 +70,10 @@ struct PyMatrixCopy {
 };
 
 // Makes Python's Layer, which keeps `source` alive. `options` describes how it was loaded.
-nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options);
+nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options, std::string description);
+
+// The name and the sizes, as the reprs of Experts and of a Layer begin.
+std::string describe_sizes(const Experts& experts, int count);
 
 // The reverse. It throws TypeError for any other object.
 const Layer& layer_of(nb::handle object);

@@ -74,6 +74,7 @@ AnyResult PyFuture::wait() {
 void bind_future(nb::module_& module) {
   final_class<PyFuture>(module, "Future",
                         "A call in progress, which keeps its arrays alive. Dropping it waits for the call.")
+      .def("__repr__", repr_with<PyFuture>([](PyFuture& self) { return self.ready() ? "ready" : "pending"; }))
       .def("ready", &PyFuture::ready)
       .def("wait", &PyFuture::wait, kGuarded,
            "Returns the output, or raises what made the call fail. Ctrl-C cancels the call.")

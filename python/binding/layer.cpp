@@ -5,6 +5,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -33,16 +34,18 @@ integrations::OpenMp global_openmp() {
 
 class PyLayer {
  public:
-  PyLayer(PyBackend& backend, Layer layer, nb::object source, std::string options)
+  PyLayer(PyBackend& backend, Layer layer, nb::object source, std::string options, std::string description)
       : backend_(backend),
         backend_object_(nb::find(backend)),
         source_(std::move(source)),
         options_(std::move(options)),
+        description_(std::move(description)),
         layer_(std::move(layer)) {}
 
   [[nodiscard]] const Layer& layer() const { return layer_; }
   [[nodiscard]] Layer& layer() { return layer_; }
   [[nodiscard]] const std::string& options() const { return options_; }
+  [[nodiscard]] std::string description() const { return description_; }
 
   [[nodiscard]] nb::object forward(const BatchArguments& arguments) const {
     const BatchArrays call(layer_, arguments, Reader::blocking_call);
@@ -122,6 +125,7 @@ class PyLayer {
   nb::object backend_object_;
   nb::object source_;
   std::string options_;
+  std::string description_;
   std::map<void*, BatchArrays> enqueued_;
   std::list<InUse> in_use_;
   Layer layer_;  // It must be destroyed before the members that it reads.
@@ -144,7 +148,11 @@ Packed experts. For each token, a call sums `router_weight * expert(hidden_state
 
 hidden_states and output are [tokens, hidden], and router_weights [tokens, top_k], in float32, bfloat16 or float16.
 expert_ids is [tokens, top_k] in int32 or int64; -1 or the expert count marks an unused slot. skipped_experts is
-bool or uint8 [experts]. Without `output`, one like hidden_states is made. No gradient is recorded.)";
+bool or uint8 [experts]. Without `output`, one like hidden_states is made. No gradient is recorded.
+
+Arrays come through DLPack without a copy, so they must be contiguous. A wrong element type, or something that is no
+array, raises TypeError. A wrong shape, stride or device raises ValueError, as does an output that is read-only or
+overlaps an input. A bad expert id raises Error. Calls release the GIL, and Ctrl-C cancels `forward`.)";
 
 constexpr const char* kEnqueueHelp = R"(
 Puts a call on a CUDA stream. Its arrays are device or pinned memory; with pinned states, give an output.
@@ -169,8 +177,10 @@ const Layer& layer_of(nb::handle object) {
   return nb::cast<const PyLayer&>(object).layer();
 }
 
-nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options) {
-  return nb::cast(std::make_unique<PyLayer>(backend, std::move(layer), std::move(source), std::move(options)));
+nb::object wrap_layer(PyBackend& backend, Layer layer, nb::object source, std::string options,
+                      std::string description) {
+  return nb::cast(std::make_unique<PyLayer>(backend, std::move(layer), std::move(source), std::move(options),
+                                            std::move(description)));
 }
 
 void bind_layer(nb::module_& module) {
@@ -191,6 +201,7 @@ void bind_layer(nb::module_& module) {
   };
   const std::string flags = "adds_to_output: bool = False, background: bool = False)";
   final_class<PyLayer>(module, "Layer", nb::is_weak_referenceable(), kLayerHelp)
+      .def("__repr__", repr_with<PyLayer>(std::mem_fn(&PyLayer::description)))
       .def("forward", host_call<nb::object, &PyLayer::forward>, kGuarded, states, ids, weights, nb::kw_only(), output,
            skipped, adds, background, nb::sig(signature("forward(self", "_A", flags + " -> _A").c_str()),
            "Computes arrays in host memory, and returns the output. Other calls overtake one in the background.")

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include <array>
 #include <bit>
 
 #include "python/binding/binding.hpp"
@@ -21,18 +22,24 @@ std::span<std::byte> memory_of(const char* name, nb::handle object, std::size_t 
   return {const_cast<std::byte*>(array.bytes().data()), bytes};
 }
 
+constexpr std::array<std::string_view, 3> kMatrixNames = {"gate", "up", "down"};
+
 using MatrixName = Hinted<std::string_view, const_name("typing.Literal['gate', 'up', 'down']")>;
 using ScaleType = Hinted<std::optional<std::string_view>, const_name("typing.Literal['f32', 'bf16', 'f16']")>;
 using Destination = Hinted<nb::object, const_name("_Array | int")>;
 
 void make_copy(PyMatrixCopy* self, int expert, MatrixName matrix, const Destination& codes, const Destination& scales,
                const Destination& zero_points, int shard, int shards, ScaleType scale_type) {
-  MatrixCopy copy{.expert = expert,
-                  .matrix = choice<MatrixKind>("matrix", matrix, {"gate", "up", "down"}),
-                  .shard = shard,
-                  .shards = shards};
+  MatrixCopy copy{
+      .expert = expert, .matrix = choice<MatrixKind>("matrix", matrix, kMatrixNames), .shard = shard, .shards = shards};
   if (scale_type.value) copy.scale_type = choice<DType>("scale_type", *scale_type.value, {"f32", "bf16", "f16"});
   new (self) PyMatrixCopy{copy, codes, scales, zero_points};
+}
+
+std::string describe_copy(const PyMatrixCopy& self) {
+  const MatrixCopy& copy = self.copy;
+  return fmt::format("expert={}, matrix='{}', shard={}, shards={}", copy.expert,
+                     kMatrixNames[static_cast<int>(copy.matrix)], copy.shard, copy.shards);
 }
 
 }  // namespace
@@ -51,6 +58,7 @@ void bind_matrix_copy(nb::module_& module) {
                             "Asks Layer.write_experts for one matrix, as the C++ MatrixCopy does.\n\n"
                             "Each array is contiguous host memory of any element type, or its address,\nof the size "
                             "that Layer.copy_bytes gives.")
+      .def("__repr__", repr_with<PyMatrixCopy>(describe_copy))
       .def("__init__", make_copy, kGuarded, "expert"_a, "matrix"_a, "codes"_a = nb::none(), "scales"_a = nb::none(),
            "zero_points"_a = nb::none(), nb::kw_only(), "shard"_a = 0, "shards"_a = 1, "scale_type"_a = nb::none());
 }

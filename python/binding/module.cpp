@@ -36,9 +36,7 @@ NB_MODULE(_core, module) {
     try {
       std::rethrow_exception(exception);
     } catch (const hostmoe::Error& error) {
-      // A message may quote bytes of a file or a path that are no UTF-8.
-      const std::string_view text = error.what();
-      const nb::object message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+      const nb::str message = decoded(error.what());
       PyErr_SetObject(error_type.ptr(), error_type(message, nb::arg("kind") = name_of(error.kind())).ptr());
     }
   });

@@ -1,4 +1,5 @@
 // Activation, Projection, Router, Experts and Checkpoint.
+#include <fmt/ranges.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -130,16 +131,16 @@ class ProjectionArrays {
   Array weights_;
 };
 
-void describe_experts(PyExperts* self, Weights gate, Weights up, Weights down,
-                      const std::optional<Activation>& activation, bool router_weight_on_input,
-                      const PyRouter* router) {
+void make_experts(PyExperts* self, Weights gate, Weights up, Weights down, const std::optional<Activation>& activation,
+                  bool router_weight_on_input, const PyRouter* router, std::string name) {
   const ProjectionArrays ups({"up", "up's scales", "up's bias"}, up);
   const ProjectionArrays downs({"down", "down's scales", "down's bias"}, down);
   PyExperts made{{.count = ups.size(0),
                   .hidden_size = downs.size(1),
                   .intermediate_size = ups.size(1),
                   .activation = activation.value_or(Activation{}),
-                  .router_weight_on_input = router_weight_on_input}};
+                  .router_weight_on_input = router_weight_on_input,
+                  .name = std::move(name)}};
   Experts& experts = made.experts;
   if (gate.value.is_none() == experts.activation.gated()) {
     throw nb::value_error(fmt::format("gate {} for the activation {}",
@@ -172,6 +173,36 @@ void make_projection(PyProjection* self, AnyArray weights, std::optional<std::st
   new (self) PyProjection{nb::borrow(weights.value), format, nb::borrow(scales.value), nb::borrow(bias.value)};
 }
 
+// The weights may be anything until Experts has checked them, so only their type is asked for.
+std::string describe_projection(const PyProjection& self) {
+  std::string text = nb::inst_name(self.weights).c_str();
+  if (self.format) text += fmt::format(", format='{}'", format_name(*self.format));
+  if (!self.scales.is_none()) text += ", with scales";
+  if (!self.bias.is_none()) text += ", with bias";
+  return text;
+}
+
+std::string describe_router(const PyRouter& self) {
+  return fmt::format("count={}, hidden_size={}, format='{}'", self.router.count, self.arrays.front().size(1),
+                     format_name(self.router.weights.format));
+}
+
+std::string describe_experts(const PyExperts& self) {
+  return fmt::format("{}, activation='{}'", describe_sizes(self.experts, self.experts.count),
+                     kind_name(self.experts.activation));
+}
+
+std::string describe_tensor(const StoredTensor& self) {
+  return fmt::format("{}, type={}, shape={}", in_quotes(self.name), in_quotes(self.type), self.shape);
+}
+
+// A Hugging Face model goes by its folder.
+std::string describe_checkpoint(const Checkpoint& self) {
+  std::filesystem::path path = self.files().front();
+  if (path.extension() == ".json" || path.extension() == ".safetensors") path = path.parent_path();
+  return fmt::format("{}, layers={}", in_quotes(path.string()), self.layers().size());
+}
+
 void bind_activation(nb::module_& module) {
   std::vector<std::string_view> names;
   for (const auto& traits : detail::kActivations) names.push_back(traits.name);
@@ -188,14 +219,15 @@ void bind_activation(nb::module_& module) {
       .def_prop_ro("kind", [](const Activation& self) { return KindName{kind_name(self)}; })
       .def_ro("limit", &Activation::limit)
       .def_ro("alpha", &Activation::alpha)
-      .def("__repr__", [](const Activation& self) {
-        return fmt::format("Activation('{}', limit={}, alpha={})", kind_name(self), self.limit, self.alpha);
-      });
+      .def("__repr__", repr_with<Activation>([](const Activation& self) {
+             return fmt::format("'{}', limit={}, alpha={}", kind_name(self), self.limit, self.alpha);
+           }));
 }
 
 void bind_checkpoint(nb::module_& module) {
   final_class<StoredTensor>(module, "StoredTensor",
                             "A tensor, or one expert's part of one, exactly as the file has it.")
+      .def("__repr__", repr_with<StoredTensor>(describe_tensor))
       .def_ro("name", &StoredTensor::name)
       .def_ro("type", &StoredTensor::type)
       .def_ro("shape", &StoredTensor::shape, kGuarded)
@@ -209,6 +241,7 @@ void bind_checkpoint(nb::module_& module) {
             new (self) Checkpoint(Checkpoint::open(path));
           },
           kGuarded, "path"_a)
+      .def("__repr__", repr_with<Checkpoint>(describe_checkpoint))
       .def_prop_ro("files", &Checkpoint::files, kGuarded)
       .def_prop_ro("layers", &Checkpoint::layers, kGuarded, "Those that have routed experts.")
       .def_prop_ro("top_k", &Checkpoint::top_k)
@@ -231,6 +264,12 @@ void bind_checkpoint(nb::module_& module) {
 
 }  // namespace
 
+std::string describe_sizes(const Experts& experts, int count) {
+  return fmt::format("{}experts={}, hidden_size={}, intermediate_size={}",
+                     experts.name.empty() ? "" : in_quotes(experts.name) + ", ", count, experts.hidden_size,
+                     experts.intermediate_size);
+}
+
 void bind_weights(nb::module_& module) {
   bind_activation(module);
   final_class<PyProjection>(
@@ -238,20 +277,24 @@ void bind_weights(nb::module_& module) {
       "Weights with a format, scales or a bias.\n\n"
       "With a format such as 'q4_k', `weights` is uint8 [experts, outputs, bytes in a row].\n"
       "`scales` is float32 [experts] or [experts, outputs], and `bias` float32 [experts, outputs].")
+      .def("__repr__", repr_with<PyProjection>(describe_projection))
       .def("__init__", make_projection, kGuarded, "weights"_a, "format"_a = nb::none(), nb::kw_only(),
            "scales"_a = nb::none(), "bias"_a = nb::none());
   final_class<PyRouter>(module, "Router",
                         "What picks a layer's experts. It is used only to guess them a layer early.\n\n"
                         "`weights` is [experts, hidden], in floats, and both biases are float32 [experts].\n"
                         "`score_bias` is added to the sigmoid of the product, as in DeepSeek-V3.")
+      .def("__repr__", repr_with<PyRouter>(describe_router))
       .def("__init__", make_router, kGuarded, "weights"_a, nb::kw_only(), "bias"_a = nb::none(),
            "score_bias"_a = nb::none());
   final_class<PyExperts>(module, "Experts",
                          "Describes a layer's weights, without copying them.\n\n"
                          "gate and up are [experts, intermediate, hidden], and down [experts, hidden, intermediate].\n"
-                         "A bare array is float32, float16, bfloat16, float8_e4m3fn or int8, with contiguous rows.")
-      .def("__init__", describe_experts, kGuarded, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(),
-           "activation"_a = nb::none(), "router_weight_on_input"_a = false, "router"_a = nb::none())
+                         "A bare array is float32, float16, bfloat16, float8_e4m3fn or int8, with contiguous rows.\n"
+                         "`name`, such as 'layer 3', appears in errors, in traces and in the files of HOSTMOE_WATCH.")
+      .def("__init__", make_experts, kGuarded, "gate"_a.none(), "up"_a, "down"_a, nb::kw_only(),
+           "activation"_a = nb::none(), "router_weight_on_input"_a = false, "router"_a = nb::none(), "name"_a = "")
+      .def("__repr__", repr_with<PyExperts>(describe_experts))
       .def_prop_ro("count", [](const PyExperts& self) { return self.experts.count; })
       .def_prop_ro("hidden_size", [](const PyExperts& self) { return self.experts.hidden_size; })
       .def_prop_ro("intermediate_size", [](const PyExperts& self) { return self.experts.intermediate_size; })

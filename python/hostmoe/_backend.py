@@ -52,7 +52,7 @@ class Backend(_core.Backend):
         """Packs the weights, after which the arrays can go, unless they stay in place. Ctrl-C ends it.
 
         The options are those of the C++ LayerOptions, and the environment fills in those that are None.
-        `progress(done, total)` replaces the progress bar.
+        `progress(done, total)` replaces the progress bar, which a terminal shows after a second.
         """
         with ExitStack() as stack:
             report = progress or stack.enter_context(progress_bar("Packing experts", "expert"))

@@ -25,3 +25,6 @@ class Error(RuntimeError):
     def __init__(self, *args: object, kind: Kind = "other") -> None:
         super().__init__(*args)
         self.kind = kind
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join([*map(repr, self.args), f'kind={self.kind!r}'])})"

@@ -19,6 +19,9 @@ class ShardedLayer:
     """A layer whose experts are dealt to the ranks of a group in turn. Each rank reads and holds only its own.
 
     The group, by default the world, must reduce CPU tensors, as Gloo does. `options` go to Backend.load.
+    Rank r of n holds experts r, r + n and so on, and the partial sums are added in float32. A rank that is dead, or
+    silent for longer than `timeout`, gives the others Error. Ranks on one host should share out its cores with
+    `Backend(rank=, ranks=)`.
     """
 
     def __init__(
@@ -41,6 +44,9 @@ class ShardedLayer:
         # A time-out on wait() alone would leave the operation pending, and the process unable to exit.
         self._reduction = dist.AllreduceOptions()
         self._reduction.timeout = timeout
+
+    def __repr__(self) -> str:
+        return f"ShardedLayer({self.local!r})"
 
     def forward(
         self, hidden_states: torch.Tensor, expert_ids: torch.Tensor, router_weights: torch.Tensor

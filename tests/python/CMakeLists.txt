@@ -5,8 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/write_m
                         ${PROJECT_VERSION} COMMAND_ERROR_IS_FATAL ANY)
 
 set(settings PYTHONPATH=${PROJECT_BINARY_DIR}/python SIMULATED_DRIVER=$<TARGET_FILE:simulated_driver>)
-hostmoe_pytest(python_package binding_test.py exit_test.py process_test.py runtimes_test.py serving_test.py
-               settings_test.py stubs_test.py LABEL python ENVIRONMENT ${settings})
+hostmoe_pytest(python_package binding_test.py exit_test.py process_test.py repr_test.py runtimes_test.py
+               serving_test.py settings_test.py stubs_test.py watch_test.py LABEL python ENVIRONMENT ${settings})
 
 # Importing PyTorch is slow, so files share a process. Those that load the simulated driver must have their own.
 hostmoe_pytest(python_pytorch pytorch_test.py distributed_test.py drafts_test.py LABEL python PYTORCH

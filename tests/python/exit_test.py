@@ -52,7 +52,7 @@ def test_with_calls_going_on(tmp_path, ending):
 # A daemon thread reaches `linger` beneath one of our frames, and from then on keeps asking for the GIL. An object that
 # is destroyed during finalization holds the process up long enough for the interpreter to end that thread.
 LINGERING_PROGRAM = """
-    import functools, threading, time, weakref
+    import functools, gc, threading, time, weakref
     # support
     arrived = threading.Event()
 
@@ -78,6 +78,7 @@ LINGERING_PROGRAM = """
 
     backend, weights, (states, ids, shares) = hostmoe.Backend(), random_weights(), random_call()
     layer = backend.load(hostmoe.Experts(*weights))
+    gc.collect()  # Otherwise the collector may be due while the thread starts, and linger before the call has begun.
     made = [eval(sys.argv[1])]
     threading.Thread(target=eval, args=(sys.argv[2], globals()), daemon=True).start()
     assert arrived.wait(60)

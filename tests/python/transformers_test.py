@@ -56,6 +56,22 @@ def test_one_argument_selects_it(tmp_path, model, dtype, limit):
     assert hits(ours) == [2 * TOKENS.numel()] * 2
 
 
+def test_the_hook_names_each_layer_as_the_model_does(model):
+    model.set_experts_implementation("hostmoe")
+    logits(model)
+    for name, module in experts_of(model).items():
+        assert repr(module._hostmoe.layer()).startswith(f"Layer('{name}', ")
+
+
+def test_offloaded_layers_are_counted_under_their_names(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOSTMOE_WATCH", str(tmp_path))
+    with hostmoe.Backend(threads=1) as backend:
+        offload(model, backend=backend)
+        (counters,) = (json.loads(file.read_text()) for file in tmp_path.glob("counters-*"))
+    expected = [(f"model.layers.{number}.mlp.experts", number) for number in range(2)]
+    assert [(each["name"], each["layer"]) for each in counters["layers"]] == expected
+
+
 @pytest.mark.parametrize(
     "family",
     ["qwen3_moe", "aria", "openai_privacy_filter", "gpt_oss"],

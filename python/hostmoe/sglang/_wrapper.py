@@ -100,6 +100,9 @@ class KTMoEWrapper:
         self._writes: list[Future] = []
         self._instances.add(self)
 
+    def __repr__(self) -> str:
+        return f"KTMoEWrapper(layer_idx={self.layer_idx}, layer={self._layer!r})"
+
     def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
         checkpoint, layer = open_checkpoint(str(self.weight_path), self.method), self.layer_idx
         experts = checkpoint.experts(layer, self._activation) if self._activation else stored_experts(checkpoint, layer)
@@ -117,7 +120,8 @@ class KTMoEWrapper:
         physical_to_logical_map_cpu: torch.Tensor | None = None,
     ) -> None:
         weights = (tensor.detach().cpu().contiguous() for tensor in (gate_proj, up_proj, down_proj))
-        self.load_experts(Experts(*weights, activation=self._activation), physical_to_logical_map_cpu)
+        experts = Experts(*weights, activation=self._activation, name=f"layer {self.layer_idx}")
+        self.load_experts(experts, physical_to_logical_map_cpu)
         self._given_types = {"BF16" if gate_proj.dtype == torch.bfloat16 else str(gate_proj.dtype)}
 
     def check_sizes(self, experts: Experts, logical_ids: torch.Tensor | None) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -89,6 +90,17 @@ class Offloaded(Attachment):
         )
 
 
+def name_in_running_model(module: torch.nn.Module) -> str:
+    """Returns a name such as model.layers.3.mlp.experts, or "" if no model is calling the module.
+
+    A module knows neither its name nor its parents, and transformers hands the hook nothing else. But the model is
+    among the callers, as the outermost module that contains this one.
+    """
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    models = (caller for caller in reversed(callers) if isinstance(caller, torch.nn.Module))
+    return next((name for model in models for name, each in model.named_modules() if each is module), "")
+
+
 class InPlace(Attachment):
     """Computes from the module's own tensors, so it holds no copy that a write to them could leave behind.
 
@@ -115,7 +127,8 @@ class InPlace(Attachment):
         self.backend = default_backend()
         # It gets no router. The workers would then read the tensors between calls, when PyTorch may free a storage's
         # memory, as share_memory_() does.
-        layer = self.backend.load(describe(module), layout="in_place", progress=lambda done, total: None)
+        experts = describe(module, name_in_running_model(module))
+        layer = self.backend.load(experts, layout="in_place", progress=lambda done, total: None)
         if self.backend not in self._announced:  # The hook meets one layer at a time, and never the whole model.
             self._announced.add(self.backend)
             announce(log.warning, self.backend, [layer], "reads the experts from the model's own tensors")

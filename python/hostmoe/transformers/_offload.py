@@ -118,7 +118,9 @@ def offload(
         for done, (name, module) in enumerate(modules.items(), 1):
             end_offloading(module)
             block = model.get_submodule(name.rpartition(".")[0])
-            experts = describe(module, activation, router_in(block, module)) if source is None else stored.pop(name)
+            experts = (
+                describe(module, name, activation, router_in(block, module)) if source is None else stored.pop(name)
+            )
             sharded = None if group is None else ShardedLayer(backend, experts, group=group, **options)
             layers.append(backend.load(experts, **options) if sharded is None else sharded.local)
             module._hostmoe = Offloaded(backend, sharded or layers[-1], tiers)

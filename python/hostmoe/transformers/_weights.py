@@ -24,7 +24,7 @@ def sizes_of(module: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if module.is_transposed else (count, rows, columns)
 
 
-def describe(module: Any, stated: Activation | None = None, router: Router | None = None) -> Experts:
+def describe(module: Any, module_name: str, stated: Activation | None = None, router: Router | None = None) -> Experts:
     """It copies only biases, and what is transposed or not on the CPU."""
 
     def tensor(name: str) -> torch.Tensor:
@@ -52,7 +52,7 @@ def describe(module: Any, stated: Activation | None = None, router: Router | Non
     (down,) = projections("down_proj", slice(None))
     if not module.has_gate:
         (up,) = projections("up_proj", slice(None))
-        return Experts(None, up, down, activation=activation, router=router)
+        return Experts(None, up, down, activation=activation, router=router, name=module_name)
     halves = (slice(width), slice(width, None)) if module.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
     gate, up = projections("gate_up_proj", *halves)
-    return Experts(gate, up, down, activation=activation, router=router)
+    return Experts(gate, up, down, activation=activation, router=router, name=module_name)
