@@ -6,6 +6,7 @@
 
 #include "base/errors.hpp"
 #include "cpu_backend/moe/export/unpack.hpp"
+#include "cpu_backend/plugin_support.hpp"
 #include "cpu_backend/state.hpp"
 
 namespace hostmoe {
@@ -30,8 +31,10 @@ Projection Matrices::projection() const {
   return {.format = held.store->nominal_format, .source = {.store = {state_->loaded, held.store.get()}}};
 }
 
-void Matrices::lock_in_memory() const {
-  for (const topology::Pages& pages : state().loaded->weights().memory()) {
+const moe::LoadedLayer& detail::BackendState::loaded(const Matrices& matrices) { return *matrices.state().loaded; }
+
+void detail::lock_in_memory(const Matrices& matrices) {
+  for (const topology::Pages& pages : BackendState::loaded(matrices).weights().memory()) {
     if (mlock(pages.data(), pages.size()) != 0) {
       throw other_error("cannot lock {} bytes in memory: {}", pages.size(), std::generic_category().message(errno));
     }

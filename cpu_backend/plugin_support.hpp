@@ -10,6 +10,9 @@ namespace hostmoe::detail {
 Matrices pack_named(Backend& backend, const std::string& name, const Projection& projection, int count, int outputs,
                     int inputs, const LayerOptions& options);
 
+// Keeps the packed copy out of swap, as mlock does. Throws Error if the system refuses.
+void lock_in_memory(const Matrices& matrices);
+
 // The plug-in plans the layouts itself, because it knows who else reads each tensor. The backend must outlive the
 // result.
 moe::LayoutAdvice layout_advice_of(const Backend& backend);

@@ -25,6 +25,7 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
       : engine(options), bridge(engine, options), watch(Watch::if_asked_for(engine)) {}
 
   static BackendState& of(const Backend& backend) { return backend.state(); }
+  static const moe::LoadedLayer& loaded(const Matrices& matrices);
 
   // See Backend::pack.
   static Matrices pack(const Backend& backend, const moe::GivenProjection& projection, const LayerOptions& options,

@@ -37,9 +37,6 @@ class HOSTMOE_API Matrices {
   /// One expert's rows, as Layer::unpack gives them.
   [[nodiscard]] std::vector<std::byte> unpack(int expert) const;
 
-  /// Keeps the packed copy out of swap, as mlock does. Throws Error if the system refuses.
-  void lock_in_memory() const;
-
  private:
   friend struct detail::BackendState;
   struct State;

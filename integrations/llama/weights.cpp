@@ -134,7 +134,7 @@ void Weights::take() {
   workers_->note_new_weights();
   if (!pages_.were_locked()) return;
   try {
-    for (const Matrices& matrices : held_->matrices) matrices.lock_in_memory();
+    for (const Matrices& matrices : held_->matrices) detail::lock_in_memory(matrices);
   } catch (const Error&) {
     workers_->say_once("the packed experts could not be locked in memory. Raise `ulimit -l`.");
   }
