@@ -25,6 +25,11 @@ struct __attribute__((visibility("hidden"))) detail::BackendState {
       : engine(options), bridge(engine, options), watch(Watch::if_asked_for(engine)) {}
 
   static BackendState& of(const Backend& backend) { return backend.state(); }
+  static const moe::LoadedLayer& loaded(const Matrices& matrices);
+
+  // See Backend::pack.
+  static Matrices pack(const Backend& backend, const moe::GivenProjection& projection, const LayerOptions& options,
+                       const std::string& name);
 
   // Any number of threads may call it, but not a worker.
   void shut_down();

@@ -174,7 +174,8 @@ std::string words_for_codes(const Settings& settings, const json& modelopt) {
     words += word.is_string() ? lower_case(word.get<std::string>()) + " " : "";
   };
   add(settings.value("expert_dtype"));
-  for (const char* key : {"quant_method", "quant_algo", "format", "data_type"}) add(member(config, key));
+  for (const char* key : {"quant_method", "quant_algo", "format", "data_type", "expert_dtype"})
+    add(member(config, key));
   add(member(member(member(config, "global_quant_config"), "weight"), "dtype"));
   for (const json& group : member(config, "config_groups")) {
     const json& weights = member(group, "weights");
@@ -208,8 +209,9 @@ StatedEncoding encoding_in(const Settings& settings, const json& modelopt, const
   if (says("nvfp4") || says("nv_fp")) return fixed("F4", ScaleType::e4m3);
   // DeepSeek-V4's "fp8" is of its other weights, unless its expert_dtype says the same.
   const bool is_deepseek_v4 = settings.text("model_type").value_or("").starts_with("deepseek_v4");
-  if (says("fp4") || (is_deepseek_v4 && says("fp8") && settings.value("expert_dtype").is_null()))
-    return fixed("F4", ScaleType::e8m0);
+  const bool states_experts_type =
+      !settings.value("expert_dtype").is_null() || !member(settings.quantization(), "expert_dtype").is_null();
+  if (says("fp4") || (is_deepseek_v4 && says("fp8") && !states_experts_type)) return fixed("F4", ScaleType::e8m0);
   if (says("mxfp8")) return fixed("F8_E4M3", ScaleType::e8m0);
   if (says("fp8")) {
     if (!has_blocks(settings.quantization())) return {Format::fp8};

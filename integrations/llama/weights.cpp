@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/errors.hpp"
+#include "cpu_backend/plugin_support.hpp"
 #include "settings/table.hpp"
 
 namespace hostmoe::llama {
@@ -133,7 +134,7 @@ void Weights::take() {
   workers_->note_new_weights();
   if (!pages_.were_locked()) return;
   try {
-    for (const Matrices& matrices : held_->matrices) matrices.lock_in_memory();
+    for (const Matrices& matrices : held_->matrices) detail::lock_in_memory(matrices);
   } catch (const Error&) {
     workers_->say_once("the packed experts could not be locked in memory. Raise `ulimit -l`.");
   }
@@ -148,7 +149,8 @@ Held Weights::held_as(Layout layout) const {
     const Projection rows{.format = format_,
                           .data = plain_.subspan(index * matrix_bytes()),
                           .expert_stride = projection_count_ * matrix_bytes()};
-    held.matrices.push_back(workers_->backend.pack(rows, count_, outputs_, inputs_, options));
+    const std::string name = projection_count_ == 1 ? name_ : name_ + (index == 0 ? " (gate)" : " (up)");
+    held.matrices.push_back(detail::pack_named(workers_->backend, name, rows, count_, outputs_, inputs_, options));
     held.sources.push_back(held.is_in_place ? rows : held.matrices.back().projection());
   }
   return held;
