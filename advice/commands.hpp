@@ -18,13 +18,16 @@ struct Command {
 struct Wishes {
   const BackendOptions& backend;
   const LayerOptions& layer;
-  std::string hub_name;  // If it is not empty, the runtime is to fetch the model by it.
+
+  // If they are not empty, the runtime is to fetch the model from that repository, and that GGUF file of it.
+  std::string hub_name;
+  std::string hub_file;
 };
 
 inline constexpr std::string_view kPlaceholder = "MODEL.gguf";
 
-// There is one for each runtime that can serve the model.
-std::vector<Command> commands_for(const Subject& subject, const Machine& machine, const Fit& fit, const Rates& rates,
-                                  const Wishes& wishes);
+// There is one for each runtime that can serve the model. Without rates, llama.cpp keeps its own way with prompts.
+std::vector<Command> commands_for(const Subject& subject, const Machine& machine, const Fit& fit,
+                                  const std::optional<Rates>& rates, const Wishes& wishes);
 
 }  // namespace hostmoe::advice

@@ -41,28 +41,34 @@ void place_as_pytorch(Fit& fit, const Subject& subject, double room, bool has_gp
 }
 
 Fit fit_with_context(const Subject& subject, const Machine& machine, int context, const LayerOptions& options) {
-  Fit fit{.context = context, .context_bytes = subject.backbone.context_bytes * context};
+  Fit fit{.context = context, .context_bytes = subject.backbone.context.bytes_for(context)};
   const std::vector<LayerGroup>& groups = subject.survey.groups;
   for (const LayerGroup& group : groups) fit.host_layers.push_back(group.count());
   const double room = std::max(machine.vram - gpu_reserve(subject, machine.vram), 0.0);
   subject.is_gguf ? place_as_llama_cpp(fit, subject, room) : place_as_pytorch(fit, subject, room, machine.vram > 0);
 
-  for (std::size_t index = 0; index < groups.size(); ++index)
-    fit.host_experts += fit.host_layers[index] * groups[index].bytes();
+  fit.runtime_keeps_experts = subject.is_gguf && machine.vram > 0;
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    const LayerGroup& group = groups[index];
+    fit.host_experts +=
+        fit.host_layers[index] * (fit.runtime_keeps_experts ? static_cast<double>(group.stored) : group.bytes());
+  }
   fit.fits = !fit.gpu_is_too_small && fit.host_backbone + fit.host_experts <= machine.ram;
-  const bool may_stay_in_files =
-      options.layout == Layout::in_place || (options.layout == Layout::automatic && options.quantize_bits == 0);
+  const bool may_stay_in_files = fit.runtime_keeps_experts || options.layout == Layout::in_place ||
+                                 (options.layout == Layout::automatic && options.quantize_bits == 0);
   fit.can_run = fit.fits || (may_stay_in_files && !fit.gpu_is_too_small && fit.host_backbone < machine.ram);
   return fit;
 }
 
 }  // namespace
 
-// A shorter context is worth having only if it makes the model fit, or else lets it run at all.
+// A shorter context is worth having only if it makes the model fit, or else lets it run at all. llama.cpp by itself
+// would also shorten it to keep all on the GPU, and our command must not be slower than that.
 Fit find_fit(const Subject& subject, const Machine& machine, std::optional<int> context, const LayerOptions& options) {
   const int longest = std::min(subject.backbone.longest_context.value_or(kLongestUsualContext), kLongestUsualContext);
   const auto merit = [&](const Fit& fit) {
-    return std::tuple(fit.fits, fit.can_run, machine.vram > 0 && subject.is_gguf && fit.host_backbone == 0);
+    return std::tuple(fit.fits, fit.can_run, fit.runtime_keeps_experts && fit.host_backbone == 0,
+                      fit.runtime_keeps_experts && fit.fits_on_gpu_alone);
   };
   Fit best = fit_with_context(subject, machine, context.value_or(longest), options);
   for (int tokens = longest / 2; !context && tokens >= kShortestUsualContext; tokens /= 2) {

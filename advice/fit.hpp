@@ -24,6 +24,9 @@ struct Fit {
   double host_experts = 0;
   std::vector<int> host_layers{};  // For each of the survey's groups, it says how many layers stay.
 
+  // Beside a GPU, llama.cpp goes on reading the experts as the file has them, so any copy of ours is a second one.
+  bool runtime_keeps_experts = false;
+
   // Only llama.cpp can leave part of the backbone to the CPU.
   bool gpu_is_too_small = false;
   bool fits_on_gpu_alone = false;

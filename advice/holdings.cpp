@@ -39,6 +39,15 @@ void add_upgrades(std::vector<Holding>& layers, bool source_stays, const moe::Me
   }
 }
 
+// A layout that the user names is given to as many layers as there is room for.
+void add_second_copies(std::vector<Holding>& layers, double room) {
+  for (Holding& layer : layers) {
+    room -= layer.group->bytes();
+    if (room < 0) layer.layout = Layout::in_place;
+    layer.extra_bytes = room < 0 ? 0 : layer.group->bytes();
+  }
+}
+
 std::vector<Holding> merged(const std::vector<Holding>& layers) {
   std::vector<Holding> holdings;
   for (const Holding& layer : layers) {
@@ -58,14 +67,17 @@ std::vector<Holding> find_holdings(const Subject& subject, const Machine& machin
   std::vector<Holding> layers;
   for (std::size_t index = 0; index < fit.host_layers.size(); ++index)
     layers.insert(layers.end(), fit.host_layers[index], {&subject.survey.groups[index], 1, options.layout});
-  if (options.layout != Layout::automatic) return merged(layers);
+  const bool source_stays = fit.runtime_keeps_experts;
+  if (options.layout != Layout::automatic) {
+    if (source_stays && options.layout != Layout::in_place)
+      add_second_copies(layers, machine.ram - fit.host_backbone - fit.host_experts);
+    return merged(layers);
+  }
 
   const moe::LayoutAdvice advice = layout_advice_for(machine, backend);
   moe::MemoryOutlook memory = advice.memory;
   memory.free = machine.ram - fit.host_backbone;
   memory.wanted = fit.host_experts;
-  // Beside a GPU, llama.cpp goes on reading its own copy.
-  const bool source_stays = subject.is_gguf && machine.vram > 0;
   moe::MemoryOutlook so_far = memory;
   for (Holding& layer : layers) {
     const double bytes = layer.group->bytes();

@@ -32,7 +32,7 @@ Subject preset_subject(const bench::Preset& preset, const LayerOptions& options)
                   .survey = {.top_k = preset.shape.top_k},
                   .backbone = {.weights = whole.other_billions * 1e9,
                                .bytes = whole.other_billions * 1e9 * kBytesForAGgufWeight,
-                               .context_bytes = whole.context_bytes}};
+                               .context = {whole.context_bytes, whole.windowed_bytes, whole.window}}};
   const Experts experts =
       fixtures::experts_without_weights(preset.shape, {preset.format, preset.format, preset.down_format});
   for (int layer = 0; layer < whole.expert_layers; ++layer) subject.survey.add(layer, experts, options);
@@ -84,14 +84,14 @@ Subject find_subject(const std::string& model, const std::optional<Activation>& 
                   .is_gguf = opened.is_gguf,
                   .backbone = opened.model->backbone(),
                   .files = opened.model->files(),
-                  .has_unknown_architecture = opened.model->family() == nullptr};
+                  .family = opened.model->family()};
   subject.path = (opened.is_gguf ? subject.files.front() : opened.path).string();
   // Runtimes leave out the layers that only draft tokens, unless the file is nothing but a draft.
   std::vector<int> layers = opened.model->layers();
   const auto drafts = [&](int layer) { return subject.backbone.drafts(layer); };
   if (!std::ranges::all_of(layers, drafts)) std::erase_if(layers, drafts);
-  subject.survey = subject.has_unknown_architecture && !activation ? survey_despite_family(opened, layers, options)
-                                                                   : survey_of(opened, layers, activation, options);
+  subject.survey = subject.family == nullptr && !activation ? survey_despite_family(opened, layers, options)
+                                                            : survey_of(opened, layers, activation, options);
   subject.survey.check_none_refused();
   return subject;
 }

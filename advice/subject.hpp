@@ -22,7 +22,7 @@ struct Subject {
   // A runtime takes the model by this name. It is empty if the file is yet to be chosen.
   std::string path{};
   std::vector<std::filesystem::path> files{};
-  bool has_unknown_architecture = false;
+  const checkpoint::Family* family = nullptr;  // A preset has none, and neither has an unknown architecture.
 };
 
 // `model` is a path or a preset's name. Throws Error if it is neither, or if hostmoe would refuse a layer.

@@ -1,10 +1,23 @@
 // What a model has beside its routed experts. hostmoe never computes it, but it decides what else fits on the GPU.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 
 namespace hostmoe::checkpoint {
+
+// The keys and values of one token take so many bytes, in 16 bits. Layers with a fixed state count as none.
+struct ContextCost {
+  double whole = 0;     // This is in the layers that keep every token,
+  double windowed = 0;  // and this in those that keep only a window
+  int window = 0;       // of so many tokens.
+
+  // llama.cpp keeps a window for each of four requests, and a chunk besides.
+  [[nodiscard]] double bytes_for(double tokens) const {
+    return whole * tokens + windowed * std::min(tokens, 4.0 * window + 2048);
+  }
+};
 
 // Sizes are floats, because those that a damaged file states could overflow an integer.
 struct Backbone {
@@ -16,8 +29,7 @@ struct Backbone {
   double embedding_bytes = 0;
   double table_bytes = 0;
 
-  // The keys and values of one token, in 16 bits. Layers with a sliding window or a fixed state count as none.
-  double context_bytes = 0;
+  ContextCost context{};
   std::optional<int> longest_context{};
 
   // The layers from this one on only draft tokens. Runtimes load them only on request, so no size here includes them.

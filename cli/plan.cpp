@@ -9,6 +9,7 @@ namespace {
 struct PlanArguments {
   std::string model;
   std::string hub_name;
+  std::string hub_file;
   std::optional<Format> format;
   std::optional<int> context;
   std::optional<int> top_k;
@@ -23,6 +24,10 @@ advice::Subject chosen_model(const PlanArguments& arguments) {
   advice::Subject subject = advice::find_subject(arguments.model, arguments.activation, arguments.options);
   if (arguments.top_k) subject.survey.top_k = arguments.top_k;
   if (!subject.survey.top_k) throw invalid_argument("{}: {}", arguments.model, kTopKAdvice);
+  if (const std::optional<int> longest = subject.backbone.longest_context; longest && arguments.context > longest)
+    throw invalid_argument("--context exceeds the model's limit of {} tokens", *longest);
+  if (arguments.options.quantize_bits != 0 && (subject.is_gguf || arguments.format))
+    throw invalid_argument("llama.cpp needs room for a GGUF file as it is: give --format in place of quantizing it");
   if (!arguments.format) return subject;
   if (!advice::is_gguf_type(*arguments.format))
     throw invalid_argument("--format takes one of GGUF's types, which {} is not", format_name(*arguments.format));
@@ -47,7 +52,9 @@ void plan(const PlanArguments& arguments) {
   Backend backend(arguments.backend);
   const BackendInfo info = backend.info();
   const advice::Machine machine = advice::find_machine(arguments.machine, static_cast<int>(info.workers.size()));
-  PlanReport report{.name = arguments.hub_name.empty() ? arguments.model : arguments.hub_name,
+  PlanReport report{.name = arguments.hub_name.empty()
+                                ? arguments.model
+                                : arguments.hub_name + (arguments.hub_file.empty() ? "" : "/") + arguments.hub_file,
                     .subject = subject,
                     .options = options,
                     .described = arguments.machine,
@@ -58,11 +65,17 @@ void plan(const PlanArguments& arguments) {
   if (!report.fit.fits) report.alternatives = advice::find_alternatives(subject, machine, arguments.context);
   if (report.fit.can_run) {
     report.measured_disk_rate = disk_rate_for(report);
-    advice::LayerTimer timer(backend, options, true);
-    report.rates = advice::estimate_rates(subject, machine, report.fit, report.holdings, timer,
-                                          report.measured_disk_rate.value_or(advice::kDiskRate));
-    report.commands = advice::commands_for(subject, machine, report.fit, *report.rates,
-                                           {arguments.backend, options, arguments.hub_name});
+    try {
+      advice::LayerTimer timer(backend, options, true);
+      report.rates = advice::estimate_rates(subject, machine, report.fit, report.holdings, timer,
+                                            report.measured_disk_rate.value_or(advice::kDiskRate));
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::out_of_memory) throw;
+      fmt::print(stderr,
+                 "hostmoe: warning: there are no rates, since too little memory is free here to time a layer\n");
+    }
+    report.commands = advice::commands_for(subject, machine, report.fit, report.rates,
+                                           {arguments.backend, options, arguments.hub_name, arguments.hub_file});
   }
   (arguments.json ? print_plan_json : print_plan_text)(report);
 }
@@ -109,6 +122,7 @@ void add_plan_command(CLI::App& app) {
   add_layer_options(command, arguments->options);
   // The Python package fetches a model's headers into a folder of its own, and says here what they stand for.
   command.add_option("--hub-name", arguments->hub_name)->group("");
+  command.add_option("--hub-file", arguments->hub_file)->group("");
   command.callback([arguments] {
     fill_in_layer_options(arguments->options);
     plan(*arguments);

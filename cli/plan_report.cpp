@@ -142,7 +142,7 @@ void print_rates(const PlanReport& report, const advice::Rates& rates) {
 
 void print_commands(const PlanReport& report) {
   const advice::Subject& subject = report.subject;
-  if (subject.has_unknown_architecture)
+  if (subject.family == nullptr && subject.basis != Basis::preset)
     fmt::print("\nhostmoe does not know this architecture, and relies on the runtime for its activation.\n");
   fmt::print("\nTo run it{}\n", subject.path.empty()
                                     ? fmt::format(", with your file in place of {}", advice::kPlaceholder)

@@ -18,7 +18,7 @@ struct PlanReport {
   advice::Fit fit;
   std::string isa;
   std::vector<advice::Holding> holdings{};
-  std::optional<advice::Rates> rates{};  // It is unset if the model cannot run.
+  std::optional<advice::Rates> rates{};  // It is unset if the model cannot run, or cannot be timed here.
   std::optional<double> measured_disk_rate{};
   std::vector<advice::Alternative> alternatives{};
   std::vector<advice::Command> commands{};

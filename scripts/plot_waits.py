@@ -1,4 +1,4 @@
-"""Draws the figure of docs/waiting.md: hostmoe bench --waits --json | python plot_waits.py OUTPUT"""
+"""Draws the figure of docs/performance.md: hostmoe bench --waits --json | python plot_waits.py OUTPUT"""
 
 import json
 import sys
@@ -37,7 +37,7 @@ def main() -> None:
     cpu.invert_yaxis()
     cpu.margins(x=0.15)
     cpu.set(title="CPU wasted at 10 calls a second", xlabel="Percent of a core, for each worker")
-    figure.legend(loc="outside lower center", ncols=len(rows), frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(sys.argv[1], metadata={"Date": None})
 
 

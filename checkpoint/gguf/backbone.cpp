@@ -1,5 +1,7 @@
 #include "checkpoint/gguf/backbone.hpp"
 
+#include <fmt/format.h>
+
 #include <climits>
 #include <set>
 
@@ -24,16 +26,34 @@ bool has_sliding_window(const GgufHeader& header, int layer) {
 }
 
 // The tensors that make a layer's keys and values show how many numbers it keeps of each token.
-double cached_numbers(const GgufHeader& header, const GgufName& name, const GgufTensor& tensor) {
-  if (name.role == "attn_qkv.weight") {
-    const double heads = setting_in(header, ".attention.head_count", name.layer);
-    const double cached_heads = 2 * setting_in(header, ".attention.head_count_kv", name.layer);
-    if (tensor.shape.empty() || heads == 0) return 0;
-    return static_cast<double>(tensor.shape.back()) * cached_heads / (heads + cached_heads);
+double cached_numbers(const GgufHeader& header, int layer) {
+  const auto rows_of = [&](std::string_view role) {
+    const auto found = header.tensors.find(fmt::format("blk.{}.attn_{}.weight", layer, role));
+    const bool has_rows = found != header.tensors.end() && !found->second.shape.empty();
+    return has_rows ? static_cast<double>(found->second.shape.back()) : 0;
+  };
+  const auto setting = [&](std::string_view name) { return setting_in(header, name, layer); };
+  const double heads = setting(".attention.head_count_kv");
+  if (const double latent = rows_of("kv_a_mqa"); latent > 0) {
+    // With the first files of DeepSeek's kind, llama.cpp keeps whole keys and values.
+    if (rows_of("kv_b") == 0 || setting(".attention.key_length_mla") > 0) return latent;
+    return heads * (setting(".attention.key_length") + setting(".attention.value_length"));
   }
-  const bool is_cached = name.role == "attn_k.weight" || name.role == "attn_v.weight" ||
-                         name.role == "attn_kv.weight" || name.role == "attn_kv_a_mqa.weight";
-  return is_cached && !tensor.shape.empty() ? static_cast<double>(tensor.shape.back()) : 0;
+  if (const double merged = rows_of("qkv"); merged > 0 && heads > 0)
+    return merged * 2 * heads / (setting(".attention.head_count") + 2 * heads);
+  // Values that are made by the keys' matrix are still kept apart.
+  return rows_of("kv") + rows_of("k") + (rows_of("v") > 0 ? rows_of("v") : rows_of("k"));
+}
+
+void add_context_of(const GgufHeader& header, int layer, ContextCost& context) {
+  const double bytes = 2 * cached_numbers(header, layer);
+  if (header.numbers.contains(std::string(header.architecture()) + ".attention.compress_ratios")) {
+    const double ratio = setting_in(header, ".attention.compress_ratios", layer);
+    if (ratio >= 1) context.whole += bytes / ratio;
+    context.windowed += bytes;
+  } else {
+    (has_sliding_window(header, layer) ? context.windowed : context.whole) += bytes;
+  }
 }
 
 }  // namespace
@@ -46,7 +66,7 @@ Backbone gguf_backbone(const GgufHeader& header) {
   if (const double drafts = setting_in(header, ".nextn_predict_layers"); drafts > 0 && drafts < layers)
     backbone.first_draft_layer = static_cast<int>(layers - drafts);
 
-  std::map<int, double> numbers_by_layer;
+  std::set<int> all_layers;
   std::set<int> recurrent_layers;
   for (const auto& [full_name, tensor] : header.tensors) {
     const std::optional<GgufName> name = parse_gguf_name(full_name);
@@ -61,11 +81,12 @@ Backbone gguf_backbone(const GgufHeader& header) {
       backbone.weights += weights_in(tensor);
     }
     if (!name) continue;
-    numbers_by_layer[name->layer] += cached_numbers(header, *name, tensor);
+    all_layers.insert(name->layer);
     if (name->role.starts_with("ssm_")) recurrent_layers.insert(name->layer);
   }
-  for (const auto& [layer, numbers] : numbers_by_layer) {
-    if (!recurrent_layers.contains(layer) && !has_sliding_window(header, layer)) backbone.context_bytes += 2 * numbers;
+  backbone.context.window = static_cast<int>(setting_in(header, ".attention.sliding_window"));
+  for (const int layer : all_layers) {
+    if (!recurrent_layers.contains(layer)) add_context_of(header, layer, backbone.context);
   }
   return backbone;
 }

@@ -37,7 +37,7 @@ void count_bytes(Backbone& backbone, const HubFiles& files, const Dimensions& di
 
 Backbone hub_backbone(const HubFiles& files, const Dimensions& dimensions) {
   Backbone backbone{.weights = dimensions.backbone_weights,
-                    .context_bytes = 2 * dimensions.cached_numbers,
+                    .context = dimensions.context,
                     .longest_context = dimensions.longest_context};
   if (dimensions.has_draft_layers && dimensions.layers > 0) backbone.first_draft_layer = dimensions.layers;
   (files.presence == Presence::settings ? estimate_bytes : count_bytes)(backbone, files, dimensions);

@@ -24,7 +24,7 @@ class DimensionReader {
       const bool is_only_mlp = kind == "moe" || kind == "mlp";
       if (!is_only_mlp)
         sizes.backbone_weights += blocks_ * (has_state(layer, kind) ? state_weights() : attention_weights());
-      if (!is_only_mlp && keeps_whole_context(layer, kind)) sizes.cached_numbers += blocks_ * cached_numbers();
+      if (!is_only_mlp && !has_state(layer, kind)) add_context_of(layer, kind, sizes.context);
       if (is_sparse) sizes.backbone_weights += hidden_ * (config_.experts_in(layer).value_or(0) + 3 * shared_width());
       const bool has_mlp = has_lone_blocks() ? kind == "mlp" : !is_sparse || blocks_ > 1;
       if (has_mlp) sizes.backbone_weights += blocks_ * 3 * hidden_ * dense_width();
@@ -33,6 +33,7 @@ class DimensionReader {
     sizes.backbone_weights += sizes.embedding_weights;
     sizes.ties_embedding = settings_.value("tie_word_embeddings") == true;
     sizes.has_draft_layers = count({"num_nextn_predict_layers"}) > 0;
+    sizes.context.window = static_cast<int>(count({"sliding_window", "attention_chunk_size"}));
     sizes.longest_context = settings_.count({"max_position_embeddings", "max_seq_len"});
     return sizes;
   }
@@ -106,8 +107,15 @@ class DimensionReader {
            layer % period({"attn_layer_period"}) != count({"attn_layer_offset"});
   }
 
-  [[nodiscard]] bool keeps_whole_context(int layer, std::string_view kind) const {
-    return !has_state(layer, kind) && kind.find("sliding") == std::string_view::npos && !kind.starts_with("chunked");
+  // DeepSeek-V4's layers keep a window, and one entry for every few tokens before it.
+  void add_context_of(int layer, const std::string& kind, ContextCost& context) const {
+    const double bytes = 2 * blocks_ * cached_numbers();
+    const json& listed = entry("compress_ratios", layer);
+    const json& ratio = listed.is_number() ? listed : member(settings_.value("compress_rates"), kind);
+    if (Settings::as_count(ratio) > 0) context.whole += bytes / Settings::as_count(ratio);
+    const bool has_window =
+        ratio.is_number() || kind.find("sliding") != std::string::npos || kind.starts_with("chunked");
+    (has_window ? context.windowed : context.whole) += bytes;
   }
 
   // Unless its heads are stated, this takes Mamba's usual proportions.
@@ -118,6 +126,7 @@ class DimensionReader {
   }
 
   [[nodiscard]] double cached_numbers() const {
+    if (count({"o_lora_rank"}) > 0) return head_size_;  // Its keys are its values.
     if (latent_ > 0) return latent_ + count({"qk_rope_head_dim"});
     return count({"num_key_value_heads", "num_attention_groups", "n_kv_heads"}, heads_) *
            (head_size_ + count({"v_head_dim"}, head_size_));

@@ -20,13 +20,13 @@ struct Dimensions {
   std::vector<int> expert_layers{};
   int intermediate_size = 0;  // This is an expert's.
   bool has_draft_layers = false;
+  ContextCost context{};
   std::optional<int> longest_context{};
   bool ties_embedding = false;  // The output's matrix is the embedding's.
 
   // These are counts of numbers. The first is an estimate, since every family has parts of its own.
   double backbone_weights = 0;
   double embedding_weights = 0;
-  double cached_numbers = 0;  // The layers keep so many of each token.
 
   double float_bytes = 2;  // Each weight that is not quantized takes so many.
 };

@@ -14,6 +14,9 @@ Experts stated_experts(const HubFiles& files, const Dimensions& dimensions, int 
     throw bad_file("{} does not state the experts' sizes, and their weights are not there", config.file);
   check_range("the expert count", experts.count, 1, kMaxExperts);
   check_range("the experts' width", std::max(experts.hidden_size, experts.intermediate_size), 1, kMaxLayerWidth);
+  // Scales for rows are really allocated below, and no real layer has a tenth as many rows.
+  check_range("the rows of all experts",
+              std::int64_t{experts.count} * (experts.hidden_size + experts.intermediate_size), 1, 1 << 26);
 
   const StatedEncoding stated = read_stated_encoding(files);
   const auto projection = [&](int rows, int columns) {

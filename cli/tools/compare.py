@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import argparse
 import http.client
+import itertools
 import json
 import os
+import re
 import signal
 import socket
 import statistics
@@ -29,6 +31,7 @@ TITLES = {
     "start_seconds": "Start and first token, seconds",
 }
 SIDES = ("without", "with")
+OFFLOAD_SETTINGS = ("GGML_OP_OFFLOAD_MIN_BATCH=", "--no-op-offload")
 LOOPBACK = "127.0.0.1"
 
 
@@ -166,15 +169,14 @@ def check_plugin_computed(log: list[str]) -> None:
         raise CompareError(f"hostmoe computed no experts, so there is nothing to compare.\n{cause}")
 
 
-def compare(hostmoe: str, command: list[str], given: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
-    is_bench = Path(command[0]).name == "llama-bench" or command[1:2] == ["bench"]
+def compare(commands: dict[str, list[str]], given: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
+    is_bench = any(Path(word).name == "llama-bench" for word in commands["without"])
     runs: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
     for number in range(given.rounds):
         # Neither side always comes first, so a machine that speeds up or slows down favours neither.
         for side in SIDES if number % 2 else reversed(SIDES):
             print(f"Round {number + 1} of {given.rounds}, {side} hostmoe", file=sys.stderr)
-            start = [hostmoe, "exec", "--"] if side == "with" else []
-            figures, log = (time_bench if is_bench else time_server)(start + command, given.prompt, given.tokens)
+            figures, log = (time_bench if is_bench else time_server)(commands[side], given.prompt, given.tokens)
             if side == "with":
                 check_plugin_computed(log)
             runs[side].append(figures)
@@ -197,11 +199,25 @@ def report(runs: dict[str, list[dict[str, float]]], as_json: bool) -> None:
         print(f"{TITLES[key]:<32}{cells[0]:>26}{cells[1]:>26}{medians['with'][key] / medians['without'][key]:>8.2f}")
 
 
-def users_command(words: list[str]) -> list[str]:
-    """It may be one that `hostmoe plan` has printed."""
-    for start in (["--"], ["hostmoe", "exec"], ["--"]):
-        words = words[len(start) :] if words[: len(start)] == start else words
-    return ["llama-server", "-m", *words] if words and words[0].lower().endswith(".gguf") else words
+def commands_for(hostmoe: str, words: list[str]) -> dict[str, list[str]]:
+    """Each side's command. The user's may begin with variables and `hostmoe exec`, as those of `hostmoe plan` do."""
+    words = words[1:] if words[:1] == ["--"] else words
+    variables = list(itertools.takewhile(re.compile(r"\w+=").match, words))
+    words = words[len(variables) :]
+    if is_planned := words[:2] == ["hostmoe", "exec"]:
+        words = words[3:] if words[2:3] == ["--"] else words[2:]
+    if not words:
+        return {}
+    if words[0].lower().endswith(".gguf"):
+        words = ["llama-server", "-m", *words]
+    stock = [*variables, *words]
+    # These keep prompts on the CPU because hostmoe is fast there, and would only hold back llama.cpp alone.
+    if ours := [word for word in stock if is_planned and word.startswith(OFFLOAD_SETTINGS)]:
+        print(f"Without hostmoe, the command runs without {' and '.join(ours)}", file=sys.stderr)
+    return {
+        "without": ["env", *(word for word in stock if word not in ours)],
+        "with": ["env", *variables, hostmoe, "exec", "--", *words],
+    }
 
 
 def main(hostmoe: str, words: list[str]) -> int:
@@ -214,12 +230,12 @@ def main(hostmoe: str, words: list[str]) -> int:
     given = parser.parse_args(words)
     if min(given.rounds, given.prompt, given.tokens - 1) < 1:
         parser.error("--rounds and --prompt must be 1 or more, and --tokens 2 or more")
-    if not (command := users_command(given.command)):
+    if not (commands := commands_for(hostmoe, given.command)):
         parser.error("give a command, as in `hostmoe compare -- llama-server -m MODEL`")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))  # That ends the program too.
     try:
-        report(compare(hostmoe, command, given), given.json)
+        report(compare(commands, given), given.json)
     except (CompareError, OSError, json.JSONDecodeError) as error:
         print(f"hostmoe: {error}", file=sys.stderr)
         return 1

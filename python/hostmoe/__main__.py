@@ -31,13 +31,14 @@ def plan_from_hub(words: list[str], named: re.Match[str]) -> int:
     name, repository, quant = named.groups("")
     with tempfile.TemporaryDirectory(prefix="hostmoe-headers-") as folder:
         try:
-            headers = str(fetch_headers(repository, quant, Path(folder)))
+            gguf = fetch_headers(repository, quant, Path(folder))
         except Error as error:
             sys.exit(f"hostmoe: {error}")
         except Exception as error:  # The client's versions differ in what they raise for the network.
             sys.exit(f"hostmoe: {name} is no file or folder here, and the hub does not give it: {error}")
-        words = [headers if word == named[0] else word for word in words]
-        command = [str(PROGRAM), words[0], "--hub-name", name, *words[1:]]
+        headers = str(Path(folder, Path(gguf or "").name))
+        origin = ["--hub-name", repository, *(["--hub-file", gguf] if gguf else [])]
+        command = [str(PROGRAM), words[0], *origin, *(headers if word == named[0] else word for word in words[1:])]
         result = subprocess.run(command, env=first_environment(), stderr=subprocess.PIPE, check=False)
     sys.stderr.buffer.write(result.stderr.replace(os.fsencode(folder), repository.encode()))
     return result.returncode

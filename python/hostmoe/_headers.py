@@ -13,7 +13,7 @@ FIRST_BYTES = 1 << 16
 MOST_HEADER_BYTES = 1 << 28
 PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 # llama.cpp passes over these too, and takes this format if none is named.
-NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
+NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 USUAL_QUANT = "Q4_K_M"
 
 
@@ -51,8 +51,8 @@ def fetch_safetensors_header(hub: HfFileSystem, source: str, target: Path) -> No
     target.write_bytes(hub.cat_file(source, 0, 8 + min(length, MOST_HEADER_BYTES)))
 
 
-def fetch_headers(repository: str, quant: str, folder: Path) -> Path:
-    """Returns the path in `folder` that stands for the model."""
+def fetch_headers(repository: str, quant: str, folder: Path) -> str | None:
+    """Returns the name in the repository of a GGUF model's first part. In `folder` it lies without its own folders."""
     hub = HfFileSystem(block_size=1)  # It would otherwise read megabytes ahead.
     root = f"{repository}/"
     files = [file.removeprefix(root) for file in hub.find(repository)]
@@ -68,4 +68,4 @@ def fetch_headers(repository: str, quant: str, folder: Path) -> Path:
     fetch = fetch_gguf_header if is_gguf else fetch_safetensors_header
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
         list(pool.map(lambda file, target: fetch(hub, root + file, target), wanted, targets))
-    return targets[0] if is_gguf else folder
+    return wanted[0] if is_gguf else None

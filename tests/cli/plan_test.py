@@ -198,6 +198,7 @@ def test_mistrals_params_do_in_place_of_a_config(tmp_path):
         ({"num_hidden_layers": 10**9}, "the limit is"),
         ({"moe_intermediate_size": None, "intermediate_size": None}, "does not state the experts' sizes"),
         ({"num_experts_per_tok": None}, "--top-k"),
+        ({"num_experts": 65536, "hidden_size": 262144}, "the rows of all experts"),
         ({"model_type": "dbrx"}, "not supported"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True}}, "activation order"),
@@ -230,7 +231,7 @@ def test_every_smaller_format_that_is_named_fits_when_it_is_planned(tmp_path):
     assert not report["fits"]
     names = [(each["format"], each["quantize"]) for each in report["smaller_formats"]]
     assert ("q8_0", None) not in names
-    for each in report["smaller_formats"][:2]:
+    for each in report["smaller_formats"]:
         again = plan(
             *machine, *(["--quantize", each["quantize"]] if each["quantize"] else ["--format", each["format"]])
         )
@@ -261,8 +262,50 @@ def test_a_model_that_the_gpu_holds_needs_no_hostmoe():
 
 
 def test_only_runtimes_that_can_serve_the_model_get_a_command(tmp_path):
-    for model_type, runtimes in [("gemma4_text", ["vllm", "transformers"]), ("llama4_text", ["vllm", "sglang"])]:
-        assert list(plan(folder_with(tmp_path, SMALL | {"model_type": model_type}))["commands"]) == runtimes
+    for model_type, absent in [("gemma4_text", "sglang"), ("llama4_text", "transformers"), ("inkling_text", "vllm")]:
+        commands = plan(folder_with(tmp_path, SMALL | {"model_type": model_type}))["commands"]
+        assert {"vllm", "sglang", "transformers"} - {*commands} == {absent}
+    # In floats, the rest of this model would exceed the GPU.
+    fp8 = folder_with(tmp_path, LARGE | {"quantization_config": {"quant_method": "fp8"}})
+    assert list(plan(fp8, "--ram", "1TB", "--vram", "16GB")["commands"]) == ["vllm", "sglang"]
+    assert "limit of 40960" in hostmoe("plan", fp8, "--context", 50000, status=1).stderr
+
+
+def test_llama_cpp_sends_prompts_to_the_gpu_only_where_the_cpu_is_slower():
+    model = ["qwen3-30b-a3b", "--vram", "8GB", "--bandwidth", 100000]
+    few = plan(*model, "--ram", "64GB", "--threads", 1, "--isa", "portable")["commands"]["llama.cpp"]
+    assert few.endswith(" -ub 2048")
+    assert "CACHE_RAM" not in few
+    many = plan(*model, "--ram", "16GB", "--cores", 4096)["commands"]["llama.cpp"]
+    assert many.endswith(" --no-op-offload")
+    assert many.startswith("LLAMA_ARG_CACHE_RAM=")
+
+
+def test_a_layout_that_is_named_beside_a_gpu_is_a_second_copy():
+    report = plan("qwen3-30b-a3b", "--ram", "20GB", "--vram", "8GB", "--layout", "packed")
+    assert set(report["host"]["layouts"]) == {"packed", "in_place"}
+    assert 19 * GB < report["host"]["bytes"] <= 20 * GB
+
+
+def test_the_context_shrinks_as_llama_cpps_own_would_to_keep_all_on_the_gpu():
+    report = plan("qwen3-30b-a3b", "--ram", "32GB", "--vram", "20GiB")
+    assert (report["fits_on_gpu_alone"], report["context"]) == (True, 8192)
+
+
+def test_the_context_of_unusual_layers(tmp_path):
+    def context_bytes(architecture, rows, settings):
+        others = {f"blk.0.attn_{name}.weight": (TYPES.F32, (count, 32)) for name, count in rows.items()}
+        settings = {f"attention.{key}": value for key, value in settings.items()}
+        model = write_gguf(tmp_path / "m.gguf", architecture, others | stacks([0], *[TYPES.Q8_0] * 3), settings)
+        return sizes(model, "--context", 10000)["context_bytes"]
+
+    unsplit = {"head_count_kv": 128, "key_length": 192, "value_length": 128}
+    assert context_bytes("deepseek2", {"kv_a_mqa": 576, "kv_b": 8}, unsplit) == 10000 * 2 * 128 * 320
+    assert context_bytes("gemma4", {"k": 64}, {}) == 10000 * 2 * 128
+    assert context_bytes("gpt-oss", {"k": 64, "v": 64}, {"sliding_window": 128}) == (4 * 128 + 2048) * 2 * 128
+    compressed = {"o_lora_rank": 8, "compress_ratios": [0, 4, 128, 4], "sliding_window": 128}
+    report = sizes(folder_with(tmp_path, SMALL | compressed), "--context", 12800)
+    assert report["context_bytes"] == 2 * 128 * (3200 + 100 + 3200 + 4 * (4 * 128 + 2048))
 
 
 def test_the_text_ends_with_commands_that_a_shell_reads_back(tmp_path):
@@ -288,6 +331,7 @@ def test_the_gpu_here_is_asked_for_its_free_memory(monkeypatch):
         ("plan glm-5 --vram -1GB", 2, "--vram"),
         ("plan glm-5 --cores 0", 2, "--cores"),
         ("plan glm-5 --format int4", 1, "GGUF"),
+        ("plan glm-5 --format bf16 --quantize 4", 1, "--format in place of"),
         ("plan glm-5 --format UD-IQ3_XXS", 2, "did you mean iq3_xxs?"),
         ("bench --format Q4_K_M", 2, "did you mean q4_k?"),
         ("compare", 2, "give a command"),

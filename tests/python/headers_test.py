@@ -66,7 +66,8 @@ def hub(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     write_gguf(root / "org/gguf/Q8_0/Tiny-Q8_0.gguf", gguf.GGMLQuantizationType.Q8_0)
     write_gguf(root / "org/gguf/Tiny-Q4_K_M.gguf", gguf.GGMLQuantizationType.Q4_K)
-    (root / "org/gguf/mmproj-Q8_0.gguf").write_text("no model")
+    for other in ("mmproj", "dflash"):
+        (root / f"org/gguf/{other}-Q8_0.gguf").write_text("no model")
     for name, model_type in [("floats", "qwen3_moe"), ("refused", "dbrx")]:
         (folder := root / "org" / name).mkdir()
         (folder / "config.json").write_text(json.dumps({"model_type": model_type, "num_experts_per_tok": 2}))
@@ -95,8 +96,8 @@ def plan(hub, name, status=0):
     ("name", "bits", "runtime", "words"),
     [
         ("org/floats", 16, "vllm", "vllm serve org/floats "),
-        ("https://huggingface.co/org/gguf", 4.5, "llama.cpp", "-hf org/gguf "),
-        ("org/gguf:q8_0", 8.5, "llama.cpp", "-hf org/gguf:q8_0 "),
+        ("https://huggingface.co/org/gguf", 4.5, "llama.cpp", "-hf org/gguf -hff Tiny-Q4_K_M-00001-of-00002.gguf "),
+        ("org/gguf:q8_0", 8.5, "llama.cpp", "-hf org/gguf -hff Q8_0/Tiny-Q8_0-00001-of-00002.gguf "),
     ],
 )
 def test_only_the_headers_are_fetched(hub, name, bits, runtime, words):

@@ -60,6 +60,16 @@ def test_compare_starts_the_users_server_both_ways_in_turns(model, tmp_path):
     assert "Generation, tokens a second" in compare(model, "-c", 256).stdout
 
 
+def test_compare_takes_a_planned_line_and_does_not_hold_stock_back(model, tmp_path):
+    script, starts = tmp_path / "start", tmp_path / "starts"
+    record = f'echo "$BOTH $GGML_OP_OFFLOAD_MIN_BATCH $1" >>{shlex.quote(str(starts))}'
+    script.write_text(f'#!/bin/sh\n{record}\nexec llama-server "$@"\n')
+    script.chmod(0o700)
+    line = ["BOTH=1", "GGML_OP_OFFLOAD_MIN_BATCH=600", "hostmoe", "exec", "--", script, "--no-op-offload", "-m", model]
+    compare("--rounds", 1, "--", *line)
+    assert starts.read_text().splitlines() == ["1 600 --no-op-offload", "1  -m"]
+
+
 def test_compare_gives_no_figures_where_something_is_wrong(model, tmp_path):
     assert "absent.gguf" in compare(tmp_path / "absent.gguf", status=1).stderr
     result = compare("env", "-u", "LD_PRELOAD", "llama-server", "-m", model, status=1)
