@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(hostmoe VERSION 0.8.0 DESCRIPTION "CPU backend for the routed experts of MoE models" LANGUAGES CXX)
+project(hostmoe VERSION 0.9.0 DESCRIPTION "CPU backend for the routed experts of MoE models" LANGUAGES CXX)
 
 option(HOSTMOE_BUILD_TESTS "Build the tests, if GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
 option(HOSTMOE_BUILD_PYTHON "Build the Python package, in python/ of the build folder" OFF)

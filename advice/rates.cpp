@@ -6,8 +6,8 @@
 namespace hostmoe::advice {
 namespace {
 
-// A layer's small kernels and the trip to the CPU and back take about so long, whatever its size.
-constexpr double kGpuLayerSeconds = 150e-6;
+// A layer's many small operations take about so long whatever its size, on a CPU, or on a GPU with the trip to ours.
+constexpr double kLayerSeconds = 180e-6;
 
 // On the CPU, a runtime's own kernels get about this share of the speed of ours.
 constexpr double kRuntimesEfficiency = 0.5;
@@ -55,15 +55,15 @@ Rates estimate_rates(const Subject& subject, const Machine& machine, const Fit& 
   // A token's seconds outside those experts. What the CPU has of the backbone is priced by what the experts cost there.
   const double on_cpu = subject.is_gguf ? fit.host_backbone / std::max(fit.host_backbone + fit.gpu_backbone, 1.0)
                                         : static_cast<double>(machine.vram == 0);
-  RouteTimes rest;
+  RouteTimes rest{.decoding = survey.layers() * kLayerSeconds};
   if (on_cpu > 0) {
     const double expert_bytes = fit.host_experts * survey.token_share();
-    rest.decoding = on_cpu * backbone.bytes / expert_bytes * experts.decoding / kRuntimesEfficiency;
+    rest.decoding += on_cpu * backbone.bytes / expert_bytes * experts.decoding / kRuntimesEfficiency;
     rest.prompt = on_cpu * backbone.weights / host_weights * experts.prompt / kRuntimesEfficiency;
   }
   if (machine.vram > 0) {
     const double bytes = (1 - on_cpu) * backbone.bytes + fit.gpu_experts * survey.token_share();
-    rest.decoding += bytes / kGpuMemoryRate + survey.layers() * kGpuLayerSeconds;
+    rest.decoding += bytes / kGpuMemoryRate;
     rest.prompt += 2 * ((1 - on_cpu) * backbone.weights + all_weights - host_weights) / kGpuOperationRate;
   }
 

@@ -115,7 +115,7 @@ void print_verdict(const PlanReport& report) {
 
 void print_rates(const PlanReport& report, const advice::Rates& rates) {
   const advice::Machine& machine = report.machine;
-  fmt::print("\nEstimated tokens a second{}\n", report.fit.fits ? "" : ", from disk");
+  fmt::print("\nEstimated tokens a second, while the context is short{}\n", report.fit.fits ? "" : ", from disk");
   fmt::print("  decoding{:>11}{}\n", rate_text(rates.decoding),
              rates.experts_alone
                  ? fmt::format("  the CPU's experts alone, in memory, allow {}", rate_text(*rates.experts_alone))
