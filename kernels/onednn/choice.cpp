@@ -71,13 +71,13 @@ const InputCodec* onednn_input(const KernelTable& table, const FormatInfo& forma
 }
 
 std::optional<int> sgemm_break_even(const KernelTable& table, const FormatInfo& format) {
-  // Measured in docs/performance.md: it wins only with wider vectors than ours, and then only against the portable
-  // kernels, once enough tokens share the decoding.
+  // Measured in docs/internals/measurements.md: it wins only with wider vectors than ours, and then only against the
+  // portable kernels, once enough tokens share the decoding.
   return format.is_float && table.lanes < 8 && onednn_runs(dnnl::cpu_isa::avx) ? std::optional(16) : std::nullopt;
 }
 
 std::optional<int> amx_break_even(const FormatInfo& format) {
-  // Measured in docs/cpus.md. Integer formats are faster on VNNI than decoded for AMX.
+  // Measured in docs/internals/measurements.md. Integer formats are faster on VNNI than decoded for AMX.
   return format.is_float ? std::optional(16) : std::nullopt;
 }
 

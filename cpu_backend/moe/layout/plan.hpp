@@ -1,5 +1,5 @@
 // The rules of Layout::automatic. They are a pure function of the model, the memory and the workers' speeds, so they
-// can be tested for any machine, and serve the llama.cpp plug-in too. docs/loading.md has them in words.
+// can be tested for any machine, and serve the llama.cpp plug-in too. docs/internals/policies.md has them in words.
 #pragma once
 
 #include <functional>
