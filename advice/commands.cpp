@@ -51,7 +51,7 @@ std::string llama_command(const Subject& subject, const Machine& machine, const 
   // The server's cache of prompts would grow to 8 GiB, and push experts out to the disk. Older versions lack the flag
   // for this, but ignore the variable.
   constexpr int kUsualCacheMib = 8192;
-  const double cache_mib = std::max(machine.ram - fit.host_experts - fit.host_backbone, 0.0) / 2 / 0x1p20;
+  const double cache_mib = std::max(fit.host_spare, 0.0) / 2 / 0x1p20;
   if (cache_mib < kUsualCacheMib && !fit.fits_on_gpu_alone)
     variables += fmt::format("LLAMA_ARG_CACHE_RAM={:.0f} ", cache_mib);
   const std::string model = subject.path.empty()      ? fmt::format("-m {}", kPlaceholder)

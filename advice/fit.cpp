@@ -12,6 +12,9 @@ constexpr int kShortestUsualContext = 4096;
 // much. vLLM and SGLang leave a tenth, and need more for their activations and graphs.
 double gpu_reserve(const Subject& subject, double vram) { return subject.is_gguf ? 2e9 : 1.5e9 + vram / 10; }
 
+// What it takes of the host's memory. A small machine would have a small model, which needs less.
+double host_reserve(const Subject& subject, double ram) { return std::min(subject.is_gguf ? 1e9 : 5e9, ram / 20); }
+
 // llama.cpp fills the GPU with whole layers of experts, after the backbone. It leaves embeddings and tables in the
 // file, from which a token reads only some rows.
 void place_as_llama_cpp(Fit& fit, const Subject& subject, double room) {
@@ -53,7 +56,8 @@ Fit fit_with_context(const Subject& subject, const Machine& machine, int context
     fit.host_experts +=
         fit.host_layers[index] * (fit.runtime_keeps_experts ? static_cast<double>(group.stored) : group.bytes());
   }
-  fit.fits = !fit.gpu_is_too_small && fit.host_backbone + fit.host_experts <= machine.ram;
+  fit.host_spare = machine.ram - host_reserve(subject, machine.ram) - fit.host_backbone - fit.host_experts;
+  fit.fits = !fit.gpu_is_too_small && fit.host_spare >= 0;
   const bool may_stay_in_files = fit.runtime_keeps_experts || options.layout == Layout::in_place ||
                                  (options.layout == Layout::automatic && options.quantize_bits == 0);
   fit.can_run = fit.fits || (may_stay_in_files && !fit.gpu_is_too_small && fit.host_backbone < machine.ram);

@@ -22,6 +22,7 @@ struct Fit {
 
   double host_backbone = 0;
   double host_experts = 0;
+  double host_spare = 0;           // So much is left after the runtime's own share. It is negative if they do not fit.
   std::vector<int> host_layers{};  // For each of the survey's groups, it says how many layers stay.
 
   // Beside a GPU, llama.cpp goes on reading the experts as the file has them, so any copy of ours is a second one.

@@ -69,8 +69,7 @@ std::vector<Holding> find_holdings(const Subject& subject, const Machine& machin
     layers.insert(layers.end(), fit.host_layers[index], {&subject.survey.groups[index], 1, options.layout});
   const bool source_stays = fit.runtime_keeps_experts;
   if (options.layout != Layout::automatic) {
-    if (source_stays && options.layout != Layout::in_place)
-      add_second_copies(layers, machine.ram - fit.host_backbone - fit.host_experts);
+    if (source_stays && options.layout != Layout::in_place) add_second_copies(layers, fit.host_spare);
     return merged(layers);
   }
 

@@ -94,15 +94,16 @@ void print_placement(const PlanReport& report) {
 
 void print_verdict(const PlanReport& report) {
   const advice::Fit& fit = report.fit;
-  const double excess = fit.host_experts + fit.host_backbone - report.machine.ram;
   if (fit.fits_on_gpu_alone) {
     fmt::print("It fits on the GPU alone, so your runtime is at its fastest without hostmoe.\n");
   } else if (fit.fits) {
-    fmt::print("It fits{}.\n", excess > -report.machine.ram / 20 ? ", but leaves other programs little room" : "");
+    fmt::print("It fits{}.\n",
+               fit.host_spare < report.machine.ram / 25 ? ", but leaves other programs little room" : "");
   } else if (fit.gpu_is_too_small) {
     fmt::print("It does not fit: the GPU must hold the rest, the context and the runtime's own buffers.\n");
   } else {
-    fmt::print("It does not fit: {} too much{}.\n", size_text(excess), fit.can_run ? ", which is read from disk" : "");
+    fmt::print("It does not fit: {} too much{}.\n", size_text(-fit.host_spare),
+               fit.can_run ? ", which is read from disk" : "");
   }
   if (fit.fits) return;
   fmt::print("{}\n", report.alternatives.empty() ? "No smaller format fits either." : "\nThese smaller formats fit");
@@ -115,7 +116,7 @@ void print_verdict(const PlanReport& report) {
 
 void print_rates(const PlanReport& report, const advice::Rates& rates) {
   const advice::Machine& machine = report.machine;
-  fmt::print("\nEstimated tokens a second, while the context is short{}\n", report.fit.fits ? "" : ", from disk");
+  fmt::print("\nEstimated tokens a second{}, while the context is short\n", report.fit.fits ? "" : " from disk");
   fmt::print("  decoding{:>11}{}\n", rate_text(rates.decoding),
              rates.experts_alone
                  ? fmt::format("  the CPU's experts alone, in memory, allow {}", rate_text(*rates.experts_alone))

@@ -104,7 +104,7 @@ class Server:
         connection = http.client.HTTPConnection(LOOPBACK, self.port)
         try:
             headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
-            connection.request("GET" if body is None else "POST", path, body and json.dumps(body), headers)
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
             response = connection.getresponse()
             return response.status, response.read()
         finally:

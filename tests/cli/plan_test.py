@@ -256,6 +256,13 @@ def test_a_gpu_that_is_too_small_shortens_the_context_and_then_leaves_only_llama
     assert report["smaller_formats"][0]["quantize"] is None
 
 
+def test_the_runtime_needs_memory_too(tmp_path):
+    """In 4 bits these experts take 127.7 GB."""
+    model = [folder_with(tmp_path, LARGE), "--vram", "24GB", "--quantize", 4]
+    assert not plan(*model, "--ram", "128GB")["fits"]
+    assert plan(*model, "--ram", "134GB")["fits"]
+
+
 def test_a_model_that_the_gpu_holds_needs_no_hostmoe():
     assert plan("gpt-oss-20b", "--vram", "24GB")["fits_on_gpu_alone"]
     assert "without hostmoe" in hostmoe("plan", "GPT-OSS-20B", "--vram", "24GB").stdout
@@ -284,7 +291,7 @@ def test_llama_cpp_sends_prompts_to_the_gpu_only_where_the_cpu_is_slower():
 def test_a_layout_that_is_named_beside_a_gpu_is_a_second_copy():
     report = plan("qwen3-30b-a3b", "--ram", "20GB", "--vram", "8GB", "--layout", "packed")
     assert set(report["host"]["layouts"]) == {"packed", "in_place"}
-    assert 19 * GB < report["host"]["bytes"] <= 20 * GB
+    assert 18.5 * GB < report["host"]["bytes"] <= 19 * GB
 
 
 def test_the_context_shrinks_as_llama_cpps_own_would_to_keep_all_on_the_gpu():
