@@ -117,13 +117,14 @@ class Server {
 // Counting cannot be turned off, so this times all that it adds to a call. Two threads take turns, as workers would.
 void time_counting() {
   constexpr int kCalls = 200'000;
-  moe::Meter meter(std::make_shared<moe::Meter>(nullptr));
+  moe::Meter meter(std::make_shared<moe::Meter>(), {});
   std::atomic<int> turn = 0;
   const auto take_turns = [&](int first) {
     for (int call = first; call < kCalls; call += 2) {
       while (turn.load() != call) continue;
       const Clock::time_point start = Clock::now();
-      meter.add({.calls = 1, .computing_ns = static_cast<std::uint64_t>((Clock::now() - start).count())});
+      meter.add(moe::Load::decoding,
+                {.calls = 1, .computing_ns = static_cast<std::uint64_t>((Clock::now() - start).count())});
       turn.store(call + 1);
     }
   };
